@@ -1,0 +1,134 @@
+"""A matrix product for small matrices that gives a row the same bits in any batch.
+
+BLAS picks its summing order by the sizes and the thread count, so a policy would act differently with
+another number of workers. Here every element is summed from k = 0 upwards. A tile of the result stays in
+vector registers meanwhile, which Numba's own vectoriser does not arrange, so the tile is written as LLVM
+instructions. They name no processor: LLVM splits each vector to fit the one that it compiles for.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic
+
+from paceline.jit import subroutine
+from paceline.spaces import Array
+
+LANES = 16
+"""The number of columns must be a multiple of this."""
+
+
+def _has_wide_registers() -> bool:
+    features = config.CPU_FEATURES  # type: ignore[attr-defined]
+    try:
+        return "+avx512f" in (binding.get_host_cpu_features().flatten() if features is None else features)
+    except RuntimeError:
+        return False
+
+
+_ROWS = 4
+_WIDE = 4 * LANES if _has_wide_registers() else LANES
+
+
+def _matrix(context: Any, flat: Any, first: Any, rows: Any, width: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(flat)(context, builder, arguments[0]).data
+        view, size = context.make_array(signature.return_type)(context, builder), arguments[1].type(4)
+        strides = [builder.mul(arguments[3], size), size]
+        data = builder.gep(data, [arguments[1]])
+        context.populate_array(
+            view, data=data, shape=arguments[2:], strides=strides, itemsize=size, meminfo=None
+        )
+        return view._getvalue()
+
+    return types.float32[:, ::1](flat, types.intp, types.intp, types.intp), generate
+
+
+matrix: Any = intrinsic(_matrix)
+"""matrix(flat, first, rows, width) is flat[first:] as [rows, width]: a reshape that costs nothing."""
+
+
+def _tile(rows: int, columns: int) -> Any:
+    """An intrinsic for out[i : i + rows, j : j + columns] = start[…] + a[i : i + rows] @ b[:, j : j + columns]."""
+    number = ir.FloatType()
+    vector = ir.VectorType(number, LANES)
+    cells = [(row, column) for row in range(rows) for column in range(0, columns, LANES)]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        *matrices, i, j = arguments
+        out, start, a, b = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args, matrices, strict=False)
+        )
+
+        def plus(index: Any, offset: int) -> Any:
+            return builder.add(index, index.type(offset))
+
+        def address(matrix: Any, row: Any, column: Any, kind: Any) -> Any:
+            strides = cgutils.unpack_tuple(builder, matrix.strides)
+            row_offset = builder.mul(row, strides[0])
+            column_offset = builder.mul(column, strides[1] if kind is number else column.type(4))
+            data = builder.bitcast(matrix.data, ir.IntType(8).as_pointer())
+            return builder.bitcast(
+                builder.gep(data, [builder.add(row_offset, column_offset)]), kind.as_pointer()
+            )
+
+        def load(matrix: Any, row: Any, column: Any, kind: Any = vector) -> Any:
+            return builder.load(address(matrix, row, column, kind), align=4)
+
+        def spread(value: Any) -> Any:
+            first = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
+            return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+
+        multiply_add = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{LANES}f32"
+        )
+        last_start = plus(builder.extract_value(start.shape, 0), -1)
+        sums = {}
+        for row, column in cells:
+            start_row = builder.select(
+                builder.icmp_signed("<", last_start, plus(i, row)), last_start, plus(i, row)
+            )
+            sums[row, column] = cgutils.alloca_once_value(builder, load(start, start_row, plus(j, column)))
+        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
+            for row, column in cells:
+                factors = (
+                    spread(load(a, plus(i, row), loop.index, number)),
+                    load(b, loop.index, plus(j, column)),
+                )
+                total = builder.call(multiply_add, [*factors, builder.load(sums[row, column])])
+                builder.store(total, sums[row, column])
+        for row, column in cells:
+            target = address(out, plus(i, row), plus(j, column), vector)
+            builder.store(builder.load(sums[row, column]), target, align=4)
+
+    def tile(context: Any, out: Any, start: Any, a: Any, b: Any, i: Any, j: Any) -> Any:
+        return types.void(out, start, a, b, types.intp, types.intp), generate
+
+    return intrinsic(tile)
+
+
+_wide_block, _wide_row = _tile(_ROWS, _WIDE), _tile(1, _WIDE)
+_narrow_block, _narrow_row = _tile(_ROWS, LANES), _tile(1, LANES)
+
+
+@subroutine
+def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
+    """out [m, n] = start + a [m, k] @ b [k, n], all float32.
+
+    `start` is [m, n], or [1, n] for every row, and may be `out`. Only `a` may have gaps within its rows.
+    """
+    rows, columns = out.shape
+    blocked_rows, wide_columns = rows - rows % _ROWS, columns - columns % _WIDE
+    for j in range(0, wide_columns, _WIDE):
+        for i in range(0, blocked_rows, _ROWS):
+            _wide_block(out, start, a, b, i, j)
+        for i in range(blocked_rows, rows):
+            _wide_row(out, start, a, b, i, j)
+    for j in range(wide_columns, columns, LANES):
+        for i in range(0, blocked_rows, _ROWS):
+            _narrow_block(out, start, a, b, i, j)
+        for i in range(blocked_rows, rows):
+            _narrow_row(out, start, a, b, i, j)

@@ -1,0 +1,62 @@
+"""Settings as TOML, and the reading of text files that people type."""
+
+import codecs
+import dataclasses
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from paceline.config.settings import Config
+from paceline.errors import InputError
+
+# TOML has no null, and an environment's argument may need one.
+_NONE = {"none": True}
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Read UTF-8 or, as Windows tools save it, text with a byte order mark."""
+    try:
+        data = Path(path).read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings in a TOML file, each checked. A key may be spelt like its flag, with hyphens."""
+    text = read_text(path)
+    settings: dict[str, Any] = {}
+    try:
+        for key, value in tomllib.loads(text).items():
+            name = key.replace("-", "_")
+            if name in settings:
+                raise InputError(f"{name} is set twice.")
+            settings[name] = _swap(value, lambda each: each == _NONE, None)
+            Config(**{name: settings[name]})
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"{path}: {error}") from None
+    return settings
+
+
+def to_toml(config: Config) -> str:
+    """Every setting that has a value, in the form that `read_settings` reads."""
+    settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
+    return tomli_w.dumps(_swap(settings, lambda each: each is None, _NONE))
+
+
+def _swap(value: Any, matches: Callable[[Any], bool], replacement: Any) -> Any:
+    if matches(value):
+        return replacement
+    if isinstance(value, dict):
+        return {key: _swap(each, matches, replacement) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_swap(each, matches, replacement) for each in value]
+    return value

@@ -1,0 +1,135 @@
+"""How one setting is declared, and how a value typed by a person becomes that setting's value."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any, NoReturn
+
+from paceline.errors import InputError, suggest
+
+Parser = Callable[[Any], Any]
+
+_COUNT = re.compile(r"([+-]?\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?)([kmg]?)", re.IGNORECASE)
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """A type of value: its parser, and how the command line takes it."""
+
+    parse: Parser
+    metavar: str
+    shape: str = "one"  # one, switch, list or table
+
+
+def setting(default: Any, kind: Kind, text: str, group: str) -> Any:
+    """Declare a field of `Config`. The flags and the settings page are made from these."""
+    metadata = {"kind": kind, "help": text, "group": group}
+    if kind.shape == "table":
+        return dataclasses.field(default_factory=dict, metadata=metadata, hash=False)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def checked(name: str, kind: Kind, value: Any) -> Any:
+    """Parse a value, or raise an error that names the setting or argument."""
+    try:
+        return kind.parse(value)
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+
+
+def _refuse(value: Any, wanted: str, hint: str = "") -> NoReturn:
+    raise InputError(f"must be {wanted}, not {value!r}.{hint}")
+
+
+def count(least: int = 1, most: int = 2**63 - 1) -> Kind:
+    """A whole number, also written as 1e6, 1_000_000, 500k or 1M."""
+
+    def parse(value: Any) -> int:
+        match = _COUNT.fullmatch(str(value).strip()) if isinstance(value, str | numbers.Real) else None
+        exact = Decimal(match[1]) * _SUFFIXES[match[2].lower()] if match else None
+        if exact is None or exact != int(exact):
+            _refuse(value, "a whole number such as 2048, 1e6 or 500k")
+        if not least <= exact <= most:
+            _refuse(value, f"at least {least}" if exact < least else f"at most {most}")
+        return int(exact)
+
+    return Kind(parse, "N")
+
+
+def number(least: float = -math.inf, most: float = math.inf, *, positive: bool = False) -> Kind:
+    """A finite number within bounds."""
+
+    def parse(value: Any) -> float:
+        try:
+            parsed = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            parsed = math.nan
+        if not math.isfinite(parsed):
+            _refuse(value, "a finite number")
+        if positive and parsed <= 0:
+            _refuse(value, "above 0")
+        if not least <= parsed <= most:
+            _refuse(value, f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}")
+        return parsed
+
+    return Kind(parse, "X")
+
+
+def choice(*options: str) -> Kind:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in options:
+            near = suggest(value, options)
+            _refuse(value, f"one of {', '.join(options)}", near if "mean" in near else "")
+        return value.lower()
+
+    return Kind(parse, "|".join(options))
+
+
+def several(item: Kind) -> Kind:
+    """A tuple of values. A lone value counts as a list of one."""
+
+    def parse(value: Any) -> tuple[Any, ...]:
+        lone = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+        return tuple(item.parse(each) for each in ([value] if lone else value))
+
+    return Kind(parse, item.metavar, "list")
+
+
+def table(item: Kind) -> Kind:
+    def parse(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            _refuse(value, "a table of names and values")
+        return {key: checked(f"has an entry {key!r}, which", item, each) for key, each in value.items()}
+
+    return Kind(parse, f"KEY={item.metavar}", "table")
+
+
+def _parse_switch(value: Any) -> bool:
+    return value if isinstance(value, bool) else _refuse(value, "true or false")
+
+
+def _parse_text(value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return value if isinstance(value, str) and value else _refuse(value, "text")
+
+
+def _parse_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return table(DATA).parse(value)
+    if isinstance(value, list | tuple):
+        return [_parse_data(each) for each in value]
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return _refuse(value, "plain data", " Pass other objects through a factory.")
+
+
+SWITCH = Kind(_parse_switch, "", "switch")
+TEXT = Kind(_parse_text, "NAME")
+DATA = Kind(_parse_data, "VALUE")

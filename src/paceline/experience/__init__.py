@@ -1,0 +1,1 @@
+"""Rows and segments: how steps are recorded, held and turned into advantages."""

@@ -1,0 +1,46 @@
+"""From rewards and values to the targets of an update."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.experience.advantage_kernels import estimate_advantages
+from paceline.experience.experience import Experience
+from paceline.spaces import Array
+
+
+@dataclass(frozen=True)
+class Credit:
+    """The settings that decide how rewards are credited to decisions."""
+
+    gamma: float
+    gae_lambda: float
+    value_target: str = "lambda"
+    bootstrap_truncated: bool = True
+    normalize_advantages: bool = False
+
+    @staticmethod
+    def of(config: Config) -> "Credit":
+        return Credit(**{name: getattr(config, name) for name in Credit.__dataclass_fields__})
+
+    def targets(self, experience: Experience, values: Array) -> tuple[Array, Array]:
+        """Advantages and returns for every row, from values in reward units. Closing rows are not to be used."""
+        values = np.array(values, np.float64)
+        advantages = self._advantages(experience, values, self.gae_lambda)
+        whole = advantages if self.value_target == "lambda" else self._advantages(experience, values, 1.0)
+        returns = values + whole
+        decisions = experience.decision_rows
+        trained = advantages[decisions[experience.rows["trainable"][decisions]]]
+        if self.normalize_advantages and len(trained) > 1:
+            # Only advantages that are all alike are left unscaled: tiny rewards must count like large ones.
+            advantages = (advantages - trained.mean()) / (trained.std() + 1e-8 * abs(trained).max() or 1.0)
+        return advantages, returns
+
+    def _advantages(self, experience: Experience, values: Array, gae_lambda: float) -> Array:
+        advantages = np.empty_like(values)
+        rows, segments = experience.rows, experience.segments
+        estimate_advantages(
+            rows, segments, values, self.gamma, gae_lambda, self.bootstrap_truncated, advantages
+        )
+        return advantages

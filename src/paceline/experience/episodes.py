@@ -1,0 +1,87 @@
+"""The results of finished episodes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from paceline.experience.tables import OUTCOME
+from paceline.spaces import Array
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One finished episode. Returns are sums of the environment's own rewards."""
+
+    env: int
+    number: int
+    length: int
+    """In environment steps."""
+    episode_return: float
+    """The mean over the agents that took part."""
+    returns: dict[str, float]
+    """By agent."""
+    policies: dict[str, str]
+    """The policy that each agent had."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Many episodes as columns, with one entry for each agent in each. Iterating gives `Episode` objects."""
+
+    outcomes: Array = field(default_factory=lambda: np.zeros(0, OUTCOME))
+    agents: Array = field(default_factory=lambda: np.zeros(0, object))
+    policies: Array = field(default_factory=lambda: np.zeros(0, object))
+
+    @staticmethod
+    def of(outcomes: Array, agents: Array, policies: Array) -> "Episodes":
+        """In an order that does not depend on which environment finished first."""
+        outcomes = outcomes.take(np.lexsort([outcomes[name] for name in ("seat", "episode", "env")]))
+        return Episodes(outcomes, agents[outcomes["agent"]], policies[outcomes["policy"]])
+
+    @staticmethod
+    def concatenate(parts: Sequence["Episodes"]) -> "Episodes":
+        columns = zip(
+            *((part.outcomes, part.agents, part.policies) for part in (Episodes(), *parts)), strict=True
+        )
+        return Episodes(*(np.concatenate(column, dtype=column[0].dtype) for column in columns))
+
+    def where(self, keep: Array) -> "Episodes":
+        """The episodes for which `keep`, a boolean per episode, is true."""
+        entries = np.repeat(keep, np.diff(self._limits()))
+        return Episodes(self.outcomes[entries], self.agents[entries], self.policies[entries])
+
+    def column(self, name: str) -> Array:
+        """The `env`, `episode` number or `length` of each episode."""
+        return self.outcomes[name][self._limits()[:-1]]
+
+    @property
+    def returns(self) -> Array:
+        limits = self._limits()
+        return np.add.reduceat(self.outcomes["total"], limits[:-1]) / np.diff(limits)
+
+    def returns_by(self, labels: Array) -> dict[str, Array]:
+        """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""
+        episode = np.cumsum(self.outcomes["seat"] == 0)
+        grouped = {}
+        for label in sorted(set(labels)):
+            own = labels == label
+            seats, totals = np.bincount(episode[own]), np.bincount(episode[own], self.outcomes["total"][own])
+            grouped[label] = totals[seats > 0] / seats[seats > 0]
+        return grouped
+
+    def _limits(self) -> Array:
+        return np.append(np.flatnonzero(self.outcomes["seat"] == 0), len(self.outcomes))
+
+    def __len__(self) -> int:
+        return len(self._limits()) - 1
+
+    def __iter__(self) -> Iterator[Episode]:
+        for (first, end), mean in zip(pairwise(self._limits()), self.returns.tolist(), strict=True):
+            env, number, length = self.outcomes[["env", "episode", "length"]][first].tolist()
+            agents = self.agents[first:end]
+            returns = dict(zip(agents, self.outcomes["total"][first:end].tolist(), strict=True))
+            yield Episode(
+                env, number, length, mean, returns, dict(zip(agents, self.policies[first:end], strict=True))
+            )

@@ -1,0 +1,147 @@
+"""One policy's rows in trajectory order."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paceline.experience.tables import CUT, NONE, ranges
+from paceline.spaces import Array, Layout
+
+
+def _no_vectors() -> Array:
+    return np.zeros((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Segments laid end to end. Each is `length` decisions and then a closing row with only an observation.
+
+    So the observation after any decision is the next row's, across every kind of ending.
+    """
+
+    layout: Layout
+    observations: Array
+    masks: Array
+    actions: Array
+    rows: Array
+    segments: Array
+    agents: Array
+    """The name of each segment's agent."""
+    states: Array = field(default_factory=_no_vectors)
+    memories: Array = field(default_factory=_no_vectors)
+    extras: Mapping[str, Array] = field(default_factory=dict)
+    """Further columns, one entry a row."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) - len(self.segments)
+
+    @property
+    def episodes(self) -> int:
+        """The segments that reach their agent's end."""
+        return int(np.count_nonzero(self.segments["ending"] != CUT))
+
+    @property
+    def closing_rows(self) -> Array:
+        return self.segments["offset"] + self.segments["length"]
+
+    @property
+    def decision_rows(self) -> Array:
+        return ranges(self.segments["offset"], self.segments["length"])
+
+    def per_row(self, name: str) -> Array:
+        """A field of the segment table, repeated for each row."""
+        return np.repeat(self.segments[name], self.segments["length"] + 1)
+
+    def slice(self, first: int, end: int) -> "Experience":
+        """The segments from `first` up to `end`, as views."""
+        segments = self.segments[first:end].copy()
+        start = int(segments["offset"][0]) if len(segments) else 0
+        rows = slice(start, start + int(segments["length"].sum()) + len(segments))
+        return self._with(segments, self.agents[first:end], rows)
+
+    def select(self, indices: Array, skip: Array | int = 0, lengths: Array | None = None) -> "Experience":
+        """A copy of some segments, or of `lengths` decisions after the first `skip` of each."""
+        segments = self.segments.take(indices)
+        if lengths is not None:
+            segments["ending"][skip + lengths < segments["length"]] = CUT
+            segments["start"] += skip
+            segments["length"] = lengths
+        return self._with(
+            segments, self.agents[indices], ranges(segments["offset"] + skip, segments["length"] + 1)
+        )
+
+    def joined(self) -> "Experience":
+        """In (environment, episode, seat) order, with each cut segment joined to its continuation."""
+        order = np.lexsort([self.segments[name] for name in ("start", "seat", "episode", "env")])
+        segments = self.segments.take(order)
+        before, after = segments[:-1], segments[1:]
+        goes_on = (before["ending"] == CUT) & (before["start"] + before["length"] == after["start"])
+        for name in ("env", "episode", "seat"):
+            goes_on &= before[name] == after[name]
+        if not goes_on.any() and (order == np.arange(len(order))).all():
+            return self
+        is_last = np.append(~goes_on, True)
+        firsts = np.flatnonzero(np.append(True, ~goes_on))
+        merged = segments.take(firsts)
+        merged["length"] = np.add.reduceat(segments["length"], firsts)
+        merged["masked"] = np.logical_or.reduceat(segments["masked"], firsts)
+        merged["ending"] = segments["ending"][is_last]
+        return self._with(
+            merged, self.agents[order[firsts]], ranges(segments["offset"], segments["length"] + is_last)
+        )
+
+    def compacted(self) -> "Experience":
+        """Without the global and recurrent states that no row refers to."""
+        rows, tables = self.rows.copy(), {}
+        for name, reference in (("states", "state"), ("memories", "memory")):
+            if len(table := getattr(self, name)):
+                refers = rows[reference] != NONE
+                used, rows[reference][refers] = np.unique(rows[reference][refers], return_inverse=True)
+                tables[name] = table[used]
+        return dataclasses.replace(self, rows=rows, **tables)
+
+    def _with(self, segments: Array, agents: Array, rows: "Array | slice") -> "Experience":  # type: ignore[valid-type]
+        segments["offset"] = np.cumsum(segments["length"] + 1) - segments["length"] - 1
+        return dataclasses.replace(
+            self,
+            observations=self.observations[rows],
+            masks=self.masks[rows],
+            actions=self.actions[rows],
+            rows=self.rows[rows],
+            segments=segments,
+            agents=agents,
+            extras={name: values[rows] for name, values in self.extras.items()},
+        )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Experience"]) -> "Experience":
+        """One after the other. Only the extras that all parts have are kept."""
+        parts = [part for part in parts if len(part.segments)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+
+        def join(name: str) -> Array:
+            arrays = [getattr(part, name) for part in parts]
+            return np.concatenate([each for each in arrays if len(each)] or arrays[:1], dtype=arrays[0].dtype)
+
+        def shifts(name: str) -> Array:
+            sizes = [len(getattr(part, name)) for part in parts]
+            return np.repeat(np.cumsum(sizes) - sizes, [len(part.rows) for part in parts])
+
+        names = ("observations", "masks", "actions", "rows", "segments", "agents", "states", "memories")
+        shared = [name for name in parts[0].extras if all(name in part.extras for part in parts)]
+        whole = Experience(
+            layout=parts[0].layout,
+            extras={name: np.concatenate([part.extras[name] for part in parts]) for name in shared},
+            **{name: join(name) for name in names},
+        )
+        sizes = whole.segments["length"] + 1
+        whole.segments["offset"] = np.cumsum(sizes) - sizes
+        if len(whole.states):
+            whole.rows["state"] += shifts("states")
+        if len(whole.memories):
+            whole.rows["memory"] += np.where(whole.rows["memory"] == NONE, 0, shifts("memories"))
+        return whole

@@ -1,0 +1,373 @@
+"""The recorder turns steps into rows, for the sampler and the server alike."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from paceline.errors import EnvError, InputError, PacelineError
+from paceline.experience.episodes import Episodes
+from paceline.experience.exchange import Request, Response
+from paceline.experience.experience import Experience
+from paceline.experience.log import Lane, Log
+from paceline.experience.memory import Memories
+from paceline.experience.recorder_kernels import (
+    begin_episodes,
+    commit_response,
+    gather_request,
+    record_events,
+)
+from paceline.experience.rollout import Rollout
+from paceline.experience.steps import Steps
+from paceline.experience.tables import (
+    BUSY,
+    ENV,
+    ENV_STEPS,
+    GONE,
+    NONE,
+    OUTCOMES,
+    OUTSTANDING,
+    RESTING,
+    RETIRED,
+    SLOT,
+    STARTING,
+    TERMINATED,
+    grown,
+)
+from paceline.spaces import Array
+
+SOLO_AGENT = "agent"
+UNBOUNDED = 2**62
+
+Seating = Callable[[str, int, int], tuple[int, int]]
+"""From an agent's name, environment and episode to its lane and its place in the roster."""
+
+
+class Recorder:
+    """Records the episodes of numbered environments. It is not thread-safe.
+
+    An episode is `begin`, and then in turn `record` for what the environment said, and `request` and
+    `commit` for each policy's actions. `cut` may come at any point. Without `seating`, every environment
+    has one agent, and the first lane serves it.
+    """
+
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        num_envs: int,
+        *,
+        seed: int,
+        seating: Seating | None = None,
+        first_env: int = 0,
+        horizon: int | None = None,
+        team_reward: bool = False,
+        chunk_length: int = 1,
+        trail_length: int = 0,
+        deterministic: bool = False,
+        record_extras: bool = False,
+    ) -> None:
+        self.lanes = list(lanes)
+        self.first_env = first_env
+        self._key = np.uint64(seed)
+        self._seating = seating
+        self._horizon = horizon or UNBOUNDED
+        self._team_reward = team_reward
+        self._deterministic = deterministic
+        self._record_extras = record_extras
+        self._counts = np.zeros(6, np.int64)
+        self._room = 0
+        self.log = Log(self.lanes, 256, self._counts)
+        self.envs = np.zeros(0, ENV)
+        self.slots = np.zeros(0, SLOT)
+        self.agents = [] if seating else [SOLO_AGENT]
+        """The names that slots, segments and outcomes refer to by index."""
+        self.memories = Memories(max(lane.memory_size for lane in self.lanes), chunk_length)
+        self.trails = np.zeros((0, trail_length, self.log.actions.shape[1]), np.float32)
+        """Per environment, the actions since its reset, as far as they fit."""
+        self.add_envs(num_envs)
+
+    @property
+    def outstanding(self) -> int:
+        """Environments that were reset or sent their actions, and have not answered."""
+        return self._counts.item(OUTSTANDING)
+
+    @property
+    def env_steps(self) -> int:
+        """Environment steps since the last cut."""
+        return self._counts.item(ENV_STEPS)
+
+    def add_envs(self, count: int) -> None:
+        added = np.zeros(count, ENV)
+        added["episode"] = added["first"] = NONE
+        added["steps_left"] = added["episodes_left"] = UNBOUNDED
+        self.envs = np.concatenate([self.envs, added], dtype=ENV)
+        self.trails = grown(self.trails, len(self.envs))
+        self._every_env = np.arange(len(self.envs))
+        self._begun = np.zeros((2, len(self.envs)), np.int64)
+        self._reserve_slots(len(self.envs))
+
+    def allow(self, steps: int | Array | None, episodes: int | None) -> None:
+        """Set how many more steps and episodes each environment may take. None is no limit."""
+        self.envs["steps_left"] = UNBOUNDED if steps is None else steps
+        self.envs["episodes_left"] = UNBOUNDED if episodes is None else episodes
+
+    def expect(self, rows: int) -> None:
+        """Make room now, so that the log is not copied while it grows to that many rows."""
+        self.log.reserve(rows)
+
+    def begin(self, candidates: Array | None = None) -> tuple[Array, Array]:
+        """Begin an episode in each environment that rests and may. Returns them and their reset seeds."""
+        candidates = self._every_env if candidates is None else candidates
+        count = begin_episodes(self.envs, candidates, self._key, self.first_env, self._begun)
+        self._counts[OUTSTANDING] += count
+        return self._begun[0, :count].copy(), self._begun[1, :count].copy()
+
+    def abandon(self, envs: Array) -> None:
+        """Drop these environments' episodes. Their closed rows stay, as cut segments."""
+        phases = self.envs["phase"][envs]
+        self._counts[OUTSTANDING] -= np.isin(phases, (STARTING, BUSY)).sum()
+        self.envs["phase"][envs] = np.where(phases == GONE, GONE, RESTING)
+        self.envs["first"][envs] = NONE
+        left = np.isin(self.slots["env"], envs)
+        self.slots["seated"][left] = self.slots["due"][left] = False
+
+    def record(self, steps: Steps) -> int:
+        """Record one step of each environment in `steps`. Returns how many episodes ended."""
+        if self._seating:
+            self._seat_newcomers(steps, self._seating)
+        self._room -= 2 * steps.count  # An event may add its own row and a closing one.
+        if self._room < 0:
+            margin = 2 * steps.count + len(self.slots)
+            self._room = self.log.reserve(margin) - margin
+        if steps.states:
+            self._store_states(steps.states)
+        log = self.log
+        ended = record_events(
+            steps.events,
+            steps.count,
+            steps.observations,
+            steps.masks,
+            self.envs,
+            self.slots,
+            log.rows,
+            log.observations,
+            log.masks,
+            log.segments,
+            log.outcomes,
+            self._counts,
+            self._seating is None,
+            self._horizon,
+            self._team_reward,
+        )
+        if ended < 0:
+            self._refuse_event(steps, steps.events[-1 - ended])
+        if steps.annotated:
+            self._annotate(steps)
+        return ended
+
+    def request(self, policy: int) -> tuple[Array, Request] | None:
+        """The slots that wait for this lane's actions, and their request. Both are reused by the next call."""
+        lane, desk = self.lanes[policy], self._desks[policy]
+        whole = desk.whole
+        count = gather_request(
+            policy,
+            self.envs,
+            self.slots,
+            self.log.observations,
+            self.log.masks,
+            self._counts,
+            lane.layout.observation.valid_range,
+            lane.layout.action.categories,
+            desk.slots,
+            whole.observations,
+            whole.masks,
+            whole.keys,
+            whole.identities,
+        )
+        if count < 0:
+            self._refuse_row(lane, desk, -1 - count)
+        if count == 0:
+            return None
+        if count != desk.count:
+            desk.narrow(count)
+        if lane.memory_size:
+            slots, request = desk.filled
+            request.memory = self.memories.recall(slots, self.slots["fresh"][slots], lane.memory_size)
+        return desk.filled
+
+    def commit(self, policy: int, slots: Array, response: Response) -> Array:
+        """Store the response to a request, and return its actions as float32 rows."""
+        lane, log = self.lanes[policy], self.log
+        codec = lane.layout.action
+        actions = _column(response.actions, (len(slots), codec.width), lane, "actions")
+        known = response.log_probs is not None
+        log_probs = _column(
+            response.log_probs if known else np.zeros(len(slots)), slots.shape, lane, "log_probs"
+        )
+        if not commit_response(
+            slots,
+            actions,
+            log_probs,
+            response.version,
+            codec.valid_range,
+            self.envs,
+            self.slots,
+            log.rows,
+            log.actions,
+            self.trails,
+        ):
+            _, problem = codec.find_fault(actions) or (0, "a log-probability is NaN")
+            raise PacelineError(f"The policy {lane.name!r} gave a bad answer: {problem}.")
+        if not known:
+            log.rows["foreign"][self.slots["row"][slots]] = True
+        if lane.memory_size:
+            memory = _column(response.memory, (len(slots), lane.memory_size), lane, "memory")
+            self.memories.store(slots, self.slots["row"][slots], memory, response.version, log)
+        if response.extras and self._record_extras:
+            for name, values in response.extras.items():
+                log.add_extra(policy, name, self.slots["row"][slots], np.array(values))
+        return actions
+
+    def cut(self, version: int = 0) -> Rollout:
+        """Take everything that is closed. Each open row ends its segment and starts one in the next rollout.
+
+        `version` is the one that was acting when the last cut was made.
+        """
+        log, env_steps, agents = self.log, self.env_steps, np.array(self.agents, object)
+        outcomes = log.outcomes[: self._counts[OUTCOMES]].copy()
+        outcomes["env"] += self.first_env
+        playing = self.playing()
+        self.log = log.continued(self.slots["row"][playing])
+        self.slots["row"][playing] = np.arange(len(playing))
+        self._counts[ENV_STEPS] = self._room = 0
+        if self.memories.states.size:
+            acted = playing[self.slots["acted"][playing]]
+            self.memories.carry(acted, self.slots["row"][acted], self.log)
+        if self._seating:
+            seated = np.flatnonzero(self.slots["seated"])
+            self.agents = agents[self.slots["agent"][seated]].tolist()
+            self.slots["agent"][seated] = np.arange(len(seated))
+            self.log.segments["agent"][: len(playing)] = self.slots["agent"][playing]
+        experiences = log.split(agents, self.first_env, version)
+        for experience in experiences.values():
+            self._check_closing_rows(experience)
+        policies = np.array([lane.name for lane in self.lanes], object)
+        return Rollout(experiences, Episodes.of(outcomes, agents, policies), env_steps)
+
+    def playing(self) -> Array:
+        """The slots that have an open row."""
+        return np.flatnonzero(self.slots["seated"] & (self.slots["row"] != NONE))
+
+    def _reserve_slots(self, count: int) -> None:
+        self.slots = grown(self.slots, count)
+        self.memories.reserve(len(self.slots))
+        self._desks = [_Desk(lane, len(self.slots), self._deterministic) for lane in self.lanes]
+        self._room = 0
+
+    def _seat_newcomers(self, steps: Steps, seating: Seating) -> None:
+        events = steps.events[: steps.count]
+        if steps.count and events["slot"].max() >= len(self.slots):
+            self._reserve_slots(events["slot"].max() + 1)
+        new = ~self.slots["seated"][events["slot"]] & (events["status"] != RETIRED)
+        for env, index in events[["env", "slot"]][new].tolist() if new.any() else ():
+            agent, slot = steps.agents[index], self.slots[index]
+            episode = int(self.envs["episode"][env])
+            slot["policy"], slot["identity"] = seating(agent, self.first_env + env, episode)
+            slot["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
+            slot["agent"] = len(self.agents)
+            self.agents.append(agent)
+
+    def _store_states(self, states: dict[int, Array]) -> None:
+        stacked = np.array(list(states.values()), np.float32)
+        for row, column in np.argwhere(~np.isfinite(stacked)):
+            env = list(states)[row]
+            problem = f"state() is {stacked[row, column]} at index {column}, but must be finite"
+            raise self._fault(env, None, self._next_tick(env), problem)
+        self.envs["state"][list(states)] = self.log.states.add(stacked)
+
+    def _annotate(self, steps: Steps) -> None:
+        log, answered = self.log, steps.events["row"]
+        for event in steps.untrained:
+            if answered[event] != NONE:
+                log.rows["trainable"][answered[event]] = False
+        for event, action, log_prob in steps.taken:
+            if (row := answered[event]) != NONE:
+                log.actions[row, : len(action)] = action
+                log.rows["foreign"][row], log.rows["log_prob"][row] = log_prob is None, log_prob or 0.0
+        for event, info in steps.infos.items() if self._record_extras else ():
+            if (row := answered[event]) != NONE:
+                policy = int(self.slots["policy"][steps.events["slot"][event]])
+                log.add_extra(policy, "infos", np.array([row]), np.array([info], object))
+
+    def _next_tick(self, env: int) -> int:
+        return int(self.envs["tick"][env] + (self.envs["phase"][env] != STARTING))
+
+    def _fault(self, env: int, agent: str | None, tick: int, problem: str, episode: Any = None) -> EnvError:
+        episode = self.envs["episode"][env] if episode is None else episode
+        who = f", agent {agent!r}" if agent else ""
+        return EnvError(
+            f"Environment {self.first_env + env}{who}, episode {episode}, step {tick}: {problem}."
+        )
+
+    def _refuse_event(self, steps: Steps, event: Any) -> NoReturn:
+        env = int(event["env"])
+        if np.isfinite(event["reward"]) or not 0 <= env < len(self.envs):
+            raise EnvError(
+                f"The source reported on environment {env}, which was not reset or sent an action."
+            )
+        agent = steps.agents[event["slot"]] if self._seating else SOLO_AGENT
+        raise self._fault(
+            env, agent, self._next_tick(env), f"reward is {event['reward']}, but must be finite"
+        )
+
+    def _refuse_row(self, lane: Lane, desk: "_Desk", index: int) -> NoReturn:
+        slot, row = self.slots[desk.slots[index]], slice(index, index + 1)
+        fault = lane.layout.observation.find_fault(desk.whole.observations[row])
+        problem = fault[1] if fault else "action_mask leaves no legal action"
+        raise self._fault(slot["env"], self.agents[slot["agent"]], self.envs["tick"][slot["env"]], problem)
+
+    def _check_closing_rows(self, experience: Experience) -> None:
+        """No policy was asked about these rows, so they have not been checked yet."""
+        segments, codec = experience.segments, experience.layout.observation
+        closing = experience.closing_rows
+        numbers = experience.observations[closing, : codec.numbers]
+        # A terminal observation is never used, so a choice outside the space does no harm there.
+        unused = (segments["ending"] == TERMINATED)[:, np.newaxis] & np.isfinite(numbers)
+        if fault := codec.find_fault(np.where(unused, codec.starts, numbers)):
+            index, problem = fault
+            env, episode = segments[["env", "episode"]][index].tolist()
+            tick = experience.rows["tick"][closing[index]]
+            raise self._fault(env - self.first_env, experience.agents[index], tick, problem, episode)
+
+
+class _Desk:
+    """One lane's request arrays, and a view of the part that is filled."""
+
+    def __init__(self, lane: Lane, capacity: int, deterministic: bool) -> None:
+        self.slots = np.zeros(capacity, np.int64)
+        self.whole = Request(
+            observations=np.zeros((capacity, lane.layout.observation.width), np.float32),
+            masks=np.zeros((capacity, lane.layout.action.logits), bool),
+            memory=np.zeros((capacity, 0), np.float32),
+            keys=np.zeros(capacity, np.uint64),
+            deterministic=np.full(capacity, deterministic),
+            identities=np.zeros(capacity, np.int64),
+        )
+        self.narrow(0)
+
+    def narrow(self, count: int) -> None:
+        self.count = count
+        columns = (getattr(self.whole, name)[:count] for name in Request.__slots__)
+        self.filled = self.slots[:count], Request(*columns)
+
+
+def _column(values: Any, shape: tuple[int, ...], lane: Lane, name: str) -> Array:
+    array = np.ascontiguousarray(values, np.float32)
+    if array.shape == shape:
+        return array
+    if array.shape[:1] == shape[:1] and array.size == np.prod(shape):
+        return array.reshape(shape)
+    raise InputError(
+        f"The policy {lane.name!r} gave {name} of the shape {array.shape}, but {shape} is needed."
+    )

@@ -1,0 +1,80 @@
+"""What a source of steps hands to the recorder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.experience.tables import EVENT, grown
+from paceline.spaces import Array
+
+
+class Steps:
+    """Columns with one event per agent that has news. A source fills one instance again and again.
+
+    All events of one environment in one instance are one step of it. With a single agent, `slot` and
+    `episode_over` are not read. With several, a slot belongs to one agent until its episode is over.
+    """
+
+    def __init__(self, capacity: int, width: int, mask_width: int) -> None:
+        self.count = 0
+        self.events = np.zeros(0, EVENT)
+        self.observations = np.zeros((0, width), np.float32)
+        self.masks = np.zeros((0, mask_width), bool)
+        self.agents: dict[int, str] = {}
+        """The name of the agent in each slot."""
+        self.states: dict[int, Array] = {}
+        """The global state of each environment, where the critic wants it."""
+        self.infos: dict[int, Mapping[str, Any]] = {}
+        """By event, where they are wanted."""
+        self.untrained: list[int] = []
+        """The events that answer a decision which is not to be trained on."""
+        self.taken: list[tuple[int, Array, float | None]] = []
+        """Event, action row and log-probability where another action was taken than the policy's."""
+        self.annotated = False
+        """Whether any of the four above, or a mask, was set."""
+        self.reserve(capacity, width, mask_width)
+
+    def reserve(self, capacity: int, width: int = 0, mask_width: int = 0) -> None:
+        """Make room for more or wider events, keeping those written."""
+        known = len(self.events)
+        self.events = grown(self.events, capacity)
+        self.events["observed"][known:] = True
+        self.observations = _resized(self.observations, len(self.events), width)
+        self.masks = _resized(self.masks, len(self.events), mask_width)
+        self.env, self.reward, self.status = (self.events[name] for name in ("env", "reward", "status"))
+
+    def clear(self) -> None:
+        self.count = 0
+        if self.annotated:
+            self.events["masked"] = self.annotated = False
+            self.states, self.infos, self.untrained, self.taken = {}, {}, [], []
+
+    def set_masks(self, events: int | slice, masks: Array) -> None:
+        self.masks[events, : masks.shape[-1]] = masks
+        self.events["masked"][events] = self.annotated = True
+
+    def set_info(self, event: int, info: Mapping[str, Any], keep: bool) -> None:
+        """Note whether `info` turns training off for the step, and keep a copy if asked."""
+        if not info.get("training_enabled", True):
+            self.untrained.append(event)
+            self.annotated = True
+        if keep:
+            self.infos[event] = dict(info)
+            self.annotated = True
+
+    def set_state(self, env: int, state: Array) -> None:
+        self.states[env] = state
+        self.annotated = True
+
+    def set_taken(self, event: int, action: Array, log_prob: float | None = None) -> None:
+        self.taken.append((event, action, log_prob))
+        self.annotated = True
+
+
+def _resized(table: Array, rows: int, width: int) -> Array:
+    if table.shape[0] >= rows and table.shape[1] >= width:
+        return table
+    larger = np.zeros((rows, max(width, table.shape[1])), table.dtype)
+    larger[: table.shape[0], : table.shape[1]] = table
+    return larger

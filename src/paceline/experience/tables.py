@@ -1,0 +1,134 @@
+"""The record types of the row log. Kernels and NumPy code read the same tables."""
+
+import enum
+
+import numpy as np
+
+from paceline.spaces import Array
+
+
+class Ending(enum.StrEnum):
+    """How a run of one agent's steps ended."""
+
+    CUT = "cut"
+    """The episode goes on, or was abandoned. The final observation's value counts."""
+    TERMINATED = "terminated"
+    """Nothing follows. The final observation has no value."""
+    TRUNCATED = "truncated"
+    """A limit outside the task ended it. The final observation's value counts."""
+
+
+# What an event says of its agent. The first three also say how a segment ended, in the order of `Ending`.
+ACT, TERMINATED, TRUNCATED, WAIT, RETIRED = range(5)
+CUT = ACT
+ENDINGS = tuple(Ending)
+
+# Where an environment stands: between episodes, reset but not yet heard from, waiting for actions,
+# stepping, or retired.
+RESTING, STARTING, READY, BUSY, GONE = range(5)
+
+# The log's running counts.
+ROWS, SEGMENTS, OUTCOMES, ENV_STEPS, OUTSTANDING, STAMP = range(6)
+
+NONE = -1
+
+
+def _table(**fields: str) -> np.dtype[np.void]:
+    return np.dtype(list(fields.items()), align=True)
+
+
+# One agent's news from one environment step.
+EVENT = _table(
+    reward="f8",
+    env="i8",
+    slot="i8",
+    row="i8",  # Filled in by the recorder: the row of the decision that this event answers.
+    status="i1",
+    observed="?",
+    masked="?",
+    episode_over="?",
+)
+
+# One decision. The observation, mask and action are in arrays beside this table.
+ROW = _table(
+    reward="f8",
+    log_prob="f4",
+    version="i4",
+    segment="i4",
+    step="i4",  # The place in the segment.
+    tick="i4",  # The environment's step in its episode.
+    state="i4",  # The global state's place in its table.
+    memory="i4",  # Where a chunk starts, the recurrent state's place in its table.
+    trainable="?",
+    foreign="?",  # Someone else chose the action, with an unknown probability.
+)
+
+# One unbroken run of one agent: `length` decisions from `offset` on, and then a closing row.
+SEGMENT = _table(
+    env="i8",
+    episode="i8",
+    seat="i8",  # Agents take seats in the order in which they appear in the episode.
+    start="i8",  # The agent's decisions in the episode before this segment.
+    offset="i8",
+    length="i8",
+    version="i8",  # None of the rows closed before this version. Staleness counts from here.
+    policy="i4",
+    agent="i4",
+    identity="i4",  # The agent's place in the roster.
+    ending="i1",
+    masked="?",
+)
+
+# One agent's result in a finished episode.
+OUTCOME = _table(env="i8", episode="i8", seat="i8", length="i8", total="f8", policy="i4", agent="i4")
+
+# One agent in an episode in progress.
+SLOT = _table(
+    key="u8",
+    total="f8",
+    env="i8",
+    seat="i8",
+    next="i8",  # The slot in the next seat.
+    row="i8",  # The open row, or NONE while the agent is out of the game.
+    decisions="i8",
+    policy="i4",
+    agent="i4",
+    identity="i4",
+    seated="?",
+    due="?",  # The open row waits to be requested.
+    acted="?",  # The open row has its action.
+    fresh="?",  # The agent has not acted since it entered the game.
+)
+
+# One environment.
+ENV = _table(
+    key="u8",
+    team_reward="f8",
+    episode="i8",
+    tick="i8",
+    steps_left="i8",
+    episodes_left="i8",
+    first="i8",  # The slot in the first seat.
+    last="i8",
+    seats="i8",
+    decisions="i8",
+    state="i8",
+    stamp="i8",
+    phase="i1",
+    over="?",
+)
+
+
+def grown(table: Array, size: int, used: int | None = None) -> Array:
+    """`table` with room for `size` entries. The system gives memory to zeros only once they are written."""
+    if len(table) >= size:
+        return table
+    larger = np.zeros((max(size, 2 * len(table)), *table.shape[1:]), table.dtype)
+    larger[: len(table[:used])] = table[:used]
+    return larger
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """The ranges [start, start + length), joined."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)

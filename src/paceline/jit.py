@@ -1,0 +1,76 @@
+"""How every kernel is compiled and cached, and the counter-based random numbers that kernels share."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import event
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# "contract" allows fused multiply-adds. Full fastmath would also delete the checks for NaN.
+# The NumPy error model drops the test for division by zero, which keeps loops from vectorising.
+# Kernels never allocate, so they go without Numba's runtime and its reference counts.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+
+_PACKAGE = Path(__file__).parent
+_KERNEL_SOURCES = ("jit.py", "*/*kernels.py", "backends/compiled/*.py")
+_SOURCE_STAMP = sorted(path.stat().st_mtime for glob in _KERNEL_SOURCES for path in _PACKAGE.glob(glob))
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and cache it on disk."""
+    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # No folder can be written: compile in each process.
+        compiled.enable_caching()
+    with suppress(AttributeError):
+        # Numba watches only a kernel's own file, and would miss a change to a subroutine in another.
+        compiled._cache._cache_file._source_stamp = _SOURCE_STAMP
+    return cast(Function, compiled)
+
+
+def subroutine(function: Function, **options: Any) -> Function:
+    """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
+    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)
+    return cast(Function, compiler(function))
+
+
+def summing_subroutine(function: Function) -> Function:
+    """A subroutine whose sums the compiler may reorder, once, so that they vectorise."""
+    return subroutine(function, fastmath={"contract", "reassoc"})
+
+
+@subroutine
+def mix(key: np.uint64, counter: int) -> np.uint64:
+    """The `counter`-th output of the SplitMix64 generator seeded with `key` (Steele, Lea and Flood, 2014)."""
+    bits = np.uint64(key) + np.uint64(0x9E3779B97F4A7C15) * (np.uint64(counter) + np.uint64(1))
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@subroutine
+def uniform(key: np.uint64, counter: int) -> float:
+    """A number strictly between 0 and 1 that depends only on the key and the counter."""
+    return (float(mix(key, counter) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+class _Announcer(event.Listener):
+    """Says once that kernels are compiling, so that the pause of a first run is explained."""
+
+    announced = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("paceline."):
+            self.announced = True
+            logging.getLogger("paceline").warning("Compiling kernels. Later runs load them from a cache.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

@@ -1,0 +1,1 @@
+"""Policies, their snapshots and statistics, and the interface that both back ends fill."""

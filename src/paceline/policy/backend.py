@@ -1,0 +1,163 @@
+"""The interface that both back ends fill: forward pass, loss gradient and optimiser step.
+
+Advantages, shuffling, schedules, the KL stop and metrics live above it, once. A back end keeps nothing from
+one update to the next that the snapshot and the optimiser's arrays do not hold.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.experience.exchange import Request, Response
+from paceline.experience.experience import Experience
+from paceline.policy.kernels import sample_actions
+from paceline.policy.snapshot import Snapshot
+from paceline.spaces import Array
+
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-5
+LARGEST_LOG_RATIO = 20.0
+
+
+class Network(ABC):
+    """The forward passes of one snapshot. Thread-safe, and an Actor."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.memory_size = snapshot.architecture.memory_size
+        self.log_std = np.array(snapshot.weights.get("log_std", ()), np.float32)
+        self._heads = snapshot.architecture.layout.action.heads
+
+    @abstractmethod
+    def outputs(self, request: Request) -> tuple[Array, Array | None]:
+        """The actor's float32 outputs [rows, ≥ outputs] before any mask, and its next recurrent state."""
+
+    @abstractmethod
+    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        """The critic's standardised predictions [rows], and its next recurrent state.
+
+        `request.memory` is the critic's state here. `states` [rows, state_size] are raw global states.
+        """
+
+    def decide(self, request: Request) -> Response:
+        outputs, memory = self.outputs(request)
+        return self.sample(request, outputs, memory)
+
+    def sample(self, request: Request, outputs: Array, memory: Array | None) -> Response:
+        rows = len(request.keys)
+        actions, log_probs = np.empty((rows, len(self._heads)), np.float32), np.empty(rows, np.float32)
+        sample_actions(
+            outputs,
+            request.masks,
+            request.keys,
+            request.deterministic,
+            self.log_std,
+            self._heads,
+            actions,
+            log_probs,
+        )
+        return Response(actions, log_probs, memory, self.snapshot.version)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss of a minibatch, a mean over its rows with the `Targets` below:
+
+        r      = exp(log π(action) − proximal_log_prob), the exponent kept within ±LARGEST_LOG_RATIO
+        policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
+        value  = value_weight × ½ (V − return)², with `value_clip` the larger of that and the same for
+                 V clipped to prediction ± value_clip
+        loss   = policy − entropy_coef × policy_weight × entropy + value_coef × value
+
+    A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
+    `log_std`) and the critic's are clipped to `max_grad_norm` apart, unless they share weights.
+    """
+
+    clip_range: float
+    value_clip: float
+    entropy_coef: float
+    value_coef: float
+    max_grad_norm: float
+
+    @staticmethod
+    def of(config: Config) -> "Objective":
+        return Objective(*(getattr(config, name) for name in Objective.__dataclass_fields__))
+
+
+# One entry per row of the experience. Closing rows have both weights 0. Returns and the predictions made
+# before the update are standardised.
+TARGETS = np.dtype(
+    [
+        (name, "f4")
+        for name in (
+            "advantage",
+            "proximal_log_prob",
+            "policy_weight",
+            "returns",
+            "prediction",
+            "value_weight",
+        )
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Runs of rows that are trained on together. Without memory each is one row.
+
+    With memory, the actor's state at a chunk's first row is `experience.memories[rows["memory"][first]]`.
+    """
+
+    firsts: Array
+    lengths: Array
+
+
+class Update(ABC):
+    """One update of one policy on one batch. Call `predictions` first, and `prepare` before `epoch`."""
+
+    @abstractmethod
+    def predictions(self, memory: Array) -> tuple[Array, Array]:
+        """The critic's standardised prediction for every row, closing rows included.
+
+        `memory` [segments, memory_size] is its recurrent state going into each segment's first row. Also
+        returns its state going into each closing row.
+        """
+
+    @abstractmethod
+    def log_probs(self, chunks: Chunks) -> Array:
+        """The log-probability of every row's action under the present weights. Only rows in chunks count."""
+
+    @abstractmethod
+    def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None: ...
+
+    @abstractmethod
+    def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
+        """Take an Adam step on the chunks `order[limits[i] : limits[i + 1]]` for each i.
+
+        Returns sums over the epoch's rows: `policy_loss` and `value_loss` as in `Objective`, and, over rows
+        with a policy weight, `entropy`, `kl` as (r − 1) − log r, and `clip_fraction` as 1 where r is
+        outside the clip range. Further keys are terms of the user's loss, also summed over rows.
+        """
+
+    @abstractmethod
+    def result(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The new weights, and Adam's state: `step`, and `mean.NAME` and `variance.NAME` for each weight."""
+
+
+class Backend(ABC):
+    name: str
+    device = "cpu"
+
+    @abstractmethod
+    def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def network(self, snapshot: Snapshot) -> Network:
+        """Raises InputError if the weights do not fit the architecture or are not finite."""
+
+    @abstractmethod
+    def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
+        """Start an update. `optimizer` is what the last one returned, or empty. No argument is changed."""

@@ -1,0 +1,88 @@
+"""Running statistics, and the clipped standardisation that uses them."""
+
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.spaces import Array
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """A mean and a variance per column, in float64, that never change. Calling it standardises and clips."""
+
+    count: float
+    mean: Array
+    variance: Array
+    clip: float = 10.0
+
+    def __post_init__(self) -> None:
+        self.mean.flags.writeable = self.variance.flags.writeable = False
+
+    @staticmethod
+    def initial(shape: int | tuple[int, ...], clip: float = 10.0) -> "Statistics":
+        """Statistics of nothing, which leave values as they are."""
+        return Statistics(0.0, np.zeros(shape), np.ones(shape), clip)
+
+    @cached_property
+    def std(self) -> Array:
+        """The deviation, or 1 for a column that has not varied.
+
+        A fixed epsilon would flatten columns of a tiny scale, so the threshold follows the mean instead.
+        """
+        std = np.sqrt(self.variance)
+        return np.where(std > 1e-7 * abs(self.mean) + 1e-20, std, 1.0)
+
+    @cached_property
+    def table(self) -> Array:
+        """float32 [3, columns] for kernels: the mean, 1 / std and the clip."""
+        clip = np.full(self.mean.shape, min(self.clip, _LARGEST))
+        return np.array([self.mean, 1 / self.std, clip], np.float32)
+
+    def __call__(self, values: Any) -> Array:
+        return np.clip((values - self.mean) / self.std, -self.clip, self.clip).astype(np.float32)
+
+    def merged(self, batch: Array) -> "Statistics":
+        """The statistics with a batch [n, columns] added (Chan, Golub and LeVeque, 1979)."""
+        if not len(batch):
+            return self
+        total = self.count + len(batch)
+        share = len(batch) / total
+        deviations = batch.astype(np.float64)
+        mean = deviations.mean(axis=0)
+        deviations -= mean
+        variance, shift = np.square(deviations, out=deviations).mean(axis=0), mean - self.mean
+        merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
+        return Statistics(total, np.asarray(self.mean + share * shift), np.asarray(merged), self.clip)
+
+
+class Normalizer:
+    """Statistics that learn from what they are fed. Threads can share one."""
+
+    def __init__(self, size: int, clip: float = 10.0) -> None:
+        self._statistics = Statistics.initial(size, clip)
+        self._lock = threading.Lock()
+
+    def update(self, observations: Any) -> None:
+        """Add observations [n, size] to the statistics."""
+        batch, size = np.asarray(observations, np.float64), len(self._statistics.mean)
+        if batch.shape[-1:] != (size,):
+            raise InputError(f"The normalizer has {size} columns, but got the shape {batch.shape}.")
+        if not np.isfinite(batch).all():
+            raise InputError("The normalizer got NaN or infinity. Its statistics are unchanged.")
+        with self._lock:
+            self._statistics = self._statistics.merged(batch.reshape(-1, size))
+
+    def frozen(self) -> Statistics:
+        """A read-only view of the statistics as they are now."""
+        return self._statistics
+
+    def __call__(self, observations: Any) -> Array:
+        """Standardise and clip, without learning."""
+        return self._statistics(observations)

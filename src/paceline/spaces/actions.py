@@ -1,0 +1,113 @@
+"""What is special about actions: bounds, masks, and the network outputs that they need."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.errors import InputError
+from paceline.spaces.codec import Array, Codec, Part, Space, leaves
+
+# Bounds wider than this stand for "unbounded" and say nothing about the scale of a good action.
+_WIDEST_MEANINGFUL_BOUND = 1e6
+_HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
+
+
+class ActionCodec(Codec):
+    """A row holds the raw sample. Reading it clips Box parts to their bounds.
+
+    The actor's outputs are the `logits` of all discrete columns, joined in order, and then one mean per
+    Box column. A mask has one entry per logit. A MultiBinary bit is a choice of two, so it has two.
+    A Box column's Gaussian has the mean `center + scale × output`, so outputs in ±1 span the bounds.
+    """
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space, "action", [(path, leaf, False) for path, leaf in leaves(space, "action")])
+        self.logits = int(self.categories.sum())
+        self.gaussians = int((self.categories == 0).sum())
+        self.outputs = self.logits + self.gaussians
+        self.center = np.zeros(self.width, np.float32)
+        self.scale = np.ones(self.width, np.float32)
+        for part in self.parts:
+            if isinstance(part.space, spaces.Box):
+                low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
+                bounded = (np.maximum(abs(low), abs(high)) <= _WIDEST_MEANINGFUL_BOUND) & (low < high)
+                inner = np.clip(0.0, low, high)
+                low, high = np.where(bounded, low, inner - 1), np.where(bounded, high, inner + 1)
+                self.center[part.columns], self.scale[part.columns] = (high + low) / 2, (high - low) / 2
+        self.heads = np.zeros(self.width, _HEAD)
+        """The same per column, for kernels. `offset` is a Box's center or the first choice."""
+        self.heads["choices"], self.heads["offset"] = self.categories, self.center + self.starts
+        self.heads["scale"], self.heads["log_scale"] = self.scale, np.log(self.scale)
+        sizes = self.categories[self.categories > 0]
+        self._first_logits = np.cumsum(sizes) - sizes
+
+    def _read(self, part: Part, rows: Array) -> Array:
+        space = part.space
+        if not isinstance(space, spaces.Box):
+            return part.view(rows).astype(space.dtype)
+        raw = part.view(rows) if space.dtype.kind == "f" else part.view(rows).round()
+        return np.minimum(np.maximum(raw, space.low), space.high).astype(space.dtype, copy=False)
+
+    def encode_masks(self, masks: Any, batch: tuple[int, ...] = ()) -> Array:
+        """Booleans [*batch, logits] from masks that are joined already, or given part by part."""
+        joined = self._join(masks, self.space, batch)
+        if joined.shape[-1] != self.logits:
+            raise InputError(
+                f"action_mask has {joined.shape[-1]} entries, but the action space {self.space} "
+                f"needs {self.logits}: one for each choice of each discrete part."
+            )
+        if joined.dtype != bool and not ((joined == 0) | (joined == 1)).all():
+            raise InputError("action_mask must hold only True (legal) and False, or 1 and 0.")
+        return joined.astype(bool)
+
+    def _join(self, mask: Any, space: Any, batch: tuple[int, ...]) -> Array:
+        if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+            pieces = [(mask.get(key), child) for key, child in space.spaces.items()]
+        elif isinstance(mask, tuple | list) and _holds_parts(mask, batch):
+            alike = isinstance(space, spaces.Tuple) and len(space) == len(mask)
+            pieces = list(zip(mask, space if alike else [None] * len(mask), strict=True))
+        else:
+            array = self.as_numbers(mask, "action_mask")
+            if array.shape[: len(batch)] != batch:
+                raise InputError(f"action_mask has the shape {array.shape}, but needs {batch[0]} rows.")
+            return array.reshape(*batch, -1) if array.size else np.zeros((*batch, 0), bool)
+        joined = [self._join(piece, child, batch) for piece, child in pieces if piece is not None]
+        return np.concatenate([np.zeros((*batch, 0), bool), *joined], axis=-1)
+
+    def find_mask_fault(self, masks: Array, actions: Array | None = None) -> tuple[int, str] | None:
+        """The first row whose mask leaves a part no legal choice, or forbids the action taken."""
+        if not self.logits or not len(masks):
+            return None
+        if actions is None:
+            legal = np.logical_or.reduceat(masks, self._first_logits, axis=1)
+            problem = "action_mask leaves no legal action"
+        else:
+            chosen = (actions - self.starts)[:, self.categories > 0].astype(np.int64) + self._first_logits
+            legal = np.take_along_axis(masks, chosen, axis=1)
+            problem = "action_mask forbids the action taken"
+        return None if legal.all() else (int(np.argwhere(~legal)[0, 0]), problem)
+
+    def check_masks(self, masks: Array, actions: Array | None = None) -> Array:
+        """Return the masks [n, logits] unless `find_mask_fault` objects."""
+        fault = self.find_mask_fault(masks, actions)
+        if fault:
+            raise InputError(fault[1] + (f" (row {fault[0]})." if len(masks) > 1 else "."))
+        return masks
+
+    def first_legal(self, masks: Array) -> Array:
+        """Rows with each part's first legal choice, and the middle of each Box."""
+        rows = np.tile(self.center, (len(masks), 1))
+        for column, first in zip(np.flatnonzero(self.categories), self._first_logits, strict=True):
+            rows[:, column] = self.starts[column] + masks[:, first : first + self.categories[column]].argmax(
+                1
+            )
+        return rows
+
+
+def _holds_parts(mask: tuple[Any, ...] | list[Any], batch: tuple[int, ...]) -> bool:
+    """Whether a sequence is a mask per part. In a batch, a list is a mask per row instead."""
+    if batch and isinstance(mask, list):
+        return False
+    return any(each is None or isinstance(each, Mapping | tuple | list | np.ndarray) for each in mask)

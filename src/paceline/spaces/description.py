@@ -1,0 +1,115 @@
+"""Spaces as JSON data, for checkpoints, exported files and the spaces file that people write."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.errors import InputError, suggest
+from paceline.spaces.codec import Array, Space, leaves
+
+# The keys of each type; the first is required.
+_KEYS = {
+    "Box": ("shape", "low", "high", "dtype"),
+    "Discrete": ("n", "start", "dtype"),
+    "MultiDiscrete": ("nvec", "start", "dtype"),
+    "MultiBinary": ("n",),
+    "Dict": ("spaces",),
+    "Tuple": ("spaces",),
+}
+
+
+def describe_space(space: Any) -> dict[str, Any]:
+    """Plain JSON data that `parse_space` turns back into an equal space."""
+    list(leaves(space, "The value"))
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": {key: describe_space(each) for key, each in space.spaces.items()}}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe_space(each) for each in space.spaces]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": list(space.shape)}
+    if isinstance(space, spaces.Box):
+        keys = {
+            "type": "Box",
+            "shape": list(space.shape),
+            "low": _bound(space.low),
+            "high": _bound(space.high),
+        }
+    elif isinstance(space, spaces.Discrete):
+        keys = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    else:
+        keys = {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    return keys | {"dtype": space.dtype.name}
+
+
+def _bound(bound: Array) -> Any:
+    """One number if all are alike. JSON has no infinity, so that is written as text."""
+    plain = bound.astype(object)
+    plain[bound == math.inf], plain[bound == -math.inf] = "inf", "-inf"
+    return plain.flat[0] if bound.size and (bound == bound.flat[0]).all() else plain.tolist()
+
+
+def parse_space(data: Any, where: str = "space") -> Space:
+    """Build a space from its description. `where` names it in errors."""
+    if not isinstance(data, Mapping) or not isinstance(data.get("type"), str):
+        raise InputError(f'{where} must be an object with a "type", such as {{"type": "Discrete", "n": 2}}.')
+    kind = data["type"]
+    if kind not in _KEYS:
+        raise InputError(f"{where} has the type {kind!r}, which is not supported.{suggest(kind, _KEYS)}")
+    for key in data.keys() - {"type", *_KEYS[kind]}:
+        raise InputError(f"{where} has the key {key!r}, which a {kind} lacks.{suggest(key, _KEYS[kind])}")
+    if _KEYS[kind][0] not in data:
+        raise InputError(f"{where} is a {kind}, so it needs {_KEYS[kind][0]!r}.")
+    if kind in ("Dict", "Tuple"):
+        return _parse_nested(kind, data["spaces"], where)
+    try:
+        return _parse_leaf(kind, data)
+    except (AssertionError, OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"{where} is not a valid {kind}: {error}") from None
+
+
+def _parse_nested(kind: str, children: Any, where: str) -> Space:
+    if kind == "Dict" and isinstance(children, Mapping):
+        return spaces.Dict([(key, parse_space(each, f"{where}.{key}")) for key, each in children.items()])
+    if kind == "Tuple" and isinstance(children, list):
+        return spaces.Tuple([parse_space(each, f"{where}[{index}]") for index, each in enumerate(children)])
+    raise InputError(f"{where}.spaces must be {'an object' if kind == 'Dict' else 'a list'} of spaces.")
+
+
+def _parse_leaf(kind: str, data: Mapping[str, Any]) -> Space:
+    dtype: Any = np.dtype(data.get("dtype", "float32" if kind == "Box" else "int64"))
+    sizes = _integers(data[_KEYS[kind][0]], _KEYS[kind][0], least=1)
+    if kind == "Box":
+        shape = tuple(np.ravel(sizes).tolist())
+        low, high = (_parse_bound(data.get(side), side, shape, dtype) for side in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(sizes.item() if sizes.size == 1 else sizes.tolist())
+    start = _integers(data.get("start", 0), "start")
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(sizes, dtype, start=np.broadcast_to(start, sizes.shape))
+    other_dtype = {} if dtype == np.int64 else {"dtype": dtype}  # Gymnasium 1.1 lacks the argument.
+    return spaces.Discrete(sizes.item(), start=start.item(), **other_dtype)
+
+
+def _integers(value: Any, key: str, least: float = -math.inf) -> Array:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array == array.round())).all():
+        raise ValueError(f"{key} must be whole numbers, not {value!r}.")
+    if (array < least).any():
+        raise ValueError(f"{key} must be at least {least}, not {value!r}.")
+    return array.astype(np.int64)
+
+
+def _parse_bound(value: Any, side: str, shape: tuple[int, ...], dtype: Any) -> Array:
+    if value is None and dtype.kind == "f":
+        value = -math.inf if side == "low" else math.inf
+    elif value is None:
+        limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        value = limits[side == "high"]
+    bound = np.array(value, dtype)
+    if bound.shape not in ((), shape):
+        raise ValueError(f"{side} must be one number or have the shape {shape}, not {bound.shape}.")
+    return np.broadcast_to(bound, shape).copy()
