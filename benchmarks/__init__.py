@@ -1,0 +1,1 @@
+"""Paceline's benchmarks. Run `python -m benchmarks --help` from the repository root."""

@@ -1,0 +1,32 @@
+"""Paceline, which chooses its number of workers itself. With many agents it runs MAPPO, the heavier form."""
+
+import paceline
+from benchmarks.stopwatch import Stopwatch
+from benchmarks.workloads import HIDDEN, Workload
+
+
+class _Laps(paceline.Callback):
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+
+    def on_update(self, trainer: paceline.Trainer, metrics: dict) -> None:
+        self._stopwatch.lap(metrics["env_steps"])
+        if self._stopwatch.done:
+            trainer.stop()
+
+
+def train(workload: Workload, stopwatch: Stopwatch, *, algo: str) -> None:
+    config = paceline.Config(
+        algo=algo,
+        steps=10**9,
+        seed=0,
+        num_envs=workload.num_envs,
+        rollout_steps=workload.rollout_steps,
+        minibatch_size=workload.minibatch_size,
+        epochs=workload.epochs,
+        hidden=HIDDEN,
+        target_kl=0,
+        vector=workload.native_vector,
+    )
+    with paceline.Trainer(workload.env_id, config, callbacks=[_Laps(stopwatch)]) as trainer:
+        trainer.train()

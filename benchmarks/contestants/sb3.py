@@ -1,0 +1,19 @@
+"""Stable-Baselines3.
+
+Its subprocess vector environment starts a process for each environment and sends every step through a pipe.
+On two cores that halves its speed on lander and costs four fifths of it on wide, so the environments stay in
+the main process. Minibatches of 64 rows get one PyTorch thread, since a second brings no steady gain and
+loses much when anything else wants a core. Minibatches of 2,048 rows get every core, for a small gain.
+"""
+
+import torch
+from stable_baselines3 import PPO
+
+from benchmarks.contestants import baselines
+from benchmarks.stopwatch import Stopwatch
+from benchmarks.workloads import Workload
+
+
+def train(workload: Workload, stopwatch: Stopwatch, *, threads: int, subprocesses: bool = False) -> None:
+    torch.set_num_threads(threads)
+    baselines.learn(PPO, torch.nn.Tanh, workload, stopwatch, subprocesses)

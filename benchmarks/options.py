@@ -1,0 +1,34 @@
+"""Flags that several subcommands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+from benchmarks.roster import CONTESTANTS
+from benchmarks.workloads import WORKLOADS
+
+
+def add_repeats(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--repeats", type=_positive(int), default=default, help="runs behind each median (%(default)s)"
+    )
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    for flag, names in (("--workloads", list(WORKLOADS)), ("--contestants", list(CONTESTANTS))):
+        parser.add_argument(
+            flag, nargs="+", choices=names, default=names, metavar="NAME", help=f"any of {', '.join(names)}"
+        )
+    parser.add_argument(
+        "--seconds", type=_positive(float), default=4.0, help="least time measured in a run (%(default)s)"
+    )
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        value = kind(text)
+        if not 0 < value < math.inf:
+            raise ValueError(text)
+        return value
+
+    return positive_number

@@ -1,0 +1,29 @@
+"""Medians and Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+
+def select(runs: list[dict], **wanted: object) -> list[dict]:
+    """Return the runs whose fields have the wanted values."""
+    return [run for run in runs if all(run[key] == value for key, value in wanted.items())]
+
+
+def median(runs: list[dict], field: str) -> float | None:
+    """Return the median of a field, or None if there are no runs or one of them failed."""
+    if not runs or any("error" in run for run in runs):
+        return None
+    return statistics.median(run[field] for run in runs)
+
+
+def cell(runs: list[dict], field: str, form: str = ",.0f") -> str:
+    value = median(runs, field)
+    if value is None:
+        return "failed" if runs else "-"
+    return format(value, form)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")

@@ -1,0 +1,93 @@
+"""Who runs which workload, and with which setting.
+
+A setting is the keyword arguments of the contestant's `train`, whose module gives the reason for it. These
+come from short trials on two cores. `python -m benchmarks tune` shows whether others are faster on a machine.
+"""
+
+from dataclasses import dataclass, field
+
+from benchmarks.machine import CORES
+from benchmarks.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Contestant:
+    label: str
+    module: str
+    """Its module in `benchmarks.contestants`."""
+    settings: dict[str, dict]
+    """The setting for each workload that it runs."""
+    alternatives: dict[str, tuple] = field(default_factory=dict)
+    """The values that `tune` tries for each part of a setting."""
+    time_share: float = 1.0
+    """The part of `--seconds` that it is timed for."""
+
+
+_SINGLE_AGENT = [name for name, workload in WORKLOADS.items() if not workload.multi_agent]
+_MANY_ENVS = [name for name, workload in WORKLOADS.items() if workload.num_envs > 1]
+_WORKERS = max(count for count in (1, 2, 4, 8, 16) if count <= CORES)  # these share 16 environments equally
+_THREADS = {"threads": (1, CORES)}
+_SUBPROCESSES = {"subprocesses": (False, True)}
+
+CONTESTANTS = {
+    "paceline": Contestant(
+        "Paceline",
+        "paceline",
+        {name: {"algo": "ppo"} for name in _SINGLE_AGENT} | {"spread": {"algo": "mappo"}},
+    ),
+    "sb3": Contestant(
+        "SB3",
+        "sb3",
+        {
+            "classic": {"threads": 1},
+            "cheetah": {"threads": 1},
+            "lander": {"threads": 1, "subprocesses": False},
+            "wide": {"threads": CORES, "subprocesses": False},
+            "wide-native": {"threads": CORES},
+        },
+        _THREADS | _SUBPROCESSES,
+    ),
+    "sbx": Contestant(
+        "SBX",
+        "sbx",
+        {
+            "classic": {},
+            "cheetah": {},
+            "lander": {"subprocesses": False},
+            "wide": {"subprocesses": False},
+            "wide-native": {},
+        },
+        _SUBPROCESSES,
+    ),
+    "rllib": Contestant(
+        "RLlib",
+        "rllib",
+        {
+            "classic": {"threads": 1},
+            "cheetah": {"threads": 1},
+            "lander": {"threads": 1, "runners": _WORKERS},
+            "wide": {"threads": 1, "runners": 0},
+            "wide-native": {"threads": 1, "runners": 0},
+            "spread": {"threads": 1, "runners": _WORKERS},
+        },
+        _THREADS | {"runners": (0, _WORKERS)},
+    ),
+    "torchrl": Contestant(
+        "TorchRL",
+        "torchrl",
+        {"spread": {"threads": 1, "collectors": _WORKERS}},
+        _THREADS | {"collectors": (0, _WORKERS)},
+    ),
+    "sample-factory": Contestant(
+        "Sample Factory",
+        "sample_factory",
+        {"wide": {"workers": max(_WORKERS // 2, 1), "asynchronous": True, "batched": True}},
+        {"workers": (0, 1, _WORKERS), "asynchronous": (False, True), "batched": (False, True)},
+    ),
+    "bare": Contestant(
+        "bare, one core", "bare", {name: {"processes": 1} for name in WORKLOADS}, time_share=0.25
+    ),
+    "bare-all": Contestant(
+        "bare, all cores", "bare", {name: {"processes": CORES} for name in _MANY_ENVS}, time_share=0.25
+    ),
+}

@@ -1,0 +1,43 @@
+"""The work that every contestant does.
+
+All of them train separate 64x64 tanh actor and critic networks with Adam, for every epoch of every update.
+"""
+
+from dataclasses import dataclass
+
+HIDDEN = (64, 64)
+
+
+@dataclass(frozen=True)
+class Workload:
+    env_id: str
+    num_envs: int
+    rollout_steps: int
+    minibatch_size: int
+    """In rows. A row is one step of one agent."""
+    epochs: int
+    native_vector: bool = False
+    """Step Gymnasium's array implementation of the environment instead of `num_envs` objects."""
+    multi_agent: bool = False
+    """A PettingZoo environment whose agents share one policy. A step of all its agents counts once."""
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    def envs_each(self, workers: int) -> int:
+        """Share the environments between workers. With no workers, the main process has them all."""
+        share, left_over = divmod(self.num_envs, max(workers, 1))
+        if left_over:
+            raise ValueError(f"{workers} workers cannot share {self.num_envs} environments equally.")
+        return share
+
+
+WORKLOADS = {
+    "classic": Workload("CartPole-v1", 1, 2048, 64, 10),
+    "cheetah": Workload("HalfCheetah-v5", 1, 2048, 64, 10),
+    "lander": Workload("LunarLander-v3", 16, 1024, 64, 4),
+    "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
+    "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, native_vector=True),
+    "spread": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
+}
