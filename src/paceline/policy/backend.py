@@ -25,8 +25,9 @@ LARGEST_LOG_RATIO = 20.0
 class Network(ABC):
     """The forward passes of one snapshot. Thread-safe, and an Actor."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, backend: "Backend") -> None:
         self.snapshot = snapshot
+        self.backend = backend
         self.memory_size = snapshot.architecture.memory_size
         self.log_std = np.array(snapshot.weights.get("log_std", ()), np.float32)
         self._heads = snapshot.architecture.layout.action.heads
@@ -41,6 +42,10 @@ class Network(ABC):
 
         `request.memory` is the critic's state here. `states` [rows, state_size] are raw global states.
         """
+
+    def rebuild(self, snapshot: Snapshot) -> "Network":
+        """The network of another snapshot of this architecture, on the same back end and device."""
+        return self.backend.network(snapshot)
 
     def decide(self, request: Request) -> Response:
         outputs, memory = self.outputs(request)

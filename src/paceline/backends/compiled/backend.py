@@ -77,7 +77,7 @@ class _Mlp(threading.local):
 
 class _Network(Network):
     def __init__(self, snapshot: Snapshot, backend: CompiledBackend) -> None:
-        super().__init__(snapshot)
+        super().__init__(snapshot, backend)
         self._actor, self._critic = backend.actor, backend.critic
         self._actor_weights = self._actor.packing.pack(snapshot.weights)
 
