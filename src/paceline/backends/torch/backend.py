@@ -1,0 +1,97 @@
+"""The back-end interface over a torch module."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from paceline.backends.torch.devices import on_device, pick_device, threads_for
+from paceline.backends.torch.inputs import Inputs
+from paceline.backends.torch.loss import Loss, check_loss
+from paceline.backends.torch.model import Model
+from paceline.backends.torch.update import TorchUpdate
+from paceline.experience.exchange import Request
+from paceline.experience.experience import Experience
+from paceline.policy.architecture import Architecture
+from paceline.policy.backend import Backend, Network, Update
+from paceline.policy.snapshot import Snapshot
+from paceline.spaces import Array
+
+# From this many weights on, or with a CNN, a network gains from more threads and from a GPU.
+_LARGE = 250_000
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        device: str = "auto",
+        modules: Mapping[str, Any] | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        if loss is not None:
+            check_loss(loss)
+        self._architecture, self._loss = architecture, loss
+        # Layers draw from the global generator as they are made, and lazy ones when they first run.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self._template = Model(architecture, modules or {})
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in self._template.tensors().items()}
+        weights = sum(weight.numel() for weight in self._template.parameters())
+        self._large = weights >= _LARGE or bool(architecture.layout.observation.images)
+        self._device = pick_device(device, self._large)
+        self.device = self._device.type
+
+    def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
+        # The factorisation's bits follow the thread count.
+        if not self._architecture.beyond_mlp:
+            with threadpool_limits(1):
+                return self._architecture.mlp_weights(seed, initial_std)
+        model = copy.deepcopy(self._template)
+        with threads_for(large=False):
+            model.initialize(torch.Generator().manual_seed(int(seed)), initial_std)
+        return model.weights()
+
+    def model(self, snapshot: Snapshot) -> Model:
+        """A new module on the device, with the snapshot's weights."""
+        snapshot.check(self._shapes)
+        return self._template.with_weights(snapshot.weights, self._device)
+
+    def network(self, snapshot: Snapshot) -> Network:
+        return _Network(snapshot, self.model(snapshot), self._device)
+
+    def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
+        model = self.model(snapshot)
+        return TorchUpdate(model, snapshot, optimizer, experience, self._loss, self._device, self._large)
+
+
+class _Network(Network):
+    def __init__(self, snapshot: Snapshot, model: Model, device: torch.device) -> None:
+        super().__init__(snapshot)
+        self._model, self._device = model, device
+
+    @torch.inference_mode()
+    def outputs(self, request: Request) -> tuple[Array, Array | None]:
+        return _to_arrays(*self._model.act(*self._read(request)))
+
+    @torch.inference_mode()
+    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        inputs, memory = self._read(request)
+        standard = on_device(self.snapshot.state_statistics(states), self._device)
+        return _to_arrays(*self._model.predict(inputs, standard, memory))
+
+    def _read(self, request: Request) -> tuple[Inputs, Tensor | None]:
+        inputs = Inputs.of(self.snapshot, request.observations, request.identities, self._device)
+        return inputs, on_device(request.memory, self._device) if self.memory_size else None
+
+
+def _to_arrays(outputs: Tensor, memory: Tensor | None) -> tuple[Array, Array | None]:
+    return np.ascontiguousarray(outputs.numpy(force=True)), None if memory is None else memory.numpy(
+        force=True
+    )

@@ -1,0 +1,46 @@
+"""Where tensors live, and how many threads work on them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from paceline.errors import InputError
+from paceline.spaces import Array
+
+# Arrays that came from another process are read-only. Nothing writes to them, and a copy would double
+# the memory that images take.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
+
+def pick_device(name: str, large: bool) -> torch.device:
+    """`auto` takes a CUDA GPU only for a `large` network: a small one would wait on kernel launches."""
+    if name == "auto":
+        return torch.device("cuda" if large and torch.cuda.is_available() else "cpu")
+    if name != "cpu" and not (torch.cuda if name == "cuda" else torch.backends.mps).is_available():
+        raise InputError(
+            f"The device {name} is not available to PyTorch {torch.__version__} on this machine. "
+            "Use the device cpu or auto, or install a PyTorch that is built for your GPU."
+        )
+    return torch.device(name)
+
+
+def on_device(array: Array, device: torch.device) -> Tensor:
+    """A tensor that must not be written to: on the CPU it shares the array's memory."""
+    return torch.from_numpy(array).to(device)
+
+
+@contextmanager
+def threads_for(large: bool) -> Iterator[None]:
+    """Keep a small network on one thread, where waking the others costs more than they save."""
+    threads = torch.get_num_threads()
+    if large or threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

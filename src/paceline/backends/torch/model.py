@@ -1,0 +1,137 @@
+"""A policy's actor and critic as one module."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.backends.torch.contract import check_encoder, check_head, own_copies
+from paceline.backends.torch.inputs import Inputs
+from paceline.backends.torch.layers import Cnn, Encoder, Memory, Mlp, OwnEncoder
+from paceline.policy.architecture import Architecture
+from paceline.spaces import Array
+
+
+class Model(nn.Module):
+    """Every network that the torch back end runs:
+
+        observation ─► encoder ─┬─► + identity ────────► actor_memory ──► actor
+                                └─► + identity, state ─► critic_memory ─► critic
+
+    The critic has its own `critic_encoder` unless it shares the actor's. Without memories and images,
+    this is the two MLPs of `Architecture`, under the same names.
+    """
+
+    def __init__(self, architecture: Architecture, modules: Mapping[str, Any]) -> None:
+        super().__init__()
+        own = own_copies(modules)
+        observation, action = architecture.layout.observation, architecture.layout.action
+        self._identities, self._actor_identity = len(architecture.roster), architecture.actor_identity
+        self.encoder: Encoder | OwnEncoder = (
+            OwnEncoder(observation, own["encoder"], check_encoder(own["encoder"], observation))
+            if "encoder" in own
+            else Encoder(observation)
+        )
+        self.critic_encoder = None if architecture.share_encoder else copy.deepcopy(self.encoder)
+
+        def tower(role: str, meaning: str) -> tuple[Memory | None, nn.Module]:
+            inputs, *hidden, outputs = architecture.mlp_sizes()[role]
+            inputs += self.encoder.width - observation.features
+            memory = None
+            if architecture.recurrent:
+                memory = Memory(architecture.recurrent, inputs, architecture.recurrent_size)
+                inputs = architecture.recurrent_size
+            if role not in own:
+                return memory, Mlp((inputs, *hidden, outputs), architecture.activation)
+            check_head(role, own[role], inputs, outputs, meaning)
+            return memory, own[role]
+
+        needs = f"{action.logits} logits and {action.gaussians} means for the action space {action.space}"
+        self.actor_memory, self.actor = tower("actor", needs)
+        self.critic_memory, self.critic = tower("critic", "the value")
+        self.log_std = nn.Parameter(torch.zeros(action.gaussians)) if action.gaussians else None
+        # An attention mask of −∞ is part of the module's design, not something that it learns.
+        self._constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
+
+    def actor_input(self, inputs: Inputs, encoding: Tensor) -> Tensor:
+        return torch.cat([encoding, self._identity(inputs)], 1) if self._actor_identity else encoding
+
+    def critic_input(self, inputs: Inputs, states: Tensor, encoding: Tensor | None = None) -> Tensor:
+        """`states` are standardised. `encoding` is the actor's, where that is at hand."""
+        if encoding is None or self.critic_encoder is not None:
+            encoding = (self.encoder if self.critic_encoder is None else self.critic_encoder)(inputs)
+        return torch.cat([encoding, self._identity(inputs), states], 1)
+
+    def _identity(self, inputs: Inputs) -> Tensor:
+        return inputs.features[:, inputs.features.shape[1] - self._identities :]
+
+    def act(self, inputs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """One step of the actor: its outputs [rows, outputs] before any mask, and its next state."""
+        values = self.actor_input(inputs, self.encoder(inputs))
+        if self.actor_memory is not None:
+            values, memory = self.actor_memory(values, memory)
+        return self.run_actor(values), memory
+
+    def predict(self, inputs: Inputs, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """One step of the critic: its standardised predictions [rows], and its next state."""
+        values = self.critic_input(inputs, states)
+        if self.critic_memory is not None:
+            values, memory = self.critic_memory(values, memory)
+        return self.run_critic(values), memory
+
+    def run_actor(self, values: Tensor) -> Tensor:
+        outputs = self.actor(values)
+        return outputs if outputs.dim() == 2 else outputs.unsqueeze(1)
+
+    def run_critic(self, values: Tensor) -> Tensor:
+        return self.critic(values).flatten()
+
+    def gradient_groups(self) -> list[dict[str, nn.Parameter]]:
+        """The weights that learn, by name: the actor's and the critic's, or one group if they share any."""
+        encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
+        critic = set(nn.ModuleList([encoder, self.critic_memory, self.critic]).parameters())  # type: ignore[list-item]
+        actor = set(nn.ModuleList([self.encoder, self.actor_memory, self.actor]).parameters())  # type: ignore[list-item]
+        learning = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        if any(weight.requires_grad for weight in actor & critic):
+            return [learning]
+        groups = (
+            {name: each for name, each in learning.items() if (each in critic) == side} for side in (0, 1)
+        )
+        return [group for group in groups if group]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a snapshot holds: each parameter and buffer, once."""
+        named = dict(self.named_parameters()) | dict(self.named_buffers())
+        return {name: tensor.detach() for name, tensor in named.items() if name not in self._constants}
+
+    def weights(self) -> dict[str, Array]:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.tensors().items()}
+
+    def with_weights(self, weights: Mapping[str, Array], device: torch.device) -> "Model":
+        """A copy that shares nothing with this model or with `weights`."""
+        model = copy.deepcopy(self)
+        for name, tensor in model.tensors().items():
+            tensor.numpy()[...] = weights[name]
+        return model.to(device)
+
+    @torch.no_grad()
+    def initialize(self, generator: torch.Generator, initial_std: float) -> None:
+        """Give Paceline's own layers weights by the rule of `Architecture.mlp_weights`."""
+        last_gains = {self.actor: 0.01, self.critic: 1.0}
+        for part in self.modules():
+            if not isinstance(part, Mlp | Cnn | Memory):
+                continue
+            for layer in part.modules():
+                gain = 1.0 if isinstance(part, Memory) else math.sqrt(2)
+                if isinstance(part, Mlp) and layer is part[-1]:
+                    gain = last_gains[part]
+                for weight in layer.parameters(recurse=False):
+                    if weight.dim() > 1:
+                        nn.init.orthogonal_(weight, gain, generator)
+                    else:
+                        weight.zero_()
+        if self.log_std is not None:
+            self.log_std.fill_(math.log(initial_std))

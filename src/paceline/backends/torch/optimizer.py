@@ -1,0 +1,75 @@
+"""Gradient clipping and Adam, with a state that the compiled back end can take over."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from paceline.policy.backend import ADAM_BETAS, ADAM_EPSILON
+from paceline.spaces import Array
+
+# A dead unit's moments decay into denormal numbers, on which some processors are a hundred times slower.
+_NEGLIGIBLE = {"mean": 1e-18, "variance": 1e-36}
+
+
+class Optimizer:
+    """Calls torch's fused Adam directly: `torch.optim.Adam` takes seconds to import its compiler."""
+
+    def __init__(
+        self, groups: Sequence[Mapping[str, nn.Parameter]], state: Mapping[str, Array], device: torch.device
+    ) -> None:
+        self._weights = {name: weight for group in groups for name, weight in group.items()}
+        self._step = int(state.get("step", 0))
+        self._steps = [torch.tensor(float(self._step), device=device) for _ in self._weights]
+        self._moments = {
+            moment: [
+                torch.tensor(state[key], device=device)
+                if (key := f"{moment}.{name}") in state
+                else torch.zeros_like(weight)
+                for name, weight in self._weights.items()
+            ]
+            for moment in _NEGLIGIBLE
+        }
+        # A group's gradients are views of one tensor, which is clipped and cleared as a whole.
+        self._flat_gradients = []
+        self._gradients: list[Tensor] = []
+        for group in groups:
+            sizes = [weight.numel() for weight in group.values()]
+            self._flat_gradients.append(flat := torch.zeros(sum(sizes), device=device))
+            for weight, gradient in zip(group.values(), flat.split(sizes), strict=True):
+                weight.grad = gradient.view_as(weight)
+                self._gradients.append(weight.grad)
+
+    @torch.no_grad()
+    def step(self, learning_rate: float, max_grad_norm: float) -> None:
+        """Clip each group's gradient, take Adam's step, and zero the gradients."""
+        for flat in self._flat_gradients if max_grad_norm else ():
+            flat *= (max_grad_norm / (flat.dot(flat).sqrt() + 1e-6)).clamp(max=1)
+        adam(
+            list(self._weights.values()),
+            self._gradients,
+            self._moments["mean"],
+            self._moments["variance"],
+            [],
+            self._steps,
+            fused=True,
+            amsgrad=False,
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
+            lr=learning_rate,
+            weight_decay=0.0,
+            eps=ADAM_EPSILON,
+            maximize=False,
+        )
+        self._step += 1
+        for flat in self._flat_gradients:
+            flat.zero_()
+
+    def state(self) -> dict[str, Array]:
+        state = {"step": np.array(self._step)}
+        for moment, tensors in self._moments.items():
+            for name, tensor in zip(self._weights, tensors, strict=True):
+                state[f"{moment}.{name}"] = tensor.hardshrink(_NEGLIGIBLE[moment]).cpu().numpy()
+        return state
