@@ -64,7 +64,7 @@ class TorchBackend(Backend):
         return self._template.with_weights(snapshot.weights, self._device)
 
     def network(self, snapshot: Snapshot) -> Network:
-        return _Network(snapshot, self.model(snapshot), self._device)
+        return _Network(snapshot, self, self.model(snapshot), self._device)
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
         model = self.model(snapshot)
@@ -72,8 +72,8 @@ class TorchBackend(Backend):
 
 
 class _Network(Network):
-    def __init__(self, snapshot: Snapshot, model: Model, device: torch.device) -> None:
-        super().__init__(snapshot)
+    def __init__(self, snapshot: Snapshot, backend: Backend, model: Model, device: torch.device) -> None:
+        super().__init__(snapshot, backend)
         self._model, self._device = model, device
 
     @torch.inference_mode()
