@@ -1,18 +1,15 @@
 """Where tensors live, and how many threads work on them."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.errors import InputError
 from paceline.spaces import Array
-
-# Arrays that came from another process are read-only. Nothing writes to them, and a copy would double
-# the memory that images take.
-warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 def pick_device(name: str, large: bool) -> torch.device:
@@ -29,6 +26,9 @@ def pick_device(name: str, large: bool) -> torch.device:
 
 def on_device(array: Array, device: torch.device) -> Tensor:
     """A tensor that must not be written to: on the CPU it shares the array's memory."""
+    if not array.flags.writeable:  # torch would warn, and a copy would double the memory that images take.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
     return torch.from_numpy(array).to(device)
 
 

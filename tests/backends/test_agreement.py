@@ -1,0 +1,165 @@
+"""The compiled back end's hand-written derivatives, held to torch's autograd."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.backends.compiled import CompiledBackend
+from paceline.backends.torch import TorchBackend
+from paceline.policy.backend import ADAM_EPSILON, Objective
+from tests.backends.batches import OBJECTIVE, VECTOR, architecture, assert_close, gradients, play, shaken
+
+BOX = spaces.Box(np.float32([-0.1, 2, -np.inf]), np.float32([0.1, 10, np.inf]))
+ACTIONS = {
+    "discrete": spaces.Discrete(4, start=10),
+    "many-choices": spaces.Discrete(37),
+    "multi-discrete": spaces.MultiDiscrete([3, 3, 1, 5], start=[0, -2, 0, 1]),
+    "multi-binary": spaces.MultiBinary(3),
+    "box": BOX,
+    "one-number": spaces.Box(-2, 2, (1,)),
+    "mixed": spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([BOX, spaces.MultiBinary(2)]), c=BOX),
+}
+OBSERVATIONS = [
+    VECTOR,
+    spaces.Discrete(3, start=2),
+    spaces.Tuple([spaces.Box(0, 1, (3, 7)), spaces.MultiBinary(2)]),
+]
+
+every_action = pytest.mark.parametrize("action", ACTIONS.values(), ids=ACTIONS)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
+networks = st.fixed_dictionaries(
+    {
+        "observation": st.sampled_from(OBSERVATIONS),
+        "hidden": st.lists(st.sampled_from([1, 5, 16, 17, 64, 70]), max_size=3).map(tuple),
+        "activation": st.sampled_from(["tanh", "relu"]),
+        "roster": st.sampled_from([(), ("a", "b", "c")]),
+        "actor_identity": st.booleans(),
+        "state_size": st.sampled_from([0, 6]),
+    }
+)
+objectives = st.builds(
+    Objective,
+    clip_range=st.sampled_from([0.2, 0.05]),
+    value_clip=st.sampled_from([0.0, 0.2]),
+    entropy_coef=st.sampled_from([0.0, 0.3]),
+    value_coef=st.sampled_from([0.5, 2.0]),
+    max_grad_norm=st.sampled_from([0.0, 0.01, 100.0]),
+)
+batches = st.fixed_dictionaries(
+    {
+        "lengths": st.sampled_from([(1,), (3, 2), (8,) * 8, (13,) * 5, (5, 9) * 11]),
+        "masked": st.booleans(),
+        "seed": st.integers(0, 1000),
+    }
+)
+
+
+def stale_batch(action, network, **batch_settings):
+    """Both back ends, and a batch whose ratios and values have moved far enough to be clipped."""
+    shape = architecture(action=action, **network)
+    compiled, oracle = CompiledBackend(shape), TorchBackend(shape, "cpu")
+    batch = play(compiled.network(shaken(compiled, shape)), **batch_settings)
+    targets, generator = batch.targets, np.random.default_rng(1)
+    for name in ("proximal_log_prob", "prediction"):
+        targets[name] += 0.3 * generator.standard_normal(len(targets))
+    for name in ("policy_weight", "value_weight"):
+        targets[name] *= generator.choice([0, 0.5, 1, 1], len(targets))
+    return compiled, oracle, batch
+
+
+@every_action
+@seeded
+@given(networks, batches)
+def test_log_probabilities_and_values_agree(action, network, batch_settings):
+    compiled, oracle, batch = stale_batch(action, network, **batch_settings)
+    decisions, sampled = batch.experience.decision_rows, batch.experience.rows["log_prob"]
+    updates = [batch.begin(backend) for backend in (compiled, oracle)]
+    for update in updates:
+        log_probs = update.log_probs(batch.chunks)
+        np.testing.assert_allclose(log_probs[decisions], sampled[decisions], rtol=1e-5, atol=5e-5)
+    np.testing.assert_allclose(*(update.predictions(batch.first_memory)[0] for update in updates), atol=2e-5)
+
+
+@every_action
+@seeded
+@given(networks, batches, objectives)
+def test_gradients_and_sums_agree(action, network, batch_settings, objective):
+    compiled, oracle, batch = stale_batch(action, network, **batch_settings)
+    (sums, _, optimizer), (true_sums, _, true_optimizer) = (
+        batch.train(backend, objective) for backend in (compiled, oracle)
+    )
+    assert_close(gradients(optimizer), gradients(true_optimizer))
+    assert sums == pytest.approx(true_sums, rel=1e-4, abs=2e-4)
+
+
+@every_action
+@settings(seeded, max_examples=8)
+@given(networks, batches, objectives)
+def test_adam_steps_agree_and_either_back_end_takes_over(action, network, batch_settings, objective):
+    compiled, oracle, batch = stale_batch(action, network, **batch_settings)
+    start, results = batch.snapshot, []
+    for first, second in ((compiled, oracle), (oracle, compiled)):
+        _, weights, optimizer = batch.train(first, objective, minibatches=3)
+        later = dataclasses.replace(batch, snapshot=start.replace(weights=weights))
+        _, weights, optimizer = later.train(second, objective, minibatches=2, optimizer=optimizer)
+        results.append(optimizer | {name: weights[name] - start.weights[name] for name in weights})
+    assert_close(*results, tolerance=5e-3)
+
+
+def test_adams_first_step_has_the_length_of_the_learning_rate():
+    _, oracle, batch = stale_batch(BOX, {})
+    _, weights, optimizer = batch.train(oracle, learning_rate=0.01)
+    for name, gradient in gradients(optimizer).items():
+        step = 0.01 * gradient / (abs(gradient) + ADAM_EPSILON)
+        np.testing.assert_allclose(weights[name], batch.snapshot.weights[name] - step, atol=1e-6)
+
+
+def test_each_network_is_clipped_to_the_norm_apart():
+    *backends, batch = stale_batch(BOX, {})
+    for backend in backends:
+        found = gradients(batch.train(backend, dataclasses.replace(OBJECTIVE, max_grad_norm=0.01))[2])
+        for prefixes in (("actor", "log_std"), ("critic",)):
+            joined = np.hstack([each.ravel() for name, each in found.items() if name.startswith(prefixes)])
+            assert np.linalg.norm(joined) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("proximal", [-np.inf, np.nan, 0.0])
+def test_a_row_without_policy_weight_may_hold_anything(proximal):
+    *backends, batch = stale_batch(spaces.Discrete(3), {})
+    batch.targets["policy_weight"][0] = 0
+    expected = gradients(batch.train(backends[1])[2])
+    batch.experience.masks[0], batch.experience.actions[0] = (True, False, True), 1
+    batch.targets["proximal_log_prob"][0] = proximal
+    for backend in backends:
+        assert_close(gradients(batch.train(backend)[2]), expected)
+
+
+def test_a_huge_ratio_stays_finite():
+    compiled, oracle, batch = stale_batch(BOX, {})
+    batch.targets["proximal_log_prob"][::2] = -1000
+    found, expected = (gradients(batch.train(backend)[2]) for backend in (compiled, oracle))
+    assert all(np.isfinite(gradient).all() for gradient in found.values())
+    assert_close(found, expected)
+
+
+def test_a_seed_gives_both_the_same_initial_weights():
+    shape = architecture(action=BOX, hidden=(64, 64))
+    compiled, oracle = (
+        each.initial_weights(3, 0.6) for each in (CompiledBackend(shape), TorchBackend(shape))
+    )
+    np.testing.assert_equal(compiled, oracle)
+
+
+def test_an_update_changes_none_of_its_arguments():
+    *backends, batch = stale_batch(BOX, {})
+    for backend in backends:
+        optimizer = batch.train(backend)[2]
+        arguments = [optimizer, dict(batch.snapshot.weights), vars(batch.experience) | {"layout": None}]
+        before = copy.deepcopy(arguments)
+        batch.train(backend, optimizer=optimizer)
+        np.testing.assert_equal(arguments, before)
