@@ -19,6 +19,10 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, nargs="+", choices=names, default=names, metavar="NAME", help=f"any of {', '.join(names)}"
         )
+    add_seconds(parser)
+
+
+def add_seconds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=_positive(float), default=4.0, help="least time measured in a run (%(default)s)"
     )

@@ -23,6 +23,11 @@ def cell(runs: list[dict], field: str, form: str = ",.0f") -> str:
     return format(value, form)
 
 
+def ratio(runs: list[dict], others: list[dict], field: str) -> str:
+    value, other = median(runs, field), median(others, field)
+    return f"{value / other:.3g}x" if value and other else "-"
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):

@@ -6,6 +6,9 @@ All of them train separate 64x64 tanh actor and critic networks with Adam, for e
 from dataclasses import dataclass
 
 HIDDEN = (64, 64)
+RECURRENT_SIZE = 64
+FRAMES_ID = "benchmarks/Frames-v0"
+FRAME_SHAPE = (4, 84, 84)
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Workload:
     """Step Gymnasium's array implementation of the environment instead of `num_envs` objects."""
     multi_agent: bool = False
     """A PettingZoo environment whose agents share one policy. A step of all its agents counts once."""
+    recurrent: str | None = None
 
     @property
     def steps_per_update(self) -> int:
@@ -40,4 +44,12 @@ WORKLOADS = {
     "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
     "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, native_vector=True),
     "spread": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
+}
+
+# These have subcommands of their own, since most peers cannot run them.
+NETWORK_WORKLOADS = {
+    "lstm": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="lstm"),
+    "gru": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="gru"),
+    "images": Workload(FRAMES_ID, 8, 128, 256, 4),
+    "images-long": Workload(FRAMES_ID, 8, 2048, 256, 1),
 }

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import NETWORK_WORKLOADS, WORKLOADS
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
     stopwatch = Stopwatch(job["seconds"])
     contestant = importlib.import_module(f"benchmarks.contestants.{job['module']}")
-    contestant.train(WORKLOADS[job["workload"]], stopwatch, **job["setting"])
+    contestant.train((WORKLOADS | NETWORK_WORKLOADS)[job["workload"]], stopwatch, **job["setting"])
     Path(sys.argv[2]).write_text(json.dumps(stopwatch.result() | machine.software()))
 
 

@@ -12,16 +12,26 @@ from benchmarks.workloads import HIDDEN, Workload
 
 
 def learn(
-    ppo: type, activation: object, workload: Workload, stopwatch: Stopwatch, subprocesses: bool
+    ppo: type,
+    activation: object,
+    workload: Workload,
+    stopwatch: Stopwatch,
+    subprocesses: bool,
+    policy: str = "MlpPolicy",
+    **network: object,
 ) -> None:
     envs = _make_envs(workload, subprocesses)
     model = ppo(
-        "MlpPolicy",
+        policy,
         envs,
         n_steps=workload.rollout_steps,
         batch_size=workload.minibatch_size,
         n_epochs=workload.epochs,
-        policy_kwargs={"net_arch": {"pi": list(HIDDEN), "vf": list(HIDDEN)}, "activation_fn": activation},
+        policy_kwargs={
+            "net_arch": {"pi": list(HIDDEN), "vf": list(HIDDEN)},
+            "activation_fn": activation,
+            **network,
+        },
         device="cpu",
         seed=0,
     )

@@ -1,8 +1,9 @@
 """Paceline, which chooses its number of workers itself. With many agents it runs MAPPO, the heavier form."""
 
 import paceline
+from benchmarks import frames  # noqa: F401 (registers its environment)
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import HIDDEN, Workload
+from benchmarks.workloads import HIDDEN, RECURRENT_SIZE, Workload
 
 
 class _Laps(paceline.Callback):
@@ -25,6 +26,8 @@ def train(workload: Workload, stopwatch: Stopwatch, *, algo: str) -> None:
         minibatch_size=workload.minibatch_size,
         epochs=workload.epochs,
         hidden=HIDDEN,
+        recurrent=workload.recurrent,
+        recurrent_size=RECURRENT_SIZE,
         target_kl=0,
         vector=workload.native_vector,
     )

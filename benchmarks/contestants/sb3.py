@@ -7,13 +7,20 @@ loses much when anything else wants a core. Minibatches of 2,048 rows get every 
 """
 
 import torch
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 
+from benchmarks import frames  # noqa: F401 (registers its environment)
 from benchmarks.contestants import baselines
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import Workload
+from benchmarks.workloads import FRAMES_ID, RECURRENT_SIZE, Workload
 
 
 def train(workload: Workload, stopwatch: Stopwatch, *, threads: int, subprocesses: bool = False) -> None:
     torch.set_num_threads(threads)
-    baselines.learn(PPO, torch.nn.Tanh, workload, stopwatch, subprocesses)
+    ppo, network = PPO, {}
+    if workload.recurrent:
+        ppo, network = RecurrentPPO, {"policy": "MlpLstmPolicy", "lstm_hidden_size": RECURRENT_SIZE}
+    elif workload.env_id == FRAMES_ID:
+        network = {"policy": "CnnPolicy"}
+    baselines.learn(ppo, torch.nn.Tanh, workload, stopwatch, subprocesses, **network)
