@@ -1,0 +1,254 @@
+"""When a batch runs, and in which thread."""
+
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.errors import ClosedError, PacelineError
+from paceline.experience.exchange import Request
+from paceline.policy.backend import Network
+from paceline.sampling.inference.requests import RequestForm, answer, stack
+
+_MOST_WAITING_REQUESTS = 4096
+
+
+@dataclass(frozen=True)
+class InferenceStats:
+    """Batch sizes are in rows. A request's wait ends when its batch starts."""
+
+    clients: int
+    """Registered now."""
+    waiting: int
+    """Requests in the queue now."""
+    batches: int
+    requests: int
+    rows: int
+    mean_batch: float
+    largest_batch: int
+    mean_wait_s: float
+    longest_wait_s: float
+
+
+@dataclass(slots=True)
+class _Tally:
+    batches: int = 0
+    requests: int = 0
+    rows: int = 0
+    largest_batch: int = 0
+    total_wait: float = 0.0
+    longest_wait: float = 0.0
+
+
+@dataclass(slots=True)
+class _Ticket:
+    client: object
+    request: Request
+    rows: int
+    wants_distribution: bool
+    network: Network
+    """The one that was being served when the request arrived, and so the one that answers it."""
+    future: Future[Any]
+    arrival: float
+
+
+class Batcher:
+    """A queue of requests, run one batch at a time.
+
+    The caller who makes a batch due runs it, which saves two thread switches. The batcher's own thread runs
+    only the rest: batches that reach their deadline, or that fell due while another was running.
+    """
+
+    def __init__(self, network: Network, max_batch: int, max_wait: float) -> None:
+        self.network = network
+        self.closed = False
+        self._form = RequestForm(network.snapshot.architecture)
+        self._max_batch, self._max_wait = max_batch, max_wait
+        self._lock = threading.Lock()
+        self._alarm, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._alarm_is_set = False
+        self._clients: set[object] = set()
+        self._queue: deque[_Ticket] = deque()
+        self._queued_rows = 0
+        self._queued_by: dict[object, int] = {}
+        self._runner: int | None = None
+        self._tally = _Tally()
+        self._thread = threading.Thread(target=self._watch, name="paceline-inference", daemon=True)
+        self._thread.start()
+
+    def join(self, client: object) -> None:
+        with self._lock:
+            self.refuse_if_closed()
+            self._clients.add(client)
+
+    def leave(self, client: object) -> None:
+        with self._lock:
+            self._clients.discard(client)
+            own = []
+            if self._queued_by.pop(client, 0):
+                own = [ticket for ticket in self._queue if ticket.client is client]
+                self._queue = deque(ticket for ticket in self._queue if ticket.client is not client)
+                self._queued_rows -= sum(ticket.rows for ticket in own)
+                self._room.notify_all()
+            batch = self._take()
+        _fail(own, ClosedError("The inference client was closed while its request waited."))
+        self._run(batch)
+
+    def submit(self, client: object, request: Request, wants_distribution: bool) -> Future[Any]:
+        request = self._form.copy(request)
+        rows = len(request)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # So that nobody can cancel it under the batch's feet.
+        with self._lock:
+            while len(self._queue) >= _MOST_WAITING_REQUESTS and self._runner != threading.get_ident():
+                self._room.wait()
+            if client not in self._clients:
+                self.refuse_if_closed()
+                raise ClosedError("The inference client has been closed.")
+            now = time.perf_counter()
+            self._queue.append(_Ticket(client, request, rows, wants_distribution, self.network, future, now))
+            self._queued_rows += rows
+            self._queued_by[client] = self._queued_by.get(client, 0) + 1
+            batch = self._take()
+            if not self._alarm_is_set and self._runner is None:
+                self._alarm_is_set = True
+                self._alarm.notify()
+        self._run(batch)
+        return future
+
+    def swap(self, network: Network) -> None:
+        """Serve `network` to later requests. Returns once the old one has answered those in the queue."""
+        with self._lock:
+            self.refuse_if_closed()
+            if network is self.network:
+                return
+            self.network = network
+            in_callback = self._runner == threading.get_ident()
+            owed = [] if in_callback else [ticket.future for ticket in self._queue]
+            batch = self._take()
+        self._run(batch)
+        wait(owed)
+
+    def stats(self, reset: bool) -> InferenceStats:
+        with self._lock:
+            tally = self._tally
+            if reset:
+                self._tally = _Tally()
+            return InferenceStats(
+                clients=len(self._clients),
+                waiting=len(self._queue),
+                batches=tally.batches,
+                requests=tally.requests,
+                rows=tally.rows,
+                mean_batch=tally.rows / max(tally.batches, 1),
+                largest_batch=tally.largest_batch,
+                mean_wait_s=tally.total_wait / max(tally.requests, 1),
+                longest_wait_s=tally.longest_wait,
+            )
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            stranded, self._queue = list(self._queue), deque()
+            self._clients.clear()
+            self._queued_by.clear()
+            self._alarm.notify()
+            self._room.notify_all()
+        _fail(stranded, ClosedError("The inference server was closed while the request waited."))
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            raise ClosedError("The inference server has been closed.")
+
+    def _time_left(self) -> float:
+        """Seconds until the queue, which must not be empty, is due. The lock is held."""
+        oldest = self._queue[0]
+        if (
+            self._queued_rows >= self._max_batch
+            or len(self._queued_by) == len(self._clients)
+            or len(self._queue) >= _MOST_WAITING_REQUESTS
+            or oldest.network is not self.network
+        ):
+            return 0.0
+        return oldest.arrival + self._max_wait - time.perf_counter()
+
+    def _take(self) -> list[_Ticket]:
+        """The batch that this thread must now run, if one is due and none is running. The lock is held."""
+        queue = self._queue
+        if self._runner is not None or not queue or self._time_left() > 0:
+            return []
+        if len(queue) >= _MOST_WAITING_REQUESTS:
+            self._room.notify_all()
+        batch = [queue.popleft()]
+        rows, network = batch[0].rows, batch[0].network
+        while queue and rows + queue[0].rows <= self._max_batch and queue[0].network is network:
+            batch.append(queue.popleft())
+            rows += batch[-1].rows
+        now, tally = time.perf_counter(), self._tally
+        for ticket in batch:
+            tally.total_wait += now - ticket.arrival
+            if others := self._queued_by.pop(ticket.client) - 1:
+                self._queued_by[ticket.client] = others
+        tally.batches += 1
+        tally.requests += len(batch)
+        tally.rows += rows
+        tally.largest_batch = max(tally.largest_batch, rows)
+        tally.longest_wait = max(tally.longest_wait, now - batch[0].arrival)
+        self._queued_rows -= rows
+        self._runner = threading.get_ident()
+        return batch
+
+    def _run(self, batch: list[_Ticket]) -> None:
+        if not batch:
+            return
+        try:
+            self._answer(batch)
+        except Exception as error:
+            _fail(batch, error)
+        except BaseException as error:  # The other callers did not ask to be interrupted, or to exit.
+            _fail(batch, PacelineError(f"The batch was cut short by {type(error).__name__}."))
+            if threading.current_thread() is not self._thread:
+                raise
+        finally:
+            with self._lock:
+                self._runner = None
+                if self._queue:
+                    self._alarm.notify()
+
+    def _answer(self, batch: list[_Ticket]) -> None:
+        stacked = stack([ticket.request for ticket in batch])
+        if self._form.fault(stacked):  # One check a batch is much cheaper than one a request.
+            for ticket in batch:
+                if fault := self._form.fault(ticket.request):
+                    ticket.future.set_exception(fault)
+            batch = [ticket for ticket in batch if not ticket.future.done()]
+            if not batch:
+                return
+            stacked = stack([ticket.request for ticket in batch])
+        questions = [(ticket.rows, ticket.wants_distribution) for ticket in batch]
+        for ticket, result in zip(batch, answer(batch[0].network, stacked, questions), strict=True):
+            ticket.future.set_result(result)
+
+    def _watch(self) -> None:
+        while batch := self._await_batch():
+            self._run(batch)
+
+    def _await_batch(self) -> list[_Ticket]:
+        with self._lock:
+            while not (batch := self._take()) and not self.closed:
+                # An alarm that is set rings no later than any newer request's deadline.
+                self._alarm_is_set = bool(self._queue) and self._runner is None
+                self._alarm.wait(
+                    min(self._time_left(), threading.TIMEOUT_MAX) if self._alarm_is_set else None
+                )
+            return batch
+
+
+def _fail(tickets: list[_Ticket], error: Exception) -> None:
+    for ticket in tickets:
+        if not ticket.future.done():
+            ticket.future.set_exception(error)

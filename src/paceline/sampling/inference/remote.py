@@ -1,0 +1,187 @@
+"""Clients in other processes of this machine, over a Unix socket or a named pipe."""
+
+import hmac
+import json
+import math
+import os
+import secrets
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from multiprocessing import connection
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import ClosedError, InputError, PacelineError
+from paceline.experience.exchange import Request, Response
+from paceline.policy.distribution import Distribution
+from paceline.policy.snapshot import Snapshot
+from paceline.sampling.inference.batching import Batcher
+from paceline.sampling.inference.client import InferenceClient, LocalClient
+from paceline.sampling.inference.requests import RequestForm
+
+_KEY_BYTES = 32
+_GOODBYE = b"goodbye"
+_ERRORS = {error.__name__: error for error in (InputError, ClosedError, PacelineError)}
+# A peer that is suspended halfway through a message must not keep the server from closing.
+_CLOSING_PATIENCE_S = 5.0
+
+# The batchers that listen, by process and address. A forked child inherits the entries, but not the threads.
+_listening: dict[tuple[int, str], Batcher] = {}
+
+
+@dataclass(frozen=True)
+class InferenceHandle:
+    """The way to an inference server from any process on its machine. It is small, and can be pickled."""
+
+    _address: str
+    _key: bytes = field(repr=False)
+    _snapshot: Snapshot
+
+    def client(self) -> InferenceClient:
+        """Register a client."""
+        batcher = _listening.get((os.getpid(), self._address))
+        return LocalClient(batcher) if batcher else _RemoteClient(self)
+
+
+class _RemoteClient(InferenceClient):
+    def __init__(self, handle: InferenceHandle) -> None:
+        self._handle = handle
+        self._form = RequestForm(handle._snapshot.architecture)
+        self._lock = threading.RLock()
+        try:
+            self._link = connection.Client(handle._address)
+        except OSError as error:
+            raise ClosedError("The inference server has been closed, or is on another machine.") from error
+        self._exchange(handle._key)
+
+    def close(self) -> None:
+        with self._lock, self._link, suppress(OSError):
+            self._link.send_bytes(_GOODBYE)  # A forked child may hold the connection open.
+
+    def _ask(self, request: Request, wants_distribution: bool) -> Any:
+        message = _encode(_fields(self._form.copy(request)) | {"wants_distribution": wants_distribution})
+        reply = _decode(self._exchange(message))
+        if "error" in reply:
+            raise _ERRORS[reply["error"]](reply["message"])
+        return (Distribution if wants_distribution else Response)(**reply)
+
+    def _snapshot(self) -> Snapshot:
+        return self._handle._snapshot
+
+    def _exchange(self, message: bytes) -> bytes:
+        with self._lock:
+            if self._link.closed:
+                raise ClosedError("The inference client has been closed.")
+            try:
+                self._link.send_bytes(message)
+                return self._link.recv_bytes()
+            except BaseException as error:
+                self._link.close()  # After an interrupt, a late reply would pass for the next request's.
+                if isinstance(error, OSError | EOFError):
+                    raise ClosedError(
+                        "The inference server has been closed, or its process ended."
+                    ) from error
+                raise
+
+
+class Gateway:
+    """Accepts connections, and gives each a thread that acts for it as a local client."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
+        self._key = secrets.token_bytes(_KEY_BYTES)
+        # Linux's abstract sockets leave no file behind, even after kill -9.
+        self._listener = connection.Listener(
+            f"\0paceline-{secrets.token_hex(16)}" if sys.platform == "linux" else None, backlog=128
+        )
+        self._address = os.fsdecode(self._listener.address)
+        self._closing, self._close_signal = connection.Pipe(duplex=False)
+        self._servers: list[threading.Thread] = []
+        self._acceptor = threading.Thread(target=self._accept, name="paceline-inference-accept", daemon=True)
+        self._acceptor.start()
+        _listening[os.getpid(), self._address] = batcher
+
+    def handle(self) -> InferenceHandle:
+        return InferenceHandle(self._address, self._key, self._batcher.network.snapshot.replace(weights={}))
+
+    def close(self) -> None:
+        """Call this once, after closing the batcher."""
+        del _listening[os.getpid(), self._address]
+        self._close_signal.send_bytes(b"closed")
+        with suppress(OSError):  # Only a connection wakes `accept` on every system.
+            connection.Client(self._address).close()
+        self._acceptor.join()
+        for thread in self._servers:
+            if thread is not threading.current_thread():
+                thread.join(_CLOSING_PATIENCE_S)
+        self._close_signal.close()
+        self._closing.close()
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._batcher.closed:
+                try:
+                    link = self._listener.accept()
+                except OSError:  # The peer gave up, or there is no file descriptor to spare for now.
+                    self._closing.poll(0.1)
+                    continue
+                thread = threading.Thread(
+                    target=self._serve, args=(link,), name="paceline-inference-peer", daemon=True
+                )
+                thread.start()
+                self._servers = [*filter(threading.Thread.is_alive, self._servers), thread]
+
+    def _serve(self, link: Any) -> None:
+        with link, suppress(OSError, EOFError, ClosedError):
+            if not hmac.compare_digest(self._receive(link, _KEY_BYTES), self._key):
+                return
+            with LocalClient(self._batcher) as client:
+                link.send_bytes(b"registered")
+                while (message := self._receive(link)) != _GOODBYE:
+                    link.send_bytes(_encode(_reply(client, message)))
+
+    def _receive(self, link: Any, limit: int | None = None) -> bytes:
+        if self._closing in connection.wait([link, self._closing]):
+            raise EOFError
+        return link.recv_bytes(limit)
+
+
+def _reply(client: LocalClient, message: bytes) -> dict[str, Any]:
+    try:
+        columns = _decode(message)
+        ask = client.distribution if columns.pop("wants_distribution") else client.decide
+        return _fields(ask(Request(**columns)))
+    except (InputError, ClosedError) as error:
+        return {
+            "error": "InputError" if isinstance(error, InputError) else "ClosedError",
+            "message": str(error),
+        }
+    except Exception:
+        cause = traceback.format_exc().rstrip()
+        return {"error": "PacelineError", "message": f"The policy failed in the inference server:\n{cause}"}
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}
+
+
+def _encode(values: Mapping[str, Any]) -> bytes:
+    """A line of JSON with the plain values and each array's dtype and shape, and then the arrays' bytes."""
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    plain = {name: value for name, value in values.items() if name not in arrays}
+    header = json.dumps([plain, [(name, array.dtype.str, array.shape) for name, array in arrays.items()]])
+    return b"".join([header.encode(), b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+def _decode(message: bytes) -> dict[str, Any]:
+    offset = message.index(b"\n") + 1
+    values, arrays = json.loads(message[:offset])
+    for name, dtype, shape in arrays:
+        values[name] = np.frombuffer(message, dtype, math.prod(shape), offset).reshape(shape).copy()
+        offset += values[name].nbytes
+    return values
