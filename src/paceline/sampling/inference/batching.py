@@ -1,10 +1,10 @@
 """When a batch runs, and in which thread."""
 
 import threading
-import time
 from collections import deque
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from paceline.errors import ClosedError, PacelineError
@@ -13,6 +13,7 @@ from paceline.policy.backend import Network
 from paceline.sampling.inference.requests import RequestForm, answer, stack
 
 _MOST_WAITING_REQUESTS = 4096
+_FEW_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,46 @@ class _Tally:
     longest_wait: float = 0.0
 
 
+class Reply:
+    """The part of a Future that a blocking call needs, at a fraction of the cost."""
+
+    def __init__(self) -> None:
+        self._result: Any = None
+        self._error: Exception | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def done(self) -> bool:
+        return self._result is not None or self._error is not None
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._pending.release()
+
+    def set_exception(self, error: Exception) -> None:
+        self._error = error
+        self._pending.release()
+
+    def exception(self) -> Exception | None:
+        with self._pending:
+            return self._error
+
+    def result(self) -> Any:
+        if (error := self.exception()) is not None:
+            raise error
+        return self._result
+
+
 @dataclass(slots=True)
 class _Ticket:
     client: object
+    thread: int
     request: Request
     rows: int
     wants_distribution: bool
     network: Network
     """The one that was being served when the request arrived, and so the one that answers it."""
-    future: Future[Any]
+    future: Future[Any] | Reply
     arrival: float
 
 
@@ -58,13 +90,15 @@ class Batcher:
     """A queue of requests, run one batch at a time.
 
     The caller who makes a batch due runs it, which saves two thread switches. The batcher's own thread runs
-    only the rest: batches that reach their deadline, or that fell due while another was running.
+    those that reach their deadline or fell due while another was running. It also runs those of many
+    threads, because a network is slow in a thread that has not run it lately, and PyTorch would start a
+    pool of its own in each.
     """
 
     def __init__(self, network: Network, max_batch: int, max_wait: float) -> None:
         self.network = network
         self.closed = False
-        self._form = RequestForm(network.snapshot.architecture)
+        self.form = RequestForm(network.snapshot.architecture)
         self._max_batch, self._max_wait = max_batch, max_wait
         self._lock = threading.Lock()
         self._alarm, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -96,19 +130,22 @@ class Batcher:
         _fail(own, ClosedError("The inference client was closed while its request waited."))
         self._run(batch)
 
-    def submit(self, client: object, request: Request, wants_distribution: bool) -> Future[Any]:
-        request = self._form.copy(request)
-        rows = len(request)
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()  # So that nobody can cancel it under the batch's feet.
+    def submit(
+        self, client: object, request: Request, wants_distribution: bool, future: Future[Any] | Reply
+    ) -> None:
+        """Queue a request that conforms. Its arrays must stay as they are until `future` is done."""
+        rows, thread = len(request.keys), threading.get_ident()
         with self._lock:
-            while len(self._queue) >= _MOST_WAITING_REQUESTS and self._runner != threading.get_ident():
+            while len(self._queue) >= _MOST_WAITING_REQUESTS and self._runner != thread:
                 self._room.wait()
             if client not in self._clients:
                 self.refuse_if_closed()
                 raise ClosedError("The inference client has been closed.")
-            now = time.perf_counter()
-            self._queue.append(_Ticket(client, request, rows, wants_distribution, self.network, future, now))
+            self._queue.append(
+                _Ticket(
+                    client, thread, request, rows, wants_distribution, self.network, future, perf_counter()
+                )
+            )
             self._queued_rows += rows
             self._queued_by[client] = self._queued_by.get(client, 0) + 1
             batch = self._take()
@@ -116,7 +153,6 @@ class Batcher:
                 self._alarm_is_set = True
                 self._alarm.notify()
         self._run(batch)
-        return future
 
     def swap(self, network: Network) -> None:
         """Serve `network` to later requests. Returns once the old one has answered those in the queue."""
@@ -129,7 +165,8 @@ class Batcher:
             owed = [] if in_callback else [ticket.future for ticket in self._queue]
             batch = self._take()
         self._run(batch)
-        wait(owed)
+        for future in owed:
+            future.exception()
 
     def stats(self, reset: bool) -> InferenceStats:
         with self._lock:
@@ -174,12 +211,16 @@ class Batcher:
             or oldest.network is not self.network
         ):
             return 0.0
-        return oldest.arrival + self._max_wait - time.perf_counter()
+        return oldest.arrival + self._max_wait - perf_counter()
 
     def _take(self) -> list[_Ticket]:
         """The batch that this thread must now run, if one is due and none is running. The lock is held."""
         queue = self._queue
         if self._runner is not None or not queue or self._time_left() > 0:
+            return []
+        crowded = len(queue) > _FEW_THREADS and len({ticket.thread for ticket in queue}) > _FEW_THREADS
+        if crowded and threading.current_thread() is not self._thread:
+            self._alarm.notify()
             return []
         if len(queue) >= _MOST_WAITING_REQUESTS:
             self._room.notify_all()
@@ -188,7 +229,7 @@ class Batcher:
         while queue and rows + queue[0].rows <= self._max_batch and queue[0].network is network:
             batch.append(queue.popleft())
             rows += batch[-1].rows
-        now, tally = time.perf_counter(), self._tally
+        now, tally = perf_counter(), self._tally
         for ticket in batch:
             tally.total_wait += now - ticket.arrival
             if others := self._queued_by.pop(ticket.client) - 1:
@@ -221,9 +262,9 @@ class Batcher:
 
     def _answer(self, batch: list[_Ticket]) -> None:
         stacked = stack([ticket.request for ticket in batch])
-        if self._form.fault(stacked):  # One check a batch is much cheaper than one a request.
+        if self.form.fault(stacked):  # One check a batch is much cheaper than one a request.
             for ticket in batch:
-                if fault := self._form.fault(ticket.request):
+                if fault := self.form.fault(ticket.request):
                     ticket.future.set_exception(fault)
             batch = [ticket for ticket in batch if not ticket.future.done()]
             if not batch:

@@ -9,7 +9,7 @@ from paceline.policy.backend import Network
 from paceline.policy.distribution import Distribution
 from paceline.policy.policy import Policy, PolicyEpisode
 from paceline.policy.snapshot import Snapshot
-from paceline.sampling.inference.batching import Batcher
+from paceline.sampling.inference.batching import Batcher, Reply
 from paceline.spaces import Array
 
 
@@ -17,8 +17,13 @@ class InferenceClient(ABC):
     """An Actor whose requests are batched with those of others. Batches wait for it until it is closed."""
 
     @property
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """The served snapshot. In another process, the one from when the handle was made, without weights."""
+
+    @property
     def memory_size(self) -> int:
-        return self._snapshot().architecture.memory_size
+        return self.snapshot.architecture.memory_size
 
     def decide(self, request: Request) -> Response:
         """An action for each row."""
@@ -50,10 +55,6 @@ class InferenceClient(ABC):
     @abstractmethod
     def _ask(self, request: Request, wants_distribution: bool) -> Any: ...
 
-    @abstractmethod
-    def _snapshot(self) -> Snapshot:
-        """The served snapshot, with or without its weights."""
-
     def __enter__(self) -> Self:
         return self
 
@@ -68,25 +69,31 @@ class LocalClient(InferenceClient):
         self._batcher = batcher
         batcher.join(self)
 
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._batcher.network.snapshot
+
     def submit(self, request: Request) -> Future[Response]:
         """Queue a copy of the request and wait for nobody. If that completes a batch, run it first."""
-        return self._batcher.submit(self, request, False)
+        future: Future[Response] = Future()
+        future.set_running_or_notify_cancel()  # So that nobody can cancel it under its batch's feet.
+        self._batcher.submit(self, self._batcher.form.conform(request, copy=True), False, future)
+        return future
 
     def close(self) -> None:
         self._batcher.leave(self)
 
     def _ask(self, request: Request, wants_distribution: bool) -> Any:
-        return self._batcher.submit(self, request, wants_distribution).result()
-
-    def _snapshot(self) -> Snapshot:
-        return self._batcher.network.snapshot
+        reply = Reply()
+        self._batcher.submit(self, self._batcher.form.conform(request), wants_distribution, reply)
+        return reply.result()
 
 
 class _Relay(Network):
     """Lets a `Policy` encode observations and decode actions for a client."""
 
     def __init__(self, client: InferenceClient) -> None:
-        self.snapshot, self.memory_size = client._snapshot(), client.memory_size  # It has no back end.
+        self.snapshot, self.memory_size = client.snapshot, client.memory_size  # It has no back end.
         self._client = client
 
     def decide(self, request: Request) -> Response:

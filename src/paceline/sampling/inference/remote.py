@@ -59,19 +59,20 @@ class _RemoteClient(InferenceClient):
             raise ClosedError("The inference server has been closed, or is on another machine.") from error
         self._exchange(handle._key)
 
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._handle._snapshot
+
     def close(self) -> None:
         with self._lock, self._link, suppress(OSError):
             self._link.send_bytes(_GOODBYE)  # A forked child may hold the connection open.
 
     def _ask(self, request: Request, wants_distribution: bool) -> Any:
-        message = _encode(_fields(self._form.copy(request)) | {"wants_distribution": wants_distribution})
+        message = _encode(_fields(self._form.conform(request)) | {"wants_distribution": wants_distribution})
         reply = _decode(self._exchange(message))
         if "error" in reply:
             raise _ERRORS[reply["error"]](reply["message"])
         return (Distribution if wants_distribution else Response)(**reply)
-
-    def _snapshot(self) -> Snapshot:
-        return self._handle._snapshot
 
     def _exchange(self, message: bytes) -> bytes:
         with self._lock:

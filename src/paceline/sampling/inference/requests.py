@@ -14,7 +14,8 @@ from paceline.spaces import Array
 
 Answer = Response | Distribution
 
-_columns = attrgetter(*Request.__slots__)
+_columns, _shape = attrgetter(*Request.__slots__), attrgetter("shape")
+_DTYPES = tuple(map(np.dtype, ("float32", "bool", "float32", "uint64", "bool", "int64")))
 
 
 class RequestForm:
@@ -23,38 +24,33 @@ class RequestForm:
     def __init__(self, architecture: Architecture) -> None:
         self._layout = architecture.layout
         self._identities = len(architecture.roster) if architecture.actor_identity else 0
-        self._columns = (
-            ("observations", np.float32, (self._layout.observation.width,)),
-            ("masks", np.bool_, (self._layout.action.logits,)),
-            ("memory", np.float32, (architecture.memory_size,)),
-            ("keys", np.uint64, ()),
-            ("deterministic", np.bool_, ()),
-            ("identities", np.int64, ()),
-        )
+        self._widths = self._layout.observation.width, self._layout.action.logits, architecture.memory_size
 
-    def copy(self, request: Request) -> Request:
-        """A copy in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
+    def conform(self, request: Request, copy: bool = False) -> Request:
+        """The request in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
         if not isinstance(request, Request):
             raise InputError(
                 f"A Request is needed, not {type(request).__name__}. For one observation, call act()."
             )
-        copies: list[Array] = []
-        for name, dtype, row_shape in self._columns:
-            try:
-                copies.append(np.array(getattr(request, name), dtype, order="C"))
-            except (TypeError, ValueError, OverflowError):
-                raise InputError(f"The request's {name} must be an array of {dtype.__name__}.") from None
-            needed = (len(copies[0]) if copies[0].ndim > 1 else 1, *row_shape)
-            if copies[-1].shape != needed:
-                raise InputError(
-                    f"The request's {name} must have the shape {needed}, not {copies[-1].shape}."
-                )
-        if not len(copies[0]):
+        columns: list[Array] = []
+        try:
+            for column, dtype in zip(_columns(request), _DTYPES, strict=True):
+                columns.append(np.array(column, dtype, order="C") if copy else np.asarray(column, dtype, "C"))
+        except (TypeError, ValueError, OverflowError):
+            name = Request.__slots__[len(columns)]
+            raise InputError(f"The request's {name} must be an array of {dtype}.") from None
+        rows, (width, logits, memory_size) = len(columns[0]) if columns[0].ndim > 1 else 1, self._widths
+        needed = [(rows, width), (rows, logits), (rows, memory_size), (rows,), (rows,), (rows,)]
+        if (found := list(map(_shape, columns))) != needed:
+            for name, shape, right in zip(Request.__slots__, found, needed, strict=True):
+                if shape != right:
+                    raise InputError(f"The request's {name} must have the shape {right}, not {shape}.")
+        if not rows:
             raise InputError("The request has no rows.")
-        return Request(*copies)
+        return Request(*columns)
 
     def fault(self, request: Request) -> InputError | None:
-        """What is wrong with the values in a request that `copy` made, if anything."""
+        """What is wrong with the values in a request that conforms, if anything."""
         try:
             self._layout.observation.check(request.observations)
             self._layout.action.check_masks(request.masks)
