@@ -5,10 +5,17 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import images, machine, recurrent, speed, startup, tune
+from benchmarks import images, inference, machine, recurrent, speed, startup, tune
 from benchmarks.process import RunError
 
-COMMANDS = {"speed": speed, "recurrent": recurrent, "images": images, "startup": startup, "tune": tune}
+COMMANDS = {
+    "speed": speed,
+    "recurrent": recurrent,
+    "images": images,
+    "inference": inference,
+    "startup": startup,
+    "tune": tune,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

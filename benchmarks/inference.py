@@ -1,0 +1,97 @@
+"""Time 64 threads that act with a 4x1024 torch MLP, directly and through the inference server.
+
+Each thread asks for one sampled action after another, on 64 numbers of observation. The server has its
+default settings. Both ways are timed with PyTorch on one thread and on every core, and the best of each
+is compared.
+"""
+
+import argparse
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from gymnasium import spaces
+
+from benchmarks import options, report
+
+_THREADS = 64
+_HIDDEN = (1024,) * 4
+_OBSERVATIONS = 64
+_WAYS = ("direct", "server")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_seconds(parser)
+    options.add_repeats(parser, default=3)
+
+
+def run(args: argparse.Namespace) -> list[dict]:
+    import torch
+
+    policy, thread_counts = _policy(), sorted({1, os.cpu_count() or 1})
+    runs = []
+    for _ in range(args.repeats):
+        for threads in thread_counts:
+            torch.set_num_threads(threads)
+            runs += [{"way": way, "threads": threads} | _measure(policy, way, args.seconds) for way in _WAYS]
+
+    groups = {(way, n): report.select(runs, way=way, threads=n) for way in _WAYS for n in thread_counts}
+    direct = max(
+        (groups["direct", n] for n in thread_counts), key=lambda own: report.median(own, "actions_per_s")
+    )
+    rows = [
+        [
+            way,
+            str(n),
+            report.cell(own, "actions_per_s"),
+            report.cell(own, "mean_batch"),
+            report.ratio(own, direct, "actions_per_s"),
+        ]
+        for (way, n), own in groups.items()
+    ]
+    header = ["way", "PyTorch threads", "actions a second", "mean batch", "speed over the best direct"]
+    report.print_table(f"Median of {args.repeats}.", header, rows)
+    return runs
+
+
+def _policy():
+    from paceline.backends import BackendChoice
+    from paceline.policy.architecture import Architecture
+    from paceline.policy.snapshot import Snapshot
+    from paceline.spaces import Layout
+
+    architecture = Architecture(Layout.of(spaces.Box(-1, 1, (_OBSERVATIONS,)), spaces.Discrete(8)), _HIDDEN)
+    weights = architecture.mlp_weights(seed=0, initial_std=1.0)
+    return BackendChoice("torch", "cpu").policy(Snapshot.initial(architecture, weights))
+
+
+def _measure(policy, way: str, seconds: float) -> dict:
+    if way == "direct":
+        return {"actions_per_s": _race(policy, [policy] * _THREADS, seconds), "mean_batch": 1}
+    from paceline.sampling.inference import InferenceServer
+
+    with InferenceServer(policy) as server:
+        speed = _race(policy, [server.client() for _ in range(_THREADS)], seconds)
+        return {"actions_per_s": speed, "mean_batch": server.stats().mean_batch}
+
+
+def _race(policy, actors: list, seconds: float) -> float:
+    """Actions a second, from the moment when every thread has acted once until the last one stops."""
+    started = []
+    warm = threading.Barrier(len(actors), lambda: started.append(time.perf_counter()), timeout=120)
+
+    def act(actor, observation: np.ndarray) -> int:
+        request, actions = policy.request(observation, deterministic=False), 0
+        actor.decide(request)
+        warm.wait()
+        while time.perf_counter() - started[0] < seconds:
+            actor.decide(request)
+            actions += 1
+        return actions
+
+    observations = np.random.default_rng(0).uniform(-1, 1, (len(actors), _OBSERVATIONS))
+    with ThreadPoolExecutor(len(actors)) as pool:
+        actions = sum(pool.map(act, actors, observations))
+        return actions / (time.perf_counter() - started[0])
