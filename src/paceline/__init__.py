@@ -1,3 +1,79 @@
-"""Fast PPO, IPPO and MAPPO for any simulator."""
+"""Fast PPO, IPPO and MAPPO for any simulator.
+
+The names below are the whole public interface. They are imported on first use, so that
+`import paceline` and `paceline --help` stay quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+_EXPORTS = {
+    "config": ["Config"],
+    "envs.source": ["Source"],
+    "errors": ["ClosedError", "EnvError", "InputError", "PacelineError", "WaitTimeoutError", "WorkerError"],
+    "experience.batch": ["Batch"],
+    "experience.buffer": ["Buffer"],
+    "experience.episodes": ["Episode"],
+    "experience.exchange": ["Actor", "Request", "Response"],
+    "experience.rollout": ["Rollout"],
+    "experience.segment": ["Segment"],
+    "experience.trajectory": ["Trajectory"],
+    "policy.normalizer": ["Normalizer"],
+    "policy.policy": ["Policy"],
+    "policy.snapshot": ["Snapshot"],
+    "runs.loading": ["load"],
+    "sampling.background": ["AsyncSampler"],
+    "sampling.inference": ["InferenceServer"],
+    "sampling.sampler": ["Bound", "Sampler"],
+    "training.callbacks": ["Callback"],
+    "training.evaluation": ["Evaluation", "evaluate"],
+    "training.learner": ["Learner"],
+    "training.trainer": ["Trainer"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from paceline.config import Config as Config
+    from paceline.envs.source import Source as Source
+    from paceline.errors import ClosedError as ClosedError
+    from paceline.errors import EnvError as EnvError
+    from paceline.errors import InputError as InputError
+    from paceline.errors import PacelineError as PacelineError
+    from paceline.errors import WaitTimeoutError as WaitTimeoutError
+    from paceline.errors import WorkerError as WorkerError
+    from paceline.experience.batch import Batch as Batch
+    from paceline.experience.buffer import Buffer as Buffer
+    from paceline.experience.episodes import Episode as Episode
+    from paceline.experience.exchange import Actor as Actor
+    from paceline.experience.exchange import Request as Request
+    from paceline.experience.exchange import Response as Response
+    from paceline.experience.rollout import Rollout as Rollout
+    from paceline.experience.segment import Segment as Segment
+    from paceline.experience.trajectory import Trajectory as Trajectory
+    from paceline.policy.normalizer import Normalizer as Normalizer
+    from paceline.policy.policy import Policy as Policy
+    from paceline.policy.snapshot import Snapshot as Snapshot
+    from paceline.runs.loading import load as load
+    from paceline.sampling.background import AsyncSampler as AsyncSampler
+    from paceline.sampling.inference import InferenceServer as InferenceServer
+    from paceline.sampling.sampler import Bound as Bound
+    from paceline.sampling.sampler import Sampler as Sampler
+    from paceline.training.callbacks import Callback as Callback
+    from paceline.training.evaluation import Evaluation as Evaluation
+    from paceline.training.evaluation import evaluate as evaluate
+    from paceline.training.learner import Learner as Learner
+    from paceline.training.trainer import Trainer as Trainer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"paceline.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

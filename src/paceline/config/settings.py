@@ -15,6 +15,22 @@ _network = partial(setting, group="network")
 _agents = partial(setting, group="many agents")
 _workers = partial(setting, group="workers")
 
+CHANGEABLE = (
+    *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
+    *("eval_every", "eval_episodes", "tensorboard", "label", "device"),
+    *(
+        "workers",
+        "worker_kind",
+        "worker_timeout",
+        "max_restarts",
+        "inference",
+        "ray",
+        "worker_cpus",
+        "worker_gpus",
+    ),
+)
+"""The settings that may differ after a resume. None of them changes what is learned from a batch."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:

@@ -58,18 +58,21 @@ class Episodes:
 
     @property
     def returns(self) -> Array:
-        limits = self._limits()
-        return np.add.reduceat(self.outcomes["total"], limits[:-1]) / np.diff(limits)
+        return self.mean_returns(np.ones(len(self.outcomes), bool))
+
+    def mean_returns(self, chosen: Array) -> Array:
+        """For each episode, the mean return of the chosen entries, or 0 if it has none."""
+        firsts = self._limits()[:-1]
+        seats = np.add.reduceat(chosen.astype(np.int64), firsts)
+        return np.add.reduceat(self.outcomes["total"] * chosen, firsts) / np.maximum(seats, 1)
 
     def returns_by(self, labels: Array) -> dict[str, Array]:
         """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""
-        episode = np.cumsum(self.outcomes["seat"] == 0)
-        grouped = {}
-        for label in sorted(set(labels)):
-            own = labels == label
-            seats, totals = np.bincount(episode[own]), np.bincount(episode[own], self.outcomes["total"][own])
-            grouped[label] = totals[seats > 0] / seats[seats > 0]
-        return grouped
+        firsts, entries = self._limits()[:-1], {label: labels == label for label in sorted(set(labels))}
+        return {
+            label: self.mean_returns(own)[np.logical_or.reduceat(own, firsts)]
+            for label, own in entries.items()
+        }
 
     def _limits(self) -> Array:
         return np.append(np.flatnonzero(self.outcomes["seat"] == 0), len(self.outcomes))

@@ -48,8 +48,8 @@ class Recorder:
     """Records the episodes of numbered environments. It is not thread-safe.
 
     An episode is `begin`, and then in turn `record` for what the environment said, and `request` and
-    `commit` for each policy's actions. `cut` may come at any point. Without `seating`, every environment
-    has one agent, and the first lane serves it.
+    `commit` for each policy's actions. `cut` may come at any point. If `solo`, every environment has one
+    agent. Without `seating`, the first lane serves it.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class Recorder:
         *,
         seed: int,
         seating: Seating | None = None,
+        solo: bool = True,
         first_env: int = 0,
         horizon: int | None = None,
         team_reward: bool = False,
@@ -66,15 +67,16 @@ class Recorder:
         trail_length: int = 0,
         deterministic: bool = False,
         record_extras: bool = False,
+        record_infos: bool = False,
     ) -> None:
         self.lanes = list(lanes)
         self.first_env = first_env
         self._key = np.uint64(seed)
-        self._seating = seating
+        self._seating, self._solo = seating, solo
         self._horizon = horizon or UNBOUNDED
         self._team_reward = team_reward
         self._deterministic = deterministic
-        self._record_extras = record_extras
+        self._record_extras, self._record_infos = record_extras, record_infos
         self._counts = np.zeros(6, np.int64)
         self._room = 0
         self.log = Log(self.lanes, 256, self._counts)
@@ -107,7 +109,7 @@ class Recorder:
         self._begun = np.zeros((2, len(self.envs)), np.int64)
         self._reserve_slots(len(self.envs))
 
-    def allow(self, steps: int | Array | None, episodes: int | None) -> None:
+    def allow(self, steps: int | Array | None, episodes: int | Array | None) -> None:
         """Set how many more steps and episodes each environment may take. None is no limit."""
         self.envs["steps_left"] = UNBOUNDED if steps is None else steps
         self.envs["episodes_left"] = UNBOUNDED if episodes is None else episodes
@@ -156,7 +158,7 @@ class Recorder:
             log.segments,
             log.outcomes,
             self._counts,
-            self._seating is None,
+            self._solo,
             self._horizon,
             self._team_reward,
         )
@@ -195,6 +197,10 @@ class Recorder:
             slots, request = desk.filled
             request.memory = self.memories.recall(slots, self.slots["fresh"][slots], lane.memory_size)
         return desk.filled
+
+    def requested_envs(self, policy: int) -> Array:
+        """The environment of each row in the lane's latest request."""
+        return self.slots["env"][self._desks[policy].filled[0]]
 
     def commit(self, policy: int, slots: Array, response: Response) -> Array:
         """Store the response to a request, and return its actions as float32 rows."""
@@ -267,11 +273,13 @@ class Recorder:
 
     def _seat_newcomers(self, steps: Steps, seating: Seating) -> None:
         events = steps.events[: steps.count]
+        if self._solo:
+            events["slot"] = events["env"]
         if steps.count and events["slot"].max() >= len(self.slots):
             self._reserve_slots(events["slot"].max() + 1)
         new = ~self.slots["seated"][events["slot"]] & (events["status"] != RETIRED)
         for env, index in events[["env", "slot"]][new].tolist() if new.any() else ():
-            agent, slot = steps.agents[index], self.slots[index]
+            agent, slot = steps.agents.get(index, SOLO_AGENT), self.slots[index]
             episode = int(self.envs["episode"][env])
             slot["policy"], slot["identity"] = seating(agent, self.first_env + env, episode)
             slot["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
@@ -283,7 +291,7 @@ class Recorder:
         for row, column in np.argwhere(~np.isfinite(stacked)):
             env = list(states)[row]
             problem = f"state() is {stacked[row, column]} at index {column}, but must be finite"
-            raise self._fault(env, None, self._next_tick(env), problem)
+            raise self.fault(env, None, problem)
         self.envs["state"][list(states)] = self.log.states.add(stacked)
 
     def _annotate(self, steps: Steps) -> None:
@@ -294,11 +302,16 @@ class Recorder:
         for event, action, log_prob in steps.taken:
             if (row := answered[event]) != NONE:
                 log.actions[row, : len(action)] = action
-                log.rows["foreign"][row], log.rows["log_prob"][row] = log_prob is None, log_prob or 0.0
-        for event, info in steps.infos.items() if self._record_extras else ():
+                log.rows["foreign" if log_prob is None else "supplied"][row] = True
+                log.rows["log_prob"][row] = log_prob or 0.0
+        for event, info in steps.infos.items() if self._record_infos else ():
             if (row := answered[event]) != NONE:
                 policy = int(self.slots["policy"][steps.events["slot"][event]])
                 log.add_extra(policy, "infos", np.array([row]), np.array([info], object))
+
+    def fault(self, env: int, agent: str | None, problem: str) -> EnvError:
+        """An error about the step that an environment is about to report."""
+        return self._fault(env, agent, self._next_tick(env), problem)
 
     def _next_tick(self, env: int) -> int:
         return int(self.envs["tick"][env] + (self.envs["phase"][env] != STARTING))
@@ -316,7 +329,7 @@ class Recorder:
             raise EnvError(
                 f"The source reported on environment {env}, which was not reset or sent an action."
             )
-        agent = steps.agents[event["slot"]] if self._seating else SOLO_AGENT
+        agent = steps.agents.get(event["slot"], SOLO_AGENT)
         raise self._fault(
             env, agent, self._next_tick(env), f"reward is {event['reward']}, but must be finite"
         )

@@ -1,5 +1,6 @@
 """What one collection gives."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -54,6 +55,13 @@ class Rollout:
 
     def _view(self, writable: bool) -> "Rollout":
         return Rollout(self._experiences, self._finished, self.env_steps, writable)
+
+    def _with_own_rows(self) -> "Rollout":
+        """A read-only rollout whose rewards no later change to this one reaches."""
+        copies = {
+            name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self._experiences.items()
+        }
+        return Rollout(copies, self._finished, self.env_steps)
 
     @staticmethod
     def join(parts: Sequence["Rollout"]) -> "Rollout":

@@ -6,6 +6,9 @@ from paceline.experience.experience import Experience
 from paceline.experience.tables import ENDINGS, Ending
 from paceline.spaces import Array
 
+FILTERED = "paceline.filtered"
+"""The extra that holds what an observation filter made of each row."""
+
 
 class Segment:
     """One unbroken run of one agent, with one entry per step in each array.
@@ -33,8 +36,8 @@ class Segment:
     def __repr__(self) -> str:
         return f"<Segment of {self.agent!r}: env {self.env}, episode {self.episode}, {len(self)} steps, {self.ending}>"
 
-    def _view(self, column: Array, shift: int = 0) -> Array:
-        view = column[self._first + shift : self._first + shift + self._length]
+    def _view(self, column: Array, shift: int = 0, extra: int = 0) -> Array:
+        view = column[self._first + shift : self._first + shift + self._length + extra]
         view.flags.writeable = self._writable
         return view
 
@@ -54,6 +57,12 @@ class Segment:
     def final_observation(self) -> Any:
         codec = self._experience.layout.observation
         return codec.unstack(self._decode(codec, self._view(self._experience.observations, 1)[-1:]))[0]
+
+    @property
+    def filtered_observations(self) -> Array | None:
+        """What the sampler's filter made of each observation and of the final one: one more than steps."""
+        filtered = self._experience.extras.get(FILTERED)
+        return None if filtered is None else self._view(filtered, extra=1)
 
     @property
     def actions(self) -> Any:
@@ -100,8 +109,7 @@ class Segment:
     def extras(self) -> dict[str, Array]:
         """The actor's further outputs, if they were recorded."""
         return {
-            name: self._view(values) for name, values in self._experience.extras.items() if name != "infos"
+            name: self._view(values)
+            for name, values in self._experience.extras.items()
+            if name not in ("infos", FILTERED)
         }
-
-    def _alone(self) -> Experience:
-        return self._experience.slice(self._index, self._index + 1)

@@ -61,6 +61,7 @@ ROW = _table(
     memory="i4",  # Where a chunk starts, the recurrent state's place in its table.
     trainable="?",
     foreign="?",  # Someone else chose the action, with an unknown probability.
+    supplied="?",  # Someone else chose the action, and supplied its probability.
 )
 
 # One unbroken run of one agent: `length` decisions from `offset` on, and then a closing row.

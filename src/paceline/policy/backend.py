@@ -7,6 +7,8 @@ one update to the next that the snapshot and the optimiser's arrays do not hold.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -155,6 +157,8 @@ class Update(ABC):
 class Backend(ABC):
     name: str
     device = "cpu"
+    modules: Mapping[str, Any] = MappingProxyType({})
+    """The user's own modules, by role."""
 
     @abstractmethod
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]: ...

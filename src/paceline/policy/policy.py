@@ -1,6 +1,7 @@
 """A trained policy, as the program that ships it uses it."""
 
 import os
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from paceline.errors import InputError, suggest
 from paceline.experience.exchange import Request, Response
 from paceline.policy.backend import Network
 from paceline.policy.snapshot import Snapshot
-from paceline.spaces import Array, Codec
-from paceline.spaces.codec import Space
+from paceline.spaces import MASK_KEY, Array, Codec
+from paceline.spaces.codec import Space, assemble
 
 
 class Policy:
@@ -144,9 +145,13 @@ class PolicyEpisode:
         self._policy, self._agent = policy, agent
         self._actor_memory: Array | None = None
         self._critic_memory: Array | None = None
+        frames = policy.snapshot.architecture.frame_stack
+        self._actor_frames: deque[Any] = deque(maxlen=frames)
+        self._critic_frames: deque[Any] = deque(maxlen=frames)
 
     def act(self, observation: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The action for the episode's next observation."""
+        observation = self._stacked(observation, self._actor_frames)
         action, self._actor_memory = self._policy.step(
             observation, self._actor_memory, deterministic, action_mask=action_mask, agent=self._agent
         )
@@ -154,8 +159,18 @@ class PolicyEpisode:
 
     def value(self, observation: Any, *, state: Any = None) -> float:
         """The value of the episode's next observation. The critic has its own memory: call it every step."""
+        observation = self._stacked(observation, self._critic_frames)
         value, self._critic_memory = self._policy._value(observation, self._critic_memory, state, self._agent)
         return value
+
+    def _stacked(self, observation: Any, frames: "deque[Any]") -> Any:
+        if frames.maxlen == 1:
+            return observation
+        codec = self._policy._layout.observation
+        frame = {part.path: np.array(codec.find(observation, part.path)) for part in codec.parts}
+        frames.extend([frame] * (1 if frames else frames.maxlen or 1))
+        stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
+        return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked
 
 
 def _vector(values: Any, size: int, name: str) -> Array:

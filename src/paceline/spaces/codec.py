@@ -181,7 +181,7 @@ class Codec:
         if not self.nested:
             return _unstack_leaf(self.space, batch)
         paths = [part.path for part in self.parts]
-        columns = [_unstack_leaf(part.space, self._find(batch, part.path)) for part in self.parts]
+        columns = [_unstack_leaf(part.space, self.find(batch, part.path)) for part in self.parts]
         return [
             assemble(self.space, dict(zip(paths, values, strict=True)).get)
             for values in zip(*columns, strict=True)
@@ -192,7 +192,7 @@ class Codec:
 
     def _write(self, value: Any, rows: Array, batch: tuple[int, ...]) -> None:
         for part in self.parts:
-            array = self.as_numbers(self._find(value, part.path), field_name(self.role, part.path))
+            array = self.as_numbers(self.find(value, part.path), field_name(self.role, part.path))
             if array.shape != batch + part.shape:
                 # A lone number may come with or without its axis of length 1.
                 if math.prod(part.shape) != 1 or array.shape not in (batch, (*batch, 1)):
@@ -215,7 +215,8 @@ class Codec:
         if not valid.all():
             raise InputError(f"{field_name(self.role, part.path)} is {array[~valid][0]}, not {wanted}.")
 
-    def _find(self, value: Any, path: Path) -> Any:
+    def find(self, value: Any, path: Path) -> Any:
+        """The leaf of a nested value."""
         space: Any = self.space
         for depth, key in enumerate(path):
             if isinstance(key, str):

@@ -1,0 +1,69 @@
+"""The `paceline` command: arguments in, progress and messages out.
+
+Each command is a module with `add_arguments(parser)` and `run(arguments)`. It imports what is slow to import
+only inside `run`, so that help and mistakes in the arguments are answered at once.
+"""
+
+import importlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import paceline
+from paceline.cli.output import MessageHandler, say
+from paceline.cli.parsing import Parser
+from paceline.errors import InputError, PacelineError
+
+COMMANDS = {
+    "train": "Train policies for an environment.",
+    "eval": "Play episodes with a run's policies.",
+    "resume": "Go on with a run as if it had never stopped.",
+}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="paceline", description="Fast PPO, IPPO and MAPPO for any simulator.")
+    parser.add_argument("--version", action="version", version=f"paceline {paceline.__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"paceline.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", help="Show the traceback of any error.")
+        command.set_defaults(handler=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 2 for bad input, 1 for a failed run, and 130 or 143 after Ctrl-C or SIGTERM."""
+    argv = sys.argv[1:] if argv is None else argv
+    logger, handler = logging.getLogger("paceline"), MessageHandler()
+    logger.addHandler(handler)
+    try:
+        arguments = build_parser().parse_args(argv)
+        return arguments.handler(arguments) or 0
+    except PacelineError as error:
+        if "--debug" in argv:
+            traceback.print_exc()
+        say(f"paceline: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        if not _reader_is_gone():
+            raise
+        return 1
+    finally:
+        logger.removeHandler(handler)
+
+
+def _reader_is_gone() -> bool:
+    """Whether the broken pipe is our own output, as with `| head`, and not one of the user's."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return True
+    return False

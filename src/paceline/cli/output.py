@@ -1,0 +1,55 @@
+"""What the command prints. Results go to standard output, and everything else to standard error."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
+
+
+def plain(text: object) -> str:
+    """Text with its control characters spelled out, so that a name cannot command the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
+
+
+def _print(text: object, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say(message: object) -> None:
+    _print(message, sys.stderr)
+
+
+def show(result: object) -> None:
+    _print(result, sys.stdout)
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result), flush=True)
+
+
+@contextmanager
+def others_to_stderr() -> Iterator[None]:
+    """Send what environments print, from Python or from C, to standard error."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if sys.platform != "win32":
+            import ctypes
+
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+class MessageHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())

@@ -1,0 +1,101 @@
+"""Flags from the config's fields, and errors that name the nearest right flag."""
+
+import argparse
+import ast
+import dataclasses
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from paceline.config import Config, read_settings
+from paceline.config.values import DATA, Kind, checked
+from paceline.errors import InputError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stop working when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Also -1e3.
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        has_commands = self._subparsers is not None
+        for argument in () if has_commands else args or ():
+            flag = argument.partition("=")[0]
+            if flag.startswith("--") and len(flag) > 2 and flag not in self._option_string_actions:
+                raise InputError(f"There is no flag {flag}.{suggest(flag, self._option_string_actions)}")
+        return super().parse_known_args(args, namespace)
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            name = action.option_strings[0] if action.option_strings else "The command"
+            raise InputError(f"{name} cannot be {value!r}.{suggest(value, map(str, action.choices))}")
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def flag_of(field: dataclasses.Field[Any]) -> str:
+    """A table is filled an entry at a time, so its flag is singular."""
+    return "--" + field.name.replace("_args", "_arg").replace("_", "-")
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    """A flag for each setting, or for those named. One that is not given stays out of the arguments."""
+    groups: dict[str, Any] = {}
+    for field in dataclasses.fields(Config):
+        if names is not None and field.name not in names:
+            continue
+        kind, title = field.metadata["kind"], field.metadata["group"]
+        options: dict[str, Any] = {
+            "switch": {"action": argparse.BooleanOptionalAction},
+            "list": {"nargs": "+", "metavar": kind.metavar},
+            "table": {"action": "append", "metavar": kind.metavar},
+            "one": {"metavar": kind.metavar},
+        }[kind.shape]
+        text = f"{field.metadata['help']} {default_of(field) if names is None else ''}".strip()
+        groups[title] = groups.get(title) or parser.add_argument_group(title)
+        groups[title].add_argument(
+            flag_of(field), dest=field.name, default=argparse.SUPPRESS, help=text, **options
+        )
+
+
+def default_of(field: dataclasses.Field[Any]) -> str:
+    default = field.default
+    if default in (None, (), dataclasses.MISSING):
+        return ""
+    if isinstance(default, bool):
+        return f"Default: {'on' if default else 'off'}."
+    return f"Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings of the `--config` file, if the command has one, with the flags on top."""
+    settings = read_settings(arguments.config) if getattr(arguments, "config", None) else {}
+    for field in dataclasses.fields(Config):
+        if field.name in arguments:
+            kind, value = field.metadata["kind"], getattr(arguments, field.name)
+            if kind.shape == "table":
+                value = settings.get(field.name, {}) | _entries(flag_of(field), value, kind)
+            settings[field.name] = checked(flag_of(field), kind, value)
+    return settings
+
+
+def _entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
+    entries = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise InputError(f"{flag} takes {kind.metavar}, not {pair!r}.")
+        entries[key] = _literal(text) if kind.metavar.endswith(DATA.metavar) else text
+    return entries
+
+
+def _literal(text: str) -> Any:
+    """A number, a truth value, a list or a dict as JSON or Python writes it. Anything else is text."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(text)
+    return text

@@ -1,0 +1,24 @@
+"""paceline resume"""
+
+import argparse
+
+from paceline.cli.output import others_to_stderr
+from paceline.cli.parsing import add_settings, given_settings
+from paceline.cli.train import train_and_report
+from paceline.config.settings import CHANGEABLE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("--env", metavar="ENV", help="The environment, if it has moved or came from Python.")
+    parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
+    add_settings(parser, CHANGEABLE)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    changes = given_settings(arguments)
+    with others_to_stderr():
+        from paceline.training.trainer import Trainer
+
+        trainer = Trainer.resume(arguments.run, arguments.env, progress=True, **changes)
+    train_and_report(trainer, arguments.json)

@@ -1,0 +1,205 @@
+"""What the adapters for several agents share: slots, events and the global state."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from paceline.envs.source import Source, StepError, as_reward, close_all
+from paceline.errors import InputError
+from paceline.experience.steps import Steps
+from paceline.experience.tables import ACT, WAIT
+from paceline.spaces import Array, Codec, Layout
+
+_MOST_KNOWN_AGENTS = 4096
+
+
+@dataclass
+class Game:
+    """One environment and its episode in progress. Agents are under the environment's own keys."""
+
+    index: int
+    env: Any
+    tick: int = 0
+    slots: dict[Any, int] = field(default_factory=dict)
+    playing: dict[Any, None] = field(default_factory=dict)
+    """The agents that have not finished, as an ordered set."""
+    due: int = 0
+    actions: dict[Any, Any] = field(default_factory=dict)
+    seen: dict[str, Array] = field(default_factory=dict)
+    """Each present agent's latest observation, where the state is made of them."""
+
+
+class AgentsSource(Source):
+    """Environments with PettingZoo's attributes. One steps once all its agents that are due have an action."""
+
+    _batched = False
+    _multi_agent = True
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self.num_envs = len(envs)
+        self._games = [Game(index, env) for index, env in enumerate(envs)]
+        self._keys = {str(agent): agent for agent in getattr(envs[0], "possible_agents", None) or ()}
+        self._roster = tuple(self._keys)
+        inner = getattr(envs[0], "unwrapped", envs[0])
+        limit = getattr(inner, "max_cycles", None)
+        self.time_limit = limit if isinstance(limit, int) and limit > 0 else None
+        self._steps = Steps(len(envs), 0, 0)
+        self._layouts: dict[str, Layout] = {}
+        self._owners: list[tuple[Game, Any]] = []
+        self._free_slots: list[int] = []
+        self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
+        self._has_state: bool | None = None
+
+    @abstractmethod
+    def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
+        """Reset the environment, `_emit` an event for each agent, and call `_take_state`."""
+
+    @abstractmethod
+    def _step(self, game: Game, actions: dict[Any, Any]) -> None:
+        """Step the environment, `_emit` an event for each agent with news, and call `_take_state`."""
+
+    def _layout_of(self, agent: str, key: Any = None, game: Game | None = None) -> Layout:
+        if agent not in self._layouts:
+            if len(self._layouts) > _MOST_KNOWN_AGENTS:  # Some environments never use a name twice.
+                self._layouts.clear()
+            env, key = (game or self._games[0]).env, self._keys.get(agent, agent) if key is None else key
+            try:
+                self._layouts[agent] = layout = Layout.of(env.observation_space(key), env.action_space(key))
+            except KeyError:
+                raise InputError(f"The environment has no spaces for the agent {agent!r}.") from None
+            except InputError as error:
+                raise InputError(f"Agent {agent!r}: {error}") from None
+            self._steps.reserve(0, layout.observation.width, layout.action.logits)
+        return self._layouts[agent]
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        self._resets.update(
+            {env: (seed, options) for env, seed in zip(envs.tolist(), seeds.tolist(), strict=True)}
+        )
+
+    def send(self, envs: Array, actions: Any) -> None:
+        """Here `envs` holds the slots of one policy's agents."""
+        slots = envs.tolist()
+        codec = self._layout_of(self._steps.agents[slots[0]]).action
+        for slot, action in zip(slots, codec.unstack(actions), strict=True):
+            game, agent = self._owners[slot]
+            game.actions[agent] = action
+
+    def receive(self) -> Steps:
+        steps = self._steps
+        steps.clear()
+        for game in self._games:
+            first = steps.count
+            try:
+                if game.index in self._resets:
+                    self._free_slots += game.slots.values()
+                    game.slots, game.playing, game.actions, game.seen, game.tick, game.due = (
+                        {},
+                        {},
+                        {},
+                        {},
+                        0,
+                        0,
+                    )
+                    self._reset(game, *self._resets.pop(game.index))
+                    if not game.playing:
+                        raise InputError("reset() left no agent to play.")
+                elif game.playing and len(game.actions) == game.due:
+                    actions = {agent: game.actions[agent] for agent in game.playing if agent in game.actions}
+                    game.actions, game.due, game.tick = {}, 0, game.tick + 1
+                    self._step(game, actions)
+                else:
+                    continue
+            except InputError as error:
+                raise StepError(error, game.index) from None
+            self._progress += 1
+            if game.tick == self._wants.horizon:
+                game.playing.clear()
+            steps.events["episode_over"][first : steps.count] = not game.playing
+        return steps
+
+    def _emit(self, game: Game, agent: Any, status: int, reward: Any, observation: Any, info: Any) -> None:
+        steps, event, name = self._steps, self._steps.count, str(agent)
+        layout = self._layout_of(name, agent, game)
+        if event == len(steps.events):
+            steps.reserve(event + 1)
+        steps.count += 1
+        if agent not in game.slots:
+            self._open_slot(game, agent)
+        if status in (ACT, WAIT):
+            game.playing[agent] = None
+        else:
+            game.playing.pop(agent, None)
+        game.due += status == ACT
+        try:
+            reward = reward if isinstance(reward, int | float) else as_reward(reward)
+            steps.events[event] = (
+                reward,
+                game.index,
+                game.slots[agent],
+                0,
+                status,
+                observation is not None,
+                0,
+                0,
+            )
+            if observation is not None or status == ACT:
+                layout.observation.write(observation, steps.observations[event])
+                if self._wants.state and not self._has_state:
+                    game.seen[name] = steps.observations[event, : layout.observation.numbers].copy()
+            if info or layout.observation.has_mask:
+                self._read_info(event, layout, layout.observation.mask_in(observation), info)
+        except InputError as error:
+            raise StepError(error, game.index, name) from None
+
+    def _open_slot(self, game: Game, agent: Any) -> None:
+        if not self._free_slots:
+            self._free_slots.append(len(self._owners))
+            self._owners.append((game, agent))
+        slot = game.slots[agent] = self._free_slots.pop()
+        self._owners[slot], self._steps.agents[slot] = (game, agent), str(agent)
+
+    def _take_state(self, game: Game) -> None:
+        """The environment's `state()`, else each roster agent's observation followed by 1, or zeros if absent."""
+        if not self._wants.state:
+            return
+        if self._has_state is not False:
+            try:
+                self._steps.set_state(game.index, _flattened(game.env.state()))
+                self._has_state = True
+                return
+            except (AttributeError, NotImplementedError):
+                if self._has_state:
+                    raise
+                self._has_state = False
+        codecs = {agent: self._layout_of(agent).observation for agent in self._wants.roster}
+        self._steps.set_state(game.index, joint_state(codecs, game.seen))
+        present = set(map(str, game.playing))
+        game.seen = {agent: row for agent, row in game.seen.items() if agent in present}
+
+    def close(self) -> None:
+        close_all([game.env for game in self._games])
+
+
+def joint_state(codecs: Mapping[str, Codec], seen: Mapping[str, Array]) -> Array:
+    """A global state made of the agents' observations: for each its numbers and a 1, or zeros if absent."""
+    if not codecs or any(codec.images for codec in codecs.values()):
+        raise InputError(
+            "mappo needs the environment's state(). Without it, it needs observations that are not images, "
+            "and a list of all agents: possible_agents, or the setting roster."
+        )
+    blocks = [
+        np.append(seen[agent], 1) if agent in seen else np.zeros(each.numbers + 1)
+        for agent, each in codecs.items()
+    ]
+    return np.concatenate(blocks, dtype=np.float32)
+
+
+def _flattened(state: Any) -> Array:
+    if isinstance(state, Mapping | tuple) and len(state):
+        parts = state.values() if isinstance(state, Mapping) else state
+        return np.concatenate([_flattened(part) for part in parts])
+    return Codec.as_numbers(state, "state()").astype(np.float32).ravel()

@@ -1,0 +1,164 @@
+"""From an environment's name to a factory that any worker can call."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from paceline.errors import InputError, import_extra, suggest
+
+Factory = Callable[..., Any]
+
+# Packages that register their ids when they are imported, by how those ids begin.
+_REGISTERED_BY = {
+    "ALE/": "ale_py",
+    "Foraging-": "lbforaging",
+    "MiniGrid-": "minigrid",
+    "popgym-": "popgym",
+    "rware-": "rware",
+}
+_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "sisl/")
+
+
+def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
+    """The factory, and a name that finds it again from any folder."""
+    place, colon, attribute = name.rpartition(":")
+    if place.endswith(".py"):
+        factory = FileFactory.read(place, attribute)
+        return factory, f"{factory.path}:{attribute}"
+    if name.endswith(".py"):
+        raise InputError(f"Name the function that makes the environment too, as in {name}:make_env.")
+    if name.startswith("envpool/"):
+        return _find_in_envpool(name.removeprefix("envpool/")), name
+    if colon:
+        module = _import(place)
+        if hasattr(module, attribute) or attribute.isidentifier():
+            return _callable_in(module, attribute, place), name
+    return _find_id(attribute, vector), name
+
+
+def _import(name: str) -> types.ModuleType:
+    if "" not in sys.path:
+        sys.path.append("")  # As `python -m` does, so that a module in the working folder is found.
+    try:
+        return importlib.import_module(name)
+    except (ModuleNotFoundError, TypeError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and not f"{name}.".startswith(f"{error.name}."):
+            raise
+        if not isinstance(error, ModuleNotFoundError) and name and not name.startswith("."):
+            raise
+        raise InputError(f"There is no module {name!r}. For a file, write its path with .py.") from None
+
+
+def _callable_in(module: types.ModuleType, attribute: str, place: str) -> Factory:
+    factory = getattr(module, attribute, None)
+    if not callable(factory):
+        known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise InputError(f"{place} has no function or class {attribute!r}.{suggest(attribute, known)}")
+    return factory
+
+
+@dataclass(frozen=True)
+class FileFactory:
+    """A factory in a Python file. It carries the file's text, and so works on machines that lack the file."""
+
+    path: str
+    source: bytes
+    attribute: str
+
+    @staticmethod
+    def read(path: str, attribute: str) -> "FileFactory":
+        file = Path(path).expanduser().resolve()
+        try:
+            factory = FileFactory(str(file), file.read_bytes(), attribute)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        factory.load()
+        return factory
+
+    def load(self) -> Factory:
+        name = "paceline_env_" + hashlib.sha256(self.path.encode() + self.source).hexdigest()[:12]
+        if name not in sys.modules:
+            module = sys.modules[name] = types.ModuleType(name)
+            module.__file__ = self.path
+            if (folder := str(Path(self.path).parent)) not in sys.path:
+                sys.path.insert(0, folder)  # As running the file does, so that it finds its neighbours.
+            try:
+                exec(compile(self.source, self.path, "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return _callable_in(sys.modules[name], self.attribute, self.path)
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.load()(**arguments)
+
+
+def _find_id(name: str, vector: bool) -> Factory:
+    package = next((each for start, each in _REGISTERED_BY.items() if name.startswith(start)), None)
+    if package and name not in gymnasium.registry:
+        if not importlib.util.find_spec(package):
+            raise InputError(f"{name} comes from the package {package}. Run: pip install {package}")
+        importlib.import_module(package)
+    # The spec travels to workers, and so an id that only this process has registered works there too.
+    if name in gymnasium.registry:
+        return partial(_make_vector if vector else _make_gymnasium, gymnasium.registry[name])
+    if name.startswith(_PETTINGZOO_FAMILIES):
+        import_extra("mpe2" if name.startswith("mpe/") else "pettingzoo", "multiagent", name)
+    known = list(gymnasium.registry)
+    if importlib.util.find_spec("pettingzoo"):
+        import pettingzoo
+
+        if importlib.util.find_spec("mpe2"):
+            importlib.import_module("mpe2")
+        for kind, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
+            if name in registry:
+                return partial(_make_pettingzoo, kind, registry[name])
+            known += registry
+    hint = suggest(name, known) or " Give a Gymnasium or PettingZoo id, module:factory or file.py:factory."
+    raise InputError(f"There is no environment {name!r}.{hint}")
+
+
+def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
+    # Paceline checks every step itself, and says more about what it finds.
+    return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
+
+
+def _make_vector(spec: Any, /, num_envs: int, **arguments: Any) -> Any:
+    if spec.vector_entry_point is None:
+        raise InputError(f"{spec.id} has no native vector form. Leave the setting vector off.")
+    return gymnasium.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **arguments)
+
+
+def _make_pettingzoo(kind: Any, spec: Any, /, **arguments: Any) -> Any:
+    import pettingzoo
+    from pettingzoo.env_registry.exceptions import FailedToImport
+
+    try:
+        return pettingzoo.make(kind, spec, **arguments)
+    except FailedToImport as error:
+        raise InputError(f"{error} ({error.__cause__})") from None
+
+
+def _find_in_envpool(task: str) -> Factory:
+    if not importlib.util.find_spec("envpool"):
+        raise InputError(f"envpool/{task} needs EnvPool. Run: pip install envpool")
+    import envpool
+
+    if task not in (known := envpool.list_all_envs()):
+        raise InputError(f"EnvPool has no environment {task!r}.{suggest(task, known)}")
+    return partial(_make_envpool, task)
+
+
+def _make_envpool(task: str, /, num_envs: int, seed: int, **arguments: Any) -> Any:
+    import envpool
+
+    return envpool.make(task, env_type="gymnasium", num_envs=num_envs, seed=seed, **arguments)

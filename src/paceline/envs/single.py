@@ -1,0 +1,122 @@
+"""Gymnasium environments, stepped one after the other."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from paceline.envs.source import Source, StepError, as_reward, close_all, unpack
+from paceline.errors import InputError
+from paceline.experience.steps import Steps
+from paceline.experience.tables import ACT, TERMINATED, TRUNCATED
+from paceline.spaces import MASK_KEY, Array, Layout
+
+STEP_RESULT = "observation, reward, terminated, truncated, info"
+
+
+class GymnasiumSource(Source):
+    _batched = False
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
+        for env in envs[1:]:
+            layout = Layout.of(env.observation_space, env.action_space)
+            if not layout.fits(self._layout):
+                raise InputError(
+                    f"The environments' spaces differ: one has {self._layout}, another {layout}."
+                )
+        self._envs = list(envs)
+        self._mask_methods = [_mask_method(env) for env in envs]
+        limits = {getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in envs}
+        self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
+        self._sent: Any = ()
+
+        # The usual step is a plain array with nothing in `info` for us. It is copied straight to its row.
+        codec = self._layout.observation
+        plain = isinstance(codec.space, gymnasium.spaces.Box) and not any(self._mask_methods)
+        self._plain_shape = codec.space.shape if plain and codec.space.shape else None
+        self._plain_dtypes = {np.dtype(np.uint8)} if codec.images else {np.dtype(t) for t in "?bBhHiIlLqQefd"}
+        self._targets = list(codec.parts[0].view(self._steps.observations))
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        for env, seed in zip(envs.tolist(), seeds.tolist(), strict=True):
+            self._resets[env] = seed, options
+
+    def send(self, envs: Array, actions: Any) -> None:
+        self._sent = zip(envs.tolist(), self._layout.action.unstack(actions))  # noqa: B905 - a hot path
+
+    def receive(self) -> Steps:
+        steps, envs, targets, shape = self._steps, self._envs, self._targets, self._plain_shape
+        env_column, rewards, statuses, dtypes = steps.env, steps.reward, steps.status, self._plain_dtypes
+        steps.clear()
+        sent, self._sent, event = self._sent, (), 0
+        for index, action in sent:
+            result = envs[index].step(action)
+            self._progress += 1
+            env_column[event] = index
+            try:
+                observation, rewards[event], terminated, truncated, info = result
+                statuses[event] = TERMINATED if terminated else TRUNCATED if truncated else ACT
+                plain = (
+                    observation.shape == shape
+                    and observation.dtype in dtypes
+                    and not (info and (self._wants.infos or MASK_KEY in info or "training_enabled" in info))
+                )
+            except (AttributeError, TypeError, ValueError):
+                plain = False
+            if plain:
+                targets[event][...] = observation
+            else:
+                self._read(event, index, result, "step")
+            event += 1
+        while self._resets:
+            index = next(iter(self._resets))
+            seed, options = self._resets.pop(index)
+            result = envs[index].reset(seed=seed, **reset_keywords(options))
+            self._progress += 1
+            env_column[event] = index
+            self._read(event, index, result, "reset")
+            event += 1
+        steps.count = event
+        return steps
+
+    def _read(self, event: int, index: int, result: Any, method: str) -> None:
+        steps, codec = self._steps, self._layout.observation
+        try:
+            if method == "reset":
+                (observation, info), reward, terminated, truncated = (
+                    unpack(result, method, "observation, info"),
+                    0,
+                    0,
+                    0,
+                )
+            else:
+                observation, reward, terminated, truncated, info = unpack(result, method, STEP_RESULT)
+            steps.reward[event] = reward if isinstance(reward, int | float) else as_reward(reward)
+            steps.status[event] = TERMINATED if terminated else TRUNCATED if truncated else ACT
+            codec.write(observation, steps.observations[event])
+            mask, ask = codec.mask_in(observation), self._mask_methods[index]
+            if mask is None and ask and steps.status[event] == ACT:
+                mask = ask()
+            self._read_info(event, self._layout, mask, info)
+        except InputError as error:
+            raise StepError(error, index) from None
+
+    def close(self) -> None:
+        close_all(self._envs)
+
+
+def reset_keywords(options: dict[str, Any] | None) -> dict[str, Any]:
+    """Each environment gets its own copy of the options, since some change them."""
+    return {} if options is None else {"options": copy.deepcopy(options)}
+
+
+def _mask_method(env: Any) -> Any:
+    """The outermost `action_masks` method among the wrappers."""
+    while not hasattr(env, "action_masks") and isinstance(env, gymnasium.Wrapper):
+        env = env.env
+    method = getattr(env, "action_masks", None)
+    return method if callable(method) else None

@@ -1,0 +1,166 @@
+"""The one protocol that every kind of environment speaks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import EnvError, InputError
+from paceline.experience.steps import Steps
+from paceline.experience.tables import ACT, RETIRED, TERMINATED, TRUNCATED
+from paceline.spaces import MASK_KEY, Array, Codec, Layout
+from paceline.spaces.codec import Space
+
+
+@dataclass(frozen=True)
+class Wants:
+    """What the sampler needs of a source besides observations, rewards and endings."""
+
+    infos: bool = False
+    state: bool = False
+    horizon: int | None = None
+    roster: tuple[str, ...] = ()
+
+
+class StepError(EnvError):
+    """Something unusable from one environment of a source. The sampler adds the episode and the step."""
+
+    def __init__(self, problem: object, env: int = 0, agent: str | None = None) -> None:
+        super().__init__(str(problem).removesuffix("."))
+        self.env, self.agent = env, agent
+
+
+class Source(ABC):
+    """Numbered environments that are reset and sent actions, and report back when they are ready.
+
+    Subclass it to plug in a batched simulator, and build what `receive` returns with `report`.
+    """
+
+    lockstep = False
+    """True if no environment can step until all that are in an episode have their actions."""
+    restartable = True
+    """False if an environment cannot be reset in the middle of an episode, or at all."""
+    time_limit: int | None = None
+    """The environments' own limit on an episode's length."""
+
+    _batched = True
+    """False for an adapter of separate environments, each with a reset seed of its own."""
+    _multi_agent = False
+    _roster: tuple[str, ...] = ()
+    _wants = Wants()
+    _progress = 0
+    """Rises with each environment's step, so that a slow round is not taken for a hang."""
+
+    def __init__(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
+        self.num_envs = num_envs
+        self._layout = Layout.of(observation_space, action_space)
+        self._steps = Steps(num_envs, self._layout.observation.width, self._layout.action.logits)
+
+    @abstractmethod
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        """Begin a new episode in these environments. A later `receive` reports their first observations."""
+
+    @abstractmethod
+    def send(self, envs: Array, actions: Any) -> None:
+        """Take these environments' actions, stacked leaf by leaf and in bounds. `envs` is reused."""
+
+    @abstractmethod
+    def receive(self) -> Steps:
+        """Report on any of the environments that were reset or sent an action, waiting for at least one."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release the environments."""
+
+    def report(
+        self,
+        envs: Any,
+        observations: Any = None,
+        rewards: Any = 0.0,
+        terminated: Any = False,
+        truncated: Any = False,
+        *,
+        masks: Any = None,
+        infos: Sequence[Mapping[str, Any]] = (),
+        actions_taken: Mapping[int, Any] | None = None,
+        retired: Sequence[int] = (),
+    ) -> Steps:
+        """The result of `receive`, from columns with one entry for each of `envs`.
+
+        Where an episode ended, the observation is the final one. `actions_taken` gives, by environment, an
+        action that was taken in place of the policy's. `retired` lists further environments, which will
+        never be reset again.
+        """
+        envs, (observation, action) = (
+            np.asarray(envs, np.int64),
+            (self._layout.observation, self._layout.action),
+        )
+        steps, count = self._steps, len(envs)
+        if len(np.unique([*envs, *retired])) < count + len(retired):
+            raise EnvError(
+                f"The source reported on an environment twice in one step: {[*envs.tolist(), *retired]}."
+            )
+        try:
+            rows = np.zeros((count, observation.width), np.float32)
+            if count:
+                observation.write_batch(observations, rows)
+            self._fill(envs, rows, Codec.as_numbers(rewards, "reward"), terminated, truncated)
+            masks = observation.mask_in(observations) if masks is None else masks
+            if masks is not None and count:
+                steps.set_masks(slice(count), action.encode_masks(masks, (count,)))
+            for event, info in enumerate(infos):
+                self._read_info(event, self._layout, None, info, masked=masks is not None)
+            for env, taken in (actions_taken or {}).items():
+                steps.set_taken(envs.tolist().index(env), action.encode(taken))
+        except ValueError as error:
+            raise StepError(error, int(envs[0]) if count else 0) from None
+        steps.reserve(count + len(retired))
+        steps.count += len(retired)
+        steps.env[count : steps.count], steps.reward[count : steps.count] = retired, 0
+        steps.status[count : steps.count] = RETIRED
+        return steps
+
+    def _layout_of(self, agent: str) -> Layout:
+        return self._layout
+
+    def _want(self, wants: Wants) -> None:
+        self._wants = wants
+
+    def _fill(self, envs: Array, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Steps:
+        steps, count = self._steps, len(envs)
+        steps.clear()
+        steps.count = count
+        steps.env[:count], steps.reward[:count], steps.observations[:count] = envs, rewards, rows
+        steps.status[:count] = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACT))
+        return steps
+
+    def _read_info(self, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:
+        """Take the event's mask, which `info` holds unless it is given, and whatever else `info` says."""
+        if isinstance(info, Mapping):
+            mask = info.get(MASK_KEY) if mask is None and not masked else mask
+            self._steps.set_info(event, info, self._wants.infos)
+        if mask is not None and layout.action.logits and self._steps.status[event] == ACT:
+            self._steps.set_masks(event, layout.action.encode_masks(mask))
+
+
+def as_reward(reward: Any) -> float:
+    array = Codec.as_numbers(reward, "reward")
+    if array.size != 1:
+        raise InputError(f"reward must be one number, but has the shape {array.shape}.")
+    return float(array.item())
+
+
+def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
+    """The result of `reset` or `step`, if it has as many parts as `names`."""
+    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
+        raise InputError(f"{method}() must return ({names}), not {result!r:.80}.")
+    return tuple(result)
+
+
+def close_all(envs: Sequence[Any]) -> None:
+    """Close every environment, even if one of them raises."""
+    with ExitStack() as stack:
+        for env in envs:
+            stack.callback(env.close)

@@ -1,0 +1,99 @@
+"""Frame stacking for any source."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.envs.source import Source, Wants
+from paceline.experience.steps import Steps
+from paceline.experience.tables import ACT, RETIRED, WAIT
+from paceline.spaces import MASK_KEY, Array, Layout
+from paceline.spaces.codec import Path, Space
+
+
+class StackedSource(Source):
+    """Gives every leaf of an observation a leading axis of the latest `frames`, oldest first.
+
+    An agent's first observation fills the whole stack. An action mask is not stacked.
+    """
+
+    def __init__(self, inner: Source, frames: int) -> None:
+        self._inner, self._frames = inner, frames
+        self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
+        self.lockstep, self.restartable = inner.lockstep, inner.restartable
+        self._batched, self._multi_agent, self._roster = inner._batched, inner._multi_agent, inner._roster
+        self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
+        self._steps = Steps(0, 0, 0)
+
+    @property
+    def _progress(self) -> int:  # type: ignore[override]
+        return self._inner._progress
+
+    def _layout_of(self, agent: str) -> Layout:
+        return _stacked_layout(self._inner._layout_of(agent), self._frames)
+
+    def _want(self, wants: Wants) -> None:
+        self._inner._want(wants)
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        for env in envs.tolist():
+            self._stacks[env].clear()
+        self._inner.reset(envs, seeds, options)
+
+    def send(self, envs: Array, actions: Any) -> None:
+        self._inner.send(envs, actions)
+
+    def receive(self) -> Steps:
+        single, steps = self._inner.receive(), self._steps
+        observations = steps.observations
+        vars(steps).update(vars(single), observations=observations)
+        columns = single.events[["env", "slot", "status", "observed"]][: single.count].tolist()
+        for event, (env, slot, status, observed) in enumerate(columns):
+            slot, stacks = slot if self._multi_agent else 0, self._stacks[env]
+            if observed and status != RETIRED:
+                layout = self._inner._layout_of(single.agents.get(slot, ""))
+                stack = self._pushed(stacks.get(slot), single.observations[event : event + 1], layout)
+                steps.reserve(len(single.events), stack.shape[1])
+                steps.observations[event, : stack.shape[1]] = stack[0]
+                if status == ACT:
+                    stacks[slot] = stack
+            if status not in (ACT, WAIT):
+                stacks.pop(slot, None)
+        return steps
+
+    def _pushed(self, stack: Array | None, frame: Array, layout: Layout) -> Array:
+        codec = _stacked_layout(layout, self._frames).observation
+        pushed = np.zeros((1, codec.width), np.float32)
+        frames = {part.path: part.view(frame) for part in layout.observation.parts}
+        for part in codec.parts:
+            part.view(pushed)[0, :-1] = frames[part.path] if stack is None else part.view(stack)[0, 1:]
+            part.view(pushed)[:, -1] = frames[part.path]
+        return pushed
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+@lru_cache(maxsize=64)
+def _stacked_layout(layout: Layout, frames: int) -> Layout:
+    return Layout.of(_stacked_space(layout.observation.space, frames), layout.action.space)
+
+
+def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:
+    def repeat(values: Any) -> Array:
+        return np.repeat(np.asarray(values)[np.newaxis], frames, axis=0)
+
+    if path == (MASK_KEY,):
+        return space
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _stacked_space(each, frames, (*path, key))) for key, each in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_stacked_space(each, frames, (*path, 0)) for each in space])
+    if isinstance(space, spaces.Box):
+        return spaces.Box(repeat(space.low), repeat(space.high), dtype=space.dtype.type)
+    if isinstance(space, spaces.MultiBinary):
+        return spaces.MultiBinary([frames, *space.shape])
+    choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return spaces.MultiDiscrete(repeat(choices), start=repeat(space.start))

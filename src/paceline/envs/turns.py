@@ -1,0 +1,56 @@
+"""PettingZoo's AEC API. One move is one environment step."""
+
+from typing import Any
+
+from paceline.envs.agents import AgentsSource, Game
+from paceline.envs.single import reset_keywords
+from paceline.errors import InputError
+from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
+
+
+class TurnSource(AgentsSource):
+    def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
+        game.env.reset(seed=seed, **reset_keywords(options))
+        self._emit_all(game, {})
+
+    def _step(self, game: Game, actions: dict[Any, Any]) -> None:
+        (action,) = actions.values()
+        game.env.step(action)
+        self._emit_all(game, dict(game.env.rewards))
+
+    def _emit_all(self, game: Game, rewards: dict[Any, Any]) -> None:
+        env = game.env
+        for agent in game.playing | dict.fromkeys(env.agents):
+            status = _ending(env, agent)
+            if status is not None and (agent in game.playing or rewards.get(agent)):
+                observation = env.observe(agent) if agent in env.agents else None
+                self._emit(game, agent, status, rewards.get(agent, 0.0), observation, env.infos.get(agent))
+
+        # Agents that wait are observed only where it is needed: at the horizon, and to stand in for state().
+        observe_all = game.tick == self._wants.horizon or (self._wants.state and not self._has_state)
+        if over := all(_ending(env, agent) is not None for agent in env.agents):
+            self._take_state(game)  # The environment may forget it once its agents are gone.
+        while (
+            env.agents and env.agent_selection in env.agents and _ending(env, env.agent_selection) is not None
+        ):
+            env.step(None)
+        if over:
+            return
+        for agent in env.agents:
+            moves = agent == env.agent_selection
+            has_news = moves or observe_all or rewards.get(agent) or agent not in game.playing
+            if has_news and _ending(env, agent) is None:
+                observation = env.observe(agent) if moves or observe_all else None
+                info = env.infos.get(agent) if moves else None
+                self._emit(game, agent, ACT if moves else WAIT, rewards.get(agent, 0.0), observation, info)
+        if not game.due:
+            raise InputError(f"agent_selection is {env.agent_selection!r}, which is not among the agents.")
+        self._take_state(game)
+
+
+def _ending(env: Any, agent: Any) -> int | None:
+    if env.terminations.get(agent):
+        return TERMINATED
+    if env.truncations.get(agent):
+        return TRUNCATED
+    return None if agent in env.agents else TERMINATED

@@ -1,0 +1,157 @@
+"""An episode, or a piece of one, that was made anywhere."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.config.values import checked, choice, count
+from paceline.errors import InputError
+from paceline.experience.experience import Experience
+from paceline.experience.recorder import SOLO_AGENT
+from paceline.experience.tables import ENDINGS, NONE, ROW, SEGMENT, Ending
+from paceline.spaces import Array, Codec, Layout
+
+VALUES = "values"
+"""The extra that holds the values that came with the rows."""
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trajectory:
+    """One agent's steps, with one entry per step in each sequence. A buffer checks it whole when it arrives.
+
+    Observations and actions are a list of values, or are stacked leaf by leaf.
+    """
+
+    observations: Any
+    actions: Any
+    """As sampled, before any clipping to the bounds."""
+    rewards: Any
+    log_probs: Any = None
+    """Of the actions, under the policy that acted. They are required."""
+    ending: Ending | str = Ending.TERMINATED
+    final_observation: Any = None
+    """The observation after the last step. Only a terminated trajectory may go without."""
+    masks: Any = None
+    agent: str = SOLO_AGENT
+    version: int = 0
+    """The version of the policy that acted; the oldest, if there were several."""
+    values: Any = None
+    """In reward units. Unless it terminated, with one more entry for the final observation."""
+    states: Any = None
+    """For MAPPO, the global state at each step. Unless it terminated, with one more for the final one."""
+    memory: Any = None
+    """A recurrent policy's state going into the first step. By default zeros."""
+    trainable: Any = None
+    """False for a step that is not to be trained on."""
+
+
+def to_experience(
+    trajectory: Trajectory, layout: Layout, state_size: int = 0, memory_size: int = 0
+) -> Experience:
+    """The trajectory as one segment. Raises InputError, naming the field, if any part of it is unfit."""
+    rewards = Codec.as_numbers(trajectory.rewards, "rewards")
+    if rewards.ndim != 1 or not len(rewards):
+        raise InputError(
+            f"rewards must have one number a step and at least one, not the shape {rewards.shape}."
+        )
+    steps, ending = len(rewards), Ending(checked("ending", choice(*ENDINGS), trajectory.ending))
+    final = ending is Ending.TERMINATED
+    if trajectory.log_probs is None:
+        raise InputError("log_probs is missing: training needs the probability that each action had.")
+    if trajectory.final_observation is None and not final:
+        raise InputError(f"final_observation is missing: a {ending} trajectory bootstraps from it.")
+
+    seen = layout.observation.encode_many(trajectory.observations, steps)
+    last = seen[-1] if trajectory.final_observation is None else _final_row(trajectory, layout)
+    actions = layout.action.encode_many(trajectory.actions, steps)
+    masks = _masks(trajectory, layout, actions)
+    rows = np.zeros(steps + 1, ROW)
+    rows["reward"][:-1] = _finite(rewards, "rewards", steps)[:, 0]
+    rows["log_prob"][:-1] = _finite(trajectory.log_probs, "log_probs", steps)[:, 0]
+    rows["version"] = version = checked("version", count(0, 2**31 - 1), trajectory.version)
+    rows["tick"] = rows["state"] = np.arange(steps + 1)
+    rows["memory"], rows["trainable"], rows["supplied"] = NONE, True, True
+    if trajectory.trainable is not None:
+        rows["trainable"][:-1] = _finite(trajectory.trainable, "trainable", steps)[:, 0]
+
+    tables: dict[str, Any] = {}
+    if trajectory.values is not None:
+        tables["extras"] = {VALUES: _with_final(trajectory.values, "values", steps, 1, final)[:, 0]}
+    if state_size:
+        if trajectory.states is None:
+            raise InputError("states is missing: mappo's critic needs the global state at each step.")
+        tables["states"] = _with_final(trajectory.states, "states", steps, state_size, final).astype(
+            np.float32
+        )
+    if memory_size:
+        memory = np.zeros(memory_size) if trajectory.memory is None else trajectory.memory
+        tables["memories"], rows["memory"][0] = (
+            _finite([memory], "memory", 1, memory_size).astype(np.float32),
+            0,
+        )
+
+    segments = np.zeros(1, SEGMENT)
+    segments["env"], segments["episode"], segments["length"] = NONE, next(_numbers), steps
+    segments["ending"], segments["version"], segments["masked"] = (
+        ENDINGS.index(ending),
+        version,
+        masks is not None,
+    )
+    legal = np.ones((steps + 1, layout.action.logits), bool)
+    legal[:-1] = True if masks is None else masks
+    agents = np.array([trajectory.agent], object)
+    return Experience(
+        layout,
+        np.vstack([seen, last]),
+        legal,
+        np.vstack([actions, actions[-1]]),
+        rows,
+        segments,
+        agents,
+        **tables,
+    )
+
+
+def _final_row(trajectory: Trajectory, layout: Layout) -> Array:
+    try:
+        return layout.observation.encode(trajectory.final_observation)
+    except InputError as error:
+        raise InputError(f"final_{error}") from None
+
+
+def _masks(trajectory: Trajectory, layout: Layout, actions: Array) -> Array | None:
+    masks, codec = trajectory.masks, layout.observation
+    if masks is None and codec.has_mask:
+        listed = isinstance(trajectory.observations, list | np.ndarray)
+        masks = (
+            [codec.mask_in(each) for each in trajectory.observations]
+            if listed
+            else codec.mask_in(trajectory.observations)
+        )
+    if masks is None:
+        return None
+    return layout.action.check_masks(layout.action.encode_masks(masks, (len(actions),)), actions)
+
+
+def _finite(values: Any, name: str, steps: int, width: int = 1) -> Array:
+    """float64 [steps, width]."""
+    array = Codec.as_numbers(values, name).astype(np.float64)
+    if array.shape[:1] != (steps,) or array.size != steps * width:
+        raise InputError(
+            f"{name} has the shape {array.shape}, but needs {(steps, width) if width > 1 else (steps,)}."
+        )
+    array = array.reshape(steps, width)
+    for step, column in np.argwhere(~(abs(array) <= np.finfo(np.float32).max)):
+        raise InputError(f"{name} is {array[step, column]} at step {step}, but must be finite as a float32.")
+    return array
+
+
+def _with_final(values: Any, name: str, steps: int, width: int, terminated: bool) -> Array:
+    """An entry for each step and one for the closing row, which is never used after a termination."""
+    if terminated and Codec.as_numbers(values, name).shape[:1] == (steps,):
+        return _finite(values, name, steps, width)[[*range(steps), -1]]
+    return _finite(values, name, steps + 1, width)

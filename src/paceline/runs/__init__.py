@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, metrics, ONNX export and the report."""

@@ -1,0 +1,87 @@
+"""A checkpoint file: nested dicts and lists of arrays and JSON values, in one checksummed safetensors file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from paceline.errors import InputError
+from paceline.spaces import Array
+
+FORMAT = 1
+"""The version of the run folder's format, checkpoints included."""
+
+_TENSOR = "$tensor"
+
+
+class DamagedError(InputError):
+    """A file of a run does not hold what was written."""
+
+
+def check_format(found: object, path: Path) -> None:
+    if isinstance(found, int) and found > FORMAT:
+        raise InputError(
+            f"{path} has format {found}, and this Paceline reads up to {FORMAT}. Upgrade Paceline."
+        )
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash or a full disk, `path` holds its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def encode(data: Mapping[str, Any]) -> bytes:
+    tensors: dict[str, Array] = {}
+
+    def lift(value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray):
+            name = path if path not in tensors else f"{path}#{len(tensors)}"
+            tensors[name] = np.array(value, order="C")
+            return {_TENSOR: name}
+        if isinstance(value, Mapping):
+            return {key: lift(each, f"{path}/{key}".lstrip("/")) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [lift(each, f"{path}/{index}") for index, each in enumerate(value)]
+        return value.item() if isinstance(value, np.generic) else value
+
+    tree = json.dumps({"format": FORMAT} | lift(data, ""))
+    return safetensors.numpy.save(tensors, {"paceline": tree, "sha256": _checksum(tree, tensors)})
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise DamagedError(f"{path} is damaged or unreadable ({error}).") from None
+    tree = metadata.get("paceline", "")
+    if metadata.get("sha256") != _checksum(tree, tensors):
+        raise DamagedError(f"{path} is damaged: its checksum does not match.")
+    data = json.loads(
+        tree, object_hook=lambda each: tensors[each[_TENSOR]] if set(each) == {_TENSOR} else each
+    )
+    check_format(data["format"], path)
+    return data
+
+
+def _checksum(tree: str, tensors: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
+        digest.update(tensor.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,123 @@
+"""Reading a run folder. Anyone may do that at any time, also while it is being written."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.runs import checkpoint
+from paceline.runs.checkpoint import DamagedError
+
+Which = str | int
+"""`latest`, `best` or a version."""
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.about_file = self.path / "run.json"
+        self.config_file = self.path / "config.toml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.best_file = self.checkpoints / "best.safetensors"
+
+    @property
+    def exists(self) -> bool:
+        return self.about_file.exists() or bool(self.versions())
+
+    def about(self) -> dict[str, Any]:
+        """The format version and the environment's name. Checkpoints hold both too, so this may be empty."""
+        if not self.exists:
+            seeds = [each.path.name for each in self.seed_runs()]
+            hint = (
+                f"Name one of its runs: {', '.join(seeds)}."
+                if seeds
+                else "It has no run.json and no checkpoints."
+            )
+            raise InputError(
+                f"{self.path} is not a run folder. {hint}"
+                if self.path.exists()
+                else f"There is no run folder {self.path}."
+            )
+        try:
+            about = dict(json.loads(self.about_file.read_bytes()))
+        except (OSError, TypeError, ValueError):
+            return {}
+        checkpoint.check_format(about.get("format"), self.path)
+        return about
+
+    def seed_runs(self) -> list["RunFolder"]:
+        """The runs `seed-N` in this folder, by seed."""
+        paths = [path for path in self.path.glob("seed-*") if path.name[5:].isdecimal()]
+        runs = [RunFolder(path) for path in sorted(paths, key=lambda path: int(path.name[5:]))]
+        return [run for run in runs if run.exists]
+
+    def runs(self) -> list["RunFolder"]:
+        """This run, or the runs of several seeds that this folder holds."""
+        if not self.exists and (seeds := self.seed_runs()):
+            return seeds
+        self.about()
+        return [self]
+
+    def checkpoint_file(self, version: int) -> Path:
+        return self.checkpoints / f"{version:08d}.safetensors"
+
+    def versions(self) -> list[int]:
+        """Those that have a checkpoint, oldest first."""
+        return sorted(
+            int(path.stem) for path in self.checkpoints.glob("*.safetensors") if path.stem.isdecimal()
+        )
+
+    def read(self, which: Which = "latest") -> dict[str, Any]:
+        """A checkpoint's data. If the latest is damaged, it is named and the one before it is used."""
+        self.about()
+        if which == "latest":
+            return self._read_latest()
+        if which == "best":
+            if not self.best_file.exists():
+                raise InputError(f"{self.path} has no best checkpoint. That needs the setting eval_every.")
+            return checkpoint.read(self.best_file)
+        if not str(which).isdecimal():
+            raise InputError(f"checkpoint must be latest, best or a version, not {which!r}.")
+        if int(which) in self.versions():
+            return self._read_version(int(which))
+        if self.best_file.exists() and (best := checkpoint.read(self.best_file))["version"] == int(which):
+            return best
+        raise InputError(f"{self.path} has no checkpoint of version {which}. It has {self.versions()}.")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl that are whole."""
+        lines = []
+        for line in self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else ():
+            try:
+                metrics = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(metrics, dict) and isinstance(metrics.get("version"), int):
+                lines.append(metrics)
+        return lines
+
+    def _read_version(self, version: int) -> dict[str, Any]:
+        data = checkpoint.read(self.checkpoint_file(version))
+        if data["version"] != version:
+            raise DamagedError(
+                f"{self.checkpoint_file(version)} is misnamed: it holds version {data['version']}."
+            )
+        return data
+
+    def _read_latest(self) -> dict[str, Any]:
+        damage: list[str] = []
+        for version in reversed(versions := self.versions()):
+            try:
+                data = self._read_version(version)
+            except DamagedError as error:
+                if self.versions() != versions:  # A trainer has pruned it meanwhile.
+                    return self._read_latest()
+                damage.append(str(error))
+                continue
+            if damage:
+                logging.getLogger("paceline").warning(f"{' '.join(damage)} Using version {version} instead.")
+            return data
+        raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage]))

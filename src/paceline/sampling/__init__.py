@@ -1,0 +1,1 @@
+"""Playing environments with policies: the sampler, the agent-to-policy map and the inference server."""

@@ -1,0 +1,75 @@
+"""Actors that need no network."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.experience.exchange import Actor, Request, Response
+from paceline.policy.kernels import sample_actions
+from paceline.spaces import MASK_KEY, Array, Layout
+
+
+class RandomActor:
+    """Uniform over the legal choices and over a Box's bounds, even when asked to be deterministic."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def decide(self, request: Request) -> Response:
+        codec, rows = self._layout.action, len(request)
+        outputs = np.zeros((rows, codec.outputs), np.float32)
+        for row, key in enumerate(request.keys.tolist() if codec.gaussians else ()):
+            outputs[row, codec.logits :] = np.random.default_rng(key).uniform(-1, 1, codec.gaussians)
+        actions, unused = np.empty((rows, codec.width), np.float32), np.empty(rows, np.float32)
+        no_noise = np.full(codec.gaussians, -np.inf, np.float32)
+        sample_actions(
+            outputs, request.masks, request.keys, np.zeros(rows, bool), no_noise, codec.heads, actions, unused
+        )
+        return Response(actions)
+
+
+class ScriptedActor:
+    """A function from one observation, and its mask if the function takes two arguments, to an action."""
+
+    def __init__(self, function: Callable[..., Any], layout: Layout) -> None:
+        self._function, self._layout = with_optional_argument(function), layout
+
+    def decide(self, request: Request) -> Response:
+        codec = self._layout.observation
+        observations = codec.unstack(codec.read_batch(request.observations.copy()))
+        actions: list[Array] = []
+        for observation, mask in zip(observations, request.masks.copy(), strict=True):
+            whole = observation | {MASK_KEY: mask.astype(np.int8)} if codec.has_mask else observation
+            actions.append(self._layout.action.encode(self._function(whole, mask)))
+        return Response(np.array(actions))
+
+
+def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
+    """An Actor as it is, "random", or a function of the observation."""
+    if isinstance(policy, str) and policy == "random":
+        return RandomActor(layout)
+    if hasattr(policy, "decide"):
+        return policy
+    if callable(policy):
+        return ScriptedActor(policy, layout)
+    raise InputError(
+        f"The policy {name!r} must be a Policy, an Actor, a function or 'random', not {policy!r:.60}."
+    )
+
+
+def with_optional_argument(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """Users' functions take one argument, and a second if they want more context."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    if (
+        len(parameters) > 1
+        and parameters[1].default is parameters[1].empty
+        and parameters[1].kind <= parameters[1].POSITIONAL_OR_KEYWORD
+    ):
+        return function
+    return lambda first, _: function(first)

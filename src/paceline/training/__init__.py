@@ -1,0 +1,1 @@
+"""Learning: PPO's update, the learner, the trainer, evaluation and self-play."""

@@ -1,0 +1,303 @@
+"""The training loop, wherever the steps come from: environments in workers, or simulators on the network."""
+
+import dataclasses
+import os
+import signal
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self
+
+from paceline.config.values import DATA, checked, table
+from paceline.errors import ClosedError, InputError, import_extra, suggest
+from paceline.experience.episodes import Episodes
+from paceline.experience.rollout import Rollout
+from paceline.policy.policy import Policy
+from paceline.runs.folder import RunFolder
+from paceline.runs.loading import saved_snapshots
+from paceline.runs.writer import RunWriter
+from paceline.training import metrics
+from paceline.training.callbacks import Callback
+from paceline.training.core import LearnerCore, check_same_network
+from paceline.training.ppo import PolicyState
+from paceline.training.selfplay import next_pool, past_name
+from paceline.training.standing import Standing
+from paceline.workers.pool import Pool
+from paceline.workers.worker import Job
+
+PathLike = str | os.PathLike[str]
+
+
+class TerminatedError(SystemExit):
+    """SIGTERM arrived. The run was saved."""
+
+
+class TrainingLoop(ABC):
+    """Collect, learn, record. A subclass says where batches come from, and then calls `_open` once."""
+
+    def __init__(
+        self, core: LearnerCore, several_agents: bool, callbacks: Sequence[Callback], progress: bool
+    ) -> None:
+        self.config = core.config
+        """The settings, with the defaults that were chosen."""
+        self.metrics: dict[str, Any] = {}
+        """Those of the latest update."""
+        self._core, self._several_agents = core, several_agents
+        self._callbacks: list[Any] = list(callbacks)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise InputError(
+                    f"A callback must be an instance of paceline.Callback, not {callback!r:.60}."
+                )
+        if progress:
+            from paceline.training.progress import Progress
+
+            self._callbacks.append(Progress())
+        self._standing = self._saved = Standing(core.states)
+        self._writer: RunWriter | None = None
+        self._stopping = self._closed = False
+
+    @abstractmethod
+    def _feed(self) -> AbstractContextManager[Pool]:
+        """The source of batches for one call of `train`, going on from `_standing`. No batch ends training."""
+
+    @abstractmethod
+    def _description(self) -> dict[str, Any]:
+        """What a checkpoint says of the run: at least `env`, `needs`, `seats` and `frozen`."""
+
+    def _prepared(self, rollout: Rollout) -> Rollout:
+        return rollout
+
+    def _evaluation(self, before: Standing, after: Standing) -> dict[str, Any]:
+        """Metrics to add to the update's. An `eval_return` among them decides the best checkpoint."""
+        return {}
+
+    @property
+    def version(self) -> int:
+        return self._standing.version
+
+    @property
+    def env_steps(self) -> int:
+        return self._standing.env_steps
+
+    @property
+    def out(self) -> Path | None:
+        return self._writer.folder.path if self._writer else None
+
+    def train(self) -> dict[str, Any]:
+        """Train until `config.steps`, a target, the time budget or `stop`. Returns the latest metrics.
+
+        However it ends, by Ctrl-C and SIGTERM too, the last finished update is saved.
+        """
+        if self._closed:
+            raise ClosedError("The trainer is closed.")
+        self._stopping = False
+        self._core.restore(self.version, self._standing.policies)
+        with _sigterm_raises(), ExitStack() as stack:
+            stack.callback(self._notify, "on_end")
+            self._notify("on_start")
+            feed = None if self._finished() else stack.enter_context(self._feed())
+            stack.callback(self._save)
+            self._clock = perf_counter()
+            while feed and not self._finished() and self._update(feed):
+                self._notify("on_update", self.metrics)
+                if (
+                    self.env_steps // self.config.checkpoint_every
+                    > self._saved.env_steps // self.config.checkpoint_every
+                ):
+                    self._save()
+        return self.metrics
+
+    def _update(self, feed: Pool) -> bool:
+        before, started = self._standing, perf_counter()
+        harvests = feed.collect(self._job())
+        if not harvests:
+            return False
+        rollouts = [self._prepared(harvest.rollout) for harvest in harvests]
+        if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
+            self._notify("on_rollout", Rollout.join(rollouts))
+        collected = perf_counter()
+        for rollout in rollouts:
+            self._core.add(rollout)
+        result = self._core.learn(self._core.take(), before.env_steps)
+        self._core.apply(result)
+
+        steps, tallies = (
+            sum(rollout.env_steps for rollout in rollouts),
+            [harvest.tally for harvest in harvests],
+        )
+        finished = Episodes.concatenate([rollout._finished for rollout in rollouts])
+        timing = metrics.time_metrics(tallies, steps, collected - started, perf_counter() - collected)
+        self._record(feed, steps, finished, result.metrics, timing | metrics.info_metrics(tallies))
+        return True
+
+    def _record(
+        self, feed: Pool, steps: int, finished: Episodes, by_policy: Mapping[str, Any], more: dict[str, Any]
+    ) -> None:
+        before, core, now = self._standing, self._core, perf_counter()
+        returns, recent = metrics.episode_metrics(finished, before.recent)
+        after = before.replace(
+            policies=core.states,
+            version=core.version,
+            env_steps=before.env_steps + steps,
+            episodes=before.episodes + len(finished),
+            elapsed_s=before.elapsed_s + now - self._clock,
+            recent=recent,
+            cursors=feed.cursors,
+            pool=before.pool and next_pool(before.pool, *core.snapshots.values(), self.config.pool_every),
+        )
+        self._clock = now
+        line = {
+            name: getattr(after, name) for name in ("version", "env_steps", "elapsed_s", "episodes")
+        } | returns
+        line |= metrics.learning_metrics(by_policy, finished, self._several_agents) | more
+        line |= {
+            "dropped_rows": sum(buffer.dropped for buffer in core.buffers.values()),
+            "queue_depth": feed.waiting,
+        }
+        line |= self._evaluation(before, after)
+        score = line.get("eval_return")
+        if score is not None and (after.best_return is None or score >= after.best_return):
+            after = after.replace(best_return=score)
+            if self._writer:
+                self._writer.save_best(self._checkpoint(after))
+        if self._writer:
+            self._writer.log(line)
+        self._standing, self.metrics = after, line
+
+    def _job(self) -> Job:
+        standing = self._standing
+        past = {past_name(index): snapshot for index, snapshot in enumerate(standing.pool)}
+        return Job(
+            self._core.snapshots | past, standing.version, self.config.rollout_steps or 1, standing.options
+        )
+
+    def _finished(self) -> bool:
+        config, standing = self.config, self._standing
+        if config.eval_every:
+            reached = standing.best_return
+        else:
+            reached = (
+                self.metrics.get("episode_return") if standing.episodes >= metrics.RECENT_EPISODES else None
+            )
+        return (
+            self._stopping
+            or standing.env_steps >= config.steps
+            or (config.max_seconds is not None and standing.elapsed_s >= config.max_seconds)
+            or (config.target_return is not None and reached is not None and reached >= config.target_return)
+        )
+
+    def stop(self) -> None:
+        """End `train` after the update in progress. Any thread may call this."""
+        self._stopping = True
+
+    def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
+        """What every environment gets as `options` at its resets from the next rollout on. Plain data only."""
+        plain = None if options is None else checked("options", table(DATA), options)
+        self._standing = self._standing.replace(options=plain)
+
+    def policy(self, name: str | None = None) -> Policy:
+        """A learning policy as it is now. `name` says which, where there are several."""
+        policies = self._standing.policies
+        if name is None and len(policies) == 1:
+            (name,) = policies
+        if name not in policies:
+            raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, policies)}")
+        return Policy(self._core.backends[name].network(policies[name].snapshot))
+
+    def close(self) -> None:
+        """Let go of the run folder."""
+        self._closed = True
+        if self._writer:
+            self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(
+        self,
+        out: PathLike | None,
+        overwrite: bool,
+        init_from: PathLike | None,
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        """Take up the checkpoint `saved`, or begin a new run. Nothing is written until all input has passed."""
+        if saved:
+            self._standing = Standing.from_data(saved)
+        elif init_from is not None:
+            self._standing = Standing(self._initial_states(init_from))
+        self._core.restore(self.version, self._standing.policies)
+        if self.config.self_play and not saved:
+            self._standing = self._standing.replace(
+                pool=(*self._core.snapshots.values(),) * self.config.pool_size
+            )
+        self._saved = self._standing
+        if self.config.tensorboard:
+            if out is None:
+                raise InputError("tensorboard writes into the run folder, so it needs out.")
+            module = import_extra("paceline.training.tensorboard", "tensorboard", "TensorBoard output")
+            self._callbacks.insert(0, module.TensorBoard(RunFolder(out).path / "tensorboard"))
+        if out is None:
+            return
+        self._writer = writer = RunWriter(out)
+        with ExitStack() as on_failure:
+            on_failure.callback(writer.close)
+            if not saved:
+                writer.check_free(out, overwrite)
+                writer.clear()
+            elif writer.folder.versions()[-1] != saved["latest"]:
+                raise InputError(f"Another trainer has just written to {out}. Try again.")
+            writer.begin(self.config, self._checkpoint(self._standing))
+            on_failure.pop_all()
+        self.metrics = (writer.folder.metrics() or [{}])[-1]
+
+    def _initial_states(self, run: PathLike) -> dict[str, PolicyState]:
+        old, states = saved_snapshots(RunFolder(run).read()), {}
+        for name, fresh in self._core.snapshots.items():
+            if name not in old and len(old) > 1:
+                raise InputError(f"{run} has no policy {name!r}.{suggest(name, old)}")
+            snapshot = old.get(name) or next(iter(old.values()))
+            check_same_network(name, snapshot.architecture, fresh.architecture)
+            states[name] = PolicyState(
+                snapshot.replace(architecture=fresh.architecture, version=0, masked=False)
+            )
+        return states
+
+    def _checkpoint(self, standing: Standing) -> dict[str, Any]:
+        return {"config": dataclasses.asdict(self.config), **self._description(), **standing.to_data()}
+
+    def _save(self) -> None:
+        standing = self._standing
+        if self._writer and standing is not self._saved:
+            self._writer.save(self._checkpoint(standing), self.config.keep_checkpoints)
+        self._saved = standing
+
+    def _notify(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, event)(self, *arguments)
+
+
+@contextmanager
+def _sigterm_raises() -> Iterator[None]:
+    """Turn SIGTERM into an exception, as Python does with Ctrl-C, unless the program handles it itself."""
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    ):
+        yield
+        return
+
+    def raise_terminated(*_: object) -> None:
+        raise TerminatedError(128 + signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, raise_terminated)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,30 @@
+"""What a run needs in order to go on."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from paceline.config import Config
+from paceline.config.settings import CHANGEABLE
+from paceline.errors import InputError
+from paceline.runs.folder import RunFolder
+
+
+def resume_point(
+    run: str | os.PathLike[str], changes: Mapping[str, Any], given: Collection[str]
+) -> tuple[dict[str, Any], Config]:
+    """The latest sound checkpoint, and its settings with `changes`. `given` names the code that was passed."""
+    folder = RunFolder(run)
+    versions = folder.versions()
+    saved = folder.read() | {"latest": versions[-1] if versions else None}
+    config = Config(**saved["config"] | dict(changes))
+    for name in changes.keys() - set(CHANGEABLE):
+        raise InputError(
+            f"{name} cannot change in a resumed run. Start a new run from its weights with init_from."
+        )
+    if missing := [name for name in saved["needs"] if name not in given]:
+        raise InputError(
+            f"{run} was trained with {', '.join(missing)} from Python, and a run folder holds no code. "
+            f"Resume it from Python, passing {'it' if len(missing) == 1 else 'them'} again."
+        )
+    return saved, config

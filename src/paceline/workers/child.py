@@ -1,0 +1,70 @@
+"""The main program of a worker's process."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
+from paceline.workers.process import kill_group
+from paceline.workers.worker import Worker
+
+
+def main(calls: BinaryIO, results: BinaryIO) -> None:
+    try:
+        _Child(calls, results).serve()
+    except Exception:
+        traceback.print_exc()
+    with suppress(Exception):
+        sys.stdout.flush()
+    kill_group(os.getpid())  # What the environments left running goes too.
+
+
+class _Child:
+    def __init__(self, calls: BinaryIO, results: BinaryIO) -> None:
+        self._input, self._output = calls, results
+        self._blueprint = pickle.load(calls)
+        self._sending = threading.Lock()
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._worker: Worker | None = None
+
+    def serve(self) -> None:
+        for task in (self._listen, self._report_progress):
+            threading.Thread(target=task, daemon=True).start()
+        for method, arguments in iter(self._calls.get, None):
+            try:
+                self._worker = self._worker or Worker(pickle.loads(self._blueprint))
+                self._send((getattr(self._worker, method)(*arguments),))
+            except Exception as error:
+                self._send(Failure.of(error))
+        if self._worker:
+            self._worker.close()
+
+    def _listen(self) -> None:
+        """The input ends when the trainer closes it or dies, even by kill -9."""
+        with suppress(Exception):
+            while True:
+                self._calls.put(pickle.load(self._input))
+        if self._worker:
+            self._worker.cancel()
+        self._calls.put(None)
+        time.sleep(CLOSE_SECONDS / 2)
+        kill_group(os.getpid())
+
+    def _report_progress(self) -> None:
+        reported = 0
+        while True:
+            time.sleep(POLL_SECONDS)
+            if self._worker and (progress := self._worker.progress) != reported:
+                self._send(reported := progress)
+
+    def _send(self, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending, suppress(OSError):
+            self._output.write(data)
+            self._output.flush()

@@ -1,0 +1,121 @@
+"""A worker in a process of its own.
+
+The process is a fresh interpreter that runs `child.py` and talks over its standard input and output. Unlike
+with `multiprocessing`, the user's script is not imported again, so it needs no `__main__` guard, and the
+worker is free to start processes itself.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
+
+# Threads of their own in every worker would only fight over the cores.
+SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+# The pipes are moved out of reach before anything is imported: what an environment prints goes to stderr.
+_BOOT = """
+import os, pickle, sys
+calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+os.dup2(2, 1)
+sys.path[:] = pickle.load(calls)
+from paceline.workers.child import main
+main(calls, results)
+"""
+
+
+class ProcessHost(Host):
+    def __init__(self, blueprint: bytes) -> None:
+        super().__init__()
+        # In its own group the worker does not get the terminal's Ctrl-C, and can be ended with its children.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=SINGLE_THREADED | os.environ,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._heard_progress = 0
+        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._first_messages: list[Any] = [sys.path, blueprint]
+        self._listener = threading.Thread(target=self._listen, name="paceline-listener", daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        try:
+            while True:
+                message = pickle.load(self._process.stdout)
+                if isinstance(message, int):
+                    self._heard_progress = message
+                else:
+                    self._results.put(message)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            self._results.put(None)
+        except Exception as error:
+            self._results.put(Failure.of(error))
+
+    def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
+        assert self._process.stdin
+        messages, self._first_messages = [*self._first_messages, (method, arguments)], []
+        with suppress(OSError):  # `_poll` finds out why.
+            for message in messages:
+                pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+
+    def _poll(self) -> tuple[Any] | None:
+        try:
+            result = self._results.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            if self._process.poll() is None:  # A child of the worker may keep the pipe of a dead one open.
+                return None
+            result = None
+        if result is None:
+            raise WorkerLostError(self._cause_of_death())
+        if isinstance(result, Failure):
+            raise result.exception()
+        return result
+
+    def _cause_of_death(self) -> str:
+        try:
+            status = self._process.wait(CLOSE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "closed its connection"
+        return (
+            f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
+        )
+
+    def _progress(self) -> int:
+        return self._heard_progress
+
+    def close(self, busy: bool) -> None:
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        with suppress(OSError):
+            process.stdin.close()  # The worker takes that as the word to close its environments and exit.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1.0 if busy else CLOSE_SECONDS)
+        kill_group(process.pid)
+        process.wait()
+        self._listener.join(CLOSE_SECONDS)
+        if not self._listener.is_alive():
+            process.stdout.close()
+
+
+def kill_group(leader: int) -> None:
+    """End a worker and the processes that it started."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True, check=False)
+    else:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
