@@ -15,7 +15,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # "contract" allows fused multiply-adds. Full fastmath would also delete the checks for NaN.
 # The NumPy error model drops the test for division by zero, which keeps loops from vectorising.
 # Kernels never allocate, so they go without Numba's runtime and its reference counts.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract"},
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
 
 _PACKAGE = Path(__file__).parent
 _KERNEL_SOURCES = ("jit.py", "*/*kernels.py", "backends/compiled/*.py")
@@ -24,7 +30,7 @@ _SOURCE_STAMP = sorted(path.stat().st_mtime for glob in _KERNEL_SOURCES for path
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
-    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # No folder can be written: compile in each process.
         compiled.enable_caching()
     with suppress(AttributeError):
@@ -35,7 +41,7 @@ def kernel(function: Function) -> Function:
 
 def subroutine(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
-    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS | options)
+    compiler = numba.njit(**_OPTIONS | options | {"no_cpython_wrapper": True})
     return cast(Function, compiler(function))
 
 

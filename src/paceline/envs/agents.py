@@ -33,7 +33,7 @@ class Game:
 
 
 class AgentsSource(Source):
-    """Environments with PettingZoo's attributes. One steps once all its agents that are due have an action."""
+    """Environments with PettingZoo's attributes. One steps once all agents that are due have an action."""
 
     _batched = False
     _multi_agent = True
@@ -163,7 +163,7 @@ class AgentsSource(Source):
         self._owners[slot], self._steps.agents[slot] = (game, agent), str(agent)
 
     def _take_state(self, game: Game) -> None:
-        """The environment's `state()`, else each roster agent's observation followed by 1, or zeros if absent."""
+        """The environment's `state()`, else the agents' observations side by side."""
         if not self._wants.state:
             return
         if self._has_state is not False:
@@ -188,7 +188,7 @@ def joint_state(codecs: Mapping[str, Codec], seen: Mapping[str, Array]) -> Array
     """A global state made of the agents' observations: for each its numbers and a 1, or zeros if absent."""
     if not codecs or any(codec.images for codec in codecs.values()):
         raise InputError(
-            "mappo needs the environment's state(). Without it, it needs observations that are not images, "
+            "mappo needs the environment's state(), or else observations that are not images "
             "and a list of all agents: possible_agents, or the setting roster."
         )
     blocks = [

@@ -25,7 +25,7 @@ class Facts:
 
     @staticmethod
     def of(source: Source, roster: tuple[str, ...] = (), state: bool = False) -> "Facts":
-        """With several agents and no roster, or to measure the `state`, this plays in the first environment."""
+        """To find agents that no roster lists, or the size of the `state`, this plays in environment 0."""
         if not source._multi_agent:
             return Facts({SOLO_AGENT: source._layout_of(SOLO_AGENT)}, time_limit=source.time_limit)
         roster = roster or source._roster

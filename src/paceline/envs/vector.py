@@ -1,4 +1,4 @@
-"""Gymnasium vector environments in all three autoreset modes, and EnvPool. No step loops over environments."""
+"""Gymnasium vector environments in all three autoreset modes, and EnvPool, with no loop over environments."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

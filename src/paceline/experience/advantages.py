@@ -25,7 +25,7 @@ class Credit:
         return Credit(**{name: getattr(config, name) for name in Credit.__dataclass_fields__})
 
     def targets(self, experience: Experience, values: Array) -> tuple[Array, Array]:
-        """Advantages and returns for every row, from values in reward units. Closing rows are not to be used."""
+        """Advantages and returns from values in reward units. Those of closing rows mean nothing."""
         values = np.array(values, np.float64)
         advantages = self._advantages(experience, values, self.gae_lambda)
         whole = advantages if self.value_target == "lambda" else self._advantages(experience, values, 1.0)

@@ -65,7 +65,7 @@ def _values(experience: Experience, value: ValueFunction | None) -> Array:
     given = Codec.as_numbers(value(observations), "The value function's result").ravel()
     if len(given) != needed.sum() or not np.isfinite(given).all():
         raise InputError(
-            f"The value function must give {needed.sum()} finite numbers, but gave {np.isfinite(given).sum()}."
+            f"value must give {needed.sum()} finite numbers, but gave {np.isfinite(given).sum()}."
         )
     values = np.zeros(len(needed))
     values[needed] = given

@@ -100,7 +100,7 @@ class Buffer:
         return None if steps > 0 else 0
 
     def peek(self, episodes: int) -> list[Segment]:
-        """Read-only views of the first episodes, and of any cut pieces among them. They stay in the buffer."""
+        """Read-only views of the first episodes and of any cut pieces among them. They stay held."""
         shown, left = [], checked("episodes", count(0), episodes)
         with self._changed:
             left = min(left, self.episodes)

@@ -79,7 +79,7 @@ class Log:
         self._extras[policy, name].append((rows, values))
 
     def continued(self, open_rows: Array) -> "Log":
-        """A new log that starts with these rows, each the first of a segment that goes on from its old one."""
+        """A new log that starts with these rows, each in a segment that goes on from its old one."""
         carried = len(open_rows)
         extras = dict(self._dense_extras())
         running, self.counts = self.counts, self.counts.copy()

@@ -169,7 +169,7 @@ class Recorder:
         return ended
 
     def request(self, policy: int) -> tuple[Array, Request] | None:
-        """The slots that wait for this lane's actions, and their request. Both are reused by the next call."""
+        """The slots that wait for this lane's actions, and their request. The next call reuses both."""
         lane, desk = self.lanes[policy], self._desks[policy]
         whole = desk.whole
         count = gather_request(

@@ -48,7 +48,7 @@ class Rollout:
 
     def by_env(self) -> dict[int, list[Segment]]:
         """Each environment's segments, episode by episode."""
-        grouped = defaultdict(list)
+        grouped: dict[int, list[Segment]] = defaultdict(list)
         for (env, _), segments in self.by_episode().items():
             grouped[env] += segments
         return dict(grouped)

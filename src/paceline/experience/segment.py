@@ -34,7 +34,8 @@ class Segment:
         return self._length
 
     def __repr__(self) -> str:
-        return f"<Segment of {self.agent!r}: env {self.env}, episode {self.episode}, {len(self)} steps, {self.ending}>"
+        place = f"env {self.env}, episode {self.episode}"
+        return f"<Segment of {self.agent!r}: {place}, {len(self)} steps, {self.ending}>"
 
     def _view(self, column: Array, shift: int = 0, extra: int = 0) -> Array:
         view = column[self._first + shift : self._first + shift + self._length + extra]

@@ -100,7 +100,8 @@ class Architecture:
         fields: dict[str, Any] = {
             key: tuple(each) if isinstance(each, list) else each for key, each in data.items()
         }
-        return Architecture(**fields | {"layout": Layout.parse(data["layout"])})
+        fields["layout"] = Layout.parse(data["layout"])
+        return Architecture(**fields)
 
 
 def _orthogonal(generator: np.random.Generator, rows: int, columns: int) -> Array:

@@ -40,7 +40,7 @@ def encode_features(
 
 
 @subroutine
-def log_partition(output: Array, mask: Array, first: int, end: int) -> float:
+def log_partition(output: Array, mask: Array, first: int, end: int) -> np.float32:
     """log Σ exp(logit) over the legal choices from `first` up to `end`."""
     largest = np.float32(-np.inf)
     for logit in range(first, end):

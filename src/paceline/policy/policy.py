@@ -67,7 +67,7 @@ class Policy:
         return action, None if response.memory is None else response.memory[0]
 
     def value(self, observation: Any, *, state: Any = None, agent: str | None = None) -> float:
-        """The expected return in reward units. A MAPPO critic also needs the global `state` and the `agent`."""
+        """The expected return in reward units. A MAPPO critic also needs `state` and `agent`."""
         self._refuse_memory("value")
         return self._value(observation, None, state, agent)[0]
 
@@ -131,7 +131,7 @@ class Policy:
     def _refuse_memory(self, method: str) -> None:
         if self.memory_size:
             raise InputError(
-                f"This policy is recurrent. Call policy.episode() at each reset, and {method}() on what it returns."
+                f"This policy is recurrent. Call policy.episode() at each reset, and {method}() on that."
             )
 
     def __repr__(self) -> str:

@@ -65,7 +65,7 @@ class Snapshot:
                 raise InputError(f"The weight {name!r} holds NaN or infinity.")
 
     def features(self, observations: Array, identities: Array) -> Array:
-        """The networks' input [rows, architecture.features] for rows of observations, without their images."""
+        """The networks' input [rows, architecture.features] for observations, without their images."""
         codec = self.architecture.layout.observation
         features = np.empty((len(observations), self.architecture.features), np.float32)
         table = self.observation_statistics.table
@@ -85,9 +85,11 @@ class Snapshot:
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Snapshot":
-        statistics = (Statistics(**{"clip": np.inf} | data[name]) for name in _STATISTICS)
+        statistics = {name: Statistics(**{"clip": np.inf} | data[name]) for name in _STATISTICS}
         architecture = Architecture.from_data(data["architecture"])
-        return Snapshot(architecture, data["weights"], *statistics, data["version"], data["masked"])  # type: ignore[call-arg, misc]
+        return Snapshot(
+            architecture, data["weights"], version=data["version"], masked=data["masked"], **statistics
+        )
 
     def __reduce__(self) -> Any:
         return Snapshot.from_data, (self.to_data(),)

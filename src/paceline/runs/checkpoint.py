@@ -1,4 +1,4 @@
-"""A checkpoint file: nested dicts and lists of arrays and JSON values, in one checksummed safetensors file."""
+"""A checkpoint: nested dicts and lists of arrays and JSON values, in one checksummed safetensors file."""
 
 import hashlib
 import json

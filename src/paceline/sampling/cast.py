@@ -34,7 +34,7 @@ class Cast:
             own_names, default = {name: name for name in named}, as_rule(None, facts, "auto")
             policy_map = lambda agent, episode: look_up(own_names, agent) or default(agent, episode)  # noqa: E731
         self._architectures = {name: architecture_of(policy) for name, policy in named.items()}
-        layouts = {name: each and each.layout for name, each in self._architectures.items()}
+        layouts = {name: each.layout if each else None for name, each in self._architectures.items()}
         self._map = PolicyMap.of(as_rule(policy_map, facts, "auto"), facts, layouts, complete=True)
         self.rule = self._map.rule
         for agent, layout in facts.layouts.items() if len(named) == 1 else ():

@@ -89,7 +89,8 @@ class Collector:
     def run(self, steps: Any = None, episodes: Any = None) -> None:
         """Play until each environment has taken `steps` more steps or finished `episodes` more episodes.
 
-        Each is a number, one per environment, or None. Environments in lockstep cannot wait for each other, so they meet `steps` on average.
+        Each is a number, a number per environment, or None. Environments in lockstep cannot wait for each
+        other, so they meet `steps` on average.
         """
         recorder, source, started = self.recorder, self.source, perf_counter()
         together = steps is not None and source.lockstep

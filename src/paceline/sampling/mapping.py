@@ -124,7 +124,8 @@ class PolicyMap:
             others = [other for other in self.members.get(name, ()) if other != agent]
             whose = f", which {others[0]!r} has," if others else ""
             raise InputError(
-                f"The agent {agent!r} has {layout}, but the policy {name!r}{whose} is for {self.layouts[name]}."
+                f"The agent {agent!r} has {layout}, "
+                f"but the policy {name!r}{whose} is for {self.layouts[name]}."
             )
 
 

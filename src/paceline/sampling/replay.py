@@ -58,7 +58,8 @@ def take_cursors(collector: Collector) -> Cursors:
 def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) -> list[str]:
     """Bring a new collector's environments to their cursors, whichever workers took those.
 
-    With `skipped`, all start fresh episodes that many numbers on. Returns a message about any that start a fresh episode instead.
+    With `skipped`, all start fresh episodes that many numbers on. Returns a message about any
+    that were in an episode and could not be brought back to it.
     """
     recorder = collector.recorder
     count, first = len(recorder.envs), recorder.first_env

@@ -64,7 +64,7 @@ class ActionCodec(Codec):
 
     def _join(self, mask: Any, space: Any, batch: tuple[int, ...]) -> Array:
         if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
-            pieces = [(mask.get(key), child) for key, child in space.spaces.items()]
+            pieces: list[tuple[Any, Any]] = [(mask.get(key), child) for key, child in space.spaces.items()]
         elif isinstance(mask, tuple | list) and _holds_parts(mask, batch):
             alike = isinstance(space, spaces.Tuple) and len(space) == len(mask)
             pieces = list(zip(mask, space if alike else [None] * len(mask), strict=True))

@@ -142,7 +142,7 @@ class Learner:
         return name
 
     def receive(self, trajectory: Trajectory | Segment, timeout: float | None = 60.0) -> bool:
-        """Put a trajectory in its agent's buffer, as `Buffer.insert` does. Returns whether an update is due."""
+        """Insert a trajectory in its agent's buffer. Returns whether an update is due."""
         name = self._policy_of(getattr(trajectory, "agent", None))
         buffer = self._core.buffers[name]
         buffer._put(routed(trajectory, self._core.snapshots[name]), timeout)
@@ -218,7 +218,7 @@ class Learner:
 
 
 def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:
-    """A trajectory checked against the policy that is to learn from it, and marked with its agent's identity."""
+    """A trajectory checked against the policy that is to learn from it, with its agent's identity."""
     architecture = snapshot.architecture
     piece = as_experience(trajectory, architecture.layout, architecture.state_size, architecture.memory_size)
     if roster := architecture.roster:

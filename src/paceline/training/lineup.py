@@ -62,7 +62,8 @@ class Lineup:
                 raise InputError(f"No agent is mapped to the policy {name!r}.{suggest(name, mapped.members)}")
             for name in mapped.members.keys() - given.keys() if complete else ():
                 raise InputError(
-                    f"{mapped.members[name]} are mapped to the policy {name!r}, but there are only {sorted(given)}."
+                    f"{mapped.members[name]} are mapped to the policy {name!r}, "
+                    f"but the policies are {sorted(given)}."
                 )
         learning = tuple(name for name in mapped.layouts if given.get(name) is None)
         if not learning:

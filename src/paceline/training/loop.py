@@ -62,7 +62,7 @@ class TrainingLoop(ABC):
 
     @abstractmethod
     def _feed(self) -> AbstractContextManager[Pool]:
-        """The source of batches for one call of `train`, going on from `_standing`. No batch ends training."""
+        """The batches for one call of `train`, going on from `_standing`. An empty one ends training."""
 
     @abstractmethod
     def _description(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class TrainingLoop(ABC):
             elapsed_s=before.elapsed_s + now - self._clock,
             recent=recent,
             cursors=feed.cursors,
-            pool=before.pool and next_pool(before.pool, *core.snapshots.values(), self.config.pool_every),
+            pool=next_pool(before.pool, core.snapshots.values(), self.config.pool_every),
         )
         self._clock = now
         line = {
@@ -195,7 +195,7 @@ class TrainingLoop(ABC):
         self._stopping = True
 
     def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
-        """What every environment gets as `options` at its resets from the next rollout on. Plain data only."""
+        """The `options` of every environment's resets from the next rollout on. Plain data only."""
         plain = None if options is None else checked("options", table(DATA), options)
         self._standing = self._standing.replace(options=plain)
 
@@ -204,7 +204,7 @@ class TrainingLoop(ABC):
         policies = self._standing.policies
         if name is None and len(policies) == 1:
             (name,) = policies
-        if name not in policies:
+        if name is None or name not in policies:
             raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, policies)}")
         return Policy(self._core.backends[name].network(policies[name].snapshot))
 
@@ -227,7 +227,7 @@ class TrainingLoop(ABC):
         init_from: PathLike | None,
         saved: Mapping[str, Any] | None,
     ) -> None:
-        """Take up the checkpoint `saved`, or begin a new run. Nothing is written until all input has passed."""
+        """Take up the checkpoint `saved`, or begin a new run. Nothing is written before all is checked."""
         if saved:
             self._standing = Standing.from_data(saved)
         elif init_from is not None:

@@ -80,7 +80,7 @@ def update_policy(
     weights, optimizer = update.result()
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise PacelineError(
-            f"The update of version {snapshot.version} gave weights that are not finite, and was not applied. "
+            f"The update of version {snapshot.version} gave weights that are not finite. "
             "Lower learning_rate, or leave the normalisers on."
         )
 
@@ -132,7 +132,7 @@ def _run_epochs(
     count, rows = len(chunks.firsts), int(chunks.lengths.sum())
     minibatches = min(count, -(-rows // config.minibatch_size))
     limits = np.arange(minibatches + 1) * count // minibatches
-    policy_rows = max(1, np.count_nonzero(targets["policy_weight"]))
+    policy_rows = max(1, int(np.count_nonzero(targets["policy_weight"])))
     totals: Counter[str] = Counter()
     for epochs in range(1, config.epochs + 1):  # noqa: B007 - read after the loop
         sums = update.epoch(generator.permutation(count), limits, learning_rate)

@@ -13,10 +13,10 @@ from paceline.runs.folder import RunFolder
 def resume_point(
     run: str | os.PathLike[str], changes: Mapping[str, Any], given: Collection[str]
 ) -> tuple[dict[str, Any], Config]:
-    """The latest sound checkpoint, and its settings with `changes`. `given` names the code that was passed."""
+    """The latest sound checkpoint, and its settings with `changes`. `given` names the code at hand."""
     folder = RunFolder(run)
     versions = folder.versions()
-    saved = folder.read() | {"latest": versions[-1] if versions else None}
+    saved: dict[str, Any] = folder.read() | {"latest": versions[-1] if versions else None}
     config = Config(**saved["config"] | dict(changes))
     for name in changes.keys() - set(CHANGEABLE):
         raise InputError(

@@ -1,7 +1,7 @@
 """Self-play: one policy meets its present self and a bounded pool of its past snapshots."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from paceline.policy.snapshot import Snapshot
@@ -32,9 +32,10 @@ class SelfPlayRule:
         return past_name(generator.randrange(self.pool_size))
 
 
-def next_pool(pool: Sequence[Snapshot], snapshot: Snapshot, every: int) -> tuple[Snapshot, ...]:
+def next_pool(pool: Sequence[Snapshot], learning: Iterable[Snapshot], every: int) -> tuple[Snapshot, ...]:
     """Every so many versions the present snapshot replaces the oldest. The pool starts full of version 0."""
-    if snapshot.version % every:
+    snapshot = next(iter(learning))
+    if not pool or snapshot.version % every:
         return tuple(pool)
     oldest = min(range(len(pool)), key=lambda index: pool[index].version)
     return (*pool[:oldest], snapshot, *pool[oldest + 1 :])

@@ -12,7 +12,7 @@ from paceline.training.ppo import PolicyState
 
 @dataclass(frozen=True)
 class Standing:
-    """The trainer replaces it in one assignment, so whenever training is interrupted, it is fit to be saved."""
+    """It is replaced in one assignment, so it is fit to be saved whenever training is interrupted."""
 
     policies: Mapping[str, PolicyState]
     version: int = 0

@@ -141,8 +141,8 @@ class Trainer(TrainingLoop):
                 total = source.num_envs * (config.workers or 1)
                 if config.num_envs not in (None, total):
                     raise InputError(
-                        f"num_envs is {config.num_envs}, but each worker gets one batch of {source.num_envs} from "
-                        f"the factory, which makes {total}. Leave num_envs out, or give the factory that parameter."
+                        f"num_envs is {config.num_envs}, but the factory gives each worker {source.num_envs}, "
+                        f"{total} in all. Leave num_envs out, or give the factory that parameter."
                     )
                 config = config.replace(num_envs=total)
         if len(recipe.factories) > 1 and config.num_envs is None:
@@ -208,7 +208,7 @@ class Trainer(TrainingLoop):
         if workers is None and config.ray:
             workers = 1 if self._batched else min(config.num_envs, usable_cores())
         elif workers is None:
-            # A batched simulator's random numbers follow the worker count, so that must not follow the machine.
+            # A batched simulator's results follow the worker count, which so must not follow the machine.
             workers = (
                 0 if self._batched else workers_that_pay(blueprint, config, config.steps - self.env_steps)
             )

@@ -83,7 +83,7 @@ class Host(ABC):
 
     @abstractmethod
     def close(self, busy: bool) -> None:
-        """End the worker and all that it started. If it is not `busy`, let it close its environments first."""
+        """End the worker and all that it started. Unless `busy`, it has time to close its environments."""
 
     def call(self, method: str, *arguments: Any, patience: float) -> Any:
         """Only a lack of progress for `patience` seconds is a fault, however long the whole call takes."""

@@ -18,15 +18,18 @@ _log = logging.getLogger("paceline")
 
 # Starting an interpreter, importing torch and compiling kernels show no progress.
 _PREPARE_SECONDS = 600.0
-# A replacement skips the episodes that the lost worker may have begun, since one of them may be what ended it.
+# A replacement skips the episodes that the lost worker may have begun: one of them may have ended it.
 _EPISODES_SKIPPED = 1_000_000
 
 
 class Pool(Protocol):
-    cursors: list[Cursors]
-    """Where the environments stood after the harvests that were handed out."""
-    waiting: int
-    """Environment steps that are under way or collected, and not yet handed out."""
+    @property
+    def cursors(self) -> list[Cursors]:
+        """Where the environments stood after the harvests that were handed out."""
+
+    @property
+    def waiting(self) -> int:
+        """Environment steps that are under way or collected, and not yet handed out."""
 
     def collect(self, job: Job) -> list[Harvest]:
         """Make `job`, with all its snapshots, the present one, and wait for a batch."""

@@ -189,7 +189,8 @@ class _Update(Update):
 
     def result(self) -> tuple[dict[str, Array], dict[str, Array]]:
         self._second_thread.shutdown()
-        weights, optimizer = {}, {"step": np.array(self._step)}
+        weights: dict[str, Array] = {}
+        optimizer = {"step": np.array(self._step)}
         for network in (self._actor, self._critic):
             for prefix, row in _STATE_ROWS.items():
                 (optimizer if prefix else weights).update(

@@ -51,7 +51,7 @@ matrix: Any = intrinsic(_matrix)
 
 
 def _tile(rows: int, columns: int) -> Any:
-    """An intrinsic for out[i : i + rows, j : j + columns] = start[…] + a[i : i + rows] @ b[:, j : j + columns]."""
+    """An intrinsic that does `multiply_add` for the tile out[i : i + rows, j : j + columns]."""
     number = ir.FloatType()
     vector = ir.VectorType(number, LANES)
     cells = [(row, column) for row in range(rows) for column in range(0, columns, LANES)]
