@@ -37,11 +37,11 @@ class TorchBackend(Backend):
     ) -> None:
         if loss is not None:
             check_loss(loss)
-        self._architecture, self._loss = architecture, loss
+        self._architecture, self.modules, self._loss = architecture, dict(modules or {}), loss
         # Layers draw from the global generator as they are made, and lazy ones when they first run.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            self._template = Model(architecture, modules or {})
+            self._template = Model(architecture, self.modules)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._template.tensors().items()}
         weights = sum(weight.numel() for weight in self._template.parameters())
         self._large = weights >= _LARGE or bool(architecture.layout.observation.images)
