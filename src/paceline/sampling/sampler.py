@@ -15,6 +15,7 @@ from paceline.experience.rollout import Rollout
 from paceline.sampling.cast import Cast
 from paceline.sampling.collector import Collector
 from paceline.sampling.filters import Filter, FilteredActor
+from paceline.sampling.fragments import Fragmenter, episode_ticks
 from paceline.sampling.postprocess import postprocess_rollout
 
 _MOST_UNDRAINED_EPISODES = 100_000
@@ -120,21 +121,29 @@ class Sampler:
             bound = hook(collected._view(writable=True)) if hook else None
         return postprocess_rollout(collected, self._postprocess)
 
-    def fragments(self, length: int | None = None, *, pack: bool = True) -> Iterator[Rollout]:
+    def fragments(
+        self, length: int | None = None, *, pack: bool = True, until: Callable[[], bool] | None = None
+    ) -> Iterator[Rollout]:
         """Fragments of one environment each, for as long as there are environments.
 
         Packed, each is exactly `length` steps. Unpacked, they are also cut at each episode's end.
-        Without a length they are whole episodes.
+        Without a length they are whole episodes. `until` is asked before each round of steps whether to stop.
         """
-        from paceline.sampling.fragments import Fragmenter
+        fragmenter, recorder = Fragmenter(length, pack), self._collector.recorder
 
-        resets, fragmenter = self._resets, Fragmenter(length, pack)
-        while not self._collector.exhausted:
-            if resets != self._resets:
-                resets, fragmenter = self._resets, Fragmenter(length, pack)
-            for fragment in fragmenter.add(self._play(Bound(length or _DEFAULT_STRIDE))):
-                if resets == self._resets:
-                    yield postprocess_rollout(fragment, self._postprocess)
+        def rounds(resets: int) -> Iterator[Rollout]:
+            while not (self._collector.exhausted or (until and until())):
+                if resets != self._resets:
+                    resets = self._resets
+                    fragmenter.clear()
+                if recorder.env_steps:  # An error left the steps of abandoned episodes behind.
+                    self._cut()
+                before, rollout = episode_ticks(recorder), self._play(Bound(length or _DEFAULT_STRIDE))
+                for fragment in fragmenter.add(rollout, before, episode_ticks(recorder)):
+                    if resets == self._resets:
+                        yield postprocess_rollout(fragment, self._postprocess)
+
+        return rounds(self._resets)
 
     def __iter__(self) -> Iterator[Rollout]:
         return self.fragments()
