@@ -2,7 +2,9 @@ import dataclasses
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -13,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from paceline.errors import ClosedError, InputError, PacelineError
 from paceline.policy.normalizer import Statistics
 from paceline.sampling.inference import InferenceServer, batching
+from paceline.sampling.sampler import Sampler
 from paceline.spaces import Layout
 from tests.sampling.served import LAYOUT, PATIENCE, Wired, assert_same, make_policy, make_request
 
@@ -228,6 +231,17 @@ def test_bad_weights_leave_the_old_in_place(server, policy):
             server.update(offered)
     assert server.snapshot is snapshot
     assert_same(server.client().decide(make_request(0)), policy.decide(make_request(0)))
+
+
+def test_a_sampler_plays_the_same_through_a_client():
+    def play(actor):
+        with Sampler(env, actor, num_envs=3) as sampler:
+            return [(each.actions, each.log_probs, each.versions) for each in sampler.collect(steps=30)]
+
+    env = partial(gymnasium.make, "CartPole-v1")
+    policy = make_policy(2, Layout.of(env().observation_space, env().action_space))
+    with InferenceServer(policy) as server, server.client() as client:
+        np.testing.assert_equal(play(client), play(policy))
 
 
 def test_a_policy_of_another_size_may_take_over(server):
