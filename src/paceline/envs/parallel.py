@@ -1,6 +1,7 @@
 """PettingZoo's Parallel API, and Gymnasium environments with a Tuple of agents dressed up in it."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ class ParallelSource(AgentsSource):
         self._emit_all(game, observations, {}, {}, {}, infos or {})
 
     def _step(self, game: Game, actions: dict[Any, Any]) -> None:
-        self._emit_all(game, *unpack(game.env.step(actions), "step", STEP_RESULT))
+        converted = type(game.env).__name__ == "aec_to_parallel_wrapper"
+        result = _step_cycle(game.env, actions) if converted else game.env.step(actions)
+        self._emit_all(game, *unpack(result, "step", STEP_RESULT))
 
     def _emit_all(
         self, game: Game, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
@@ -45,6 +48,28 @@ class ParallelSource(AgentsSource):
                 status = WAIT if observation is None else ACT
             self._emit(game, agent, status, rewards.get(agent, 0.0), observation, infos.get(agent))
         self._take_state(game)
+
+
+def _step_cycle(converted: Any, actions: dict[Any, Any]) -> tuple[Any, ...]:
+    """A step of an AEC environment that PettingZoo has converted to the Parallel API.
+
+    The conversion observes each agent twice a step and looks up the same attributes again and again, which
+    is a third of the time of a particle environment. This makes the same moves in the same environment.
+    """
+    env, rewards = converted.aec_env, Counter[Any]()
+    for agent in env.agents:
+        if agent != env.agent_selection:
+            raise InputError(f"A Parallel step needs {agent!r} to move next, not {env.agent_selection!r}.")
+        env.step(actions[agent])
+        for each, reward in env.rewards.items():
+            rewards[each] += reward
+    observations = {agent: env.observe(agent) for agent in env.agents}
+    terminations, truncations, infos = dict(env.terminations), dict(env.truncations), dict(env.infos)
+    finished = {agent for agent in observations if terminations[agent] or truncations[agent]}
+    while finished and env.agents and env.agent_selection in finished:
+        env.step(None)
+    converted.agents = env.agents
+    return observations, rewards, terminations, truncations, infos
 
 
 class TupleAgents:

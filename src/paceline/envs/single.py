@@ -87,12 +87,8 @@ class GymnasiumSource(Source):
         steps, codec = self._steps, self._layout.observation
         try:
             if method == "reset":
-                (observation, info), reward, terminated, truncated = (
-                    unpack(result, method, "observation, info"),
-                    0,
-                    0,
-                    0,
-                )
+                observation, info = unpack(result, method, "observation, info")
+                reward = terminated = truncated = 0
             else:
                 observation, reward, terminated, truncated, info = unpack(result, method, STEP_RESULT)
             steps.reward[event] = reward if isinstance(reward, int | float) else as_reward(reward)
@@ -101,7 +97,8 @@ class GymnasiumSource(Source):
             mask, ask = codec.mask_in(observation), self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
-            self._read_info(event, self._layout, mask, info)
+            if info or mask is not None or self._wants.infos:
+                self._read_info(event, self._layout, mask, info)
         except InputError as error:
             raise StepError(error, index) from None
 

@@ -54,8 +54,7 @@ class Network(ABC):
         return self.sample(request, outputs, memory)
 
     def sample(self, request: Request, outputs: Array, memory: Array | None) -> Response:
-        rows = len(request.keys)
-        actions, log_probs = np.empty((rows, len(self._heads)), np.float32), np.empty(rows, np.float32)
+        actions, log_probs = self.blank_answer(len(request.keys))
         sample_actions(
             outputs,
             request.masks,
@@ -67,6 +66,9 @@ class Network(ABC):
             log_probs,
         )
         return Response(actions, log_probs, memory, self.snapshot.version)
+
+    def blank_answer(self, rows: int) -> tuple[Array, Array]:
+        return np.empty((rows, len(self._heads)), np.float32), np.empty(rows, np.float32)
 
 
 @dataclass(frozen=True)

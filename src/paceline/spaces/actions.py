@@ -30,7 +30,7 @@ class ActionCodec(Codec):
         self.center = np.zeros(self.width, np.float32)
         self.scale = np.ones(self.width, np.float32)
         for part in self.parts:
-            if isinstance(part.space, spaces.Box):
+            if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
                 bounded = (np.maximum(abs(low), abs(high)) <= _WIDEST_MEANINGFUL_BOUND) & (low < high)
                 inner = np.clip(0.0, low, high)
@@ -44,11 +44,11 @@ class ActionCodec(Codec):
         self._first_logits = np.cumsum(sizes) - sizes
 
     def _read(self, part: Part, rows: Array) -> Array:
-        space = part.space
-        if not isinstance(space, spaces.Box):
-            return part.view(rows).astype(space.dtype)
-        raw = part.view(rows) if space.dtype.kind == "f" else part.view(rows).round()
-        return np.minimum(np.maximum(raw, space.low), space.high).astype(space.dtype, copy=False)
+        space, raw = part.space, part.view(rows)
+        if not part.is_box:
+            return raw.astype(space.dtype)
+        clipped = np.maximum(raw if space.dtype.kind == "f" else raw.round(), space.low[np.newaxis])
+        return np.minimum(clipped, space.high[np.newaxis], out=clipped).astype(space.dtype, copy=False)
 
     def encode_masks(self, masks: Any, batch: tuple[int, ...] = ()) -> Array:
         """Booleans [*batch, logits] from masks that are joined already, or given part by part."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,16 +30,22 @@ class Part:
     image: bool
     """An image's bytes are packed four to a column, so that they take no more room than as uint8."""
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return self.space.shape
 
+    @cached_property
+    def is_box(self) -> bool:
+        return isinstance(self.space, spaces.Box)
+
     def view(self, rows: Array) -> Array:
         """This part of `rows` [n, width] as [n, *shape], without a copy."""
+        if not self.shape:
+            return rows[:, self.columns.start]
         block = rows[:, self.columns]
         if self.image:
             block = block.view(np.uint8)[:, : math.prod(self.shape)]
-        return block.reshape(len(rows), *self.shape)
+        return block if len(self.shape) == 1 else block.reshape(len(rows), *self.shape)
 
 
 def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -95,7 +102,7 @@ class Codec:
         self.categories = np.zeros(self.numbers, np.int64)
         self.starts = np.zeros(self.numbers, np.int64)
         for part in self.parts:
-            if not isinstance(part.space, spaces.Box):
+            if not part.is_box:
                 choices = getattr(part.space, "nvec", part.space.n if not part.shape else 2)
                 self.categories[part.columns] = np.ravel(choices)
                 self.starts[part.columns] = np.ravel(getattr(part.space, "start", 0))
@@ -113,7 +120,16 @@ class Codec:
 
     def write(self, value: Any, row: Array) -> None:
         """Write one value into the start of `row`. Checks the shape, but leaves the range to `check`."""
-        self._write(value, row[np.newaxis], ())
+        if not self.nested and self._is_plain(value):
+            row[: self.width] = value.ravel()
+        else:
+            self._write(value, row[np.newaxis], ())
+
+    def _is_plain(self, value: Any) -> bool:
+        """Whether a value is a float32 array for a Box, which needs no check but that of its shape."""
+        part = self.parts[0]
+        plain = type(value) is np.ndarray and value.dtype == np.float32 and value.shape == part.shape
+        return plain and part.is_box and not part.image
 
     def write_batch(self, values: Any, rows: Array) -> None:
         """Write values that are stacked leaf by leaf, as a vector environment returns them."""
@@ -171,17 +187,16 @@ class Codec:
         """Like `read_batch`, but a Box is a view of what is stored: float32 or an image, and unclipped."""
         values = {}
         for part in self.parts:
-            is_box = isinstance(part.space, spaces.Box)
-            values[part.path] = part.view(rows) if is_box else self._read(part, rows)
-            values[part.path].flags.writeable = writable and is_box
+            values[part.path] = part.view(rows) if part.is_box else self._read(part, rows)
+            values[part.path].flags.writeable = writable and part.is_box
         return assemble(self.space, values.get)
 
     def unstack(self, batch: Any) -> Any:
         """Stacked values as a sequence of values, each as a single environment would hold it."""
         if not self.nested:
-            return _unstack_leaf(self.space, batch)
+            return _unstack_leaf(self.parts[0], batch)
         paths = [part.path for part in self.parts]
-        columns = [_unstack_leaf(part.space, self.find(batch, part.path)) for part in self.parts]
+        columns = [_unstack_leaf(part, self.find(batch, part.path)) for part in self.parts]
         return [
             assemble(self.space, dict(zip(paths, values, strict=True)).get)
             for values in zip(*columns, strict=True)
@@ -208,7 +223,7 @@ class Codec:
     def _check_castable(self, array: Array, part: Part) -> None:
         if part.image and array.dtype != np.uint8:
             valid, wanted = (array >= 0) & (array <= 255) & (array == array.round()), "a byte, 0 to 255"
-        elif array.dtype.kind == "f" and not isinstance(part.space, spaces.Box):
+        elif array.dtype.kind == "f" and not part.is_box:
             valid, wanted = array == array.round(), "a whole number"
         else:
             return
@@ -241,7 +256,7 @@ class Codec:
         return array
 
 
-def _unstack_leaf(space: Space, batch: Array) -> Any:
-    if isinstance(space, spaces.Discrete):
-        return batch.tolist()
-    return batch if batch.ndim > 1 else [np.asarray(value) for value in batch]
+def _unstack_leaf(part: Part, batch: Array) -> Any:
+    if part.shape:
+        return batch
+    return [np.asarray(value) for value in batch] if part.is_box else batch.tolist()

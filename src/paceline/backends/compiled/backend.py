@@ -4,15 +4,15 @@ import dataclasses
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from paceline.backends.compiled.mlp import run_network
+from paceline.backends.compiled.mlp import act, run_network
 from paceline.backends.compiled.packing import BLOCK, Packing, aligned_zeros
 from paceline.backends.compiled.ppo import SUMS, action_log_probs, run_epoch
-from paceline.experience.exchange import Request
+from paceline.experience.exchange import Request, Response
 from paceline.experience.experience import Experience
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import Backend, Chunks, Network, Objective, Update
@@ -80,6 +80,24 @@ class _Network(Network):
         super().__init__(snapshot, backend)
         self._actor, self._critic = backend.actor, backend.critic
         self._actor_weights = self._actor.packing.pack(snapshot.weights)
+        codec = snapshot.architecture.layout.observation
+        network = self._actor_weights, self._actor.packing.layers, self._actor.relu
+        encoding = codec.categories, codec.starts, snapshot.observation_statistics.table
+        self._act = partial(act, *network, *encoding, self.log_std, self._heads)
+
+    def decide(self, request: Request) -> Response:
+        actions, log_probs = self.blank_answer(len(request.keys))
+        self._act(
+            request.observations,
+            request.identities,
+            request.masks,
+            request.keys,
+            request.deterministic,
+            self._actor.work,
+            actions,
+            log_probs,
+        )
+        return Response(actions, log_probs, None, self.snapshot.version)
 
     @cached_property
     def _critic_weights(self) -> Array:

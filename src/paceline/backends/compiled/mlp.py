@@ -9,6 +9,7 @@ from paceline.backends.compiled.matmul import matrix, multiply_add
 from paceline.backends.compiled.packing import BLOCK
 from paceline.jit import kernel, subroutine, summing_subroutine
 from paceline.policy.backend import ADAM_BETAS, ADAM_EPSILON
+from paceline.policy.kernels import encode_features, sample_actions
 from paceline.spaces import Array
 
 f32 = np.float32
@@ -159,6 +160,39 @@ def adam_step(state: Array, step: int, learning_rate: float, max_grad_norm: floa
         variance[index] = f32(0) if v < NEGLIGIBLE * NEGLIGIBLE else v
         weights[index] -= step_size * m / (math.sqrt(v) * correction + f32(ADAM_EPSILON))
         gradient[index] = 0
+
+
+@kernel
+def act(
+    weights: Array,
+    layers: Array,
+    relu: bool,
+    categories: Array,
+    starts: Array,
+    statistics: Array,
+    log_std: Array,
+    heads: Array,
+    observations: Array,
+    identities: Array,
+    masks: Array,
+    keys: Array,
+    deterministic: Array,
+    work: Array,
+    actions: Array,
+    log_probs: Array,
+) -> None:
+    """Normalise, run the actor, mask and sample in one call, since a call costs as much as a row does."""
+    last = layers[len(layers) - 1]
+    outputs = matrix(work, last.target, BLOCK, last.width)
+    for first in range(0, len(actions), BLOCK):
+        end = min(first + BLOCK, len(actions))
+        features = matrix(work, layers[0].source, end - first, layers[0].inputs)
+        encode_features(
+            observations[first:end], identities[first:end], categories, starts, statistics, features
+        )
+        forward(weights, layers, relu, work, end - first)
+        block = masks[first:end], keys[first:end], deterministic[first:end]
+        sample_actions(outputs, *block, log_std, heads, actions[first:end], log_probs[first:end])
 
 
 @kernel
