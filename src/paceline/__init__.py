@@ -7,7 +7,7 @@ The names below are the whole public interface. They are imported on first use, 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from paceline.version import __version__ as __version__
 
 _EXPORTS = {
     "config": ["Config"],

@@ -10,12 +10,12 @@ from typing import Any
 
 import filelock
 
-import paceline
 from paceline.config import Config, to_toml
 from paceline.errors import InputError, PacelineError
 from paceline.runs import checkpoint
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
+from paceline.version import __version__
 
 _LOCK = ".lock"
 
@@ -58,7 +58,7 @@ class RunWriter:
         """Bring the folder to the checkpoint `data`: what was written after it is about to happen again."""
         folder, version = self.folder, data["version"]
         kept = {line["version"]: line for line in folder.metrics() if line["version"] <= version}
-        about = {"format": checkpoint.FORMAT, "paceline": paceline.__version__, "env": data["env"]}
+        about = {"format": checkpoint.FORMAT, "paceline": __version__, "env": data["env"]}
         with self._writing():
             folder.checkpoints.mkdir(exist_ok=True)
             for later in (each for each in folder.versions() if each > version):
