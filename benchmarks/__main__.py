@@ -5,11 +5,29 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import images, inference, machine, recurrent, speed, startup, tune
+from benchmarks import (
+    growth,
+    images,
+    inference,
+    lag,
+    learning,
+    machine,
+    recurrent,
+    returns,
+    sampling,
+    speed,
+    startup,
+    tune,
+)
 from benchmarks.process import RunError
 
 COMMANDS = {
     "speed": speed,
+    "returns": returns,
+    "learning": learning,
+    "sampling": sampling,
+    "lag": lag,
+    "growth": growth,
     "recurrent": recurrent,
     "images": images,
     "inference": inference,

@@ -28,6 +28,16 @@ def ratio(runs: list[dict], others: list[dict], field: str) -> str:
     return f"{value / other:.3g}x" if value and other else "-"
 
 
+def print_comparison(title: str, runs: list[dict], field: dict, subject: str) -> None:
+    """Print the speed of each entry of `field`, and the speed of the entry `subject` over it."""
+    own = {label: select(runs, **entry._asdict()) for label, entry in field.items()}
+    rows = [
+        [label, cell(each, "steps_per_s"), ratio(own[subject], each, "steps_per_s")]
+        for label, each in own.items()
+    ]
+    print_table(title, ["", "steps a second", f"{subject} over that"], rows)
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):

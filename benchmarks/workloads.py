@@ -51,5 +51,6 @@ NETWORK_WORKLOADS = {
     "lstm": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="lstm"),
     "gru": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="gru"),
     "images": Workload(FRAMES_ID, 8, 128, 256, 4),
+    "uneven": Workload("CartPole-v1", 4, 64, 64, 4),
     "images-long": Workload(FRAMES_ID, 8, 2048, 256, 1),
 }

@@ -1,7 +1,11 @@
 """Paceline, which chooses its number of workers itself. With many agents it runs MAPPO, the heavier form."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import paceline
 from benchmarks import frames  # noqa: F401 (registers its environment)
+from benchmarks.environments import make_sleepy
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workloads import HIDDEN, RECURRENT_SIZE, Workload
 
@@ -16,9 +20,11 @@ class _Laps(paceline.Callback):
             trainer.stop()
 
 
-def train(workload: Workload, stopwatch: Stopwatch, *, algo: str) -> None:
+def train(
+    workload: Workload, stopwatch: Stopwatch, *, sleeps: Sequence[float] = (), **settings: object
+) -> None:
+    """`sleeps` makes each environment pause in every step. `settings` go on top of the workload's."""
     config = paceline.Config(
-        algo=algo,
         steps=10**9,
         seed=0,
         num_envs=workload.num_envs,
@@ -31,5 +37,6 @@ def train(workload: Workload, stopwatch: Stopwatch, *, algo: str) -> None:
         target_kl=0,
         vector=workload.native_vector,
     )
-    with paceline.Trainer(workload.env_id, config, callbacks=[_Laps(stopwatch)]) as trainer:
+    env = [partial(make_sleepy, workload.env_id, seconds) for seconds in sleeps] or workload.env_id
+    with paceline.Trainer(env, config.replace(**settings), callbacks=[_Laps(stopwatch)]) as trainer:
         trainer.train()
