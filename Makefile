@@ -1,0 +1,34 @@
+# Each target does all its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint wheel
+
+demo: .venv/base.stamp
+	$(BIN)/paceline train CartPole-v1 --steps 100k --out runs/demo --overwrite
+	$(BIN)/paceline eval runs/demo
+
+test: lint wheel
+	scripts/install-test-programs
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/dev.stamp
+	scripts/try-wheel $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev.stamp: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python
+	$(INSTALL) --requirement requirements-dev.txt
+	touch $@
