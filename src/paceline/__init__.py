@@ -23,6 +23,7 @@ _EXPORTS = {
     "policy.normalizer": ["Normalizer"],
     "policy.policy": ["Policy"],
     "policy.snapshot": ["Snapshot"],
+    "runs.export": ["export"],
     "runs.loading": ["load"],
     "sampling.background": ["AsyncSampler"],
     "sampling.inference": ["InferenceServer"],
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from paceline.policy.normalizer import Normalizer as Normalizer
     from paceline.policy.policy import Policy as Policy
     from paceline.policy.snapshot import Snapshot as Snapshot
+    from paceline.runs.export import export as export
     from paceline.runs.loading import load as load
     from paceline.sampling.background import AsyncSampler as AsyncSampler
     from paceline.sampling.inference import InferenceServer as InferenceServer

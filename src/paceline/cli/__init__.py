@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "Train policies for an environment.",
     "eval": "Play episodes with a run's policies.",
     "resume": "Go on with a run as if it had never stopped.",
+    "export": "Write a policy as one ONNX file.",
 }
 
 
