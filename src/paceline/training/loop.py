@@ -96,7 +96,7 @@ class TrainingLoop(ABC):
             raise ClosedError("The trainer is closed.")
         self._stopping = False
         self._core.restore(self.version, self._standing.policies)
-        with _sigterm_raises(), ExitStack() as stack:
+        with sigterm_raises(), ExitStack() as stack:
             stack.callback(self._notify, "on_end")
             self._notify("on_start")
             feed = None if self._finished() else stack.enter_context(self._feed())
@@ -284,7 +284,7 @@ class TrainingLoop(ABC):
 
 
 @contextmanager
-def _sigterm_raises() -> Iterator[None]:
+def sigterm_raises() -> Iterator[None]:
     """Turn SIGTERM into an exception, as Python does with Ctrl-C, unless the program handles it itself."""
     if (
         threading.current_thread() is not threading.main_thread()
