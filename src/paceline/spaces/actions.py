@@ -10,7 +10,7 @@ from paceline.errors import InputError
 from paceline.spaces.codec import Array, Codec, Part, Space, leaves
 
 # Bounds wider than this stand for "unbounded" and say nothing about the scale of a good action.
-_WIDEST_MEANINGFUL_BOUND = 1e6
+WIDEST_MEANINGFUL_BOUND = 1e6
 _HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
 
 
@@ -32,7 +32,7 @@ class ActionCodec(Codec):
         for part in self.parts:
             if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
-                bounded = (np.maximum(abs(low), abs(high)) <= _WIDEST_MEANINGFUL_BOUND) & (low < high)
+                bounded = (np.maximum(abs(low), abs(high)) <= WIDEST_MEANINGFUL_BOUND) & (low < high)
                 inner = np.clip(0.0, low, high)
                 low, high = np.where(bounded, low, inner - 1), np.where(bounded, high, inner + 1)
                 self.center[part.columns], self.scale[part.columns] = (high + low) / 2, (high - low) / 2
