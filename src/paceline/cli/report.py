@@ -1,0 +1,25 @@
+"""paceline report"""
+
+import argparse
+from pathlib import Path
+
+from paceline.cli.output import show
+from paceline.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, or folders of seeds.")
+    parser.add_argument(
+        "--out", metavar="FILE.html", help="Default: report.html, in RUN if there is one, else here."
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline.runs.report import write_report
+
+    home = arguments.runs[0] if len(arguments.runs) == 1 else "."
+    out = Path(arguments.out or Path(home, "report.html")).expanduser()
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out must name a file that ends in .html, not {arguments.out!r}.")
+    count = write_report(arguments.runs, out)
+    show(f"Wrote {out}, with {count} run{'s' * (count > 1)}.")

@@ -1,0 +1,17 @@
+"""A line of metrics as a flat table of numbers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Key = tuple[str, ...]
+"""The way to a number in a line, such as ("kl",) or ("policies", "player", "kl")."""
+
+
+def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, float]]:
+    """Every finite number in the line."""
+    for name, value in line.items():
+        if isinstance(value, Mapping):
+            yield from scalars(value, (*parents, name))
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield (*parents, name), value
