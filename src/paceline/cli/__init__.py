@@ -20,6 +20,8 @@ COMMANDS = {
     "train": "Train policies for an environment.",
     "eval": "Play episodes with a run's policies.",
     "resume": "Go on with a run as if it had never stopped.",
+    "check": "Play an environment, and say what will hurt in training.",
+    "report": "Write one HTML page about some runs.",
     "export": "Write a policy as one ONNX file.",
 }
 

@@ -1,0 +1,38 @@
+"""What a check has found."""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import paceline
+from paceline.errors import PacelineError
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str
+    """An "error" would stop training. With a "warning" it would run, but worse than it could."""
+    kind: str
+    message: str
+
+
+class Findings(dict[str, Finding]):
+    """The first finding of each kind."""
+
+    def warn(self, kind: str, message: str) -> None:
+        self.setdefault(kind, Finding("warning", kind, message))
+
+    def fail(self, error: Exception) -> None:
+        kind = "unusable" if isinstance(error, PacelineError) else "exception"
+        self.setdefault(kind, Finding("error", kind, described(error)))
+
+
+def described(error: BaseException) -> str:
+    """An error of the environment's own comes with the place where it was raised."""
+    if isinstance(error, PacelineError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in frames if Path(paceline.__file__).parent not in Path(each.filename).parents]
+    own = [each for each in theirs if "site-packages" not in each.filename]
+    frame = (own or theirs or frames)[-1]
+    return f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}."
