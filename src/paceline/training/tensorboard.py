@@ -1,0 +1,56 @@
+"""The metrics as TensorBoard's event files."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2
+
+from paceline.runs.folder import RunFolder
+from paceline.runs.scalars import scalars
+from paceline.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from paceline.training.trainer import Trainer
+
+_events: Any = event_pb2  # Its classes are made at import, out of a type checker's sight.
+
+
+class TensorBoard(Callback):
+    """Mirrors metrics.jsonl, which holds each update once however often the run was killed and resumed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writer: Any = None
+
+    def on_start(self, trainer: "Trainer") -> None:
+        self._folder.mkdir(exist_ok=True)
+        for old in self._folder.glob("events.out.tfevents.*.paceline"):
+            old.unlink()
+        self._writer = EventsWriter(str(self._folder.resolve() / "events"), ".paceline")
+        # This tells a TensorBoard that is open already to forget what it has read.
+        restart = _events.SessionLog(status=_events.SessionLog.START)
+        self._writer.write_event(_events.Event(wall_time=time.time(), step=0, session_log=restart))
+        history = RunFolder(self._folder.parent).metrics()
+        began = time.time() - (history[-1]["elapsed_s"] if history else 0)
+        for line in history:
+            self._write(line, began + line["elapsed_s"])
+        self._writer.flush()
+
+    def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        self._write(metrics, time.time())
+        self._writer.flush()
+
+    def on_end(self, trainer: "Trainer") -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def _write(self, line: Mapping[str, Any], wall_time: float) -> None:
+        event = _events.Event(wall_time=wall_time, step=line["env_steps"])
+        for key, value in scalars(line):
+            if key != ("env_steps",):
+                event.summary.value.add(tag="/".join(key), simple_value=value)
+        self._writer.write_event(event)
