@@ -1,14 +1,18 @@
 """paceline eval"""
 
 import argparse
+from functools import partial
+from pathlib import Path
+from statistics import fmean, pvariance
 from typing import Any
 
-from paceline.cli.output import others_to_stderr, show, show_json
+from paceline.cli.output import others_to_stderr, say, show, show_json
 from paceline.cli.parsing import add_settings, given_settings
+from paceline.config.values import checked, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("run", metavar="RUN", help="The run folder, or a folder of seeds.")
     parser.add_argument("--env", metavar="ENV", help="Another environment than the run's own.")
     parser.add_argument("--episodes", metavar="N", default=10, help="How many episodes. Default: 10.")
     add_checkpoint_argument(parser)
@@ -16,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stochastic", action="store_true", help="Sample actions instead of taking the likeliest."
     )
     parser.add_argument("--opponent", metavar="random|RUN", help="Take each side in turn, and count wins.")
+    parser.add_argument("--video", metavar="FILE.gif", help="Record the first episode.")
+    parser.add_argument("--render", action="store_true", help="Show the episodes as they are played.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     add_settings(parser, ("seed", "env_args", "horizon"))
 
@@ -26,30 +32,64 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with others_to_stderr():
-        from paceline.training.saved import SavedRun
+        from paceline.runs.folder import RunFolder
 
-        saved = SavedRun.open(arguments.run, arguments.checkpoint)
-        result = saved.evaluate(
-            arguments.env,
-            arguments.episodes,
-            deterministic=not arguments.stochastic,
-            opponent=arguments.opponent,
-            **given_settings(arguments),
-        ).to_dict()
+        folder = RunFolder(arguments.run)
+        runs = folder.runs()
+        results = {each.path.name: _evaluate(each.path, arguments, each is runs[0]) for each in runs}
+    single = runs == [folder]
+    result = results[folder.path.name] if single else _over_seeds(results)
     if arguments.json:
         show_json(result)
     else:
         show(_as_text(result))
 
 
+def _evaluate(path: Path, arguments: argparse.Namespace, first: bool) -> dict[str, Any]:
+    from paceline.training import video
+    from paceline.training.saved import SavedRun
+
+    saved, settings = SavedRun.open(path, arguments.checkpoint), given_settings(arguments)
+    episodes = checked("--episodes", count(), arguments.episodes)
+    recipe = saved.recipe(arguments.env, settings.pop("env_args", None))
+    options = settings | {"deterministic": not arguments.stochastic, "opponent": arguments.opponent}
+    if arguments.video and first:
+        play_one = partial(saved.evaluate, episodes=1, **options)
+        frames = video.record(recipe, Path(arguments.video).expanduser(), play_one)
+        say(f"Wrote {arguments.video}: {frames:,} frames of {path}.")
+    recipe = video.on_screen(recipe) if arguments.render else recipe
+    return saved.evaluate(recipe, episodes, **options).to_dict()
+
+
+def _over_seeds(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The result of all seeds' episodes together. Each seed has played as many."""
+    runs = list(results.values())
+
+    def pooled(parts: list[dict[str, Any]]) -> dict[str, float]:
+        means = [part["mean_return"] for part in parts]
+        variance = fmean(part["std_return"] ** 2 for part in parts) + pvariance(means)
+        return {"mean_return": fmean(means), "std_return": variance**0.5}
+
+    total: dict[str, Any] = pooled(runs) | {"mean_length": fmean(run["mean_length"] for run in runs)}
+    total["returns"] = [each for run in runs for each in run["returns"]]
+    for name in ("episodes", "wins", "draws", "losses"):
+        if name in runs[0]:
+            total[name] = sum(run[name] for run in runs)
+    for kind in ("policies", "agents"):
+        names = dict.fromkeys(name for run in runs for name in run[kind])
+        total[kind] = {name: pooled([run[kind][name] for run in runs if name in run[kind]]) for name in names}
+    return total | {"runs": results}
+
+
 def _as_text(result: dict[str, Any]) -> str:
     lines = [
-        f"Return {result['mean_return']:.6g} (deviation {result['std_return']:.3g}) over {result['episodes']} "
-        f"episodes of {result['mean_length']:.6g} steps on average."
+        f"Return {result['mean_return']:.6g} (deviation {result['std_return']:.3g}) "
+        f"over {result['episodes']} episodes of {result['mean_length']:.6g} steps on average."
     ]
     if "wins" in result:
         lines.append(f"{result['wins']} wins, {result['draws']} draws, {result['losses']} losses.")
     for kind, entries in (("policy", result["policies"]), ("agent", result["agents"])):
         if len(entries) > 1:
             lines += [f"  {kind} {name}: {each['mean_return']:.6g}" for name, each in entries.items()]
+    lines += [f"  {name}: {each['mean_return']:.6g}" for name, each in result.get("runs", {}).items()]
     return "\n".join(lines)

@@ -9,14 +9,21 @@ from paceline.config.settings import CHANGEABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("run", metavar="RUN", help="The run folder, or a folder of seeds.")
     parser.add_argument("--env", metavar="ENV", help="The environment, if it has moved or came from Python.")
     parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_settings(parser, CHANGEABLE)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    changes = given_settings(arguments)
+    from paceline.runs.folder import RunFolder
+
+    changes, folder = given_settings(arguments), RunFolder(arguments.run)
+    if (runs := folder.runs()) != [folder]:
+        from paceline.cli.seeds import train_seeds
+
+        train_seeds(runs, arguments.env, changes, arguments.json)
+        return
     with others_to_stderr():
         from paceline.training.trainer import Trainer
 

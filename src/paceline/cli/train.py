@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from paceline.cli.output import others_to_stderr, say, show, show_json
 from paceline.cli.parsing import add_settings, given_settings
 from paceline.config import Config
+from paceline.config.values import checked, count, several
+from paceline.errors import InputError
 
 if TYPE_CHECKING:
     from paceline.training.trainer import Trainer
@@ -21,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A Gymnasium or PettingZoo id, module:factory, file.py:factory or envpool/ID.",
     )
     add_run_arguments(parser)
+    parser.add_argument(
+        "--seeds", metavar="N", nargs="+", help="Train these seeds across the cores, into DIR/seed-N."
+    )
     parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_settings(parser)
 
@@ -35,9 +40,15 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = Config(**given_settings(arguments))
     out = arguments.out or new_folder(arguments.env)
+    if arguments.seeds:
+        _run_seeds(arguments, config, Path(out).expanduser())
+        return
     with others_to_stderr():
+        from paceline.runs.folder import RunFolder
         from paceline.training.trainer import Trainer
 
+        if RunFolder(out).seed_runs():
+            raise InputError(f"{out} holds runs of several seeds. Add --seeds, or choose another folder.")
         trainer = Trainer(
             arguments.env,
             config,
@@ -47,6 +58,18 @@ def run(arguments: argparse.Namespace) -> None:
             progress=True,
         )
     train_and_report(trainer, arguments.json)
+
+
+def _run_seeds(arguments: argparse.Namespace, config: Config, out: Path) -> None:
+    seeds = checked("--seeds", several(count(0)), arguments.seeds)
+    if "seed" in arguments:
+        raise InputError("Give --seed or --seeds, not both.")
+    if len(set(seeds)) < len(seeds):
+        raise InputError(f"--seeds names a seed twice: {' '.join(arguments.seeds)}.")
+    from paceline.cli.seeds import create_seeds, train_seeds
+
+    options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from}
+    train_seeds(create_seeds(arguments.env, config, seeds, out, **options), None, {}, arguments.json)
 
 
 def new_folder(env: str) -> Path:
@@ -65,6 +88,5 @@ def train_and_report(trainer: "Trainer", as_json: bool) -> None:
     if as_json:
         show_json({"run": str(trainer.out)} | metrics)
     else:
-        show(
-            f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: paceline eval {trainer.out}"
-        )
+        out = trainer.out
+        show(f"Saved to {out} after {trainer.env_steps:,} steps. To try it: paceline eval {out}")

@@ -1,7 +1,8 @@
-"""Progress on standard error: a live bar on a terminal or in a notebook, and plain lines in a pipe."""
+"""Progress: live bars on a terminal, plain lines in a pipe, and one rewritten line in a notebook."""
 
 import math
 import sys
+from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -15,54 +16,92 @@ _SECONDS_BETWEEN_NOTEBOOK_FRAMES = 0.25
 
 
 class Progress(Callback):
-    _bar: Any = None
-    _notebook = False
-    _shown_at = -math.inf
-    _unshown = ""
+    _display: "Display | None" = None
 
     def on_start(self, trainer: "Trainer") -> None:
-        # Rich's live display needs widgets in a notebook. A line that is rewritten works in all of them.
-        self._notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
-        if sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-
-            columns = progress.BarColumn(20), progress.TextColumn("{task.description}", markup=False)
-            self._bar = progress.Progress(
-                *columns,
-                progress.TimeRemainingColumn(),
-                console=Console(stderr=True),
-                refresh_per_second=4,
-                redirect_stdout=False,
-            )
-            self._task = self._bar.add_task(
-                "starting", total=trainer.config.steps, completed=trainer.env_steps
-            )
-            self._bar.start()
+        self._display = Display()
+        self._display.add("", "starting")
 
     def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        episode_return = "-" if metrics["episode_return"] is None else f"{metrics['episode_return']:.5g}"
-        self._unshown = (
-            f"{metrics['env_steps']:,}/{trainer.config.steps:,} steps  return {episode_return}  "
-            f"{metrics['steps_per_s']:,.0f} steps/s"
-        )
-        pause = _SECONDS_BETWEEN_NOTEBOOK_FRAMES if self._notebook else _SECONDS_BETWEEN_LINES
-        if self._bar:
-            self._bar.update(self._task, completed=metrics["env_steps"], description=self._unshown)
-        elif monotonic() - self._shown_at >= pause:
-            self._show()
+        assert self._display
+        self._display.update("", metrics, trainer.config.steps)
 
     def on_end(self, trainer: "Trainer") -> None:
-        if self._bar:
-            self._bar.stop()
-        elif self._unshown:
-            self._show()
-        if self._notebook:
+        if self._display:
+            self._display.close()
+            self._display = None
+
+
+class Display:
+    """The progress of some runs, by name."""
+
+    def __init__(self) -> None:
+        # Rich's live display needs widgets in a notebook. A line that is rewritten works in all of them.
+        self._notebook = "ipykernel" in sys.modules and not sys.stderr.isatty()
+        self._bars = _start_bars() if sys.stderr.isatty() else None
+        self._tasks: dict[str, Any] = {}
+        self._shown_at: dict[str, float] = {}
+        self._unshown: dict[str, str] = {}
+
+    def add(self, name: str, status: str) -> None:
+        if self._bars:
+            self._tasks[name] = self._bars.add_task(status, total=1, name=name)
+
+    def update(self, name: str, metrics: Mapping[str, Any], steps: int) -> None:
+        done, episode_return = metrics["env_steps"], metrics["episode_return"]
+        score = "-" if episode_return is None else f"{episode_return:.5g}"
+        text = (
+            f"{_count(done)}/{_count(steps)} steps  return {score}  {_count(metrics['steps_per_s'])} steps/s"
+        )
+        if self._bars:
+            self._bars.update(self._tasks[name], completed=done, total=steps, description=text)
+            return
+        self._unshown[name] = f"{name}  {text}".lstrip()
+        pause = _SECONDS_BETWEEN_NOTEBOOK_FRAMES if self._notebook else _SECONDS_BETWEEN_LINES
+        if done >= steps or monotonic() - self._shown_at.get(name, -math.inf) >= pause:
+            self._show(name)
+
+    def close(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        for name in list(self._unshown):
+            self._show(name)
+        if self._notebook and self._shown_at:
             print(flush=True)
 
-    def _show(self) -> None:
+    def _show(self, name: str) -> None:
+        text, self._shown_at[name] = self._unshown.pop(name), monotonic()
         if self._notebook:
-            print(f"\r{self._unshown:<70}", end="", flush=True)
+            print(f"\r{text:<60}", end="", flush=True)
         else:
-            print(self._unshown, file=sys.stderr, flush=True)
-        self._shown_at, self._unshown = monotonic(), ""
+            print(text, file=sys.stderr, flush=True)
+
+
+def _start_bars() -> Any:
+    """None on a terminal that cannot redraw."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True, soft_wrap=True)
+    if not console.is_interactive:
+        return None
+    bars = progress.Progress(
+        progress.TextColumn("{task.fields[name]}", markup=False),
+        progress.BarColumn(16),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        refresh_per_second=4,
+        # What is printed goes above the bars, unless it was meant for a file or a pipe.
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    bars.start()
+    return bars
+
+
+def _count(value: float) -> str:
+    """Short enough for 80 columns at any size."""
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size * 0.9995:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"
