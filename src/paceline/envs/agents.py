@@ -28,6 +28,8 @@ class Game:
     """The agents that have not finished, as an ordered set."""
     due: int = 0
     actions: dict[Any, Any] = field(default_factory=dict)
+    lingering: dict[Any, Any] = field(default_factory=dict)
+    """The last actions of finished agents that the environment still lists."""
     seen: dict[str, Array] = field(default_factory=dict)
     """Each present agent's latest observation, where the state is made of them."""
 
@@ -52,6 +54,7 @@ class AgentsSource(Source):
         self._free_slots: list[int] = []
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._has_state: bool | None = None
+        self._state_size = 0
 
     @abstractmethod
     def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
@@ -166,15 +169,15 @@ class AgentsSource(Source):
         """The environment's `state()`, else the agents' observations side by side."""
         if not self._wants.state:
             return
-        if self._has_state is not False:
-            try:
-                self._steps.set_state(game.index, _flattened(game.env.state()))
-                self._has_state = True
-                return
-            except (AttributeError, NotImplementedError):
-                if self._has_state:
-                    raise
-                self._has_state = False
+        if self._has_state is None:
+            self._state_size = _state_size(game.env)
+            self._has_state = self._state_size > 0
+        if self._has_state:
+            state = _flattened(game.env.state())
+            if len(state) != self._state_size:
+                raise InputError(f"state() has {len(state)} numbers, but had {self._state_size} before.")
+            self._steps.set_state(game.index, state)
+            return
         codecs = {agent: self._layout_of(agent).observation for agent in self._wants.roster}
         self._steps.set_state(game.index, joint_state(codecs, game.seen))
         present = set(map(str, game.playing))
@@ -196,6 +199,20 @@ def joint_state(codecs: Mapping[str, Codec], seen: Mapping[str, Array]) -> Array
         for agent, each in codecs.items()
     ]
     return np.concatenate(blocks, dtype=np.float32)
+
+
+def _state_size(env: Any) -> int:
+    """0 if the environment has no state to give."""
+    try:
+        state = env.state()
+    except (AttributeError, NotImplementedError):
+        return 0
+    except TypeError:
+        # Many environments, after PettingZoo's tutorial, hide the method behind an attribute of that name.
+        if callable(getattr(getattr(env, "unwrapped", env), "state", None)):
+            raise
+        return 0
+    return 0 if state is None else len(_flattened(state))
 
 
 def _flattened(state: Any) -> Array:

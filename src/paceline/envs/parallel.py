@@ -18,14 +18,22 @@ class ParallelSource(AgentsSource):
     """An agent in `agents` that is given no observation sits that step out, so agents can act at any rate."""
 
     def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
+        game.lingering = {}
         result = game.env.reset(seed=seed, **reset_keywords(options))
         observations, infos = unpack(result, "reset", "observations, infos")
         self._emit_all(game, observations, {}, {}, {}, infos or {})
 
     def _step(self, game: Game, actions: dict[Any, Any]) -> None:
         converted = type(game.env).__name__ == "aec_to_parallel_wrapper"
-        result = _step_cycle(game.env, actions) if converted else game.env.step(actions)
+        # PettingZoo's usual loop sends an action for all of `agents`, and environments count on it.
+        actions |= game.lingering
+        result = _step_cycle(game.env, actions) if converted else game.env.step(dict(actions))
         self._emit_all(game, *unpack(result, "step", STEP_RESULT))
+        game.lingering = {
+            agent: action
+            for agent, action in actions.items()
+            if agent not in game.playing and agent in game.env.agents
+        }
 
     def _emit_all(
         self, game: Game, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any

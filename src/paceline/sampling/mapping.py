@@ -46,7 +46,7 @@ def sides(agents: Collection[str]) -> list[set[str]]:
 
 def sharing_rule(facts: Facts, sharing: str, table: Mapping[str, str] | None = None) -> Rule:
     """The entry in `table` where there is one, else the policy that `sharing` gives."""
-    names = dict(table or {})
+    names = {str(agent): policy for agent, policy in (table or {}).items()}
     keys = {key for agent in facts.layouts for key in (agent, stem(agent))}
     for key in sorted(names.keys() - keys) if facts.roster or not facts.multi_agent else ():
         raise InputError(
@@ -110,7 +110,7 @@ class PolicyMap:
                 if agent not in plan.members.get(name, ()):
                     plan.check(name, agent, layout)
                     plan.members[name] = (*plan.members.get(name, ()), agent)
-        for name in known.keys() - plan.members.keys():
+        for name in sorted(known.keys() - plan.members.keys()):
             if len(kinds) > 1 and name not in plan.layouts:
                 raise InputError(f"No agent is mapped to the policy {name!r}.{suggest(name, plan.members)}")
             plan.layouts.setdefault(name, next(iter(kinds)))
