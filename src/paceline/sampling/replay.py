@@ -55,6 +55,16 @@ def take_cursors(collector: Collector) -> Cursors:
     }
 
 
+def seating(saved: Sequence[Cursors]) -> dict[str, str]:
+    """Each agent's policy in the first of the episodes in progress that has the agent."""
+    seats = [
+        seat
+        for cursors in saved
+        for seat in zip(*map(cursors["seats"].get, ("env", "agent", "policy")), strict=True)
+    ]
+    return {agent: policy for _, agent, policy in sorted(seats, reverse=True)}
+
+
 def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) -> list[str]:
     """Bring a new collector's environments to their cursors, whichever workers took those.
 

@@ -17,7 +17,7 @@ from paceline.experience.rollout import Rollout
 from paceline.runs.writer import RunWriter
 from paceline.sampling.collector import Plan, check_horizon
 from paceline.sampling.postprocess import postprocess_rollout
-from paceline.sampling.replay import TRAIL_LENGTH
+from paceline.sampling.replay import TRAIL_LENGTH, seating
 from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, UserNetworks
 from paceline.training.evaluation import Evaluation, evaluate
@@ -185,7 +185,8 @@ class Trainer(TrainingLoop):
 
     def _description(self) -> dict[str, Any]:
         frozen = {name: policy.snapshot.to_data() for name, policy in self._lineup.frozen.items()}
-        return {"env": self._recipe.name, "needs": self._needs, "seats": self._lineup.seats, "frozen": frozen}
+        seats = self._lineup.seats or seating(self._standing.cursors)
+        return {"env": self._recipe.name, "needs": self._needs, "seats": seats, "frozen": frozen}
 
     def _prepared(self, rollout: Rollout) -> Rollout:
         return postprocess_rollout(rollout, self._postprocess)
