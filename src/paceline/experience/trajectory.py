@@ -36,7 +36,7 @@ class Trajectory:
     final_observation: Any = None
     """The observation after the last step. Only a terminated trajectory may go without."""
     masks: Any = None
-    agent: str = SOLO_AGENT
+    agent: str | int = SOLO_AGENT
     version: int = 0
     """The version of the policy that acted; the oldest, if there were several."""
     values: Any = None
@@ -103,7 +103,7 @@ def to_experience(
     )
     legal = np.ones((steps + 1, layout.action.logits), bool)
     legal[:-1] = True if masks is None else masks
-    agents = np.array([trajectory.agent], object)
+    agents = np.array([str(trajectory.agent)], object)
     return Experience(
         layout,
         np.vstack([seen, last]),

@@ -102,7 +102,7 @@ class Learner:
 
     def register(
         self,
-        agent: str,
+        agent: str | int,
         policy: str | None = None,
         *,
         observation_space: Space | None = None,
@@ -116,7 +116,7 @@ class Learner:
             self._layout.observation.space if observation_space is None else observation_space,
             self._layout.action.space if action_space is None else action_space,
         )
-        config = self.config
+        config, agent = self.config, str(agent)
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
         name = (
             policy
@@ -143,7 +143,9 @@ class Learner:
 
     def receive(self, trajectory: Trajectory | Segment, timeout: float | None = 60.0) -> bool:
         """Insert a trajectory in its agent's buffer. Returns whether an update is due."""
-        name = self._policy_of(getattr(trajectory, "agent", None))
+        if not isinstance(trajectory, Trajectory | Segment):
+            raise InputError(f"A Trajectory or a Segment is needed, not {trajectory!r:.60}.")
+        name = self._policy_of(trajectory.agent)
         buffer = self._core.buffers[name]
         buffer._put(routed(trajectory, self._core.snapshots[name]), timeout)
         buffer.purge()
@@ -175,15 +177,15 @@ class Learner:
                 buffer.purge()
         return result.metrics
 
-    def snapshot(self, agent: str | None = None) -> Snapshot:
+    def snapshot(self, agent: str | int | None = None) -> Snapshot:
         """The agent's present actor and critic, as a value that never changes."""
         return self._core.snapshots[self._policy_of(agent)]
 
-    def policy(self, agent: str | None = None) -> Policy:
+    def policy(self, agent: str | int | None = None) -> Policy:
         """The same, ready to act and to give values."""
         return self._core.policy(self._policy_of(agent))
 
-    def buffer(self, agent: str | None = None) -> Buffer:
+    def buffer(self, agent: str | int | None = None) -> Buffer:
         return self._core.buffers[self._policy_of(agent)]
 
     def close(self) -> None:
@@ -208,10 +210,12 @@ class Learner:
                 self._running = None
             raise
 
-    def _policy_of(self, agent: str | None) -> str:
+    def _policy_of(self, agent: str | int | None) -> str:
         if agent is None and len(self._core.states) == 1:
             return next(iter(self._core.states))
-        name = look_up(self._seats, agent) if isinstance(agent, str) else None
+        if agent is None:
+            raise InputError(f"Name one of the agents.{suggest(agent, self._seats)}")
+        name = look_up(self._seats, str(agent))
         if name is None:
             raise InputError(f"The agent {agent!r} is not registered.{suggest(agent, self._seats)}")
         return name
@@ -222,9 +226,7 @@ def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:
     architecture = snapshot.architecture
     piece = as_experience(trajectory, architecture.layout, architecture.state_size, architecture.memory_size)
     if roster := architecture.roster:
-        if trajectory.agent not in roster:
-            raise InputError(
-                f"agent is {trajectory.agent!r}, which the roster lacks.{suggest(trajectory.agent, roster)}"
-            )
-        piece.segments["identity"] = roster.index(trajectory.agent)
+        if (agent := piece.agents[0]) not in roster:
+            raise InputError(f"agent is {agent!r}, which the roster lacks.{suggest(agent, roster)}")
+        piece.segments["identity"] = roster.index(agent)
     return piece
