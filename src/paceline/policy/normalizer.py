@@ -30,14 +30,15 @@ class Statistics:
         """Statistics of nothing, which leave values as they are."""
         return Statistics(0.0, np.zeros(shape), np.ones(shape), clip)
 
+    @property
+    def varied(self) -> Array:
+        """By column. A fixed epsilon would flatten those of a tiny scale, so the threshold follows the mean."""
+        return (self.count > 0) & (np.sqrt(self.variance) > 1e-7 * abs(self.mean) + 1e-20)
+
     @cached_property
     def std(self) -> Array:
-        """The deviation, or 1 for a column that has not varied.
-
-        A fixed epsilon would flatten columns of a tiny scale, so the threshold follows the mean instead.
-        """
-        std = np.sqrt(self.variance)
-        return np.where(std > 1e-7 * abs(self.mean) + 1e-20, std, 1.0)
+        """The deviation, or 1 for a column that has not varied."""
+        return np.where(self.varied, np.sqrt(self.variance), 1.0)
 
     @cached_property
     def table(self) -> Array:
@@ -45,7 +46,14 @@ class Statistics:
         clip = np.full(self.mean.shape, min(self.clip, _LARGEST))
         return np.array([self.mean, 1 / self.std, clip], np.float32)
 
+    def check_width(self, values: Any) -> None:
+        if self.mean.ndim and np.shape(values)[-1:] != self.mean.shape:
+            raise InputError(
+                f"The normalizer has {len(self.mean)} columns, but got the shape {np.shape(values)}."
+            )
+
     def __call__(self, values: Any) -> Array:
+        self.check_width(values)
         return np.clip((values - self.mean) / self.std, -self.clip, self.clip).astype(np.float32)
 
     def merged(self, batch: Array) -> "Statistics":
@@ -72,8 +80,7 @@ class Normalizer:
     def update(self, observations: Any) -> None:
         """Add observations [n, size] to the statistics."""
         batch, size = np.asarray(observations, np.float64), len(self._statistics.mean)
-        if batch.shape[-1:] != (size,):
-            raise InputError(f"The normalizer has {size} columns, but got the shape {batch.shape}.")
+        self._statistics.check_width(batch)
         if not np.isfinite(batch).all():
             raise InputError("The normalizer got NaN or infinity. Its statistics are unchanged.")
         with self._lock:

@@ -61,6 +61,9 @@ def update_policy(
 
     update = backend.begin(snapshot, state.optimizer, experience)
     predictions, last_memory = update.predictions(_first_memory(state, experience))
+    if config.normalize_returns and not snapshot.return_statistics.varied:
+        # Predictions have no unit yet. Read as rewards, they would drown tiny ones for the whole run.
+        predictions = np.zeros_like(predictions)
     values = snapshot.reward_units(predictions)
     advantages, returns = Credit.of(config).targets(experience, values)
     scale = snapshot.return_statistics
