@@ -80,7 +80,7 @@ def _parse_nested(kind: str, children: Any, where: str) -> Space:
 
 def _parse_leaf(kind: str, data: Mapping[str, Any]) -> Space:
     dtype: Any = np.dtype(data.get("dtype", "float32" if kind == "Box" else "int64"))
-    sizes = _integers(data[_KEYS[kind][0]], _KEYS[kind][0], least=1)
+    sizes = _integers(data[_KEYS[kind][0]], _KEYS[kind][0], least=0 if kind == "Box" else 1)
     if kind == "Box":
         shape = tuple(np.ravel(sizes).tolist())
         low, high = (_parse_bound(data.get(side), side, shape, dtype) for side in ("low", "high"))
