@@ -40,7 +40,7 @@ def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
         return _find_in_envpool(name.removeprefix("envpool/")), name
     if colon:
         module = _import(place)
-        if hasattr(module, attribute) or attribute.isidentifier():
+        if hasattr(module, attribute) or (attribute.isidentifier() and attribute not in gymnasium.registry):
             return _callable_in(module, attribute, place), name
     return _find_id(attribute, vector), name
 

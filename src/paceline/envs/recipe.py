@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from gymnasium.envs.registration import load_env_creator
 from paceline.envs.names import Factory, FileFactory, find_factory
 from paceline.envs.parallel import ParallelSource, TupleAgents
 from paceline.envs.single import GymnasiumSource
-from paceline.envs.source import Source
+from paceline.envs.source import Source, close_all
 from paceline.envs.stacking import StackedSource
 from paceline.envs.turns import TurnSource
 from paceline.envs.vector import VectorSource
@@ -76,6 +76,11 @@ class Recipe:
         except gymnasium.error.DependencyNotInstalled as error:
             raise InputError(str(error)) from None
         except TypeError as error:
+            missing = re.search(r"missing \d+ required \S+ arguments?: '(\w+)'", str(error))
+            if missing and missing[1] in set(_parameters_behind(factory)) - arguments.keys():
+                raise InputError(
+                    f"The environment needs the argument {missing[1]!r}. Give it with env_args or --env-arg."
+                ) from None
             unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if not unknown or unknown[1] not in arguments:
                 raise
@@ -89,17 +94,14 @@ class Recipe:
         """A source of these environments. A batch of a fixed size keeps its own."""
         with ExitStack() as on_failure:
             first = self.make(envs.start, len(envs), seed)
-            on_failure.callback(first.close)
+            on_failure.callback(close_all, made := [first])
             source: Source
             if isinstance(first, Source | gymnasium.vector.VectorEnv):
                 if len(self.factories) > 1:
                     raise InputError("A list of factories must make single environments, not batches.")
                 source = first if isinstance(first, Source) else VectorSource(first)
             else:
-                made = [first]
-                for index in envs[1:]:
-                    made.append(self.make(index))
-                    on_failure.callback(made[-1].close)
+                made.extend(map(self.make, envs[1:]))
                 source = self._adapt(made)
             on_failure.pop_all()
         return StackedSource(source, self.frame_stack) if self.frame_stack > 1 else source
@@ -123,7 +125,7 @@ class Recipe:
         spare = self.make()
         with ExitStack() as stack:
             if spare is not env:
-                stack.enter_context(closing(spare))
+                stack.callback(close_all, [spare])
             spare.reset(seed=0)
             spare.action_space.seed(0)
             with suppress(Exception):  # A random action may be illegal. Then the environment's word must do.

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import gymnasium
@@ -42,11 +43,13 @@ class GymnasiumSource(Source):
         self._targets = list(codec.parts[0].view(self._steps.observations))
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        self._sent = ()  # Only an error leaves any behind, and their episodes were abandoned.
         for env, seed in zip(envs.tolist(), seeds.tolist(), strict=True):
             self._resets[env] = seed, options
 
     def send(self, envs: Array, actions: Any) -> None:
-        self._sent = zip(envs.tolist(), self._layout.action.unstack(actions))  # noqa: B905 - a hot path
+        sent = zip(envs.tolist(), self._layout.action.unstack(actions))  # noqa: B905 - a hot path
+        self._sent = chain(self._sent, sent) if self._sent else sent  # Each policy sends its own.
 
     def receive(self) -> Steps:
         steps, envs, targets, shape = self._steps, self._envs, self._targets, self._plain_shape
@@ -75,7 +78,12 @@ class GymnasiumSource(Source):
         while self._resets:
             index = next(iter(self._resets))
             seed, options = self._resets.pop(index)
-            result = envs[index].reset(seed=seed, **reset_keywords(options))
+            try:
+                result = envs[index].reset(seed=seed, **reset_keywords(options))
+            except TypeError as error:
+                if "reset() got an unexpected keyword argument" not in str(error):
+                    raise
+                raise StepError(f"reset() must take the keywords seed and options ({error})", index) from None
             self._progress += 1
             env_column[event] = index
             self._read(event, index, result, "reset")

@@ -106,13 +106,15 @@ class Source(ABC):
             rows = np.zeros((count, observation.width), np.float32)
             if count:
                 observation.write_batch(observations, rows)
-            self._fill(envs, rows, Codec.as_numbers(rewards, "reward"), terminated, truncated)
+            self._fill(envs, rows, *as_columns(count, rewards, terminated, truncated))
             masks = observation.mask_in(observations) if masks is None else masks
             if masks is not None and count:
                 steps.set_masks(slice(count), action.encode_masks(masks, (count,)))
             for event, info in enumerate(infos):
                 self._read_info(event, self._layout, None, info, masked=masks is not None)
             for env, taken in (actions_taken or {}).items():
+                if env not in envs:
+                    raise InputError(f"actions_taken names environment {env}, which is not in this report.")
                 steps.set_taken(envs.tolist().index(env), action.encode(taken))
         except ValueError as error:
             raise StepError(error, int(envs[0]) if count else 0) from None
@@ -152,6 +154,17 @@ def as_reward(reward: Any) -> float:
     return float(array.item())
 
 
+def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:
+    """Each as `count` numbers. It may come as a list, with further axes of length 1, or as one for all."""
+    columns = []
+    for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
+        array = Codec.as_numbers(values, name)
+        if array.ndim and array.size != count:
+            raise InputError(f"{name} has the shape {array.shape}, but needs {(count,)}.")
+        columns.append(array.ravel() if array.ndim else np.full(count, array))
+    return columns
+
+
 def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
     """The result of `reset` or `step`, if it has as many parts as `names`."""
     if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
@@ -163,4 +176,4 @@ def close_all(envs: Sequence[Any]) -> None:
     """Close every environment, even if one of them raises."""
     with ExitStack() as stack:
         for env in envs:
-            stack.callback(env.close)
+            stack.callback(getattr(env, "close", lambda: None))

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.source import Source, StepError, unpack
+from paceline.envs.source import Source, StepError, as_columns, unpack
 from paceline.errors import InputError
 from paceline.experience.steps import Steps
 from paceline.spaces import MASK_KEY, Array
@@ -92,7 +92,8 @@ class VectorSource(Source):
         if self._masks is not None and not self._playing.all():
             self._actions[~self._playing] = action.first_legal(self._masks[~self._playing])
         result = self._env.step(action.read_batch(self._actions.copy()))
-        observations, rewards, terminated, truncated, info = unpack(result, "step", STEP_RESULT)
+        observations, *columns, info = unpack(result, "step", STEP_RESULT)
+        rewards, terminated, truncated = as_columns(self.num_envs, *columns)
         self._progress += 1
         self._observe(observations, info)
         ended, rows = np.logical_or(terminated, truncated), self._rows

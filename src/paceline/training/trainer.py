@@ -131,9 +131,9 @@ class Trainer(TrainingLoop):
         super().__init__(core, self._facts.multi_agent, code["callbacks"] or (), progress)
 
     def _inspect(self, config: Config) -> tuple[Facts, Config]:
-        """Make one environment to learn its spaces and agents, and choose the defaults that follow them."""
+        """Make one environment of each factory to learn the spaces and agents, and the defaults that follow."""
         recipe = self._recipe
-        with closing(recipe.open(range(1), config.seed)) as source:
+        with closing(recipe.open(range(len(recipe.factories)), config.seed)) as source:
             facts = Facts.of(source, config.roster, state=config.algo == "mappo")
             check_horizon(source, config.horizon)
             self._batched = source._batched

@@ -1,0 +1,109 @@
+"""Vector environments give the rows that single ones give."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import paceline
+from tests.probes import Probe, collect, small, story, trained
+
+ENVS = [
+    partial(
+        Probe, length, ending, reward=lambda step, action: step + action / 2, info=lambda step: {"at": step}
+    )
+    for length, ending in [(3, "terminated"), (1, "truncated"), (5, "both"), (2, "truncated")]
+]
+in_every_mode = pytest.mark.parametrize("mode", AutoresetMode)
+
+
+def stories(rollout):
+    return {(each.env, each.episode): (*story(each), each.infos) for each in rollout}
+
+
+@in_every_mode
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize(
+    "bounds",
+    [[(None, 3)], [(1, None)] * 12, [(4, None), (None, 1), (7, None), (None, 2), (2, 1)]],
+    ids=["episodes", "steps", "mixed"],
+)
+def test_whole_episodes_are_those_of_single_environments(mode, copy, bounds):
+    vector = SyncVectorEnv(ENVS, copy=copy, autoreset_mode=mode)
+    with paceline.Sampler(vector, "random", record_infos=True) as sampler:
+        parts = [sampler.collect(*bound) for bound in [*bounds, (None, 1)]]
+    found = stories(paceline.Rollout.join(parts))
+    single = stories(collect(ENVS, episodes=40, record_infos=True))
+    assert found == {key: single[key] for key in found}
+    for (steps, episodes), part in zip(bounds, parts, strict=False):
+        if steps is None:
+            assert [each.env for each in part.episodes] == sorted([0, 1, 2, 3] * episodes)
+        elif episodes is None:
+            assert 4 * steps <= part.steps < 4 * (steps + 1)
+
+
+@in_every_mode
+def test_reset_restarts_every_environment(mode):
+    with paceline.Sampler(SyncVectorEnv(ENVS, autoreset_mode=mode), "random") as sampler:
+        for steps in range(1, 5):
+            sampler.collect(steps)
+            sampler.reset()
+            assert [each.length for each in sampler.collect(episodes=1).episodes] == [3, 1, 5, 2]
+
+
+def test_environments_in_processes_of_their_own():
+    segments = collect(AsyncVectorEnv(ENVS[:2]), episodes=2)
+    assert list(map(story, segments)) == list(map(story, collect(ENVS[:2], episodes=2)))
+
+
+def test_horizon_needs_resets_on_demand():
+    segments = collect(SyncVectorEnv(ENVS, autoreset_mode=AutoresetMode.DISABLED), episodes=2, horizon=2)
+    assert list(map(story, segments)) == list(map(story, collect(ENVS, episodes=2, horizon=2)))
+    with pytest.raises(paceline.InputError, match="horizon needs environments that can be reset"):
+        collect(SyncVectorEnv(ENVS), steps=1, horizon=2)
+
+
+class Columns(gymnasium.vector.VectorWrapper):
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change = change
+
+    def step(self, actions):
+        observations, *columns, info = self.env.step(actions)
+        return observations, *map(self.change, columns), info
+
+
+@pytest.mark.parametrize("change", [list, lambda column: column[:, np.newaxis], np.float32])
+def test_rewards_and_flags_may_be_lists_columns_or_floats(change):
+    segments = collect(Columns(SyncVectorEnv(ENVS), change), episodes=2)
+    assert list(map(story, segments)) == list(map(story, collect(ENVS, episodes=2)))
+
+
+def test_too_few_rewards_are_refused():
+    with pytest.raises(paceline.EnvError, match=r"step 1: reward has the shape \(3,\)"):
+        collect(Columns(SyncVectorEnv(ENVS), lambda column: column[1:]), steps=1)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "envpool/CartPole-v1"])
+def test_native_batches_have_no_row_across_a_reset(name):
+    if native := name == "CartPole-v1":
+        env = gymnasium.make_vec(name, 4)
+    else:
+        env = pytest.importorskip("envpool") and name
+    for segment in collect(env, steps=200, num_envs=4):
+        before, after = segment.observations, segment.next_observations
+        assert after[:, 0] == pytest.approx(before[:, 0] + 0.02 * before[:, 1], abs=1e-6)
+        assert (segment.rewards == 1).all()
+        assert (segment.ending == "terminated") == (abs(after[-1, 2]) > 0.2094)
+    first, second = (trained(name, vector=native, num_envs=4) for _ in range(2))
+    np.testing.assert_equal(dict(first.policy().snapshot.weights), dict(second.policy().snapshot.weights))
+    assert first.evaluate(11).episodes == 11
+
+
+def test_a_batch_of_a_fixed_size_decides_num_envs():
+    make = partial(SyncVectorEnv, ENVS)
+    assert trained(make, num_envs=None, workers=2, worker_kind="thread").config.num_envs == 8
+    with pytest.raises(paceline.InputError, match="num_envs is 2, but the factory gives each worker 4"):
+        paceline.Trainer(make, small())
