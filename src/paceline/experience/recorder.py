@@ -307,7 +307,7 @@ class Recorder:
         for event, info in steps.infos.items() if self._record_infos else ():
             if (row := answered[event]) != NONE:
                 policy = int(self.slots["policy"][steps.events["slot"][event]])
-                log.add_extra(policy, "infos", np.array([row]), np.array([info], object))
+                log.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
 
     def fault(self, env: int, agent: str | None, problem: str) -> EnvError:
         """An error about the step that an environment is about to report."""
@@ -373,6 +373,15 @@ class _Desk:
         self.count = count
         columns = (getattr(self.whole, name)[:count] for name in Request.__slots__)
         self.filled = self.slots[:count], Request(*columns)
+
+
+def _detached(value: Any) -> Any:
+    """A copy of the containers and arrays, which an environment may reuse. Other objects may not copy."""
+    if type(value) is dict:
+        return {key: _detached(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_detached, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _column(values: Any, shape: tuple[int, ...], lane: Lane, name: str) -> Array:

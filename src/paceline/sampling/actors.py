@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,19 +32,22 @@ class RandomActor:
         return Response(actions)
 
 
+@dataclass(frozen=True)
 class ScriptedActor:
     """A function from one observation, and its mask if the function takes two arguments, to an action."""
 
-    def __init__(self, function: Callable[..., Any], layout: Layout) -> None:
-        self._function, self._layout = with_optional_argument(function), layout
+    function: Callable[[Any, Any], Any]
+    layout: Layout
+    filtered: bool = False
+    """Whether the rows went through a filter, after which an integer Box holds fractions."""
 
     def decide(self, request: Request) -> Response:
-        codec = self._layout.observation
-        observations = codec.unstack(codec.read_batch(request.observations.copy()))
+        codec, rows = self.layout.observation, request.observations.copy()
+        observations = codec.unstack(codec.read_raw(rows, True) if self.filtered else codec.read_batch(rows))
         actions: list[Array] = []
         for observation, mask in zip(observations, request.masks.copy(), strict=True):
             whole = observation | {MASK_KEY: mask.astype(np.int8)} if codec.has_mask else observation
-            actions.append(self._layout.action.encode(self._function(whole, mask)))
+            actions.append(self.layout.action.encode(self.function(whole, mask)))
         return Response(np.array(actions))
 
 
@@ -54,7 +58,7 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
     if hasattr(policy, "decide"):
         return policy
     if callable(policy):
-        return ScriptedActor(policy, layout)
+        return ScriptedActor(with_optional_argument(policy), layout)
     raise InputError(
         f"The policy {name!r} must be a Policy, an Actor, a function or 'random', not {policy!r:.60}."
     )

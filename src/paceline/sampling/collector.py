@@ -3,6 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.source import Source, StepError, Wants
-from paceline.errors import InputError, suggest
+from paceline.errors import EnvError, InputError, suggest
 from paceline.experience.exchange import Actor
 from paceline.experience.log import Lane
 from paceline.experience.recorder import Recorder
@@ -121,11 +122,16 @@ class Collector:
         """Drop what was collected and the episodes in progress. The next run begins new ones."""
         while self.recorder.outstanding and not (self.source.lockstep or self.source._multi_agent):
             self.recorder.record(self._receive())
+        self.discard()
+
+    def discard(self) -> None:
+        """The same without waiting for any environment, as is needed after an error in the middle of a step."""
         self.abandon()
-        self.cut()
+        with suppress(EnvError):  # The faulty observation may be among the rows.
+            self.cut()
 
     def abandon(self) -> None:
-        """Give up the episodes in progress, as is needed after an error in the middle of a step."""
+        """Give up the episodes in progress."""
         self.recorder.abandon(np.arange(self.source.num_envs))
 
     def _begin_episodes(self) -> int:

@@ -136,8 +136,6 @@ class Sampler:
                 if resets != self._resets:
                     resets = self._resets
                     fragmenter.clear()
-                if recorder.env_steps:  # An error left the steps of abandoned episodes behind.
-                    self._cut()
                 before, rollout = episode_ticks(recorder), self._play(Bound(length or _DEFAULT_STRIDE))
                 for fragment in fragmenter.add(rollout, before, episode_ticks(recorder)):
                     if resets == self._resets:
@@ -179,12 +177,16 @@ class Sampler:
         if self._closed:
             raise ClosedError("The sampler is closed.")
         actors = dict(self._cast.actors)
-        filtered = {name: FilteredActor(actors[name], each) for name, each in self._filters.items()}
+        filtered = {
+            lane.name: FilteredActor(actors[lane.name], self._filters[lane.name], lane.layout.observation)
+            for lane in self._collector.plan.lanes
+            if lane.name in self._filters
+        }
         self._collector.actors = actors | filtered
         try:
             self._collector.run(bound.steps, bound.episodes)
         except BaseException:
-            self._collector.abandon()
+            self._collector.discard()
             raise
         rollout = self._cut()
         for name, actor in filtered.items():
