@@ -1,7 +1,7 @@
 """A trained policy, as the program that ships it uses it."""
 
+import math
 import os
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -117,8 +117,16 @@ class Policy:
             raise InputError(
                 f"This policy needs agent= from its roster, not {agent!r}.{suggest(agent, roster)}"
             )
+        try:
+            row = self._layout.observation.encode(observation)
+        except InputError as error:
+            if (frames := self._architecture.frame_stack) == 1:
+                raise
+            raise InputError(
+                f"{error} The policy sees {frames} frames, which policy.episode() stacks."
+            ) from None
         return Request(
-            observations=self._layout.observation.encode(observation)[np.newaxis],
+            observations=row[np.newaxis],
             masks=np.ones((1, self._layout.action.logits), bool),
             memory=_vector(
                 np.zeros(self.memory_size) if memory is None else memory, self.memory_size, "memory"
@@ -145,32 +153,38 @@ class PolicyEpisode:
         self._policy, self._agent = policy, agent
         self._actor_memory: Array | None = None
         self._critic_memory: Array | None = None
-        frames = policy.snapshot.architecture.frame_stack
-        self._actor_frames: deque[Any] = deque(maxlen=frames)
-        self._critic_frames: deque[Any] = deque(maxlen=frames)
+        self._actor_frames: list[Any] = []
+        self._critic_frames: list[Any] = []
 
     def act(self, observation: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
         """The action for the episode's next observation."""
-        observation = self._stacked(observation, self._actor_frames)
+        observation, frames = self._stacked(observation, self._actor_frames)
         action, self._actor_memory = self._policy.step(
             observation, self._actor_memory, deterministic, action_mask=action_mask, agent=self._agent
         )
+        self._actor_frames = frames
         return action
 
     def value(self, observation: Any, *, state: Any = None) -> float:
         """The value of the episode's next observation. The critic has its own memory: call it every step."""
-        observation = self._stacked(observation, self._critic_frames)
+        observation, frames = self._stacked(observation, self._critic_frames)
         value, self._critic_memory = self._policy._value(observation, self._critic_memory, state, self._agent)
+        self._critic_frames = frames
         return value
 
-    def _stacked(self, observation: Any, frames: "deque[Any]") -> Any:
-        if frames.maxlen == 1:
-            return observation
-        codec = self._policy._layout.observation
-        frame = {part.path: np.array(codec.find(observation, part.path)) for part in codec.parts}
-        frames.extend([frame] * (1 if frames else frames.maxlen or 1))
+    def _stacked(self, observation: Any, earlier: list[Any]) -> tuple[Any, list[Any]]:
+        """What the policy sees, and the frames to keep if it accepts that."""
+        count, codec = self._policy._architecture.frame_stack, self._policy._layout.observation
+        if count == 1:
+            return observation, []
+        frame = {}
+        for part in codec.parts:
+            leaf = codec.as_numbers(codec.find(observation, part.path), "observation").copy()
+            lone = leaf.size == 1 == math.prod(part.shape[1:])
+            frame[part.path] = leaf.reshape(part.shape[1:]) if lone else leaf
+        frames = [*earlier[1:], frame] if earlier else [frame] * count
         stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
-        return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked
+        return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames
 
 
 def _vector(values: Any, size: int, name: str) -> Array:
