@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.envs.facts import Facts
-from paceline.envs.recipe import Recipe
+from paceline.envs.recipe import Recipe, is_env
 from paceline.envs.source import Wants
 from paceline.errors import InputError
 from paceline.experience.episodes import Episodes
@@ -71,7 +71,7 @@ def evaluate(
     episodes, seed = checked("episodes", count(), episodes), checked("seed", count(0), seed)
     horizon = None if horizon is None else checked("horizon", count(), horizon)
     source = recipe.open(range(min(episodes, 8) if recipe.sized else len(recipe.factories)), seed)
-    with closing(source):
+    with nullcontext() if is_env(env) else closing(source):  # What the caller made stays the caller's.
         facts = Facts.of(source)
         cast = (
             Cast(policy, policy_map, facts)

@@ -1,0 +1,56 @@
+"""Evaluation plays the episodes that it is asked for, and leaves everything as it was."""
+
+from functools import partial
+
+import gymnasium
+import pytest
+
+import paceline
+from tests.probes import Arrivals, Probe, trained
+
+SHORT_AND_LONG = [partial(Probe, 1), partial(Probe, 20)]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        SHORT_AND_LONG,
+        lambda: gymnasium.vector.SyncVectorEnv(SHORT_AND_LONG),
+        lambda: Arrivals([make() for make in SHORT_AND_LONG]),
+    ],
+    ids=["list", "vector", "source"],
+)
+def test_short_episodes_are_not_favoured(env):
+    result = paceline.evaluate("random", env, episodes=6)
+    assert (result.episodes, result.mean_return, result.std_return, result.mean_length) == (
+        6,
+        10.5,
+        9.5,
+        10.5,
+    )
+
+
+def test_it_is_deterministic_unless_asked_and_follows_the_seed():
+    env = partial(Probe, 30, reward=lambda _, action: action, observe=lambda _: 0)
+    returns = partial(lambda **options: paceline.evaluate(trained(env).policy(), env, **options).returns)
+    assert set(returns()) in ({0}, {30})
+    assert (
+        returns(deterministic=False) == returns(deterministic=False) != returns(deterministic=False, seed=1)
+    )
+
+
+def test_an_environment_that_the_caller_made_stays_open():
+    env = Probe()
+    assert (
+        paceline.evaluate("random", env, 2).returns == paceline.evaluate("random", env, 2).returns == [3, 3]
+    )
+    assert not env.closed
+
+
+def test_a_horizon_ends_an_endless_episode():
+    assert paceline.evaluate("random", partial(Probe, 10**9), 1, horizon=2500).returns == [2500]
+
+
+def test_a_policy_for_other_spaces_is_refused():
+    with pytest.raises(paceline.InputError, match=r"Discrete\(3\).*Discrete\(2\)"):
+        paceline.evaluate(trained("CartPole-v1").policy(), "Acrobot-v1")
