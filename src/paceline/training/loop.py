@@ -1,6 +1,7 @@
 """The training loop, wherever the steps come from: environments in workers, or simulators on the network."""
 
 import dataclasses
+import logging
 import os
 import signal
 import threading
@@ -116,6 +117,8 @@ class TrainingLoop(ABC):
         harvests = feed.collect(self._job())
         if not harvests:
             return False
+        for retired in (harvest.cursors["env"].tolist() for harvest in harvests if harvest.exhausted):
+            logging.getLogger("paceline").warning(f"Environments {retired} have retired.")
         rollouts = [self._prepared(harvest.rollout) for harvest in harvests]
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
             self._notify("on_rollout", Rollout.join(rollouts))

@@ -41,6 +41,7 @@ class InlinePool:
     """One worker in the caller's thread."""
 
     waiting = 0
+    _exhausted = False
 
     def __init__(self, blueprint: Blueprint, num_envs: int, cursors: list[Cursors]) -> None:
         self._worker, self.cursors = Worker(blueprint), cursors
@@ -52,8 +53,10 @@ class InlinePool:
             raise
 
     def collect(self, job: Job) -> list[Harvest]:
+        if self._exhausted:
+            return []
         harvest = self._worker.collect(job)
-        self.cursors = [harvest.cursors]
+        self.cursors, self._exhausted = [harvest.cursors], harvest.exhausted
         return [harvest]
 
     def close(self) -> None:

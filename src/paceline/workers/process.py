@@ -37,7 +37,7 @@ class ProcessHost(Host):
         super().__init__()
         # In its own group the worker does not get the terminal's Ctrl-C, and can be ended with its children.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT],
+            [sys.executable, "-P", "-u", "-c", _BOOT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=SINGLE_THREADED | os.environ,
