@@ -25,7 +25,7 @@ class Frames(gymnasium.Env):
 
     def _show(self) -> np.ndarray:
         self._shown = self.np_random.integers(len(self._frames))
-        return self._frames[self._shown]
+        return self._frames[self._shown].copy()
 
 
 gymnasium.register(FRAMES_ID, Frames, max_episode_steps=_EPISODE_STEPS)

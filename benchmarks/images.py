@@ -3,6 +3,8 @@
 Both train one shared Nature CNN in front of 64x64 layers, on four frames of 84x84 bytes. Rollout memory is
 how much the peak memory of the process tree grows with a longer rollout, over the bytes of the added frames.
 So it counts every copy that is made on the way from the environment to the gradient.
+
+Both use a PyTorch thread for every core, and stall if another program is busy. Run this on an idle machine.
 """
 
 import argparse

@@ -52,5 +52,5 @@ NETWORK_WORKLOADS = {
     "gru": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="gru"),
     "images": Workload(FRAMES_ID, 8, 128, 256, 4),
     "uneven": Workload("CartPole-v1", 4, 64, 64, 4),
-    "images-long": Workload(FRAMES_ID, 8, 2048, 256, 1),
+    "images-long": Workload(FRAMES_ID, 8, 1024, 256, 1),
 }

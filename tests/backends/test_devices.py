@@ -78,13 +78,16 @@ def test_transfers_do_not_grow_with_the_number_of_minibatches(batch):
     assert counts[0] == counts[1] > 0
 
 
-def test_a_small_network_learns_on_one_thread_and_restores_the_setting():
-    shape, seen, threads = architecture(), [], torch.get_num_threads()
-    backend = TorchBackend(shape, loss=lambda _, __, terms: seen.append(torch.get_num_threads()) or terms)
+def test_a_small_network_runs_on_one_thread_and_restores_the_setting():
+    shape, seen, threads = architecture(custom=("encoder",)), set(), torch.get_num_threads()
+    encoder = torch.nn.Identity()
+    encoder.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    backend = TorchBackend(shape, modules={"encoder": encoder})
+    seen.clear()
     torch.set_num_threads(2)
     try:
         play(backend.network(shaken(backend, shape))).train(backend)
-        assert (seen, torch.get_num_threads()) == ([1], 2)
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
     finally:
         torch.set_num_threads(threads)
 

@@ -61,10 +61,11 @@ class TorchBackend(Backend):
     def model(self, snapshot: Snapshot) -> Model:
         """A new module on the device, with the snapshot's weights."""
         snapshot.check(self._shapes)
-        return self._template.with_weights(snapshot.weights, self._device)
+        with threads_for(large=False):
+            return self._template.with_weights(snapshot.weights, self._device)
 
     def network(self, snapshot: Snapshot) -> Network:
-        return _Network(snapshot, self, self.model(snapshot), self._device)
+        return _Network(snapshot, self, self.model(snapshot), self._device, self._large)
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
         model = self.model(snapshot)
@@ -72,19 +73,23 @@ class TorchBackend(Backend):
 
 
 class _Network(Network):
-    def __init__(self, snapshot: Snapshot, backend: Backend, model: Model, device: torch.device) -> None:
+    def __init__(
+        self, snapshot: Snapshot, backend: Backend, model: Model, device: torch.device, large: bool
+    ) -> None:
         super().__init__(snapshot, backend)
-        self._model, self._device = model, device
+        self._model, self._device, self._large = model, device, large
 
     @torch.inference_mode()
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
-        return _to_arrays(*self._model.act(*self._read(request)))
+        with threads_for(self._large):
+            return _to_arrays(*self._model.act(*self._read(request)))
 
     @torch.inference_mode()
     def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
         inputs, memory = self._read(request)
         standard = on_device(self.snapshot.state_statistics(states), self._device)
-        return _to_arrays(*self._model.predict(inputs, standard, memory))
+        with threads_for(self._large):
+            return _to_arrays(*self._model.predict(inputs, standard, memory))
 
     def _read(self, request: Request) -> tuple[Inputs, Tensor | None]:
         inputs = Inputs.of(self.snapshot, request.observations, request.identities, self._device)

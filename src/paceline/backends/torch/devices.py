@@ -34,7 +34,7 @@ def on_device(array: Array, device: torch.device) -> Tensor:
 
 @contextmanager
 def threads_for(large: bool) -> Iterator[None]:
-    """Keep a small network on one thread, where waking the others costs more than they save."""
+    """Keep small work on one thread. Waking others saves nothing, and stalls if their cores are busy."""
     threads = torch.get_num_threads()
     if large or threads == 1:
         yield
