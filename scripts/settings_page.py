@@ -13,7 +13,7 @@ INTRODUCTION = """\
 # Settings
 
 Each setting is a field of `paceline.Config`, a key in a `--config` file and a flag. Flags go on top of the
-file. A run's `config.toml` holds all its settings, with the defaults that were chosen, and `--config` takes it.
+file. A run's `config.toml` holds all its settings, defaults included, and `--config` takes it.
 
 ```toml
 steps = "2M"                 # a count is 2000000, 2_000_000, 2e6, "2M" or "2000k"

@@ -19,6 +19,7 @@ from paceline.workers.worker import Blueprint, Job, Worker
 
 _START_SECONDS = 1.5
 _SECONDS_A_ROLLOUT = 0.003
+_SECONDS_A_BYTE = 3e-9
 _TRIAL_SECONDS = 0.02
 
 
@@ -43,7 +44,9 @@ def workers_that_pay(blueprint: Blueprint, config: Config, steps_left: int) -> i
         return 0
     rollouts = steps_left / (config.num_envs * config.rollout_steps)
     saved = steps_left * seconds_a_step * (1 - 1 / workers)
-    return workers if saved > _START_SECONDS + rollouts * _SECONDS_A_ROLLOUT else 0
+    row_bytes = 4 * max(lane.layout.observation.width for lane in blueprint.plan.lanes)
+    spent = _START_SECONDS + rollouts * _SECONDS_A_ROLLOUT + steps_left * row_bytes * _SECONDS_A_BYTE
+    return workers if saved > spent else 0
 
 
 def _time_a_step(blueprint: Blueprint) -> float:
