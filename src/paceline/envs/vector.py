@@ -74,9 +74,9 @@ class VectorSource(Source):
 
     def _reset_where_needed(self) -> None:
         waiting = self._wanted & ~self._fresh
-        if self._wanted.all() and (waiting & ~self._finished).any():
+        if (self._wanted.all() or not self._progress) and (waiting & ~self._finished).any():
             seed = {} if self._envpool else {"seed": int(self._seeds[0]), **reset_keywords(self._options)}
-            self._take_reset(self._env.reset(**seed), self._wanted)
+            self._take_reset(self._env.reset(**seed), np.ones_like(waiting))
         elif self.restartable and (chosen := waiting | self._finished).any():
             # One seed must do for all: not every vector environment takes a list.
             options = {**(self._options or {}), "reset_mask": chosen.copy()}
