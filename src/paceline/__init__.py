@@ -28,6 +28,7 @@ _EXPORTS = {
     "sampling.background": ["AsyncSampler"],
     "sampling.inference": ["InferenceServer"],
     "sampling.sampler": ["Bound", "Sampler"],
+    "serving": ["Client", "Server"],
     "training.callbacks": ["Callback"],
     "training.evaluation": ["Evaluation", "evaluate"],
     "training.learner": ["Learner"],
@@ -63,6 +64,8 @@ if TYPE_CHECKING:
     from paceline.sampling.inference import InferenceServer as InferenceServer
     from paceline.sampling.sampler import Bound as Bound
     from paceline.sampling.sampler import Sampler as Sampler
+    from paceline.serving import Client as Client
+    from paceline.serving import Server as Server
     from paceline.training.callbacks import Callback as Callback
     from paceline.training.evaluation import Evaluation as Evaluation
     from paceline.training.evaluation import evaluate as evaluate

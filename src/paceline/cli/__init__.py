@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "Train policies for an environment.",
     "eval": "Play episodes with a run's policies.",
     "resume": "Go on with a run as if it had never stopped.",
+    "serve": "Train on simulators over the network, or answer them with a run's policies.",
     "check": "Play an environment, and say what will hurt in training.",
     "report": "Write one HTML page about some runs.",
     "export": "Write a policy as one ONNX file.",

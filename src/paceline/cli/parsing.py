@@ -42,10 +42,12 @@ def flag_of(field: dataclasses.Field[Any]) -> str:
     return "--" + field.name.replace("_args", "_arg").replace("_", "-")
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, names: Collection[str] | None = None, of: Any = Config
+) -> None:
     """A flag for each setting, or for those named. One that is not given stays out of the arguments."""
     groups: dict[str, Any] = {}
-    for field in dataclasses.fields(Config):
+    for field in dataclasses.fields(of):
         if names is not None and field.name not in names:
             continue
         kind, title = field.metadata["kind"], field.metadata["group"]
@@ -71,10 +73,10 @@ def default_of(field: dataclasses.Field[Any]) -> str:
     return f"Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str, Any]:
     """The settings of the `--config` file, if the command has one, with the flags on top."""
-    settings = read_settings(arguments.config) if getattr(arguments, "config", None) else {}
-    for field in dataclasses.fields(Config):
+    settings = read_settings(arguments.config) if of is Config and getattr(arguments, "config", None) else {}
+    for field in dataclasses.fields(of):
         if field.name in arguments:
             kind, value = field.metadata["kind"], getattr(arguments, field.name)
             if kind.shape == "table":

@@ -2,6 +2,7 @@
 
 import argparse
 
+from paceline.cli import serve
 from paceline.cli.output import others_to_stderr
 from paceline.cli.parsing import add_settings, given_settings
 from paceline.cli.train import train_and_report
@@ -13,12 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="ENV", help="The environment, if it has moved or came from Python.")
     parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_settings(parser, CHANGEABLE)
+    serve.add_server_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline.runs.folder import RunFolder
 
     changes, folder = given_settings(arguments), RunFolder(arguments.run)
+    if folder.exists and not folder.about().get("env") and "serve" in folder.read():
+        serve.resume(arguments, changes)
+        return
+    serve.refuse_server_arguments(arguments)
     if (runs := folder.runs()) != [folder]:
         from paceline.cli.seeds import train_seeds
 

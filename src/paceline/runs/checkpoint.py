@@ -25,7 +25,7 @@ class DamagedError(InputError):
     """A file of a run does not hold what was written."""
 
 
-def check_format(found: object, path: Path) -> None:
+def check_format(found: object, path: object) -> None:
     if isinstance(found, int) and found > FORMAT:
         raise InputError(
             f"{path} has format {found}, and this Paceline reads up to {FORMAT}. Upgrade Paceline."
@@ -71,18 +71,28 @@ def encode(data: Mapping[str, Any]) -> bytes:
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        content = path.read_bytes()
+    except OSError as error:
         raise DamagedError(f"{path} is damaged or unreadable ({error}).") from None
+    return decode(content, path)
+
+
+def decode(content: bytes, origin: object) -> dict[str, Any]:
+    """`origin` names the content in errors."""
+    try:
+        tensors = safetensors.numpy.load(content)
+    except (KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise DamagedError(f"{origin} is damaged or unreadable ({error}).") from None
+    # The library gives the metadata only of a file. It is in the header, which follows its own length.
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    metadata = header.get("__metadata__") or {}
     tree = metadata.get("paceline", "")
     if metadata.get("sha256") != _checksum(tree, tensors):
-        raise DamagedError(f"{path} is damaged: its checksum does not match.")
+        raise DamagedError(f"{origin} is damaged: its checksum does not match.")
     data = json.loads(
         tree, object_hook=lambda each: tensors[each[_TENSOR]] if set(each) == {_TENSOR} else each
     )
-    check_format(data["format"], path)
+    check_format(data["format"], origin)
     return data
 
 

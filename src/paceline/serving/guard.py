@@ -1,0 +1,59 @@
+"""Who may call: the token, and the checks that keep web pages out."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+
+from paceline.serving.refusals import RequestError
+
+BEARER = "bearer"
+"""Browsers cannot give a WebSocket a header, so they offer this subprotocol and then the token."""
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+class Guard:
+    def __init__(self, token: str | None, origins: Collection[str], host: str) -> None:
+        self.origins = [origin.lower().rstrip("/") for origin in origins]
+        self._digest = token and _digest(token)
+        self._own_name = host.lower()
+
+    def check(self, headers: Headers) -> None:
+        """Raises RequestError unless the request may go on."""
+        host = headers.get("host", "").lower()
+        name = re.sub(r":\d+$", "", host).strip("[]")
+        # A page can point its own name at loopback (DNS rebinding), but it cannot hide that name.
+        if not self._digest and name not in ("", self._own_name) and not is_loopback(name):
+            raise RequestError("forbidden_host", "Without a token, the Host header must name loopback.")
+        if not self._admits(headers.get("origin"), headers.get("sec-fetch-site"), host):
+            raise RequestError("forbidden_origin", "Web pages may call only from an origin in allow_origin.")
+        if self._digest and not hmac.compare_digest(self._digest, _digest(_offered_token(headers))):
+            raise RequestError(
+                "unauthorized", "The header 'Authorization: Bearer TOKEN' is missing or wrong."
+            )
+
+    def _admits(self, origin: str | None, site: str | None, host: str) -> bool:
+        if origin is None:  # A browser leaves it out for an image or a script, but says that it is one.
+            return site in (None, "none", "same-origin")
+        # Some WebSocket libraries send the server's own address, at which there is no page.
+        return "*" in self.origins or origin.lower() in (*self.origins, f"http://{host}", f"https://{host}")
+
+
+def _digest(token: str) -> bytes:
+    """Digests are of one length, so comparing them does not give the token's away."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _offered_token(headers: Headers) -> str:
+    offered = headers.get("authorization") or headers.get("sec-websocket-protocol", "").replace(",", " ", 1)
+    scheme, _, token = offered.partition(" ")
+    return token.strip() if scheme.lower() == BEARER else ""

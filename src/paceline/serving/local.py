@@ -1,0 +1,137 @@
+"""The client's side of acting for itself."""
+
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paceline.backends import BackendChoice
+from paceline.experience.recorder import SOLO_AGENT
+from paceline.experience.tables import Ending
+from paceline.experience.trajectory import Trajectory, to_experience
+from paceline.policy.policy import Policy
+from paceline.policy.snapshot import Snapshot
+from paceline.runs import checkpoint
+from paceline.serving.refusals import RequestError
+from paceline.spaces import Array, Codec, Layout
+
+if TYPE_CHECKING:
+    from paceline.serving.client import Client
+
+
+def read_policy(content: bytes, known: Policy | None) -> Policy:
+    snapshot = Snapshot.from_data(checkpoint.decode(content, "The server's policy"))
+    if known and known.snapshot.architecture == snapshot.architecture:
+        return Policy(known._network.rebuild(snapshot))
+    return BackendChoice(device="cpu").policy(snapshot)
+
+
+def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
+    """Raises InputError if the trajectory is unfit."""
+    experience = to_experience(trajectory, layout)
+    *observations, final = _values(layout.observation, experience.observations)
+    return {
+        "version": trajectory.version,
+        "agent": trajectory.agent,
+        "observations": observations,
+        "actions": _values(layout.action, experience.actions[:-1]),
+        "log_probs": experience.rows["log_prob"][:-1],
+        "rewards": experience.rows["reward"][:-1],
+        "ending": str(trajectory.ending),
+        "final_observation": final,
+        "action_masks": experience.masks[:-1] if experience.segments["masked"][0] else None,
+        "states": None if trajectory.states is None else list(trajectory.states),
+        "memory": trajectory.memory,
+    }
+
+
+def _values(codec: Codec, rows: Array) -> list[Any]:
+    return list(codec.unstack(codec.read_raw(rows)))
+
+
+class LocalEpisode:
+    """One agent's episode, with the calls of one in which the server acts. It is uploaded in pieces.
+
+    One version acts in each piece, so a long episode is trained on as it goes.
+    """
+
+    def __init__(self, client: "Client", agent: str | None, upload_every: int) -> None:
+        self._client, self._agent, self._upload_every = client, agent, upload_every
+        self._policy = client.policy(agent)
+        self._memory: Array | None = None
+        self._total, self._length = 0.0, 0
+        self._begin_piece()
+        self.accepted = 0
+        """The steps that the server has taken for training."""
+
+    def step(
+        self, observation: Any, reward: float = 0.0, *, action_mask: Any = None, state: Any = None
+    ) -> Any:
+        """A sampled action. `reward` was earned since the last call."""
+        policy, layout = self._policy, self._policy._layout
+        request = policy.request(observation, self._memory, False, action_mask=action_mask, agent=self._agent)
+        self.reward(reward)
+        if len(self._rewards) >= self._upload_every:
+            self._upload(Ending.CUT, request.observations[0], state)
+            self._policy = policy = self._client.policy(self._agent)
+        response = policy.decide(request)
+        assert response.log_probs is not None
+        self._memory = None if response.memory is None else response.memory[0]
+        self._masked |= action_mask is not None or layout.observation.has_mask
+        self._rows.append(
+            (request.observations[0], request.masks[0], response.actions[0], response.log_probs[0])
+        )
+        self._rewards.append(0.0)
+        if state is not None:
+            self._states.append(deepcopy(state))
+        self._length += 1
+        return layout.action.unstack(layout.action.read_batch(response.actions))[0]
+
+    def reward(self, reward: float) -> None:
+        """Add to the reward of the latest decision."""
+        self._total += float(reward)
+        if self._rewards:
+            self._rewards[-1] += float(reward)
+
+    def end(
+        self, observation: Any = None, reward: float = 0.0, *, terminated: bool, state: Any = None
+    ) -> dict[str, Any]:
+        """Upload the rest. Returns the `return` and the `length`."""
+        final = None if observation is None else self._policy._layout.observation.encode(observation)
+        self.reward(reward)
+        if self._rows:
+            ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
+            self._upload(ending, self._rows[-1][0] if final is None else final, state)
+        return {"return": self._total, "length": self._length, "finished": True}
+
+    def _begin_piece(self) -> None:
+        self._rows: list[tuple[Array, Array, Array, float]] = []
+        self._rewards: list[float] = []
+        self._states: list[Any] = []
+        self._masked, self._first_memory = False, self._memory
+
+    def _upload(self, ending: Ending, final: Array, state: Any) -> None:
+        layout, steps = self._policy._layout, len(self._rows)
+        observations, masks, actions, log_probs = map(np.array, zip(*self._rows, strict=True))
+        last_state = self._states[-1:] if state is None else [state]
+        trajectory = Trajectory(
+            observations=layout.observation.read_raw(observations),
+            actions=layout.action.read_raw(actions),
+            rewards=self._rewards,
+            log_probs=log_probs,
+            ending=ending,
+            final_observation=_values(layout.observation, final[np.newaxis])[0],
+            masks=masks if self._masked else None,
+            agent=self._agent or SOLO_AGENT,
+            version=self._policy.version,
+            states=self._states + last_state or None,
+            memory=self._first_memory,
+        )
+        earlier = {"earlier_return": self._total - sum(self._rewards), "earlier_steps": self._length - steps}
+        try:
+            self.accepted += steps * self._client._upload(upload_body(trajectory, layout) | earlier)
+        except RequestError as error:
+            # Training is over, or the server went back to an older checkpoint. The game goes on either way.
+            if error.code not in ("not_training", "unknown_version"):
+                raise
+        self._begin_piece()

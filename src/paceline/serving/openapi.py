@@ -1,0 +1,85 @@
+"""The OpenAPI description, made of the same messages that requests are checked against."""
+
+from typing import Any
+
+import msgspec
+
+import paceline
+from paceline.serving import messages
+from paceline.serving.refusals import STATUSES
+from paceline.serving.routes import OPERATIONS
+from paceline.serving.wire import JSON, MSGPACK, VERSION_HEADER
+
+_REFERENCE = "#/components/schemas/{name}"
+_TEXT = {"type": "string"}
+_AGENT = {"name": "agent", "in": "query", "schema": _TEXT, "description": "Needed where there are several."}
+
+
+def describe_api() -> dict[str, Any]:
+    schemas: dict[str, Any] = {}
+
+    def schema(kind: Any) -> dict[str, Any]:
+        (found,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+        schemas.update(components)
+        return found
+
+    def one_each(*kinds: Any) -> dict[str, Any]:
+        return {"type": "array", "items": {"anyOf": [schema(kind) for kind in (*kinds, messages.Error)]}}
+
+    refused = {"description": "Refused. Nothing was changed.", "content": _both(schema(messages.Error))}
+    schemas["Error"]["properties"]["code"]["examples"] = list(STATUSES)
+    error = schemas["Error"]  # Later calls of `schema` replace it with a plain one.
+
+    def entry(name: str, summary: str, content: dict[str, Any], **more: Any) -> dict[str, Any]:
+        responses = {"200": {"description": "Done.", "content": content}, "4XX": refused}
+        return {"operationId": name, "summary": summary, "responses": responses, **more}
+
+    replies = {name: schema(operation.reply) for name, operation in OPERATIONS.items()}
+    replies["steps"] = one_each(messages.Acted, messages.Ended, messages.Noted)
+    replies["upload"] = {"anyOf": [replies["upload"], one_each(messages.Receipt)]}
+    paths: dict[str, Any] = {}
+    for name, operation in OPERATIONS.items():
+        own = entry(name, operation.summary, _both(replies[name]))
+        if operation.body:
+            own["requestBody"] = {"required": True, "content": _both(schema(operation.body))}
+        if operation.names_episode:
+            own["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]
+        paths[operation.path] = {operation.method.lower(): own}
+
+    policy = entry(
+        "policy",
+        f"The agent's policy as a file. The header {VERSION_HEADER} holds its version.",
+        {"application/octet-stream": {}},
+        parameters=[
+            _AGENT,
+            {"name": "format", "in": "query", "schema": {"enum": ["safetensors", "onnx"]}},
+            {"name": "If-None-Match", "in": "header", "schema": _TEXT, "description": "The last ETag."},
+        ],
+    )
+    policy["responses"]["304"] = {"description": "The client's copy is current."}
+    socket = entry("socket", "A WebSocket. Each message is an Envelope, and is answered in order.", {})
+    socket["responses"] = {"101": {"description": "Text frames are JSON, and binary frames MessagePack."}}
+    schema(messages.Envelope)
+    others = {
+        "policy": policy,
+        "spaces": entry(
+            "spaces", "The agent's spaces.", _both(schema(messages.AgentSpaces)), parameters=[_AGENT]
+        ),
+        "metrics": entry("metrics", "Counters in Prometheus's text format.", {"text/plain": {}}),
+        "openapi.json": entry("openapi", "This description.", {JSON: {}}),
+        "ws": socket,
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Paceline", "version": paceline.__version__},
+        "paths": paths | {f"/v1/{name}": {"get": each} for name, each in others.items()},
+        "components": {
+            "schemas": schemas | {"Error": error},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{}, {"token": []}],
+    }
+
+
+def _both(schema: dict[str, Any]) -> dict[str, Any]:
+    return {JSON: {"schema": schema}, MSGPACK: {"schema": schema}}

@@ -1,0 +1,72 @@
+"""Where a server listens, whom it admits, and its limits. None of these changes what is learned."""
+
+import dataclasses
+import os
+from functools import partial
+from typing import Any
+
+from paceline.config.files import read_text
+from paceline.config.values import TEXT, Kind, checked, count, number, setting, several
+from paceline.errors import InputError, suggest
+
+TOKEN_VARIABLE = "PACELINE_TOKEN"
+
+_access = partial(setting, group="server access")
+_limit = partial(setting, group="server limits")
+_FILE = Kind(TEXT.parse, "FILE")
+_SECONDS = Kind(number(positive=True).parse, "SECONDS")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = _access("127.0.0.1", TEXT, "The address to listen on. Any but loopback needs a token.")
+    port: int = _access(8765, count(0, 65535), "0 takes a free one.")
+    token_file: str | None = _access(None, _FILE, f"Holds the bearer token. Default: ${TOKEN_VARIABLE}.")
+    tls_cert: str | None = _access(None, _FILE, "A PEM certificate chain, which turns TLS on.")
+    tls_key: str | None = _access(None, _FILE, "Its private key, unless the same file holds that.")
+    allow_origin: tuple[str, ...] = _access(
+        (), several(Kind(TEXT.parse, "ORIGIN")), "Web pages that may call, such as http://localhost:3000."
+    )
+
+    episode_timeout: float = _limit(300.0, _SECONDS, "Silence after which an episode is cut.")
+    max_wait: float = _limit(30.0, _SECONDS, "How long a request waits for the learner before a 429.")
+    max_body_bytes: int = _limit(8_000_000, count(), "The size of a body or a WebSocket message.")
+    max_depth: int = _limit(32, count(1, 200), "The nesting of lists and objects in it.")
+    max_episodes: int = _limit(4096, count(), "Episodes that are open at once.")
+    max_episode_steps: int = _limit(1_000_000, count(1, 2**31 - 2), "Steps in one episode.")
+    max_agents: int = _limit(1024, count(), "Different agents in one episode.")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                object.__setattr__(self, field.name, checked(field.name, field.metadata["kind"], value))
+        if self.tls_key and not self.tls_cert:
+            raise InputError("tls_key is the key of a certificate, so it needs tls_cert.")
+        for origin in self.allow_origin:
+            if origin not in ("*", "null") and ("://" not in origin or origin.rstrip("/").count("/") != 2):
+                raise InputError(f"allow_origin takes origins such as http://localhost:3000, not {origin!r}.")
+
+    @staticmethod
+    def of(given: dict[str, Any]) -> "ServerSettings":
+        for name in given.keys() - SERVER_SETTINGS:
+            raise InputError(f"A server has no argument {name!r}.{suggest(name, SERVER_SETTINGS)}")
+        return ServerSettings(**given)
+
+    def limits(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)
+        return {each.name: getattr(self, each.name) for each in fields if "limits" in each.metadata["group"]}
+
+
+SERVER_SETTINGS = frozenset(ServerSettings.__dataclass_fields__)
+
+
+def find_token(token: str | None, file: str | None = None) -> str | None:
+    """The one that is given, else the file's, else the environment variable's."""
+    if token is None:
+        token = read_text(file) if file else os.environ.get(TOKEN_VARIABLE) or None
+    if token is None:
+        return None
+    token = token.strip() if isinstance(token, str) else ""
+    if not token or not all("!" <= each <= "~" for each in token):
+        raise InputError(f"{file or 'The token'} must be one word of visible ASCII characters.")
+    return token

@@ -1,0 +1,216 @@
+"""A tick: one request's items for one episode. Each item is checked whole before it changes anything."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from paceline.envs.agents import joint_state
+from paceline.experience.recorder import SOLO_AGENT
+from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
+from paceline.serving.episodes import Agent, Episode, Replies
+from paceline.serving.messages import Ended, Item, Noted
+from paceline.serving.policies import ServedPolicies
+from paceline.serving.refusals import RequestError, in_field
+from paceline.serving.settings import ServerSettings
+from paceline.serving.values import read_actions, read_mask, read_row
+from paceline.spaces import Array, Codec
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What items are checked against."""
+
+    policies: ServedPolicies
+    settings: ServerSettings
+    state: Codec | None = None
+    """The global state's space, if the critic needs one from the simulator."""
+    joined: Mapping[str, Codec] = field(default_factory=dict)
+    """The roster's observation spaces, if the global state is made of their observations."""
+
+
+@dataclass(slots=True)
+class Event:
+    """A checked item. `agent` is None for the end of the whole episode."""
+
+    agent: str | None
+    status: int
+    reward: float = 0.0
+    observation: Array | None = None
+    mask: Array | None = None
+    state: Array | None = None
+    deterministic: bool = False
+    taken: tuple[Array, float | None] | None = None
+    reply: Any = None
+
+
+class Tick:
+    """Made from the items, then played by a recorder if it has `events`, and then asked for its `replies`."""
+
+    __slots__ = ("_checked", "_items", "_playing", "_rules", "episode", "events", "over")
+
+    def __init__(self, episode: Episode, items: Sequence[Item], rules: Rules) -> None:
+        self.episode, self._items, self._rules = episode, items, rules
+        self.events: list[Event] = []
+        self.over = False
+        self._playing = set(episode.playing)
+        self._checked: list[Any] = []
+        """For each item its event, its error, or the reply that it had before."""
+        statuses: dict[str | None, int] = {}
+        newcomers: set[str] = set()
+        for item in items:
+            try:
+                self._checked.append(self._earlier_reply(item) or self._check(item, statuses, newcomers))
+            except RequestError as error:
+                self._checked.append(error.with_traceback(None))
+        if accepted := self._accepted():
+            self._apply(accepted)
+
+    def replies(self) -> list[Any]:
+        episode, replies = self.episode, []
+        remembered: dict[str | None, Replies] = {}
+        for item, event in zip(self._items, self._checked, strict=True):
+            if not isinstance(event, Event):
+                replies.append(event)
+                continue
+            if event.status == WAIT:
+                event.reply = Noted(self._rules.policies.version)
+            elif event.status != ACT:
+                total = episode.agents[event.agent].total if event.agent else episode.mean_return
+                event.reply = Ended(total, episode.length, self.over)
+            replies.append(event.reply)
+            if item.seq is not None:
+                own = remembered.setdefault(item.agent, Replies(item.seq, {}))
+                own.seq, own.by_item[item.seq, event.status] = max(own.seq, item.seq), event.reply
+        episode.replies.update(remembered)
+        return replies
+
+    def _earlier_reply(self, item: Item) -> Any:
+        if item.seq is None or (earlier := self.episode.replies.get(item.agent)) is None:
+            return None
+        reply = earlier.by_item.get((item.seq, _status(item)))
+        if reply is None and item.seq < earlier.seq and not self.episode.fate:
+            raise RequestError(
+                "out_of_order", f"seq is {item.seq:.0f}, but {earlier.seq:.0f} came before.", "seq"
+            )
+        return reply
+
+    def _check(self, item: Item, statuses: dict[str | None, int], newcomers: set[str]) -> Event:
+        episode, rules, status = self.episode, self._rules, _status(item)
+        if fate := episode.fate or (None in statuses and "finished"):
+            raise RequestError(f"episode_{fate}", f"The episode {episode.id!r} has {fate}.", "episode")
+        whole = item.agent is None and status in (TERMINATED, TRUNCATED)
+        event = Event(None if whole else item.agent or SOLO_AGENT, status, item.reward)
+        if status != WAIT and (ACT in statuses.values() if whole else statuses.get(event.agent) == ACT):
+            raise RequestError(
+                "duplicate_agent", "An agent that steps gets nothing more in that tick.", "agent"
+            )
+        if event.agent is None:
+            self._check_end(item, event)
+        else:
+            self._check_agent(item, event, newcomers)
+        if rules.state and item.state is not None:
+            event.state = read_row(rules.state, item.state, "state")
+
+        if event.agent and event.agent not in episode.agents:
+            newcomers.add(event.agent)
+        if status != WAIT:
+            statuses[event.agent] = status
+            if event.agent:
+                (self._playing.add if status == ACT else self._playing.discard)(event.agent)
+        return event
+
+    def _check_end(self, item: Item, event: Event) -> None:
+        if item.observation is None or not self._playing:
+            return
+        if len(self._playing) > 1:
+            raise RequestError("missing_field", "agent is missing: whose observation is this?", "agent")
+        codec = self._rules.policies.lane_of(*self._playing).layout.observation
+        event.observation = read_row(codec, item.observation, "observation")
+
+    def _check_agent(self, item: Item, event: Event, newcomers: set[str]) -> None:
+        episode, settings = self.episode, self._rules.settings
+        layout = self._rules.policies.lane_of(item.agent).layout
+        new = event.agent not in episode.agents and event.agent not in newcomers
+        if new and len(episode.agents) + len(newcomers) >= settings.max_agents:
+            message = f"The episode has had {settings.max_agents} agents, which is max_agents."
+            raise RequestError("too_many_agents", message, "agent")
+        if item.observation is not None:
+            event.observation = read_row(layout.observation, item.observation, "observation")
+        if event.status != ACT:
+            return
+        if episode.env is not None and episode.length + 1 >= settings.max_episode_steps:
+            message = f"The episode is at max_episode_steps, {settings.max_episode_steps}. End it."
+            raise RequestError("episode_too_long", message, "episode")
+        event.mask = read_mask(layout, item.action_mask, item.observation)
+        event.deterministic = not episode.training if item.deterministic is None else item.deterministic
+        if item.action is not None:
+            actions = read_actions(layout.action, [item.action], "action")
+            if item.log_prob is not None and event.mask is not None:
+                in_field("action", layout.action.check_masks, event.mask[np.newaxis], actions)
+            event.taken = actions[0], item.log_prob
+        elif item.log_prob is not None:
+            raise RequestError("missing_field", "action is missing: log_prob is that of an action.", "action")
+
+    def _accepted(self) -> list[Event]:
+        """The events, unless they would begin the episode without the state that the critic needs."""
+        events = [each for each in self._checked if isinstance(each, Event)]
+        lacking = self._rules.state and self.episode.training and self.episode.state is None
+        if (
+            lacking
+            and all(each.state is None for each in events)
+            and any(each.status == ACT for each in events)
+        ):
+            error = RequestError("missing_field", "state is missing: mappo's critic needs it.", "state")
+            self._checked = [error if isinstance(each, Event) else each for each in self._checked]
+            return []
+        return events
+
+    def _apply(self, accepted: list[Event]) -> None:
+        episode, events = self.episode, []
+        episode.heard_at = monotonic()
+        for event in accepted:
+            episode.state = episode.state if event.state is None else event.state
+            if event.agent is None:
+                self.over = True
+                remaining = sorted(self._playing) or list(episode.agents)[:1] or [SOLO_AGENT]
+                events += [Event(agent, event.status, event.reward, event.observation) for agent in remaining]
+            else:
+                events.append(event)
+        for event in events:
+            assert event.agent
+            if event.agent not in episode.agents:
+                episode.agents[event.agent] = Agent()
+            episode.agents[event.agent].total += event.reward
+        episode.playing = self._playing
+        stepped = any(event.status != WAIT for event in events)
+        self.over |= stepped and not episode.playing and not episode.keep_open
+        recorded = stepped and (episode.env is not None or bool(episode.playing))
+        for event in events:
+            assert event.agent
+            if event.status == WAIT or not recorded:
+                episode.owed[event.agent] = episode.owed.get(event.agent, 0.0) + event.reward
+            else:
+                self.events.append(event)
+        if recorded:
+            self.events[:0] = [Event(agent, WAIT, reward) for agent, reward in episode.owed.items()]
+            episode.owed.clear()
+            episode.length += episode.env is not None
+            if self._rules.joined:
+                self._join_state()
+
+    def _join_state(self) -> None:
+        episode, codecs = self.episode, self._rules.joined
+        for event in self.events:
+            if event.agent and event.observation is not None:
+                episode.seen[event.agent] = event.observation
+        episode.state = joint_state(codecs, episode.seen)
+        episode.seen = {agent: row for agent, row in episode.seen.items() if agent in episode.playing}
+
+
+def _status(item: Item) -> int:
+    if item.terminated or item.truncated:
+        return TERMINATED if item.terminated else TRUNCATED
+    return WAIT if item.observation is None else ACT

@@ -1,0 +1,111 @@
+"""The fields whose form follows a space, as checked rows."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.errors import InputError
+from paceline.experience.exchange import Request
+from paceline.policy.snapshot import Snapshot
+from paceline.serving.messages import Act
+from paceline.serving.refusals import RequestError, in_field
+from paceline.spaces import ActionCodec, Array, Codec, Layout
+
+# In half-widths of a Box. The square of a larger distance could overflow in the loss.
+_FURTHEST_ACTION = 1e6
+
+
+def read_row(codec: Codec, value: Any, field: str) -> Array:
+    return in_field(field, codec.encode, _unpacked(value, codec.space))
+
+
+def read_rows(codec: Codec, values: Sequence[Any], field: str) -> Array:
+    return in_field(field, codec.encode_many, [_unpacked(each, codec.space) for each in values], len(values))
+
+
+def read_actions(codec: ActionCodec, values: Sequence[Any], field: str) -> Array:
+    rows = read_rows(codec, values, field)
+    if ((abs(rows - codec.center) > _FURTHEST_ACTION * codec.scale) & (codec.categories == 0)).any():
+        raise RequestError("invalid_value", f"{field} lies far outside the space {codec.space}.", field)
+    return rows
+
+
+def read_mask(layout: Layout, mask: Any, observation: Any, field: str = "action_mask") -> Array | None:
+    """The mask that is given, else the one inside the observation, if any."""
+    mask = layout.observation.mask_in(observation) if mask is None else mask
+    if mask is None:
+        return None
+    masks = in_field(field, layout.action.encode_masks, mask)[np.newaxis]
+    return in_field(field, layout.action.check_masks, masks)[0]
+
+
+def read_masks(layout: Layout, masks: list[Any] | None, observations: list[Any], field: str) -> Array | None:
+    """[rows, logits], or None if no row has one."""
+    masks = _per_row(masks, len(observations), field)
+    rows = [read_mask(layout, *pair, field) for pair in zip(masks, observations, strict=True)]
+    if all(row is None for row in rows):
+        return None
+    return np.array([np.ones(layout.action.logits, bool) if row is None else row for row in rows])
+
+
+def read_request(act: Act, snapshot: Snapshot, identity: int) -> Request:
+    one = act.observations is None
+    names = ("observation", "action_mask", "memory"), ("observations", "action_masks", "memories")
+    own, others = names if one else names[::-1]
+    if one and act.observation is None:
+        raise RequestError("missing_field", "observation, or observations, is missing.", "observation")
+    for name in (name for name in others if getattr(act, name) is not None):
+        raise RequestError("invalid_value", f"{name} cannot go with {own[0]}.", name)
+    observations, masks, memories = ([getattr(act, name)] if one else getattr(act, name) for name in own)
+
+    layout, size, count = snapshot.architecture.layout, snapshot.architecture.memory_size, len(observations)
+    codec = layout.observation
+    rows = (
+        read_row(codec, act.observation, own[0])[np.newaxis]
+        if one
+        else read_rows(codec, observations, own[0])
+    )
+    legal = read_masks(layout, masks, observations, own[1])
+    if legal is None and snapshot.masked:
+        raise RequestError(
+            "missing_field", f"{own[1]} is missing: the policy was trained with masks.", own[1]
+        )
+    return Request(
+        observations=rows,
+        masks=np.ones((count, layout.action.logits), bool) if legal is None else legal,
+        memory=np.array(
+            [in_field(own[2], _memory, each, size) for each in _per_row(memories, count, own[2])]
+        ),
+        keys=np.frombuffer(os.urandom(8 * count), np.uint64),
+        deterministic=np.full(count, act.deterministic),
+        identities=np.full(count, identity),
+    )
+
+
+def _per_row(values: list[Any] | None, count: int, field: str) -> list[Any]:
+    if values is not None and len(values) != count:
+        raise RequestError("invalid_value", f"{field} has {len(values)} entries, but needs {count}.", field)
+    return values or [None] * count
+
+
+def _memory(values: list[float] | None, size: int) -> Array:
+    memory = np.zeros(size) if values is None else np.array(values)
+    if memory.shape != (size,) or not (abs(memory) <= np.finfo(np.float32).max).all():
+        raise InputError(f"A memory must be {size} finite numbers.")
+    return memory
+
+
+def _unpacked(value: Any, space: Any) -> Any:
+    """MessagePack's binary data stands for an array of bytes, row by row."""
+    if isinstance(value, bytes) and space.shape is not None:
+        array = np.frombuffer(value, np.uint8)
+        return array.reshape(space.shape) if array.size == math.prod(space.shape) else array
+    if isinstance(value, dict) and isinstance(space, spaces.Dict):
+        return {key: _unpacked(value[key], each) for key, each in space.spaces.items() if key in value}
+    if isinstance(value, list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
+        return [_unpacked(*pair) for pair in zip(value, space, strict=True)]
+    return value
