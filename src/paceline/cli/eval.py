@@ -52,13 +52,13 @@ def _evaluate(path: Path, arguments: argparse.Namespace, first: bool) -> dict[st
     saved, settings = SavedRun.open(path, arguments.checkpoint), given_settings(arguments)
     episodes = checked("--episodes", count(), arguments.episodes)
     recipe = saved.recipe(arguments.env, settings.pop("env_args", None))
-    options = settings | {"deterministic": not arguments.stochastic, "opponent": arguments.opponent}
+    settings.update(deterministic=not arguments.stochastic, opponent=arguments.opponent)
     if arguments.video and first:
-        play_one = partial(saved.evaluate, episodes=1, **options)
+        play_one = partial(saved.evaluate, episodes=1, **settings)
         frames = video.record(recipe, Path(arguments.video).expanduser(), play_one)
         say(f"Wrote {arguments.video}: {frames:,} frames of {path}.")
     recipe = video.on_screen(recipe) if arguments.render else recipe
-    return saved.evaluate(recipe, episodes, **options).to_dict()
+    return saved.evaluate(recipe, episodes, **settings).to_dict()
 
 
 def _over_seeds(results: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -43,10 +43,25 @@ def create_seeds(
     return folders
 
 
+def _save_changes(folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any]) -> None:
+    """Now, so that they also hold for seeds that are stopped before their turn."""
+    errors = []
+    with others_to_stderr():
+        for folder in folders:
+            try:
+                Trainer.resume(folder.path, env, **changes).close()
+            except InputError as error:  # Its own process meets it again, and reports it.
+                errors.append(error)
+    if len(errors) == len(folders):
+        raise errors[0]
+
+
 def train_seeds(
     folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], as_json: bool
 ) -> None:
     """Resume each run with `changes`, as many at a time as the cores hold with their workers."""
+    if env or changes:
+        _save_changes(folders, env, changes)
     out, settings = folders[0].path.parent, dict(changes)
     with suppress(InputError):  # A damaged run is its own process's to report.
         settings = read_settings(folders[0].config_file) | settings

@@ -20,7 +20,8 @@ class Progress(Callback):
 
     def on_start(self, trainer: "Trainer") -> None:
         self._display = Display()
-        self._display.add("", "starting")
+        done, steps = trainer.env_steps, trainer.config.steps
+        self._display.add("", f"{_count(done)}/{_count(steps)} steps", done, steps)
 
     def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
         assert self._display
@@ -43,9 +44,9 @@ class Display:
         self._shown_at: dict[str, float] = {}
         self._unshown: dict[str, str] = {}
 
-    def add(self, name: str, status: str) -> None:
+    def add(self, name: str, status: str, done: int = 0, steps: int = 1) -> None:
         if self._bars:
-            self._tasks[name] = self._bars.add_task(status, total=1, name=name)
+            self._tasks[name] = self._bars.add_task(status, completed=done, total=steps, name=name)
 
     def update(self, name: str, metrics: Mapping[str, Any], steps: int) -> None:
         done, episode_return = metrics["env_steps"], metrics["episode_return"]

@@ -28,11 +28,12 @@ _DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 
 def on_screen(recipe: Recipe) -> Recipe:
     """The recipe with environments that show each step, as text if they have no window."""
-    mode, drawing = _rendering(recipe, ("human", "ansi"))
-    if mode == "ansi":
+    headless = sys.platform == "linux" and not any(map(os.environ.get, _DISPLAYS))
+    offered, drawing = _rendering(recipe, ("ansi", "human") if headless else ("human", "ansi"))
+    if drawing.mode == "ansi":
         return dataclasses.replace(drawing, on_frame=lambda frame: print(frame, file=sys.stderr))
-    if sys.platform == "linux" and not any(map(os.environ.get, _DISPLAYS)):
-        logging.getLogger("paceline").warning("There is no display for a window. --video needs none.")
+    if headless and "rgb_array" in offered:  # One that has no pixels prints, and needs no window.
+        raise InputError("There is no display to open a window on. Record a GIF with --video instead.")
     return drawing
 
 
@@ -87,8 +88,8 @@ class _Drawing(Recipe):
         return source
 
 
-def _rendering(recipe: Recipe, wanted: Sequence[str]) -> tuple[str, _Drawing]:
-    """The first of the `wanted` render modes that the environment has."""
+def _rendering(recipe: Recipe, wanted: Sequence[str]) -> tuple[list[str], _Drawing]:
+    """The environment's render modes, and a recipe for the first of the `wanted` ones among them."""
     with closing(recipe.make()) as env:
         metadata = getattr(env, "metadata", None) or {}
         offered = list(metadata.get("render_modes") or ())
@@ -105,7 +106,7 @@ def _rendering(recipe: Recipe, wanted: Sequence[str]) -> tuple[str, _Drawing]:
     except InputError:  # The factory has no such argument.
         del arguments["render_mode"]
     fps = metadata.get("render_fps") or _USUAL_FPS
-    return mode, _Drawing(**vars(dataclasses.replace(recipe, arguments=arguments)), mode=mode, fps=fps)
+    return offered, _Drawing(**vars(dataclasses.replace(recipe, arguments=arguments)), mode=mode, fps=fps)
 
 
 def _frame_of(env: Any) -> Any:

@@ -1,0 +1,58 @@
+"""TensorBoard's event files, read back."""
+
+import struct
+import subprocess
+import sys
+from collections import defaultdict
+from functools import partial
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import paceline
+from paceline.runs.folder import RunFolder
+from tests.games import Nim
+from tests.probes import Probe, trained
+
+
+def read_scalars(run):
+    """A record is its length, a checksum, the event and another checksum."""
+    scalars = defaultdict(list)
+    for file in sorted((run / "tensorboard").iterdir()):
+        data = file.read_bytes()
+        while data:
+            (length,) = struct.unpack_from("<Q", data)
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            for value in event.summary.value:
+                scalars[value.tag].append((event.step, value.simple_value))
+    return scalars
+
+
+def test_events_hold_the_metrics(tmp_path):
+    trained(Nim, tmp_path, tensorboard=True, sharing="none", log_info=("stones",))
+    scalars, lines = read_scalars(tmp_path), RunFolder(tmp_path).metrics()
+    for tag, expected in {
+        "episode_length": [line["episode_length"] for line in lines],
+        "policies/player_1/entropy": [line["policies"]["player_1"]["entropy"] for line in lines],
+        "info/stones": [line["info"]["stones"] for line in lines],
+    }.items():
+        assert scalars[tag] == list(zip([32, 64], map(pytest.approx, expected), strict=True))
+
+
+def test_a_return_that_is_not_known_yet_is_left_out(tmp_path):
+    trained(partial(Probe, length=20), tmp_path, tensorboard=True)
+    assert read_scalars(tmp_path)["episode_return"] == [(64, 20)]
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_each_step_shows_once_after_a_resume(tmp_path, from_the_start):
+    trained("CartPole-v1", tmp_path, steps=128, checkpoint_every=64, tensorboard=from_the_start)
+    RunFolder(tmp_path).checkpoint_file(4).unlink()  # As if it was killed before that save.
+    with paceline.Trainer.resume(tmp_path, steps=160, tensorboard=True) as trainer:
+        trainer.train()
+    assert [step for step, _ in read_scalars(tmp_path)["kl"]] == [32, 64, 96, 128, 160]
+
+
+def test_it_needs_no_torch():
+    program = "import sys; sys.modules['torch'] = None; import paceline.training.tensorboard"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
