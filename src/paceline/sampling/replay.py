@@ -30,7 +30,8 @@ def take_cursors(collector: Collector) -> Cursors:
     recorder = collector.recorder
     envs, trails = recorder.envs, recorder.trails
     in_progress = envs["phase"] == READY
-    decisions = np.where(in_progress & (envs["decisions"] <= trails.shape[1]), envs["decisions"], 0)
+    kept = in_progress & (envs["decisions"] <= trails.shape[1])
+    decisions = np.where(kept, envs["decisions"], 0)
     seated = np.flatnonzero(recorder.slots["seated"])
     slots = recorder.slots.take(seated)
     rows = np.maximum(slots["row"], 0)
@@ -38,6 +39,7 @@ def take_cursors(collector: Collector) -> Cursors:
         "env": recorder.first_env + np.arange(len(envs)),
         "episode": envs["episode"].copy(),
         "tick": np.where(in_progress, envs["tick"], NONE),
+        "replayable": kept,
         "decisions": decisions,
         "options": collector.episode_options.tolist(),
         "actions": trails.reshape(-1, trails.shape[2])[
@@ -83,11 +85,7 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
                 episodes[env], ticks[env] = cursors["episode"][index], cursors["tick"][index]
                 options[env] = cursors["options"][index]
                 trails.pop(env, None)
-                if (
-                    ticks[env] != NONE
-                    and (len(actions[index]) or ticks[env] == 0)
-                    and not collector.source.lockstep
-                ):
+                if cursors["replayable"][index] and not collector.source.lockstep:
                     trails[env] = iter(actions[index])
         for values in zip(*cursors["seats"].values(), strict=True):
             seat = dict(zip(cursors["seats"], values, strict=True))

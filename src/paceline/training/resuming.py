@@ -1,10 +1,12 @@
 """What a run needs in order to go on."""
 
+import logging
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from paceline.config import Config
+from paceline.config import Config, read_settings
 from paceline.config.settings import CHANGEABLE
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
@@ -18,13 +20,25 @@ def resume_point(
     versions = folder.versions()
     saved: dict[str, Any] = folder.read() | {"latest": versions[-1] if versions else None}
     config = Config(**saved["config"] | dict(changes))
-    for name in changes.keys() - set(CHANGEABLE):
-        raise InputError(
-            f"{name} cannot change in a resumed run. Start a new run from its weights with init_from."
-        )
+    for name in _differing(config, Config(**saved["config"])):
+        if name not in CHANGEABLE:
+            raise InputError(
+                f"{name} cannot change in a resumed run. Start a new run from its weights with init_from."
+            )
     if missing := [name for name in saved["needs"] if name not in given]:
         raise InputError(
             f"{run} was trained with {', '.join(missing)} from Python, and a run folder holds no code. "
             f"Resume it from Python, passing {'it' if len(missing) == 1 else 'them'} again."
         )
+    with suppress(InputError):
+        written = Config(**read_settings(folder.config_file) | dict(changes))
+        if edited := _differing(written, config):
+            logging.getLogger("paceline").warning(
+                f"{folder.config_file} differs from the checkpoint in {', '.join(edited)}. "
+                "The checkpoint's settings hold: to change one, pass it to resume."
+            )
     return saved, config
+
+
+def _differing(one: Config, other: Config) -> list[str]:
+    return [name for name, value in vars(one).items() if value != getattr(other, name)]
