@@ -28,7 +28,7 @@ class RunFolder:
         return self.about_file.exists() or bool(self.versions())
 
     def about(self) -> dict[str, Any]:
-        """The format version and the environment's name. Checkpoints hold both too, so this may be empty."""
+        """The format, the environment's name and the latest version. Empty if run.json is damaged."""
         if not self.exists:
             seeds = [each.path.name for each in self.seed_runs()]
             hint = (
@@ -71,7 +71,7 @@ class RunFolder:
         )
 
     def read(self, which: Which = "latest") -> dict[str, Any]:
-        """A checkpoint's data. If the latest is damaged, it is named and the one before it is used."""
+        """A checkpoint's data. If the latest is damaged or gone, it is named and the one before is used."""
         self.about()
         if which == "latest":
             return self._read_latest()
@@ -108,8 +108,11 @@ class RunFolder:
         return data
 
     def _read_latest(self) -> dict[str, Any]:
-        damage: list[str] = []
-        for version in reversed(versions := self.versions()):
+        latest, versions = self.about().get("latest"), self.versions()
+        damage = []
+        if isinstance(latest, int) and latest > max(versions, default=-1):
+            damage.append(f"{self.checkpoint_file(latest)} is missing.")
+        for version in reversed(versions):
             try:
                 data = self._read_version(version)
             except DamagedError as error:

@@ -58,13 +58,13 @@ class RunWriter:
         """Bring the folder to the checkpoint `data`: what was written after it is about to happen again."""
         folder, version = self.folder, data["version"]
         kept = {line["version"]: line for line in folder.metrics() if line["version"] <= version}
-        about = {"format": checkpoint.FORMAT, "paceline": __version__, "env": data["env"]}
         with self._writing():
             folder.checkpoints.mkdir(exist_ok=True)
+            for partial in folder.checkpoints.glob(".*.safetensors.partial"):
+                partial.unlink()
             for later in (each for each in folder.versions() if each > version):
                 folder.checkpoint_file(later).replace(folder.checkpoint_file(later).with_suffix(".damaged"))
             self.save(data, config.keep_checkpoints)
-            write_atomically(folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
             write_atomically(folder.config_file, to_toml(config).encode())
             write_atomically(folder.metrics_file, b"".join(map(_line, kept.values())))
 
@@ -73,8 +73,15 @@ class RunWriter:
             file.write(_line(metrics))
 
     def save(self, data: Mapping[str, Any], keep: int) -> None:
+        about = {
+            "format": checkpoint.FORMAT,
+            "paceline": __version__,
+            "env": data["env"],
+            "latest": data["version"],
+        }
         with self._writing():
             write_atomically(self.folder.checkpoint_file(data["version"]), checkpoint.encode(data))
+            write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
             for version in self.folder.versions()[:-keep]:
                 self.folder.checkpoint_file(version).unlink()
 
