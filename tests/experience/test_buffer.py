@@ -239,4 +239,4 @@ def rows_of(pieces):
 
 
 TestBufferModel = BufferModel.TestCase
-TestBufferModel.settings = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+TestBufferModel.settings = settings(max_examples=40)

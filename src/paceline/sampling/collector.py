@@ -125,7 +125,7 @@ class Collector:
         self.discard()
 
     def discard(self) -> None:
-        """The same without waiting for any environment, as is needed after an error in the middle of a step."""
+        """`restart` without waiting for any environment, as is needed after an error within a step."""
         self.abandon()
         with suppress(EnvError):  # The faulty observation may be among the rows.
             self.cut()
@@ -156,7 +156,10 @@ class Collector:
     def _tally_infos(self, steps: Steps) -> None:
         for info in steps.infos.values():
             for name in self.plan.log_info:
-                if isinstance(value := info.get(name), numbers.Real | np.bool_) and np.isfinite(float(value)):
+                value = info.get(name)
+                if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                    value = value.item()
+                if isinstance(value, numbers.Real) and np.isfinite(float(value)):
                     self.tally.info_sums[name] += float(value)  # type: ignore[assignment]
                     self.tally.info_counts[name] += 1
 

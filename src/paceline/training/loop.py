@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -47,7 +47,7 @@ class TrainingLoop(ABC):
         self.metrics: dict[str, Any] = {}
         """Those of the latest update."""
         self._core, self._several_agents = core, several_agents
-        self._callbacks: list[Any] = list(callbacks)
+        self._callbacks: list[Any] = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise InputError(
