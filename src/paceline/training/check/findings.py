@@ -35,4 +35,5 @@ def described(error: BaseException) -> str:
     theirs = [each for each in frames if Path(paceline.__file__).parent not in Path(each.filename).parents]
     own = [each for each in theirs if "site-packages" not in each.filename]
     frame = (own or theirs or frames)[-1]
-    return f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}."
+    place = f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}"
+    return f"{place}." if str(error) else f"{place}: {frame.line}"
