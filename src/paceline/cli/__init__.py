@@ -6,7 +6,6 @@ only inside `run`, so that help and mistakes in the arguments are answered at on
 
 import importlib
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -55,19 +54,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        if not _reader_is_gone():
-            raise
-        return 1
     finally:
         logger.removeHandler(handler)
-
-
-def _reader_is_gone() -> bool:
-    """Whether the broken pipe is our own output, as with `| head`, and not one of the user's."""
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return True
-    return False

@@ -16,7 +16,10 @@ def plain(text: object) -> str:
 
 def _print(text: object, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:  # The reader has had enough, as with `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say(message: object) -> None:
@@ -28,7 +31,7 @@ def show(result: object) -> None:
 
 
 def show_json(result: Any) -> None:
-    print(json.dumps(result), flush=True)
+    show(json.dumps(result))
 
 
 @contextmanager
