@@ -41,6 +41,7 @@ def test_each_form_of_name_is_found_and_gets_the_arguments(name):
     [
         ("Cartpole-v1", {}, "Did you mean 'CartPole-v1'"),
         ("tests.probes:Prob", {}, "Did you mean 'Probe'"),
+        ("HalfCheetah-v2", {}, "HalfCheetah-v2 cannot be made"),
         ("absent.module:make", {}, "no module 'absent.module'"),
         ("absent.py:make", {}, "Cannot read absent.py"),
         ("envs.py", {}, "envs.py:make_env"),

@@ -15,6 +15,7 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import paceline
 from tests.probes import Arrivals, Probe, Sign, small, trained
@@ -50,10 +51,17 @@ def test_another_seed_gives_other_bits():
 
 
 def test_a_local_id_and_a_lambda_that_prints_work_in_a_process(capfd, monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec("Local-v0", lambda: Probe(info=lambda _: print("hello") or {}))
+    spec = EnvSpec("Local-v0", lambda: Probe(info=lambda _: print("hello") or {}))
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     assert trained(spec.id, workers=1).metrics["episode_return"] == 3
     assert "hello" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("env", ["Main-v0", lambda: gymnasium.make("Main-v0")], ids=["id", "factory"])
+def test_an_id_that_points_into_the_script_works_in_a_process(env, monkeypatch):
+    monkeypatch.setattr("__main__.make", lambda: Probe(4), raising=False)
+    monkeypatch.setitem(gymnasium.registry, "Main-v0", EnvSpec("Main-v0", "__main__:make"))
+    assert trained(env, workers=1).metrics["episode_return"] == 4
 
 
 def test_a_factory_that_cannot_travel_is_refused():
@@ -110,7 +118,7 @@ def test_a_lost_worker_is_restarted_with_a_warning(kind, fault, cause, tmp_path,
     assert f"Worker 0 (environments 0 to 1) {cause}" in caplog.text
 
 
-def test_past_the_limit_the_run_saves_and_stops_with_the_last_words(tmp_path, capfd, monkeypatch):
+def test_past_the_limit_the_run_saves_and_stops_with_the_cause(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     env = failing(lambda: print("last words") or os._exit(3))
     with pytest.raises(paceline.WorkerError, match="exited with status 3, after 1 restarts"):

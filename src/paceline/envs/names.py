@@ -5,13 +5,17 @@ import importlib
 import importlib.util
 import sys
 import types
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from paceline.errors import InputError, import_extra, suggest
 
@@ -110,7 +114,7 @@ def _find_id(name: str, vector: bool) -> Factory:
         importlib.import_module(package)
     # The spec travels to workers, and so an id that only this process has registered works there too.
     if name in gymnasium.registry:
-        return partial(_make_vector if vector else _make_gymnasium, gymnasium.registry[name])
+        return partial(_make_vector if vector else _make_gymnasium, _portable(gymnasium.registry[name]))
     if name.startswith(_PETTINGZOO_FAMILIES):
         import_extra("mpe2" if name.startswith("mpe/") else "pettingzoo", "multiagent", name)
     known = list(gymnasium.registry)
@@ -127,9 +131,50 @@ def _find_id(name: str, vector: bool) -> Factory:
     raise InputError(f"There is no environment {name!r}.{hint}")
 
 
+def registered_ids() -> dict[str, bytes]:
+    """The specs that this process has added to Gymnasium, for a factory that needs one in another process."""
+    specs = {}
+    for name, spec in list(gymnasium.registry.items()):
+        with suppress(Exception):  # One that cannot travel matters only if it is used, and is reported then.
+            if not _comes_with_gymnasium(spec):
+                specs[name] = cloudpickle.dumps(_portable(spec))
+    return specs
+
+
+def register_missing(specs: Mapping[str, bytes]) -> bool:
+    """Register those of another process's `registered_ids` that this one lacks. Returns whether any were."""
+    known = len(gymnasium.registry)
+    for name in specs.keys() - gymnasium.registry.keys():
+        with suppress(Exception):
+            gymnasium.registry[name] = cloudpickle.loads(specs[name])
+    if added := len(gymnasium.registry) > known:
+        # Making one of them imports its package, which registers them all again.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+    return added
+
+
+def _comes_with_gymnasium(spec: Any) -> bool:
+    return str(getattr(spec.entry_point, "__module__", spec.entry_point)).startswith("gymnasium.")
+
+
+def _portable(spec: Any) -> Any:
+    """A worker does not run the user's script, so what a spec names there must travel with it."""
+    creators = {
+        key: load_env_creator(entry)
+        for key in ("entry_point", "vector_entry_point")
+        if isinstance(entry := getattr(spec, key), str) and entry.startswith("__main__:")
+    }
+    return replace(spec, **creators)
+
+
 def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
     # Paceline checks every step itself, and says more about what it finds.
-    return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
+    try:
+        return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
+    except ImportError as error:
+        if not _comes_with_gymnasium(spec):
+            raise
+        raise InputError(f"{spec.id} cannot be made: {error}") from None
 
 
 def _make_vector(spec: Any, /, num_envs: int, **arguments: Any) -> Any:

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from paceline.envs.names import Factory, FileFactory, find_factory
+from paceline.envs.names import Factory, FileFactory, find_factory, register_missing, registered_ids
 from paceline.envs.parallel import ParallelSource, TupleAgents
 from paceline.envs.single import GymnasiumSource
 from paceline.envs.source import Source, close_all
@@ -34,6 +34,11 @@ class Recipe:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     frame_stack: int = 1
     name: str | None = None
+    registered: Mapping[str, bytes] = field(default_factory=dict)
+    """In a worker's process, the ids of the trainer's process. A factory may call `gymnasium.make` on one."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"registered": registered_ids()}
 
     @staticmethod
     def of(
@@ -73,6 +78,10 @@ class Recipe:
             )
         try:
             env = factory(**arguments)
+        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
+            if not register_missing(self.registered):
+                raise
+            return self.make(index, count, seed)
         except gymnasium.error.DependencyNotInstalled as error:
             raise InputError(str(error)) from None
         except TypeError as error:
@@ -84,7 +93,9 @@ class Recipe:
             unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if not unknown or unknown[1] not in arguments:
                 raise
-            hint = suggest(unknown[1], _parameters_behind(factory))
+            hint = suggest(
+                unknown[1], [each for each in _parameters_behind(factory) if each not in arguments]
+            )
             raise InputError(f"The environment has no argument {unknown[1]!r}.{hint}") from None
         if not is_env(env):
             raise InputError(f"The factory must return an environment, but returned {env!r:.60}.")

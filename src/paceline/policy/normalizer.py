@@ -32,7 +32,7 @@ class Statistics:
 
     @property
     def varied(self) -> Array:
-        """By column. A fixed epsilon would flatten those of a tiny scale, so the threshold follows the mean."""
+        """By column. The threshold follows the mean: a fixed epsilon would flatten a tiny scale."""
         return (self.count > 0) & (np.sqrt(self.variance) > 1e-7 * abs(self.mean) + 1e-20)
 
     @cached_property

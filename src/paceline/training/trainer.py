@@ -131,7 +131,7 @@ class Trainer(TrainingLoop):
         super().__init__(core, self._facts.multi_agent, code["callbacks"] or (), progress)
 
     def _inspect(self, config: Config) -> tuple[Facts, Config]:
-        """Make one environment of each factory to learn the spaces and agents, and the defaults that follow."""
+        """Call each factory once to learn the spaces and agents, and choose the defaults that follow."""
         recipe = self._recipe
         with closing(recipe.open(range(len(recipe.factories)), config.seed)) as source:
             facts = Facts.of(source, config.roster, state=config.algo == "mappo")
