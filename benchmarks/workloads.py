@@ -51,6 +51,7 @@ NETWORK_WORKLOADS = {
     "lstm": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="lstm"),
     "gru": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="gru"),
     "images": Workload(FRAMES_ID, 8, 128, 256, 4),
+    "sleepy": Workload("CartPole-v1", 16, 64, 256, 4),
     "uneven": Workload("CartPole-v1", 4, 64, 64, 4),
     "images-long": Workload(FRAMES_ID, 8, 1024, 256, 1),
 }

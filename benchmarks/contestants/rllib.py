@@ -24,15 +24,21 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 from ray.tune import register_env
 
-from benchmarks.environments import make_parallel
+from benchmarks.environments import make_parallel, make_sleepy
 from benchmarks.stopwatch import Stopwatch
 from benchmarks.workloads import HIDDEN, Workload
 
 
-def train(workload: Workload, stopwatch: Stopwatch, *, threads: int, runners: int = 0) -> None:
+def train(
+    workload: Workload, stopwatch: Stopwatch, *, threads: int, runners: int = 0, sleep: float = 0
+) -> None:
     _start_private_ray(runners)
     try:
-        algorithm = _configure(workload, runners).build_algo()
+        config = _configure(workload, runners)
+        if sleep:
+            register_env("sleepy", lambda _: make_sleepy(workload.env_id, sleep))
+            config.environment("sleepy")
+        algorithm = config.build_algo()
         torch.set_num_threads(threads)
         while not stopwatch.done:
             stopwatch.lap(algorithm.train()["num_env_steps_sampled_lifetime"])

@@ -1,0 +1,185 @@
+"""Starting, joining and leaving a Ray cluster."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import services
+
+from paceline.errors import InputError, WorkerError
+from paceline.workers.host import CLOSE_SECONDS
+from paceline.workers.placing import usable_cores
+
+_ANSWER_SECONDS = 5.0
+# How an HTTP/2 client opens. A gRPC server, such as Ray's head, answers with a frame of settings.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_SETTINGS_FRAME = b"\x04"
+
+
+@contextmanager
+def connection(address: str, workers: int) -> Iterator[None]:
+    """Be connected to Ray, and then leave things as they were. A script's own Ray is used as it is."""
+    with ExitStack() as stack:
+        if ray.is_initialized():
+            pass
+        elif address == "local":
+            # As with process workers, there may be more workers than cores.
+            stack.enter_context(private_ray(max(workers, usable_cores())))
+        else:
+            stack.callback(ray.shutdown)
+            _join(address)
+        yield
+
+
+@contextmanager
+def private_ray(cpus: int) -> Iterator[None]:
+    """A Ray of this process's own, on loopback. None of its processes outlasts the block."""
+    with ExitStack() as stack:
+        with uninterrupted(), loopback_only():
+            stack.callback(_stop)
+            try:
+                _init("local", num_cpus=cpus, include_dashboard=False)
+            except Exception as error:
+                raise WorkerError(f"Ray did not start: {error}") from error
+        yield
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Nodes that start in this block listen on loopback, and ask nothing of any other machine.
+
+    Ray has no setting for that. With cluster support it finds its address by opening a socket towards a
+    public host, and listens on every interface. Even with the dashboard and usage statistics off, its API
+    server asks the cloud providers' metadata addresses where it runs, and so does its search for TPUs.
+    """
+    environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',
+    }
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        for name, value in environment.items():
+            if name in os.environ:
+                stack.callback(os.environ.update, {name: os.environ[name]})
+            stack.callback(os.environ.pop, name, None)
+            os.environ[name] = value
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and SIGTERM until the block ends: a Ray that is half started cannot be stopped."""
+    arrived: list[int] = []
+    try:
+        with _handlers_kept() as numbers:
+            for number in numbers:
+                signal.signal(number, lambda number, _: arrived.append(number))
+            yield
+    finally:
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def _handlers_kept() -> Iterator[list[int]]:
+    """Gives the signals whose handlers this thread may set, and restores those."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
+    numbers = [number for number, handler in handlers.items() if handler is not None]
+    try:
+        yield list(numbers)
+    finally:
+        for number in numbers:
+            signal.signal(number, handlers[number])
+
+
+def _init(address: str, **options: Any) -> None:
+    with _handlers_kept():  # Ray would take over SIGTERM.
+        ray.init(address, logging_level=logging.ERROR, **options)
+
+
+def _stop() -> None:
+    import psutil  # Ray brings its own.
+
+    with uninterrupted():
+        # Ray ends the processes that it started itself. Their children would notice only seconds later.
+        family = []
+        for kind in getattr(ray._private.worker._global_node, "all_processes", {}).values():
+            for started in kind:
+                with suppress(psutil.Error):
+                    parent = psutil.Process(started.process.pid)
+                    family += [parent, *parent.children(recursive=True)]
+        ray.shutdown()
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(family, CLOSE_SECONDS)
+
+
+def _join(address: str) -> None:
+    # Here that only keeps Ray from swapping a loopback address for a public one, where nothing may listen.
+    with loopback_only():
+        if address == "auto":
+            try:
+                address = str(services.get_ray_address_from_environment("auto", None))
+            except ConnectionError:
+                raise InputError(
+                    "No Ray cluster runs on this machine. Run `ray start --head`, or set ray to local."
+                ) from None
+        _check_answers(address)
+        try:
+            _init(address)
+        except Exception as error:
+            raise InputError(
+                f"Cannot join the Ray cluster at {address}: {error.__cause__ or error}\n"
+                "The trainer must run on one of its nodes, with the same Ray and Python."
+            ) from error
+
+
+def _check_answers(address: str) -> None:
+    """Ray would try a dead address for many minutes."""
+    host = port = None
+    with suppress(ValueError):
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    if not host or not port:
+        raise InputError(f"ray must be HOST:PORT, auto or local, not {address!r}.")
+    try:
+        with socket.create_connection((host, port), _ANSWER_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            head.sendall(_GREETING)
+            if head.recv(4, socket.MSG_WAITALL)[3:] != _SETTINGS_FRAME:
+                raise ConnectionError("something else listens there")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({getattr(error, 'strerror', None) or error}). "
+            "Give the address that `ray start --head` printed."
+        ) from None
+
+
+def check_room(workers: int, cpus: float, gpus: float) -> None:
+    """Refuse a request that the cluster could not hold even if it were idle."""
+    needs = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = sum(
+        min((int(node.get(name, 0) / amount + 1e-9) for name, amount in needs.items()), default=workers)
+        for node in nodes
+    )
+    if room < workers:
+        total = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}s" for name in needs)
+        raise InputError(
+            f"The Ray cluster has room for {room} workers of {cpus:g} CPUs and {gpus:g} GPUs each, not for "
+            f"{workers}: it has {total} on {len(nodes)} nodes. Add nodes, or lower workers, worker_cpus or "
+            "worker_gpus."
+        )

@@ -1,0 +1,181 @@
+"""The trainer's side of the actors."""
+
+import io
+import logging
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from paceline.config import Config
+from paceline.errors import ClosedError, InputError, WorkerError
+from paceline.policy.snapshot import Snapshot
+from paceline.version import __version__
+from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
+from paceline.workers.ray.actor import actor_class
+from paceline.workers.ray.cluster import uninterrupted
+
+_log = logging.getLogger("paceline")
+
+_QUIET_PLACING_SECONDS = 15.0
+
+
+def _placing_seconds(config: Config) -> float:
+    """A timeout that suits an environment's step may be too short for Ray to start a process."""
+    return max(config.worker_timeout, 60.0)
+
+
+class Fleet:
+    """What the hosts of one run share."""
+
+    def __init__(self, blueprint: bytes, config: Config, workers: int) -> None:
+        self.config, self.workers = config, workers
+        self.blueprint = ray.put(blueprint)
+        self.actor_class = actor_class().options(num_cpus=config.worker_cpus, num_gpus=config.worker_gpus)
+        self.placed: set[RayHost] = set()
+        """The hosts that have a process on some node."""
+        self.said_waiting = False
+        self._stored: WeakKeyDictionary[Snapshot, Any] = WeakKeyDictionary()
+        self._made = self._open = 0
+        self._changed = threading.Condition()
+
+    def place(self) -> Host:
+        with self._changed:
+            host = RayHost(self, replacement=self._made >= self.workers)
+            self._made, self._open = self._made + 1, self._open + 1
+        return host
+
+    def stored(self, snapshot: Snapshot) -> Any:
+        """A reference to the snapshot in the object store. It is put there once, and goes when it goes."""
+        with self._changed:
+            if snapshot not in self._stored:
+                self._stored[snapshot] = ray.put(pickle.dumps(snapshot, pickle.HIGHEST_PROTOCOL))
+            return self._stored[snapshot]
+
+    def release(self, host: "RayHost") -> None:
+        with self._changed:
+            self.placed.discard(host)
+            self._open -= 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Wait for hosts that a second Ctrl-C left closing: a call after shutdown would start a new Ray."""
+        with uninterrupted(), self._changed:
+            self._changed.wait_for(lambda: not self._open, 2 * CLOSE_SECONDS)
+            self._stored.clear()
+
+
+class RayHost(Host):
+    awaited = False
+
+    def __init__(self, fleet: Fleet, replacement: bool) -> None:
+        super().__init__()
+        self._fleet, self._replacement = fleet, replacement
+        self._actor = fleet.actor_class.remote()
+        paths = [str(Path(each).absolute()) for each in sys.path]
+        self._result = self._actor.introduce.remote(paths, fleet.blueprint)
+        self._node = ""
+        self._heard_progress, self._asked_at = 0, monotonic()
+        self._answer: Any = None
+
+    def call(self, method: str, *arguments: Any, patience: float) -> Any:
+        if not self._node:
+            self._node, version = self._await_place()
+            if version != __version__:
+                raise InputError(
+                    f"The Ray node {self._node} has {f'Paceline {version}' if version else 'no Paceline'}, "
+                    f"but the trainer has Paceline {__version__}. Install the same version on every node."
+                )
+            self._fleet.placed.add(self)
+        return super().call(method, *arguments, patience=patience)
+
+    def _await_place(self) -> tuple[str, str | None]:
+        """A replacement waits for as long as the run has other workers. The first ones must all arrive."""
+        fleet, config = self._fleet, self._fleet.config
+        patience = _placing_seconds(config)
+        placed, since = 0, monotonic()
+        while (result := self._get(self._result, POLL_SECONDS)) is None:
+            if self._interrupted.is_set():
+                raise ClosedError("The workers are closed.")
+            if placed != (placed := len(fleet.placed)) or (self._replacement and placed):
+                since = monotonic()
+                continue
+            shortage = (
+                f"Ray has placed {placed} of {fleet.workers} workers, and has no node with "
+                f"{config.worker_cpus:g} CPUs and {config.worker_gpus:g} GPUs free for another."
+            )
+            if monotonic() - since > patience:
+                raise WorkerError(f"{shortage} Gave up after {patience:g} s (the setting worker_timeout).")
+            if monotonic() - since > _QUIET_PLACING_SECONDS and not fleet.said_waiting:
+                fleet.said_waiting = True
+                _log.warning(f"{shortage} Waiting up to {patience:g} s.")
+        return result
+
+    def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
+        pickler = _CallPickler(self._fleet)
+        pickler.dump((method, arguments))
+        self._result = self._actor.call.remote(pickler.file.getvalue(), *pickler.snapshots)
+        self._asked_at = monotonic()
+
+    def _poll(self) -> tuple[Any] | None:
+        message = self._get(self._result, POLL_SECONDS)
+        # Ray would lend read-only arrays out of its store. Unpickled here, they are the trainer's own.
+        result = None if message is None else pickle.loads(message)
+        if isinstance(result, Failure):
+            raise result.exception()
+        return result
+
+    def _progress(self) -> int:
+        """Asks now and then, and never waits for the answer."""
+        if self._answer is None:
+            if monotonic() - self._asked_at > min(1.0, self._fleet.config.worker_timeout / 8):
+                self._answer, self._asked_at = self._actor.progress.remote(), monotonic()
+        elif (progress := self._get(self._answer, 0)) is not None:
+            self._heard_progress, self._answer = progress, None
+        return self._heard_progress
+
+    def _get(self, reference: Any, seconds: float) -> Any:
+        """None if it is not there yet."""
+        try:
+            return ray.get(reference, timeout=seconds)
+        except GetTimeoutError:
+            return None
+        except RayTaskError as error:
+            raise WorkerError(
+                f"Paceline does not run on the Ray node {self._node}: {error.cause!r}"
+            ) from error
+        except RayError as error:
+            place = f"on the Ray node {self._node}" if self._node else "as it started"
+            raise WorkerLostError(f"was lost {place} ({type(error).__name__})") from error
+
+    def close(self, busy: bool) -> None:
+        try:
+            if self in self._fleet.placed:
+                with suppress(RayError):
+                    self._actor.cancel.remote()
+                    ray.get(self._actor.close.remote(), timeout=1.0 if busy else CLOSE_SECONDS)
+            ray.kill(self._actor)
+        finally:
+            self._fleet.release(self)
+
+
+class _CallPickler(pickle.Pickler):
+    """Leaves snapshots out of a call. They go beside it, as references into the object store."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.file, self._fleet = io.BytesIO(), fleet
+        self.snapshots: list[Any] = []
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Snapshot):
+            return None
+        self.snapshots.append(self._fleet.stored(value))
+        return len(self.snapshots) - 1

@@ -1,0 +1,245 @@
+"""Workers on a real Ray cluster. Every node is on loopback."""
+
+import ipaddress
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import paceline
+from paceline.cli import main
+from paceline.workers.ray import cluster as joining
+from paceline.workers.ray import host
+from paceline.workers.ray.actor import compiling_once
+from tests.games import Secret, Watcher, bits, tiny, trained
+
+ENV = "CartPole-v1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _private_settings():
+    """Keeps Ray's files and token apart from the user's. The folder is short, since sockets go in it."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A head with two CPUs."""
+    with joining.loopback_only():
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+    yield cluster
+    cluster.shutdown()
+
+
+@contextmanager
+def second_node(cluster):
+    with joining.loopback_only():
+        node = cluster.add_node(num_cpus=1)
+    try:
+        yield node
+    finally:
+        if node in cluster.worker_nodes:
+            cluster.remove_node(node)
+
+
+class OnUpdate(paceline.Callback):
+    def __init__(self, function):
+        self.on_update = function
+
+
+def test_weights_equal_inline_ones_across_a_resume(cluster, tmp_path, monkeypatch):
+    def make():
+        return gymnasium.make(ENV)
+
+    def double(segment):
+        segment.rewards[:] *= 2
+
+    stored, put = [], ray.put
+    monkeypatch.setattr(ray, "put", lambda value: stored.append(value) or put(value))
+    code, handler = {"env": make, "postprocess": double}, signal.getsignal(signal.SIGTERM)
+    halfway = OnUpdate(lambda trainer, metrics: metrics["version"] == 3 and trainer.stop())
+    trained(config=tiny(6, workers=2, ray=cluster.address), out=tmp_path, callbacks=[halfway], **code)
+    assert len(stored) == 1 + 3, "the blueprint, and a snapshot for each version"
+    assert not ray.is_initialized()
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+    with paceline.Trainer.resume(tmp_path, workers=1, callbacks=[halfway], **code) as resumed:
+        resumed.train()
+    assert bits(resumed.policy()) == bits(trained(config=tiny(6), **code).policy())
+
+
+def test_a_scripts_own_ray_runs_lagged_agents_on_torch(cluster):
+    config = tiny(6, workers=2, ray="local", algo="mappo", max_lag=2, recurrent="gru", recurrent_size=4)
+    with joining.connection(cluster.address, 0):
+        trained(Secret, config, callbacks=[watcher := Watcher()])
+        assert ray.is_initialized()
+        assert ray.get_runtime_context().gcs_address == cluster.address
+    assert watcher.lines[-1]["env_steps"] >= config.steps
+    assert 0 < max(line["lag"] for line in watcher.lines) <= 2
+
+
+def test_a_run_outlives_a_node_and_solves_cartpole(cluster, tmp_path, monkeypatch, caplog):
+    file = tmp_path / "pole.py"
+    file.write_text(f"import gymnasium\ndef make():\n    return gymnasium.make({ENV!r})\n")
+    config, sizes = paceline.Config(steps=500_000, num_envs=6, workers=3, ray=cluster.address), []
+    with second_node(cluster) as node:
+
+        def kill_and_watch(trainer, metrics):
+            sizes.append(metrics["rows"])
+            if metrics["version"] == 3:
+                monkeypatch.setattr(host, "_placing_seconds", lambda config: 0)  # It must not apply.
+                cluster.remove_node(node, allow_graceful=False)
+            if metrics["rows"] < sizes[0] and metrics["episode_return"] >= 475:
+                trainer.stop()
+
+        with paceline.Trainer(f"{file}:make", config, callbacks=[OnUpdate(kill_and_watch)]) as trainer:
+            file.unlink()
+            trainer.train()
+    assert "was lost on the Ray node" in caplog.text
+    assert (sizes[0], sizes[-1]) == (6 * 256, 4 * 256), "the head has no room for a replacement"
+    assert trainer.metrics["episode_return"] >= 475
+
+
+class Moody(gymnasium.Wrapper):
+    """Does what a file in `folder` tells it to, once."""
+
+    def __init__(self, folder):
+        super().__init__(gymnasium.make(ENV))
+        self.folder, self.slow_steps = folder, 0
+
+    def told(self, order):
+        with suppress(FileNotFoundError):
+            (self.folder / order).unlink()
+            return True
+        return False
+
+    def step(self, action):
+        if self.told("exit"):
+            os._exit(1)
+        if self.told("hang"):
+            threading.Event().wait()
+        if self.told("raise"):
+            raise ZeroDivisionError("from the simulator")
+        self.slow_steps += 7 * self.told("dawdle")
+        time.sleep(0.4 if self.slow_steps else 0.02)  # Always a little, to leave the cores to a replacement.
+        self.slow_steps = max(0, self.slow_steps - 1)
+        return super().step(action)
+
+
+def test_actors_that_die_or_hang_are_replaced_and_a_slow_one_is_not(cluster, tmp_path, caplog):
+    orders, sizes = ["dawdle", "exit", "hang", "raise"], []
+
+    def next_order(trainer, metrics):
+        sizes.append(metrics["rows"])
+        if metrics["rows"] == 2 * 7 and orders and not list(tmp_path.iterdir()):
+            (tmp_path / orders.pop(0)).touch()
+
+    config = tiny(10**6, num_envs=2, workers=2, ray=cluster.address, worker_timeout=2)
+    with pytest.raises(ZeroDivisionError, match="from the simulator") as raised:
+        trained(partial(Moody, tmp_path), config, callbacks=[OnUpdate(next_order)])
+    assert "in step" in str(raised.value.__cause__)
+    died, hung = (message for message in caplog.messages if "Restarting" in message)
+    assert "was lost" in died
+    assert "no progress for 2 s" in hung
+    assert sizes[:2] == [14, 14]
+    assert 7 in sizes, "training went on with one worker meanwhile"
+
+
+def test_clusters_without_room(cluster, monkeypatch):
+    with joining.connection(cluster.address, 0):
+        with pytest.raises(paceline.InputError, match=r"room for \d workers of 1 CPUs .* not for 4"):
+            trained(ENV, tiny(workers=4, ray=cluster.address))
+        with pytest.raises(paceline.InputError, match=r"room for 0 workers .* and 0 GPUs on"):
+            trained(ENV, tiny(workers=1, ray=cluster.address, worker_gpus=0.5))
+
+        monkeypatch.setattr(host, "_placing_seconds", lambda config: 0.3)
+        ray.get(ray.util.placement_group([{"CPU": 2}]).ready())
+        with pytest.raises(paceline.WorkerError, match="placed 0 of 1 workers"):
+            trained(ENV, tiny(workers=1, ray=cluster.address))
+
+
+def test_a_node_with_another_version_is_named(cluster, tmp_path, monkeypatch):
+    (tmp_path / "paceline.py").write_text("__version__ = '0.0.1'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with (
+        second_node(cluster),
+        pytest.raises(paceline.InputError, match=r"127\.0\.0\.1\) has Paceline 0\.0\.1"),
+    ):
+        trained(ENV, tiny(workers=3, ray=cluster.address))
+
+
+@pytest.mark.parametrize("kind", ["closed", "silent", "malformed"])
+def test_an_address_that_does_not_answer(kind, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(joining, "_ANSWER_SECONDS", 0.2)
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        if kind == "silent":
+            own.listen()
+        address = "127.0.0.1:port" if kind == "malformed" else f"127.0.0.1:{own.getsockname()[1]}"
+        assert main(["train", ENV, "--ray", address, "--out", str(tmp_path)]) == 2
+    expected = "must be HOST:PORT" if kind == "malformed" else f"No Ray cluster answers at {address}"
+    assert expected in capsys.readouterr().err
+
+
+def test_one_worker_compiles_and_the_others_then_load_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    entered, together = threading.Event(), threading.Barrier(3, timeout=60)
+
+    def load():
+        with compiling_once():
+            entered.set()
+            together.wait()
+
+    with compiling_once():
+        for _ in range(2):
+            threading.Thread(target=load).start()
+        assert not entered.wait(0.3)
+    together.wait()
+
+
+def test_a_local_ray_stays_on_loopback_and_leaves_nothing_after_ctrl_c(tmp_path):
+    flags = ["--ray", "local", "--workers", "1", "--steps", "1e9", "--out", tmp_path]
+    command = [sys.executable, "-m", "paceline", "train", ENV, *flags]
+    trainer = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    try:
+        metrics = Path(tmp_path, "metrics.jsonl")
+        while not (metrics.exists() and metrics.stat().st_size):
+            assert trainer.poll() is None, trainer.stderr.read()
+            time.sleep(0.1)
+        family, addresses = [trainer, *trainer.children(recursive=True)], set()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+                ends = (end for each in process.net_connections() for end in (each.laddr, each.raddr))
+                addresses |= {end.ip.removeprefix("::ffff:") for end in ends if end}
+        assert {"raylet", "gcs_server"} <= {process.name() for process in family if process.is_running()}
+        assert {ipaddress.ip_address(each).is_loopback for each in addresses} == {True}
+        os.killpg(trainer.pid, signal.SIGINT)
+        _, said = trainer.communicate(timeout=60)
+    finally:
+        if trainer.poll() is None:
+            trainer.kill()
+    assert trainer.returncode == 130
+    assert "Stopped and saved" in said
+    assert "Traceback" not in said
+    assert not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
