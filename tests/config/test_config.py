@@ -67,13 +67,14 @@ def test_a_written_config_reads_back(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed = 1\nsteps = 500k", "line 2"),
+        ("seed = 1\nsteps = 500k", "line 2.*'steps = 500k'.*need quotes"),
+        ("seed =\xa01\n", r"seed =\\xa01"),
         ("epoch = 3", "Did you mean 'epochs'"),
         ("num_envs = 1\nnum-envs = 2", "num_envs is set twice"),
     ],
 )
 def test_a_faulty_file_is_named_with_the_cause(text, message, tmp_path):
-    (file := tmp_path / "settings.toml").write_text(text)
+    (file := tmp_path / "settings.toml").write_text(text, "utf-8")
     with pytest.raises(InputError, match=rf"settings\.toml: .*{message}"):
         read_settings(file)
 

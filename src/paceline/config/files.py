@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +42,12 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
                 raise InputError(f"{name} is set twice.")
             settings[name] = _swap(value, lambda each: each == _NONE, None)
             Config(**{name: settings[name]})
-    except (tomllib.TOMLDecodeError, InputError) as error:
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        hint = ' Words, and counts such as "500k", need quotes.' if re.search(r"=\s*\w", line) else ""
+        raise InputError(f"{path}: {error}: {line!r:.80}.{hint}") from None
+    except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return settings
 
