@@ -81,6 +81,16 @@ def test_rewards_and_flags_may_be_lists_columns_or_floats(change):
     assert list(map(story, segments)) == list(map(story, collect(ENVS, episodes=2)))
 
 
+@in_every_mode
+def test_infos_may_be_a_list_of_dicts(mode):
+    envs = [
+        partial(Probe, length, info=lambda step: {"action_mask": [0, 1], "at": step}) for length in (2, 3)
+    ]
+    listed = gymnasium.wrappers.vector.DictInfoToList(SyncVectorEnv(envs, autoreset_mode=mode))
+    found, single = (stories(collect(env, episodes=3, record_infos=True)) for env in (listed, envs))
+    assert found == single
+
+
 def test_too_few_rewards_are_refused():
     with pytest.raises(paceline.EnvError, match=r"step 1: reward has the shape \(3,\)"):
         collect(Columns(SyncVectorEnv(ENVS), lambda column: column[1:]), steps=1)

@@ -83,7 +83,8 @@ class VectorSource(Source):
             self._take_reset(self._env.reset(**reset_keywords(options)), chosen)
 
     def _take_reset(self, result: Any, chosen: Array) -> None:
-        self._observe(*unpack(result, "reset", "observation, info"))
+        observations, info = unpack(result, "reset", "observation, info")
+        self._observe(observations, _as_vector_info(info))
         self._fresh |= chosen
         self._finished &= ~chosen
 
@@ -95,7 +96,7 @@ class VectorSource(Source):
         observations, *columns, info = unpack(result, "step", STEP_RESULT)
         rewards, terminated, truncated = as_columns(self.num_envs, *columns)
         self._progress += 1
-        self._observe(observations, info)
+        self._observe(observations, info := _as_vector_info(info))
         ended, rows = np.logical_or(terminated, truncated), self._rows
         if self._mode == AutoresetMode.SAME_STEP:
             self._fresh, rows = ended, self._with_final_observations(ended, info)
@@ -165,6 +166,18 @@ class VectorSource(Source):
 
     def close(self) -> None:
         self._env.close()
+
+
+def _as_vector_info(info: Any) -> Any:
+    """A list with a dict per environment as one dict of columns. Anything else as it is."""
+    if not isinstance(info, list | tuple):
+        return info
+    columns: dict[str, Any] = {}
+    for key in {key for each in info for key in each or ()}:
+        values = [(each or {}).get(key) for each in info]
+        columns[key] = _as_vector_info(values) if key == "final_info" else np.fromiter(values, object)
+        columns[f"_{key}"] = np.array([key in (each or ()) for each in info])
+    return columns
 
 
 def _info_of(info: Mapping[str, Any], env: int) -> dict[str, Any]:
