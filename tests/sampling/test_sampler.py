@@ -199,6 +199,19 @@ def test_infos_and_extras_are_recorded_on_request_as_they_were():
     assert full.extras["twice"].tolist() == [0, 2, 4]
 
 
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_memory_outlasts_a_bound_and_ends_with_the_episode(ending):
+    class Counting:
+        memory_size = 1
+
+        def decide(self, request):
+            return paceline.Response(request.memory, memory=request.memory + 1)
+
+    with Sampler(Probe(3, ending, action_space=gymnasium.spaces.Discrete(9)), Counting()) as sampler:
+        rollout = paceline.Rollout.join([sampler.collect(2) for _ in range(3)])
+    assert [segment.actions.tolist() for segment in rollout] == [[0, 1, 2]] * 2
+
+
 def test_the_horizon_is_the_environments_own_limit_by_default():
     env = Probe(9)
     env.spec = gymnasium.envs.registration.EnvSpec("Limited-v0", max_episode_steps=4)

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 
 import paceline
 from tests.probes import Arrivals, Probe, Sign, trained
@@ -47,6 +48,21 @@ def test_values_are_discounted_returns_in_reward_units(settings):
 def test_learning_does_not_depend_on_scales(arguments):
     trainer, env = trained(Sign, steps=2000, env_args=arguments, **QUICK), Sign(**arguments)
     assert trainer.metrics["episode_return"] > 0.9 * env.length * env.reward_scale
+
+
+def test_choices_keep_their_start():
+    space = Discrete(2, start=10)
+    env = partial(
+        Probe,
+        2,
+        "terminated",
+        space,
+        space,
+        lambda step: 10 + step % 2,
+        lambda step, action: action == 12 - step,
+    )
+    policy = trained(env, steps=1000, **QUICK).policy()
+    assert [policy.act(10), policy.act(11)] == [11, 10]
 
 
 def test_the_unit_of_reward_changes_nothing_even_if_the_first_rewards_come_late():
