@@ -152,6 +152,31 @@ def test_agents_whose_names_are_never_used_twice_share_a_policy(algo):
     assert list(trainer.metrics["policies"]) == ["bot"]
 
 
+def test_an_unlisted_agent_that_comes_late_needs_its_policy_declared():
+    def late():
+        env = Shifts({"early": (0, 260, "truncated"), "late": (250, 260, "truncated")})
+        del env.possible_agents
+        return env
+
+    config = tiny(1, num_envs=1, rollout_steps=260, minibatch_size=256)
+    with pytest.raises(paceline.InputError, match=r"'late'.*policies="):
+        trained(late, config)
+    trainer = trained(late, config, policies={"early": None, "late": None})
+    assert trainer.metrics["policies"]["late"]["rows"] == 10
+
+
+@pytest.mark.timeout(60)
+def test_an_environment_that_never_asks_for_an_action_does_not_hang():
+    class Silent(Shifts):
+        def _news(self):
+            _, *rest = super()._news()
+            self.due = set()
+            return {}, *rest
+
+    with pytest.raises(paceline.EnvError, match="none of its agents has been given an observation"):
+        trained(lambda: Silent({"a": (0, 500, "truncated")}), tiny(num_envs=1))
+
+
 def states_of(env, **settings):
     watcher = Watcher()
     trained(env, tiny(1, algo="mappo", num_envs=1, **settings), callbacks=[watcher])

@@ -14,6 +14,8 @@ from paceline.experience.tables import ACT, WAIT
 from paceline.spaces import Array, Codec, Layout
 
 _MOST_KNOWN_AGENTS = 4096
+# A rollout ends only where an agent is due, so an environment that never asks for an action would hang it.
+_MOST_IDLE_STEPS = 20_000
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Game:
     playing: dict[Any, None] = field(default_factory=dict)
     """The agents that have not finished, as an ordered set."""
     due: int = 0
+    idle: int = 0
+    """Steps since an agent was last due, over episodes."""
     actions: dict[Any, Any] = field(default_factory=dict)
     lingering: dict[Any, Any] = field(default_factory=dict)
     """The last actions of finished agents that the environment still lists."""
@@ -118,6 +122,10 @@ class AgentsSource(Source):
                     continue
             except InputError as error:
                 raise StepError(error, game.index) from None
+            game.idle = 0 if game.due else game.idle + 1
+            if game.idle > _MOST_IDLE_STEPS:
+                problem = f"none of its agents has been given an observation for {_MOST_IDLE_STEPS} steps"
+                raise StepError(problem, game.index)
             self._progress += 1
             if game.tick == self._wants.horizon:
                 game.playing.clear()

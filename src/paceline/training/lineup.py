@@ -58,7 +58,9 @@ class Lineup:
         rule = as_rule(config.policy_map if policy_map is None else policy_map, facts, config.sharing)
         mapped = PolicyMap.of(rule, facts, known, complete and callable(policy_map))
         if not callable(policy_map):
-            for name in given.keys() - mapped.members.keys():
+            # Without a roster, a policy may be declared for agents that have not appeared yet.
+            all_known = facts.roster or not facts.multi_agent
+            for name in given.keys() - mapped.members.keys() if all_known else ():
                 raise InputError(f"No agent is mapped to the policy {name!r}.{suggest(name, mapped.members)}")
             for name in mapped.members.keys() - given.keys() if complete else ():
                 raise InputError(
