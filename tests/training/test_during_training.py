@@ -41,7 +41,7 @@ def test_evaluation_may_have_its_own_arguments_or_environment(settings, argument
 
 
 def test_a_mistake_in_the_evaluations_arguments_shows_before_training():
-    with pytest.raises(paceline.InputError, match="'lenght'. Did you mean 'length'"):
+    with pytest.raises(paceline.InputError, match=r"'lenght'. Did you mean 'length'"):
         paceline.Trainer(constant, tiny(eval_every=10**6, eval_env_args={"lenght": 9}))
 
 

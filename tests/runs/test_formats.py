@@ -1,0 +1,63 @@
+"""Every release opens and resumes the runs of every earlier format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import paceline
+from paceline.runs.checkpoint import FORMAT
+from paceline.runs.folder import RunFolder
+
+RUNS = [
+    f"format-{number}/{kind}"
+    for number in range(1, FORMAT + 1)
+    for kind in ("mlp", "recurrent", "multi-agent")
+]
+
+
+@pytest.fixture(params=RUNS)
+def run(request, tmp_path):
+    return shutil.copytree(Path(__file__).parent / request.param, tmp_path / request.param)
+
+
+def test_a_kept_run_acts_as_it_did(run):
+    expected, episode = (
+        json.loads((run / "expected.json").read_text()),
+        paceline.load(run).episode("player_1"),
+    )
+    actions = [episode.act(each, **expected["for_act"]) for each in expected["observations"]]
+    values = [episode.value(each, **expected["for_value"]) for each in expected["observations"]]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+    np.testing.assert_allclose(values, expected["values"], atol=1e-3)
+
+
+def test_a_kept_run_goes_on(run, caplog):
+    before = RunFolder(run).read()
+    with paceline.Trainer.resume(run, steps=2 * before["env_steps"]) as trainer:
+        trainer.train()
+    (old,), (new,) = before["policies"].values(), RunFolder(run).read()["policies"].values()
+    assert new["optimizer"]["step"] > old["optimizer"]["step"] > 0
+    assert (
+        new["snapshot"]["observation_statistics"]["count"]
+        > old["snapshot"]["observation_statistics"]["count"]
+    )
+    assert [line["version"] for line in RunFolder(run).metrics()] == [1, 2, 3, 4, 5, 6]
+    # On another CPU, an environment with real numbers may not replay to the same bits.
+    assert run.name != "multi-agent" or not caplog.records
+
+
+def test_the_formats_page_has_every_entry(run):
+    page, data = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8"), RunFolder(run).read()
+    (policy,), (cursors,) = data["policies"].values(), data["cursors"]
+    names = [
+        *data,
+        *policy,
+        *policy["snapshot"],
+        *policy["snapshot"]["architecture"],
+        *cursors,
+        *cursors["seats"],
+    ]
+    assert [name for name in names if f"`{name}`" not in page] == []
