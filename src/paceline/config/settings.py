@@ -80,7 +80,7 @@ class Config:
     clip_range: float = _ppo(0.2, number(positive=True), "How far the probability ratio may move from 1.")
     value_clip: float = _ppo(0.0, number(0), "How far a normalised value may move in an update. 0 is off.")
     entropy_coef: float | None = _ppo(
-        None, number(0), "Weight of the entropy bonus. Default: 0; 0.01 for images or several agents."
+        None, number(0), "The entropy bonus. Default: 0; 0.01 for images or several agents; 0.1 in self-play."
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
