@@ -71,7 +71,7 @@ class Sign(gymnasium.Env):
 class Arrivals(paceline.Source):
     """Separate environments as a source that answers for a random few at a time.
 
-    Where `override(step)` is true it takes action 0 itself, and after `lives` episodes an environment retires.
+    Where `override(step)` is true it takes action 0 itself. After `lives` episodes an environment retires.
     """
 
     def __init__(self, envs, seed=0, lives=np.inf, override=lambda step: False):

@@ -96,6 +96,7 @@ def test_too_few_rewards_are_refused():
         collect(Columns(SyncVectorEnv(ENVS), lambda column: column[1:]), steps=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
 @pytest.mark.parametrize("name", ["CartPole-v1", "envpool/CartPole-v1"])
 def test_native_batches_have_no_row_across_a_reset(name):
     if native := name == "CartPole-v1":

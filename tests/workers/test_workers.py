@@ -153,7 +153,7 @@ class WithChild(Probe):
     child = None
 
     def step(self, action):
-        self.child = self.child or subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(300)"])
+        self.child = self.child or subprocess.Popen(["sleep", "300"])
         return super().step(action)
 
 class Announce(paceline.Callback):

@@ -141,8 +141,8 @@ class Trainer(TrainingLoop):
                 total = source.num_envs * (config.workers or 1)
                 if config.num_envs not in (None, total):
                     raise InputError(
-                        f"num_envs is {config.num_envs}, but the factory gives each worker {source.num_envs}, "
-                        f"{total} in all. Leave num_envs out, or give the factory that parameter."
+                        f"num_envs is {config.num_envs}, but the factory gives each worker "
+                        f"{source.num_envs}, {total} in all. Leave num_envs out, or give the factory that parameter."
                     )
                 config = config.replace(num_envs=total)
         if len(recipe.factories) > 1 and config.num_envs is None:
