@@ -142,7 +142,8 @@ class Trainer(TrainingLoop):
                 if config.num_envs not in (None, total):
                     raise InputError(
                         f"num_envs is {config.num_envs}, but the factory gives each worker "
-                        f"{source.num_envs}, {total} in all. Leave num_envs out, or give the factory that parameter."
+                        f"{source.num_envs}, {total} in all. "
+                        "Leave num_envs out, or give the factory that parameter."
                     )
                 config = config.replace(num_envs=total)
         if len(recipe.factories) > 1 and config.num_envs is None:
