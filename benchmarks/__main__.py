@@ -16,6 +16,7 @@ from benchmarks import (
     recurrent,
     returns,
     sampling,
+    serve,
     speed,
     startup,
     tune,
@@ -33,6 +34,7 @@ COMMANDS = {
     "recurrent": recurrent,
     "images": images,
     "inference": inference,
+    "serve": serve,
     "startup": startup,
     "tune": tune,
 }

@@ -120,7 +120,7 @@ class Client:
         return self._policies[name][1]
 
     def upload(self, trajectory: "Trajectory") -> bool:
-        """Whether the trajectory was accepted, or else stale. Give it the version of the policy that acted."""
+        """True if accepted, False if stale. The trajectory needs the version of the policy that acted."""
         from paceline.serving.local import upload_body
 
         _, layout = self._seat(trajectory.agent)

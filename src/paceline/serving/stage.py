@@ -111,7 +111,6 @@ class Stage:
             self._recorder.begin(np.array([episode.env for episode in episodes], np.int64))
 
     def _write(self, episode: Episode, event: Event, over: bool) -> tuple[Agent, int]:
-        assert event.agent
         steps, index, agent = self._steps, self._steps.count, episode.agents[event.agent]
         if agent.slot is None:
             agent.slot = self._free_slots.pop() if self._free_slots else len(steps.agents)

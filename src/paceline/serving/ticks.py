@@ -18,6 +18,9 @@ from paceline.serving.settings import ServerSettings
 from paceline.serving.values import read_actions, read_mask, read_row
 from paceline.spaces import Array, Codec
 
+EVERYONE = ""
+"""The agent of an event that ends the whole episode. No real one has this name."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -33,9 +36,9 @@ class Rules:
 
 @dataclass(slots=True)
 class Event:
-    """A checked item. `agent` is None for the end of the whole episode."""
+    """A checked item."""
 
-    agent: str | None
+    agent: str
     status: int
     reward: float = 0.0
     observation: Array | None = None
@@ -58,7 +61,7 @@ class Tick:
         self._playing = set(episode.playing)
         self._checked: list[Any] = []
         """For each item its event, its error, or the reply that it had before."""
-        statuses: dict[str | None, int] = {}
+        statuses: dict[str, int] = {}
         newcomers: set[str] = set()
         for item in items:
             try:
@@ -78,7 +81,7 @@ class Tick:
             if event.status == WAIT:
                 event.reply = Noted(self._rules.policies.version)
             elif event.status != ACT:
-                total = episode.agents[event.agent].total if event.agent else episode.mean_return
+                total = episode.mean_return if event.agent == EVERYONE else episode.agents[event.agent].total
                 event.reply = Ended(total, episode.length, self.over)
             replies.append(event.reply)
             if item.seq is not None:
@@ -97,29 +100,28 @@ class Tick:
             )
         return reply
 
-    def _check(self, item: Item, statuses: dict[str | None, int], newcomers: set[str]) -> Event:
+    def _check(self, item: Item, statuses: dict[str, int], newcomers: set[str]) -> Event:
         episode, rules, status = self.episode, self._rules, _status(item)
-        if fate := episode.fate or (None in statuses and "finished"):
+        if fate := episode.fate or (EVERYONE in statuses and "finished"):
             raise RequestError(f"episode_{fate}", f"The episode {episode.id!r} has {fate}.", "episode")
         whole = item.agent is None and status in (TERMINATED, TRUNCATED)
-        event = Event(None if whole else item.agent or SOLO_AGENT, status, item.reward)
+        event = Event(EVERYONE if whole else item.agent or SOLO_AGENT, status, item.reward)
         if status != WAIT and (ACT in statuses.values() if whole else statuses.get(event.agent) == ACT):
             raise RequestError(
                 "duplicate_agent", "An agent that steps gets nothing more in that tick.", "agent"
             )
-        if event.agent is None:
+        if whole:
             self._check_end(item, event)
         else:
             self._check_agent(item, event, newcomers)
         if rules.state and item.state is not None:
             event.state = read_row(rules.state, item.state, "state")
 
-        if event.agent and event.agent not in episode.agents:
+        if not whole and event.agent not in episode.agents:
             newcomers.add(event.agent)
         if status != WAIT:
             statuses[event.agent] = status
-            if event.agent:
-                (self._playing.add if status == ACT else self._playing.discard)(event.agent)
+            (self._playing.add if status == ACT else self._playing.discard)(event.agent)
         return event
 
     def _check_end(self, item: Item, event: Event) -> None:
@@ -169,42 +171,41 @@ class Tick:
         return events
 
     def _apply(self, accepted: list[Event]) -> None:
-        episode, events = self.episode, []
-        episode.heard_at = monotonic()
+        episode, events = self.episode, list[Event]()
+        episode.heard_at, episode.playing = monotonic(), self._playing
         for event in accepted:
             episode.state = episode.state if event.state is None else event.state
-            if event.agent is None:
+            if event.agent == EVERYONE:
                 self.over = True
-                remaining = sorted(self._playing) or list(episode.agents)[:1] or [SOLO_AGENT]
+                remaining = sorted(episode.playing) or list(episode.agents)[:1] or [SOLO_AGENT]
                 events += [Event(agent, event.status, event.reward, event.observation) for agent in remaining]
             else:
                 events.append(event)
-        for event in events:
-            assert event.agent
-            if event.agent not in episode.agents:
-                episode.agents[event.agent] = Agent()
-            episode.agents[event.agent].total += event.reward
-        episode.playing = self._playing
         stepped = any(event.status != WAIT for event in events)
         self.over |= stepped and not episode.playing and not episode.keep_open
         recorded = stepped and (episode.env is not None or bool(episode.playing))
         for event in events:
-            assert event.agent
+            if event.agent not in episode.agents:
+                episode.agents[event.agent] = Agent()
+            episode.agents[event.agent].total += event.reward
             if event.status == WAIT or not recorded:
                 episode.owed[event.agent] = episode.owed.get(event.agent, 0.0) + event.reward
             else:
                 self.events.append(event)
-        if recorded:
-            self.events[:0] = [Event(agent, WAIT, reward) for agent, reward in episode.owed.items()]
-            episode.owed.clear()
-            episode.length += episode.env is not None
-            if self._rules.joined:
-                self._join_state()
+        if not recorded:
+            return
+        for event in self.events if episode.owed else ():
+            event.reward += episode.owed.pop(event.agent, 0.0)
+        self.events += [Event(agent, WAIT, reward) for agent, reward in episode.owed.items()]
+        episode.owed.clear()
+        episode.length += episode.env is not None
+        if self._rules.joined:
+            self._join_state()
 
     def _join_state(self) -> None:
         episode, codecs = self.episode, self._rules.joined
         for event in self.events:
-            if event.agent and event.observation is not None:
+            if event.observation is not None:
                 episode.seen[event.agent] = event.observation
         episode.state = joint_state(codecs, episode.seen)
         episode.seen = {agent: row for agent, row in episode.seen.items() if agent in episode.playing}

@@ -1,0 +1,104 @@
+"""Who gets in."""
+
+import shutil
+import socket
+import subprocess
+from contextlib import closing
+
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+import paceline
+from tests.serving.harness import LINE, Caller, served
+
+PAGE = "http://localhost:3000"
+
+
+@pytest.fixture(autouse=True)
+def no_token(monkeypatch):
+    monkeypatch.delenv("PACELINE_TOKEN", raising=False)
+
+
+def opens_socket(server, **options):
+    try:
+        with connect(server.url.replace("http", "ws") + "/v1/ws", proxy=None, **options) as opened:
+            opened.send('{"op": "health"}')
+            return "training" in opened.recv(60)
+    except InvalidStatus:
+        return False
+
+
+def test_it_listens_on_loopback_and_another_address_needs_a_token(tmp_path, monkeypatch):
+    with paceline.Server(LINE, port=0) as server:
+        assert server._listener._socket.getsockname()[0] == "127.0.0.1"
+    monkeypatch.setattr(socket.socket, "bind", lambda *_: pytest.fail("It must refuse before it binds."))
+    with pytest.raises(paceline.InputError, match="needs a token"):
+        paceline.Server(LINE, out=tmp_path / "run", host="0.0.0.0", port=0)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_every_route_needs_the_token(source, tmp_path, monkeypatch):
+    file = tmp_path / "token"
+    file.write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    monkeypatch.setenv("PACELINE_TOKEN", "s3cret" if source == "variable" else "other")
+    with served(out=tmp_path / "run", token_file=file if source == "file" else None) as (server, caller, _):
+        for path in ("/v1/health", "/v1/policy", "/v1/metrics", "/v1/episodes", "/v1/health?token=s3cret"):
+            for offered in ("", "Bearer ", "Bearer s3cre", "Bearer s3crét", "Basic s3cret", "s3cret"):
+                assert (caller.get(path, Authorization=offered)["code"], caller.status) == (
+                    "unauthorized",
+                    401,
+                )
+        assert caller.get("/v1/health", Authorization="Bearer s3cret", Host="trainer.example")["version"] == 0
+        assert not opens_socket(server)
+        assert not opens_socket(server, subprotocols=["bearer", "wrong"])
+        assert opens_socket(server, subprotocols=["bearer", "s3cret"])
+        assert opens_socket(server, additional_headers={"Authorization": "Bearer s3cret"})
+        with paceline.Client(server.url, token="s3cret") as client:
+            assert client.health()["state"] == "training"
+    assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").rglob("*.*"))
+
+
+def test_a_web_page_gets_in_only_from_an_allowed_origin():
+    with served(allow_origin=PAGE) as (server, caller, _):
+        for headers, code in [
+            ({"Origin": "http://evil.example"}, "forbidden_origin"),
+            ({"Origin": "http://localhost:3001"}, "forbidden_origin"),
+            ({"Origin": "null"}, "forbidden_origin"),
+            ({"Sec-Fetch-Site": "cross-site"}, "forbidden_origin"),
+            ({"Origin": "http://evil.example:80", "Host": "evil.example:80"}, "forbidden_host"),
+            ({"Host": "127.0.0.1.evil.example"}, "forbidden_host"),
+        ]:
+            assert caller.send("POST", "/v1/episodes", "{}", headers)["code"] == code
+            assert "Access-Control-Allow-Origin" not in caller.headers
+        assert caller.get("/v1/health", Host="[::1]:80")["open_episodes"] == 0
+        assert not opens_socket(server, origin="http://evil.example")
+        assert opens_socket(server, origin=PAGE)
+        with closing(Caller(server.url, {"Origin": PAGE})) as page:
+            page.send("OPTIONS", "/v1/episodes", None, {"Access-Control-Request-Method": "POST"})
+            assert page.headers["Access-Control-Allow-Origin"] == PAGE
+            page.open()
+            assert page.headers["Access-Control-Allow-Origin"] == PAGE
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="A certificate is made with openssl.")
+def test_tls(tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    with pytest.raises(paceline.InputError, match="Cannot load a PEM certificate"):
+        paceline.Server(LINE, port=0, tls_cert=certificate)
+    with paceline.Server(LINE, port=0, tls_cert=certificate, tls_key=key) as server:
+        with paceline.Client(server.url, ca_file=str(certificate)) as client:
+            assert client.act([0]) in (0, 1)
+        with paceline.Client(server.url) as client, pytest.raises(paceline.InputError, match="not trusted"):
+            client.health()
+
+
+def test_a_port_in_use_is_named_and_leaves_no_run(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        with pytest.raises(paceline.InputError, match=rf"Cannot listen on 127\.0\.0\.1, port {port}"):
+            paceline.Server(LINE, out=tmp_path / "run", port=port)
+    assert not (tmp_path / "run").exists()
