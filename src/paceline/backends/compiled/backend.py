@@ -173,7 +173,12 @@ class _Update(Update):
 
     def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
         rows = self._rows[order]
-        critic_sums = self._second_thread.submit(self._train, self._critic, rows, limits, learning_rate)
+        try:
+            critic_sums = self._second_thread.submit(self._train, self._critic, rows, limits, learning_rate)
+        except BaseException:
+            # After Ctrl-C during its start the executor does not know its thread, and exit would wait for it.
+            self._second_thread.shutdown(wait=False)
+            raise
         sums = self._train(self._actor, rows, limits, learning_rate) + critic_sums.result()
         self._step += len(limits) - 1
         return dict(zip(SUMS, sums.tolist(), strict=True))
