@@ -18,8 +18,8 @@ from paceline.config import Config, read_settings
 from paceline.errors import InputError, PacelineError
 from paceline.runs.folder import RunFolder
 from paceline.runs.writer import RunWriter
-from paceline.training.loop import sigterm_raises
 from paceline.training.progress import Display
+from paceline.training.signals import sigterm_raises
 from paceline.training.trainer import Trainer
 from paceline.workers.host import CLOSE_SECONDS
 from paceline.workers.placing import usable_cores

@@ -24,7 +24,7 @@ def with_defaults(
         "learning_rate": 3e-4 if images else 1e-3,
         "gamma": 0.95 if short else 0.99,
         "gae_lambda": 0.8 if short else 0.95,
-        # In self-play the policy's own randomness is all that shows it the positions that others will lead to.
+        # In self-play only the policy's own randomness shows it the positions that others lead to.
         "entropy_coef": 0.1 if config.self_play else 0.01 if images or multi_agent else 0.0,
         "max_lag": max_lag,
     }

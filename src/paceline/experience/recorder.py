@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from paceline.errors import EnvError, InputError, PacelineError
+from paceline.errors import EnvError, PacelineError
+from paceline.experience.desk import Desk, answer_column
 from paceline.experience.episodes import Episodes
 from paceline.experience.exchange import Request, Response
 from paceline.experience.experience import Experience
@@ -206,9 +207,9 @@ class Recorder:
         """Store the response to a request, and return its actions as float32 rows."""
         lane, log = self.lanes[policy], self.log
         codec = lane.layout.action
-        actions = _column(response.actions, (len(slots), codec.width), lane, "actions")
+        actions = answer_column(response.actions, (len(slots), codec.width), lane, "actions")
         known = response.log_probs is not None
-        log_probs = _column(
+        log_probs = answer_column(
             response.log_probs if known else np.zeros(len(slots)), slots.shape, lane, "log_probs"
         )
         if not commit_response(
@@ -228,7 +229,7 @@ class Recorder:
         if not known:
             log.rows["foreign"][self.slots["row"][slots]] = True
         if lane.memory_size:
-            memory = _column(response.memory, (len(slots), lane.memory_size), lane, "memory")
+            memory = answer_column(response.memory, (len(slots), lane.memory_size), lane, "memory")
             self.memories.store(slots, self.slots["row"][slots], memory, response.version, log)
         if response.extras and self._record_extras:
             for name, values in response.extras.items():
@@ -268,7 +269,7 @@ class Recorder:
     def _reserve_slots(self, count: int) -> None:
         self.slots = grown(self.slots, count)
         self.memories.reserve(len(self.slots))
-        self._desks = [_Desk(lane, len(self.slots), self._deterministic) for lane in self.lanes]
+        self._desks = [Desk(lane, len(self.slots), self._deterministic) for lane in self.lanes]
         self._room = 0
 
     def _seat_newcomers(self, steps: Steps, seating: Seating) -> None:
@@ -334,7 +335,7 @@ class Recorder:
             env, agent, self._next_tick(env), f"reward is {event['reward']}, but must be finite"
         )
 
-    def _refuse_row(self, lane: Lane, desk: "_Desk", index: int) -> NoReturn:
+    def _refuse_row(self, lane: Lane, desk: Desk, index: int) -> NoReturn:
         slot, row = self.slots[desk.slots[index]], slice(index, index + 1)
         fault = lane.layout.observation.find_fault(desk.whole.observations[row])
         problem = fault[1] if fault else "action_mask leaves no legal action"
@@ -354,27 +355,6 @@ class Recorder:
             raise self._fault(env - self.first_env, experience.agents[index], tick, problem, episode)
 
 
-class _Desk:
-    """One lane's request arrays, and a view of the part that is filled."""
-
-    def __init__(self, lane: Lane, capacity: int, deterministic: bool) -> None:
-        self.slots = np.zeros(capacity, np.int64)
-        self.whole = Request(
-            observations=np.zeros((capacity, lane.layout.observation.width), np.float32),
-            masks=np.zeros((capacity, lane.layout.action.logits), bool),
-            memory=np.zeros((capacity, 0), np.float32),
-            keys=np.zeros(capacity, np.uint64),
-            deterministic=np.full(capacity, deterministic),
-            identities=np.zeros(capacity, np.int64),
-        )
-        self.narrow(0)
-
-    def narrow(self, count: int) -> None:
-        self.count = count
-        columns = (getattr(self.whole, name)[:count] for name in Request.__slots__)
-        self.filled = self.slots[:count], Request(*columns)
-
-
 def _detached(value: Any) -> Any:
     """A copy of the containers and arrays, which an environment may reuse. Other objects may not copy."""
     if type(value) is dict:
@@ -382,14 +362,3 @@ def _detached(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_detached, value))
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _column(values: Any, shape: tuple[int, ...], lane: Lane, name: str) -> Array:
-    array = np.ascontiguousarray(values, np.float32)
-    if array.shape == shape:
-        return array
-    if array.shape[:1] == shape[:1] and array.size == np.prod(shape):
-        return array.reshape(shape)
-    raise InputError(
-        f"The policy {lane.name!r} gave {name} of the shape {array.shape}, but {shape} is needed."
-    )

@@ -3,11 +3,9 @@
 import dataclasses
 import logging
 import os
-import signal
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -25,15 +23,12 @@ from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, check_same_network
 from paceline.training.ppo import PolicyState
 from paceline.training.selfplay import next_pool, past_name
+from paceline.training.signals import sigterm_raises
 from paceline.training.standing import Standing
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Job
 
 PathLike = str | os.PathLike[str]
-
-
-class TerminatedError(SystemExit):
-    """SIGTERM arrived. The run was saved."""
 
 
 class TrainingLoop(ABC):
@@ -105,10 +100,7 @@ class TrainingLoop(ABC):
             self._clock = perf_counter()
             while feed and not self._finished() and self._update(feed):
                 self._notify("on_update", self.metrics)
-                if (
-                    self.env_steps // self.config.checkpoint_every
-                    > self._saved.env_steps // self.config.checkpoint_every
-                ):
+                if self._standing.passed(self.config.checkpoint_every, since=self._saved):
                     self._save()
         return self.metrics
 
@@ -128,10 +120,8 @@ class TrainingLoop(ABC):
         result = self._core.learn(self._core.take(), before.env_steps)
         self._core.apply(result)
 
-        steps, tallies = (
-            sum(rollout.env_steps for rollout in rollouts),
-            [harvest.tally for harvest in harvests],
-        )
+        steps = sum(rollout.env_steps for rollout in rollouts)
+        tallies = [harvest.tally for harvest in harvests]
         finished = Episodes.concatenate([rollout._finished for rollout in rollouts])
         timing = metrics.time_metrics(tallies, steps, collected - started, perf_counter() - collected)
         self._record(feed, steps, finished, result.metrics, timing | metrics.info_metrics(tallies))
@@ -153,15 +143,15 @@ class TrainingLoop(ABC):
             pool=next_pool(before.pool, core.snapshots.values(), self.config.pool_every),
         )
         self._clock = now
-        line = {
-            name: getattr(after, name) for name in ("version", "env_steps", "elapsed_s", "episodes")
-        } | returns
-        line |= metrics.learning_metrics(by_policy, finished, self._several_agents) | more
-        line |= {
+        line: dict[str, Any] = {
+            **{name: getattr(after, name) for name in ("version", "env_steps", "elapsed_s", "episodes")},
+            **returns,
+            **metrics.learning_metrics(by_policy, finished, self._several_agents),
+            **more,
             "dropped_rows": sum(buffer.dropped for buffer in core.buffers.values()),
             "queue_depth": feed.waiting,
+            **self._evaluation(before, after),
         }
-        line |= self._evaluation(before, after)
         score = line.get("eval_return")
         if score is not None and (after.best_return is None or score >= after.best_return):
             after = after.replace(best_return=score)
@@ -180,12 +170,10 @@ class TrainingLoop(ABC):
 
     def _finished(self) -> bool:
         config, standing = self.config, self._standing
-        if config.eval_every:
-            reached = standing.best_return
-        else:
-            reached = (
-                self.metrics.get("episode_return") if standing.episodes >= metrics.RECENT_EPISODES else None
-            )
+        training = (
+            self.metrics.get("episode_return") if standing.episodes >= metrics.RECENT_EPISODES else None
+        )
+        reached = standing.best_return if config.eval_every else training
         return (
             self._stopping
             or standing.env_steps >= config.steps
@@ -284,23 +272,3 @@ class TrainingLoop(ABC):
     def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(self, *arguments)
-
-
-@contextmanager
-def sigterm_raises() -> Iterator[None]:
-    """Turn SIGTERM into an exception, as Python does with Ctrl-C, unless the program handles it itself."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-    ):
-        yield
-        return
-
-    def raise_terminated(*_: object) -> None:
-        raise TerminatedError(128 + signal.SIGTERM)
-
-    signal.signal(signal.SIGTERM, raise_terminated)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -30,6 +30,10 @@ class Standing:
     def replace(self, **changes: Any) -> "Standing":
         return dataclasses.replace(self, **changes)
 
+    def passed(self, every: int, since: "Standing") -> bool:
+        """Whether the steps have reached another multiple of `every`."""
+        return self.env_steps // every > since.env_steps // every
+
     def to_data(self) -> dict[str, Any]:
         policies = {name: state.to_data() for name, state in self.policies.items()}
         return vars(self) | {"policies": policies, "pool": [snapshot.to_data() for snapshot in self.pool]}

@@ -174,9 +174,7 @@ class Trainer(TrainingLoop):
 
     def _evaluation(self, before: Standing, after: Standing) -> dict[str, Any]:
         every = self.config.eval_every
-        if not every or (
-            after.env_steps // every == before.env_steps // every and after.env_steps < self.config.steps
-        ):
+        if not every or not (after.passed(every, since=before) or after.env_steps >= self.config.steps):
             return {}
         result, lineup = self.evaluate(), self._lineup
         # Against frozen opponents, only the learners' own returns say which checkpoint is best.

@@ -13,13 +13,13 @@ import onnx
 from gymnasium import spaces
 from onnx import helper
 
-import paceline
 from paceline.policy.backend import Network
 from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import Snapshot
 from paceline.runs.export.graph import FLOAT, INT64, OPSET, Graph
 from paceline.runs.export.ports import Ports
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Part, describe_space
+from paceline.version import __version__
 
 
 def build(network: Network, critic: bool) -> onnx.ModelProto:
@@ -170,7 +170,7 @@ def _model(graph: Graph, snapshot: Snapshot, ports: Ports) -> onnx.ModelProto:
         helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="paceline",
-        producer_version=paceline.__version__,
+        producer_version=__version__,
         model_version=snapshot.version,
     )
     architecture = snapshot.architecture

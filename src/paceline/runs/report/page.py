@@ -6,7 +6,6 @@ from datetime import date
 from importlib.resources import files
 from pathlib import Path
 
-import paceline
 from paceline.errors import InputError
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.report import tables
@@ -15,6 +14,7 @@ from paceline.runs.report.curves import MOST_POINTS, curve_of
 from paceline.runs.report.groups import SECONDS, STEPS, Group, read_groups
 from paceline.runs.report.markup import Markup, element, join
 from paceline.runs.scalars import Key
+from paceline.version import __version__
 
 _HEALTH = {
     "kl": ("KL divergence", "How far an update moved the policy."),
@@ -49,7 +49,7 @@ def _page(groups: Sequence[Group]) -> str:
     envs = list(dict.fromkeys(group.env for group in groups))
     title = ", ".join(envs) if all(envs) and len(envs) <= 3 else "Training report"
     count = sum(len(group.runs) for group in groups)
-    byline = f"{count} run{'s' * (count > 1)} · {date.today()} · Paceline {paceline.__version__}"
+    byline = f"{count} run{'s' * (count > 1)} · {date.today()} · Paceline {__version__}"
     seeds = (
         "Over several seeds, a line or a score is the mean, and a band or a bracket is its 95% bootstrap "
         "confidence interval. With five seeds or fewer that is a rough guide. A line is dashed where some of "

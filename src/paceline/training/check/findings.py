@@ -4,8 +4,9 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import paceline
 from paceline.errors import PacelineError
+
+_PACKAGE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def described(error: BaseException) -> str:
     if isinstance(error, PacelineError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [each for each in frames if Path(paceline.__file__).parent not in Path(each.filename).parents]
+    theirs = [each for each in frames if _PACKAGE not in Path(each.filename).parents]
     own = [each for each in theirs if "site-packages" not in each.filename]
     frame = (own or theirs or frames)[-1]
     place = f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}"

@@ -1,0 +1,42 @@
+"""The arrays that pass between the recorder and one policy."""
+
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.experience.exchange import Request
+from paceline.experience.log import Lane
+from paceline.spaces import Array
+
+
+class Desk:
+    """One lane's request arrays, and a view of the part that is filled."""
+
+    def __init__(self, lane: Lane, capacity: int, deterministic: bool) -> None:
+        self.slots = np.zeros(capacity, np.int64)
+        self.whole = Request(
+            observations=np.zeros((capacity, lane.layout.observation.width), np.float32),
+            masks=np.zeros((capacity, lane.layout.action.logits), bool),
+            memory=np.zeros((capacity, 0), np.float32),
+            keys=np.zeros(capacity, np.uint64),
+            deterministic=np.full(capacity, deterministic),
+            identities=np.zeros(capacity, np.int64),
+        )
+        self.narrow(0)
+
+    def narrow(self, count: int) -> None:
+        self.count = count
+        columns = (getattr(self.whole, name)[:count] for name in Request.__slots__)
+        self.filled = self.slots[:count], Request(*columns)
+
+
+def answer_column(values: Any, shape: tuple[int, ...], lane: Lane, name: str) -> Array:
+    array = np.ascontiguousarray(values, np.float32)
+    if array.shape == shape:
+        return array
+    if array.shape[:1] == shape[:1] and array.size == np.prod(shape):
+        return array.reshape(shape)
+    raise InputError(
+        f"The policy {lane.name!r} gave {name} of the shape {array.shape}, but {shape} is needed."
+    )
