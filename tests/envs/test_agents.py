@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pettingzoo.utils
 import pytest
+from gymnasium.spaces import Discrete, Tuple
 
 import paceline
 from tests.games import Crowd, Nim, Secret, Shifts, TurnCrowd, Watcher, bits, tiny, trained
@@ -267,6 +268,24 @@ def test_foraging_pays_each_agent_its_own_entry():
     ]
     assert np.any(paid)
     np.testing.assert_array_equal(np.transpose(found), paid)
+
+
+def test_a_tuple_of_agents_may_end_one_by_one_and_bring_masks():
+    class Pair(gymnasium.Env):
+        observation_space = action_space = Tuple([Discrete(4), Discrete(5)])
+
+        def reset(self, seed=None, options=None):
+            self.tick = 0
+            return (0, 0), {"action_mask": [np.arange(4) == 3, np.arange(5) == 4]}
+
+        def step(self, actions):
+            assert self.tick or actions == (3, 4)
+            self.tick += 1
+            return (self.tick,) * 2, [self.tick == 1, 2], [True, False], self.tick == 3, {}
+
+    with paceline.Sampler(Pair, "random") as sampler:
+        found = [(each.agent, each.rewards.tolist(), each.ending) for each in sampler.collect(episodes=1)]
+    assert found == [("agent_0", [1], "terminated"), ("agent_1", [2, 2, 2], "truncated")]
 
 
 def test_knights_and_archers_who_die_train_with_mappo():

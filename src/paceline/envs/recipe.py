@@ -20,6 +20,7 @@ from paceline.envs.stacking import StackedSource
 from paceline.envs.turns import TurnSource
 from paceline.envs.vector import VectorSource
 from paceline.errors import InputError, suggest
+from paceline.spaces import MASK_KEY
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,12 @@ class Recipe:
         with ExitStack() as stack:
             if spare is not env:
                 stack.callback(close_all, [spare])
-            spare.reset(seed=0)
+            first = spare.reset(seed=0)
             spare.action_space.seed(0)
             with suppress(Exception):  # A random action may be illegal. Then the environment's word must do.
-                return np.size(spare.step(spare.action_space.sample())[1]) > 1
+                masks = first[1].get(MASK_KEY)
+                legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
+                return np.size(spare.step(spare.action_space.sample(legal))[1]) > 1
         return hasattr(env.unwrapped, "n_agents")
 
 
