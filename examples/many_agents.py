@@ -49,6 +49,5 @@ with tempfile.TemporaryDirectory() as run:
     scout, runner = paceline.load(run, "scout"), paceline.load(run, "runner")
 
 for door in range(3):
-    print(
-        f"Door {door}: the scout signals {scout.act(door)}, and a runner takes door {runner.act(scout.act(door))}."
-    )
+    signal = scout.act(door)
+    print(f"Door {door}: the scout signals {signal}, and a runner takes door {runner.act(signal)}.")

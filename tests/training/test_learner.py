@@ -108,20 +108,20 @@ def test_stale_data_is_dropped_and_counted():
 
 
 @pytest.mark.parametrize(
-    ("log_probs", "direction"), [([0.8, 0.2], 0), ([0.5, 0.5], 1)], ids=["true", "control"]
+    ("probabilities", "drifts"), [([0.8, 0.2], False), ([0.5, 0.5], True)], ids=["true", "control"]
 )
-def test_rows_of_another_policy_are_weighed_by_its_probabilities(log_probs, direction):
+def test_rows_of_another_policy_are_weighed_by_its_probabilities(probabilities, drifts):
     """Both actions are equally good. That one was taken four times as often must not make it likelier."""
     settings = {"epochs": 1, "minibatch_size": 100, "normalize_advantages": False, "max_grad_norm": 0}
     with make_learner(**settings) as learner:
         learner.receive(episode(learner, observations=np.zeros((16, 1)), rewards=np.zeros(16)))
         learner.apply(learner.update())  # Nothing to learn: the policy is still uniform, and a version on.
         actions = np.repeat([0, 1], [80, 20])
-        fields = {"actions": actions, "rewards": np.ones(100), "log_probs": np.log(log_probs)[actions]}
+        fields = {"actions": actions, "rewards": np.ones(100), "log_probs": np.log(probabilities)[actions]}
         learner.receive(paceline.Trajectory(observations=np.zeros((100, 1)), version=0, **fields))
         learner.apply(learner.update())
         bias = learner.snapshot().weights["actor.1.bias"]
-        assert bias[0] - bias[1] > 0.02 if direction else abs(bias[0] - bias[1]) < 0.002
+        assert bias[0] - bias[1] > 0.02 if drifts else abs(bias[0] - bias[1]) < 0.002
 
 
 def test_keys_have_their_own_spaces_and_may_join_during_an_update():
