@@ -100,18 +100,16 @@ def training(server):
     def train():
         try:
             server.train()
+        except paceline.ClosedError:
+            assert server._closed  # The test was over before this thread began.
         except BaseException as error:
             failures.append(error)
 
     thread = threading.Thread(target=train)
     with server:
         thread.start()
-        try:
-            yield thread
-        finally:
-            while thread.is_alive():
-                server.stop()
-                thread.join(0.05)
+        yield
+    thread.join()
     if failures:
         raise failures[0]
 
@@ -146,7 +144,7 @@ def command(*arguments):
 
 
 def until(caller, condition):
-    """The counters once they meet the condition. Each look is a round trip, and the test's limit ends the wait."""
+    """The counters once they meet the condition. The test's time limit ends a wait that is in vain."""
     while not condition(counters := caller.counters()):
         threading.Event().wait(0.01)
     return counters

@@ -22,6 +22,12 @@ UPLOAD = {
 }
 
 
+@pytest.fixture(scope="module")
+def idle():
+    with served() as (_, caller, _):
+        yield caller
+
+
 @pytest.mark.parametrize(
     ("change", "code", "field"),
     [
@@ -36,11 +42,10 @@ UPLOAD = {
         ({"ending": "truncated"}, "missing_field", "final_observation"),
     ],
 )
-def test_an_unfit_trajectory_is_refused(change, code, field):
-    with served() as (_, caller, _):
-        body = {name: value for name, value in (UPLOAD | change).items() if value is not ...}
-        assert caller.refusal("/v1/trajectories", body) == (400, code, field)
-        assert accounted(caller.counters()) == 0
+def test_an_unfit_trajectory_is_refused(idle, change, code, field):
+    body = {name: value for name, value in (UPLOAD | change).items() if value is not ...}
+    assert idle.refusal("/v1/trajectories", body) == (400, code, field)
+    assert accounted(idle.counters()) == 0
 
 
 def test_each_upload_is_accepted_or_stale_and_counts_once():
@@ -163,8 +168,10 @@ def test_memory_is_carried_in_episodes_in_act_and_on_the_client():
             for step in range(12):
                 episode.step([step], 1)
             episode.end([0], 1, terminated=True)
-        policy = server.policy()
-        for experience in (spy.rollout()._experiences["default"] for _ in range(4)):
+        policy, unseen = server.policy(), 24
+        while unseen >= 6:
+            experience = spy.rollout()._experiences["default"]
+            unseen -= experience.steps
             for (
                 segment
             ) in experience.segments:  # Each piece starts from the state that its actions came from.

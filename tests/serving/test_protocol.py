@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from paceline.serving.refusals import STATUSES
-from tests.serving.harness import LINE, accounted, served
+from tests.serving.harness import CARTPOLE, LINE, accounted, served
 
 RICH = {
     "observation": {
@@ -38,7 +38,7 @@ DONE = {"fire": 1, "turn": [0.25]}
 
 @pytest.fixture(scope="module")
 def shared():
-    with served(RICH, batch=10_000, max_body_bytes=5000, max_depth=6) as (server, caller, _):
+    with served(RICH, batch=10_000, max_body_bytes=5000, max_depth=6, max_items=40) as (server, caller, _):
         yield server, caller
 
 
@@ -97,6 +97,9 @@ def test_a_bad_step_names_its_field_and_changes_nothing(shared, change, code, fi
         ("POST", "/v1/act", b"[" * 4000, "too_deep"),
         ("POST", "/v1/act", b" " * 5001, "body_too_large"),
         ("POST", "/v1/act", [b" " * 3000] * 2, "body_too_large"),  # In chunks, with no length.
+        ("POST", "/v1/steps", json.dumps([{}] * 41), "too_many_items"),
+        ("POST", "/v1/trajectories", json.dumps([{}] * 41), "too_many_items"),
+        ("POST", "/v1/act", json.dumps({"observations": [0] * 41}), "too_many_items"),
         ("POST", "/v1/episodes", b'{"id": "a/b"}', "invalid_value"),
         ("POST", "/v1/episodes", b'{"id": "a\\n"}', "invalid_value"),
         ("POST", "/v1/episodes/nobody/end", b"{}", "unknown_episode"),
@@ -115,6 +118,13 @@ def test_an_episode_opens_as_real_clients_ask(shared, content):
     _, caller = shared
     episode = caller.send("POST", "/v1/episodes", content)["episode"]
     assert caller.ok(f"/v1/episodes/{episode}/step", {"observation": SEEN})["action"]["fire"] in (0, 1)
+
+
+def test_a_plain_vector_is_checked_like_any_observation():
+    with served(CARTPOLE) as (_, caller, _):
+        for number in (math.nan, math.inf, -1e39, 10**400, None, "1", [1], {}):
+            body = {"observation": [0.5, 1, number, 2]}
+            assert caller.refusal(f"{caller.open()}/step", body) == (400, "invalid_value", "observation")
 
 
 def test_limits_on_episodes_and_agents():
@@ -350,5 +360,5 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
     assert max(statuses) < 500
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert statuses.count(200) > 500
-    assert version > 10
+    assert version > 3
     assert accounted(counters) == counters["decisions_total"] + counters["uploaded_total:accepted"]

@@ -136,11 +136,12 @@ def test_a_run_from_an_environment_is_served(tmp_path, capsys):
 
 
 def test_the_time_budget_ends_training_that_no_client_feeds():
+    threads = set(threading.enumerate())
     with paceline.Server(LINE, paceline.Config(max_seconds=0.05), port=0) as server:
         assert server.train() == {}
         with closing(Caller(server.url)) as caller:
             assert (caller.get("/v1/health")["state"], caller.play(2)["length"]) == ("serving", 2)
-    assert not [each for each in threading.enumerate() if each.name in ("paceline-server", "paceline-watch")]
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class Listener:
             server_header=False,
             ws_max_size=settings.max_body_bytes,
             ws_per_message_deflate=False,
-            ws_ping_timeout=settings.episode_timeout,  # A paused game answers no pings.
+            ws_ping_timeout=None,  # A paused game answers no pings. Sending them still finds a dead peer.
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
             ssl_certfile=settings.tls_cert,

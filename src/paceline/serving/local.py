@@ -42,6 +42,7 @@ def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
         "action_masks": experience.masks[:-1] if experience.segments["masked"][0] else None,
         "states": None if trajectory.states is None else list(trajectory.states),
         "memory": trajectory.memory,
+        "trainable": None if trajectory.trainable is None else experience.rows["trainable"][:-1],
     }
 
 

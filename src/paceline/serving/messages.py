@@ -13,6 +13,7 @@ Whole = Annotated[float, Meta(ge=0, le=2**53, multiple_of=1)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$(?!\n)", max_length=128)] | Whole
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 LogProb = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
 Value = Annotated[Any, Meta(description="A value of the space: numbers in lists and objects.")]
 
 
@@ -80,10 +81,10 @@ class Act(Message):
 
     observation: Value = None
     action_mask: Value = None
-    memory: list[float] | None = None
+    memory: Memory | None = None
     observations: Annotated[list[Value], Meta(min_length=1)] | None = None
     action_masks: list[Value] | None = None
-    memories: list[list[float] | None] | None = None
+    memories: list[Memory | None] | None = None
     agent: Name | None = None
     deterministic: bool = True
 
@@ -101,7 +102,8 @@ class Upload(Message):
     action_masks: list[Value] | None = None
     agent: Name | None = None
     states: list[Value] | None = None
-    memory: list[float] | None = None
+    memory: Memory | None = None
+    trainable: list[bool] | None = None
     earlier_return: Reward = 0.0
     earlier_steps: Whole = 0
     id: Id | None = None

@@ -32,6 +32,7 @@ STATUSES = {
     "not_training": 409,
     "episode_expired": 410,
     "body_too_large": 413,
+    "too_many_items": 413,
     "too_many_episodes": 429,
     "learner_behind": 429,
     "internal": 500,

@@ -107,8 +107,8 @@ class Rounds:
             named.update(call.places)
         try:
             replies = self._play(now)
-        except Exception:
-            _log.exception("A round of steps failed, and its episodes were cut.")
+        except Exception as error:
+            _log.exception(f"A round of steps failed, and its episodes were cut: {error!r}")
             own = {name for call in now for name in call.places}
             self.expire([self.episodes.open[name] for name in own & self.episodes.open.keys()])
             failure = RequestError("internal", "The server failed, and has cut the episode. See its log.")

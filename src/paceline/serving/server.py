@@ -1,6 +1,7 @@
 """Training on simulators that call over the network."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
@@ -118,23 +119,25 @@ class Server(TrainingLoop):
 
     def train(self) -> dict[str, Any]:
         """As `Trainer.train`. Afterwards the server goes on answering, and learns nothing more."""
-        try:
-            return super().train()
-        finally:
-            if not self._closed:
-                self._core.restore(self.version, self._standing.policies)
-                self._publish(self._job())
-            self._batches.close()
+        with self._training:
+            try:
+                return super().train()
+            finally:
+                if not self._closed:  # What answers from now on is what was saved.
+                    self._core.restore(self.version, self._standing.policies)
+                    self._publish(self._job())
+                self._batches.close()
 
     def wait(self) -> None:
         """Answer until another thread closes the server, or until Ctrl-C."""
         self._listener.wait_until_closed()
 
     def close(self) -> None:
-        """Stop listening, and let go of the run folder. Join a thread that trains first, after `stop`."""
+        """Stop listening, wait for a thread that trains to save, and let go of the run folder."""
         self.stop()
-        self._resources.close()
-        super().close()
+        self._listener.close()
+        with self._training:
+            self._resources.close()
 
     def _set_up(
         self,
@@ -187,8 +190,7 @@ class Server(TrainingLoop):
             self._batches = Feed(batch_steps, config.max_lag, self.version, self._publish, self._gives_up)
             self._service, self._evaluated = Service(self._rules(), config, self._batches), (0, 0.0, 0)
             self._listener.start(self._service, lambda: self.metrics)
-            stack.callback(self._listener.close)
-            self._resources = stack.pop_all()
+            self._training, self._resources = threading.RLock(), stack.pop_all()
 
     def _rules(self) -> Rules:
         rules, facts = Rules(self._policies, self._settings), self._facts

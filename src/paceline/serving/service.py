@@ -79,12 +79,14 @@ class Service:
     async def steps(self, body: Any) -> list[Any]:
         if not isinstance(body, list):
             raise RequestError("malformed", "The body must be a list of items.")
+        self._check_count(body)
         parsed = [_attempt(_read_item, each) for each in body]
         replies = iter(await self._play([each for each in parsed if isinstance(each, Item)]))
         return self._counted([next(replies) if isinstance(each, Item) else each for each in parsed])
 
     async def act(self, body: Any) -> messages.Actions:
         act = parse(body, messages.Act)
+        self._check_count(act.observations)
         name, policy = self.policies.policy_of(act.agent)
         request = read_request(act, policy.snapshot, self.policies.identity(name, act.agent))
         response, codec = await self.rounds.decide(name, request), self.policies.lanes[name].layout.action
@@ -95,6 +97,7 @@ class Service:
         return messages.Actions(response.version, actions=actions, memories=memories)
 
     async def upload(self, body: Any) -> Any:
+        self._check_count(body)
         if self.feed and not self.feed.takes_uploads():
             await self._wait_for(self.feed.takes_uploads, ())
         if not self.training:
@@ -164,6 +167,10 @@ class Service:
             if len(self._receipts) > REMEMBERED:
                 self._receipts.popitem(last=False)
         return receipt
+
+    def _check_count(self, items: Any) -> None:
+        if isinstance(items, list) and len(items) > (limit := self.settings.max_items):
+            raise RequestError("too_many_items", f"There are {len(items)} items, and max_items is {limit}.")
 
     def _counted(self, replies: list[Any]) -> list[Any]:
         self.refusals.update(each.code for each in replies if isinstance(each, RequestError))

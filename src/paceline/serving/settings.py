@@ -32,6 +32,7 @@ class ServerSettings:
     max_wait: float = _limit(30.0, _SECONDS, "How long a request waits for the learner before a 429.")
     max_body_bytes: int = _limit(8_000_000, count(), "The size of a body or a WebSocket message.")
     max_depth: int = _limit(32, count(1, 200), "The nesting of lists and objects in it.")
+    max_items: int = _limit(10_000, count(), "The steps, trajectories or observations in its batch.")
     max_episodes: int = _limit(4096, count(), "Episodes that are open at once.")
     max_episode_steps: int = _limit(1_000_000, count(1, 2**31 - 2), "Steps in one episode.")
     max_agents: int = _limit(1024, count(), "Different agents in one episode.")

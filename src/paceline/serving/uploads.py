@@ -79,4 +79,5 @@ def _trajectory(upload: Upload, rules: Rules) -> Trajectory:
         version=int(upload.version),
         states=states,
         memory=upload.memory,
+        trainable=upload.trainable,
     )

@@ -17,10 +17,27 @@ from paceline.spaces import ActionCodec, Array, Codec, Layout
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
 _FURTHEST_ACTION = 1e6
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def read_row(codec: Codec, value: Any, field: str) -> Array:
+    if type(value) is list and _is_sound_vector(codec, value):
+        return np.array(value, np.float32)
     return in_field(field, codec.encode, _unpacked(value, codec.space))
+
+
+def _is_sound_vector(codec: Codec, value: list[Any]) -> bool:
+    """The usual observation, recognised in a tenth of the codec's time. NaN fails the comparison."""
+    part = codec.parts[0]
+    try:
+        return (
+            part.is_box
+            and not codec.nested
+            and part.shape == (len(value),)
+            and sum(map(abs, value)) <= _LARGEST
+        )
+    except (TypeError, OverflowError):
+        return False
 
 
 def read_rows(codec: Codec, values: Sequence[Any], field: str) -> Array:
@@ -92,11 +109,10 @@ def _per_row(values: list[Any] | None, count: int, field: str) -> list[Any]:
     return values or [None] * count
 
 
-def _memory(values: list[float] | None, size: int) -> Array:
-    memory = np.zeros(size) if values is None else np.array(values)
-    if memory.shape != (size,) or not (abs(memory) <= np.finfo(np.float32).max).all():
-        raise InputError(f"A memory must be {size} finite numbers.")
-    return memory
+def _memory(values: list[float] | None, size: int) -> list[float]:
+    if values is not None and len(values) != size:
+        raise InputError(f"A memory has {len(values)} numbers, but this policy's has {size}.")
+    return values or [0.0] * size
 
 
 def _unpacked(value: Any, space: Any) -> Any:
