@@ -142,6 +142,27 @@ def test_both_ways_of_acting_give_the_environments_types_and_the_same_rows(way):
     assert (update["episode_return"], update["episode_length"], update["rows"]) == (15.5, 5, 5)
 
 
+@pytest.mark.parametrize("way", ["episode", "local_episode"])
+def test_frames_are_stacked_within_an_episode(way):
+    described = LINE | {"observation": {"type": "Box", "shape": [1, 1], "dtype": "uint8"}}
+    with (
+        served(described, batch=4, config={"frame_stack": 2}) as (server, _, spy),
+        paceline.Client(server.url) as client,
+    ):
+        for first in (1, 7):
+            episode, frames = (
+                getattr(client, way)(),
+                np.arange(first, first + 3, dtype=np.uint8).reshape(3, 1, 1),
+            )
+            episode.step(frames[0])
+            with pytest.raises(paceline.InputError):
+                episode.step([1, 2, 3])
+            episode.step(frames[1])
+            episode.end(frames[2], terminated=False)
+        stacks = spy.rollout()._experiences["default"].observations.tolist()
+    assert stacks == [[1, 1], [1, 2], [2, 3], [7, 7], [7, 8], [8, 9]]
+
+
 def test_memory_is_carried_in_episodes_in_act_and_on_the_client():
     pytest.importorskip("torch")
     config = {"recurrent": "lstm", "recurrent_size": 8, "chunk_length": 4, "learning_rate": 0}

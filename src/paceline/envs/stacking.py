@@ -32,7 +32,7 @@ class StackedSource(Source):
         return self._inner._progress
 
     def _layout_of(self, agent: str) -> Layout:
-        return _stacked_layout(self._inner._layout_of(agent), self._frames)
+        return stacked_layout(self._inner._layout_of(agent), self._frames)
 
     def _want(self, wants: Wants) -> None:
         self._inner._want(wants)
@@ -64,7 +64,7 @@ class StackedSource(Source):
         return steps
 
     def _pushed(self, stack: Array | None, frame: Array, layout: Layout) -> Array:
-        codec = _stacked_layout(layout, self._frames).observation
+        codec = stacked_layout(layout, self._frames).observation
         pushed = np.zeros((1, codec.width), np.float32)
         frames = {part.path: part.view(frame) for part in layout.observation.parts}
         for part in codec.parts:
@@ -77,7 +77,7 @@ class StackedSource(Source):
 
 
 @lru_cache(maxsize=64)
-def _stacked_layout(layout: Layout, frames: int) -> Layout:
+def stacked_layout(layout: Layout, frames: int) -> Layout:
     return Layout.of(_stacked_space(layout.observation.space, frames), layout.action.space)
 
 

@@ -10,7 +10,7 @@ from paceline.errors import InputError, suggest
 from paceline.experience.exchange import Request, Response
 from paceline.policy.backend import Network
 from paceline.policy.snapshot import Snapshot
-from paceline.spaces import MASK_KEY, Array, Codec
+from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec
 from paceline.spaces.codec import Space, assemble
 
 
@@ -173,18 +173,26 @@ class PolicyEpisode:
         return value
 
     def _stacked(self, observation: Any, earlier: list[Any]) -> tuple[Any, list[Any]]:
-        """What the policy sees, and the frames to keep if it accepts that."""
-        count, codec = self._policy._architecture.frame_stack, self._policy._layout.observation
-        if count == 1:
-            return observation, []
-        frame = {}
-        for part in codec.parts:
-            leaf = codec.as_numbers(codec.find(observation, part.path), "observation").copy()
-            lone = leaf.size == 1 == math.prod(part.shape[1:])
-            frame[part.path] = leaf.reshape(part.shape[1:]) if lone else leaf
-        frames = [*earlier[1:], frame] if earlier else [frame] * count
-        stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
-        return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames
+        policy = self._policy
+        return stack_frames(
+            policy._layout.observation, policy._architecture.frame_stack, observation, earlier
+        )
+
+
+def stack_frames(
+    codec: ObservationCodec, count: int, observation: Any, earlier: list[Any]
+) -> tuple[Any, list[Any]]:
+    """What the policy sees, and the frames to keep if it accepts that."""
+    if count == 1:
+        return observation, []
+    frame = {}
+    for part in codec.parts:
+        leaf = codec.as_numbers(codec.find(observation, part.path), "observation").copy()
+        lone = leaf.size == 1 == math.prod(part.shape[1:])
+        frame[part.path] = leaf.reshape(part.shape[1:]) if lone else leaf
+    frames = [*earlier[1:], frame] if earlier else [frame] * count
+    stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
+    return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames
 
 
 def _vector(values: Any, size: int, name: str) -> Array:

@@ -47,7 +47,9 @@ class RunServer:
             self._policies = ServedPolicies(_with_weights(saved), saved.policy_of, _version(saved))
             stack.callback(self._policies.close)
             rehearse(self._policies, saved.config)
-            self._listener.start(Service(Rules(self._policies, settings), saved.config))
+            self._listener.start(
+                Service(Rules(self._policies, settings, saved.config.frame_stack), saved.config)
+            )
             stack.callback(self._listener.close)
             if watch:
                 watcher = threading.Thread(

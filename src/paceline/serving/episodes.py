@@ -20,6 +20,8 @@ class Agent:
     total: float = 0.0
     slot: int | None = None
     """Its place in the recorder, once that has heard of it."""
+    frames: list[Any] = field(default_factory=list)
+    """Its latest observations, where the policy sees a stack of them."""
     taken: tuple[Array, float | None] | None = None
     """The action and log-probability of its latest decision, if that was not sampled from the policy."""
 

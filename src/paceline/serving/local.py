@@ -9,7 +9,7 @@ from paceline.backends import BackendChoice
 from paceline.experience.recorder import SOLO_AGENT
 from paceline.experience.tables import Ending
 from paceline.experience.trajectory import Trajectory, to_experience
-from paceline.policy.policy import Policy
+from paceline.policy.policy import Policy, stack_frames
 from paceline.policy.snapshot import Snapshot
 from paceline.runs import checkpoint
 from paceline.serving.refusals import RequestError
@@ -60,6 +60,7 @@ class LocalEpisode:
         self._client, self._agent, self._upload_every = client, agent, upload_every
         self._policy = client.policy(agent)
         self._memory: Array | None = None
+        self._frames: list[Any] = []
         self._total, self._length = 0.0, 0
         self._begin_piece()
         self.accepted = 0
@@ -70,7 +71,9 @@ class LocalEpisode:
     ) -> Any:
         """A sampled action. `reward` was earned since the last call."""
         policy, layout = self._policy, self._policy._layout
-        request = policy.request(observation, self._memory, False, action_mask=action_mask, agent=self._agent)
+        seen, frames = self._stacked(observation)
+        request = policy.request(seen, self._memory, False, action_mask=action_mask, agent=self._agent)
+        self._frames = frames
         self.reward(reward)
         if len(self._rewards) >= self._upload_every:
             self._upload(Ending.CUT, request.observations[0], state)
@@ -98,12 +101,22 @@ class LocalEpisode:
         self, observation: Any = None, reward: float = 0.0, *, terminated: bool, state: Any = None
     ) -> dict[str, Any]:
         """Upload the rest. Returns the `return` and the `length`."""
-        final = None if observation is None else self._policy._layout.observation.encode(observation)
+        final = (
+            None
+            if observation is None
+            else self._policy._layout.observation.encode(self._stacked(observation)[0])
+        )
         self.reward(reward)
         if self._rows:
             ending = Ending.TERMINATED if terminated else Ending.TRUNCATED
             self._upload(ending, self._rows[-1][0] if final is None else final, state)
         return {"return": self._total, "length": self._length, "finished": True}
+
+    def _stacked(self, observation: Any) -> tuple[Any, list[Any]]:
+        architecture = self._policy.snapshot.architecture
+        return stack_frames(
+            architecture.layout.observation, architecture.frame_stack, observation, self._frames
+        )
 
     def _begin_piece(self) -> None:
         self._rows: list[tuple[Array, Array, Array, float]] = []

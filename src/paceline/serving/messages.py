@@ -16,6 +16,12 @@ LogProb = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
 Value = Annotated[Any, Meta(description="A value of the space: numbers in lists and objects.")]
 
+_ID = "a whole number, or up to 128 letters, digits and _.:- that start with a letter or digit"
+_WHOLE = "a whole number from 0 on"
+WANTED = {"id": _ID, "episode": _ID, "seq": _WHOLE, "version": _WHOLE, "earlier_steps": _WHOLE}
+WANTED |= {"reward": f"a number within ±{LARGEST_REWARD:g}", "log_prob": "a finite number"}
+"""In words, where msgspec's own would puzzle."""
+
 
 def id_text(value: str | float) -> str:
     return value if isinstance(value, str) else str(int(value))

@@ -36,7 +36,6 @@ from paceline.workers.worker import Job
 _NETWORKS = ("encoder", "actor", "critic", "loss")
 _NOT_FOR_SERVERS = {
     "The simulators run the episodes": ("env_args", "eval_env_args", "vector", "horizon", "log_info"),
-    "Let the simulator stack its frames": ("frame_stack",),
     'Episodes opened with "training": false are the evaluation': ("eval_every", "eval_episodes"),
     "The clients are the workers": (
         *("workers", "worker_kind", "worker_timeout", "max_restarts"),
@@ -193,7 +192,7 @@ class Server(TrainingLoop):
             self._training, self._resources = threading.RLock(), stack.pop_all()
 
     def _rules(self) -> Rules:
-        rules, facts = Rules(self._policies, self._settings), self._facts
+        rules, facts = Rules(self._policies, self._settings, self.config.frame_stack), self._facts
         if not facts.state_size:
             return rules
         if self._spaces.state:

@@ -12,6 +12,7 @@ from paceline.config import Config
 from paceline.config.files import read_text
 from paceline.envs.agents import joint_state
 from paceline.envs.facts import Facts
+from paceline.envs.stacking import stacked_layout
 from paceline.errors import InputError, suggest
 from paceline.experience.recorder import SOLO_AGENT
 from paceline.sampling.mapping import look_up
@@ -38,6 +39,10 @@ class Spaces:
         text = read_text(source)
         try:
             return _parse(json.loads(text, object_pairs_hook=_without_repeats))
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{source} is not JSON. {error.msg}: line {error.lineno}, column {error.colno}."
+            ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{source}: {error}") from None
 
@@ -59,16 +64,18 @@ class Spaces:
         several = self.keyed or bool(config.roster)
         agents = config.roster or (*self.layouts, *(config.policy_map if several else ()))
         layouts = {agent: self.layout_of(agent) for agent in agents}
+        if config.frame_stack > 1:
+            layouts = {agent: stacked_layout(each, config.frame_stack) for agent, each in layouts.items()}
         if config.agent_identity and not config.roster:
             raise InputError("agent_identity needs the setting roster, a list of all agents.")
-        return Facts(layouts, several, config.roster, self._state_size(config))
+        return Facts(layouts, several, config.roster, self._state_size(config, layouts))
 
-    def _state_size(self, config: Config) -> int:
+    def _state_size(self, config: Config, layouts: Mapping[str, Layout]) -> int:
         if config.algo != "mappo":
             return 0
         if self.state:
             return self.state.width
-        codecs = {agent: self.layout_of(agent).observation for agent in config.roster}
+        codecs = {agent: layouts[agent].observation for agent in config.roster}
         if not codecs or any(codec.images for codec in codecs.values()):
             raise InputError(
                 'mappo needs a global state. Describe it under "state" in the spaces file. Or, unless they '

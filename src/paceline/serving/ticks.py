@@ -15,8 +15,8 @@ from paceline.serving.messages import Ended, Item, Noted
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.refusals import RequestError, in_field
 from paceline.serving.settings import ServerSettings
-from paceline.serving.values import read_actions, read_mask, read_row
-from paceline.spaces import Array, Codec
+from paceline.serving.values import read_actions, read_frame, read_mask, read_row
+from paceline.spaces import Array, Codec, Layout
 
 EVERYONE = ""
 """The agent of an event that ends the whole episode. No real one has this name."""
@@ -28,6 +28,7 @@ class Rules:
 
     policies: ServedPolicies
     settings: ServerSettings
+    frame_stack: int
     state: Codec | None = None
     """The global state's space, if the critic needs one from the simulator."""
     joined: Mapping[str, Codec] = field(default_factory=dict)
@@ -42,6 +43,7 @@ class Event:
     status: int
     reward: float = 0.0
     observation: Array | None = None
+    frames: list[Any] | None = None
     mask: Array | None = None
     state: Array | None = None
     deterministic: bool = False
@@ -129,8 +131,14 @@ class Tick:
             return
         if len(self._playing) > 1:
             raise RequestError("missing_field", "agent is missing: whose observation is this?", "agent")
-        codec = self._rules.policies.lane_of(*self._playing).layout.observation
-        event.observation = read_row(codec, item.observation, "observation")
+        (agent,) = self._playing
+        self._observe(item, event, agent, self._rules.policies.lane_of(agent).layout)
+
+    def _observe(self, item: Item, event: Event, agent: str, layout: Layout) -> None:
+        known = self.episode.agents.get(agent) if agent in self._playing else None
+        event.observation, event.frames = read_frame(
+            layout.observation, self._rules.frame_stack, item.observation, known.frames if known else []
+        )
 
     def _check_agent(self, item: Item, event: Event, newcomers: set[str]) -> None:
         episode, settings = self.episode, self._rules.settings
@@ -140,7 +148,7 @@ class Tick:
             message = f"The episode has had {settings.max_agents} agents, which is max_agents."
             raise RequestError("too_many_agents", message, "agent")
         if item.observation is not None:
-            event.observation = read_row(layout.observation, item.observation, "observation")
+            self._observe(item, event, event.agent, layout)
         if event.status != ACT:
             return
         if episode.env is not None and episode.length + 1 >= settings.max_episode_steps:
@@ -178,7 +186,7 @@ class Tick:
             if event.agent == EVERYONE:
                 self.over = True
                 remaining = sorted(episode.playing) or list(episode.agents)[:1] or [SOLO_AGENT]
-                events += [Event(agent, event.status, event.reward, event.observation) for agent in remaining]
+                events += [Event(name, event.status, event.reward, event.observation) for name in remaining]
             else:
                 events.append(event)
         stepped = any(event.status != WAIT for event in events)
@@ -187,7 +195,10 @@ class Tick:
         for event in events:
             if event.agent not in episode.agents:
                 episode.agents[event.agent] = Agent()
-            episode.agents[event.agent].total += event.reward
+            agent = episode.agents[event.agent]
+            agent.total += event.reward
+            if event.status == ACT and event.frames:
+                agent.frames = event.frames
             if event.status == WAIT or not recorded:
                 episode.owed[event.agent] = episode.owed.get(event.agent, 0.0) + event.reward
             else:
@@ -196,7 +207,7 @@ class Tick:
             return
         for event in self.events if episode.owed else ():
             event.reward += episode.owed.pop(event.agent, 0.0)
-        self.events += [Event(agent, WAIT, reward) for agent, reward in episode.owed.items()]
+        self.events += [Event(name, WAIT, reward) for name, reward in episode.owed.items()]
         episode.owed.clear()
         episode.length += episode.env is not None
         if self._rules.joined:

@@ -10,10 +10,11 @@ from gymnasium import spaces
 
 from paceline.errors import InputError
 from paceline.experience.exchange import Request
+from paceline.policy.policy import stack_frames
 from paceline.policy.snapshot import Snapshot
 from paceline.serving.messages import Act
 from paceline.serving.refusals import RequestError, in_field
-from paceline.spaces import ActionCodec, Array, Codec, Layout
+from paceline.spaces import ActionCodec, Array, Codec, Layout, ObservationCodec
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
 _FURTHEST_ACTION = 1e6
@@ -38,6 +39,17 @@ def _is_sound_vector(codec: Codec, value: list[Any]) -> bool:
         )
     except (TypeError, OverflowError):
         return False
+
+
+def read_frame(
+    codec: ObservationCodec, count: int, value: Any, earlier: list[Any]
+) -> tuple[Array, list[Any]]:
+    """The row of an observation on top of the `earlier` frames, and the frames to keep for the next."""
+    if count == 1:
+        return read_row(codec, value, "observation"), earlier
+    frame = _unpacked(value, codec.space, leading_axes=1)
+    stacked, frames = in_field("observation", stack_frames, codec, count, frame, earlier)
+    return in_field("observation", codec.encode, stacked), frames
 
 
 def read_rows(codec: Codec, values: Sequence[Any], field: str) -> Array:
@@ -115,13 +127,17 @@ def _memory(values: list[float] | None, size: int) -> list[float]:
     return values or [0.0] * size
 
 
-def _unpacked(value: Any, space: Any) -> Any:
+def _unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
     """MessagePack's binary data stands for an array of bytes, row by row."""
     if isinstance(value, bytes) and space.shape is not None:
-        array = np.frombuffer(value, np.uint8)
-        return array.reshape(space.shape) if array.size == math.prod(space.shape) else array
+        array, shape = np.frombuffer(value, np.uint8), space.shape[leading_axes:]
+        return array.reshape(shape) if array.size == math.prod(shape) else array
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
-        return {key: _unpacked(value[key], each) for key, each in space.spaces.items() if key in value}
+        return {
+            key: _unpacked(value[key], each, leading_axes)
+            for key, each in space.spaces.items()
+            if key in value
+        }
     if isinstance(value, list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
-        return [_unpacked(*pair) for pair in zip(value, space, strict=True)]
+        return [_unpacked(*pair, leading_axes) for pair in zip(value, space, strict=True)]
     return value

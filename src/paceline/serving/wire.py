@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from paceline.errors import suggest
+from paceline.serving.messages import WANTED
 from paceline.serving.refusals import RequestError
 
 JSON, MSGPACK = "application/json", "application/msgpack"
@@ -92,6 +93,10 @@ def parse(value: Any, kind: type[Parsed]) -> Parsed:
         message = f"There is no field {name!r}.{suggest(name, kind.__struct_fields__)}"
         raise RequestError("unknown_field", message, name)
     if found := re.fullmatch(r"(.*) - at `\$\.((\w+).*)`", problem, re.DOTALL):
-        shown = f"{found[2]} is {value[found[3]]!r:.60}" if found[2] == found[3] else f"{found[2]} is unfit"
-        raise RequestError("invalid_value", f"{shown}. {found[1]}.", found[3])
+        reason, place, name = found.groups()
+        if place == name and name in WANTED:
+            message = f"{name} must be {WANTED[name]}, not {value[name]!r:.60}."
+        else:
+            message = f"{place} is unfit. {reason}."
+        raise RequestError("invalid_value", message, name)
     raise RequestError("malformed", f"The body must be an object with text keys. {problem}.")
