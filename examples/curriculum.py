@@ -28,20 +28,19 @@ class Corridor(gymnasium.Env):
 
 
 class Curriculum(paceline.Callback):
-    distance = 2
-
     def on_start(self, trainer):
-        trainer.set_reset_options({"distance": self.distance})
+        if trainer.reset_options is None:  # A resumed run has them already.
+            trainer.set_reset_options({"distance": 2})
 
     def on_update(self, trainer, metrics):
         if (metrics["episode_return"] or 0) < 0.9:
             return
-        print(f"Distance {self.distance} is mastered after {metrics['env_steps']:,} steps.")
-        if self.distance == FURTHEST:
+        distance = trainer.reset_options["distance"]
+        print(f"Distance {distance} is mastered after {metrics['env_steps']:,} steps.")
+        if distance == FURTHEST:
             trainer.stop()
         else:
-            self.distance *= 2
-            trainer.set_reset_options({"distance": self.distance})
+            trainer.set_reset_options({"distance": 2 * distance})
 
 
 with paceline.Trainer(Corridor, paceline.Config(steps=100_000), callbacks=[Curriculum()]) as trainer:

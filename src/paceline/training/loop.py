@@ -1,5 +1,6 @@
 """The training loop, wherever the steps come from: environments in workers, or simulators on the network."""
 
+import copy
 import dataclasses
 import logging
 import os
@@ -82,6 +83,11 @@ class TrainingLoop(ABC):
     @property
     def out(self) -> Path | None:
         return self._writer.folder.path if self._writer else None
+
+    @property
+    def reset_options(self) -> dict[str, Any] | None:
+        """Those of the last `set_reset_options`, also from before a resume."""
+        return copy.deepcopy(self._standing.options)
 
     def train(self) -> dict[str, Any]:
         """Train until `config.steps`, a target, the time budget or `stop`. Returns the latest metrics.

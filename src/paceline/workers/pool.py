@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from paceline.errors import ClosedError, WorkerError
+from paceline.errors import WorkerError
 from paceline.policy.snapshot import Snapshot
 from paceline.sampling.replay import Cursors
 from paceline.workers.host import Host, WorkerLostError
@@ -81,6 +81,12 @@ class _Seat:
     sent: dict[str, Snapshot] = field(default_factory=dict)
 
 
+class _Arrival(NamedTuple):
+    seat: _Seat
+    version: int
+    harvest: Harvest
+
+
 class HostedPool:
     """Workers on hosts, each driven by a thread here.
 
@@ -110,7 +116,7 @@ class HostedPool:
         self._changed = threading.Condition()
         self._job: Job | None = None
         self._learning = True
-        self._arrived: list[tuple[_Seat, Harvest]] = []
+        self._arrived: list[_Arrival] = []
         self._failure: BaseException | None = None
         self._closed = False
         self._drivers = [
@@ -140,11 +146,11 @@ class HostedPool:
                 deadline = monotonic() + job.steps * min(seat.seconds_a_step or 1e9 for seat in self._seats)
                 self._wait(lambda: not self._nearly_stale(job) or monotonic() > deadline)
             self._learning = True
-            arrived, self._arrived = sorted(self._arrived, key=lambda pair: pair[0].number), []
+            batch = self._take_batch(job)
             self._changed.notify_all()
-        for seat, harvest in arrived:
-            seat.cursors = [harvest.cursors]
-        return [harvest for _, harvest in arrived]
+        for arrival in batch:
+            arrival.seat.cursors = [arrival.harvest.cursors]
+        return [arrival.harvest for arrival in batch]
 
     def close(self) -> None:
         with self._changed:
@@ -164,7 +170,16 @@ class HostedPool:
             raise self._failure
 
     def _arrived_steps(self) -> int:
-        return sum(harvest.rollout.env_steps for _, harvest in self._arrived)
+        return sum(arrival.harvest.rollout.env_steps for arrival in self._arrived)
+
+    def _take_batch(self, job: Job) -> list[_Arrival]:
+        """The oldest arrivals that make a batch, and any that would be stale by the next, in the seats' order."""
+        self._arrived.sort(key=lambda arrival: arrival.version)
+        batch, missing = [], job.steps * self._num_envs
+        while self._arrived and (missing > 0 or self._arrived[0].version <= job.version - self._max_lag):
+            batch.append(self._arrived.pop(0))
+            missing -= batch[-1].harvest.rollout.env_steps
+        return sorted(batch, key=lambda arrival: arrival.seat.number)
 
     def _batch_is_complete(self, job: Job) -> bool:
         if not any(seat.envs for seat in self._seats):
@@ -216,9 +231,7 @@ class HostedPool:
                     _log.warning(f"{who} {lost}. Restarting it with fresh episodes.")
         except BaseException as error:
             with self._changed:
-                self._failure = self._failure or (
-                    None if isinstance(error, ClosedError) and self._closed else error
-                )
+                self._failure = self._failure or error
                 self._changed.notify_all()
 
     def _serve(self, seat: _Seat, skipped: int) -> None:
@@ -240,7 +253,7 @@ class HostedPool:
             while job := self._next_job(seat):
                 harvest = host.call("collect", job, patience=self._timeout)
                 with self._changed:
-                    self._arrived.append((seat, harvest))
+                    self._arrived.append(_Arrival(seat, job.version, harvest))
                     seat.pending, seat.seconds_a_step = 0, harvest.tally.seconds / job.steps
                     if harvest.exhausted:
                         seat.present, seat.envs = False, range(0)
