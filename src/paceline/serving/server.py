@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, Self
 
 from paceline.config import Config
-from paceline.config.defaults import with_defaults
+from paceline.training.defaults import with_defaults
 from paceline.errors import InputError, suggest
 from paceline.policy.policy import Policy
 from paceline.runs.folder import Which
@@ -148,9 +148,8 @@ class Server(TrainingLoop):
     ) -> None:
         _check_settings(config)
         facts = spaces.facts(config)
-        images = any(layout.observation.images for layout in facts.layouts.values())
         config = with_defaults(
-            config, multi_agent=facts.multi_agent, images=images, time_limit=None, max_lag=DEFAULT_LAG
+            config, facts.layouts.values(), multi_agent=facts.multi_agent, time_limit=None, max_lag=DEFAULT_LAG
         )
         self._spaces, self._facts = spaces, facts
         self._lineup = lineup = Lineup.of(facts, config, None, None, frozen)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from gymnasium import spaces
 
 from paceline.config import Config
-from paceline.config.defaults import with_defaults
+from paceline.training.defaults import with_defaults
 from paceline.config.values import checked, count
 from paceline.errors import ClosedError, InputError, PacelineError, suggest
 from paceline.experience.buffer import Buffer, as_experience
@@ -53,9 +53,9 @@ class Learner:
         loss: Callable[..., Any] | None = None,
     ) -> None:
         config, self._layout = config or Config(), Layout.of(observation_space, action_space)
-        several, images = config.algo not in (None, "ppo"), bool(self._layout.observation.images)
+        several = config.algo not in (None, "ppo")
         self.config = config = with_defaults(
-            config, multi_agent=several, images=images, time_limit=None, max_lag=DEFAULT_LAG
+            config, [self._layout], multi_agent=several, time_limit=None, max_lag=DEFAULT_LAG
         )
         if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
             raise InputError(

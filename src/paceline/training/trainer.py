@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
-from paceline.config.defaults import with_defaults
+from paceline.training.defaults import with_defaults
 from paceline.envs.facts import Facts
 from paceline.envs.recipe import Recipe, is_env
 from paceline.envs.source import Wants
@@ -156,9 +156,8 @@ class Trainer(TrainingLoop):
             raise InputError(
                 "agent_identity needs a list of all agents: possible_agents, or the setting roster."
             )
-        images = any(layout.observation.images for layout in facts.layouts.values())
         return facts, with_defaults(
-            config, multi_agent=facts.multi_agent, images=images, time_limit=facts.time_limit, max_lag=0
+            config, facts.layouts.values(), multi_agent=facts.multi_agent, time_limit=facts.time_limit, max_lag=0
         )
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
