@@ -41,9 +41,9 @@ TASKS = {
     "cheetah-tuned": Task("HalfCheetah-v5", "1M", 3, 5000, ("--config", "examples/half_cheetah.toml"), 20),
     "hopper": Task("Hopper-v5", "1M", 3, 2400, episodes=20),
     "walker": Task("Walker2d-v5", "1M", 3, 2500, episodes=20),
-    "spread-ippo": Task(_SPREAD, "1M", 3, -13, ("--algo", "ippo"), 200),
-    "spread-mappo": Task(_SPREAD, "1M", 3, -13, ("--algo", "mappo"), 200),
-    "speaker-listener": Task(_SPEAKER, "300k", 3, None, ("--algo", "mappo"), 200),
+    "spread-ippo": Task(_SPREAD, "400k", 3, -13, ("--algo", "ippo"), 200),
+    "spread-mappo": Task(_SPREAD, "400k", 3, -13, ("--algo", "mappo"), 200),
+    "speaker-listener": Task(_SPEAKER, "200k", 3, None, ("--algo", "mappo"), 200),
     "tictactoe": Task("classic/tictactoe-v3", "300k", 3, None, ("--self-play",), 1000),
 }
 

@@ -69,7 +69,11 @@ class Config:
         None, count(), "Most rows per gradient step. Default: 64; 256 for images, memory or several agents."
     )
     epochs: int | None = _ppo(None, count(), "Passes over each batch. Default: 10; 4 for images.")
-    learning_rate: float | None = _ppo(None, number(0), "Adam's step size. Default: 1e-3; 3e-4 for images.")
+    learning_rate: float | None = _ppo(
+        None,
+        number(0),
+        "Adam's step size. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20; 3e-4 for images.",
+    )
     schedule: str = _ppo("linear", choice("linear", "constant"), "Whether the step size falls to 0.")
     gamma: float | None = _ppo(
         None, number(0, 1), "The discount. Default: 0.99; 0.95 for a time limit of 50 steps or fewer."

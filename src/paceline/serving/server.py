@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import Any, Self
 
 from paceline.config import Config
-from paceline.training.defaults import with_defaults
 from paceline.errors import InputError, suggest
 from paceline.policy.policy import Policy
 from paceline.runs.folder import Which
@@ -25,6 +24,7 @@ from paceline.serving.stage import rehearse
 from paceline.serving.ticks import Rules
 from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, UserNetworks
+from paceline.training.defaults import with_defaults
 from paceline.training.learner import DEFAULT_LAG
 from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
@@ -149,7 +149,11 @@ class Server(TrainingLoop):
         _check_settings(config)
         facts = spaces.facts(config)
         config = with_defaults(
-            config, facts.layouts.values(), multi_agent=facts.multi_agent, time_limit=None, max_lag=DEFAULT_LAG
+            config,
+            facts.layouts.values(),
+            multi_agent=facts.multi_agent,
+            time_limit=None,
+            max_lag=DEFAULT_LAG,
         )
         self._spaces, self._facts = spaces, facts
         self._lineup = lineup = Lineup.of(facts, config, None, None, frozen)

@@ -9,7 +9,6 @@ from typing import Any, Self
 from gymnasium import spaces
 
 from paceline.config import Config
-from paceline.training.defaults import with_defaults
 from paceline.config.values import checked, count
 from paceline.errors import ClosedError, InputError, PacelineError, suggest
 from paceline.experience.buffer import Buffer, as_experience
@@ -23,6 +22,7 @@ from paceline.sampling.mapping import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.spaces import Layout
 from paceline.spaces.codec import Space
 from paceline.training.core import LearnerCore, UpdateResult, UserNetworks
+from paceline.training.defaults import with_defaults
 
 DEFAULT_LAG = 2
 """Where acting goes on during updates by nature, some lag must be allowed."""

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
-from paceline.training.defaults import with_defaults
 from paceline.envs.facts import Facts
 from paceline.envs.recipe import Recipe, is_env
 from paceline.envs.source import Wants
@@ -20,6 +19,7 @@ from paceline.sampling.postprocess import postprocess_rollout
 from paceline.sampling.replay import TRAIL_LENGTH, seating
 from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, UserNetworks
+from paceline.training.defaults import with_defaults
 from paceline.training.evaluation import Evaluation, evaluate
 from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
@@ -157,7 +157,11 @@ class Trainer(TrainingLoop):
                 "agent_identity needs a list of all agents: possible_agents, or the setting roster."
             )
         return facts, with_defaults(
-            config, facts.layouts.values(), multi_agent=facts.multi_agent, time_limit=facts.time_limit, max_lag=0
+            config,
+            facts.layouts.values(),
+            multi_agent=facts.multi_agent,
+            time_limit=facts.time_limit,
+            max_lag=0,
         )
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:

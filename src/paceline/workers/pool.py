@@ -173,7 +173,7 @@ class HostedPool:
         return sum(arrival.harvest.rollout.env_steps for arrival in self._arrived)
 
     def _take_batch(self, job: Job) -> list[_Arrival]:
-        """The oldest arrivals that make a batch, and any that would be stale by the next, in the seats' order."""
+        """The oldest arrivals that make a batch, and any that would be stale by the next, seat by seat."""
         self._arrived.sort(key=lambda arrival: arrival.version)
         batch, missing = [], job.steps * self._num_envs
         while self._arrived and (missing > 0 or self._arrived[0].version <= job.version - self._max_lag):
