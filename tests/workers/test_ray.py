@@ -45,8 +45,9 @@ def _private_settings():
 @pytest.fixture(scope="module")
 def cluster():
     """A head with two CPUs."""
+    head = {"num_cpus": 2, "include_dashboard": False, "_system_config": dict(joining.FULL_PRIORITY)}
     with joining.loopback_only():
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+        cluster = Cluster(initialize_head=True, head_node_args=head)
     yield cluster
     cluster.shutdown()
 

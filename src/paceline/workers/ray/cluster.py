@@ -18,6 +18,9 @@ from paceline.errors import InputError, WorkerError
 from paceline.workers.host import CLOSE_SECONDS
 from paceline.workers.placing import usable_cores
 
+# Ray lowers its workers' priority, so that on a busy machine they would starve.
+FULL_PRIORITY = {"worker_niceness": 0}
+
 _ANSWER_SECONDS = 5.0
 # How an HTTP/2 client opens. A gRPC server, such as Ray's head, answers with a frame of settings.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -46,7 +49,7 @@ def private_ray(cpus: int) -> Iterator[None]:
         with uninterrupted(), loopback_only():
             stack.callback(_stop)
             try:
-                _init("local", num_cpus=cpus, include_dashboard=False)
+                _init("local", num_cpus=cpus, include_dashboard=False, _system_config=dict(FULL_PRIORITY))
             except Exception as error:
                 raise WorkerError(f"Ray did not start: {error}") from error
         yield
