@@ -1,6 +1,10 @@
 """Generated cases are the same in every run, and are not timed: the first call may compile a kernel."""
 
+import os
+
 from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports to Microsoft once it is imported.
 
 settings.register_profile(
     "paceline", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -1,11 +1,11 @@
 import json
-import os
 import subprocess
 import sys
 
 import gymnasium
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -19,9 +19,6 @@ from paceline.cli import main
 from paceline.policy.normalizer import Statistics
 from paceline.runs.export import building, to_onnx
 from tests.backends.batches import architecture, image, random_masks, shaken
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read when onnxruntime is imported.
-import onnxruntime
 
 MIXED = spaces.Dict(
     gear=spaces.Discrete(3, start=-1),
