@@ -64,7 +64,7 @@ def _policy():
 
     architecture = Architecture(Layout.of(spaces.Box(-1, 1, (_OBSERVATIONS,)), spaces.Discrete(8)), _HIDDEN)
     weights = architecture.mlp_weights(seed=0, initial_std=1.0)
-    return BackendChoice("torch", "cpu").policy(Snapshot.initial(architecture, weights))
+    return BackendChoice("torch", "cpu").policy(Snapshot._initial(architecture, weights))
 
 
 def _measure(policy, way: str, seconds: float) -> dict:

@@ -29,7 +29,7 @@ def bits(*policies):
             return {key: exact(each) for key, each in value.items()}
         return value.tobytes() if isinstance(value, np.ndarray) else value
 
-    return [exact(policy.snapshot.to_data()) for policy in policies]
+    return [exact(policy.snapshot._to_data()) for policy in policies]
 
 
 class Watcher(paceline.Callback):

@@ -34,7 +34,7 @@ def shaken(backend, shape, seed=0, spread=0.1):
         if weight.dtype == np.float32:
             fan_in = np.prod(weight.shape[1:])
             weight += spread * min(1, 4 / np.sqrt(fan_in)) * generator.standard_normal(weight.shape)
-    return Snapshot.initial(shape, weights)
+    return Snapshot._initial(shape, weights)
 
 
 def request(observations, masks, memory=None, identities=None, seed=0, deterministic=False):

@@ -44,7 +44,7 @@ def seeded():
 def build(modules, loss=None, **settings):
     shape = architecture(custom=tuple(modules), **settings)
     backend = BackendChoice(modules=modules, loss=loss).build(shape)
-    return backend, Snapshot.initial(shape, backend.initial_weights(0, 0.6))
+    return backend, Snapshot._initial(shape, backend.initial_weights(0, 0.6))
 
 
 def test_the_encoder_gets_the_spaces_nesting():

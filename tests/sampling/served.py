@@ -25,7 +25,7 @@ def make_policy(version=0, layout=LAYOUT, hidden=(8,), **architecture):
     weights = {
         name: generator.normal(size=shape).astype("f4") for name, shape in architecture.mlp_shapes().items()
     }
-    return BackendChoice().policy(Snapshot.initial(architecture, weights).replace(version=version))
+    return BackendChoice().policy(Snapshot._initial(architecture, weights).replace(version=version))
 
 
 def make_request(seed, rows=1, memory_size=0):

@@ -30,7 +30,7 @@ def nothing_is_left():
 
 def learned(env, **settings):
     trainer = trained(env, steps=600, num_envs=5, **settings)
-    return trainer.policy().snapshot.to_data(), trainer.metrics["episode_return"]
+    return trainer.policy().snapshot._to_data(), trainer.metrics["episode_return"]
 
 
 @pytest.mark.parametrize(

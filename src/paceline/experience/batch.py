@@ -36,7 +36,7 @@ class Batch:
         return len(self.rewards)
 
     @staticmethod
-    def of(experience: Experience, value: ValueFunction | None, credit: Credit) -> "Batch":
+    def _of(experience: Experience, value: ValueFunction | None, credit: Credit) -> "Batch":
         values = _values(experience, value)
         advantages, returns = credit.targets(experience, values)
         steps, layout = experience.decision_rows, experience.layout

@@ -124,7 +124,7 @@ class Buffer:
             return None
         try:
             credit = dataclasses.replace(self._credit, normalize_advantages=normalize)
-            return Batch.of(Experience.concatenate(pieces), value, credit)
+            return Batch._of(Experience.concatenate(pieces), value, credit)
         except BaseException:
             self._put_back(pieces)
             raise

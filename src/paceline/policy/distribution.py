@@ -21,7 +21,7 @@ class Distribution:
     version: int
 
     @staticmethod
-    def of(network: Network, masks: Array, outputs: Array, memory: Array | None) -> "Distribution":
+    def _of(network: Network, masks: Array, outputs: Array, memory: Array | None) -> "Distribution":
         codec = network.snapshot.architecture.layout.action
         box = codec.categories == 0
         logits = np.where(masks, outputs[:, : codec.logits], -np.inf)

@@ -107,7 +107,7 @@ class Policy:
         states = _vector(() if state is None or not size else state, size, "The global state (state=)")
         request = self._unmasked(observation, memory, agent, bool(self._architecture.roster))
         predictions, memory = self._network.predictions(request, states)
-        return float(self.snapshot.reward_units(predictions)[0]), memory
+        return float(self.snapshot._reward_units(predictions)[0]), memory
 
     def _unmasked(
         self, observation: Any, memory: Array | None, agent: str | None, identified: bool

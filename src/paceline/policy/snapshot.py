@@ -41,7 +41,7 @@ class Snapshot:
         object.__setattr__(self, "weights", MappingProxyType(views))
 
     @staticmethod
-    def initial(architecture: Architecture, weights: Mapping[str, Array], clip: float = 10.0) -> "Snapshot":
+    def _initial(architecture: Architecture, weights: Mapping[str, Array], clip: float = 10.0) -> "Snapshot":
         return Snapshot(
             architecture,
             weights,
@@ -53,7 +53,7 @@ class Snapshot:
     def replace(self, **changes: Any) -> "Snapshot":
         return dataclasses.replace(self, **changes)
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def _check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse weights that lack these names and shapes, or are not finite."""
         for name in sorted(shapes.keys() | self.weights.keys()):
             found = self.weights[name].shape if name in self.weights else "none"
@@ -64,7 +64,7 @@ class Snapshot:
             if not np.isfinite(self.weights[name]).all():
                 raise InputError(f"The weight {name!r} holds NaN or infinity.")
 
-    def features(self, observations: Array, identities: Array) -> Array:
+    def _features(self, observations: Array, identities: Array) -> Array:
         """The networks' input [rows, architecture.features] for observations, without their images."""
         codec = self.architecture.layout.observation
         features = np.empty((len(observations), self.architecture.features), np.float32)
@@ -72,11 +72,11 @@ class Snapshot:
         encode_features(observations, identities, codec.categories, codec.starts, table, features)
         return features
 
-    def reward_units(self, predictions: Array) -> Array:
+    def _reward_units(self, predictions: Array) -> Array:
         """The critic's predictions as values."""
         return predictions * self.return_statistics.std + self.return_statistics.mean
 
-    def to_data(self) -> dict[str, Any]:
+    def _to_data(self) -> dict[str, Any]:
         """Nested dicts of arrays and JSON values."""
         data = {"architecture": self.architecture.to_data(), "weights": dict(self.weights)}
         statistics = {name: dataclasses.asdict(getattr(self, name)) for name in _STATISTICS}
@@ -84,7 +84,7 @@ class Snapshot:
         return data | statistics | {"version": self.version, "masked": self.masked}
 
     @staticmethod
-    def from_data(data: Mapping[str, Any]) -> "Snapshot":
+    def _from_data(data: Mapping[str, Any]) -> "Snapshot":
         statistics = {name: Statistics(**{"clip": np.inf} | data[name]) for name in _STATISTICS}
         architecture = Architecture.from_data(data["architecture"])
         return Snapshot(
@@ -92,7 +92,7 @@ class Snapshot:
         )
 
     def __reduce__(self) -> Any:
-        return Snapshot.from_data, (self.to_data(),)
+        return Snapshot._from_data, (self._to_data(),)
 
     def __repr__(self) -> str:
         return f"<Snapshot version {self.version} for {self.architecture.layout}>"

@@ -38,7 +38,7 @@ def load(
 def saved_snapshots(data: Mapping[str, Any]) -> dict[str, Snapshot]:
     """A checkpoint's policies: those that learn, and frozen ones that have weights."""
     learning = {name: state["snapshot"] for name, state in data["policies"].items()}
-    return {name: Snapshot.from_data(each) for name, each in (learning | data["frozen"]).items()}
+    return {name: Snapshot._from_data(each) for name, each in (learning | data["frozen"]).items()}
 
 
 def pick_snapshot(data: Mapping[str, Any], name: str | None, run: object) -> Snapshot:

@@ -11,7 +11,7 @@ from paceline.runs.export import to_onnx
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.refusals import RequestError
 
-_WRITERS = {"safetensors": lambda policy: checkpoint.encode(policy.snapshot.to_data()), "onnx": to_onnx}
+_WRITERS = {"safetensors": lambda policy: checkpoint.encode(policy.snapshot._to_data()), "onnx": to_onnx}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def read_policy(content: bytes, known: Policy | None) -> Policy:
-    snapshot = Snapshot.from_data(checkpoint.decode(content, "The server's policy"))
+    snapshot = Snapshot._from_data(checkpoint.decode(content, "The server's policy"))
     if known and known.snapshot.architecture == snapshot.architecture:
         return Policy(known._network.rebuild(snapshot))
     return BackendChoice(device="cpu").policy(snapshot)

@@ -240,7 +240,7 @@ class Server(TrainingLoop):
         return {"eval_return": returns / count, "eval_length": lengths / count} if count else {}
 
     def _description(self) -> dict[str, Any]:
-        frozen = {name: policy.snapshot.to_data() for name, policy in self._lineup.frozen.items()}
+        frozen = {name: policy.snapshot._to_data() for name, policy in self._lineup.frozen.items()}
         serve = {"spaces": self._spaces.to_data(), "settings": _saved_part(self._settings)}
         return {
             "env": None,

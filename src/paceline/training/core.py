@@ -104,7 +104,7 @@ class LearnerCore:
         architecture, backend = self.build(name, layout, roster, state_size)
         seed = int(np.random.SeedSequence([self.config.seed, len(self.states)]).generate_state(1)[0])
         weights = backend.initial_weights(seed, self.config.initial_std)
-        snapshot = Snapshot.initial(architecture, weights, self.config.observation_clip)
+        snapshot = Snapshot._initial(architecture, weights, self.config.observation_clip)
         with self._lock:
             self.backends[name], self.buffers[name] = backend, self._new_buffer(layout)
             self.states = self.states | {name: PolicyState(snapshot.replace(version=self.version))}

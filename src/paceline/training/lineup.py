@@ -97,7 +97,7 @@ def _loaded(policy: Any, saved: Mapping[str, Any] | None) -> Any:
     if not isinstance(policy, str | os.PathLike) or policy == "random":
         return policy
     return (
-        BackendChoice(device="cpu").policy(Snapshot.from_data(saved))
+        BackendChoice(device="cpu").policy(Snapshot._from_data(saved))
         if saved
         else load_named(os.fspath(policy))
     )

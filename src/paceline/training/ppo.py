@@ -32,14 +32,14 @@ class PolicyState:
 
     def to_data(self) -> dict[str, Any]:
         return {
-            "snapshot": self.snapshot.to_data(),
+            "snapshot": self.snapshot._to_data(),
             "optimizer": self.optimizer,
             "critic_memory": self.critic_memory,
         }
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "PolicyState":
-        return PolicyState(Snapshot.from_data(data["snapshot"]), data["optimizer"], data["critic_memory"])
+        return PolicyState(Snapshot._from_data(data["snapshot"]), data["optimizer"], data["critic_memory"])
 
 
 def update_policy(
@@ -64,7 +64,7 @@ def update_policy(
     if config.normalize_returns and not snapshot.return_statistics.varied:
         # Predictions have no unit yet. Read as rewards, they would drown tiny ones for the whole run.
         predictions = np.zeros_like(predictions)
-    values = snapshot.reward_units(predictions)
+    values = snapshot._reward_units(predictions)
     advantages, returns = Credit.of(config).targets(experience, values)
     scale = snapshot.return_statistics
     scale = scale.merged(returns[trained]) if config.normalize_returns else scale

@@ -36,10 +36,10 @@ class Standing:
 
     def to_data(self) -> dict[str, Any]:
         policies = {name: state.to_data() for name, state in self.policies.items()}
-        return vars(self) | {"policies": policies, "pool": [snapshot.to_data() for snapshot in self.pool]}
+        return vars(self) | {"policies": policies, "pool": [snapshot._to_data() for snapshot in self.pool]}
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Standing":
         plain = Standing(**{name: data[name] for name in Standing.__dataclass_fields__})
         policies = {name: PolicyState.from_data(state) for name, state in data["policies"].items()}
-        return plain.replace(policies=policies, pool=tuple(map(Snapshot.from_data, data["pool"])))
+        return plain.replace(policies=policies, pool=tuple(map(Snapshot._from_data, data["pool"])))

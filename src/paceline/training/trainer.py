@@ -186,7 +186,7 @@ class Trainer(TrainingLoop):
         return {"eval_return": score, "eval_length": result.mean_length}
 
     def _description(self) -> dict[str, Any]:
-        frozen = {name: policy.snapshot.to_data() for name, policy in self._lineup.frozen.items()}
+        frozen = {name: policy.snapshot._to_data() for name, policy in self._lineup.frozen.items()}
         seats = self._lineup.seats or seating(self._standing.cursors)
         return {"env": self._recipe.name, "needs": self._needs, "seats": seats, "frozen": frozen}
 

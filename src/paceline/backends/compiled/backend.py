@@ -40,7 +40,7 @@ class CompiledBackend(Backend):
             return self._architecture.mlp_weights(seed, initial_std)
 
     def network(self, snapshot: Snapshot) -> Network:
-        snapshot.check(self._architecture.mlp_shapes())
+        snapshot._check(self._architecture.mlp_shapes())
         return _Network(snapshot, self)
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
@@ -104,11 +104,11 @@ class _Network(Network):
         return self._critic.packing.pack(self.snapshot.weights)
 
     def outputs(self, request: Request) -> tuple[Array, None]:
-        features = self.snapshot.features(request.observations, request.identities)
+        features = self.snapshot._features(request.observations, request.identities)
         return self._actor.run(self._actor_weights, features), None
 
     def predictions(self, request: Request, states: Array) -> tuple[Array, None]:
-        features = self.snapshot.features(request.observations, request.identities)
+        features = self.snapshot._features(request.observations, request.identities)
         return self._critic.run(self._critic_weights, features, self.snapshot.state_statistics(states))[
             :, 0
         ], None
@@ -141,7 +141,7 @@ class _Update(Update):
     ) -> None:
         self._experience = experience
         self._heads = experience.layout.action.heads
-        self._features = snapshot.features(
+        self._features = snapshot._features(
             experience.observations, experience.per_row("identity").astype(np.int64)
         )
         self._state_rows = experience.rows["state"].astype(np.int64)

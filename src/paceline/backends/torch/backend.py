@@ -60,7 +60,7 @@ class TorchBackend(Backend):
 
     def model(self, snapshot: Snapshot) -> Model:
         """A new module on the device, with the snapshot's weights."""
-        snapshot.check(self._shapes)
+        snapshot._check(self._shapes)
         with threads_for(large=False):
             return self._template.with_weights(snapshot.weights, self._device)
 

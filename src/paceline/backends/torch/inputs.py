@@ -27,7 +27,7 @@ class Inputs:
     def of(snapshot: Snapshot, observations: Array, identities: Array, device: torch.device) -> "Inputs":
         parts = snapshot.architecture.layout.observation.images
         return Inputs(
-            on_device(snapshot.features(observations, identities), device),
+            on_device(snapshot._features(observations, identities), device),
             [on_device(part.view(observations), device) for part in parts],
         )
 

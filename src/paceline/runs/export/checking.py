@@ -73,7 +73,7 @@ def _example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str
     request = _request(snapshot, MASK_KEY in ports.extras, generator)
     states = _typical(snapshot.state_statistics, generator)
     outputs, memory = network.outputs(request)
-    distribution = Distribution.of(network, request.masks, outputs, memory)
+    distribution = Distribution._of(network, request.masks, outputs, memory)
     actions = codec.read_batch(network.sample(request, outputs, memory).actions)
     inputs = {
         MASK_KEY: request.masks,
@@ -90,7 +90,7 @@ def _example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str
     }
     if "value" in ports.extras:
         predictions, expected["critic_state_out"] = network.predictions(request, states)
-        expected["value"] = snapshot.reward_units(predictions)
+        expected["value"] = snapshot._reward_units(predictions)
     inputs |= {name: part.view(request.observations) for name, part in ports.observations.items()}
     expected |= {name: codec.find(actions, part.path) for name, part in ports.actions.items()}
     return inputs, {name: each for name, each in expected.items() if each is not None}

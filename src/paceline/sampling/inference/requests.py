@@ -83,7 +83,7 @@ def answer(network: Network, batch: Request, questions: Sequence[tuple[int, bool
         rows = slice(first, first := first + count)
         own_memory = None if memory is None else memory[rows]
         if wants_distribution:
-            answers.append(Distribution.of(network, batch.masks[rows], outputs[rows], own_memory))
+            answers.append(Distribution._of(network, batch.masks[rows], outputs[rows], own_memory))
         else:
             answers.append(
                 Response(sampled.actions[rows], sampled.log_probs[rows], own_memory, sampled.version)
