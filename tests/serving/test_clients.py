@@ -254,3 +254,20 @@ def test_a_refusal_is_raised_with_its_code():
         )
         imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not {"numba", "torch", "starlette"} & set(imported.stdout.split())
+
+
+def test_arrays_of_bytes_keep_their_shape():
+    picture = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    space = spaces.Box(0, 255, picture.shape, np.uint8)
+    with (
+        served({"observation": spaces.Dict(view=space), "action": space}, batch=1) as (server, _, spy),
+        paceline.Client(server.url) as client,
+    ):
+        episode = client.episode()
+        for call in (client.act, episode.step):
+            with pytest.raises(paceline.InputError, match=r"shape \(3, 2\)"):
+                call({"view": picture.T})
+        assert space.contains(episode.step({"view": picture}))
+        episode.end(terminated=True)
+        (segment,) = spy.rollout()
+    assert segment.observations["view"].tolist() == [picture.tolist()]

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlencode
@@ -12,6 +13,7 @@ from paceline.errors import InputError
 from paceline.serving.connection import Connection
 from paceline.serving.refusals import RequestError
 from paceline.serving.settings import find_token
+from paceline.serving.wire import packed
 from paceline.spaces import Layout
 
 if TYPE_CHECKING:
@@ -72,7 +74,8 @@ class Client:
         if not all(isinstance(item.get("episode"), RemoteEpisode) for item in items):
             raise InputError("Each item needs an 'episode' that client.episode() returned.")
         bodies = [
-            {**item, "episode": item["episode"].id, "seq": item["episode"]._next_seq()} for item in items
+            self._packed(item) | {"episode": item["episode"].id, "seq": item["episode"]._next_seq()}
+            for item in items
         ]
         replies: list[dict[str, Any]] = self._connection.post("/v1/steps", bodies)
         while lost := [index for index, reply in enumerate(replies) if reply.get("code") in _LOST]:
@@ -103,7 +106,7 @@ class Client:
             "action_mask": action_mask,
             "agent": agent,
         }
-        reply = self._connection.post("/v1/act", body)
+        reply = self._connection.post("/v1/act", self._packed(body))
         if "memory" in reply:
             raise InputError("This policy is recurrent. Step in client.episode(training=False) instead.")
         return self._typed(reply["action"], agent)
@@ -148,6 +151,13 @@ class Client:
         """The name and the spaces of the agent's policy."""
         about = self._get("/v1/spaces", agent)
         return about["policy"], Layout.parse(json.dumps(about))
+
+    def _packed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        body, agent = dict(fields), fields.get("agent")
+        if body.get("observation") is not None and isinstance(agent, str | None):
+            with suppress(RequestError):  # An agent that is unknown or left out is for the request to judge.
+                body["observation"] = packed(body["observation"], self._seat(agent)[1].observation.space)
+        return body
 
     def _typed(self, action: Any, agent: str | None) -> Any:
         """As an environment takes it: arrays of the space's dtype, in tuples and dicts."""

@@ -13,6 +13,7 @@ from paceline.policy.policy import Policy, stack_frames
 from paceline.policy.snapshot import Snapshot
 from paceline.runs import checkpoint
 from paceline.serving.refusals import RequestError
+from paceline.serving.wire import packed
 from paceline.spaces import Array, Codec, Layout
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ def read_policy(content: bytes, known: Policy | None) -> Policy:
 def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
     """Raises InputError if the trajectory is unfit."""
     experience = to_experience(trajectory, layout)
-    *observations, final = _values(layout.observation, experience.observations)
+    seen = layout.observation
+    *observations, final = (packed(each, seen.space) for each in _values(seen, experience.observations))
     return {
         "version": trajectory.version,
         "agent": trajectory.agent,

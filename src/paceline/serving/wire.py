@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from gymnasium import spaces
 
 from paceline.errors import suggest
 from paceline.serving.messages import WANTED
@@ -28,14 +29,20 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{value!r:.60} is not a number, an array, a list or a dict")
 
 
-def _packed(value: Any) -> Any:
-    is_image = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
-    return value.tobytes() if is_image else _plain(value)
+def packed(value: Any, space: Any) -> Any:
+    """An observation with its images as bytes. Bytes have no shape, so a misshapen one stays an array."""
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1 and space.shape:
+        return value.tobytes() if value.shape in (space.shape, space.shape[1:]) else value  # Or one frame.
+    if isinstance(value, Mapping) and isinstance(space, spaces.Dict):
+        return {key: packed(each, space[key]) if key in space.spaces else each for key, each in value.items()}
+    if isinstance(value, tuple | list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
+        return list(map(packed, value, space))
+    return value
 
 
 _ENCODERS: dict[bool, Any] = {
     False: msgspec.json.Encoder(enc_hook=_plain),
-    True: msgspec.msgpack.Encoder(enc_hook=_packed),
+    True: msgspec.msgpack.Encoder(enc_hook=_plain),
 }
 
 
