@@ -304,3 +304,11 @@ def test_an_opponent_that_does_not_learn_acts_and_is_not_recorded(spaces, config
             tick(caller, bot={"observation": [0]}, boss={"observation": [1]})
         assert [spy.update()["rows"] for _ in range(3)] == [4] * 3
         assert {segment.policy for segment in spy.rollout()} == trained
+
+
+def test_a_reward_among_named_agents_must_name_one():
+    with served() as (_, caller, _):
+        episode = caller.open()
+        caller.ok(f"{episode}/step", {"agent": "bot_0", "observation": [0]})
+        assert caller.refusal(f"{episode}/reward", {"reward": 5}) == (400, "missing_field", "agent")
+        assert caller.ok(f"{episode}/end", {"reward": 1, "terminated": True})["return"] == 1

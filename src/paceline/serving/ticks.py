@@ -144,6 +144,8 @@ class Tick:
         episode, settings = self.episode, self._rules.settings
         layout = self._rules.policies.lane_of(item.agent).layout
         new = event.agent not in episode.agents and event.agent not in newcomers
+        if new and item.agent is None and event.status == WAIT and (episode.agents or newcomers):
+            raise RequestError("missing_field", "agent is missing: whose reward is this?", "agent")
         if new and len(episode.agents) + len(newcomers) >= settings.max_agents:
             message = f"The episode has had {settings.max_agents} agents, which is max_agents."
             raise RequestError("too_many_agents", message, "agent")
