@@ -180,3 +180,11 @@ def test_the_javascript_example_learns_its_game():
     before, after = (int(line.split()[-1].rstrip("%.")) for line in output.splitlines())
     assert before < 60
     assert after > 90
+
+
+def test_a_run_that_only_answers_names_the_nearest_agent(tmp_path):
+    paceline.Server(TEAMS, out=tmp_path, port=0).close()
+    with paceline.Server.load(tmp_path, port=0) as server, closing(Caller(server.url)) as caller:
+        reply = caller.post("/v1/act", {"agent": "bos", "observation": [0]})
+    assert reply["code"] == "unknown_agent"
+    assert reply["error"] == "The run has no policy for the agent 'bos'. Did you mean 'boss'?"

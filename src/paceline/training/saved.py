@@ -9,7 +9,7 @@ from typing import Any
 from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.envs.recipe import Recipe
-from paceline.errors import InputError
+from paceline.errors import InputError, suggest
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.loading import saved_snapshots
 from paceline.sampling.mapping import look_up, stem
@@ -37,10 +37,12 @@ class SavedRun:
         name = look_up(self.seats, agent) or (
             stem(agent) if len(self.policies) > 1 else next(iter(self.policies))
         )
+        if name not in self.policies and look_up(self.seats, agent) is None:
+            raise InputError(f"The run has no policy for the agent {agent!r}.{suggest(agent, self.seats)}")
         if name not in self.policies:
             raise InputError(
-                f"{self.path} seated {agent!r} with a mapping or a policy from Python, and a run folder holds no "
-                "code. Call paceline.evaluate with them."
+                f"{self.path} seated {agent!r} with a mapping or a policy from Python, and a run folder "
+                "holds no code. Call paceline.evaluate with them."
             )
         return name
 
