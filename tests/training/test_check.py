@@ -146,3 +146,7 @@ def test_the_command_describes_agents_policies_and_speed(capfd):
 def test_exit_status(flags, status, words, capfd):
     assert main(["check", "tests.probes:Probe", *flags]) == status
     assert words in "".join(capfd.readouterr())
+
+
+def test_the_settings_of_a_run_with_tensorboard_are_no_fault():
+    assert findings(Probe, tensorboard=True) == {}

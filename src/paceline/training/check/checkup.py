@@ -49,7 +49,7 @@ def check(env: Any, config: Config) -> Checkup:
     try:
         recipe.make().close()
         made = True
-        with Trainer(env, config) as trainer:
+        with Trainer(env, config.replace(tensorboard=False)) as trainer:  # That needs a run folder.
             _describe(trainer, checkup)
         _check_actions(trainer._facts, findings)
         _play(recipe, trainer, checkup, findings)
@@ -85,7 +85,7 @@ def _describe(trainer: Trainer, checkup: Checkup) -> None:
         checkup.policies[name] = {
             "network": f"{network}, {architecture.activation}",
             "parameters": sum(weight.size for weight in snapshot.weights.values()),
-            "backend": type(trainer._core.backends[name]).__name__.removesuffix("Backend").lower(),
+            "backend": trainer._core.backends[name].name,
         }
 
 
