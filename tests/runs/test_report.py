@@ -219,3 +219,13 @@ def test_in_a_browser_it_draws_fetches_nothing_and_shows_names_as_text(chromium,
     with Image.open(picture) as image:
         pixels = np.array(image.convert("RGB"), int)[:, 200:]  # Right of the legends' swatches.
     assert (abs(pixels - ImageColor.getrgb(colour(0))).max(axis=2) < 30).sum() > 500
+
+
+def test_agents_that_come_and_go_add_no_columns(tmp_path):
+    file = RunFolder(run_with(tmp_path, range(50))).metrics_file
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    for line in lines:
+        line["agents"] = {f"bot_{line['version']}": {"episode_return": 1}}
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (group,) = read_groups([tmp_path])
+    assert group.keys == [("version",), ("env_steps",), ("elapsed_s",), ("episode_return",)]

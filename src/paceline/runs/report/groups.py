@@ -44,6 +44,7 @@ class Run:
         lines = [line for line in folder.metrics() if {STEPS, SECONDS} <= dict(scalars(line)).keys()]
         columns: dict[Key, Any] = defaultdict(lambda: array("d", [np.nan]) * len(lines))
         for index, line in enumerate(lines):
+            line.pop("agents", None)  # They are not drawn, and a game may give each spawn a new name.
             for key, value in scalars(line):
                 columns[key][index] = value
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
