@@ -312,3 +312,10 @@ def test_a_reward_among_named_agents_must_name_one():
         caller.ok(f"{episode}/step", {"agent": "bot_0", "observation": [0]})
         assert caller.refusal(f"{episode}/reward", {"reward": 5}) == (400, "missing_field", "agent")
         assert caller.ok(f"{episode}/end", {"reward": 1, "terminated": True})["return"] == 1
+
+
+def test_a_name_that_is_no_text_changes_nothing():
+    with served() as (_, caller, _):
+        step = f"{caller.open()}/step"
+        assert caller.refusal(step, {"agent": "bot\ud83d", "observation": [0]})[:2] == (400, "malformed")
+        caller.ok(step, {"agent": "bot🙂", "observation": [0]})

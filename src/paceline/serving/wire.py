@@ -70,7 +70,9 @@ def _decode_json(data: bytes | str) -> Any:
         return msgspec.json.decode(data)
     except ValueError:
         # This one is slower, but reads a byte order mark, and NaN, so that the error can name its field.
-        return json.loads(data)
+        value = json.loads(data)
+        json.dumps(value, ensure_ascii=False).encode()  # Refuses half a surrogate pair, which is no text.
+        return value
 
 
 def _is_deeper(value: Any, limit: int) -> bool:
