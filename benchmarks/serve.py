@@ -2,7 +2,7 @@
 
 throughput  64 WebSocket clients, each with one step in flight.
 latency     One client's round trip, over the WebSocket and over HTTP.
-soak        1,000 open episodes whose clients die at random, also with a request in flight. It fails unless
+soak        Over 1,000 open episodes whose clients die at random, also mid-request. It fails unless
             the server's memory stays flat and every acknowledged step is accounted for.
 
 Clients send JSON with CartPole's spaces and made-up observations, and the server has its default settings.
@@ -34,7 +34,7 @@ _SPACES = {"observation": {"type": "Box", "shape": [4]}, "action": {"type": "Dis
 _PARTS = ("throughput", "latency", "soak")
 _CLIENTS = 64
 _EPISODE_STEPS = 200
-_SOAK_CLIENTS, _EPISODES_EACH = 250, 4
+_SOAK_CLIENTS, _EPISODES_EACH = 250, 5  # Over 1,000 stay open while some clients are being born again.
 _DEATH_CHANCE = 0.01
 _SOAK_TIMEOUT_SECONDS = 5
 _FLAT_GROWTH = 0.03
