@@ -23,6 +23,8 @@ _OPTIONS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
 }
 
+_njit: Any = numba.njit  # Its declared types lack some of those options.
+
 _PACKAGE = Path(__file__).parent
 _KERNEL_SOURCES = ("jit.py", "*/*kernels.py", "backends/compiled/*.py")
 _SOURCE_STAMP = sorted(path.stat().st_mtime for glob in _KERNEL_SOURCES for path in _PACKAGE.glob(glob))
@@ -30,7 +32,7 @@ _SOURCE_STAMP = sorted(path.stat().st_mtime for glob in _KERNEL_SOURCES for path
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = _njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # No folder can be written: compile in each process.
         compiled.enable_caching()
     with suppress(AttributeError):
@@ -41,7 +43,7 @@ def kernel(function: Function) -> Function:
 
 def subroutine(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
-    compiler = numba.njit(**_OPTIONS | options | {"no_cpython_wrapper": True})
+    compiler = _njit(**_OPTIONS | options | {"no_cpython_wrapper": True})
     return cast(Function, compiler(function))
 
 

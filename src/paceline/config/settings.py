@@ -5,7 +5,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
-from paceline.config.values import DATA, SWITCH, TEXT, checked, choice, count, number, setting, several, table
+from paceline.config.values import (
+    ADDRESS,
+    DATA,
+    SWITCH,
+    TEXT,
+    checked,
+    choice,
+    count,
+    number,
+    setting,
+    several,
+    table,
+)
 from paceline.errors import InputError, suggest
 
 _run = partial(setting, group="run")
@@ -143,7 +155,7 @@ class Config:
     inference: str = _workers(
         "auto", choice("auto", "local", "server"), "Where workers act. auto: the server on a GPU, else local."
     )
-    ray: str | None = _workers(None, TEXT, "Run the workers on Ray: an address, `auto` or `local`.")
+    ray: str | None = _workers(None, ADDRESS, "Run the workers on Ray: an address, `auto` or `local`.")
     worker_cpus: float = _workers(1.0, number(0), "CPUs that Ray reserves for each worker.")
     worker_gpus: float = _workers(0.0, number(0), "GPUs that Ray reserves for each worker.")
 

@@ -132,4 +132,5 @@ def _parse_data(value: Any) -> Any:
 
 SWITCH = Kind(_parse_switch, "", "switch")
 TEXT = Kind(_parse_text, "NAME")
+ADDRESS = Kind(_parse_text, "ADDRESS")
 DATA = Kind(_parse_data, "VALUE")

@@ -32,7 +32,7 @@ _POLICY_LOSS, _ENTROPY, _KL, _CLIPPED, _VALUE_LOSS = range(len(SUMS))
 @subroutine
 def _log_prob(
     output: Array, mask: Array, action: Array, heads: Array, log_std: Array, slopes: Array
-) -> float:
+) -> np.float32:
     """log π(action) for one row. Leaves in `slopes` each choice's log p, and each Gaussian's noise ε."""
     log_prob = f32(0)
     first, mean = 0, len(mask)
