@@ -233,15 +233,15 @@ async def _soak(server: _Server, seconds: float) -> dict:
             await asyncio.sleep(seconds / 41)
             memory.append(server.process.memory_info().rss / 1e6)
             opened.append((await asyncio.to_thread(server.counters))["open_episodes"])
-    while (counters := server.counters())["open_episodes"] or counters['decisions{state="queued"}']:
+    while (counters := server.counters())["open_episodes"] or counters['decisions_by_state{state="queued"}']:
         await asyncio.sleep(0.5)
     await asyncio.sleep(2)  # For the last update.
 
     updates = [json.loads(line) for line in (server.run / "metrics.jsonl").read_text().splitlines()]
     fates = {
         "trained": sum(update["rows"] for update in updates),
-        "waiting_for_a_full_batch": int(counters['decisions{state="recorded"}']),
-        "last_steps_of_dead_clients": int(counters['decisions{state="abandoned"}']),
+        "waiting_for_a_full_batch": int(counters['decisions_by_state{state="recorded"}']),
+        "last_steps_of_dead_clients": int(counters['decisions_by_state{state="abandoned"}']),
     }
     # The first quarter is warm-up: tables and the list of ended episodes grow to their bounds.
     early, late = statistics.median(memory[10:20]), statistics.median(memory[30:])

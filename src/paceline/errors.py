@@ -27,7 +27,7 @@ class ClosedError(PacelineError):
 
 
 class WaitTimeoutError(PacelineError, TimeoutError):
-    """A wait ran out of time. Nothing was lost, and the call can be repeated."""
+    """A wait ran out of time."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

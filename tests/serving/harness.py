@@ -151,4 +151,4 @@ def until(caller, condition):
 
 
 def accounted(counters):
-    return sum(value for name, value in counters.items() if name.startswith("decisions:"))
+    return sum(value for name, value in counters.items() if name.startswith("decisions_by_state:"))

@@ -107,7 +107,11 @@ def test_a_client_that_vanishes_holds_nobody_up_and_its_episode_is_cut():
                 doomed.ok(f"{episode}/step", {"observation": [100 + step], "reward": 5})
         assert caller.play(2)["length"] == 2
         counters = until(caller, lambda counters: counters["episodes_total:expired"])
-        assert (counters["open_episodes"], counters["decisions:abandoned"], accounted(counters)) == (0, 1, 5)
+        assert (counters["open_episodes"], counters["decisions_by_state:abandoned"], accounted(counters)) == (
+            0,
+            1,
+            5,
+        )
         assert caller.refusal(f"{episode}/step", {"observation": [0]}) == (410, "episode_expired", "episode")
         caller.play(2)
         rollout = spy.rollout()

@@ -188,3 +188,14 @@ def test_a_run_that_only_answers_names_the_nearest_agent(tmp_path):
         reply = caller.post("/v1/act", {"agent": "bos", "observation": [0]})
     assert reply["code"] == "unknown_agent"
     assert reply["error"] == "The run has no policy for the agent 'bos'. Did you mean 'boss'?"
+
+
+def test_a_run_that_had_a_token_is_not_resumed_without_one(tmp_path):
+    paceline.Server(LINE, out=tmp_path, port=0, token="secret").close()
+    with pytest.raises(paceline.InputError, match="served with a token"):
+        paceline.Server.resume(tmp_path, port=0)
+    with (
+        paceline.Server.resume(tmp_path, port=0, token="new") as server,
+        closing(Caller(server.url)) as caller,
+    ):
+        assert caller.refusal("/v1/episodes", {})[0] == 401

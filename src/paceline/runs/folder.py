@@ -77,7 +77,9 @@ class RunFolder:
             return self._read_latest()
         if which == "best":
             if not self.best_file.exists():
-                raise InputError(f"{self.path} has no best checkpoint. That needs the setting eval_every.")
+                raise InputError(
+                    f"{self.path} has no best checkpoint. That needs evaluation during training."
+                )
             return checkpoint.read(self.best_file)
         if not str(which).isdecimal():
             raise InputError(f"checkpoint must be latest, best or a version, not {which!r}.")

@@ -19,6 +19,8 @@ from paceline.spaces import Array, Codec, Layout
 if TYPE_CHECKING:
     from paceline.serving.client import Client
 
+_PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within the default limit on a body.
+
 
 def read_policy(content: bytes, known: Policy | None) -> Policy:
     snapshot = Snapshot._from_data(checkpoint.decode(content, "The server's policy"))
@@ -77,7 +79,8 @@ class LocalEpisode:
         request = policy.request(seen, self._memory, False, action_mask=action_mask, agent=self._agent)
         self._frames = frames
         self.reward(reward)
-        if len(self._rewards) >= self._upload_every:
+        piece_bytes = len(self._rewards) * request.observations.nbytes
+        if len(self._rewards) >= self._upload_every or piece_bytes >= _PIECE_BYTES:
             self._upload(Ending.CUT, request.observations[0], state)
             self._policy = policy = self._client.policy(self._agent)
         response = policy.decide(request)

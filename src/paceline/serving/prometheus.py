@@ -24,7 +24,9 @@ def render(service: Service, latest: Mapping[str, object]) -> str:
         _family(
             "uploaded_total", "Steps in uploads.", _some(service.uploaded, "accepted", "stale"), "status"
         ),
-        _family("decisions", "Where those actions and the accepted uploads are now.", fates, "state"),
+        _family(
+            "decisions_by_state", "Where those actions and the accepted uploads are now.", fates, "state"
+        ),
         _family("refusals_total", "Requests and items that were refused.", service.refusals, "code"),
     ]
     families += [

@@ -18,7 +18,7 @@ from paceline.serving.feed import Feed
 from paceline.serving.listener import Listener
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.service import Service
-from paceline.serving.settings import SERVER_SETTINGS, ServerSettings
+from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSettings, find_token
 from paceline.serving.spaces_file import Spaces
 from paceline.serving.stage import rehearse
 from paceline.serving.ticks import Rules
@@ -93,6 +93,10 @@ class Server(TrainingLoop):
         if "serve" not in saved:
             raise InputError(f"{run} was trained on an environment. Resume it with paceline.Trainer.")
         kept = _saved_part(ServerSettings.of(saved["serve"]["settings"]))
+        if saved["serve"]["guarded"] and not find_token(token, settings.get("token_file")):
+            raise InputError(
+                f"{run} was served with a token. Give one again, by {TOKEN_VARIABLE} or a token file."
+            )
         server = cls.__new__(cls)
         server._set_up(Spaces.of(saved["serve"]["spaces"]), config, code, progress, saved["frozen"])
         server._start(
@@ -168,7 +172,8 @@ class Server(TrainingLoop):
         config, lineup = self.config, self._lineup
         assert config.num_envs and config.rollout_steps and config.max_lag is not None  # noqa: PT018
         with ExitStack() as stack:
-            self._listener = Listener(settings, token)
+            token = find_token(token, settings.token_file)
+            self._listener, self._guarded = Listener(settings, token), token is not None
             stack.callback(self._listener.close)
             self._settings = dataclasses.replace(settings, port=self._listener.port)
             open_run()
@@ -241,7 +246,11 @@ class Server(TrainingLoop):
 
     def _description(self) -> dict[str, Any]:
         frozen = {name: policy.snapshot._to_data() for name, policy in self._lineup.frozen.items()}
-        serve = {"spaces": self._spaces.to_data(), "settings": _saved_part(self._settings)}
+        serve = {
+            "spaces": self._spaces.to_data(),
+            "settings": _saved_part(self._settings),
+            "guarded": self._guarded,
+        }
         return {
             "env": None,
             "needs": self._needs,

@@ -179,7 +179,7 @@ class TrainingLoop(ABC):
         training = (
             self.metrics.get("episode_return") if standing.episodes >= metrics.RECENT_EPISODES else None
         )
-        reached = standing.best_return if config.eval_every else training
+        reached = training if standing.best_return is None and not config.eval_every else standing.best_return
         return (
             self._stopping
             or standing.env_steps >= config.steps
