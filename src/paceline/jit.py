@@ -41,6 +41,22 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+class Pinned:
+    """A kernel for a caller that makes all its arrays itself, and never changes their types or layouts.
+
+    `call` skips Numba's look at the arguments' types after the first time, which with record arrays takes
+    several times as long as a small kernel does. An array of another kind would be misread.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self.call: Callable[..., Any] = self._first_call if hasattr(kernel, "compile") else kernel
+
+    def _first_call(self, *arguments: Any) -> Any:
+        self.call = self._kernel.compile(tuple(map(numba.typeof, arguments)))
+        return self.call(*arguments)
+
+
 def subroutine(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
     compiler = _njit(**_OPTIONS | options | {"no_cpython_wrapper": True})

@@ -41,6 +41,8 @@ class GymnasiumSource(Source):
         self._plain_shape = codec.space.shape if plain and codec.space.shape else None
         self._plain_dtypes = {np.dtype(np.uint8)} if codec.images else {np.dtype(t) for t in "?bBhHiIlLqQefd"}
         self._targets = list(codec.parts[0].view(self._steps.observations))
+        # A memoryview stores one number in a third of the time that an array takes.
+        self._columns = [each.data for each in (self._steps.env, self._steps.reward, self._steps.status)]
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         self._sent = ()  # Only an error leaves any behind, and their episodes were abandoned.
@@ -53,7 +55,7 @@ class GymnasiumSource(Source):
 
     def receive(self) -> Steps:
         steps, envs, targets, shape = self._steps, self._envs, self._targets, self._plain_shape
-        env_column, rewards, statuses, dtypes = steps.env, steps.reward, steps.status, self._plain_dtypes
+        (env_column, rewards, statuses), dtypes = self._columns, self._plain_dtypes
         steps.clear()
         sent, self._sent, event = self._sent, (), 0
         for index, action in sent:

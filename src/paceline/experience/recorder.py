@@ -36,10 +36,13 @@ from paceline.experience.tables import (
     TERMINATED,
     grown,
 )
+from paceline.jit import Pinned
 from paceline.spaces import Array
 
 SOLO_AGENT = "agent"
 UNBOUNDED = 2**62
+
+_record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
 
 Seating = Callable[[str, int, int], tuple[int, int]]
 """From an agent's name, environment and episode to its lane and its place in the roster."""
@@ -146,7 +149,7 @@ class Recorder:
         if steps.states:
             self._store_states(steps.states)
         log = self.log
-        ended = record_events(
+        ended = _record.call(
             steps.events,
             steps.count,
             steps.observations,
@@ -173,7 +176,7 @@ class Recorder:
         """The slots that wait for this lane's actions, and their request. The next call reuses both."""
         lane, desk = self.lanes[policy], self._desks[policy]
         whole = desk.whole
-        count = gather_request(
+        count = _gather.call(
             policy,
             self.envs,
             self.slots,
@@ -212,11 +215,11 @@ class Recorder:
         log_probs = answer_column(
             response.log_probs if known else np.zeros(len(slots)), slots.shape, lane, "log_probs"
         )
-        if not commit_response(
+        if not _commit.call(
             slots,
             actions,
             log_probs,
-            response.version,
+            int(response.version),
             codec.valid_range,
             self.envs,
             self.slots,

@@ -42,13 +42,20 @@ class ActionCodec(Codec):
         self.heads["scale"], self.heads["log_scale"] = self.scale, np.log(self.scale)
         sizes = self.categories[self.categories > 0]
         self._first_logits = np.cumsum(sizes) - sizes
+        self._bounds = {
+            part.path: (part.space.low[np.newaxis], part.space.high[np.newaxis], part.space.dtype.kind == "f")
+            for part in self.parts
+            if part.is_box
+        }
 
     def _read(self, part: Part, rows: Array) -> Array:
-        space, raw = part.space, part.view(rows)
+        dtype = part.space.dtype
         if not part.is_box:
-            return raw.astype(space.dtype)
-        clipped = np.maximum(raw if space.dtype.kind == "f" else raw.round(), space.low[np.newaxis])
-        return np.minimum(clipped, space.high[np.newaxis], out=clipped).astype(space.dtype, copy=False)
+            return part.view(rows).astype(dtype)
+        raw = rows if rows.shape[1:] == part.shape else part.view(rows)
+        low, high, fractional = self._bounds[part.path]
+        clipped = np.minimum(np.maximum(raw if fractional else raw.round(), low), high)
+        return clipped if clipped.dtype is dtype else clipped.astype(dtype)
 
     def encode_masks(self, masks: Any, batch: tuple[int, ...] = ()) -> Array:
         """Booleans [*batch, logits] from masks that are joined already, or given part by part."""

@@ -1,0 +1,40 @@
+"""The recorder calls its kernels without a look at the types, which is safe only while those never change."""
+
+import numba
+import numpy as np
+
+import paceline
+from paceline.experience import recorder
+from paceline.jit import Pinned, kernel
+
+RUNS = {
+    "CartPole-v1": {"vector": True},
+    "Pendulum-v1": {"horizon": 5},
+    "Blackjack-v1": {"num_envs": 1},
+    "mpe/simple_speaker_listener-v4": {"algo": "mappo", "team_reward": True},
+    "classic/tictactoe-v3": {"self_play": True},
+}
+
+
+def test_every_kind_of_environment_gives_the_same_types(monkeypatch):
+    seen = {pinned: set() for pinned in (recorder._record, recorder._gather, recorder._commit)}
+    for pinned, signatures in seen.items():
+
+        def call(*arguments, pinned=pinned, signatures=signatures):
+            signatures.add(tuple(map(numba.typeof, arguments)))
+            return pinned._kernel(*arguments)
+
+        monkeypatch.setattr(pinned, "call", call)
+    for env, settings in RUNS.items():
+        config = paceline.Config(steps=120, num_envs=2, rollout_steps=30, workers=0).replace(**settings)
+        paceline.Trainer(env, config).train()
+    assert [len(signatures) for signatures in seen.values()] == [1, 1, 1]
+
+
+def _first(values):
+    return values[0]
+
+
+def test_a_pinned_kernel_answers_as_the_kernel_does():
+    pinned = Pinned(kernel(_first))
+    assert [pinned.call(np.array([number, 0.0])) for number in (1.5, 2.5)] == [1.5, 2.5]
