@@ -33,7 +33,8 @@ CONTESTANTS = {
     "paceline": Contestant(
         "Paceline",
         "paceline",
-        {name: {"algo": "ppo"} for name in _SINGLE_AGENT} | {"spread": {"algo": "mappo"}},
+        {name: {"algo": "ppo"} for name in _SINGLE_AGENT}
+        | {"spread-ippo": {"algo": "ippo"}, "spread-mappo": {"algo": "mappo"}},
     ),
     "sb3": Contestant(
         "SB3",
@@ -68,14 +69,14 @@ CONTESTANTS = {
             "lander": {"threads": 1, "runners": _WORKERS},
             "wide": {"threads": 1, "runners": 0},
             "wide-native": {"threads": 1, "runners": 0},
-            "spread": {"threads": 1, "runners": _WORKERS},
+            "spread-ippo": {"threads": 1, "runners": _WORKERS},
         },
         _THREADS | {"runners": (0, _WORKERS)},
     ),
     "torchrl": Contestant(
         "TorchRL",
         "torchrl",
-        {"spread": {"threads": 1, "collectors": _WORKERS}},
+        {"spread-mappo": {"threads": 1, "collectors": _WORKERS}},
         _THREADS | {"collectors": (0, _WORKERS)},
     ),
     "sample-factory": Contestant(

@@ -43,7 +43,9 @@ WORKLOADS = {
     "lander": Workload("LunarLander-v3", 16, 1024, 64, 4),
     "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
     "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, native_vector=True),
-    "spread": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
+    # RLlib has IPPO and TorchRL's recipe is MAPPO, whose critic costs a call of state() a step.
+    "spread-ippo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
+    "spread-mappo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
 }
 
 # These have subcommands of their own, since most peers cannot run them.

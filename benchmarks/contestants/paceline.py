@@ -1,4 +1,4 @@
-"""Paceline, which chooses its number of workers itself. With many agents it runs MAPPO, the heavier form."""
+"""Paceline, which chooses its number of workers itself."""
 
 from collections.abc import Sequence
 from functools import partial
