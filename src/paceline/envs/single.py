@@ -34,6 +34,8 @@ class GymnasiumSource(Source):
         self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._sent: Any = ()
+        # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
+        self._one_choice = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
 
         # The usual step is a plain array with nothing in `info` for us. It is copied straight to its row.
         codec = self._layout.observation
@@ -50,7 +52,8 @@ class GymnasiumSource(Source):
             self._resets[env] = seed, options
 
     def send(self, envs: Array, actions: Any) -> None:
-        sent = zip(envs.tolist(), self._layout.action.unstack(actions))  # noqa: B905 - a hot path
+        actions = actions if self._one_choice else self._layout.action.unstack(actions)
+        sent = zip(envs.tolist(), actions)  # noqa: B905 - a hot path
         self._sent = chain(self._sent, sent) if self._sent else sent  # Each policy sends its own.
 
     def receive(self) -> Steps:
