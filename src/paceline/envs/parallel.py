@@ -1,7 +1,6 @@
 """PettingZoo's Parallel API, and Gymnasium environments with a Tuple of agents dressed up in it."""
 
 import copy
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,9 @@ from paceline.envs.source import unpack
 from paceline.errors import InputError
 from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
 from paceline.spaces import MASK_KEY
+
+# PettingZoo's wrappers that check calls, and only pass on the attributes of what they wrap.
+_CHECKING_WRAPPERS = {"OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper"}
 
 
 class ParallelSource(AgentsSource):
@@ -64,19 +66,22 @@ def _step_cycle(converted: Any, actions: dict[Any, Any]) -> tuple[Any, ...]:
     The conversion observes each agent twice a step and looks up the same attributes again and again, which
     is a third of the time of a particle environment. This makes the same moves in the same environment.
     """
-    env, rewards = converted.aec_env, Counter[Any]()
-    for agent in env.agents:
-        if agent != env.agent_selection:
-            raise InputError(f"A Parallel step needs {agent!r} to move next, not {env.agent_selection!r}.")
+    env = inner = converted.aec_env
+    while type(inner).__name__ in _CHECKING_WRAPPERS:
+        inner = inner.env
+    rewards: dict[Any, Any] = {}
+    for agent in inner.agents:
+        if agent != inner.agent_selection:
+            raise InputError(f"A Parallel step needs {agent!r} to move next, not {inner.agent_selection!r}.")
         env.step(actions[agent])
-        for each, reward in env.rewards.items():
-            rewards[each] += reward
-    observations = {agent: env.observe(agent) for agent in env.agents}
-    terminations, truncations, infos = dict(env.terminations), dict(env.truncations), dict(env.infos)
+        for each, reward in inner.rewards.items():
+            rewards[each] = rewards.get(each, 0) + reward
+    observations = {agent: env.observe(agent) for agent in inner.agents}
+    terminations, truncations, infos = dict(inner.terminations), dict(inner.truncations), dict(inner.infos)
     finished = {agent for agent in observations if terminations[agent] or truncations[agent]}
-    while finished and env.agents and env.agent_selection in finished:
+    while finished and inner.agents and inner.agent_selection in finished:
         env.step(None)
-    converted.agents = env.agents
+    converted.agents = inner.agents
     return observations, rewards, terminations, truncations, infos
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -156,7 +157,18 @@ class _Update(Update):
 
     def predictions(self, memory: Array) -> tuple[Array, Array]:
         critic = self._critic
-        return critic.mlp.run(critic.state[0], self._features, critic.states, self._state_rows)[:, 0], memory
+        run = partial(critic.mlp.run, critic.state[0], self._features, critic.states, self._state_rows)
+        halves = self._side_by_side(run, *np.array_split(np.arange(len(self._features)), 2))
+        return np.concatenate(halves)[:, 0], memory
+
+    def _side_by_side(self, function: Callable[[Any], Array], first: Any, second: Any) -> tuple[Array, Array]:
+        try:
+            other = self._second_thread.submit(function, second)
+        except BaseException:
+            # After Ctrl-C during its start the executor does not know its thread, and exit would wait for it.
+            self._second_thread.shutdown(wait=False)
+            raise
+        return function(first), other.result()
 
     def log_probs(self, chunks: Chunks) -> Array:
         experience, rows = self._experience, chunks.firsts
@@ -172,18 +184,12 @@ class _Update(Update):
         self._objective = np.array([dataclasses.astuple(objective)], _OBJECTIVE)
 
     def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
-        rows = self._rows[order]
-        try:
-            critic_sums = self._second_thread.submit(self._train, self._critic, rows, limits, learning_rate)
-        except BaseException:
-            # After Ctrl-C during its start the executor does not know its thread, and exit would wait for it.
-            self._second_thread.shutdown(wait=False)
-            raise
-        sums = self._train(self._actor, rows, limits, learning_rate) + critic_sums.result()
+        train = partial(self._train, self._rows[order], limits, learning_rate)
+        sums = np.add(*self._side_by_side(train, self._actor, self._critic))
         self._step += len(limits) - 1
         return dict(zip(SUMS, sums.tolist(), strict=True))
 
-    def _train(self, network: _Training, rows: Array, limits: Array, learning_rate: float) -> Array:
+    def _train(self, rows: Array, limits: Array, learning_rate: float, network: _Training) -> Array:
         sums, mlp = np.zeros(len(SUMS)), network.mlp
         run_epoch(
             network is self._actor,
