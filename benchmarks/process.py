@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
-_SAMPLING_SHARE = 0.02  # of one core, at most: the contestant needs the rest
+_SAMPLING_SHARE = 0.005  # of one core, while memory is steady: the contestant needs the rest
 
 
 class RunError(Exception):
@@ -62,12 +62,16 @@ class _Tree(threading.Thread):
         self._closing = threading.Event()
 
     def run(self) -> None:
-        pause = 0.0
+        pause, largest_resident = 0.0, 0
         while not self._closing.wait(pause):
             start = time.thread_time()
             self._find_members()
-            self.peak_bytes = max(self.peak_bytes, sum(map(_memory_bytes, self._members)))
+            resident = sum(_memory_bytes(member, proportional=False) for member in self._members)
             pause = max(0.05, (time.thread_time() - start) / _SAMPLING_SHARE)
+            # Proportional sizes take a walk through the page tables, so they are read only at a new high.
+            if resident > 1.01 * largest_resident:
+                largest_resident = resident
+                self.peak_bytes = max(self.peak_bytes, sum(map(_memory_bytes, self._members)))
 
     def close(self) -> None:
         """Stop sampling and end any member that is left, which would slow the next measurement."""
@@ -83,9 +87,9 @@ class _Tree(threading.Thread):
             self._members = self._members.union(self._root.children(recursive=True))
 
 
-def _memory_bytes(process: psutil.Process) -> int:
+def _memory_bytes(process: psutil.Process, proportional: bool = True) -> int:
     try:
-        memory = process.memory_full_info() if psutil.LINUX else process.memory_info()
+        memory = process.memory_full_info() if proportional and psutil.LINUX else process.memory_info()
     except psutil.Error:
         return 0
     return getattr(memory, "pss", memory.rss)
