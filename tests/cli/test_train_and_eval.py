@@ -140,3 +140,11 @@ def test_ctrl_c_saves_and_exits():
     assert process.returncode == 130
     assert "Traceback" not in rest
     assert f"saved at {32 * paceline.load('run').version:,} steps" in rest
+
+
+def test_resume_says_why_it_does_not_train(capfd):
+    assert main(["train", "CartPole-v1", "--out", "run", *TINY]) == 0
+    assert main(["resume", "run"]) == 0
+    assert "run has finished its 64 steps" in capfd.readouterr().out
+    assert main(["resume", "run", "--gamma", "0.9"]) == 2
+    assert "paceline resume cannot change" in capfd.readouterr().err

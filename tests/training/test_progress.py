@@ -60,3 +60,10 @@ def test_a_terminal_that_cannot_redraw_gets_plain_lines(terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal)
     train()
     assert [line[:5] for line in terminal.getvalue().splitlines()] == ["32/64", "64/64"]
+
+
+def test_a_zero_sum_game_shows_its_latest_evaluation(capsys):
+    display, line = Display(), {"episode_return": 0.0, "steps_per_s": 1.0}
+    display.update("", line | {"env_steps": 1, "eval_return": 0.7}, 2)
+    display.update("", line | {"env_steps": 2}, 2)
+    assert capsys.readouterr().err.splitlines()[-1] == "2/2 steps  eval 0.7  1 steps/s"

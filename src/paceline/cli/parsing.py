@@ -25,6 +25,8 @@ class Parser(argparse.ArgumentParser):
         for argument in () if has_commands else args or ():
             flag = argument.partition("=")[0]
             if flag.startswith("--") and len(flag) > 2 and flag not in self._option_string_actions:
+                if flag in map(flag_of, dataclasses.fields(Config)):
+                    raise InputError(f"{flag} is a setting of paceline train that {self.prog} cannot change.")
                 raise InputError(f"There is no flag {flag}.{suggest(flag, self._option_string_actions)}")
         return super().parse_known_args(args, namespace)
 

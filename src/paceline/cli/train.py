@@ -79,6 +79,7 @@ def new_folder(env: str) -> Path:
 
 
 def train_and_report(trainer: "Trainer", as_json: bool) -> None:
+    steps_before = trainer.env_steps
     try:
         with trainer, others_to_stderr():
             metrics = trainer.train()
@@ -87,6 +88,8 @@ def train_and_report(trainer: "Trainer", as_json: bool) -> None:
         raise
     if as_json:
         show_json({"run": str(trainer.out)} | metrics)
+    elif trainer.env_steps == steps_before >= trainer.config.steps:
+        show(f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps.")
     else:
         out = trainer.out
         show(f"Saved to {out} after {trainer.env_steps:,} steps. To try it: paceline eval {out}")

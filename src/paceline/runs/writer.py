@@ -40,11 +40,13 @@ class RunWriter:
         folder = RunFolder(path)
         if folder.exists and not overwrite:
             raise InputError(
-                f"{folder.path} holds a run already. Resume it, choose another folder, or overwrite it."
+                f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
             )
         for file in (folder.config_file, folder.metrics_file) if not overwrite else ():
             if file.exists():
-                raise InputError(f"A new run would replace {file}. Choose another folder, or overwrite it.")
+                raise InputError(
+                    f"A new run would replace {file}. Choose another folder, or use --overwrite."
+                )
 
     def clear(self) -> None:
         folder = self.folder

@@ -43,6 +43,7 @@ class Display:
         self._tasks: dict[str, Any] = {}
         self._shown_at: dict[str, float] = {}
         self._unshown: dict[str, str] = {}
+        self._evaluated: dict[str, float] = {}
 
     def add(self, name: str, status: str, done: int = 0, steps: int = 1) -> None:
         if self._bars:
@@ -50,10 +51,12 @@ class Display:
 
     def update(self, name: str, metrics: Mapping[str, Any], steps: int) -> None:
         done, episode_return = metrics["env_steps"], metrics["episode_return"]
-        score = "-" if episode_return is None else f"{episode_return:.5g}"
-        text = (
-            f"{_count(done)}/{_count(steps)} steps  return {score}  {_count(metrics['steps_per_s'])} steps/s"
-        )
+        score = "return -" if episode_return is None else f"return {episode_return:.5g}"
+        if metrics.get("eval_return") is not None:
+            self._evaluated[name] = metrics["eval_return"]
+        if episode_return == 0 and name in self._evaluated:  # As it always is in a zero-sum game.
+            score = f"eval {self._evaluated[name]:.5g}"
+        text = f"{_count(done)}/{_count(steps)} steps  {score}  {_count(metrics['steps_per_s'])} steps/s"
         if self._bars:
             self._bars.update(self._tasks[name], completed=done, total=steps, description=text)
             return

@@ -25,7 +25,7 @@ from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
 from paceline.training.resuming import resume_point
 from paceline.training.standing import Standing
-from paceline.workers.placing import open_pool, usable_cores, workers_that_pay
+from paceline.workers.placing import import_ray, open_pool, usable_cores, workers_that_pay
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Blueprint, Job
 
@@ -104,6 +104,8 @@ class Trainer(TrainingLoop):
     ) -> None:
         if is_env(code["env"]) or is_env(code["eval_env"]):
             raise InputError("Trainer makes its own environments. Pass a name, or a function that makes one.")
+        if config.ray:
+            import_ray()  # Without the extra, fail before there is a run folder.
         self._recipe = Recipe.of(code["env"], config.env_args, config.vector, config.frame_stack)
         self._facts, config = self._inspect(config)
         eval_args = {**(config.env_args if code["eval_env"] is None else {}), **config.eval_env_args}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from time import perf_counter
+from types import ModuleType
 
 from paceline.config import Config
 from paceline.errors import import_extra
@@ -21,6 +22,10 @@ _START_SECONDS = 1.5
 _SECONDS_A_ROLLOUT = 0.003
 _SECONDS_A_BYTE = 3e-9
 _TRIAL_SECONDS = 0.02
+
+
+def import_ray() -> ModuleType:
+    return import_extra("paceline.workers.ray", "ray", "Running on Ray")
 
 
 def usable_cores() -> int:
@@ -76,8 +81,7 @@ def open_pool(
             Worker(blueprint).prepare(job.snapshots)  # Kernels compile here once, not in every worker.
             place: Callable[[], Host]
             if config.ray:
-                ray = import_extra("paceline.workers.ray", "ray", "Running on Ray")
-                place = stack.enter_context(ray.placement(blueprint, config, workers))
+                place = stack.enter_context(import_ray().placement(blueprint, config, workers))
             elif workers == 0 or config.worker_kind == "thread":
                 place = partial(ThreadHost, blueprint)
             else:
