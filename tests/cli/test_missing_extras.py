@@ -24,10 +24,11 @@ def test_the_package_can_be_listed_without_the_server(tmp_path):
         ("ray", "ray", "train CartPole-v1 --ray local --workers 1"),
         ("torch", "torch", "train CartPole-v1 --recurrent gru"),
         ("msgspec", "serve", "serve --spaces spaces.json"),
+        ("msgspec", "serve", "serve run"),
     ],
 )
 def test_a_missing_extra_leaves_no_folder_in_the_way(package, extra, command, tmp_path):
-    arguments = f"{command} --out run".split()
+    arguments = command.split()
     done = without(package, f"from paceline.cli import main; sys.exit(main({arguments}))", tmp_path)
     assert done.returncode == 2
     assert f'pip install ".[{extra}]"' in done.stderr

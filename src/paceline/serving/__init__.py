@@ -25,4 +25,4 @@ def _stand_in(name: str, message: str) -> type:
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(message)
 
-    return type(name, (), {"__doc__": message, "__new__": refuse, "resume": refuse})
+    return type(name, (), {"__doc__": message} | dict.fromkeys(("__new__", "load", "resume"), refuse))
