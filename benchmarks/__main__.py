@@ -12,6 +12,7 @@ from benchmarks import (
     lag,
     learning,
     machine,
+    matmul,
     ray,
     recurrent,
     returns,
@@ -36,6 +37,7 @@ COMMANDS = {
     "inference": inference,
     "serve": serve,
     "startup": startup,
+    "matmul": matmul,
     "tune": tune,
 }
 

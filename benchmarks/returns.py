@@ -31,6 +31,7 @@ class Task:
 
 
 _SPREAD, _SPEAKER = "mpe/simple_spread-v4", "mpe/simple_speaker_listener-v4"
+_POSITION_ONLY = "popgym-PositionOnlyCartPoleEasy-v0"
 TASKS = {
     "cartpole": Task("CartPole-v1", "100k", 5, 495),
     "pendulum": Task("Pendulum-v1", "200k", 5, -180),
@@ -45,6 +46,8 @@ TASKS = {
     "spread-mappo": Task(_SPREAD, "400k", 3, -13, ("--algo", "mappo"), 200),
     "speaker-listener": Task(_SPEAKER, "200k", 3, None, ("--algo", "mappo"), 200),
     "tictactoe": Task("classic/tictactoe-v3", "300k", 3, None, ("--self-play",), 1000),
+    "popgym-gru": Task(_POSITION_ONLY, "150k", 3, None, ("--recurrent", "gru")),
+    "popgym-mlp": Task(_POSITION_ONLY, "150k", 3, None),
 }
 
 
