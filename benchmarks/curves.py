@@ -83,7 +83,8 @@ def _sb3(env: str, seed: int) -> Curve:
 
     torch.set_num_threads(1)
     curve, settings = Curve(env), _zoo_settings(env)
-    envs = make_vec_env(env, settings.pop("n_envs"), seed)
+    # It would ask for frames, and LunarLander then piles up exhaust particles that slow it several times.
+    envs = make_vec_env(env, settings.pop("n_envs"), seed, env_kwargs={"render_mode": None})
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings["gamma"])
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu", stats_window_size=EPISODES, **settings)

@@ -1,7 +1,8 @@
 """Measure the wall-clock time to a fixed return, beside SB3 with its RL Zoo settings, and plot it.
 
 The return is the mean of the last 20 training episodes. The clock starts after the imports, and so includes
-making environments and starting workers. Runs go one after the other. `curves.py` has the settings.
+making environments and starting workers. Paceline's runs go one after the other. SB3's use one core each, and
+go side by side. `curves.py` has the settings.
 """
 
 import argparse
@@ -10,9 +11,10 @@ import math
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import options, peers, process, report
+from benchmarks import machine, options, peers, process, report
 from benchmarks.curves import GOALS
 
 _CONTESTANTS = {"paceline": ("Paceline, defaults", "#0b6bcb"), "sb3": ("SB3, RL Zoo settings", "#d9730d")}
@@ -25,9 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> list[dict]:
-    runs = [
-        _curve(name, env, seed) for env in args.envs for seed in range(args.repeats) for name in _CONTESTANTS
-    ]
+    jobs = [(env, seed) for env in args.envs for seed in range(args.repeats)]
+    peers.interpreter("sb3")
+    runs = [_curve("paceline", *job) for job in jobs]
+    with ThreadPoolExecutor(machine.CORES) as pool:
+        runs += pool.map(lambda job: _curve("sb3", *job), reversed(jobs))  # The longest first.
     rows = []
     for env in args.envs:
         ours, theirs = (_seconds(runs, name, env) for name in _CONTESTANTS)
@@ -64,9 +68,11 @@ def plot(runs: list[dict], path: Path) -> None:
     for axes, env in zip(figure.subplots(1, len(envs), squeeze=False)[0], envs, strict=True):
         axes.axhline(GOALS[env], color="#999999", linestyle=":", linewidth=1)
         for name, (label, color) in _CONTESTANTS.items():
+            median = _seconds(runs, name, env)
+            outcome = f"{median:.3g} s" if math.isfinite(median) else "not reached"
             for each in report.select(runs, contestant=name, env=env):
                 seconds, _, returns = zip(*each["points"], strict=True)
-                legend = f"{label}: {_seconds(runs, name, env):.3g} s" if each["seed"] == 0 else None
+                legend = f"{label}: {outcome}" if each["seed"] == 0 else None
                 axes.plot(seconds, returns, color=color, linewidth=1.3, label=legend)
         axes.set(title=f"{env} to {GOALS[env]:,}", xlabel="seconds", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)

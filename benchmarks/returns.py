@@ -2,7 +2,7 @@
 
 Every run is `paceline train` with no flags but the steps, the seed and those that the table shows. Its last
 checkpoint is evaluated with deterministic actions. The interval is Student's t interval of 95% over seeds.
-Runs go side by side, each sampling inline, which changes no result. It takes about an hour of one core.
+Runs go side by side, each sampling inline, which changes no result. It takes about 90 minutes of one core.
 """
 
 import argparse
