@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> list[dict]:
     rows = []
     for env in args.envs:
         ours, theirs = (_seconds(runs, name, env) for name in _CONTESTANTS)
-        rows.append([env, f"{GOALS[env]:,}", f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.3g}x"])
+        speed = f"{theirs / ours:.3g}x" if math.isfinite(ours + theirs) else "-"
+        rows.append([env, f"{GOALS[env]:,}", f"{ours:.1f}", f"{theirs:.1f}", speed])
     title = f"Seconds to the return, median of {args.repeats} seeds. inf: not within the budget of steps."
     report.print_table(title, ["environment", "return", "Paceline", "SB3", "speed"], rows)
     if args.plot:
