@@ -3,14 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel
+.PHONY: demo test lint wheel programs
 
 demo: .venv/base.stamp
 	$(BIN)/paceline train CartPole-v1 --steps 100k --out runs/demo --overwrite
 	$(BIN)/paceline eval runs/demo
 
-test: lint wheel
-	scripts/install-test-programs
+test:
+	$(MAKE) --jobs 2 programs lint wheel
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev.stamp
@@ -18,6 +18,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+programs:
+	scripts/install-test-programs
 
 wheel: .venv/dev.stamp
 	scripts/try-wheel $(BIN)/python

@@ -4,7 +4,11 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+from paceline import jit
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports to Microsoft once it is imported.
+
+jit._Announcer.announced = True  # Else its notice lands in the log of whichever test compiles first.
 
 settings.register_profile(
     "paceline", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
