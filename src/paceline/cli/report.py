@@ -15,11 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline.runs.report import write_report
+    from paceline.runs.report import is_report, write_report
 
     home = arguments.runs[0] if len(arguments.runs) == 1 else "."
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name a file that ends in .html, not {arguments.out!r}.")
+    if not arguments.out and out.exists() and not is_report(out):
+        raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
     count = write_report(arguments.runs, out)
     show(f"Wrote {out}, with {count} run{'s' * (count > 1)}.")

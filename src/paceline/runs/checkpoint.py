@@ -42,6 +42,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """After a crash or a full disk, `path` holds its old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # Opening a link would empty the file behind it.
         with partial.open("wb") as file:
             yield file
             file.flush()

@@ -13,6 +13,8 @@ from paceline.runs.checkpoint import DamagedError
 Which = str | int
 """`latest`, `best` or a version."""
 
+EVENT_SUFFIX = ".paceline"
+
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -22,6 +24,8 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.best_file = self.checkpoints / "best.safetensors"
+        self.lock_file = self.path / ".lock"
+        self.tensorboard = self.path / "tensorboard"
 
     @property
     def exists(self) -> bool:
@@ -66,9 +70,12 @@ class RunFolder:
 
     def versions(self) -> list[int]:
         """Those that have a checkpoint, oldest first."""
-        return sorted(
-            int(path.stem) for path in self.checkpoints.glob("*.safetensors") if path.stem.isdecimal()
-        )
+        numbered = [path for path in self.checkpoints.glob("*.safetensors") if path.stem.isdecimal()]
+        return sorted(int(path.stem) for path in numbered if path == self.checkpoint_file(int(path.stem)))
+
+    def event_files(self) -> list[Path]:
+        """Paceline's own among TensorBoard's files."""
+        return list(self.tensorboard.glob(f"events.out.tfevents.*{EVENT_SUFFIX}"))
 
     def read(self, which: Which = "latest") -> dict[str, Any]:
         """A checkpoint's data. If the latest is damaged or gone, it is named and the one before is used."""

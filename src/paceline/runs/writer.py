@@ -1,11 +1,12 @@
 """Writing a run folder, which only one trainer may do at a time."""
 
+import itertools
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import filelock
@@ -15,9 +16,8 @@ from paceline.errors import InputError, PacelineError
 from paceline.runs import checkpoint
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
+from paceline.runs.ownership import foreign_files, is_own_checkpoint, own_files
 from paceline.version import __version__
-
-_LOCK = ".lock"
 
 
 class RunWriter:
@@ -25,7 +25,7 @@ class RunWriter:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = RunFolder(path)
-        self._lock = filelock.FileLock(self.folder.path / _LOCK, thread_local=False)
+        self._lock = filelock.FileLock(self.folder.lock_file, thread_local=False)
         try:
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
@@ -38,23 +38,18 @@ class RunWriter:
     def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
         """Refuse a folder in which a new run would replace something. Other files there are left alone."""
         folder = RunFolder(path)
+        if foreign := foreign_files(folder):
+            raise _in_the_way(foreign[0])
         if folder.exists and not overwrite:
             raise InputError(
                 f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
             )
-        for file in (folder.config_file, folder.metrics_file) if not overwrite else ():
-            if file.exists():
-                raise InputError(
-                    f"A new run would replace {file}. Choose another folder, or use --overwrite."
-                )
 
     def clear(self) -> None:
-        folder = self.folder
-        for file in (folder.about_file, folder.config_file, folder.metrics_file, folder.best_file):
-            file.unlink(missing_ok=True)
-        for version in folder.versions():
-            folder.checkpoint_file(version).unlink()
-        shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+        """Remove the run that is here."""
+        with self._writing():
+            for file in own_files(self.folder):
+                file.unlink()
 
     def begin(self, config: Config, data: Mapping[str, Any]) -> None:
         """Bring the folder to the checkpoint `data`: what was written after it is about to happen again."""
@@ -62,10 +57,12 @@ class RunWriter:
         kept = {line["version"]: line for line in folder.metrics() if line["version"] <= version}
         with self._writing():
             folder.checkpoints.mkdir(exist_ok=True)
+            if config.eval_every and data["best_return"] is None:
+                self._check_best_is_free()
             for partial in folder.checkpoints.glob(".*.safetensors.partial"):
                 partial.unlink()
             for later in (each for each in folder.versions() if each > version):
-                folder.checkpoint_file(later).replace(folder.checkpoint_file(later).with_suffix(".damaged"))
+                _set_aside(folder.checkpoint_file(later))
             self.save(data, config.keep_checkpoints)
             write_atomically(folder.config_file, to_toml(config).encode())
             write_atomically(folder.metrics_file, b"".join(map(_line, kept.values())))
@@ -84,8 +81,9 @@ class RunWriter:
         with self._writing():
             write_atomically(self.folder.checkpoint_file(data["version"]), checkpoint.encode(data))
             write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
-            for version in self.folder.versions()[:-keep]:
-                self.folder.checkpoint_file(version).unlink()
+            for file in map(self.folder.checkpoint_file, self.folder.versions()[:-keep]):
+                if is_own_checkpoint(self.folder, file):
+                    file.unlink()
 
     def save_best(self, data: Mapping[str, Any]) -> None:
         with self._writing():
@@ -93,6 +91,10 @@ class RunWriter:
 
     def close(self) -> None:
         self._lock.release()
+
+    def _check_best_is_free(self) -> None:
+        if self.folder.best_file in foreign_files(self.folder):
+            raise _in_the_way(self.folder.best_file)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -102,6 +104,19 @@ class RunWriter:
             raise PacelineError(
                 f"Cannot write to {self.folder.path}: {error.strerror}. Its earlier checkpoints are intact."
             ) from None
+
+
+def _in_the_way(file: Path) -> InputError:
+    return InputError(
+        f"The run needs the name {file}, and Paceline did not write what is there. "
+        "Move that away, or choose another folder."
+    )
+
+
+def _set_aside(file: Path) -> None:
+    """Rename a damaged checkpoint, to a name that is free."""
+    names = (file.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+    file.rename(next(name for name in names if not name.exists()))
 
 
 def _line(metrics: Mapping[str, Any]) -> bytes:

@@ -239,7 +239,7 @@ class TrainingLoop(ABC):
             if out is None:
                 raise InputError("tensorboard writes into the run folder, so it needs out.")
             module = import_extra("paceline.training.tensorboard", "tensorboard", "TensorBoard output")
-            self._callbacks.insert(0, module.TensorBoard(RunFolder(out).path / "tensorboard"))
+            self._callbacks.insert(0, module.TensorBoard(RunFolder(out)))
         if out is None:
             return
         self._writer = writer = RunWriter(out)

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2
 
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import EVENT_SUFFIX, RunFolder
 from paceline.runs.scalars import scalars
 from paceline.training.callbacks import Callback
 
@@ -21,19 +20,19 @@ _events: Any = event_pb2  # Its classes are made at import, out of a type checke
 class TensorBoard(Callback):
     """Mirrors metrics.jsonl, which holds each update once however often the run was killed and resumed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._writer: Any = None
 
     def on_start(self, trainer: "Trainer") -> None:
-        self._folder.mkdir(exist_ok=True)
-        for old in self._folder.glob("events.out.tfevents.*.paceline"):
+        self._folder.tensorboard.mkdir(exist_ok=True)
+        for old in self._folder.event_files():
             old.unlink()
-        self._writer = EventsWriter(str(self._folder.resolve() / "events"), ".paceline")
+        self._writer = EventsWriter(str(self._folder.tensorboard.resolve() / "events"), EVENT_SUFFIX)
         # This tells a TensorBoard that is open already to forget what it has read.
         restart = _events.SessionLog(status=_events.SessionLog.START)
         self._writer.write_event(_events.Event(wall_time=time.time(), step=0, session_log=restart))
-        history = RunFolder(self._folder.parent).metrics()
+        history = self._folder.metrics()
         began = time.time() - (history[-1]["elapsed_s"] if history else 0)
         for line in history:
             self._write(line, began + line["elapsed_s"])

@@ -24,6 +24,7 @@ _HEALTH = {
     "lag": ("Lag", "Versions between acting and learning."),
     "steps_per_s": ("Steps per second", "Collecting and learning together."),
 }
+_TITLE_END = " · Paceline"
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'; "
@@ -43,6 +44,10 @@ def write_report(runs: Iterable[str | os.PathLike[str]], out: Path) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
     return sum(len(group.runs) for group in groups)
+
+
+def is_report(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and f"{_TITLE_END}</title>".encode() in path.read_bytes()
 
 
 def _page(groups: Sequence[Group]) -> str:
@@ -79,7 +84,7 @@ def _page(groups: Sequence[Group]) -> str:
         _section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
     )
     style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
-    head = element("head", Markup(_HEAD), element("title", f"{title} · Paceline"), element("style", style))
+    head = element("head", Markup(_HEAD), element("title", title + _TITLE_END), element("style", style))
     return f"<!doctype html>\n{element('html', head, element('body', body), lang='en')}\n"
 
 
