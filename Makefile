@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# These run a second time, with every index in every kernel checked.
+KERNEL_TESTS := tests/experience tests/policy tests/backends/test_kernels.py tests/backends/test_agreement.py \
+	tests/envs/test_agents.py tests/sampling/test_sampler.py
 
 .PHONY: demo test lint wheel programs
 
@@ -12,6 +15,7 @@ demo: .venv/base.stamp
 test:
 	$(MAKE) --jobs 2 programs lint wheel
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest $(KERNEL_TESTS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

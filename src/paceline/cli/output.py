@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -12,6 +14,11 @@ from typing import Any, TextIO
 def plain(text: object) -> str:
     """Text with its control characters spelled out, so that a name cannot command the terminal."""
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
+
+
+def quoted(path: object) -> str:
+    """A path as it must be typed in a command."""
+    return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def _print(text: object, stream: TextIO) -> None:

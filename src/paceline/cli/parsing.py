@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from paceline.config import Config, read_settings
+from paceline.config.other_libraries import advice_for
 from paceline.config.values import DATA, Kind, checked
 from paceline.errors import InputError, suggest
 
@@ -25,9 +26,11 @@ class Parser(argparse.ArgumentParser):
         for argument in () if has_commands else args or ():
             flag = argument.partition("=")[0]
             if flag.startswith("--") and len(flag) > 2 and flag not in self._option_string_actions:
-                if flag in map(flag_of, dataclasses.fields(Config)):
+                flags = {field.name: flag_of(field) for field in dataclasses.fields(Config)}
+                if flag in flags.values():
                     raise InputError(f"{flag} is a setting of paceline train that {self.prog} cannot change.")
-                raise InputError(f"There is no flag {flag}.{suggest(flag, self._option_string_actions)}")
+                hint = advice_for(flag[2:], flags) or suggest(flag, self._option_string_actions)
+                raise InputError(f"There is no flag {flag}.{hint}")
         return super().parse_known_args(args, namespace)
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:

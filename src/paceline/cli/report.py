@@ -1,6 +1,7 @@
 """paceline report"""
 
 import argparse
+import glob
 from pathlib import Path
 
 from paceline.cli.output import show
@@ -17,11 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline.runs.report import is_report, write_report
 
-    home = arguments.runs[0] if len(arguments.runs) == 1 else "."
+    runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
+    home = runs[0] if len(runs) == 1 else "."
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out must name a file that ends in .html, not {arguments.out!r}.")
     if not arguments.out and out.exists() and not is_report(out):
         raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
-    count = write_report(arguments.runs, out)
+    count = write_report(runs, out)
     show(f"Wrote {out}, with {count} run{'s' * (count > 1)}.")
+
+
+def _matching_runs(pattern: str) -> list[str]:
+    """A pattern arrives as it was typed if it is quoted, and always on Windows."""
+    path = Path(pattern).expanduser()
+    if path.exists():
+        return [pattern]
+    return sorted(each for each in glob.glob(str(path)) if Path(each).is_dir()) or [pattern]  # noqa: PTH207

@@ -13,16 +13,16 @@ from pathlib import Path
 from time import monotonic
 from typing import IO, Any
 
-from paceline.cli.output import others_to_stderr, say, show, show_json
+from paceline.cli.output import others_to_stderr, quoted, say, show, show_json
 from paceline.config import Config, read_settings
 from paceline.errors import InputError, PacelineError
+from paceline.machine import usable_cores
 from paceline.runs.folder import RunFolder
 from paceline.runs.writer import RunWriter
+from paceline.signals import sigterm_raises
 from paceline.training.progress import Display
-from paceline.training.signals import sigterm_raises
 from paceline.training.trainer import Trainer
 from paceline.workers.host import CLOSE_SECONDS
-from paceline.workers.placing import usable_cores
 from paceline.workers.process import SINGLE_THREADED, kill_group
 
 _SECONDS_TO_SAVE = 60.0
@@ -76,7 +76,7 @@ def train_seeds(
                 _stop_all(seeds)
                 display.close()
     except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped and saved. To go on: paceline resume {out}")
+        say(f"Stopped and saved. To go on: paceline resume {quoted(out)}")
         raise
     if as_json:
         results = {
@@ -86,10 +86,11 @@ def train_seeds(
     if failed := [seed.name for seed in seeds if seed.failed]:
         raise PacelineError(
             f"{', '.join(failed)} failed, and {len(seeds) - len(failed)} of {len(seeds)} seeds finished. "
-            f"To go on from the last checkpoints: paceline resume {out}"
+            f"To go on from the last checkpoints: paceline resume {quoted(out)}"
         )
     if not as_json:
-        show(f"Saved {len(seeds)} seed{'s' * (len(seeds) > 1)} to {out}. To compare: paceline report {out}")
+        saved = f"Saved {len(seeds)} seed{'s' * (len(seeds) > 1)} to {out}."
+        show(f"{saved} To compare: paceline report {quoted(out)}")
 
 
 class _Seed:

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
         _train(Server(arguments.spaces, Config(**training), out, **options, **settings), arguments)
         return
-    from paceline.training.signals import sigterm_raises
+    from paceline.signals import sigterm_raises
 
     server = Server.load(arguments.run, checkpoint=arguments.checkpoint, watch=arguments.watch, **settings)
     with sigterm_raises(), server:
@@ -90,7 +90,7 @@ def _given_flags(arguments: argparse.Namespace, settings: Any, *others: str) -> 
 
 
 def _train(server: "Server", arguments: argparse.Namespace) -> None:
-    from paceline.training.signals import sigterm_raises
+    from paceline.signals import sigterm_raises
 
     with sigterm_raises(), server:
         try:

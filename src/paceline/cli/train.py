@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from paceline.cli.output import others_to_stderr, say, show, show_json
+from paceline.cli.output import others_to_stderr, quoted, say, show, show_json
 from paceline.cli.parsing import add_settings, given_settings
 from paceline.config import Config
 from paceline.config.values import checked, count, several
@@ -79,17 +79,16 @@ def new_folder(env: str) -> Path:
 
 
 def train_and_report(trainer: "Trainer", as_json: bool) -> None:
-    steps_before = trainer.env_steps
+    steps_before, run = trainer.env_steps, quoted(trainer.out)
     try:
         with trainer, others_to_stderr():
             metrics = trainer.train()
     except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped and saved at {trainer.env_steps:,} steps. To go on: paceline resume {trainer.out}")
+        say(f"Stopped and saved at {trainer.env_steps:,} steps. To go on: paceline resume {run}")
         raise
     if as_json:
         show_json({"run": str(trainer.out)} | metrics)
     elif trainer.env_steps == steps_before >= trainer.config.steps:
         show(f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps.")
     else:
-        out = trainer.out
-        show(f"Saved to {out} after {trainer.env_steps:,} steps. To try it: paceline eval {out}")
+        show(f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: paceline eval {run}")

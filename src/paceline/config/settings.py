@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
+from paceline.config.other_libraries import advice_for
 from paceline.config.values import (
     ADDRESS,
     DATA,
@@ -160,8 +161,11 @@ class Config:
     worker_gpus: float = _workers(0.0, number(0), "GPUs that Ray reserves for each worker.")
 
     def __new__(cls, **settings: Any) -> Self:
-        for name in settings.keys() - cls.__dataclass_fields__.keys():
-            raise InputError(f"There is no setting {name!r}.{suggest(name, cls.__dataclass_fields__)}")
+        known = {name: repr(name) for name in cls.__dataclass_fields__}
+        for name in settings:
+            if name not in known:
+                hint = advice_for(name, known) or suggest(name, known)
+                raise InputError(f"There is no setting {name!r}.{hint}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ FORMAT = 1
 """The version of the run folder's format, checkpoints included."""
 
 _TENSOR = "$tensor"
+_RETRY_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 2)
 
 
 class DamagedError(InputError):
@@ -47,9 +49,20 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace_patiently(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace_patiently(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has the target open."""
+    for pause in _RETRY_PAUSES:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
 
 
 def encode(data: Mapping[str, Any]) -> bytes:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,8 @@ class RunWriter:
         with self._writing():
             write_atomically(self.folder.checkpoint_file(data["version"]), checkpoint.encode(data))
             write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
-            for file in map(self.folder.checkpoint_file, self.folder.versions()[:-keep]):
+        for file in map(self.folder.checkpoint_file, self.folder.versions()[:-keep]):
+            with suppress(OSError):  # It may be open elsewhere. The next save tries again.
                 if is_own_checkpoint(self.folder, file):
                     file.unlink()
 

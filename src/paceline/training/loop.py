@@ -19,12 +19,12 @@ from paceline.policy.policy import Policy
 from paceline.runs.folder import RunFolder
 from paceline.runs.loading import saved_snapshots
 from paceline.runs.writer import RunWriter
+from paceline.signals import sigterm_raises
 from paceline.training import metrics
 from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, check_same_network
 from paceline.training.ppo import PolicyState
 from paceline.training.selfplay import next_pool, past_name
-from paceline.training.signals import sigterm_raises
 from paceline.training.standing import Standing
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Job

@@ -13,6 +13,7 @@ from paceline.envs.source import Wants
 from paceline.errors import InputError
 from paceline.experience.log import Lane
 from paceline.experience.rollout import Rollout
+from paceline.machine import usable_cores
 from paceline.runs.writer import RunWriter
 from paceline.sampling.collector import Plan, check_horizon
 from paceline.sampling.postprocess import postprocess_rollout
@@ -25,7 +26,7 @@ from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
 from paceline.training.resuming import resume_point
 from paceline.training.standing import Standing
-from paceline.workers.placing import import_ray, open_pool, usable_cores, workers_that_pay
+from paceline.workers.placing import import_ray, open_pool, workers_that_pay
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Blueprint, Job
 

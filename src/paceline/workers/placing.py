@@ -1,7 +1,6 @@
 """How many workers a run gets, and where."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -10,6 +9,7 @@ from types import ModuleType
 
 from paceline.config import Config
 from paceline.errors import import_extra
+from paceline.machine import usable_cores
 from paceline.sampling.actors import RandomActor
 from paceline.sampling.collector import Collector
 from paceline.sampling.replay import Cursors
@@ -26,10 +26,6 @@ _TRIAL_SECONDS = 0.02
 
 def import_ray() -> ModuleType:
     return import_extra("paceline.workers.ray", "ray", "Running on Ray")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def workers_that_pay(blueprint: Blueprint, config: Config, steps_left: int) -> int:

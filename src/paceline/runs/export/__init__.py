@@ -1,11 +1,17 @@
 """A policy as one ONNX file: raw observations in, the environment's actions out."""
 
+import logging
 import os
 from pathlib import Path
 
 from paceline.errors import InputError, import_extra
 from paceline.policy.policy import Policy
 from paceline.runs.checkpoint import write_atomically
+
+_OTHER_FORMATS = {
+    *(".tflite", ".pb", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".pkl", ".zip"),
+    *(".mlmodel", ".mlpackage", ".engine", ".json", ".c", ".cpp", ".h", ".cs", ".gd", ".js", ".mjs", ".py"),
+}
 
 
 def export(policy: Policy, path: str | os.PathLike[str], *, critic: bool = False) -> None:
@@ -16,6 +22,12 @@ def export(policy: Policy, path: str | os.PathLike[str], *, critic: bool = False
     target = Path(path)
     if target.is_dir():
         raise InputError(f"{target} is a folder. Name a file, such as {target / 'policy.onnx'}.")
+    if target.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"Export writes ONNX, and cannot write {target.suffix}. Name a file that ends in .onnx."
+        )
+    if target.suffix.lower() != ".onnx":
+        logging.getLogger("paceline").warning(f"{target} will hold ONNX, whatever its name says.")
     content = to_onnx(policy, critic=critic)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -15,8 +15,8 @@ import ray
 from ray._private import services
 
 from paceline.errors import InputError, WorkerError
+from paceline.machine import usable_cores
 from paceline.workers.host import CLOSE_SECONDS
-from paceline.workers.placing import usable_cores
 
 # Ray lowers its workers' priority, so that on a busy machine they would starve.
 FULL_PRIORITY = {"worker_niceness": 0}

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import event
+
+from paceline.jit.cache import KernelCache
+from paceline.signals import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,19 +26,14 @@ _OPTIONS: dict[str, Any] = {
 
 _njit: Any = numba.njit  # Its declared types lack some of those options.
 
-_PACKAGE = Path(__file__).parent
-_KERNEL_SOURCES = ("jit.py", "*/*kernels.py", "backends/compiled/*.py")
-_SOURCE_STAMP = sorted(path.stat().st_mtime for glob in _KERNEL_SOURCES for path in _PACKAGE.glob(glob))
-
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
     compiled = _njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # No folder can be written: compile in each process.
-        compiled.enable_caching()
-    with suppress(AttributeError):
-        # Numba watches only a kernel's own file, and would miss a change to a subroutine in another.
-        compiled._cache._cache_file._source_stamp = _SOURCE_STAMP
+    if compiled is not function:  # Numba can be told to compile nothing.
+        compiled._cache = KernelCache(compiled)
+        # LLVM calls back into Python, where an exception from a signal would be lost and leave no code.
+        compiled.compile = uninterrupted()(compiled.compile)
     return cast(Function, compiled)
 
 

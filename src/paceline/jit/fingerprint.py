@@ -1,0 +1,78 @@
+"""A digest of all that a compiled function is made from: its code, and the constants and helpers it names."""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+# Their code changes only with their versions, which the cache checks.
+_LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}
+
+
+def fingerprint(function: Any) -> bytes:
+    """The same for the same content, wherever the files lie and whenever they were written."""
+    digest = hashlib.sha256()
+    for piece in _pieces(function, set(), set()):
+        digest.update(piece if isinstance(piece, bytes) else piece.encode(errors="replace"))
+        digest.update(b"\0")
+    return digest.digest()
+
+
+def _pieces(value: Any, names: set[str], seen: set[Any]) -> Iterator[str | bytes]:
+    """`names` are those that the surrounding code uses, and so the attributes that it may read."""
+    if isinstance(value, np.ndarray | np.generic):
+        yield from (str(value.dtype), str(value.shape), value.tobytes())
+    elif isinstance(value, tuple | list):
+        yield f"{getattr(value, '_fields', '')}{len(value)}"
+        for each in value:
+            yield from _pieces(each, names, seen)
+    elif isinstance(value, Mapping):
+        yield from _pieces(list(value.items()), names, seen)
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(repr, value))
+    elif isinstance(value, CodeType):
+        yield from (value.co_code, repr(value.co_names), repr(value.co_varnames))
+        yield from _pieces(value.co_consts, names, seen)
+    elif isinstance(value, ModuleType | type):
+        yield from _attributes(value, names, seen)
+    elif isinstance(value, FunctionType):
+        yield from _function(value, seen)
+    elif hasattr(value, "__wrapped__"):  # A compiled function or an intrinsic.
+        yield from _pieces([getattr(value, "targetoptions", None), value.__wrapped__], names, seen)
+    else:
+        yield f"{type(value).__name__} {value}"
+
+
+def _function(function: FunctionType, seen: set[Any]) -> Iterator[str | bytes]:
+    yield function.__qualname__
+    if function in seen or _is_library(sys.modules.get(function.__module__)):
+        return
+    seen.add(function)
+    names = set(_names(function.__code__))
+    used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield from _pieces([function.__code__, function.__defaults__, cells, used], names, seen)
+
+
+def _attributes(owner: ModuleType | type, names: set[str], seen: set[Any]) -> Iterator[str | bytes]:
+    yield owner.__name__
+    module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
+    if _is_library(module) or (owner, frozenset(names)) in seen:
+        return
+    seen.add((owner, frozenset(names)))
+    used = {name: getattr(owner, name) for name in sorted(names.intersection(dir(owner)))}
+    yield from _pieces(used, names, seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _is_library(module: ModuleType | None) -> bool:
+    return module is not None and module.__name__.partition(".")[0] in _LIBRARIES

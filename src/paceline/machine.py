@@ -1,0 +1,61 @@
+"""The cores and the memory that this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+from paceline.errors import InputError
+
+_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """A container's CPU quota counts."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups("cpu"):
+        quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if len(quota) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def usable_memory() -> int:
+    """In bytes. A container's limit counts, and swap does not."""
+    limits = [psutil.virtual_memory().total]
+    for group in _control_groups("memory"):
+        limits += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def require_memory(size: float, what: str, advice: str = "") -> None:
+    """Raise InputError unless `size` bytes fit."""
+    if size > (limit := usable_memory()):
+        raise InputError(
+            f"{what} would take about {in_bytes(size)} of memory, and this machine has {in_bytes(limit)}. "
+            f"{advice}".rstrip()
+        )
+
+
+def in_bytes(size: float) -> str:
+    for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size / 1e3:.0f} kB"
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's Linux control groups and of their parents, in versions 1 and 2."""
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(name.lstrip("/"))
+            yield from (_GROUPS / controllers / each for each in (group, *group.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Those in the files that exist. No limit is written as `max` or -1, which are left out."""
+    words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
+    return [int(word) for word in words if word.isdecimal()]
