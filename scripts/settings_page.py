@@ -27,6 +27,7 @@ gravity = -9.0
 
 A default may follow the spaces, the number of agents or the time limit, but never an environment's name.
 TOML has no null, so an environment's argument of None is written `{ none = true }`.
+A setting that cannot take effect in a run gets a warning.
 The settings marked † may change when a run is resumed.
 """
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -148,3 +149,21 @@ def test_resume_says_why_it_does_not_train(capfd):
     assert "run has finished its 64 steps" in capfd.readouterr().out
     assert main(["resume", "run", "--gamma", "0.9"]) == 2
     assert "paceline resume cannot change" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "ours"),
+    [("--lr", "--learning-rate"), ("--n_steps", "--rollout-steps"), ("--total-timesteps", "--steps")],
+)
+def test_another_librarys_flag_is_mapped_to_ours(flag, ours, capsys):
+    assert main(["train", "CartPole-v1", flag, "1"]) == 2
+    assert f"calls it {ours}." in capsys.readouterr().err
+
+
+def test_hints_and_patterns_work_with_spaces_in_a_path(tmp_path, capfd):
+    out = tmp_path / "my runs" / "first try"
+    assert main(["train", "CartPole-v1", "--steps", "1", "--rollout-steps", "4", "--out", str(out)]) == 0
+    hint = capfd.readouterr().out.partition("To try it: paceline ")[2]
+    assert main(shlex.split(hint)) == 0
+    assert main(["report", str(tmp_path / "my runs" / "*")]) == 0
+    assert (out / "report.html").exists()

@@ -85,3 +85,19 @@ def test_defaults_follow_the_time_limit_and_yield_to_the_user():
         return paceline.Trainer(partial(gymnasium.make, spec), Config(**settings)).config.gamma
 
     assert chosen(25) < chosen(500) < chosen(25, gamma=1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("n_steps", "rollout_steps"),
+        ("policy_kwargs", "hidden"),
+        ("net_arch", "hidden"),
+        ("total_timesteps", "steps"),
+        ("update_epochs", "epochs"),
+        ("entropy_coeff", "entropy_coef"),
+    ],
+)
+def test_another_librarys_name_is_mapped_to_ours(theirs, ours):
+    with pytest.raises(paceline.InputError, match=f"(calls it|Set) '{ours}'"):
+        paceline.Config(**{theirs: 1})

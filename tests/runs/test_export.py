@@ -312,3 +312,12 @@ def test_the_command_refuses_bad_input(run, tmp_path, monkeypatch, capsys, flags
     assert main(["export", str(run), *flags]) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_name_that_promises_another_format_is_refused(tmp_path, caplog):
+    policy = paceline.Trainer("CartPole-v1").policy()
+    with pytest.raises(paceline.InputError, match=r"cannot write \.TFLite"):
+        paceline.export(policy, tmp_path / "policy.TFLite")
+    paceline.export(policy, tmp_path / "policy.bytes")
+    assert [path.name for path in tmp_path.iterdir()] == ["policy.bytes"]
+    assert "will hold ONNX" in caplog.text

@@ -1,9 +1,11 @@
 """A run folder gives the right policy, an earlier one with a warning, or a clear error."""
 
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 import paceline
 from paceline.cli import main
+from paceline.config import read_settings
 from paceline.runs import checkpoint
 from paceline.runs.folder import RunFolder
 from tests.games import Crowd, bits, tiny, trained
@@ -205,3 +208,65 @@ def test_init_from_another_network_is_refused_before_anything_is_overwritten(env
     with pytest.raises(paceline.InputError, match=message):
         paceline.Trainer(env, tiny(**settings), run.path, init_from=run.path, overwrite=True)
     assert paceline.load(run.path).version == 4
+
+
+def test_a_notebooks_cell_can_run_again_while_its_last_trainer_is_idle(tmp_path):
+    first = paceline.Trainer("CartPole-v1", tiny(1), tmp_path, overwrite=True)
+    first.train()
+    second = paceline.Trainer("CartPole-v1", tiny(2), tmp_path, overwrite=True)
+    assert second.train()["version"] == 2
+    with pytest.raises(paceline.ClosedError, match="taken over"):
+        first.train()
+    first.close()
+    with paceline.Trainer.resume(tmp_path, steps=84) as third:
+        assert third.train()["version"] == 3
+
+
+def test_a_trainer_that_is_training_keeps_its_folder(tmp_path):
+    class Intruder(paceline.Callback):
+        def on_update(self, trainer, metrics):
+            paceline.Trainer("CartPole-v1", tiny(), tmp_path, overwrite=True)
+
+    with pytest.raises(paceline.InputError, match="Another trainer"):
+        paceline.Trainer("CartPole-v1", tiny(), tmp_path, callbacks=[Intruder()]).train()
+    assert paceline.load(tmp_path).version == 1
+
+
+def test_files_that_another_program_holds_open_do_not_stop_a_run(tmp_path, sound, monkeypatch):
+    """Linux cannot refuse as Windows does, so every other rename and all pruning are made to."""
+    replace, unlink, calls = Path.replace, Path.unlink, itertools.count()
+
+    def refuse():
+        raise PermissionError(13, "The file is used by another process")
+
+    monkeypatch.setattr(Path, "replace", lambda *paths: replace(*paths) if next(calls) % 2 else refuse())
+    monkeypatch.setattr(
+        Path, "unlink", lambda path, **options: refuse() if path.stem.isdecimal() else unlink(path, **options)
+    )
+    trained("CartPole-v1", CONFIG, tmp_path)
+    monkeypatch.undo()
+    assert bits(paceline.load(tmp_path)) == bits(paceline.load(sound))
+    paceline.Trainer.resume(tmp_path).close()
+    assert RunFolder(tmp_path).versions() == [2, 3, 4]
+
+
+def test_init_from_takes_a_policy_and_refuses_what_is_none(run):
+    policy = paceline.load(run.path)
+    assert bits(paceline.Trainer("CartPole-v1", tiny(), init_from=policy).policy()) == [
+        bits(policy)[0] | {"version": 0}
+    ]
+    with pytest.raises(paceline.InputError, match="init_from must be"):
+        paceline.Trainer("CartPole-v1", tiny(), init_from=policy.snapshot)
+
+
+def test_initial_std_replaces_an_inherited_deviation_only_when_it_is_asked_for(tmp_path):
+    parent = trained("Pendulum-v1", tiny(initial_std=0.1), tmp_path)
+
+    def std(config):
+        policy = paceline.Trainer("Pendulum-v1", config, init_from=tmp_path).policy()
+        return np.exp(policy.snapshot.weights["log_std"].item())
+
+    learned = np.exp(parent.policy().snapshot.weights["log_std"].item())
+    assert learned != pytest.approx(0.1)
+    assert std(tiny()) == std(paceline.Config(**read_settings(tmp_path / "config.toml"))) == learned
+    assert [std(tiny(initial_std=each)) for each in (0.1, 0.6, 2)] == pytest.approx([0.1, 0.6, 2])

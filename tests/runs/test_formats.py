@@ -10,12 +10,9 @@ import pytest
 import paceline
 from paceline.runs.checkpoint import FORMAT
 from paceline.runs.folder import RunFolder
+from tests.runs import kept_runs
 
-RUNS = [
-    f"format-{number}/{kind}"
-    for number in range(1, FORMAT + 1)
-    for kind in ("mlp", "recurrent", "multi-agent")
-]
+RUNS = [f"format-{number}/{kind}" for number in range(1, FORMAT + 1) for kind in kept_runs.RUNS]
 
 
 @pytest.fixture(params=RUNS)
@@ -30,15 +27,19 @@ def test_a_kept_run_acts_as_it_did(run):
     )
     actions = [episode.act(each, **expected["for_act"]) for each in expected["observations"]]
     values = [episode.value(each, **expected["for_value"]) for each in expected["observations"]]
-    np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+    np.testing.assert_allclose(actions, expected["actions"], rtol=1e-6, atol=1e-4)
     np.testing.assert_allclose(values, expected["values"], atol=1e-3)
 
 
 def test_a_kept_run_goes_on(run, caplog):
     before = RunFolder(run).read()
-    with paceline.Trainer.resume(run, steps=2 * before["env_steps"]) as trainer:
-        trainer.train()
+    if "serve" in before:
+        kept_runs.train_served(paceline.Server.resume(run, steps=2 * before["env_steps"], port=0))
+    else:
+        with paceline.Trainer.resume(run, steps=2 * before["env_steps"]) as trainer:
+            trainer.train()
     (old,), (new,) = before["policies"].values(), RunFolder(run).read()["policies"].values()
+    assert new["snapshot"]["architecture"] == old["snapshot"]["architecture"]
     assert new["optimizer"]["step"] > old["optimizer"]["step"] > 0
     assert (
         new["snapshot"]["observation_statistics"]["count"]
@@ -51,13 +52,23 @@ def test_a_kept_run_goes_on(run, caplog):
 
 def test_the_formats_page_has_every_entry(run):
     page, data = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8"), RunFolder(run).read()
-    (policy,), (cursors,) = data["policies"].values(), data["cursors"]
+    (policy,) = data["policies"].values()
     names = [
         *data,
         *policy,
         *policy["snapshot"],
         *policy["snapshot"]["architecture"],
-        *cursors,
-        *cursors["seats"],
+        *(name for cursors in data["cursors"] for name in (*cursors, *cursors["seats"])),
     ]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(("kind", "env"), [("image", kept_runs.board), ("wide-action", kept_runs.pressure)])
+def test_a_network_of_format_1_keeps_its_scaling_in_a_new_run_and_in_onnx(kind, env, tmp_path):
+    run, observation = Path(__file__).parent / "format-1" / kind, env().reset()[0]
+    old = paceline.load(run)
+    with paceline.Trainer(env, paceline.Config(hidden=[2]), tmp_path, init_from=run):
+        new = paceline.load(tmp_path)
+    assert (new.act(observation), new.value(observation)) == (old.act(observation), old.value(observation))
+    for number in (1, 2):  # Export runs the file against the policy.
+        paceline.export(paceline.load(run.parents[1] / f"format-{number}" / kind), tmp_path / "policy.onnx")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import pytest
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
-from tests.serving.harness import CARTPOLE, LINE, TEAMS, Caller, command, served, until
+from tests.serving.harness import CARTPOLE, LINE, PATIENCE, TEAMS, Caller, command, served, until
 
 
 def write_spaces(folder, spaces):
@@ -199,3 +200,14 @@ def test_a_run_that_had_a_token_is_not_resumed_without_one(tmp_path):
         closing(Caller(server.url)) as caller,
     ):
         assert caller.refusal("/v1/episodes", {})[0] == 401
+
+
+def test_a_lucky_evaluation_episode_does_not_reach_the_target():
+    config = paceline.Config(steps=16, num_envs=1, rollout_steps=8, max_lag=0, target_return=50)
+    with paceline.Server(LINE, config, port=0) as server, ThreadPoolExecutor(1) as pool:
+        training = pool.submit(server.train)
+        with closing(Caller(server.url)) as caller:
+            caller.play(1, reward=100.0, training=False)
+            caller.play(8)
+            caller.play(8)
+        assert training.result(PATIENCE)["env_steps"] == 16

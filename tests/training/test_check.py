@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from functools import partial
 
 import gymnasium
@@ -14,7 +15,7 @@ import paceline
 from paceline.cli import main
 from paceline.training.check import check
 from tests.games import Nim, Shifts
-from tests.probes import Probe
+from tests.probes import Probe, Sign
 
 
 def findings(env, **settings):
@@ -39,6 +40,41 @@ def remembering_episodes():
     return Probe(observe=lambda step: np.array([step or next(resets)], np.float32))
 
 
+class Paid(Probe):
+    def __init__(self, length=3):
+        super().__init__(length, reward=lambda step, action: float(action))
+
+
+class SharingASimulator(Sign):
+    """Each copy reads the side that any copy drew last."""
+
+    side = property(
+        lambda _: SharingASimulator.last, lambda _, side: setattr(SharingASimulator, "last", side)
+    )
+
+
+def exclusive():
+    """A factory whose environments hold something that only one can have."""
+    lock = threading.Lock()
+
+    class Exclusive(Paid):
+        def __init__(self):
+            if not lock.acquire(blocking=False):
+                raise OSError("Address already in use")
+            super().__init__()
+
+        def close(self):
+            if not self.closed:
+                self.closed = True
+                lock.release()
+
+    return Exclusive
+
+
+def showing(space):
+    return partial(Probe, observation_space=space, observe=lambda _: np.zeros(space.shape, space.dtype))
+
+
 class SeedingItself(Probe):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=7)
@@ -61,8 +97,8 @@ class Overflowing(Nim):
         ("mpe/simple_spread-v4", {"algo": "mappo"}),
         ("classic/tictactoe-v3", {}),
         (vector_of(partial(gymnasium.make, "CartPole-v1"), "SameStep"), {}),
-        (lambda: TimeLimit(Probe(length=np.inf), 20), {"horizon": 20}),
-        (partial(Probe, length=np.inf), {"horizon": 20}),
+        (lambda: TimeLimit(Paid(length=np.inf), 20), {"horizon": 20}),
+        (partial(Paid, length=np.inf), {"horizon": 20}),
     ],
 )
 def test_sound_environments_raise_no_alarm(env, settings):
@@ -89,6 +125,11 @@ OUTSIDE = partial(Probe, observation_space=spaces.Box(0, 1, (1,)), observe=seein
         (partial(Probe, info=lambda _: {"legal_actions": [1, 0]}), "mask_ignored", "'legal_actions'"),
         (partial(Probe, action_space=spaces.Box(-np.inf, np.inf, (2,))), "unbounded_action", "unbounded"),
         (lambda: TimeLimit(NormalizeObservation(Probe()), 9), "normalising_wrapper", "NormalizeObservation"),
+        (SharingASimulator, "copies_interfere", "num_envs"),
+        ("MountainCar-v0", "constant_reward", "-1 in each"),
+        (partial(Probe, reward=lambda *_: 0), "constant_reward", "0 in each"),
+        (showing(spaces.Box(0, 255, (32, 32, 3))), "image_not_uint8", "float32"),
+        (showing(spaces.Box(0, 255, (32, 32), np.int64)), "image_not_uint8", "int64"),
         (vector_of(lambda: NormalizeReward(Probe())), "normalising_wrapper", "NormalizeReward"),
     ],
 )
@@ -144,9 +185,51 @@ def test_the_command_describes_agents_policies_and_speed(capfd):
     ],
 )
 def test_exit_status(flags, status, words, capfd):
-    assert main(["check", "tests.probes:Probe", *flags]) == status
+    assert main(["check", "tests.training.test_check:Paid", *flags]) == status
     assert words in "".join(capfd.readouterr())
 
 
 def test_the_settings_of_a_run_with_tensorboard_are_no_fault():
-    assert findings(Probe, tensorboard=True) == {}
+    assert findings(Paid, tensorboard=True) == {}
+
+
+def test_a_simulator_that_opens_only_once_is_found_unless_one_copy_will_do():
+    assert "num_envs" in findings(exclusive())["exception"].message
+    assert "eval_every" in findings(exclusive(), num_envs=1, eval_every=100)["exception"].message
+    assert findings(exclusive(), num_envs=1) == {}
+
+
+def test_evaluation_that_cannot_open_its_copy_stops_a_run_before_its_first_step():
+    with paceline.Trainer(exclusive(), paceline.Config(steps=512, num_envs=1, eval_every=512)) as trainer:
+        with pytest.raises(OSError, match="eval_every"):
+            trainer.train()
+        assert trainer.env_steps == 0
+
+
+def test_the_memory_that_training_needs_is_shown_and_too_much_is_an_error(capfd):
+    assert main(["check", "CartPole-v1"]) == 0
+    assert "MB in training" in capfd.readouterr().out
+    assert main(["check", "CartPole-v1", "--hidden", "1M", "1M"]) == 1
+    assert "Lower hidden" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (SharingASimulator, "played differently"),
+        ("MountainCar-v0", "no action looks better"),
+        (showing(spaces.Box(0, 1, (16, 16))), "make it uint8"),
+        (partial(Probe, action_space=spaces.Box(-np.inf, np.inf, (2,))), "unbounded"),
+        (partial(Probe, info=lambda _: {"legal_actions": [1, 0]}), "looks like an action mask"),
+        (lambda: NormalizeObservation(Sign()), "NormalizeObservation"),
+    ],
+)
+def test_training_also_says_what_would_spoil_it(env, words, caplog):
+    paceline.Trainer(env, paceline.Config(steps=4096, workers=0, epochs=1)).train()
+    assert caplog.text.count(words) == 1
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "classic/tictactoe-v3", Sign])
+def test_training_says_nothing_of_a_sound_environment(env, caplog):
+    paceline.Trainer(env, paceline.Config(steps=4096, workers=0, epochs=1)).train()
+    assert not caplog.records

@@ -54,3 +54,21 @@ def test_a_horizon_ends_an_endless_episode():
 def test_a_policy_for_other_spaces_is_refused():
     with pytest.raises(paceline.InputError, match=r"Discrete\(3\).*Discrete\(2\)"):
         paceline.evaluate(trained("CartPole-v1").policy(), "Acrobot-v1")
+
+
+def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
+    steps_when_told = []
+
+    def reward(step, action):
+        if caplog.records and not steps_when_told:
+            steps_when_told.append(step)
+        return 0.0
+
+    result = paceline.evaluate(lambda _: 0, lambda: Probe(length=float("inf"), reward=reward), 1)
+    assert (steps_when_told, result.mean_length) == ([20_001], 100_000)
+    assert "Set horizon" in caplog.text
+
+
+def test_a_trainer_evaluates_with_the_arguments_that_it_is_given():
+    trainer = paceline.Trainer(Probe, paceline.Config(env_args={"length": 4}))
+    assert [trainer.evaluate(1, **each).mean_length for each in ({}, {"env_args": {"length": 7}})] == [4, 7]

@@ -7,7 +7,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import paceline
+from paceline.backends.torch.update import TorchUpdate
 from tests.games import bits, tiny
+from tests.probes import LINE, TWO, Probe, collect
 
 SPACES = Box(0, 1, (1,)), Discrete(2)
 AGENTS = {"ppo": ["agent"], "ippo": ["cat_0", "cat_1", "dog"], "mappo": ["cat_0", "cat_1", "dog"]}
@@ -209,3 +211,36 @@ def test_a_failed_update_leaves_the_learner_as_it_was_and_receiving_goes_on_duri
             learner.apply(update)
         assert learner.version == 0
         assert learner.apply(learner.update())["default"]["rows"] == 5
+
+
+def recurrent_update(segments_of, **settings):
+    """The weights after one update on the segments that a function collects with the first policy."""
+    config = paceline.Config(recurrent="gru", recurrent_size=4, hidden=[4], epochs=1, **settings)
+    with paceline.Learner(LINE, TWO, config) as learner:
+        for segment in segments_of(learner.policy()):
+            learner.receive(segment)
+        learner.apply(learner.update())
+        return learner.snapshot().weights
+
+
+def test_a_samplers_segments_train_a_recurrent_learner_through_time(monkeypatch):
+    lengths, prepare = [], TorchUpdate.prepare
+
+    def watched(update, targets, chunks, objective):
+        lengths.append(chunks.lengths.tolist())
+        prepare(update, targets, chunks, objective)
+
+    def in_pieces(policy):
+        with paceline.Sampler(lambda: Probe(length=10), policy) as sampler:
+            return [segment for _ in range(4) for segment in sampler.collect(steps=3)]
+
+    def from_two_samplers(policy):
+        first = collect(lambda: Probe(length=10), policy, steps=3)
+        with paceline.Sampler(lambda: Probe(length=10), policy) as second:
+            second.collect(steps=3)  # Its next segment has the numbers that the first's next would have.
+            return [*first, *second.collect(steps=2)]
+
+    monkeypatch.setattr(TorchUpdate, "prepare", watched)
+    recurrent_update(in_pieces, chunk_length=4)
+    recurrent_update(from_two_samplers, chunk_length=8)
+    assert lengths == [[4, 4, 2, 2], [3, 2]]

@@ -1,8 +1,14 @@
 """With several agents too, a seed fixes the weights whatever the workers are."""
 
+import os
+import time
+
 import pytest
 
+import paceline
+from paceline.machine import usable_cores
 from tests.games import Crowd, Nim, TurnCrowd, bits, tiny, trained
+from tests.probes import Probe
 
 RUNS = {
     "ippo": (Crowd, {"team_reward": True}),
@@ -31,3 +37,21 @@ def test_any_number_of_workers_gives_the_same_bits(name):
 @pytest.mark.parametrize("name", ["mappo", "self-play"])
 def test_processes_give_the_same_bits(name):
     assert outcome(name, workers=2) == outcome(name)
+
+
+@pytest.mark.parametrize(("settings", "separate"), [({}, True), ({"recurrent": "gru"}, False)])
+def test_a_timing_chooses_workers_only_where_their_number_cannot_change_the_result(settings, separate):
+    """The environment is so slow that workers would pay."""
+    if usable_cores() < 2:
+        pytest.skip("Workers cannot pay on one core.")
+
+    class Stop(paceline.Callback):
+        def on_update(self, trainer, metrics):
+            trainer.stop()
+
+    def make():
+        return Probe(info=lambda step: time.sleep(0.002) or {"process": os.getpid()})
+
+    config = paceline.Config(num_envs=2, rollout_steps=2, log_info=["process"], **settings)
+    metrics = paceline.Trainer(make, config, callbacks=[Stop()]).train()
+    assert (metrics["info"]["process"] != os.getpid()) == separate

@@ -43,16 +43,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 2 for bad input, 1 for a failed run, and 130 or 143 after Ctrl-C or SIGTERM."""
     argv = sys.argv[1:] if argv is None else argv
     logger, handler = logging.getLogger("paceline"), MessageHandler()
+    level = logger.level
     logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
         arguments = build_parser().parse_args(argv)
         return arguments.handler(arguments) or 0
     except PacelineError as error:
         if "--debug" in argv:
             traceback.print_exc()
-        say(f"paceline: {error}")
+        say(" ".join([f"paceline: {error}", *getattr(error, "__notes__", ())]))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from paceline.cli.output import others_to_stderr, show, show_json
 from paceline.cli.parsing import add_settings, given_settings
 from paceline.config import Config
+from paceline.machine import in_bytes
 
 if TYPE_CHECKING:
     from paceline.training.check import Checkup
 
 _SETTINGS = (
     *("algo", "seed", "env_args", "vector", "horizon", "frame_stack"),
+    *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
     *("hidden", "activation", "recurrent", "recurrent_size", "backend", "device"),
     *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play"),
 )
@@ -51,6 +53,10 @@ def _facts(checkup: "Checkup") -> list[str]:
     for name, each in checkup.policies.items():
         rows.append(("policy", f"{name!r}: {each['parameters']:,} parameters, {each['backend']} back end"))
         rows.append(("  network", each["network"]))
+    if checkup.memory_bytes:
+        rows.append(
+            ("memory", f"about {in_bytes(checkup.memory_bytes)} in training, besides the environments")
+        )
     if play := checkup.random_play:
         means = f", return {play['mean_return']:.4g} on average" if play["episodes"] else ""
         rows.append(("random play", f"{play['episodes']:,} episodes in {play['steps']:,} steps{means}"))

@@ -97,7 +97,10 @@ class Config:
     clip_range: float = _ppo(0.2, number(positive=True), "How far the probability ratio may move from 1.")
     value_clip: float = _ppo(0.0, number(0), "How far a normalised value may move in an update. 0 is off.")
     entropy_coef: float | None = _ppo(
-        None, number(0), "The entropy bonus. Default: 0; 0.01 for images or several agents; 0.1 in self-play."
+        None,
+        number(0),
+        "The entropy bonus. Default: 0; for discrete actions, 0.01 with images or several agents "
+        "and 0.1 in self-play.",
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
@@ -166,7 +169,10 @@ class Config:
             if name not in known:
                 hint = advice_for(name, known) or suggest(name, known)
                 raise InputError(f"There is no setting {name!r}.{hint}")
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        # A run's config.toml names every setting, and so says nothing of which ones somebody chose.
+        object.__setattr__(config, "_given", frozenset(settings if len(settings) < len(known) / 2 else ()))
+        return config
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -185,4 +191,11 @@ class Config:
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with some settings changed."""
-        return dataclasses.replace(self, **changes)
+        config = dataclasses.replace(self, **changes)
+        object.__setattr__(config, "_given", vars(self)["_given"] | changes.keys())
+        return config
+
+
+def was_given(config: Config, name: str) -> bool:
+    """Whether a setting was named when the config was made, even if with its default value."""
+    return name in vars(config)["_given"]

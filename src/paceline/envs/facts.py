@@ -22,6 +22,11 @@ class Facts:
     roster: tuple[str, ...] = ()
     state_size: int = 0
     time_limit: int | None = None
+    turn_based: bool = False
+
+    @property
+    def agents_a_step(self) -> int:
+        return 1 if self.turn_based else len(self.layouts)
 
     @staticmethod
     def of(source: Source, roster: tuple[str, ...] = (), state: bool = False) -> "Facts":
@@ -36,7 +41,7 @@ class Facts:
                 "Return a smaller state from a wrapper, or use ippo."
             )
         layouts = {agent: source._layout_of(agent) for agent in roster or seen}
-        return Facts(layouts, True, roster, state_size, source.time_limit)
+        return Facts(layouts, True, roster, state_size, source.time_limit, source._turn_based)
 
 
 def _explore(source: Source, roster: tuple[str, ...], state: bool) -> tuple[tuple[str, ...], int]:

@@ -49,6 +49,7 @@ class Source(ABC):
     _batched = True
     """False for an adapter of separate environments, each with a reset seed of its own."""
     _multi_agent = False
+    _turn_based = False
     _roster: tuple[str, ...] = ()
     _wants = Wants()
     _progress = 0

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from paceline.envs.source import Source, Wants
 from paceline.experience.steps import Steps
 from paceline.experience.tables import ACT, RETIRED, WAIT
+from paceline.machine import require_memory
 from paceline.spaces import MASK_KEY, Array, Layout
 from paceline.spaces.codec import Path, Space
 
@@ -24,6 +25,7 @@ class StackedSource(Source):
         self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
         self._batched, self._multi_agent, self._roster = inner._batched, inner._multi_agent, inner._roster
+        self._turn_based = inner._turn_based
         self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
         self._steps = Steps(0, 0, 0)
 
@@ -78,6 +80,8 @@ class StackedSource(Source):
 
 @lru_cache(maxsize=64)
 def stacked_layout(layout: Layout, frames: int) -> Layout:
+    size = 100 * frames * layout.observation.width  # The bounds and statistics of each number.
+    require_memory(size, f"A stack of {frames:,} frames", "Lower frame_stack.")
     return Layout.of(_stacked_space(layout.observation.space, frames), layout.action.space)
 
 

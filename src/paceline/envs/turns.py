@@ -9,6 +9,8 @@ from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
 
 
 class TurnSource(AgentsSource):
+    _turn_based = True
+
     def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
         game.env.reset(seed=seed, **reset_keywords(options))
         self._emit_all(game, {})

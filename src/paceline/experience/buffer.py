@@ -182,6 +182,8 @@ def as_experience(
     piece = trajectory._experience.select(np.array([trajectory._index])).compacted()
     if not piece.layout.fits(layout):
         raise InputError(f"The segment has {piece.layout}, but {layout} are needed.")
+    if problem := piece.find_fault():
+        raise InputError(f"In the segment, {problem}.")
     for name, size, table in (
         ("global", state_size, piece.states),
         ("recurrent", memory_size, piece.memories),

@@ -7,7 +7,7 @@ import numpy as np
 from paceline.errors import InputError
 from paceline.experience.exchange import Request
 from paceline.experience.log import Lane
-from paceline.spaces import Array
+from paceline.spaces import Array, Codec
 
 
 class Desk:
@@ -32,6 +32,8 @@ class Desk:
 
 
 def answer_column(values: Any, shape: tuple[int, ...], lane: Lane, name: str) -> Array:
+    if type(values) is not np.ndarray or values.dtype != np.float32:
+        values = Codec.as_numbers(values, f"The {name} from the policy {lane.name!r}")
     array = np.ascontiguousarray(values, np.float32)
     if array.shape == shape:
         return array

@@ -51,6 +51,21 @@ class Experience:
     def decision_rows(self) -> Array:
         return ranges(self.segments["offset"], self.segments["length"])
 
+    def find_fault(self) -> str | None:
+        """What makes the decisions unfit to train on, after a user's code has chosen or changed them."""
+        decisions, action = self.decision_rows, self.layout.action
+        own = decisions[~self.rows["foreign"][decisions]]
+        fault = (
+            self.layout.observation.find_fault(
+                self.observations[decisions, : self.layout.observation.numbers]
+            )
+            or action.find_fault(self.actions[decisions])
+            or action.find_mask_fault(self.masks[own], self.actions[own])
+        )
+        if not np.isfinite(self.rows["reward"][decisions]).all() or np.isnan(self.rows["log_prob"]).any():
+            return "a reward or a log-probability is not finite"
+        return fault[1] if fault else None
+
     def per_row(self, name: str) -> Array:
         """A field of the segment table, repeated for each row."""
         return np.repeat(self.segments[name], self.segments["length"] + 1)
@@ -75,11 +90,14 @@ class Experience:
 
     def joined(self) -> "Experience":
         """In (environment, episode, seat) order, with each cut segment joined to its continuation."""
-        order = np.lexsort([self.segments[name] for name in ("start", "seat", "episode", "env")])
+        # Origins are random numbers, so they are ranked by when they first appear.
+        _, first_seen, origins = np.unique(self.segments["origin"], return_index=True, return_inverse=True)
+        keys = [self.segments[name] for name in ("start", "seat", "episode", "env")]
+        order = np.lexsort([*keys, first_seen[origins]])
         segments = self.segments.take(order)
         before, after = segments[:-1], segments[1:]
         goes_on = (before["ending"] == CUT) & (before["start"] + before["length"] == after["start"])
-        for name in ("env", "episode", "seat"):
+        for name in ("origin", "env", "episode", "seat"):
             goes_on &= before[name] == after[name]
         if not goes_on.any() and (order == np.arange(len(order))).all():
             return self

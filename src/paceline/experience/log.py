@@ -32,6 +32,12 @@ class Lane:
     recorded: bool = True
 
 
+def row_bytes(layout: Layout) -> int:
+    """What one recorded decision takes. All but its observation is held twice while the log is sorted."""
+    action = layout.action
+    return 4 * layout.observation.width + 2 * (action.logits + 4 * action.width + ROW.itemsize + 8)
+
+
 class SharedTable:
     """Vectors that rows refer to by index: global states and recurrent states."""
 

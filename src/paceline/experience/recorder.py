@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from paceline.errors import EnvError, PacelineError
+from paceline.errors import EnvError, InputError
 from paceline.experience.desk import Desk, answer_column
 from paceline.experience.episodes import Episodes
 from paceline.experience.exchange import Request, Response
@@ -41,6 +41,7 @@ from paceline.spaces import Array
 
 SOLO_AGENT = "agent"
 UNBOUNDED = 2**62
+_LAST_VERSION = 2**31 - 1
 
 _record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
 
@@ -210,6 +211,15 @@ class Recorder:
         """Store the response to a request, and return its actions as float32 rows."""
         lane, log = self.lanes[policy], self.log
         codec = lane.layout.action
+        try:
+            version = int(response.version)
+        except (AttributeError, TypeError, ValueError):
+            version = UNBOUNDED
+        if abs(version) > _LAST_VERSION:
+            raise InputError(
+                f"The policy {lane.name!r} must return a paceline.Response, with a whole number as its "
+                f"version, not {response!r:.200}."
+            )
         actions = answer_column(response.actions, (len(slots), codec.width), lane, "actions")
         known = response.log_probs is not None
         log_probs = answer_column(
@@ -219,23 +229,31 @@ class Recorder:
             slots,
             actions,
             log_probs,
-            int(response.version),
+            version,
             codec.valid_range,
+            codec.categories,
             self.envs,
             self.slots,
             log.rows,
             log.actions,
             self.trails,
         ):
-            _, problem = codec.find_fault(actions) or (0, "a log-probability is NaN")
-            raise PacelineError(f"The policy {lane.name!r} gave a bad answer: {problem}.")
+            _, problem = codec.find_fault(actions) or (0, "its log-probability is NaN")
+            raise InputError(f"The policy {lane.name!r} returned an invalid action: {problem}.")
         if not known:
             log.rows["foreign"][self.slots["row"][slots]] = True
         if lane.memory_size:
             memory = answer_column(response.memory, (len(slots), lane.memory_size), lane, "memory")
-            self.memories.store(slots, self.slots["row"][slots], memory, response.version, log)
+            if not np.isfinite(memory).all():
+                raise InputError(f"The policy {lane.name!r} returned a memory with NaN or infinity.")
+            self.memories.store(slots, self.slots["row"][slots], memory, version, log)
         if response.extras and self._record_extras:
             for name, values in response.extras.items():
+                if np.shape(values)[:1] != slots.shape:
+                    raise InputError(
+                        f"The policy {lane.name!r} returned the extra {name!r} with the shape "
+                        f"{np.shape(values)}, but it needs an entry for each of {len(slots)} rows."
+                    )
                 log.add_extra(policy, name, self.slots["row"][slots], np.array(values))
         return actions
 

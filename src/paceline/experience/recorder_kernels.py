@@ -309,6 +309,7 @@ def commit_response(
     log_probs: Array,
     version: int,
     valid_range: Array,
+    categories: Array,
     envs: Array,
     slots: Array,
     rows: Array,
@@ -317,13 +318,16 @@ def commit_response(
 ) -> bool:
     """Store the `chosen` actions in the slots' open rows, and in `trails` [env, decision, width] if they fit.
 
-    Returns False, having changed nothing, if an action is outside `valid_range` or a log-probability is NaN.
+    Returns False, having changed nothing, if an action is outside `valid_range`, a choice is no whole number
+    or a log-probability is NaN.
     """
     valid = True
     for index in range(len(asked)):
         valid &= not math.isnan(log_probs[index])
         for column in range(chosen.shape[1]):
-            valid &= valid_range[0, column] <= chosen[index, column] <= valid_range[1, column]
+            number = chosen[index, column]
+            valid &= valid_range[0, column] <= number <= valid_range[1, column]
+            valid &= categories[column] == 0 or number == np.floor(number)
     if not valid:
         return False
     for index in range(len(asked)):

@@ -66,6 +66,7 @@ ROW = _table(
 
 # One unbroken run of one agent: `length` decisions from `offset` on, and then a closing row.
 SEGMENT = _table(
+    origin="i8",  # Tells `Sampler` objects apart, which all number from 0. It is 0 within a run.
     env="i8",
     episode="i8",
     seat="i8",  # Agents take seats in the order in which they appear in the episode.

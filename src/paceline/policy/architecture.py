@@ -3,12 +3,17 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from paceline.policy.distribution import ActionDistribution
 from paceline.spaces import Array, Layout
+
+_WIDE_BOUND = 1e6
+SCALINGS = ("scales_images", "scales_wide_actions")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,24 @@ class Architecture:
     state_size: int = 0
     frame_stack: int = 1
     """How many frames the layout's observation holds, oldest first."""
+    scales_images: bool = False
+    """Whether the CNN scales pixels by their bounds, where those are not 0 and 255."""
+    scales_wide_actions: bool = False
+    """Whether Box actions are scaled to real bounds beyond a million too."""
+
+    def with_scaling(self) -> "Architecture":
+        """With each kind of scaling that makes a difference. Networks of format 1 have neither."""
+        images, action = self.layout.observation.images, self.layout.action
+        unusual = any(part.space.low.any() or (part.space.high != 255).any() for part in images)
+        return dataclasses.replace(
+            self,
+            scales_images=unusual and "encoder" not in self.custom,
+            scales_wide_actions=not np.array_equal(action.box_ranges(), action.box_ranges(_WIDE_BOUND)),
+        )
+
+    @cached_property
+    def distribution(self) -> ActionDistribution:
+        return ActionDistribution(self.layout.action, np.inf if self.scales_wide_actions else _WIDE_BOUND)
 
     @property
     def memory_size(self) -> int:
@@ -93,6 +116,7 @@ class Architecture:
 
     def to_data(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        data = {key: value for key, value in data.items() if value or key not in SCALINGS}
         return data | {"layout": self.layout.description}
 
     @staticmethod

@@ -15,6 +15,7 @@ import numpy as np
 from paceline.config import Config
 from paceline.experience.exchange import Request, Response
 from paceline.experience.experience import Experience
+from paceline.policy.distribution import Distribution
 from paceline.policy.kernels import sample_actions
 from paceline.policy.snapshot import Snapshot
 from paceline.spaces import Array
@@ -32,7 +33,7 @@ class Network(ABC):
         self.backend = backend
         self.memory_size = snapshot.architecture.memory_size
         self.log_std = np.array(snapshot.weights.get("log_std", ()), np.float32)
-        self._heads = snapshot.architecture.layout.action.heads
+        self._heads = snapshot.architecture.distribution.heads
 
     @abstractmethod
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
@@ -66,6 +67,10 @@ class Network(ABC):
             log_probs,
         )
         return Response(actions, log_probs, memory, self.snapshot.version)
+
+    def distribution(self, masks: Array, outputs: Array, memory: Array | None) -> Distribution:
+        parameters = self.snapshot.architecture.distribution.parameters(outputs, masks, self.log_std)
+        return Distribution(*parameters, memory, self.snapshot.version)
 
     def blank_answer(self, rows: int) -> tuple[Array, Array]:
         return np.empty((rows, len(self._heads)), np.float32), np.empty(rows, np.float32)

@@ -66,8 +66,8 @@ def sample_actions(
 ) -> None:
     """Fill `actions` [rows, columns] and `log_probs` [rows] from the actor's `outputs`.
 
-    `heads` is `ActionCodec.heads`. A choice is drawn by inverting its distribution function, and a Box
-    column as center + scale × (output + exp(log_std) × ε) with ε from Box and Muller's transform.
+    `heads` is `ActionDistribution.heads`. A choice is drawn by inverting its distribution function, and a
+    Box column as center + scale × (output + exp(log_std) × ε) with ε from Box and Muller's transform.
     Each row depends only on its own key.
     """
     logits = masks.shape[1]

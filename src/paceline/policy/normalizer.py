@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.values import checked, count, number
 from paceline.errors import InputError
-from paceline.spaces import Array
+from paceline.machine import require_memory
+from paceline.spaces import Array, Codec
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -74,12 +76,15 @@ class Normalizer:
     """Statistics that learn from what they are fed. Threads can share one."""
 
     def __init__(self, size: int, clip: float = 10.0) -> None:
+        size = checked("size", count(), size)
+        require_memory(64 * size, f"A normalizer of the size {size:,}")
+        clip = clip if clip == np.inf else checked("clip", number(positive=True), clip)
         self._statistics = Statistics.initial(size, clip)
         self._lock = threading.Lock()
 
     def update(self, observations: Any) -> None:
         """Add observations [n, size] to the statistics."""
-        batch, size = np.asarray(observations, np.float64), len(self._statistics.mean)
+        batch, size = Codec.as_numbers(observations, "observations"), len(self._statistics.mean)
         self._statistics.check_width(batch)
         if not np.isfinite(batch).all():
             raise InputError("The normalizer got NaN or infinity. Its statistics are unchanged.")

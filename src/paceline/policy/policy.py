@@ -9,6 +9,7 @@ import numpy as np
 from paceline.errors import InputError, suggest
 from paceline.experience.exchange import Request, Response
 from paceline.policy.backend import Network
+from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
 from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec
 from paceline.spaces.codec import Space, assemble
@@ -21,6 +22,7 @@ class Policy:
         self._network = network
         self._architecture = network.snapshot.architecture
         self._layout = self._architecture.layout
+        self._form = RequestForm(self._architecture)
         self.memory_size = network.memory_size
 
     @property
@@ -62,7 +64,7 @@ class Policy:
     ) -> tuple[Any, Array | None]:
         """The action and the next recurrent state. Pass None as `memory` at the start of an episode."""
         request = self.request(observation, memory, deterministic, action_mask=action_mask, agent=agent)
-        response, codec = self.decide(request), self._layout.action
+        response, codec = self._network.decide(request), self._layout.action
         action = codec.unstack(codec.read_batch(response.actions))[0]
         return action, None if response.memory is None else response.memory[0]
 
@@ -98,7 +100,7 @@ class Policy:
 
     def decide(self, request: Request) -> Response:
         """Act on many rows at once: a policy is an Actor."""
-        return self._network.decide(request)
+        return self._network.decide(self._form.checked(request))
 
     def _value(
         self, observation: Any, memory: Array | None, state: Any, agent: str | None

@@ -54,7 +54,18 @@ class Snapshot:
         return dataclasses.replace(self, **changes)
 
     def _check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse weights that lack these names and shapes, or are not finite."""
+        """Refuse weights that lack these names and shapes, statistics of other widths, and NaN."""
+        architecture = self.architecture
+        for role, statistics, shape in (
+            ("observation", self.observation_statistics, (architecture.layout.observation.numbers,)),
+            ("state", self.state_statistics, (architecture.state_size,)),
+        ):
+            if not statistics.mean.shape == statistics.variance.shape == shape:
+                raise InputError(
+                    f"The {role} statistics need the shape {shape}, not {statistics.mean.shape}."
+                )
+            if not np.isfinite([statistics.mean, statistics.variance]).all():
+                raise InputError(f"The {role} statistics hold NaN or infinity.")
         for name in sorted(shapes.keys() | self.weights.keys()):
             found = self.weights[name].shape if name in self.weights else "none"
             if found != shapes.get(name, "none"):

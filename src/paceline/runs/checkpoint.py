@@ -16,7 +16,7 @@ import safetensors.numpy
 from paceline.errors import InputError
 from paceline.spaces import Array
 
-FORMAT = 1
+FORMAT = 2
 """The version of the run folder's format, checkpoints included."""
 
 _TENSOR = "$tensor"
@@ -66,6 +66,7 @@ def _replace_patiently(source: Path, target: Path) -> None:
 
 
 def encode(data: Mapping[str, Any]) -> bytes:
+    """The format is the present one, unless `data` names its own."""
     tensors: dict[str, Array] = {}
 
     def lift(value: Any, path: str) -> Any:

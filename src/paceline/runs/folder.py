@@ -18,6 +18,8 @@ EVENT_SUFFIX = ".paceline"
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"A run folder is a path, not {path!r:.60}.")
         self.path = Path(path).expanduser()
         self.about_file = self.path / "run.json"
         self.config_file = self.path / "config.toml"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import filelock
 
@@ -19,12 +20,22 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.ownership import foreign_files, is_own_checkpoint, own_files
 from paceline.version import __version__
 
+_writers: WeakValueDictionary[Path, "RunWriter"] = WeakValueDictionary()
+
 
 class RunWriter:
-    """Holds the folder's lock until it is closed, or its process ends in any way."""
+    """Holds the folder's lock until it is closed, or its process ends in any way.
+
+    One that has no `users` gives way to a newer one in its process, as when a notebook's cell is run again.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = RunFolder(path)
+        self.users, self.displaced = 0, False
+        earlier = _writers.get(self.folder.path.resolve())
+        if earlier and not earlier.users:
+            earlier.displaced = True
+            earlier.close()
         self._lock = filelock.FileLock(self.folder.lock_file, thread_local=False)
         try:
             self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -33,6 +44,7 @@ class RunWriter:
             raise InputError(f"Another trainer is writing to {self.folder.path}.") from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.folder.path}: {error.strerror}.") from None
+        _writers[self.folder.path.resolve()] = self
 
     @staticmethod
     def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -92,6 +104,7 @@ class RunWriter:
 
     def close(self) -> None:
         self._lock.release()
+        self.users = 0
 
     def _check_best_is_free(self) -> None:
         if self.folder.best_file in foreign_files(self.folder):

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.values import checked, count
 from paceline.errors import InputError
 from paceline.experience.exchange import Actor, Request, Response
+from paceline.policy.distribution import ActionDistribution
 from paceline.policy.kernels import sample_actions
+from paceline.policy.policy import Policy
 from paceline.spaces import MASK_KEY, Array, Layout
 
 
@@ -17,7 +20,7 @@ class RandomActor:
     """Uniform over the legal choices and over a Box's bounds, even when asked to be deterministic."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._heads = layout, ActionDistribution(layout.action).heads
 
     def decide(self, request: Request) -> Response:
         codec, rows = self._layout.action, len(request)
@@ -27,7 +30,7 @@ class RandomActor:
         actions, unused = np.empty((rows, codec.width), np.float32), np.empty(rows, np.float32)
         no_noise = np.full(codec.gaussians, -np.inf, np.float32)
         sample_actions(
-            outputs, request.masks, request.keys, np.zeros(rows, bool), no_noise, codec.heads, actions, unused
+            outputs, request.masks, request.keys, np.zeros(rows, bool), no_noise, self._heads, actions, unused
         )
         return Response(actions)
 
@@ -55,7 +58,12 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
     """An Actor as it is, "random", or a function of the observation."""
     if isinstance(policy, str) and policy == "random":
         return RandomActor(layout)
+    if type(policy) is Policy:  # The recorder has checked its requests already.
+        return policy._network
+    if isinstance(policy, type) and hasattr(policy, "decide"):
+        raise InputError(f"The policy {name!r} is the class {policy.__name__}. Pass an instance of it.")
     if hasattr(policy, "decide"):
+        checked(f"memory_size of the policy {name!r}", count(0), getattr(policy, "memory_size", 0))
         return policy
     if callable(policy):
         return ScriptedActor(with_optional_argument(policy), layout)

@@ -24,4 +24,7 @@ def postprocess_rollout(rollout: Rollout, function: Callable[..., Any] | None) -
             call(segment, [other for other in originals[key] if other.agent != segment.agent])
             if not np.isfinite(segment.rewards).all():
                 raise InputError(f"postprocess left a reward that is not finite in {segment!r}.")
+    for experience in rollout._experiences.values():
+        if problem := experience.find_fault():
+            raise InputError(f"After postprocess, {problem}.")
     return rollout

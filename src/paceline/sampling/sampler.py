@@ -1,5 +1,7 @@
 """The sampler as a part that is used alone."""
 
+import logging
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +13,10 @@ from paceline.envs.recipe import Recipe
 from paceline.envs.source import Wants
 from paceline.errors import ClosedError, InputError
 from paceline.experience.episodes import Episode
+from paceline.experience.log import row_bytes
 from paceline.experience.rollout import Rollout
+from paceline.machine import require_memory
+from paceline.sampling.actors import RandomActor, ScriptedActor
 from paceline.sampling.cast import Cast
 from paceline.sampling.collector import Collector
 from paceline.sampling.filters import Filter, FilteredActor
@@ -20,6 +25,10 @@ from paceline.sampling.postprocess import postprocess_rollout
 
 _MOST_UNDRAINED_EPISODES = 100_000
 _DEFAULT_STRIDE = 64
+_BYTES_AN_ENV = 1000
+_SURELY_FITS = 1e8
+
+_log = logging.getLogger("paceline")
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,11 @@ class Sampler:
         horizon = None if horizon is None else checked("horizon", count(), horizon)
         recipe = Recipe.of(env, env_args, frame_stack=Cast.frame_stack(policy))
         wanted = len(recipe.factories) if num_envs is None else checked("num_envs", count(), num_envs)
+        require_memory(wanted * _BYTES_AN_ENV, f"{wanted:,} environments", "Lower num_envs.")
+        if wanted < len(recipe.factories):
+            _log.warning(
+                f"num_envs is {wanted}, so only that many of the {len(recipe.factories)} factories are used."
+            )
         source = recipe.open(range(wanted), seed)
         try:
             if num_envs not in (None, source.num_envs):
@@ -97,9 +111,14 @@ class Sampler:
         except BaseException:
             source.close()
             raise
+        if deterministic and all(
+            isinstance(each, RandomActor | ScriptedActor) for each in self._cast.actors.values()
+        ):
+            _log.warning("deterministic has no effect on random play or on a function.")
         self.num_envs = source.num_envs
         self._hook, self._postprocess = hook, postprocess
         self._episodes: deque[Episode] = deque(maxlen=_MOST_UNDRAINED_EPISODES)
+        self._origin = 1 + secrets.randbits(62)
         self._resets = 0
         self._closed = False
 
@@ -129,6 +148,8 @@ class Sampler:
         Packed, each is exactly `length` steps. Unpacked, they are also cut at each episode's end.
         Without a length they are whole episodes. `until` is asked before each round of steps whether to stop.
         """
+        if self._hook:
+            _log.warning("The sampler's hook has no effect on fragments. It steers only collect().")
         fragmenter, recorder = Fragmenter(length, pack), self._collector.recorder
 
         def rounds(resets: int) -> Iterator[Rollout]:
@@ -176,6 +197,8 @@ class Sampler:
     def _play(self, bound: Bound) -> Rollout:
         if self._closed:
             raise ClosedError("The sampler is closed.")
+        if bound.steps and not bound.episodes:
+            self._check_memory(bound.steps * self.num_envs)
         actors = dict(self._cast.actors)
         filtered = {
             lane.name: FilteredActor(actors[lane.name], self._filters[lane.name], lane.layout.observation)
@@ -194,6 +217,14 @@ class Sampler:
         self._episodes.extend(rollout._finished)
         return rollout
 
+    def _check_memory(self, steps: int) -> None:
+        """A user's own source may retire its environments long before the bound."""
+        size = steps * max(row_bytes(lane.layout) for lane in self._collector.plan.lanes)
+        if size > _SURELY_FITS and type(self._collector.source).__module__.startswith("paceline."):
+            require_memory(size, f"Collecting {steps:,} steps", "Lower steps or num_envs.")
+
     def _cut(self) -> Rollout:
         rollout, _ = self._collector.cut()
+        for experience in rollout._experiences.values():
+            experience.segments["origin"] = self._origin
         return rollout

@@ -5,13 +5,21 @@ import hashlib
 from dataclasses import dataclass
 
 from paceline.errors import PacelineError
+from paceline.policy.architecture import SCALINGS
 from paceline.policy.policy import Policy
 from paceline.runs import checkpoint
 from paceline.runs.export import to_onnx
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.refusals import RequestError
 
-_WRITERS = {"safetensors": lambda policy: checkpoint.encode(policy.snapshot._to_data()), "onnx": to_onnx}
+
+def _to_safetensors(policy: Policy) -> bytes:
+    """In format 1 wherever that can hold the policy, so that clients of the first release go on working."""
+    data = policy.snapshot._to_data()
+    return checkpoint.encode(data if data["architecture"].keys() & SCALINGS else data | {"format": 1})
+
+
+_WRITERS = {"safetensors": _to_safetensors, "onnx": to_onnx}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any, Self
@@ -30,6 +30,7 @@ from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
 from paceline.training.resuming import resume_point
 from paceline.training.standing import Standing
+from paceline.training.unused_settings import WORKER_SETTINGS, unused_by_run, warn_of_unused
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Job
 
@@ -37,10 +38,7 @@ _NETWORKS = ("encoder", "actor", "critic", "loss")
 _NOT_FOR_SERVERS = {
     "The simulators run the episodes": ("env_args", "eval_env_args", "vector", "horizon", "log_info"),
     'Episodes opened with "training": false are the evaluation': ("eval_every", "eval_episodes"),
-    "The clients are the workers": (
-        *("workers", "worker_kind", "worker_timeout", "max_restarts"),
-        *("inference", "ray", "worker_cpus", "worker_gpus"),
-    ),
+    "The clients are the workers": WORKER_SETTINGS,
 }
 
 
@@ -58,7 +56,7 @@ class Server(TrainingLoop):
         out: PathLike | None = None,
         *,
         overwrite: bool = False,
-        init_from: PathLike | None = None,
+        init_from: PathLike | Policy | None = None,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         encoder: Any = None,
@@ -75,6 +73,7 @@ class Server(TrainingLoop):
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
         self._set_up(Spaces.of(spaces), config or Config(), code, progress, {})
         self._start(ServerSettings.of(settings), token, lambda: self._open(out, overwrite, init_from, None))
+        self._warn_of_unused(None)
 
     @classmethod
     def resume(
@@ -102,6 +101,7 @@ class Server(TrainingLoop):
         server._start(
             ServerSettings.of(kept | settings), token, lambda: server._open(run, False, None, saved)
         )
+        server._warn_of_unused(arguments.keys())
         return server
 
     @staticmethod
@@ -163,10 +163,17 @@ class Server(TrainingLoop):
         self._lineup = lineup = Lineup.of(facts, config, None, None, frozen)
         self._needs = [name for name, each in code.items() if each is not None and each not in ([], (), {})]
         core = LearnerCore(config, UserNetworks(*(code[name] for name in _NETWORKS)))
-        core.networks.check_names(dict.fromkeys(lineup.learning))
-        for name in lineup.learning:
-            core.add_policy(name, lineup.policy_map.layouts[name], facts.roster, facts.state_size)
         super().__init__(core, facts.multi_agent, code["callbacks"] or (), progress)
+        self._add_policies(lineup, facts)
+
+    def _warn_of_unused(self, only: Collection[str] | None) -> None:
+        unused = unused_by_run(
+            self.config,
+            multi_agent=self._facts.multi_agent,
+            has_folder=self.out is not None,
+            own_mapping=False,
+        )
+        warn_of_unused(self.config, self._unused | unused, only)
 
     def _start(self, settings: ServerSettings, token: str | None, open_run: Callable[[], None]) -> None:
         config, lineup = self.config, self._lineup
@@ -177,6 +184,7 @@ class Server(TrainingLoop):
             stack.callback(self._listener.close)
             self._settings = dataclasses.replace(settings, port=self._listener.port)
             open_run()
+            self._hold_folder(1)
             stack.callback(super().close)
             self._policies = ServedPolicies(
                 self._acting(self._job()) | lineup.frozen,

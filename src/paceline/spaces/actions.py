@@ -9,17 +9,16 @@ from gymnasium import spaces
 from paceline.errors import InputError
 from paceline.spaces.codec import Array, Codec, Part, Space, leaves
 
-# Bounds wider than this stand for "unbounded" and say nothing about the scale of a good action.
-WIDEST_MEANINGFUL_BOUND = 1e6
-_HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
+# What people write for "no bound" where they cannot write infinity. It says nothing about a good action.
+_SMALLEST_PLACEHOLDER = 1e18
+_INTEGER_LIMITS = (2.0**31 - 1, 2.0**31, 2.0**32 - 1, 2.0**32)
 
 
 class ActionCodec(Codec):
     """A row holds the raw sample. Reading it clips Box parts to their bounds.
 
-    The actor's outputs are the `logits` of all discrete columns, joined in order, and then one mean per
-    Box column. A mask has one entry per logit. A MultiBinary bit is a choice of two, so it has two.
-    A Box column's Gaussian has the mean `center + scale × output`, so outputs in ±1 span the bounds.
+    A mask has one entry, and the actor one logit, for each choice of each discrete column, joined in
+    order. A MultiBinary bit is a choice of two, so it has two.
     """
 
     def __init__(self, space: Space) -> None:
@@ -27,19 +26,7 @@ class ActionCodec(Codec):
         self.logits = int(self.categories.sum())
         self.gaussians = int((self.categories == 0).sum())
         self.outputs = self.logits + self.gaussians
-        self.center = np.zeros(self.width, np.float32)
-        self.scale = np.ones(self.width, np.float32)
-        for part in self.parts:
-            if part.is_box:
-                low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
-                bounded = (np.maximum(abs(low), abs(high)) <= WIDEST_MEANINGFUL_BOUND) & (low < high)
-                inner = np.clip(0.0, low, high)
-                low, high = np.where(bounded, low, inner - 1), np.where(bounded, high, inner + 1)
-                self.center[part.columns], self.scale[part.columns] = (high + low) / 2, (high - low) / 2
-        self.heads = np.zeros(self.width, _HEAD)
-        """The same per column, for kernels. `offset` is a Box's center or the first choice."""
-        self.heads["choices"], self.heads["offset"] = self.categories, self.center + self.starts
-        self.heads["scale"], self.heads["log_scale"] = self.scale, np.log(self.scale)
+        self.center, self.scale = self.box_ranges()
         sizes = self.categories[self.categories > 0]
         self._first_logits = np.cumsum(sizes) - sizes
         self._bounds = {
@@ -47,6 +34,19 @@ class ActionCodec(Codec):
             for part in self.parts
             if part.is_box
         }
+
+    def box_ranges(self, widest_bound: float = np.inf) -> tuple[Array, Array]:
+        """The middle and the half-width of each column. Without real bounds those are about 0, and 1."""
+        center, scale = np.zeros(self.width, np.float32), np.ones(self.width, np.float32)
+        for part in self.parts:
+            if part.is_box:
+                low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
+                within = np.maximum(abs(low), abs(high)) <= widest_bound
+                bounded = has_real_bounds(part.space).ravel() & within & (low < high)
+                inner = np.clip(0.0, low, high)
+                low, high = np.where(bounded, low, inner - 1), np.where(bounded, high, inner + 1)
+                center[part.columns], scale[part.columns] = (high + low) / 2, (high - low) / 2
+        return center, scale
 
     def _read(self, part: Part, rows: Array) -> Array:
         dtype = part.space.dtype
@@ -111,6 +111,12 @@ class ActionCodec(Codec):
                 1
             )
         return rows
+
+
+def has_real_bounds(box: spaces.Box) -> Array:
+    """For each entry, whether neither bound is infinite or a placeholder such as a dtype's largest number."""
+    sizes = np.abs(np.array([box.low, box.high], float))
+    return ((sizes < _SMALLEST_PLACEHOLDER) & ~np.isin(sizes, _INTEGER_LIMITS)).all(axis=0)
 
 
 def _holds_parts(mask: tuple[Any, ...] | list[Any], batch: tuple[int, ...]) -> bool:

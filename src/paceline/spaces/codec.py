@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError
+from paceline.machine import require_memory
 
 Array = np.ndarray[Any, Any]
 Space = spaces.Space[Any]
@@ -18,6 +19,7 @@ Path = tuple[str | int, ...]
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 2**24
+_BYTES_A_COLUMN = 80  # For its bounds, choices and statistics, before any row is held.
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Codec:
             self.width += size
         if not self.width:
             raise InputError(f"The {role} space {space} holds no numbers.")
+        require_memory(_BYTES_A_COLUMN * self.width, f"The {role} space, with its {self.width:,} numbers,")
         self.images = [part for part in self.parts if part.image]
         self.numbers = self.images[0].columns.start if self.images else self.width
         self.categories = np.zeros(self.numbers, np.int64)
@@ -109,6 +112,7 @@ class Codec:
         if (abs(self.starts) + self.categories > _LARGEST_EXACT_INTEGER).any():
             raise InputError(f"The {role} space {space} has choices beyond ±{_LARGEST_EXACT_INTEGER}.")
         discrete = self.categories > 0
+        self._has_choices = bool(discrete.any())
         self.valid_range = np.array(
             [
                 np.where(discrete, self.starts, -_LARGEST),
@@ -167,12 +171,14 @@ class Codec:
         """The first bad row and what is wrong with it."""
         numbers, (low, high) = rows[:, : self.numbers], self.valid_range
         valid = (numbers >= low) & (numbers <= high)
+        if self._has_choices:
+            valid &= (self.categories == 0) | (numbers == np.floor(numbers))
         if valid.all():
             return None
         row, column = np.argwhere(~valid)[0]
         part = next(part for part in self.parts if column < part.columns.stop)
         place = f" at index {column - part.columns.start}" if part.shape else ""
-        choices = f"from {low[column]:.0f} to {high[column]:.0f}"
+        choices = f"a whole number from {low[column]:.0f} to {high[column]:.0f}"
         wanted = choices if self.categories[column] else "finite as a float32"
         name = field_name(self.role, part.path)
         return int(row), f"{name} is {numbers[row, column]:g}{place}, but must be {wanted}"
@@ -249,10 +255,12 @@ class Codec:
         """`value` as an array of booleans, integers or floats."""
         try:
             array = np.asarray(value)
+            if array.dtype == object:  # As pandas gives the numbers of a table that also holds text.
+                array = np.array(array.tolist())
         except (TypeError, ValueError):
             raise InputError(f"{name} must be numbers in rows of equal length.") from None
         if array.dtype.kind not in "biuf":
-            raise InputError(f"{name} must be numbers, not {value!r:.60}.")
+            raise InputError(f"{name} must be numbers, not {_brief(value)}.")
         return array
 
 
@@ -260,3 +268,8 @@ def _unstack_leaf(part: Part, batch: Array) -> Any:
     if part.shape:
         return batch
     return [np.asarray(value) for value in batch] if part.is_box else batch.tolist()
+
+
+def _brief(value: Any) -> str:
+    dtype = f" of the dtype {value.dtype}" if hasattr(value, "dtype") else ""
+    return f"{value!r:.60}{dtype}"

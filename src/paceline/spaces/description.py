@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError, suggest
+from paceline.machine import require_memory
 from paceline.spaces.codec import Array, Space, leaves
 
 # The keys of each type; the first is required.
@@ -19,6 +20,7 @@ _KEYS = {
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
 }
+_BYTES_A_BOUND = 64  # Gymnasium keeps and checks several arrays of a Box's shape.
 
 
 def describe_space(space: Any) -> dict[str, Any]:
@@ -83,6 +85,7 @@ def _parse_leaf(kind: str, data: Mapping[str, Any]) -> Space:
     sizes = _integers(data[_KEYS[kind][0]], _KEYS[kind][0], least=0 if kind == "Box" else 1)
     if kind == "Box":
         shape = tuple(np.ravel(sizes).tolist())
+        require_memory(_BYTES_A_BOUND * math.prod(shape), f"the shape {list(shape)}")
         low, high = (_parse_bound(data.get(side), side, shape, dtype) for side in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
     if kind == "MultiBinary":

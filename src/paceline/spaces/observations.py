@@ -12,13 +12,16 @@ MASK_KEY = "action_mask"
 _SMALLEST_IMAGE_SIDE = 16
 
 
-def is_image(space: Space) -> bool:
-    """Whether a space is a uint8 picture: 2 to 4 axes, two neighbours of which are 16 or more long."""
-    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or not 2 <= len(space.shape) <= 4:
+def has_image_shape(shape: tuple[int, ...]) -> bool:
+    """Whether there are 2 to 4 axes, two neighbours of which are 16 or more long."""
+    if not 2 <= len(shape) <= 4:
         return False
-    return min(space.shape[-2:]) >= _SMALLEST_IMAGE_SIDE or (
-        len(space.shape) > 2 and min(space.shape[-3:-1]) >= _SMALLEST_IMAGE_SIDE
-    )
+    channels_last = len(shape) > 2 and min(shape[-3:-1]) >= _SMALLEST_IMAGE_SIDE
+    return channels_last or min(shape[-2:]) >= _SMALLEST_IMAGE_SIDE
+
+
+def is_image(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and has_image_shape(space.shape)
 
 
 class ObservationCodec(Codec):

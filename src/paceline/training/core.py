@@ -1,5 +1,6 @@
 """The policies that learn, each with its back end and its buffer, under one version."""
 
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from paceline.errors import InputError, suggest
 from paceline.experience.buffer import Buffer
 from paceline.experience.experience import Experience
 from paceline.experience.rollout import Rollout
-from paceline.policy.architecture import Architecture
+from paceline.policy.architecture import SCALINGS, Architecture
 from paceline.policy.backend import Backend
 from paceline.policy.policy import Policy
 from paceline.policy.snapshot import Snapshot
@@ -78,12 +79,11 @@ class LearnerCore:
     def policy(self, name: str) -> Policy:
         return Policy(self.backends[name].network(self.states[name].snapshot))
 
-    def build(
+    def architecture(
         self, name: str, layout: Layout, roster: tuple[str, ...], state_size: int
-    ) -> tuple[Architecture, Backend]:
-        """Raises InputError if the user's networks or the chosen back end do not fit."""
+    ) -> Architecture:
         config = self.config
-        architecture = Architecture(
+        return Architecture(
             layout=layout,
             hidden=config.hidden,
             activation=config.activation,
@@ -95,13 +95,11 @@ class LearnerCore:
             actor_identity=config.agent_identity and bool(roster),
             state_size=state_size,
             frame_stack=config.frame_stack,
-        )
-        return architecture, self.choice(name).build(architecture)
+        ).with_scaling()
 
-    def add_policy(
-        self, name: str, layout: Layout, roster: tuple[str, ...] = (), state_size: int = 0
-    ) -> None:
-        architecture, backend = self.build(name, layout, roster, state_size)
+    def add_policy(self, name: str, architecture: Architecture) -> None:
+        """Raises InputError if the user's networks or the chosen back end do not fit."""
+        backend, layout = self.choice(name).build(architecture), architecture.layout
         seed = int(np.random.SeedSequence([self.config.seed, len(self.states)]).generate_state(1)[0])
         weights = backend.initial_weights(seed, self.config.initial_std)
         snapshot = Snapshot._initial(architecture, weights, self.config.observation_clip)
@@ -115,6 +113,8 @@ class LearnerCore:
             raise InputError(f"The saved policies are {sorted(states)}, but these are {sorted(self.states)}.")
         for name, state in states.items():
             check_same_network(name, state.snapshot.architecture, self.states[name].snapshot.architecture)
+            if state.snapshot.architecture != self.states[name].snapshot.architecture:
+                self.backends[name] = self.choice(name).build(state.snapshot.architecture)
             self.backends[name].network(state.snapshot)
         with self._lock:
             self.version, self.states = version, {name: states[name] for name in self.states}
@@ -173,8 +173,9 @@ class LearnerCore:
 
 
 def check_same_network(name: str, saved: Architecture, wanted: Architecture) -> None:
-    for key, value in vars(wanted).items():
-        found = getattr(saved, key)
+    """A saved network keeps the scaling that it was trained with, so that is not compared."""
+    for key in [each.name for each in dataclasses.fields(wanted) if each.name not in SCALINGS]:
+        found, value = getattr(saved, key), getattr(wanted, key)
         if found != value and not (key == "layout" and found.fits(value)):
             raise InputError(
                 f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."

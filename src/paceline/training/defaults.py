@@ -30,8 +30,14 @@ def with_defaults(
         "learning_rate": 3e-4 if images else 2e-3 / min(max(gaussians, 2), 20),
         "gamma": 0.95 if short else 0.99,
         "gae_lambda": 0.8 if short else 0.95,
-        # In self-play only the policy's own randomness shows it the positions that others lead to.
-        "entropy_coef": 0.1 if config.self_play else 0.01 if images or multi_agent else 0.0,
+        "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, images or multi_agent),
         "max_lag": max_lag,
     }
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
+
+
+def _entropy_bonus(self_play: bool, hard_to_explore: bool) -> float:
+    """For discrete actions only. A Gaussian's entropy has no maximum, so a bonus widens it without end."""
+    if self_play:  # Only the policy's own randomness shows it the positions that others lead to.
+        return 0.1
+    return 0.01 if hard_to_explore else 0.0

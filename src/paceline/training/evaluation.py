@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ from paceline.spaces import Array
 
 # A deterministic policy can circle for ever in an environment that has no time limit.
 _LAST_RESORT_HORIZON = 100_000
+_LONG_EPISODE = 20_000
 _STEPS_BETWEEN_CUTS = 1000
+_SECONDS_BETWEEN_PROGRESS = 5.0
 # Keeps evaluation's episodes apart from those that training played with the same seed.
 _SEED_OFFSET = 2**63
 _SELF, _OPPONENT = "policy", "opponent"
@@ -83,23 +86,30 @@ def evaluate(
         plan = cast.plan(recorded=False, wants=wants, seed=seed + _SEED_OFFSET, deterministic=deterministic)
         collector = Collector(source, plan)
         collector.actors = cast.actors
-        played = _play(collector, episodes)
-    if unlimited and played.column("length").max() >= _LAST_RESORT_HORIZON:
-        logging.getLogger("paceline").warning(
-            f"An episode was cut off at {_LAST_RESORT_HORIZON} steps. Set horizon."
-        )
+        played = _play(collector, episodes, horizon is None and source.time_limit is None)
     return _summary(played, matched=opponent is not None)
 
 
-def _play(collector: Collector, episodes: int) -> Episodes:
+def _play(collector: Collector, episodes: int, unlimited: bool) -> Episodes:
     """Each environment has its quota in advance. Taking the first to finish would favour short episodes."""
-    count = collector.source.num_envs
+    count, log = collector.source.num_envs, logging.getLogger("paceline")
     quotas = (episodes + count - 1 - np.arange(count)) // count
-    parts, finished = [], np.zeros(count, np.int64)
+    parts, finished, steps, shown_at = [], np.zeros(count, np.int64), 0, monotonic()
     while (finished < quotas).any() and not collector.exhausted:
         collector.run(_STEPS_BETWEEN_CUTS, quotas - finished)
-        parts.append(collector.cut()[0]._finished)
+        rollout = collector.cut()[0]
+        parts.append(rollout._finished)
         finished += np.bincount(parts[-1].column("env"), minlength=count)
+        steps += rollout.env_steps
+        if unlimited and collector.recorder.envs["tick"].max() >= _LONG_EPISODE:
+            unlimited = False
+            log.warning(
+                f"An evaluation episode has not ended after {_LONG_EPISODE:,} steps, and may be going round "
+                f"in circles. Such episodes are cut off at {_LAST_RESORT_HORIZON:,} steps. Set horizon."
+            )
+        if monotonic() - shown_at >= _SECONDS_BETWEEN_PROGRESS:
+            shown_at = monotonic()
+            log.info(f"Evaluating: {finished.sum()} of {episodes} episodes, {steps:,} steps")
     if not finished.any():
         raise InputError("The environments retired before any episode ended.")
     return Episodes.concatenate(parts)

@@ -1,5 +1,6 @@
 """The learner as a part that is used alone."""
 
+import logging
 import math
 import threading
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from paceline.experience.experience import Experience
 from paceline.experience.recorder import SOLO_AGENT
 from paceline.experience.segment import Segment
 from paceline.experience.trajectory import Trajectory
+from paceline.policy.architecture import Architecture
 from paceline.policy.policy import Policy
 from paceline.policy.snapshot import Snapshot
 from paceline.sampling.mapping import SHARED_POLICY, SOLO_POLICY, look_up, stem
@@ -23,6 +25,15 @@ from paceline.spaces import Layout
 from paceline.spaces.codec import Space
 from paceline.training.core import LearnerCore, UpdateResult, UserNetworks
 from paceline.training.defaults import with_defaults
+from paceline.training.footprint import check_fits, estimate
+from paceline.training.unused_settings import (
+    FOLLOW_SPACES,
+    unused_by_learner,
+    unused_by_networks,
+    warn_of_unused,
+)
+
+_log = logging.getLogger("paceline")
 
 DEFAULT_LAG = 2
 """Where acting goes on during updates by nature, some lag must be allowed."""
@@ -52,7 +63,10 @@ class Learner:
         critic: Any = None,
         loss: Callable[..., Any] | None = None,
     ) -> None:
-        config, self._layout = config or Config(), Layout.of(observation_space, action_space)
+        if not isinstance(config, Config | None):
+            raise InputError(f"config must be a paceline.Config, not {config!r:.60}.")
+        config = given = config or Config()
+        self._layout = Layout.of(observation_space, action_space)
         several = config.algo not in (None, "ppo")
         self.config = config = with_defaults(
             config, [self._layout], multi_agent=several, time_limit=None, max_lag=DEFAULT_LAG
@@ -81,10 +95,22 @@ class Learner:
         self._closed = False
         self.metrics: dict[str, dict[str, float]] = {}
         """Those of the update that was applied last, by policy."""
+        architecture = self._architecture(SHARED_POLICY if several else SOLO_POLICY, self._layout)
+        _check_frames(architecture)
         if several:
-            self._core.build(SHARED_POLICY, self._layout, config.roster, self._state_size)
+            self._check_memory(architecture)
+            self._core.choice(SHARED_POLICY).build(architecture)
         else:
+            self._core.networks.check_names({SOLO_POLICY: None})
             self.register(SOLO_AGENT)
+        # Agents that are registered later may have other spaces.
+        reasons = unused_by_networks(config, [architecture])
+        reasons = {name: each for name, each in reasons.items() if not several or name not in FOLLOW_SPACES}
+        warn_of_unused(given, reasons | unused_by_learner(given, bool(update_steps or update_episodes)))
+        if update_steps and update_episodes:
+            _log.warning("update_steps has no effect beside update_episodes.")
+        if state_space is not None and not self._state_size:
+            _log.warning("state_space has no effect unless the setting algo is mappo.")
 
     @property
     def version(self) -> int:
@@ -133,7 +159,9 @@ class Learner:
                     raise InputError(
                         f"ppo trains one policy, so there is no {name!r}. Use algo ippo or mappo."
                     )
-                self._core.add_policy(name, layout, config.roster, self._state_size)
+                architecture = self._architecture(name, layout)
+                self._check_memory(architecture)
+                self._core.add_policy(name, architecture)
             elif not layout.fits(wanted := self._core.snapshots[name].architecture.layout):
                 raise InputError(
                     f"The agent {agent!r} has {layout}, but the policy {name!r} is for {wanted}."
@@ -202,6 +230,15 @@ class Learner:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _architecture(self, name: str, layout: Layout) -> Architecture:
+        return self._core.architecture(name, layout, self.config.roster, self._state_size)
+
+    def _check_memory(self, added: Architecture) -> None:
+        """With update_episodes, update_steps says nothing of a batch's size."""
+        architectures = [added, *(each.architecture for each in self._core.snapshots.values())]
+        steps = 1 if self._update_episodes else self._update_steps
+        check_fits(estimate(self.config.replace(workers=None, max_lag=0), architectures, steps))
+
     def _learn(self, batches: dict[str, Experience], steps_done: int) -> UpdateResult:
         try:
             return self._core.learn(batches, steps_done)
@@ -219,6 +256,15 @@ class Learner:
         if name is None:
             raise InputError(f"The agent {agent!r} is not registered.{suggest(agent, self._seats)}")
         return name
+
+
+def _check_frames(architecture: Architecture) -> None:
+    frames = architecture.frame_stack
+    if frames > 1 and any(part.shape[:1] != (frames,) for part in architecture.layout.observation.parts):
+        _log.warning(
+            f"The setting frame_stack has no effect on a Learner, which stacks nothing. Give it the space "
+            f"and the observations with a first axis of {frames} frames."
+        )
 
 
 def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:

@@ -10,11 +10,13 @@ from paceline.config import Config
 from paceline.envs.facts import Facts
 from paceline.errors import InputError, suggest
 from paceline.experience.exchange import Actor
+from paceline.machine import require_memory
 from paceline.policy.policy import Policy
 from paceline.policy.snapshot import Snapshot
 from paceline.runs.loading import load
 from paceline.sampling.actors import as_actor
 from paceline.sampling.mapping import SHARED_POLICY, EpisodeId, PolicyMap, as_rule, sides, stem
+from paceline.training.footprint import OPPONENT_BYTES
 from paceline.training.selfplay import SelfPlayRule, past_name
 
 
@@ -86,6 +88,7 @@ def _self_play(facts: Facts, config: Config) -> Lineup:
         raise InputError("self_play needs an environment with at least two agents.")
     name = stem(agents[0]) if len(set(map(stem, agents))) == 1 else SHARED_POLICY
     layout = PolicyMap.of(lambda *_: name, facts, {}, complete=False).layouts[name]
+    require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
     past = tuple(map(past_name, range(config.pool_size)))
     rule = SelfPlayRule(name, agents, config.seed, config.pool_size, config.pool_share)
     mapped = PolicyMap(rule, dict.fromkeys((name, *past), layout), {name: agents})

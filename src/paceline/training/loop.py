@@ -12,20 +12,24 @@ from time import perf_counter
 from typing import Any, Self
 
 from paceline.config.values import DATA, checked, table
+from paceline.envs.facts import Facts
 from paceline.errors import ClosedError, InputError, import_extra, suggest
 from paceline.experience.episodes import Episodes
 from paceline.experience.rollout import Rollout
 from paceline.policy.policy import Policy
 from paceline.runs.folder import RunFolder
-from paceline.runs.loading import saved_snapshots
 from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises
 from paceline.training import metrics
 from paceline.training.callbacks import Callback
-from paceline.training.core import LearnerCore, check_same_network
-from paceline.training.ppo import PolicyState
+from paceline.training.core import LearnerCore
+from paceline.training.diagnostics.watch import RunWatch
+from paceline.training.footprint import check_fits, estimate
+from paceline.training.init_from import initial_states
+from paceline.training.lineup import Lineup
 from paceline.training.selfplay import next_pool, past_name
 from paceline.training.standing import Standing
+from paceline.training.unused_settings import unused_by_networks
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Job
 
@@ -56,6 +60,21 @@ class TrainingLoop(ABC):
         self._standing = self._saved = Standing(core.states)
         self._writer: RunWriter | None = None
         self._stopping = self._closed = False
+
+    def _add_policies(self, lineup: Lineup, facts: Facts) -> None:
+        """Their memory is estimated before any is reserved."""
+        core, config = self._core, self.config
+        core.networks.check_names(dict.fromkeys(lineup.learning))
+        architectures = {
+            name: core.architecture(name, lineup.policy_map.layouts[name], facts.roster, facts.state_size)
+            for name in lineup.learning
+        }
+        steps, agents = (config.num_envs or 1) * (config.rollout_steps or 1), facts.agents_a_step
+        self._memory_bytes = check_fits(estimate(config, list(architectures.values()), steps, agents))
+        for name, architecture in architectures.items():
+            core.add_policy(name, architecture)
+        self._standing = Standing(core.states)
+        self._unused = unused_by_networks(config, architectures.values())
 
     @abstractmethod
     def _feed(self) -> AbstractContextManager[Pool]:
@@ -96,9 +115,13 @@ class TrainingLoop(ABC):
         """
         if self._closed:
             raise ClosedError("The trainer is closed.")
+        if self._writer and self._writer.displaced:
+            raise ClosedError(f"A newer trainer has taken over {self.out}.")
         self._stopping = False
         self._core.restore(self.version, self._standing.policies)
         with sigterm_raises(), ExitStack() as stack:
+            self._hold_folder(1)
+            stack.callback(self._hold_folder, -1)
             stack.callback(self._notify, "on_end")
             self._notify("on_start")
             feed = None if self._finished() else stack.enter_context(self._feed())
@@ -108,6 +131,7 @@ class TrainingLoop(ABC):
                 self._notify("on_update", self.metrics)
                 if self._standing.passed(self.config.checkpoint_every, since=self._saved):
                     self._save()
+            self._watch.finish()
         return self.metrics
 
     def _update(self, feed: Pool) -> bool:
@@ -130,6 +154,7 @@ class TrainingLoop(ABC):
         tallies = [harvest.tally for harvest in harvests]
         finished = Episodes.concatenate([rollout._finished for rollout in rollouts])
         timing = metrics.time_metrics(tallies, steps, collected - started, perf_counter() - collected)
+        self._watch.add(rollouts, tallies)
         self._record(feed, steps, finished, result.metrics, timing | metrics.info_metrics(tallies))
         return True
 
@@ -179,7 +204,7 @@ class TrainingLoop(ABC):
         training = (
             self.metrics.get("episode_return") if standing.episodes >= metrics.RECENT_EPISODES else None
         )
-        reached = training if standing.best_return is None and not config.eval_every else standing.best_return
+        reached = standing.best_return if config.eval_every else training
         return (
             self._stopping
             or standing.env_steps >= config.steps
@@ -212,29 +237,35 @@ class TrainingLoop(ABC):
             self._writer.close()
 
     def __enter__(self) -> Self:
+        self._hold_folder(1)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _hold_folder(self, users: int) -> None:
+        if self._writer:
+            self._writer.users += users
+
     def _open(
         self,
         out: PathLike | None,
         overwrite: bool,
-        init_from: PathLike | None,
+        init_from: PathLike | Policy | None,
         saved: Mapping[str, Any] | None,
     ) -> None:
         """Take up the checkpoint `saved`, or begin a new run. Nothing is written before all is checked."""
         if saved:
             self._standing = Standing.from_data(saved)
         elif init_from is not None:
-            self._standing = Standing(self._initial_states(init_from))
+            self._standing = Standing(initial_states(init_from, self._core.snapshots, self.config))
         self._core.restore(self.version, self._standing.policies)
         if self.config.self_play and not saved:
             self._standing = self._standing.replace(
                 pool=(*self._core.snapshots.values(),) * self.config.pool_size
             )
         self._saved = self._standing
+        self._watch = RunWatch(self.config.log_info, from_scratch=init_from is None and not self.version)
         if self.config.tensorboard:
             if out is None:
                 raise InputError("tensorboard writes into the run folder, so it needs out.")
@@ -253,18 +284,6 @@ class TrainingLoop(ABC):
             writer.begin(self.config, self._checkpoint(self._standing))
             on_failure.pop_all()
         self.metrics = (writer.folder.metrics() or [{}])[-1]
-
-    def _initial_states(self, run: PathLike) -> dict[str, PolicyState]:
-        old, states = saved_snapshots(RunFolder(run).read()), {}
-        for name, fresh in self._core.snapshots.items():
-            if name not in old and len(old) > 1:
-                raise InputError(f"{run} has no policy {name!r}.{suggest(name, old)}")
-            snapshot = old.get(name) or next(iter(old.values()))
-            check_same_network(name, snapshot.architecture, fresh.architecture)
-            states[name] = PolicyState(
-                snapshot.replace(architecture=fresh.architecture, version=0, masked=False)
-            )
-        return states
 
     def _checkpoint(self, standing: Standing) -> dict[str, Any]:
         return {"config": dataclasses.asdict(self.config), **self._description(), **standing.to_data()}

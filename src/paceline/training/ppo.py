@@ -18,6 +18,7 @@ from paceline.spaces import Array
 
 # A lagged row counts by π_proximal / π_behaviour. The cap keeps one unlikely action from ruling a minibatch.
 _LARGEST_IMPORTANCE = 4.0
+_MOST_WAITING_MEMORIES = 2**16  # A sampler that has been closed is never heard from again.
 _OVER_POLICY_ROWS = ("entropy", "kl", "clip_fraction")
 
 
@@ -69,7 +70,7 @@ def update_policy(
     scale = snapshot.return_statistics
     scale = scale.merged(returns[trained]) if config.normalize_returns else scale
 
-    chunks = _chunks(experience) if recurrent else Chunks(trained, np.ones_like(trained))
+    chunks = _chunks(experience, config.chunk_length) if recurrent else Chunks(trained, np.ones_like(trained))
     targets = np.zeros(len(rows), TARGETS)
     targets["advantage"], targets["returns"], targets["prediction"] = (
         advantages,
@@ -149,10 +150,20 @@ def _run_epochs(
     return {name: float(mean) for name, mean in means.items()} | {"epochs": epochs}
 
 
-def _chunks(experience: Experience) -> Chunks:
-    """From each row that stored its recurrent state to the next such row, or to the segment's end."""
-    decisions = experience.decision_rows
-    firsts = decisions[experience.rows["memory"][decisions] != NONE]
+def _chunks(experience: Experience, chunk_length: int) -> Chunks:
+    """From each row that stored its recurrent state to the next such row, or to the segment's end.
+
+    A `Sampler` knows no chunk length, and stores every state. Its chunks are counted from each segment's
+    start, and from wherever the version changes.
+    """
+    rows, decisions = experience.rows, experience.decision_rows
+    begins = rows["memory"] != NONE
+    if experience.segments["origin"].any():
+        numbers, restarts = np.arange(len(rows)), np.diff(rows["version"], prepend=NONE) != 0
+        restarts[experience.segments["offset"]] = True
+        since_restart = numbers - np.maximum.accumulate(numbers * restarts)
+        begins &= (experience.per_row("origin") == 0) | (since_restart % chunk_length == 0)
+    firsts = decisions[begins[decisions]]
     stops = np.sort(np.concatenate([firsts, experience.closing_rows]))
     return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
 
@@ -168,8 +179,12 @@ def _merged_statistics(snapshot: Snapshot, experience: Experience, decisions: Ar
     return merged
 
 
+def _env_names(segments: Array) -> list[str]:
+    return [f"{origin}/{env}" if origin else str(env) for origin, env in segments[["origin", "env"]].tolist()]
+
+
 def _places(segments: Array, steps: Array) -> list[str]:
-    places = zip(segments["env"], segments["episode"], segments["seat"], steps, strict=True)
+    places = zip(_env_names(segments), segments["episode"], segments["seat"], steps, strict=True)
     return [" ".join(map(str, place)) for place in places]
 
 
@@ -186,13 +201,14 @@ def _kept_memory(state: PolicyState, experience: Experience, last_memory: Array)
     if not last_memory.size:
         return {}
     segments = experience.segments
-    newest = {str(env): episode for env, episode in segments[["env", "episode"]].tolist()}
+    newest = dict(zip(_env_names(segments), segments["episode"].tolist(), strict=True))
     used = set(_places(segments, segments["start"]))
     kept = {
         place: memory
         for place, memory in state.critic_memory.items()
         if place not in used and int(place.split()[1]) >= newest.get(place.split()[0], 0)
     }
+    kept = dict(list(kept.items())[-_MOST_WAITING_MEMORIES:])
     cut = (segments["ending"] == CUT) & (segments["env"] != NONE)
     return kept | dict(
         zip(

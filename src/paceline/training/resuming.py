@@ -41,4 +41,4 @@ def resume_point(
 
 
 def _differing(one: Config, other: Config) -> list[str]:
-    return [name for name, value in vars(one).items() if value != getattr(other, name)]
+    return [name for name in Config.__dataclass_fields__ if getattr(one, name) != getattr(other, name)]

@@ -1,8 +1,9 @@
 """Training on environments that Paceline steps itself."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Self
 
 from paceline.backends import BackendChoice
@@ -14,6 +15,7 @@ from paceline.errors import InputError
 from paceline.experience.log import Lane
 from paceline.experience.rollout import Rollout
 from paceline.machine import usable_cores
+from paceline.policy.policy import Policy
 from paceline.runs.writer import RunWriter
 from paceline.sampling.collector import Plan, check_horizon
 from paceline.sampling.postprocess import postprocess_rollout
@@ -21,15 +23,20 @@ from paceline.sampling.replay import TRAIL_LENGTH, seating
 from paceline.training.callbacks import Callback
 from paceline.training.core import LearnerCore, UserNetworks
 from paceline.training.defaults import with_defaults
+from paceline.training.diagnostics.copies import InspectedRecipe, check_copies
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.spaces import check_spaces
 from paceline.training.evaluation import Evaluation, evaluate
 from paceline.training.lineup import Lineup
 from paceline.training.loop import PathLike, TrainingLoop
 from paceline.training.resuming import resume_point
 from paceline.training.standing import Standing
+from paceline.training.unused_settings import unused_by_run, unused_by_workers, warn_of_unused
 from paceline.workers.placing import import_ray, open_pool, workers_that_pay
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Blueprint, Job
 
+_SHORTEST_PROBED_RUN = 4096
 _CODE = (
     "env",
     "eval_env",
@@ -47,9 +54,9 @@ _CODE = (
 class Trainer(TrainingLoop):
     """Trains policies for an environment: a name, a factory, or a list of those with the same spaces.
 
-    `out` is the run folder, which must be free unless `overwrite`. `init_from` is a run whose weights to
-    start from. `policy_map` is a dict or a function from agent to policy. `policies` declares policies by
-    name: None for one that learns, else a Policy, a run folder, an Actor, a function or "random".
+    `out` is the run folder, which must be free unless `overwrite`. `init_from` is a run or a Policy whose
+    weights to start from. `policy_map` is a dict or a function from agent to policy. `policies` declares
+    policies by name: None for one that learns, else a Policy, a run folder, an Actor, a function or "random".
     `encoder`, `actor` and `critic` are torch modules, or dicts of them by policy.
     """
 
@@ -60,7 +67,7 @@ class Trainer(TrainingLoop):
         out: PathLike | None = None,
         *,
         overwrite: bool = False,
-        init_from: PathLike | None = None,
+        init_from: PathLike | Policy | None = None,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         eval_env: Any = None,
@@ -79,6 +86,16 @@ class Trainer(TrainingLoop):
             RunWriter.check_free(out, overwrite)
         self._set_up({name: arguments[name] for name in _CODE}, config or Config(), progress, None)
         self._open(out, overwrite, init_from, None)
+        self._warn_of_unused(None)
+        self._check_copies()
+        self._findings.log()
+
+    @classmethod
+    def _dry_run(cls, env: Any, config: Config) -> Self:
+        """A trainer that is set up and no more, for `paceline check`."""
+        trainer = cls.__new__(cls)
+        trainer._set_up(dict.fromkeys(_CODE) | {"env": env}, config, False, None)
+        return trainer
 
     @classmethod
     def resume(cls, run: PathLike, env: Any = None, *, progress: bool = False, **arguments: Any) -> Self:
@@ -98,6 +115,7 @@ class Trainer(TrainingLoop):
         trainer = cls.__new__(cls)
         trainer._set_up(code | {"env": saved["env"] if env is None else env}, config, progress, saved)
         trainer._open(run, False, None, saved)
+        trainer._warn_of_unused(arguments.keys())
         return trainer
 
     def _set_up(
@@ -105,10 +123,14 @@ class Trainer(TrainingLoop):
     ) -> None:
         if is_env(code["env"]) or is_env(code["eval_env"]):
             raise InputError("Trainer makes its own environments. Pass a name, or a function that makes one.")
+        if config.inference == "server" and config.ray:
+            raise InputError("Workers on Ray act with their own copies. Leave the setting inference at auto.")
         if config.ray:
             import_ray()  # Without the extra, fail before there is a run folder.
         self._recipe = Recipe.of(code["env"], config.env_args, config.vector, config.frame_stack)
+        self._findings = Findings()
         self._facts, config = self._inspect(config)
+        check_spaces(self._facts, config, self._findings)
         eval_args = {**(config.env_args if code["eval_env"] is None else {}), **config.eval_env_args}
         self._eval_recipe = Recipe.of(
             code["eval_env"] or code["env"], eval_args, config.vector, config.frame_stack
@@ -128,14 +150,45 @@ class Trainer(TrainingLoop):
         core = LearnerCore(
             config, UserNetworks(*(code[name] for name in ("encoder", "actor", "critic", "loss")))
         )
-        core.networks.check_names(dict.fromkeys(lineup.learning))
-        for name in lineup.learning:
-            core.add_policy(name, lineup.policy_map.layouts[name], self._facts.roster, self._facts.state_size)
         super().__init__(core, self._facts.multi_agent, code["callbacks"] or (), progress)
+        self._add_policies(lineup, self._facts)
+        self._own_mapping, self._own_eval_env = callable(code["policy_map"]), code["eval_env"] is not None
+
+    def _warn_of_unused(self, only: Collection[str] | None) -> None:
+        """Those that follow the number of workers wait until that is chosen."""
+        unused = unused_by_run(
+            self.config,
+            multi_agent=self._facts.multi_agent,
+            has_folder=self.out is not None,
+            own_mapping=self._own_mapping,
+        )
+        warn_of_unused(self.config, self._unused | unused, only)
+        self._changed_settings = only if self.version else None
+        if self._own_eval_env and not self.config.eval_every and only is None:
+            logging.getLogger("paceline").warning("eval_env has no effect on training without eval_every.")
+
+    def _check_copies(self) -> None:
+        """Only where copies will share this process, and the run is long enough to spare the steps."""
+        config = self.config
+        if config.steps < _SHORTEST_PROBED_RUN or config.num_envs == 1 or config.workers or self._batched:
+            return
+        with suppress(Exception):  # If it is a real fault, training meets it again and reports it.
+            check_copies(self._recipe, self._facts, config.seed, self._findings)
+
+    def _check_evaluation_opens(self) -> None:
+        """Call this while the training environments are open."""
+        try:
+            self._eval_recipe.open(range(1), self.config.seed).close()
+        except Exception as error:
+            error.add_note(
+                "eval_every needs one more copy of the environment, beside the num_envs that train. If only "
+                "one can be open, leave eval_every out and evaluate after training."
+            )
+            raise
 
     def _inspect(self, config: Config) -> tuple[Facts, Config]:
         """Call each factory once to learn the spaces and agents, and choose the defaults that follow."""
-        recipe = self._recipe
+        recipe = InspectedRecipe(**vars(self._recipe), findings=self._findings)
         with closing(recipe.open(range(len(recipe.factories)), config.seed)) as source:
             facts = Facts.of(source, config.roster, state=config.algo == "mappo")
             check_horizon(source, config.horizon)
@@ -176,7 +229,9 @@ class Trainer(TrainingLoop):
         policies = {name: self._core.policy(name) for name in lineup.learning} | lineup.frozen | lineup.actors
         seating = {"opponent": "random"} if config.self_play else {"policy_map": lineup.policy_map.rule}
         options = {"seed": config.seed, "horizon": config.horizon, **seating, **options}
-        return evaluate(policies, self._eval_recipe, episodes or config.eval_episodes, **options)
+        arguments = {**self._eval_recipe.arguments, **(options.pop("env_args", None) or {})}
+        recipe = dataclasses.replace(self._eval_recipe, arguments=arguments)
+        return evaluate(policies, recipe, episodes or config.eval_episodes, **options)
 
     def _evaluation(self, before: Standing, after: Standing) -> dict[str, Any]:
         every = self.config.eval_every
@@ -210,17 +265,10 @@ class Trainer(TrainingLoop):
     def _feed(self) -> Iterator[Pool]:
         config, blueprint = self.config, self._blueprint()
         assert config.num_envs
-        workers = config.workers
-        if workers is None and config.ray:
-            workers = 1 if self._batched else min(config.num_envs, usable_cores())
-        elif workers is None:
-            # A batched simulator's results follow the worker count, which so must not follow the machine.
-            workers = (
-                0 if self._batched else workers_that_pay(blueprint, config, config.steps - self.env_steps)
-            )
+        workers = self._worker_count(blueprint) if config.workers is None else config.workers
+        warn_of_unused(config, unused_by_workers(config, workers), self._changed_settings)
+        self._changed_settings = ()
         on_device = any(backend.device != "cpu" for backend in self._core.backends.values())
-        if config.inference == "server" and config.ray:
-            raise InputError("Workers on Ray act with their own copies. Leave the setting inference at auto.")
         with ExitStack() as stack:
             self._servers: dict[str, Any] = {}
             if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):
@@ -231,9 +279,34 @@ class Trainer(TrainingLoop):
             blueprint = dataclasses.replace(
                 blueprint, servers={name: each.handle() for name, each in self._servers.items()}
             )
-            yield stack.enter_context(
+            pool = stack.enter_context(
                 open_pool(blueprint, config, workers, self._standing.cursors, self._job())
             )
+            if config.eval_every:
+                self._check_evaluation_opens()
+            yield pool
+
+    def _worker_count(self, blueprint: Blueprint) -> int:
+        """Where the result follows the count, the count must follow neither a timing nor the machine."""
+        config = self.config
+        assert config.num_envs
+        if config.ray:
+            return 1 if self._batched else min(config.num_envs, usable_cores())
+        if self._batched:
+            return 0
+        workers = workers_that_pay(blueprint, config, config.steps - self.env_steps)
+        snapshots = [
+            *self._core.snapshots.values(),
+            *(each.snapshot for each in self._lineup.frozen.values()),
+        ]
+        on_torch = config.backend == "torch" or any(each.architecture.beyond_mlp for each in snapshots)
+        if workers and on_torch and not config.max_lag:
+            logging.getLogger("paceline").info(
+                f"Setting workers to {workers} would be faster. On the torch back end the result follows "
+                "that number, so it is not chosen for you."
+            )
+            return 0
+        return workers
 
     def _blueprint(self) -> Blueprint:
         config, lineup, core = self.config, self._lineup, self._core

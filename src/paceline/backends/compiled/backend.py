@@ -141,7 +141,7 @@ class _Update(Update):
         backend: CompiledBackend,
     ) -> None:
         self._experience = experience
-        self._heads = experience.layout.action.heads
+        self._heads = snapshot.architecture.distribution.heads
         self._features = snapshot._features(
             experience.observations, experience.per_row("identity").astype(np.int64)
         )

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline.backends.torch.devices import on_device
+from paceline.policy.distribution import ActionDistribution
 from paceline.policy.kernels import HALF_LOG_TWO_PI
-from paceline.spaces import ActionCodec
 
 # Finite, so that a masked choice's p log p is 0 and not NaN.
 _MASKED_LOGIT = -1e9
@@ -17,7 +17,8 @@ _MASKED_LOGIT = -1e9
 class ActionHeads:
     """A categorical distribution for each discrete column, and a Gaussian for each Box column."""
 
-    def __init__(self, codec: ActionCodec, device: torch.device) -> None:
+    def __init__(self, distribution: ActionDistribution, device: torch.device) -> None:
+        codec = distribution.codec
         discrete = codec.categories > 0
         self._logits = codec.logits
         # Neighbouring columns with as many choices go through together, as [rows, columns, choices].
@@ -26,8 +27,8 @@ class ActionHeads:
         self._discrete = on_device(np.flatnonzero(discrete), device)
         self._shifts = on_device(np.cumsum(sizes) - sizes - codec.starts[discrete], device)
         self._box = on_device(np.flatnonzero(~discrete), device)
-        self._center = on_device(codec.center[~discrete], device)
-        self._scale = on_device(codec.scale[~discrete], device)
+        self._center = on_device(distribution.center, device)
+        self._scale = on_device(distribution.scale, device)
 
     def evaluate(
         self, outputs: Tensor, log_std: Tensor | None, masks: Tensor, actions: Tensor

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from paceline.backends.torch.inputs import Inputs, brightness
@@ -32,8 +33,13 @@ class Mlp(nn.ModuleList):
 class Cnn(nn.Module):
     """From uint8 images [rows, *shape] to features [rows, width]. Frames count as channels."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], bounds: spaces.Box | None = None) -> None:
+        """The `bounds` of each pixel take the place of 0 and 255."""
         super().__init__()
+        self._stretch = None
+        if bounds is not None:
+            low, high = torch.tensor(bounds.low).float(), torch.tensor(bounds.high).float()
+            self._stretch = low, 255 / (high - low).clamp(min=1)
         *_, first, middle, last = 1, *shape
         self._channels_last = last < _CHANNELS_BELOW or (last < first and last != middle)
         self._sides = sides = (first, middle) if self._channels_last else (middle, last)
@@ -52,6 +58,9 @@ class Cnn(nn.Module):
         self.dense = nn.Linear(channels * math.prod(sides), self.width)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._stretch:
+            low, factor = (each.to(images.device) for each in self._stretch)
+            images = (images.float() - low) * factor
         if self._channels_last:
             images = images.movedim(-1, -3)
         images = images.unsqueeze(1).flatten(1, -3)
@@ -65,10 +74,10 @@ class Cnn(nn.Module):
 class Encoder(nn.Module):
     """The observation's features, and then a CNN's for each image."""
 
-    def __init__(self, codec: ObservationCodec) -> None:
+    def __init__(self, codec: ObservationCodec, scales_images: bool) -> None:
         super().__init__()
         self._features = codec.features
-        cnns = [Cnn(part.shape) for part in codec.images]
+        cnns = [Cnn(part.shape, part.space if scales_images else None) for part in codec.images]
         self.cnns = nn.ModuleList(cnns)
         self.width = codec.features + sum(cnn.width for cnn in cnns)
 

@@ -33,7 +33,7 @@ class Model(nn.Module):
         self.encoder: Encoder | OwnEncoder = (
             OwnEncoder(observation, own["encoder"], check_encoder(own["encoder"], observation))
             if "encoder" in own
-            else Encoder(observation)
+            else Encoder(observation, architecture.scales_images)
         )
         self.critic_encoder = None if architecture.share_encoder else copy.deepcopy(self.encoder)
 

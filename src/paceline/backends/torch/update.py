@@ -55,7 +55,7 @@ class TorchUpdate(Update):
         self._model, self._experience, self._loss = model, experience, loss
         self._device, self._large = device, large
         self._optimizer = Optimizer(model.gradient_groups(), optimizer, device)
-        self._heads = ActionHeads(experience.layout.action, device)
+        self._heads = ActionHeads(snapshot.architecture.distribution, device)
         identities = experience.per_row("identity").astype(np.int64)
         self._inputs = Inputs.of(snapshot, experience.observations, identities, device)
         self._masks, self._actions = self._send(experience.masks), self._send(experience.actions)

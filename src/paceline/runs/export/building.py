@@ -129,13 +129,13 @@ def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: s
 
 def _box_actions(graph: Graph, network: Network, ports: Ports, outputs: str) -> None:
     """The Gaussians in the environment's units, and each Box part's mean within its bounds."""
-    codec = network.snapshot.architecture.layout.action
+    distribution = network.snapshot.architecture.distribution
+    codec = distribution.codec
     if not codec.gaussians:
         return
-    center, scale = codec.center[codec.categories == 0], codec.scale[codec.categories == 0]
-    scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.gaussians), scale)
-    means = graph.add("Add", scaled, center, out="action_mean")
-    graph.add("Expand", scale * np.exp(network.log_std), graph.add("Shape", means), out="action_std")
+    scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.gaussians), distribution.scale)
+    means = graph.add("Add", scaled, distribution.center, out="action_mean")
+    graph.add("Expand", distribution.std(network.log_std), graph.add("Shape", means), out="action_std")
     first = 0
     for name, part in ports.actions.items():
         if not isinstance(part.space, spaces.Box):

@@ -6,7 +6,6 @@ import onnxruntime
 from paceline.errors import InputError, PacelineError
 from paceline.experience.exchange import Request
 from paceline.policy.backend import Network
-from paceline.policy.distribution import Distribution
 from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import Snapshot
 from paceline.runs.export.ports import Ports
@@ -73,7 +72,7 @@ def _example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str
     request = _request(snapshot, MASK_KEY in ports.extras, generator)
     states = _typical(snapshot.state_statistics, generator)
     outputs, memory = network.outputs(request)
-    distribution = Distribution._of(network, request.masks, outputs, memory)
+    distribution = network.distribution(request.masks, outputs, memory)
     actions = codec.read_batch(network.sample(request, outputs, memory).actions)
     inputs = {
         MASK_KEY: request.masks,
@@ -104,7 +103,9 @@ def _request(snapshot: Snapshot, masked: bool, generator: np.random.Generator) -
     boxes = _typical(snapshot.observation_statistics, generator)
     rows[:, : codec.numbers] = np.where(codec.categories, choices, boxes)
     for part in codec.images:
-        part.view(rows)[...] = generator.integers(256, size=(_ROWS, *part.shape))
+        part.view(rows)[...] = generator.integers(
+            part.space.low, part.space.high, (_ROWS, *part.shape), endpoint=True
+        )
     masks = generator.random((_ROWS, action.logits)) < (0.5 if masked else 1)
     sizes = action.categories[action.categories > 0]
     legal = np.cumsum(sizes) - 1 - generator.integers(sizes, size=(_ROWS, len(sizes)))

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from paceline.errors import ClosedError, PacelineError
+from paceline.errors import ClosedError, InputError, PacelineError
 from paceline.experience.exchange import Request
 from paceline.policy.backend import Network
-from paceline.sampling.inference.requests import RequestForm, answer, stack
+from paceline.policy.requests import RequestForm
+from paceline.sampling.inference.answers import answer, stack
 
 _MOST_WAITING_REQUESTS = 4096
 _FEW_THREADS = 4
@@ -135,6 +136,8 @@ class Batcher:
     ) -> None:
         """Queue a request that conforms. Its arrays must stay as they are until `future` is done."""
         rows, thread = len(request.keys), threading.get_ident()
+        if not rows:
+            raise InputError("The request has no rows.")
         with self._lock:
             while len(self._queue) >= _MOST_WAITING_REQUESTS and self._runner != thread:
                 self._room.wait()

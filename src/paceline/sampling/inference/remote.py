@@ -19,10 +19,10 @@ import numpy as np
 from paceline.errors import ClosedError, InputError, PacelineError
 from paceline.experience.exchange import Request, Response
 from paceline.policy.distribution import Distribution
+from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
 from paceline.sampling.inference.batching import Batcher
 from paceline.sampling.inference.client import InferenceClient, LocalClient
-from paceline.sampling.inference.requests import RequestForm
 
 _KEY_BYTES = 32
 _GOODBYE = b"goodbye"

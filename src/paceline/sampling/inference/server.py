@@ -3,8 +3,6 @@
 import threading
 from typing import Self
 
-import numpy as np
-
 from paceline.config.values import checked, count
 from paceline.errors import InputError
 from paceline.policy.architecture import Architecture
@@ -105,8 +103,3 @@ def _check_replacement(served: Snapshot, offered: Snapshot) -> None:
     for name in ("memory_size", "roster", "actor_identity", "frame_stack"):
         if (needed := getattr(old, name)) != (found := getattr(new, name)):
             raise InputError(f"The server's policy has the {name} {needed}, but the new one has {found}.")
-    statistics, shape = offered.observation_statistics, (new.layout.observation.numbers,)
-    if not statistics.mean.shape == statistics.variance.shape == shape:
-        raise InputError(f"The observation statistics need the shape {shape}, not {statistics.mean.shape}.")
-    if not np.isfinite([statistics.mean, statistics.variance]).all():
-        raise InputError("The observation statistics hold NaN or infinity.")

@@ -1,6 +1,7 @@
 """The check from start to end."""
 
 import dataclasses
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,11 @@ from paceline.envs.facts import Facts
 from paceline.envs.recipe import Recipe
 from paceline.envs.source import Wants
 from paceline.errors import InputError
-from paceline.spaces.actions import WIDEST_MEANINGFUL_BOUND
-from paceline.spaces.codec import field_name
-from paceline.training.check.findings import Finding, Findings
 from paceline.training.check.spies import SpiedRecipe
 from paceline.training.check.standards import check_standards
 from paceline.training.check.trial import LONGEST_EPISODE, Trial
+from paceline.training.diagnostics.copies import check_copies
+from paceline.training.diagnostics.findings import Finding, Findings
 from paceline.training.trainer import Trainer
 
 
@@ -33,6 +33,8 @@ class Checkup:
     """The network of each that learns."""
     random_play: dict[str, Any] = field(default_factory=dict)
     steps_per_s: float | None = None
+    memory_bytes: int | None = None
+    """What training is estimated to take, without the environments' own."""
 
     @property
     def ok(self) -> bool:
@@ -49,10 +51,15 @@ def check(env: Any, config: Config) -> Checkup:
     try:
         recipe.make().close()
         made = True
-        with Trainer(env, config.replace(tensorboard=False)) as trainer:  # That needs a run folder.
-            _describe(trainer, checkup)
-        _check_actions(trainer._facts, findings)
+        trainer = Trainer._dry_run(env, config)
+        _describe(trainer, checkup)
+        findings.update(trainer._findings)
         _play(recipe, trainer, checkup, findings)
+        if trainer.config.num_envs != 1 and not trainer._batched:
+            check_copies(recipe, trainer._facts, config.seed, findings)
+        if config.eval_every:
+            with closing(recipe.open(range(1), config.seed)):
+                trainer._check_evaluation_opens()
     except Exception as error:
         if isinstance(error, InputError) and not made:
             raise
@@ -62,7 +69,7 @@ def check(env: Any, config: Config) -> Checkup:
 
 
 def _describe(trainer: Trainer, checkup: Checkup) -> None:
-    checkup.algo = trainer.config.algo
+    checkup.algo, checkup.memory_bytes = trainer.config.algo, trainer._memory_bytes
     for agent, layout in trainer._facts.layouts.items():
         checkup.agents[agent] = {
             "observation_space": _brief(layout.observation.space),
@@ -100,22 +107,6 @@ def _brief(space: Any) -> str:
     return " ".join(str(space).split())
 
 
-def _check_actions(facts: Facts, findings: Findings) -> None:
-    for agent, layout in facts.layouts.items():
-        for part in layout.action.parts:
-            box = isinstance(part.space, spaces.Box)
-            if (
-                box
-                and (np.abs([part.space.low, part.space.high], dtype=float) > WIDEST_MEANINGFUL_BOUND).any()
-            ):
-                findings.warn(
-                    "unbounded_action",
-                    f"{field_name('action', part.path)}{f' of {agent!r}' if facts.multi_agent else ''} is "
-                    "unbounded, so the policy starts out near ±1 and nothing is clipped. Give the Box the "
-                    "bounds that make sense.",
-                )
-
-
 def _play(recipe: Recipe, trainer: Trainer, checkup: Checkup, findings: Findings) -> None:
     config, facts = trainer.config, trainer._facts
     wants = Wants(state=bool(facts.state_size), horizon=config.horizon, roster=facts.roster)
@@ -139,6 +130,7 @@ def _play(recipe: Recipe, trainer: Trainer, checkup: Checkup, findings: Findings
             "Some decisions come with an action mask and others without, where every action counts as legal. "
             "Give a mask at every reset and step.",
         )
+    first.rewards.check(findings)
     _check_seeding(first, again, findings)
     _check_ending(first, config.horizon, facts, findings)
     check_standards(recipe, any(True in seen for seen in first.masked.values()), findings)

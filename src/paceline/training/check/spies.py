@@ -2,36 +2,23 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.recipe import Recipe
 from paceline.envs.source import Source
-from paceline.spaces import MASK_KEY
-from paceline.training.check.findings import Findings
-
-_NORMALISERS = ("NormalizeObservation", "NormalizeReward", "VecNormalize")
-_STATISTICS = {"obs_rms", "return_rms", "ret_rms"}
-_OTHER_MASK_KEYS = ("action_masks", "legal_actions", "legal_moves", "valid_actions", "avail_actions")
+from paceline.training.diagnostics.copies import InspectedRecipe
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.spaces import check_mask_keys
 
 
 @dataclass(frozen=True)
-class SpiedRecipe(Recipe):
+class SpiedRecipe(InspectedRecipe):
     """Makes environments that add to `findings` while they are played."""
-
-    findings: Findings = field(default_factory=Findings)
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         env = super().make(index, count, seed)
-        for layer in _layers(env):
-            if type(layer).__name__ in _NORMALISERS or _STATISTICS & getattr(layer, "__dict__", {}).keys():
-                self.findings.warn(
-                    "normalising_wrapper",
-                    f"The wrapper {type(layer).__name__} keeps statistics that are not saved, so the policy "
-                    "would act differently once loaded. Remove it: Paceline normalises and saves its own.",
-                )
         if not isinstance(env, Source) and hasattr(env, "__dict__"):
             spy = _Spy(self.findings)
             for name in ("observe",) if hasattr(env, "agent_iter") else ("reset", "step"):
@@ -65,23 +52,7 @@ class _Spy:
                 "but wrappers that keep observations see the wrong ones. Return a copy.",
             )
         self._returned.append([(array, array.tobytes()) for array in _arrays(observation)])
-        keys = {*_keys(observation), *_keys(info)}
-        for key in _OTHER_MASK_KEYS if MASK_KEY not in keys else ():
-            if key in keys:
-                self._findings.warn(
-                    "mask_ignored", f"{key!r} looks like an action mask, but only {MASK_KEY!r} is applied."
-                )
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """The environment and all that it wraps, with the first of a vector's."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        own = getattr(env, "__dict__", {})
-        inner = [own[name] for name in ("env", "aec_env", "venv", "envs") if name in own]
-        env = next((each[0] if isinstance(each, list) and each else each for each in inner), None)
+        check_mask_keys({*_keys(observation), *_keys(info)}, self._findings)
 
 
 def _arrays(value: Any) -> Iterator[Any]:

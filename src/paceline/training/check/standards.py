@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.utils import env_checker
 
 from paceline.envs.recipe import Recipe
-from paceline.training.check.findings import Findings, described
+from paceline.training.diagnostics.findings import Findings, described
 
 _CYCLES = 30
 

@@ -17,7 +17,8 @@ from paceline.sampling.cast import Cast
 from paceline.sampling.collector import Collector
 from paceline.spaces import Array, Layout
 from paceline.spaces.codec import field_name
-from paceline.training.check.findings import Findings
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.rewards import RewardWatch
 
 LONGEST_EPISODE = 10_000
 _EPISODES, _STEPS, _SECONDS = 5, 1000, 10.0
@@ -33,6 +34,7 @@ class Trial:
         self.steps = self.steps_without_end = 0
         self.seconds = 0.0
         """The time spent in the environment."""
+        self.rewards = RewardWatch()
         self.returns: list[float] = []
         self.lengths: list[int] = []
         self.digests: list[bytes] = []
@@ -51,6 +53,7 @@ class Trial:
                 collector.run(stretch)
                 rollout = collector.cut()[0]
                 finished = rollout._finished
+                self.rewards.add(rollout)
                 self.steps += rollout.env_steps
                 self.steps_without_end = 0 if len(finished) else self.steps_without_end + stretch
                 self.returns += finished.returns.tolist()
@@ -63,7 +66,7 @@ class Trial:
 
     def _collector(self, source: Source, seed: int) -> Collector:
         cast = Cast("random", None, self._facts)
-        collector = Collector(source, cast.plan(recorded=False, wants=self._wants, seed=seed))
+        collector = Collector(source, cast.plan(wants=self._wants, seed=seed))
         collector.actors = cast.actors
         return collector
 

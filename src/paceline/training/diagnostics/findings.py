@@ -1,5 +1,6 @@
 """What a check has found."""
 
+import logging
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,15 @@ class Findings(dict[str, Finding]):
     def warn(self, kind: str, message: str) -> None:
         self.setdefault(kind, Finding("warning", kind, message))
 
+    def log(self) -> None:
+        for finding in self.values():
+            logging.getLogger("paceline").warning(finding.message)
+
     def fail(self, error: Exception) -> None:
         kind = "unusable" if isinstance(error, PacelineError) else "exception"
-        self.setdefault(kind, Finding("error", kind, described(error)))
+        self.setdefault(
+            kind, Finding("error", kind, " ".join([described(error), *getattr(error, "__notes__", ())]))
+        )
 
 
 def described(error: BaseException) -> str:

@@ -1,20 +1,16 @@
-"""Checking requests, and answering several with one forward pass."""
+"""Checking a request from a caller before it reaches a kernel."""
 
-from collections.abc import Sequence
+import dataclasses
 from operator import attrgetter
 
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.experience.exchange import Request, Response
+from paceline.experience.exchange import Request
 from paceline.policy.architecture import Architecture
-from paceline.policy.backend import Network
-from paceline.policy.distribution import Distribution
 from paceline.spaces import Array
 
-Answer = Response | Distribution
-
-_columns, _shape = attrgetter(*Request.__slots__), attrgetter("shape")
+columns_of, _shape = attrgetter(*Request.__slots__), attrgetter("shape")
 _DTYPES = tuple(map(np.dtype, ("float32", "bool", "float32", "uint64", "bool", "int64")))
 
 
@@ -32,9 +28,11 @@ class RequestForm:
             raise InputError(
                 f"A Request is needed, not {type(request).__name__}. For one observation, call act()."
             )
+        if request.memory is None and not self._widths[2]:
+            request = dataclasses.replace(request, memory=np.zeros((*np.shape(request.keys), 0)))
         columns: list[Array] = []
         try:
-            for column, dtype in zip(_columns(request), _DTYPES, strict=True):
+            for column, dtype in zip(columns_of(request), _DTYPES, strict=True):
                 columns.append(np.array(column, dtype, order="C") if copy else np.asarray(column, dtype, "C"))
         except (TypeError, ValueError, OverflowError):
             name = Request.__slots__[len(columns)]
@@ -45,9 +43,14 @@ class RequestForm:
             for name, shape, right in zip(Request.__slots__, found, needed, strict=True):
                 if shape != right:
                     raise InputError(f"The request's {name} must have the shape {right}, not {shape}.")
-        if not rows:
-            raise InputError("The request has no rows.")
         return Request(*columns)
+
+    def checked(self, request: Request) -> Request:
+        """The request in the right dtypes, if its shapes and values are sound."""
+        request = self.conform(request)
+        if fault := self.fault(request):
+            raise fault
+        return request
 
     def fault(self, request: Request) -> InputError | None:
         """What is wrong with the values in a request that conforms, if anything."""
@@ -58,34 +61,6 @@ class RequestForm:
             return error
         if request.memory.size and not np.isfinite(request.memory).all():
             return InputError("The request's memory holds NaN or infinity.")
-        if (
-            self._identities
-            and not 0 <= request.identities.min() <= request.identities.max() < self._identities
-        ):
+        if self._identities and ((request.identities < 0) | (request.identities >= self._identities)).any():
             return InputError(f"The request's identities must be from 0 to {self._identities - 1}.")
         return None
-
-
-def stack(requests: Sequence[Request]) -> Request:
-    if len(requests) == 1:
-        return requests[0]
-    return Request(*map(np.concatenate, zip(*map(_columns, requests), strict=True)))
-
-
-def answer(network: Network, batch: Request, questions: Sequence[tuple[int, bool]]) -> list[Answer]:
-    """Answer the requests in `batch`, each given as its row count and whether it wants the distribution."""
-    outputs, memory = network.outputs(batch)
-    sampled = network.sample(batch, outputs, memory)
-    assert sampled.log_probs is not None
-    answers: list[Answer] = []
-    first = 0
-    for count, wants_distribution in questions:
-        rows = slice(first, first := first + count)
-        own_memory = None if memory is None else memory[rows]
-        if wants_distribution:
-            answers.append(Distribution._of(network, batch.masks[rows], outputs[rows], own_memory))
-        else:
-            answers.append(
-                Response(sampled.actions[rows], sampled.log_probs[rows], own_memory, sampled.version)
-            )
-    return answers

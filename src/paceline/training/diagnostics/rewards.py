@@ -1,0 +1,36 @@
+"""Rewards that tell no action from another."""
+
+import numpy as np
+
+from paceline.experience.rollout import Rollout
+from paceline.training.diagnostics.findings import Findings
+
+
+class RewardWatch:
+    """A constant reward still teaches something if it is not 0 and episodes differ in their length."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._rewards: set[float] = set()
+        self._lengths: set[int] = set()
+
+    @property
+    def varied(self) -> bool:
+        return len(self._rewards) > 1 or (len(self._lengths) > 1 and self._rewards != {0.0})
+
+    def add(self, rollout: Rollout) -> None:
+        self.steps += rollout.env_steps
+        if self.varied:
+            return
+        for experience in rollout._experiences.values():
+            self._rewards.update(np.unique(experience.rows["reward"][experience.decision_rows])[:2].tolist())
+        self._lengths.update(np.unique(rollout._finished.column("length"))[:2].tolist())
+
+    def check(self, findings: Findings) -> None:
+        if self._rewards and not self.varied:
+            (reward,) = self._rewards
+            findings.warn(
+                "constant_reward",
+                f"The reward was {reward:g} in each of {self.steps:,} steps, so no action looks better than "
+                "another. If rewards are rare, add one for progress or begin episodes nearer the goal.",
+            )

@@ -1,0 +1,65 @@
+"""Faults that show in the spaces."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.envs.facts import Facts
+from paceline.spaces import MASK_KEY, Part
+from paceline.spaces.actions import has_real_bounds
+from paceline.spaces.codec import field_name
+from paceline.spaces.observations import has_image_shape
+from paceline.training.diagnostics.findings import Findings
+
+_OTHER_MASK_KEYS = ("action_masks", "legal_actions", "legal_moves", "valid_actions", "avail_actions")
+
+
+def check_spaces(facts: Facts, config: Config, findings: Findings) -> None:
+    for agent, layout in facts.layouts.items():
+        whose = f" of {agent!r}" if facts.multi_agent else ""
+        for part in layout.action.parts:
+            if part.is_box:
+                _check_action(part, field_name("action", part.path) + whose, findings)
+        for part in layout.observation.parts:
+            if part.is_box and not part.image:
+                _check_observation(part, field_name("observation", part.path) + whose, config, findings)
+
+
+def check_mask_keys(keys: Collection[Any], findings: Findings) -> None:
+    """`keys` are those of an observation and its info."""
+    lookalikes = [key for key in _OTHER_MASK_KEYS if key in keys]
+    if lookalikes and MASK_KEY not in keys:
+        findings.warn(
+            "mask_ignored", f"{lookalikes[0]!r} looks like an action mask, but only {MASK_KEY!r} is applied."
+        )
+
+
+def _check_action(part: Part, name: str, findings: Findings) -> None:
+    if not has_real_bounds(part.space).all():
+        findings.warn(
+            "unbounded_action",
+            f"{name} is unbounded, so the policy starts out near ±1 and nothing is clipped. Give the Box the "
+            "bounds that make sense.",
+        )
+
+
+def _check_observation(part: Part, name: str, config: Config, findings: Findings) -> None:
+    space, frame = part.space, part.shape[config.frame_stack > 1 :]
+    # A table of features may be as large as a picture, but has other bounds.
+    if has_image_shape(frame) and (
+        len(frame) > 2 or ((space.low == 0) & np.isin(space.high, (1, 255))).all()
+    ):
+        findings.warn(
+            "image_not_uint8",
+            f"{name} has the shape of an image, {frame}, but the dtype {space.dtype}, so it is flattened "
+            "into an MLP. For a CNN, make it uint8.",
+        )
+    beyond = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float))) > config.observation_clip
+    if not config.normalize_observations and (beyond & has_real_bounds(space)).any():
+        findings.warn(
+            "observation_clipped",
+            f"{name} is not normalised, and is clipped to ±{config.observation_clip:g} although its bounds "
+            "are wider. Raise observation_clip.",
+        )

@@ -1,0 +1,114 @@
+"""Kernels are compiled again exactly when their cache cannot be trusted."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+
+from paceline.jit import kernel, subroutine
+from paceline.jit.fingerprint import fingerprint
+
+PROGRAM = """
+import numpy as np
+import constants
+from paceline.jit import kernel
+
+@kernel
+def scaled(values, index):
+    return constants.helper(values[index]) * constants.FACTOR
+
+print(scaled(np.ones(4)[:2], int(input())))
+"""
+CONSTANTS = "from paceline.jit import subroutine\nFACTOR = {}\nhelper = subroutine(lambda x: x + {})\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Gives what the program printed, and whether it had to compile."""
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "constants.py").write_text(CONSTANTS.format(2, 0))
+
+    def run(index=0, before="", **variables):
+        count = "; print(len(scaled.stats.cache_misses))"
+        code = f"{before}\nfrom program import scaled{count}"
+        variables = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_BOUNDSCHECK": "0"} | variables
+        done = subprocess.run(
+            [sys.executable, "-B", "-c", code],
+            input=str(index),
+            cwd=tmp_path,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            return done.stderr
+        value, compiled = done.stdout.split()
+        return float(value), compiled == "1"
+
+    return run
+
+
+def test_only_a_change_of_content_makes_a_kernel_stale(run, tmp_path):
+    assert run() == (2, True)
+    for file in tmp_path.glob("*.py"):
+        os.utime(file, (1, 1))
+    assert run() == (2, False)
+    (tmp_path / "constants.py").write_text(CONSTANTS.format(3, 0))
+    assert run() == (3, True)
+    (tmp_path / "constants.py").write_text(CONSTANTS.format(3, 1))
+    assert run() == (6, True)
+
+
+def test_a_damaged_file_is_replaced(run, tmp_path):
+    run()
+    (file,) = tmp_path.rglob("*.kernel")
+    sound = file.read_bytes()
+    third = len(sound) // 3
+    for content in (b"", sound[:third], sound[:third] + bytes(third) + sound[2 * third :]):
+        file.write_bytes(content)
+        assert run() == (2, True)
+    assert run() == (2, False)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It limits the size of files.")
+def test_a_full_disk_costs_only_the_cache(run, tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert run(before=full) == (2, True)
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_bounds_checks_are_not_defeated_by_a_kernel_that_was_cached_without_them(run):
+    assert run(index=3) == (2, True)
+    assert "IndexError" in run(index=3, NUMBA_BOUNDSCHECK="1")
+
+
+def test_ctrl_c_while_llvm_works_arrives_once_the_kernel_is_whole():
+    class Interrupter(numba.core.event.Listener):
+        def on_start(self, event):
+            signal.raise_signal(signal.SIGINT)
+
+        def on_end(self, event):
+            pass
+
+    doubled = kernel(lambda number: 2 * number)
+    with (
+        numba.core.event.install_listener("numba:llvm_lock", Interrupter()),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        doubled(2)
+    assert doubled.signatures
+    assert doubled(2) == 4
+
+
+def test_a_fingerprint_follows_arrays_closures_and_options():
+    def made(table, **options):
+        return fingerprint(subroutine(lambda index: table[index], **options))
+
+    assert made(np.arange(3000)) == made(np.arange(3000))
+    changed = np.arange(3000)
+    changed[1500] = 0
+    assert len({made(np.arange(3000)), made(changed), made(changed, fastmath=True)}) == 3

@@ -1,0 +1,78 @@
+"""What a caller or an actor hands in is read rightly or refused, and never reaches a kernel unchecked."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import paceline
+from tests.probes import Probe, collect
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return paceline.Trainer("CartPole-v1").policy()
+
+
+def request(rows=3):
+    columns = np.zeros((rows, 4)), np.ones((rows, 2), bool), np.zeros((rows, 0))
+    return paceline.Request(*columns, np.arange(rows), np.ones(rows, bool), np.zeros(rows, int))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"masks": np.ones((2, 2), bool)}, "masks must have the shape"),
+        ({"masks": np.zeros((3, 2), bool)}, "no legal action"),
+        ({"observations": np.zeros((2, 4))}, "must have the shape"),
+        ({"observations": np.zeros((3, 3))}, "observations must have the shape"),
+        ({"observations": np.full((3, 4), np.nan)}, "nan"),
+        ({"deterministic": True}, "deterministic must have the shape"),
+        ({"keys": "abc"}, "keys must be"),
+    ],
+)
+def test_decide_refuses_a_faulty_request(policy, change, words):
+    with pytest.raises(paceline.InputError, match=words):
+        policy.decide(dataclasses.replace(request(), **change))
+
+
+def test_decide_takes_other_dtypes_no_memory_and_no_rows(policy):
+    actions = policy.decide(dataclasses.replace(request(), memory=None)).actions
+    assert actions.tolist() == [[policy.act(np.zeros(4))]] * 3
+    assert policy.decide(request(0)).actions.shape == (0, 1)
+
+
+def test_numbers_of_the_dtype_object_are_read(policy):
+    row = np.array(["2020-01-01", 0.1, 2, 0.3, 0.4], object)
+    assert policy.value(row[1:]) == policy.value([0.1, 2, 0.3, 0.4])
+    with pytest.raises(paceline.InputError, match="dtype object"):
+        policy.value(row[:4])
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (None, "must return a paceline.Response"),
+        (np.zeros(1), "must return a paceline.Response"),
+        (paceline.Response([0.7]), "0.7, but must be a whole number"),
+        (paceline.Response(["left"]), "must be numbers"),
+        (paceline.Response(None), "must be numbers"),
+        (paceline.Response([0], version="new"), "version"),
+        (paceline.Response([0], extras={"score": [1, 2]}), "'score'"),
+    ],
+)
+def test_an_actors_faulty_answer_is_named(answer, words):
+    with pytest.raises(paceline.InputError, match=words):
+        collect(Probe, SimpleNamespace(decide=lambda _: answer), steps=1, record_extras=True)
+
+
+def test_an_actors_memory_must_be_finite():
+    actor = SimpleNamespace(decide=lambda _: paceline.Response([0], memory=[[np.nan]]), memory_size=1)
+    with pytest.raises(paceline.InputError, match="memory with NaN"):
+        collect(Probe, actor, steps=1)
+
+
+def test_postprocess_cannot_spoil_an_observation():
+    with pytest.raises(paceline.InputError, match="After postprocess, observation is nan"):
+        collect(Probe, steps=2, postprocess=lambda segment: segment.observations.fill(np.nan))

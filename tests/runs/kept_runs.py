@@ -1,0 +1,114 @@
+"""The runs that are kept of each format, and how they are made: `python -m tests.runs.kept_runs`.
+
+They stand for users' runs, so each is made once, by a release of its format, and never again.
+"""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+import paceline
+from paceline.runs.checkpoint import FORMAT
+from tests.games import tiny, trained
+from tests.probes import Probe
+from tests.serving.harness import LINE, Caller
+
+SMALL = {"num_envs": 2, "hidden": [2], "keep_checkpoints": 1, "learning_rate": 0.03}
+
+
+def stripes(step):
+    return (np.arange(256).reshape(16, 16) % (step + 2) == 0).astype(np.uint8)
+
+
+def board():
+    """An image whose bounds are not 0 and 255."""
+    space = spaces.Box(0, 1, (16, 16), np.uint8)
+    return Probe(observation_space=space, observe=stripes, reward=lambda step, action: step * action)
+
+
+def pressure():
+    """An action in large units."""
+    return Probe(action_space=spaces.Box(0, 5e7, (1,)), reward=lambda step, action: action[0] / 5e7)
+
+
+def with_mask(step):
+    return {"place": step % 3, "speed": [step / 2], "action_mask": [1, step % 2, 1]}
+
+
+def masked():
+    parts = {
+        "place": spaces.Discrete(3),
+        "speed": spaces.Box(0, 9, (1,)),
+        "action_mask": spaces.MultiBinary(3),
+    }
+    return Probe(4, "truncated", spaces.Dict(parts), spaces.Discrete(3), with_mask, lambda _, action: action)
+
+
+def on(env, **settings):
+    return lambda folder: trained(env, tiny(**SMALL | settings), folder)
+
+
+def train_with_frozen(folder):
+    with tempfile.TemporaryDirectory() as teacher:
+        trained("tests.games:Nim", tiny(**SMALL), teacher)
+        Path("opponent").symlink_to(teacher)  # So that the run holds no path of this machine.
+        try:
+            on("tests.games:Nim", policy_map={"player_0": "old"}, frozen={"old": "opponent"})(folder)
+        finally:
+            Path("opponent").unlink()
+
+
+def train_served(server, updates=3):
+    with server, ThreadPoolExecutor(1) as pool, closing(Caller(server.url)) as caller:
+        training = pool.submit(server.train)
+        for update in range(updates):
+            caller.play(14, reward=update)
+        training.result(60)
+
+
+def serve(folder):
+    config = paceline.Config(steps=42, rollout_steps=7, max_lag=0, **SMALL)
+    train_served(paceline.Server(LINE, config, folder, port=0))
+
+
+NIM = [6, 2], {"action_mask": [1, 1, 0]}
+# How each is trained, some observations, and the further arguments of `act` and of `value`.
+RUNS = {
+    "mlp": (on("CartPole-v1"), [[0.1, -0.5, 0.02, 0.3], [-0.1, 0.4, -0.05, -0.6]], {}, {}),
+    "recurrent": (on("Pendulum-v1", recurrent="lstm", recurrent_size=2), [[1, 0, 0.5], [0, 1, -2]], {}, {}),
+    "multi-agent": (
+        on("tests.games:Nim", algo="mappo", agent_identity=True, self_play=True, pool_size=1, pool_every=2),
+        *NIM,
+        {"state": [6, 1, 6, 1]},
+    ),
+    "image": (on("tests.runs.kept_runs:board", learning_rate=1e-3), [stripes(1).tolist()], {}, {}),
+    "wide-action": (on("tests.runs.kept_runs:pressure"), [[0], [2]], {}, {}),
+    "masked-dict": (on("tests.runs.kept_runs:masked"), [with_mask(1), with_mask(2)], {}, {}),
+    "frozen": (train_with_frozen, *NIM, {}),
+    "served": (serve, [[0], [9]], {}, {}),
+}
+
+
+def make(folder, train, observations, for_act, for_value):
+    train(folder)
+    (folder / ".lock").unlink(missing_ok=True)
+    episode = paceline.load(folder).episode("player_1")
+    expected = {
+        "observations": observations,
+        "for_act": for_act,
+        "for_value": for_value,
+        "actions": np.array([episode.act(each, **for_act) for each in observations]).tolist(),
+        "values": [episode.value(each, **for_value) for each in observations],
+    }
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    for name, recipe in RUNS.items():
+        if not (folder := Path(__file__).parent / f"format-{FORMAT}" / name).exists():
+            make(folder, *recipe)

@@ -1,0 +1,85 @@
+"""Cores and memory: a container's limits count, and what does not fit is refused before it is reserved."""
+
+import os
+from functools import partial
+
+import pytest
+from gymnasium import spaces
+
+import paceline
+from paceline import machine
+from tests.probes import Probe
+
+HUGE = spaces.Discrete(10**7)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/app",
+            {"pod/cpu.max": "50000 100000", "pod/app/cpu.max": "max 100000", "memory.max": "1000"},
+        ),
+        (
+            "3:cpu,cpuacct:/app\n2:memory:/app",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "100000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "cpu,cpuacct/app/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/app/cpu.cfs_period_us": "100000",
+                "memory/app/memory.limit_in_bytes": "1000",
+            },
+        ),
+    ],
+)
+def test_a_control_groups_limits_count(membership, files, tmp_path, monkeypatch):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    assert (machine.usable_cores(), machine.usable_memory()) == (1, 1000)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "words"),
+    [
+        (Probe, {"hidden": [10**6, 10**6]}, "hidden"),
+        (Probe, {"rollout_steps": 1e10}, "rollout_steps"),
+        (Probe, {"num_envs": 1e9}, "num_envs"),
+        (Probe, {"recurrent": "gru", "recurrent_size": 1e7}, "recurrent_size"),
+        (Probe, {"frame_stack": 1e12}, "frame_stack"),
+        ("classic/tictactoe-v3", {"self_play": True, "pool_size": 1e9}, "pool_size"),
+        (partial(Probe, observation_space=HUGE), {"num_envs": 1000}, "spaces"),
+        (partial(Probe, action_space=HUGE), {"num_envs": 1000}, "spaces"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_with_the_figure_and_the_setting(env, settings, words, tmp_path):
+    with pytest.raises(paceline.InputError, match=rf"about [\d,.]+ [GT]B of memory.*{words}"):
+        paceline.Trainer(env, paceline.Config(**settings), tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda: paceline.Server(
+            {"observation": {"type": "Box", "shape": [1e6, 1e6]}, "action": HUGE}, port=0
+        ),
+        lambda: paceline.Server({"observation": {"type": "MultiBinary", "n": 1e12}, "action": HUGE}, port=0),
+        lambda: paceline.Learner(HUGE, HUGE, update_steps=10**6),
+        lambda: paceline.Sampler(Probe, "random", num_envs=10**12),
+        lambda: paceline.Sampler(Probe, "random").collect(steps=10**12),
+        lambda: paceline.Normalizer(10**12),
+    ],
+)
+def test_the_parts_refuse_such_sizes_too(attempt):
+    with pytest.raises(paceline.InputError, match="TB of memory"):
+        attempt()
+
+
+def test_a_large_batch_that_fits_is_announced(caplog, monkeypatch):
+    monkeypatch.setattr(machine, "usable_memory", lambda: 10**11)
+    paceline.Trainer(Probe, paceline.Config(rollout_steps=4e6))
+    assert "GB of memory" in caplog.text
