@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from paceline.experience.tables import ACT, RETIRED, TERMINATED, TRUNCATED
 from paceline.spaces import MASK_KEY, Array, Codec, Layout
 from paceline.spaces.codec import Space
 
+TRAINING_KEY = "training_enabled"
+
 
 @dataclass(frozen=True)
 class Wants:
@@ -23,6 +25,8 @@ class Wants:
     state: bool = False
     horizon: int | None = None
     roster: tuple[str, ...] = ()
+    seed_once: bool = False
+    """Whether only an environment's first reset gets a seed, because seeding it is slow."""
 
 
 class StepError(EnvError):
@@ -129,6 +133,15 @@ class Source(ABC):
 
     def _want(self, wants: Wants) -> None:
         self._wants = wants
+        self._seeded_envs: set[int] = set()
+
+    def _reset_seed(self, env: int, seed: int) -> int | None:
+        """The seed to pass to this environment's `reset`. Call it once for each reset."""
+        if not self._wants.seed_once:
+            return seed
+        first = env not in self._seeded_envs
+        self._seeded_envs.add(env)
+        return seed if first else None
 
     def _fill(self, envs: Array, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Steps:
         steps, count = self._steps, len(envs)
@@ -139,10 +152,16 @@ class Source(ABC):
         return steps
 
     def _read_info(self, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:
-        """Take the event's mask, which `info` holds unless it is given, and whatever else `info` says."""
-        if isinstance(info, Mapping):
+        """Take the event's mask, which `info` holds unless it is given, and whatever else `info` says.
+
+        `info` may be anything, so callers must not ask for its truth value.
+        """
+        if (info := as_info(info)) is not None:
             mask = info.get(MASK_KEY) if mask is None and not masked else mask
-            self._steps.set_info(event, info, self._wants.infos)
+            if TRAINING_KEY in info and not as_flag(info[TRAINING_KEY], TRAINING_KEY):
+                self._steps.set_untrained(event)
+            if self._wants.infos:
+                self._steps.set_info(event, info)
         if mask is not None and layout.action.logits and self._steps.status[event] == ACT:
             self._steps.set_masks(event, layout.action.encode_masks(mask))
 
@@ -152,6 +171,24 @@ def as_reward(reward: Any) -> float:
     if array.size != 1:
         raise InputError(f"reward must be one number, but has the shape {array.shape}.")
     return float(array.item())
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """One truth value: a bool, 0 or 1, alone or as the only entry of a list or array. None is False."""
+    if value is None or isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    with suppress(InputError):
+        array = Codec.as_numbers(value, name)
+        if array.size == 1 and array.item() in (0, 1):
+            return bool(array.item())
+    raise InputError(f"{name} must be True or False, not {value!r:.60}.")
+
+
+def as_info(info: Any) -> Mapping[str, Any] | None:
+    """`info` as a mapping if it has named entries, as a pandas Series has. Else None: it is passed over."""
+    if isinstance(info, (dict, Mapping)):
+        return info
+    return dict(info.items()) if callable(getattr(info, "items", None)) else None
 
 
 def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:

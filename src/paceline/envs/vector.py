@@ -162,7 +162,8 @@ class VectorSource(Source):
         final = info.get("final_info", {}) if self._mode == AutoresetMode.SAME_STEP else info
         if self._wants.infos or "training_enabled" in info or "training_enabled" in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
-                self._steps.set_info(event, _info_of(final if ended[env] else info, env), self._wants.infos)
+                own = _info_of(final if ended[env] else info, env)
+                self._read_info(event, self._layout, None, own, masked=True)
 
     def close(self) -> None:
         self._env.close()

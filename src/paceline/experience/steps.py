@@ -54,14 +54,13 @@ class Steps:
         self.masks[events, : masks.shape[-1]] = masks
         self.events["masked"][events] = self.annotated = True
 
-    def set_info(self, event: int, info: Mapping[str, Any], keep: bool) -> None:
-        """Note whether `info` turns training off for the step, and keep a copy if asked."""
-        if not info.get("training_enabled", True):
-            self.untrained.append(event)
-            self.annotated = True
-        if keep:
-            self.infos[event] = dict(info)
-            self.annotated = True
+    def set_info(self, event: int, info: Mapping[str, Any]) -> None:
+        self.infos[event] = dict(info)
+        self.annotated = True
+
+    def set_untrained(self, event: int) -> None:
+        self.untrained.append(event)
+        self.annotated = True
 
     def set_state(self, env: int, state: Array) -> None:
         self.states[env] = state
