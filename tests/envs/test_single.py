@@ -4,10 +4,12 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 
 import paceline
+from tests.envs.trials import ThreeTrials
 from tests.probes import LINE, TWO, Probe, collect, story, trained
 
 SHARED = np.zeros(1, np.float32)
@@ -164,3 +166,67 @@ def test_one_seed_gives_different_and_repeatable_streams():
 
     assert streams(0) == streams(0)
     assert len({*streams(0), *streams(1)}) == 8
+
+
+class Flags(gymnasium.Wrapper):
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change = change
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, self.change(terminated), self.change(truncated), info
+
+
+# An array takes the adapter's fast path, and a list does not.
+on_both_paths = pytest.mark.parametrize("observe", [in_place, lambda step: [step]], ids=["array", "list"])
+
+
+@on_both_paths
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+@pytest.mark.parametrize("change", [int, np.bool_, lambda x: [x], lambda x: (x,), lambda x: x or None])
+def test_flags_are_read_in_any_container(change, ending, observe):
+    (segment,) = collect(Flags(Probe(3, ending, observe=observe), change), lambda _: 1, episodes=1)
+    assert story(segment) == (*COUNTED[:3], ending)
+
+
+@on_both_paths
+@pytest.mark.parametrize("change", [str, lambda x: {"agent": x}, lambda x: np.array([x, x]), lambda _: 0.5])
+def test_what_is_no_flag_is_refused(change, observe):
+    with pytest.raises(paceline.EnvError, match="step 1: terminated must be True or False"):
+        collect(Flags(Probe(observe=observe), change), steps=2)
+
+
+@on_both_paths
+@pytest.mark.parametrize("reward", ["1", None])
+def test_a_reward_that_is_no_number_is_refused(reward, observe):
+    with pytest.raises(paceline.EnvError, match="step 1: reward must be numbers"):
+        collect(Probe(observe=observe, reward=lambda *_: reward), steps=1)
+
+
+@on_both_paths
+def test_a_pandas_row_is_read_as_info(observe):
+    def info(step):
+        return pd.Series({"day": f"day {step}", "training_enabled": step != 2, "action_mask": [0, 1]})
+
+    (segment,) = collect(Probe(observe=observe, info=info), episodes=1, record_infos=True)
+    assert story(segment) == COUNTED
+    assert segment.trainable.tolist() == [True, False, True]
+    assert [each["day"] for each in segment.infos] == ["day 1", "day 2", "day 3"]
+
+
+class Tensor:
+    def __bool__(self):
+        raise RuntimeError("ambiguous")
+
+
+@pytest.mark.parametrize("info", [np.zeros(2), "text", [1, 2], 7, Tensor()])
+def test_an_info_without_named_entries_is_passed_over(info):
+    assert list(map(story, collect(Probe(info=lambda _: info), lambda _: 1, episodes=1))) == [COUNTED]
+
+
+def test_a_wrapper_may_outlast_the_time_limit_beneath_it():
+    assert ThreeTrials().spec.max_episode_steps == 4
+    assert [(len(each), each.ending) for each in collect(ThreeTrials, episodes=2)] == [(12, "truncated")] * 2
+    assert list(map(len, collect(ThreeTrials, episodes=1, horizon=7))) == [7]
+    assert trained(ThreeTrials, frame_stack=2).evaluate(1).mean_length == 12

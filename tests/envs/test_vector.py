@@ -8,6 +8,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import paceline
+from tests.envs.trials import ThreeTrials
 from tests.probes import Probe, collect, small, story, trained
 
 ENVS = [
@@ -118,3 +119,81 @@ def test_a_batch_of_a_fixed_size_decides_num_envs():
     assert trained(make, num_envs=None, workers=2, worker_kind="thread").config.num_envs == 8
     with pytest.raises(paceline.InputError, match="num_envs is 2, but the factory gives each worker 4"):
         paceline.Trainer(make, small())
+
+
+def test_flags_that_are_neither_true_nor_false_are_refused():
+    with pytest.raises(paceline.EnvError, match=r"step 1: terminated must be True or False, not 0\.5"):
+        collect(Columns(SyncVectorEnv(ENVS), lambda column: column + 0.5), steps=1)
+
+
+@in_every_mode
+def test_a_wrapper_may_outlast_the_time_limit_beneath_it(mode, caplog):
+    make = partial(SyncVectorEnv, [ThreeTrials] * 2, autoreset_mode=mode)
+    assert list(map(len, collect(make, episodes=2))) == [12] * 4
+    assert list(map(len, collect(make, episodes=2, horizon=12))) == [12] * 4
+    assert not caplog.records
+    kept = mode == AutoresetMode.DISABLED
+    assert list(map(len, collect(make, episodes=2, horizon=7))) == [7 if kept else 12] * 4
+    assert caplog.text.count("outlasted horizon=7") == (not kept)
+
+
+class Homemade(gymnasium.vector.VectorEnv):
+    """Resets in the mode `real`, says `declared`, and gives final observations under `key`."""
+
+    def __init__(self, real, declared=None, key="final_obs"):
+        self.batch, self.key, self.num_envs = SyncVectorEnv(ENVS, autoreset_mode=real), key, len(ENVS)
+        self.metadata = {"autoreset_mode": declared} if declared else {}
+        for name in ("action_space", "single_action_space", "single_observation_space"):
+            setattr(self, name, getattr(self.batch, name))
+        self.reset = self.batch.reset
+
+    def step(self, actions):
+        observations, *columns, info = self.batch.step(actions)
+        return observations, *columns, {self.key: info.get("final_obs", observations)} if self.key else {}
+
+
+def test_an_undeclared_mode_is_taken_for_next_step_with_one_warning(caplog):
+    make = partial(Homemade, "NextStep", key=None)
+    trained(make, num_envs=4)
+    assert caplog.text.count("Homemade declares no autoreset mode") == 1
+    assert list(map(story, collect(make, episodes=2))) == list(map(story, collect(ENVS, episodes=2)))
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation", "terminal_observation"])
+def test_same_step_autoreset_must_be_declared(key):
+    for declared in (None, "NextStep"):
+        with pytest.raises(paceline.EnvError, match=r"reset in the same step.*autoreset_mode"):
+            collect(Homemade("SameStep", declared, key), steps=4)
+    single = list(map(story, collect(ENVS, episodes=2)))
+    for mode in ("SameStep", "NextStep"):
+        assert list(map(story, collect(Homemade(mode, mode, key), episodes=2))) == single
+    wrapper = gymnasium.vector.VectorWrapper(Homemade("SameStep", "NextStep", key))
+    wrapper.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    assert list(map(story, collect(wrapper, episodes=2))) == single
+
+
+def test_an_unknown_autoreset_mode_is_refused():
+    with pytest.raises(paceline.InputError, match=r"unknown autoreset mode 'same'.*'SameStep'"):
+        collect(Homemade("SameStep", "same"), steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("mode", [*AutoresetMode, "envpool"])
+def test_reset_options_take_effect_or_draw_one_warning(mode, caplog):
+    seen = []
+
+    class Listening(Probe):
+        def reset(self, *, seed=None, options=None):
+            seen.append(options)
+            return super().reset(seed=seed)
+
+    if mode == "envpool":
+        env = pytest.importorskip("envpool") and "envpool/CartPole-v1"
+    else:
+        env = partial(SyncVectorEnv, [Listening] * 2, autoreset_mode=mode)
+    with paceline.Trainer(env, small()) as trainer:
+        trainer.set_reset_options({"level": 2})
+        trainer.train()
+    heard = len(seen) > 2 and all(options == {"level": 2} for options in seen)
+    assert heard == (mode == AutoresetMode.DISABLED)
+    assert caplog.text.count("Reset options have no effect") == (not heard)

@@ -1,6 +1,7 @@
 """How to make a run's environments, and which adapter serves them."""
 
 import inspect
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -12,6 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from paceline.envs.custom import CustomSource
 from paceline.envs.names import Factory, FileFactory, find_factory, register_missing, registered_ids
 from paceline.envs.parallel import ParallelSource, TupleAgents
 from paceline.envs.single import GymnasiumSource
@@ -37,6 +39,8 @@ class Recipe:
     name: str | None = None
     registered: Mapping[str, bytes] = field(default_factory=dict)
     """In a worker's process, the ids of the trainer's process. A factory may call `gymnasium.make` on one."""
+    warned: set[str] = field(default_factory=set, compare=False)
+    """The warnings that were given. A run opens its environments many times, and its recipes share this."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"registered": registered_ids()}
@@ -111,12 +115,19 @@ class Recipe:
             if isinstance(first, Source | gymnasium.vector.VectorEnv):
                 if len(self.factories) > 1:
                     raise InputError("A list of factories must make single environments, not batches.")
-                source = first if isinstance(first, Source) else VectorSource(first)
+                source = (
+                    CustomSource(first) if isinstance(first, Source) else VectorSource(first, self._warn_once)
+                )
             else:
                 made.extend(map(self.make, envs[1:]))
                 source = self._adapt(made)
             on_failure.pop_all()
         return StackedSource(source, self.frame_stack) if self.frame_stack > 1 else source
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logging.getLogger("paceline").warning(message)
 
     def _adapt(self, envs: list[Any]) -> Source:
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):

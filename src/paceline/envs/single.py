@@ -8,13 +8,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from paceline.envs.source import Source, StepError, as_reward, close_all, unpack
+from paceline.envs.infos import TRAINING_KEY
+from paceline.envs.source import Source, StepError, as_reward, as_status, close_all, unpack
 from paceline.errors import InputError
 from paceline.experience.steps import Steps
-from paceline.experience.tables import ACT, TERMINATED, TRUNCATED
+from paceline.experience.tables import ACT
 from paceline.spaces import MASK_KEY, Array, Layout
 
 STEP_RESULT = "observation, reward, terminated, truncated, info"
+_NUMPY_FALSE = np.False_
 
 
 class GymnasiumSource(Source):
@@ -30,6 +32,7 @@ class GymnasiumSource(Source):
                 )
         self._envs = list(envs)
         self._mask_methods = [_mask_method(env) for env in envs]
+        # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
         limits = {getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in envs}
         self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
@@ -67,13 +70,18 @@ class GymnasiumSource(Source):
             env_column[event] = index
             try:
                 observation, rewards[event], terminated, truncated, info = result
-                statuses[event] = TERMINATED if terminated else TRUNCATED if truncated else ACT
+                if (terminated is False or terminated is _NUMPY_FALSE) and (
+                    truncated is False or truncated is _NUMPY_FALSE
+                ):
+                    statuses[event] = ACT
+                else:
+                    statuses[event] = as_status(terminated, truncated)
                 plain = (
                     observation.shape == shape
                     and observation.dtype in dtypes
-                    and not (info and (self._wants.infos or MASK_KEY in info or "training_enabled" in info))
+                    and not (info and (self._wants.infos or MASK_KEY in info or TRAINING_KEY in info))
                 )
-            except (AttributeError, TypeError, ValueError):
+            except Exception:  # Whatever is unusual, `_read` takes it or names the fault.
                 plain = False
             if plain:
                 targets[event][...] = observation
@@ -84,7 +92,7 @@ class GymnasiumSource(Source):
             index = next(iter(self._resets))
             seed, options = self._resets.pop(index)
             try:
-                result = envs[index].reset(seed=seed, **reset_keywords(options))
+                result = envs[index].reset(seed=self._reset_seed(index, seed), **reset_keywords(options))
             except TypeError as error:
                 if "reset() got an unexpected keyword argument" not in str(error):
                     raise
@@ -101,16 +109,18 @@ class GymnasiumSource(Source):
         try:
             if method == "reset":
                 observation, info = unpack(result, method, "observation, info")
-                reward = terminated = truncated = 0
+                reward = terminated = truncated = False
             else:
                 observation, reward, terminated, truncated, info = unpack(result, method, STEP_RESULT)
             steps.reward[event] = reward if isinstance(reward, int | float) else as_reward(reward)
-            steps.status[event] = TERMINATED if terminated else TRUNCATED if truncated else ACT
+            steps.status[event] = (
+                ACT if terminated is truncated is False else as_status(terminated, truncated)
+            )
             codec.write(observation, steps.observations[event])
             mask, ask = codec.mask_in(observation), self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
-            if info or mask is not None or self._wants.infos:
+            if type(info) is not dict or info or mask is not None or self._wants.infos:
                 self._read_info(event, self._layout, mask, info)
         except InputError as error:
             raise StepError(error, index) from None

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.infos import TRAINING_KEY, as_info, split_infos
 from paceline.errors import EnvError, InputError
 from paceline.experience.steps import Steps
 from paceline.experience.tables import ACT, RETIRED, TERMINATED, TRUNCATED
 from paceline.spaces import MASK_KEY, Array, Codec, Layout
 from paceline.spaces.codec import Space
-
-TRAINING_KEY = "training_enabled"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,9 @@ class Source(ABC):
     """Rises with each environment's step, so that a slow round is not taken for a hang."""
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
-        self.num_envs = num_envs
+        if not isinstance(num_envs, int | np.integer) or num_envs < 1:
+            raise InputError(f"num_envs must be a whole number of at least 1, not {num_envs!r:.60}.")
+        self.num_envs: int = num_envs
         self._layout = Layout.of(observation_space, action_space)
         self._steps = Steps(num_envs, self._layout.observation.width, self._layout.action.logits)
 
@@ -87,25 +88,23 @@ class Source(ABC):
         truncated: Any = False,
         *,
         masks: Any = None,
-        infos: Sequence[Mapping[str, Any]] = (),
+        infos: Sequence[Mapping[str, Any]] | Mapping[str, Any] = (),
         actions_taken: Mapping[int, Any] | None = None,
         retired: Sequence[int] = (),
     ) -> Steps:
         """The result of `receive`, from columns with one entry for each of `envs`.
 
-        Where an episode ended, the observation is the final one. `actions_taken` gives, by environment, an
-        action that was taken in place of the policy's. `retired` lists further environments, which will
-        never be reset again.
+        Where an episode ended, the observation is the final one. `infos` is a dict for each, or one dict of
+        such columns. `actions_taken` gives, by environment, an action that was taken in place of the
+        policy's. `retired` lists further environments, which will never be reset again.
         """
-        envs, (observation, action) = (
-            np.asarray(envs, np.int64),
-            (self._layout.observation, self._layout.action),
-        )
+        envs, retired = _as_envs(envs, "envs", self.num_envs), _as_envs(retired, "retired", self.num_envs)
+        observation, action = self._layout.observation, self._layout.action
         steps, count = self._steps, len(envs)
-        if len(np.unique([*envs, *retired])) < count + len(retired):
-            raise EnvError(
-                f"The source reported on an environment twice in one step: {[*envs.tolist(), *retired]}."
-            )
+        if len({*envs, *retired}) < count + len(retired):
+            raise EnvError(f"The source reported on an environment twice in one step: {envs + retired}.")
+        if not isinstance(actions_taken, Mapping | None):
+            raise EnvError(f"actions_taken must be a dict by environment, not {actions_taken!r:.60}.")
         try:
             rows = np.zeros((count, observation.width), np.float32)
             if count:
@@ -114,14 +113,14 @@ class Source(ABC):
             masks = observation.mask_in(observations) if masks is None else masks
             if masks is not None and count:
                 steps.set_masks(slice(count), action.encode_masks(masks, (count,)))
-            for event, info in enumerate(infos):
+            for event, info in enumerate(split_infos(infos, count)):
                 self._read_info(event, self._layout, None, info, masked=masks is not None)
             for env, taken in (actions_taken or {}).items():
                 if env not in envs:
                     raise InputError(f"actions_taken names environment {env}, which is not in this report.")
-                steps.set_taken(envs.tolist().index(env), action.encode(taken))
+                steps.set_taken(envs.index(env), action.encode(taken))
         except ValueError as error:
-            raise StepError(error, int(envs[0]) if count else 0) from None
+            raise StepError(error, envs[0] if count else 0) from None
         steps.reserve(count + len(retired))
         steps.count += len(retired)
         steps.env[count : steps.count], steps.reward[count : steps.count] = retired, 0
@@ -143,7 +142,7 @@ class Source(ABC):
         self._seeded_envs.add(env)
         return seed if first else None
 
-    def _fill(self, envs: Array, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Steps:
+    def _fill(self, envs: Any, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Steps:
         steps, count = self._steps, len(envs)
         steps.clear()
         steps.count = count
@@ -175,7 +174,7 @@ def as_reward(reward: Any) -> float:
 
 def as_flag(value: Any, name: str) -> bool:
     """One truth value: a bool, 0 or 1, alone or as the only entry of a list or array. None is False."""
-    if value is None or isinstance(value, (bool, np.bool_)):
+    if value is None or (isinstance(value, (int, np.bool_)) and int(value) in (0, 1)):
         return bool(value)
     with suppress(InputError):
         array = Codec.as_numbers(value, name)
@@ -184,11 +183,9 @@ def as_flag(value: Any, name: str) -> bool:
     raise InputError(f"{name} must be True or False, not {value!r:.60}.")
 
 
-def as_info(info: Any) -> Mapping[str, Any] | None:
-    """`info` as a mapping if it has named entries, as a pandas Series has. Else None: it is passed over."""
-    if isinstance(info, (dict, Mapping)):
-        return info
-    return dict(info.items()) if callable(getattr(info, "items", None)) else None
+def as_status(terminated: Any, truncated: Any) -> int:
+    terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+    return TERMINATED if terminated else TRUNCATED if truncated else ACT
 
 
 def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:
@@ -196,10 +193,29 @@ def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> lis
     columns = []
     for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
         array = Codec.as_numbers(values, name)
-        if array.ndim and array.size != count:
+        if array.ndim and (array.size != count or count not in array.shape):
             raise InputError(f"{name} has the shape {array.shape}, but needs {(count,)}.")
+        if name != "reward" and array.dtype != bool and (wrong := array != array.astype(bool)).any():
+            raise InputError(f"{name} must be True or False, not {array[wrong][0]}.")
         columns.append(array.ravel() if array.ndim else np.full(count, array))
     return columns
+
+
+def _as_envs(values: Any, name: str, num_envs: int) -> list[int]:
+    """Environments' numbers from a list or a flat array. A mask of booleans is not taken for 0 and 1."""
+    with suppress(InputError):
+        array = Codec.as_numbers(values, name)
+        if array.ndim == 1 and not array.size:
+            return []
+        if array.ndim == 1 and (array.dtype.kind in "iu" or (array.dtype.kind == "f" and _whole(array))):
+            envs = array.astype(np.int64, copy=False).tolist()
+            if min(envs) >= 0 and max(envs) < num_envs:
+                return envs
+    raise EnvError(f"{name} must be a list of whole numbers from 0 to {num_envs - 1}, not {values!r:.60}.")
+
+
+def _whole(array: Array) -> bool:
+    return all(value.is_integer() for value in array.tolist())
 
 
 def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:

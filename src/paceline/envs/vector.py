@@ -1,16 +1,23 @@
 """Gymnasium vector environments in all three autoreset modes, and EnvPool, with no loop over environments."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.source import Source, StepError, as_columns, unpack
 from paceline.errors import InputError
 from paceline.experience.steps import Steps
 from paceline.spaces import MASK_KEY, Array
+
+# The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
+_MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_DECLARE = f'Set its metadata["autoreset_mode"] to one of {", ".join(map(repr, _MODES))}.'
 
 
 class VectorSource(Source):
@@ -18,18 +25,23 @@ class VectorSource(Source):
 
     lockstep = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, warn_once: Callable[[str], None]) -> None:
         self._envpool = any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
         prefix = "" if self._envpool else "single_"
         count = env.config["num_envs"] if self._envpool else env.num_envs
         super().__init__(
             count, getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
         )
-        self._env = env
-        inner = env if self._envpool else env.unwrapped
-        mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
-        self.restartable = self._mode == AutoresetMode.DISABLED
+        self._env, self._warn_once = env, warn_once
+        self._inner = inner = env if self._envpool else env.unwrapped
+        self._declared_mode = _NEXT_STEP if self._envpool else _autoreset_mode(env, inner)
+        self._mode = self._declared_mode or _NEXT_STEP
+        if not self._declared_mode:
+            warn_once(
+                f"The vector environment {type(inner).__name__} declares no autoreset mode, so it is taken "
+                f"to reset on the step after an episode's end, not in the same step. {_DECLARE}"
+            )
+        self.restartable = self._mode == _DISABLED
         if self._envpool:
             if env.config["batch_size"] != count:
                 raise InputError("EnvPool's batch_size must equal its num_envs. Leave batch_size out.")
@@ -48,6 +60,7 @@ class VectorSource(Source):
         self._fresh = flags()  # Its present observation is an episode's first.
         self._finished = flags()  # Its present observation is an episode's last.
         self._seeds = np.zeros(count, np.int64)
+        self._lengths = np.zeros(count, np.int64)
         self._options: dict[str, Any] | None = None
         self._rows = np.zeros((count, self._layout.observation.width), np.float32)
         self._masks: Array | None = None
@@ -56,6 +69,14 @@ class VectorSource(Source):
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         self._wanted[envs], self._seeds[envs], self._options = True, seeds, options
         self._playing[envs] = self._due[envs] = False
+        self._lengths[envs] = 0
+        if options and self._envpool:
+            self._warn_once("Reset options have no effect: EnvPool takes none.")
+        elif options and not self.restartable:
+            self._warn_once(
+                "Reset options have no effect on episodes that a vector environment begins by itself. "
+                "Disable its autoreset, or use single environments."
+            )
 
     def send(self, envs: Array, actions: Any) -> None:
         rows = np.empty((len(envs), self._actions.shape[1]), np.float32)
@@ -84,7 +105,7 @@ class VectorSource(Source):
 
     def _take_reset(self, result: Any, chosen: Array) -> None:
         observations, info = unpack(result, "reset", "observation, info")
-        self._observe(observations, _as_vector_info(info))
+        self._observe(observations, as_vector_info(info, self.num_envs))
         self._fresh |= chosen
         self._finished &= ~chosen
 
@@ -96,29 +117,58 @@ class VectorSource(Source):
         observations, *columns, info = unpack(result, "step", STEP_RESULT)
         rewards, terminated, truncated = as_columns(self.num_envs, *columns)
         self._progress += 1
-        self._observe(observations, info := _as_vector_info(info))
+        self._observe(observations, info := as_vector_info(info, self.num_envs))
         ended, rows = np.logical_or(terminated, truncated), self._rows
-        if self._mode == AutoresetMode.SAME_STEP:
+        if self._mode == _SAME_STEP:
             self._fresh, rows = ended, self._with_final_observations(ended, info)
         else:
             self._fresh, self._finished = self._finished, ended
+            if info and not info.keys().isdisjoint(_FINAL_KEYS) and ended.any():
+                self._check_not_reset(ended, info)
         stepped = self._playing.copy()
+        if self._wants.horizon and not self.restartable:
+            self._check_horizon(stepped, self._wants.horizon)
         # With next-step autoreset, this step was the reset of those that had finished: it is no transition.
         starting = self._wanted & self._fresh & ~ended
         steps = self._report(stepped | starting, rows, np.where(stepped, rewards, 0), terminated, truncated)
         self._playing &= ~ended
         self._due &= ~ended
-        if isinstance(info, Mapping) and info:
+        if info:
             self._read_infos(info, ended)
         return steps
 
-    def _observe(self, observations: Any, info: Any) -> None:
+    def _check_not_reset(self, ended: Array, info: Mapping[str, Any]) -> None:
+        """A final observation in `info` is the mark of same-step autoreset, unless it is the one returned."""
+        if self._declared_mode:
+            differs = False
+            with suppress(InputError):  # The entry may be something else of that name.
+                differs = self._with_final_observations(ended, info).tobytes() != self._rows.tobytes()
+            if not differs:
+                return
+        problem = (
+            "info holds a final observation, so the vector environment seems to reset in the same step, "
+            f"but does not declare that autoreset mode. {_DECLARE}"
+        )
+        if not isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
+            raise InputError(problem)
+        self._warn_once(problem)  # They pass on what each environment puts in its own `info`.
+
+    def _check_horizon(self, stepped: Array, horizon: int) -> None:
+        """The horizon was accepted on the word of the spec, and a wrapper may make episodes longer."""
+        self._lengths += stepped
+        if self._lengths.max() > horizon:
+            self._warn_once(
+                f"An episode has outlasted horizon={horizon}, which has no effect on a vector environment "
+                "that resets itself. Disable its autoreset, or use single environments."
+            )
+
+    def _observe(self, observations: Any, info: Mapping[str, Any]) -> None:
         codec = self._layout.observation
         codec.write_batch(observations, self._rows)
         masks, known = codec.mask_in(observations), True
         if masks is None and self._ask_masks:
             masks = self._ask_masks()
-        elif masks is None and isinstance(info, Mapping):
+        elif masks is None:
             masks, known = info.get(MASK_KEY), info.get(f"_{MASK_KEY}", True)
         if masks is None or not self._layout.action.logits:
             self._masks = None
@@ -130,14 +180,15 @@ class VectorSource(Source):
             )
         self._masks = self._layout.action.encode_masks(masks, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
 
-    def _with_final_observations(self, ended: Array, info: Any) -> Array:
+    def _with_final_observations(self, ended: Array, info: Mapping[str, Any]) -> Array:
         if not ended.any():
             return self._rows
-        if "final_obs" not in info:
+        key = next((key for key in _FINAL_KEYS if key in info), None)
+        if key is None:
             raise InputError(
                 "With same-step autoreset, info must hold the final observations as 'final_obs'."
             )
-        rows, finals, codec = self._rows.copy(), info["final_obs"], self._layout.observation
+        rows, finals, codec = self._rows.copy(), info[key], self._layout.observation
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
             for env in np.flatnonzero(ended):
                 codec.write(finals[env], rows[env])
@@ -159,39 +210,29 @@ class VectorSource(Source):
         return steps
 
     def _read_infos(self, info: Mapping[str, Any], ended: Array) -> None:
-        final = info.get("final_info", {}) if self._mode == AutoresetMode.SAME_STEP else info
-        if self._wants.infos or "training_enabled" in info or "training_enabled" in final:
+        final, count = info, self.num_envs
+        if self._mode == _SAME_STEP:
+            final = as_vector_info(info.get("final_info"), count)
+        if self._wants.infos or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
-                own = _info_of(final if ended[env] else info, env)
+                own = info_of(final if ended[env] else info, env, count)
                 self._read_info(event, self._layout, None, own, masked=True)
 
     def close(self) -> None:
         self._env.close()
 
 
-def _as_vector_info(info: Any) -> Any:
-    """A list with a dict per environment as one dict of columns. Anything else as it is."""
-    if not isinstance(info, list | tuple):
-        return info
-    columns: dict[str, Any] = {}
-    for key in {key for each in info for key in each or ()}:
-        values = [(each or {}).get(key) for each in info]
-        columns[key] = _as_vector_info(values) if key == "final_info" else np.fromiter(values, object)
-        columns[f"_{key}"] = np.array([key in (each or ()) for each in info])
-    return columns
-
-
-def _info_of(info: Mapping[str, Any], env: int) -> dict[str, Any]:
-    """One environment's share of a vector `info`, where `_key` says who has `key`."""
-    return {
-        key: _info_of(values, env)
-        if isinstance(values, Mapping)
-        else values[env]
-        if np.ndim(values)
-        else values
-        for key, values in info.items()
-        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][env])
-    }
+def _autoreset_mode(env: Any, inner: Any) -> str | None:
+    """The mode that a wrapper declares, else that of the environment beneath."""
+    outer, own = ((each.metadata or {}).get("autoreset_mode") for each in (env, inner))
+    # Some environments share one `metadata` among instances, so their attribute is the better word.
+    mode = outer if outer and outer != own else getattr(inner, "autoreset_mode", None) or own
+    if not mode:  # In Gymnasium 1.0 its own vector environments are all next-step, and do not say so.
+        built_in = type(inner).__module__.startswith("gymnasium.")
+        return _NEXT_STEP if built_in or isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+    if (name := getattr(mode, "value", mode)) not in _MODES:
+        raise InputError(f"The vector environment has the unknown autoreset mode {mode!r}. {_DECLARE}")
+    return name
 
 
 def _mask_method(env: Any, inner: Any) -> Callable[[], Any] | None:

@@ -174,11 +174,10 @@ class Collector:
 
 
 def check_horizon(source: Source, horizon: int | None) -> int | None:
-    """The horizon that applies, if the source can keep it."""
-    own_limit = source.time_limit
+    """The horizon that the recorder applies. A source keeps its own time limit by itself."""
     if source.restartable:
-        return horizon or (None if source._multi_agent else own_limit)
-    if horizon and not (own_limit and own_limit <= horizon):
+        return horizon
+    if horizon and not (source.time_limit and source.time_limit <= horizon):
         raise InputError(
             "horizon needs environments that can be reset in the middle of an episode, and these cannot. "
             "Set the environment's own time limit instead."

@@ -1,0 +1,73 @@
+"""The forms that `info` takes: a dict for one environment, and for a batch a list or a dict of columns."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.spaces import MASK_KEY
+
+TRAINING_KEY = "training_enabled"
+
+
+def as_info(info: Any) -> Mapping[str, Any] | None:
+    """`info` as a mapping if it has named entries, as a pandas Series has. Else None: it is passed over."""
+    if isinstance(info, (dict, Mapping)):
+        return info
+    return dict(info.items()) if callable(getattr(info, "items", None)) else None
+
+
+def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:
+    """A batch's `info` as one dict of columns, where `_key` says who has `key`."""
+    if _length(info) is None or hasattr(info, "items"):
+        return as_info(info) or {}
+    infos = [as_info(each) or {} for each in info]
+    keys = {key for each in infos for key in each}
+    if len(infos) != count:
+        if keys & {MASK_KEY, TRAINING_KEY}:
+            raise InputError(f"info has {len(infos)} entries for {count} environments.")
+        return {}
+    columns = {}
+    for key in keys:
+        columns[key] = np.fromiter((each.get(key) for each in infos), object)
+        columns[f"_{key}"] = np.array([key in each for each in infos])
+    return columns
+
+
+def info_of(columns: Mapping[str, Any], index: int, count: int) -> dict[str, Any]:
+    """One environment's share of a vector `info`. What is no column of `count` entries goes to all."""
+    info = {}
+    for key, values in columns.items():
+        if str(key).startswith("_") or (f"_{key}" in columns and not columns[f"_{key}"][index]):
+            continue
+        if isinstance(values, Mapping):
+            info[key] = info_of(values, index, count)
+        elif _length(values) == count:
+            info[key] = getattr(values, "iloc", values)[index]  # pandas would index by label.
+        else:
+            info[key] = values
+    return info
+
+
+def split_infos(infos: Any, count: int) -> list[Any]:
+    """The `infos` of `Source.report` as one for each of `count` environments, or none at all."""
+    columns = as_info(infos)
+    if columns is None:
+        if not isinstance(infos, Iterable | None) or isinstance(infos, str):
+            raise InputError(f"infos must be a list of dicts or a dict of arrays, not {infos!r:.60}.")
+        listed = [] if infos is None else list(infos)
+        if len(listed) not in (0, count):
+            raise InputError(f"infos has {len(listed)} entries for {count} environments.")
+        return listed
+    for key, values in columns.items():
+        if not isinstance(key, str):
+            raise InputError(f"infos must be a list of dicts or a dict of arrays, but has the key {key!r}.")
+        if _length(values) not in (None, count):
+            raise InputError(f"infos[{key!r}] has {len(values)} entries for {count} environments.")
+    return [info_of(columns, index, count) for index in range(count)]
+
+
+def _length(values: Any) -> int | None:
+    """The entries of a list or an array. None for a lone value."""
+    return len(values) if isinstance(values, (list, tuple)) or getattr(values, "ndim", None) else None
