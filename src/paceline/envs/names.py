@@ -1,13 +1,15 @@
 """From an environment's name to a factory that any worker can call."""
 
+import difflib
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,27 @@ _REGISTERED_BY = {
     "rware-": "rware",
 }
 _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "sisl/")
+# Ids from unrelated packages share endings and versions, so only a very like name is a typing mistake.
+_LIKENESS = 0.8
+
+
+class MissingModuleError(InputError, ModuleNotFoundError):
+    """An environment imports a module that is not installed."""
+
+
+@contextmanager
+def naming_missing_modules(who: str) -> Iterator[None]:
+    """Turn a missing dependency into one message. The original traceback stays as its cause."""
+    try:
+        yield
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise InputError(str(error)) from error
+    except MissingModuleError:
+        raise
+    except ModuleNotFoundError as error:
+        missing = MissingModuleError(f"{who} needs a package that is not installed: {error}")
+        missing.name = error.name
+        raise missing from error
 
 
 def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
@@ -46,20 +69,28 @@ def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
         module = _import(place)
         if hasattr(module, attribute) or (attribute.isidentifier() and attribute not in gymnasium.registry):
             return _callable_in(module, attribute, place), name
-    return _find_id(attribute, vector), name
+    return _find_id(attribute, vector, place), name
+
+
+def is_vector_form(factory: Factory) -> bool:
+    """Whether the setting vector chose this factory."""
+    return getattr(factory, "func", None) is _make_vector
 
 
 def _import(name: str) -> types.ModuleType:
     if "" not in sys.path:
         sys.path.append("")  # As `python -m` does, so that a module in the working folder is found.
     try:
-        return importlib.import_module(name)
+        with naming_missing_modules(name):
+            return importlib.import_module(name)
     except (ModuleNotFoundError, TypeError, ValueError) as error:
         if isinstance(error, ModuleNotFoundError) and not f"{name}.".startswith(f"{error.name}."):
             raise
         if not isinstance(error, ModuleNotFoundError) and name and not name.startswith("."):
             raise
-        raise InputError(f"There is no module {name!r}. For a file, write its path with .py.") from None
+        raise InputError(
+            f"There is no module {name!r}. Install it, or for a file write its path with .py."
+        ) from None
 
 
 def _callable_in(module: types.ModuleType, attribute: str, place: str) -> Factory:
@@ -96,7 +127,8 @@ class FileFactory:
             if (folder := str(Path(self.path).parent)) not in sys.path:
                 sys.path.insert(0, folder)  # As running the file does, so that it finds its neighbours.
             try:
-                exec(compile(self.source, self.path, "exec"), vars(module))
+                with naming_missing_modules(self.path):
+                    exec(compile(self.source, self.path, "exec"), vars(module))
             except BaseException:
                 del sys.modules[name]
                 raise
@@ -106,29 +138,50 @@ class FileFactory:
         return self.load()(**arguments)
 
 
-def _find_id(name: str, vector: bool) -> Factory:
+def _find_id(name: str, vector: bool, imported: str) -> Factory:
     package = next((each for start, each in _REGISTERED_BY.items() if name.startswith(start)), None)
     if package and name not in gymnasium.registry:
         if not importlib.util.find_spec(package):
             raise InputError(f"{name} comes from the package {package}. Run: pip install {package}")
-        importlib.import_module(package)
+        _import(package)
     # The spec travels to workers, and so an id that only this process has registered works there too.
     if name in gymnasium.registry:
         return partial(_make_vector if vector else _make_gymnasium, _portable(gymnasium.registry[name]))
-    if name.startswith(_PETTINGZOO_FAMILIES):
-        import_extra("mpe2" if name.startswith("mpe/") else "pettingzoo", "multiagent", name)
     known = list(gymnasium.registry)
-    if importlib.util.find_spec("pettingzoo"):
-        import pettingzoo
+    for kind, registry in _pettingzoo_registries(name).items():
+        if name in registry:
+            return partial(_make_pettingzoo, kind, registry[name])
+        known += registry
+    alike = difflib.get_close_matches(_stem(name), list(map(_stem, known)), n=1, cutoff=_LIKENESS)
+    hint = suggest(name, [each for each in known if _stem(each) in alike])
+    if imported:
+        raise InputError(f"There is no environment {name!r}, even with {imported} imported.{hint}")
+    raise InputError(
+        f"There is no environment {name!r}.{hint} If importing a package registers it, write package:Id, "
+        f"as in my_package:{name}. A factory is module:factory or file.py:factory."
+    )
 
-        if importlib.util.find_spec("mpe2"):
-            importlib.import_module("mpe2")
-        for kind, registry in (("parallel", pettingzoo.parallel_registry), ("aec", pettingzoo.aec_registry)):
-            if name in registry:
-                return partial(_make_pettingzoo, kind, registry[name])
-            known += registry
-    hint = suggest(name, known) or " Give a Gymnasium or PettingZoo id, module:factory or file.py:factory."
-    raise InputError(f"There is no environment {name!r}.{hint}")
+
+def _stem(name: str) -> str:
+    return re.sub(r"[-_]v\d+$", "", name.lower())
+
+
+def _pettingzoo_registries(name: str) -> dict[str, Mapping[str, Any]]:
+    """By API, if a PettingZoo that has ids is installed. It must be for a `name` of one of its families."""
+    wanted = name.startswith(_PETTINGZOO_FAMILIES)
+    if not wanted and not importlib.util.find_spec("pettingzoo"):
+        return {}
+    pettingzoo = import_extra("pettingzoo", "multiagent", name)
+    if not hasattr(pettingzoo, "aec_registry"):
+        if wanted:
+            raise InputError(
+                f"There is no environment {name!r}: PettingZoo {pettingzoo.__version__} has no ids. Upgrade "
+                "it, or name a factory, as in pettingzoo.classic.tictactoe_v3:env."
+            )
+        return {}
+    if name.startswith("mpe/") or importlib.util.find_spec("mpe2"):
+        import_extra("mpe2", "multiagent", name)
+    return {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
 
 
 def registered_ids() -> dict[str, bytes]:
@@ -180,6 +233,9 @@ def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
 def _make_vector(spec: Any, /, num_envs: int, **arguments: Any) -> Any:
     if spec.vector_entry_point is None:
         raise InputError(f"{spec.id} has no native vector form. Leave the setting vector off.")
+    if str(spec.vector_entry_point).startswith("ale_py.") and "reward_clipping" not in spec.kwargs:
+        # Only ALE's vector form clips by default, and a return would then not be the game's score.
+        arguments = {"reward_clipping": False} | arguments
     return gymnasium.make_vec(spec, num_envs, vectorization_mode="vector_entry_point", **arguments)
 
 
@@ -196,8 +252,7 @@ def _make_pettingzoo(kind: Any, spec: Any, /, **arguments: Any) -> Any:
 def _find_in_envpool(task: str) -> Factory:
     if not importlib.util.find_spec("envpool"):
         raise InputError(f"envpool/{task} needs EnvPool. Run: pip install envpool")
-    import envpool
-
+    envpool = _import("envpool")
     if task not in (known := envpool.list_all_envs()):
         raise InputError(f"EnvPool has no environment {task!r}.{suggest(task, known)}")
     return partial(_make_envpool, task)
