@@ -3,6 +3,7 @@
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -13,8 +14,18 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from paceline.envs.claims import Claim, note_second_copy
 from paceline.envs.custom import CustomSource
-from paceline.envs.names import Factory, FileFactory, find_factory, register_missing, registered_ids
+from paceline.envs.foreign import refuse_foreign
+from paceline.envs.names import (
+    Factory,
+    FileFactory,
+    find_factory,
+    is_vector_form,
+    naming_missing_modules,
+    register_missing,
+    registered_ids,
+)
 from paceline.envs.parallel import ParallelSource, TupleAgents
 from paceline.envs.single import GymnasiumSource
 from paceline.envs.source import Source, close_all
@@ -39,6 +50,8 @@ class Recipe:
     name: str | None = None
     registered: Mapping[str, bytes] = field(default_factory=dict)
     """In a worker's process, the ids of the trainer's process. A factory may call `gymnasium.make` on one."""
+    vector: bool = False
+    """Whether the setting of that name is on."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings that were given. A run opens its environments many times, and its recipes share this."""
 
@@ -55,6 +68,7 @@ class Recipe:
             raise InputError("The list of environments is empty.")
         factories, name = [], None
         for entry in entries:
+            refuse_foreign(entry)
             if isinstance(entry, str):
                 entry, name = find_factory(entry, vector)
             elif is_env(entry):
@@ -62,9 +76,8 @@ class Recipe:
             elif not callable(entry):
                 raise InputError(f"An environment is a name or a function that makes one, not {entry!r:.60}.")
             factories.append(entry)
-        return Recipe(
-            tuple(factories), dict(arguments or {}), frame_stack, name if len(entries) == 1 else None
-        )
+        name = name if len(entries) == 1 else None
+        return Recipe(tuple(factories), dict(arguments or {}), frame_stack, name, vector=vector)
 
     @property
     def sized(self) -> bool:
@@ -82,13 +95,12 @@ class Recipe:
                 | arguments
             )
         try:
-            env = factory(**arguments)
+            with naming_missing_modules(self.name or "The environment"):
+                env = factory(**arguments)
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
             if not register_missing(self.registered):
                 raise
             return self.make(index, count, seed)
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise InputError(str(error)) from None
         except TypeError as error:
             missing = re.search(r"missing \d+ required \S+ arguments?: '(\w+)'", str(error))
             if missing and missing[1] in set(_parameters_behind(factory)) - arguments.keys():
@@ -102,15 +114,20 @@ class Recipe:
                 unknown[1], [each for each in _parameters_behind(factory) if each not in arguments]
             )
             raise InputError(f"The environment has no argument {unknown[1]!r}.{hint}") from None
+        refuse_foreign(env)
         if not is_env(env):
             raise InputError(f"The factory must return an environment, but returned {env!r:.60}.")
         return env
 
     def open(self, envs: range, seed: int) -> Source:
         """A source of these environments. A batch of a fixed size keeps its own."""
+        self._warn_of_idle_settings()
+        claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
+        made: list[Any] = []
         with ExitStack() as on_failure:
-            first = self.make(envs.start, len(envs), seed)
-            on_failure.callback(close_all, made := [first])
+            on_failure.callback(claim.release)
+            on_failure.callback(close_all, made)
+            made.append(first := self._make_claimed(claim, envs.start, len(envs), seed))
             source: Source
             if isinstance(first, Source | gymnasium.vector.VectorEnv):
                 if len(self.factories) > 1:
@@ -119,43 +136,82 @@ class Recipe:
                     CustomSource(first) if isinstance(first, Source) else VectorSource(first, self._warn_once)
                 )
             else:
-                made.extend(map(self.make, envs[1:]))
-                source = self._adapt(made)
+                tuple_of_agents = _has_paired_tuples(first) and _pays_each_agent(first)
+                if _has_paired_tuples(first) and not self._is_made(envs.start):
+                    # A fresh copy takes the place of the one that was played, as all the others are fresh.
+                    close_all([made.pop()])
+                    claim.release()
+                    made.append(self._make_claimed(claim, envs.start, len(envs), seed))
+                made.extend(self._make_claimed(claim, index) for index in envs[1:])
+                source = _adapt(made, tuple_of_agents)
+            if self.frame_stack > 1:
+                source = StackedSource(source, self.frame_stack)
             on_failure.pop_all()
-        return StackedSource(source, self.frame_stack) if self.frame_stack > 1 else source
+        _hold_until_closed(source, claim)
+        return source
+
+    def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
+        try:
+            env = self.make(index, count, seed)
+        except Exception as error:
+            if index or claim.has_open_copies():
+                note_second_copy(error)
+            raise
+        claim.add(env, lent=self._is_made(index))
+        return env
+
+    def _is_made(self, index: int) -> bool:
+        return getattr(self.factories[index % len(self.factories)], "func", None) is _itself
+
+    def _warn_of_idle_settings(self) -> None:
+        if self.vector and not all(map(is_vector_form, self.factories)):
+            self._warn_once(
+                f"The setting vector has no effect on {self.name or 'a factory'}: "
+                "it only chooses the native vector form of a Gymnasium id."
+            )
+        if self.arguments and any(map(self._is_made, range(len(self.factories)))):
+            self._warn_once("env_args have no effect on an environment that is made already. Pass a factory.")
 
     def _warn_once(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
             logging.getLogger("paceline").warning(message)
 
-    def _adapt(self, envs: list[Any]) -> Source:
-        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
-            raise InputError("The same environment object was given twice. The factory must make a new one.")
-        if callable(envs[0].action_space):
-            return TurnSource(envs) if hasattr(envs[0], "agent_iter") else ParallelSource(envs)
-        if self._pays_each_agent(envs[0]):
-            return ParallelSource([TupleAgents(env) for env in envs])
-        return GymnasiumSource(envs)
 
-    def _pays_each_agent(self, env: Any) -> bool:
-        """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
-        pair = env.observation_space, env.action_space
-        if not all(isinstance(space, gymnasium.spaces.Tuple) for space in pair) or len(pair[0]) != len(
-            pair[1]
-        ):
-            return False
-        spare = self.make()
-        with ExitStack() as stack:
-            if spare is not env:
-                stack.callback(close_all, [spare])
-            first = spare.reset(seed=0)
-            spare.action_space.seed(0)
-            with suppress(Exception):  # A random action may be illegal. Then the environment's word must do.
-                masks = first[1].get(MASK_KEY)
-                legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
-                return np.size(spare.step(spare.action_space.sample(legal))[1]) > 1
-        return hasattr(env.unwrapped, "n_agents")
+def _hold_until_closed(source: Source, claim: Claim) -> None:
+    """Done to the source itself, whatever its class, since a wrapper around it would slow every step."""
+    close = source.close
+
+    def close_and_release() -> None:
+        vars(source).pop("close", None)  # A cycle would keep the environments alive.
+        try:
+            close()
+        finally:
+            claim.release()
+
+    vars(source).update(_claim=claim, close=close_and_release)
+
+
+def _adapt(envs: list[Any], tuple_of_agents: bool) -> Source:
+    if callable(envs[0].action_space):
+        return TurnSource(envs) if hasattr(envs[0], "agent_iter") else ParallelSource(envs)
+    return ParallelSource([TupleAgents(env) for env in envs]) if tuple_of_agents else GymnasiumSource(envs)
+
+
+def _has_paired_tuples(env: Any) -> bool:
+    pair = env.observation_space, env.action_space
+    return all(isinstance(space, gymnasium.spaces.Tuple) for space in pair) and len(pair[0]) == len(pair[1])
+
+
+def _pays_each_agent(env: Any) -> bool:
+    """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
+    first = env.reset(seed=0)
+    env.action_space.seed(0)
+    with suppress(Exception):  # A random action may be illegal. Then the environment's word must do.
+        masks = first[1].get(MASK_KEY)
+        legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
+        return np.size(env.step(env.action_space.sample(legal))[1]) > 1
+    return hasattr(getattr(env, "unwrapped", env), "n_agents")
 
 
 def is_env(candidate: Any) -> bool:
@@ -166,7 +222,7 @@ def is_env(candidate: Any) -> bool:
     )
 
 
-def _itself(env: Any) -> Any:
+def _itself(env: Any, /, **_: Any) -> Any:
     return env
 
 

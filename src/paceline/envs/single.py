@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from paceline.envs.claims import note_second_copy
+from paceline.envs.foreign import FOREIGN_BATCH
 from paceline.envs.infos import TRAINING_KEY
 from paceline.envs.source import Source, StepError, as_reward, as_status, close_all, unpack
 from paceline.errors import InputError
@@ -93,10 +95,15 @@ class GymnasiumSource(Source):
             seed, options = self._resets.pop(index)
             try:
                 result = envs[index].reset(seed=self._reset_seed(index, seed), **reset_keywords(options))
-            except TypeError as error:
-                if "reset() got an unexpected keyword argument" not in str(error):
-                    raise
-                raise StepError(f"reset() must take the keywords seed and options ({error})", index) from None
+            except Exception as error:
+                if isinstance(error, TypeError) and "reset() got an unexpected keyword argument" in str(
+                    error
+                ):
+                    problem = f"reset() must take the keywords seed and options ({error})"
+                    raise self._fault(problem, index) from None
+                if 0 < index == self._progress:  # Its first reset, where some connect to their simulator.
+                    note_second_copy(error)
+                raise
             self._progress += 1
             env_column[event] = index
             self._read(event, index, result, "reset")
@@ -123,7 +130,13 @@ class GymnasiumSource(Source):
             if type(info) is not dict or info or mask is not None or self._wants.infos:
                 self._read_info(event, self._layout, mask, info)
         except InputError as error:
-            raise StepError(error, index) from None
+            raise self._fault(str(error), index) from None
+
+    def _fault(self, problem: str, index: int) -> StepError:
+        env = self._envs[index]
+        if hasattr(getattr(env, "unwrapped", env), "num_envs"):  # Isaac Lab's batches pass for single ones.
+            problem = f"{problem.removesuffix('.')}. It has num_envs, as a batch has. {FOREIGN_BATCH}"
+        return StepError(problem, index)
 
     def close(self) -> None:
         close_all(self._envs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.claims import Claim
 from paceline.envs.infos import TRAINING_KEY, as_info, split_infos
 from paceline.errors import EnvError, InputError
 from paceline.experience.steps import Steps
@@ -54,6 +55,7 @@ class Source(ABC):
     _multi_agent = False
     _roster: tuple[str, ...] = ()
     _wants = Wants()
+    _claim: Claim | None = None
     _progress = 0
     """Rises with each environment's step, so that a slow round is not taken for a hang."""
 

@@ -17,7 +17,7 @@ from paceline.experience.log import Lane
 from paceline.experience.recorder import Recorder
 from paceline.experience.rollout import Rollout
 from paceline.experience.steps import Steps
-from paceline.experience.tables import GONE
+from paceline.experience.tables import GONE, RESTING
 from paceline.sampling.mapping import EpisodeId, PolicyMap
 
 
@@ -94,6 +94,8 @@ class Collector:
         other, so they meet `steps` on average.
         """
         recorder, source, started = self.recorder, self.source, perf_counter()
+        if source._claim and source._claim.displaced:
+            source._claim.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())
         together = steps is not None and source.lockstep
         goal = recorder.env_steps + steps * source.num_envs if together else None
         recorder.allow(None if together else steps, episodes)
