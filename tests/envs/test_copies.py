@@ -30,10 +30,13 @@ def test_a_vector_environment_must_not_hold_one_object_twice():
         collect(SyncVectorEnv([lambda: env] * 2), steps=1)
 
 
-@pytest.mark.parametrize("kind", ["single", "vector", "source"])
-def test_a_refused_factory_leaves_the_first_user_undisturbed(kind):
-    probe = Probe()
-    env = {"single": probe, "vector": SyncVectorEnv([lambda: probe]), "source": Arrivals([probe])}[kind]
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda env: env, lambda env: SyncVectorEnv([lambda: env]), lambda env: Arrivals([env])],
+    ids=["single", "vector", "source"],
+)
+def test_a_refused_factory_leaves_the_first_user_undisturbed(wrap):
+    env = wrap(probe := Probe())
     with paceline.Sampler(lambda: env, "random") as sampler:
         sampler.collect(1)
         with pytest.raises(paceline.InputError, match=TWICE):

@@ -85,10 +85,14 @@ def test_infos_may_be_rows_or_columns(infos):
     ("change", "message"),
     [
         *[
-            ({"envs": envs}, "envs must be a list of whole numbers from 0 to 1")
-            for envs in ([0, 2], [-1, 0], [0, 1.5], [0, np.nan], [[0, 1]], 0, [True, False], ["0", "1"], None)
+            ({"envs": envs}, "envs must be a list of whole numbers")
+            for envs in ([0, 1.5], [0, np.nan], [[0, 1]], 0, [True, False])
         ],
-        *[({"envs": [], "retired": each}, "retired must be a list") for each in ([2], [-1], [0.5], 1)],
+        *[({"envs": envs}, "envs must be numbers") for envs in (["0", "1"], None)],
+        ({"envs": [0, 2]}, "envs names environment 2, but the source has only 0 to 1"),
+        ({"envs": [-1, 0]}, "envs names environment -1"),
+        ({"envs": [], "retired": [2]}, "retired names environment 2"),
+        *[({"envs": [], "retired": each}, "retired must be a list of whole numbers") for each in ([0.5], 1)],
         ({"retired": [1]}, "an environment twice"),
         ({"rewards": ["1", "2"]}, "reward must be numbers"),
         ({"rewards": None}, "reward must be numbers"),

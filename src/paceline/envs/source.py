@@ -205,19 +205,18 @@ def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> lis
 
 def _as_envs(values: Any, name: str, num_envs: int) -> list[int]:
     """Environments' numbers from a list or a flat array. A mask of booleans is not taken for 0 and 1."""
-    with suppress(InputError):
+    try:
         array = Codec.as_numbers(values, name)
-        if array.ndim == 1 and not array.size:
-            return []
-        if array.ndim == 1 and (array.dtype.kind in "iu" or (array.dtype.kind == "f" and _whole(array))):
-            envs = array.astype(np.int64, copy=False).tolist()
-            if min(envs) >= 0 and max(envs) < num_envs:
-                return envs
-    raise EnvError(f"{name} must be a list of whole numbers from 0 to {num_envs - 1}, not {values!r:.60}.")
-
-
-def _whole(array: Array) -> bool:
-    return all(value.is_integer() for value in array.tolist())
+    except InputError as error:
+        raise EnvError(str(error)) from None
+    whole = array.dtype.kind in "iu" or (array.dtype.kind == "f" and (array == array.round()).all())
+    if array.ndim != 1 or (array.size and not whole):
+        raise EnvError(f"{name} must be a list of whole numbers, not {values!r:.60}.")
+    envs = array.tolist()
+    if envs and (min(envs) < 0 or max(envs) >= num_envs):
+        wrong = min(envs) if min(envs) < 0 else max(envs)
+        raise EnvError(f"{name} names environment {wrong}, but the source has only 0 to {num_envs - 1}.")
+    return array.astype(np.int64).tolist() if array.dtype.kind == "f" else envs
 
 
 def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
