@@ -229,6 +229,86 @@ class Nim(Spaces, AECEnv):
         self.infos = {each: {"action_mask": np.arange(3) < stones, "stones": stones} for each in self.agents}
 
 
+class _Relay(Spaces):
+    """A game that keeps PettingZoo's API to the letter, so that any of its wrappers fits.
+
+    After each round an agent may be terminated, and the last round truncates the rest. `observe` draws noise,
+    so one call too many shows. `moves` lists the agents and actions that were played.
+    """
+
+    width, choices, possible_agents = 3, 3, ["bot_0", "bot_1", "boss"]
+
+    def __init__(self, risk=0.2):
+        self.risk, self.moves, self.metadata = risk, [], {"is_parallelizable": True}
+
+    def observation_space(self, agent):
+        return Box(0, 9, (3,), np.float32)
+
+    def observe(self, agent):
+        return np.float32([self.round, self.score % 9, self.noise.random()])
+
+    def _begin(self, seed):
+        self.random, self.noise = np.random.default_rng(seed).spawn(2)
+        self.agents, self.round, self.score = list(self.possible_agents), 0, 0
+        self.rounds = self.random.integers(2, 7)
+
+    def _play(self, actions):
+        self.moves += actions.items()
+        self.score += int(sum(actions.values()))
+        return {agent: float(self.random.integers(-2, 3) + self.score % 2) for agent in self.agents}
+
+    def _end_round(self, agents):
+        self.round += 1
+        terminations = {agent: self.random.random() < self.risk for agent in agents}
+        return terminations, dict.fromkeys(agents, self.round == self.rounds)
+
+    def _infos(self):
+        return {agent: {"round": self.round} for agent in self.agents}
+
+
+class Relay(_Relay, ParallelEnv):
+    def reset(self, seed=None, options=None):
+        self._begin(seed)
+        return {agent: self.observe(agent) for agent in self.agents}, self._infos()
+
+    def step(self, actions):
+        rewards = self._play({agent: actions[agent] for agent in self.agents})
+        terminations, truncations = self._end_round(self.agents)
+        observations, infos = {agent: self.observe(agent) for agent in self.agents}, self._infos()
+        self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])]
+        return observations, rewards, terminations, truncations, infos
+
+
+class TurnRelay(_Relay, AECEnv):
+    """Finished agents take their last turns at once or, if `in_order`, when the next round comes to them."""
+
+    def __init__(self, risk=0.2, in_order=False):
+        _Relay.__init__(self, risk)
+        self.in_order = in_order
+
+    def reset(self, seed=None, options=None):
+        self._begin(seed)
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations = dict.fromkeys(self.agents, False)
+        self.truncations = dict.fromkeys(self.agents, False)
+        self.infos, self.waiting = self._infos(), list(self.agents)
+        self.agent_selection = self.waiting[0]
+
+    def step(self, action):
+        mover = self.waiting.pop(self.waiting.index(self.agent_selection))
+        if self.terminations[mover] or self.truncations[mover]:
+            self._was_dead_step(action)
+        else:
+            self.rewards, self._cumulative_rewards[mover] = self._play({mover: int(action)}), 0
+            self._accumulate_rewards()
+        if not self.waiting:
+            self.terminations, self.truncations = self._end_round(self.agents)
+            self.infos, self.waiting = self._infos(), list(self.agents)
+        finished = [agent for agent in self.waiting if self.terminations[agent] or self.truncations[agent]]
+        if self.agents:
+            self.agent_selection = finished[0] if finished and not self.in_order else self.waiting[0]
+
+
 class Secret(Spaces, ParallelEnv):
     """One step pays a coin that only `state()` shows. Then the coin shows 1, and the episode is truncated."""
 

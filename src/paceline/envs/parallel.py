@@ -1,85 +1,131 @@
 """PettingZoo's Parallel API, and Gymnasium environments with a Tuple of agents dressed up in it."""
 
 import copy
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.agents import AgentsSource, Game
+from paceline.envs.agents import AgentsSource, Game, as_dict, as_infos, ending_of, reward_of, wrappers_of
+from paceline.envs.infos import as_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.source import unpack
 from paceline.errors import InputError
-from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
+from paceline.experience.tables import ACT, TERMINATED, WAIT
 from paceline.spaces import MASK_KEY
 
+_CONVERSION = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
 # PettingZoo's wrappers that check calls, and only pass on the attributes of what they wrap.
-_CHECKING_WRAPPERS = {"OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper"}
+_CHECKING_WRAPPERS = {
+    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.clip_out_of_bounds.ClipOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
+}
+# Environments whose `observe` is known to change nothing. Another's may draw noise or keep a history.
+_PURE_OBSERVERS = ("mpe2.simple", "mpe2.collect_treasure.", "pettingzoo.butterfly.")
 
 
 class ParallelSource(AgentsSource):
     """An agent in `agents` that is given no observation sits that step out, so agents can act at any rate."""
 
-    def _reset(self, game: Game, seed: int, options: dict[str, Any] | None) -> None:
-        game.lingering = {}
+    def __init__(self, envs: Sequence[Any]) -> None:
+        super().__init__(envs)
+        self._step_functions = [_step_function(env) for env in envs]
+        self._converted = [any(map(_is_conversion, wrappers_of(env))) for env in envs]
+        self._restarting = [_restarting_env(env) for env in envs]
+
+    def _reset(self, game: Game, seed: int | None, options: dict[str, Any] | None) -> None:
         result = game.env.reset(seed=seed, **reset_keywords(options))
         observations, infos = unpack(result, "reset", "observations, infos")
-        self._emit_all(game, observations, {}, {}, {}, infos or {})
+        self._emit_all(game, observations, {}, {}, {}, infos)
 
     def _step(self, game: Game, actions: dict[Any, Any]) -> None:
-        converted = type(game.env).__name__ == "aec_to_parallel_wrapper"
-        # PettingZoo's usual loop sends an action for all of `agents`, and environments count on it.
-        actions |= game.lingering
-        result = _step_cycle(game.env, actions) if converted else game.env.step(dict(actions))
-        self._emit_all(game, *unpack(result, "step", STEP_RESULT))
-        game.lingering = {
-            agent: action
-            for agent, action in actions.items()
-            if agent not in game.playing and agent in game.env.agents
+        # PettingZoo's usual loop sends an action for all of `agents`, in their order. Its conversions count
+        # on that, and so do environments that go on listing an agent that has finished.
+        converted = self._converted[game.index]
+        actions = {
+            agent: actions[agent] if agent in actions else self._dummy_action(game, agent)
+            for agent in game.listed
+            if agent in actions or converted or agent not in game.playing
         }
+        self._emit_all(game, *unpack(self._step_functions[game.index](actions), "step", STEP_RESULT))
 
     def _emit_all(
         self, game: Game, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
     ) -> None:
-        if not all(
-            hasattr(each, "get") for each in (observations, rewards, terminations, truncations, infos)
-        ):
-            raise InputError("A Parallel environment must return dicts with an entry for each agent.")
-        alive = dict.fromkeys(game.env.agents)
-        paid_after_leaving = {agent: None for agent in rewards if agent in game.slots and rewards[agent]}
-        for agent in game.playing | alive | paid_after_leaving:
-            observation = observations.get(agent)
-            if terminations.get(agent):
-                status = TERMINATED
-            elif truncations.get(agent):
-                status = TRUNCATED
-            elif agent not in alive:
-                status = TERMINATED
-            else:
-                status = WAIT if observation is None else ACT
-            self._emit(game, agent, status, rewards.get(agent, 0.0), observation, infos.get(agent))
+        listed, restarting = game.read_agents(), self._restarting[game.index]
+        observations, rewards = as_dict(observations, "observations"), game.by_agent(rewards, "rewards")
+        flags = game.by_agent(terminations, "terminations"), game.by_agent(truncations, "truncations")
+        agents = game.playing | listed
+        for agent in rewards:
+            has_left = agent not in agents and agent in game.slots
+            if has_left and rewards[agent] is not None and reward_of(agent, rewards):
+                agents[agent] = None
+        infos = as_infos(infos, agents)
+        for agent in agents:
+            observation, reward, info = observations.get(agent), reward_of(agent, rewards), infos.get(agent)
+            ending = ending_of(agent, *flags)
+            if ending is not None or agent not in listed:
+                self._emit(game, agent, TERMINATED if ending is None else ending, reward, observation, info)
+                if not (agent in listed and restarting is not None and _is_live(agent, restarting)):
+                    continue
+                reward = 0.0
+            self._emit(game, agent, WAIT if observation is None else ACT, reward, observation, info)
         self._take_state(game)
 
 
-def _step_cycle(converted: Any, actions: dict[Any, Any]) -> tuple[Any, ...]:
-    """A step of an AEC environment that PettingZoo has converted to the Parallel API.
+def _is_conversion(wrapper: Any) -> bool:
+    return "aec_env" in getattr(wrapper, "__dict__", ())
 
-    The conversion observes each agent twice a step and looks up the same attributes again and again, which
-    is a third of the time of a particle environment. This makes the same moves in the same environment.
+
+def _restarting_env(env: Any) -> Any:
+    """The AEC environment behind a conversion that may report an agent's end and list it again in one step.
+
+    Elsewhere an agent that is listed with its flag set is one that the environment has not removed.
     """
-    env = inner = converted.aec_env
-    while type(inner).__name__ in _CHECKING_WRAPPERS:
-        inner = inner.env
+    wrappers = wrappers_of(env)
+    if _is_conversion(env) or any(type(each).__name__ == "MultiEpisodeEnv" for each in wrappers):
+        return next((each.aec_env for each in wrappers if _is_conversion(each)), None)
+    return None
+
+
+def _is_live(agent: Any, aec_env: Any) -> bool:
+    return agent in aec_env.agents and ending_of(agent, aec_env.terminations, aec_env.truncations) is None
+
+
+def _step_function(env: Any) -> Callable[[dict[Any, Any]], Any]:
+    """`env.step`, or `_step_cycle` where that is sure to give the same."""
+    layers = [*wrappers_of(env), getattr(env, "unwrapped", env)]
+    names = [f"{type(each).__module__}.{type(each).__name__}" for each in layers]
+    known = (
+        names[0] == _CONVERSION
+        and _CHECKING_WRAPPERS.issuperset(names[1:-1])
+        and names[-1].startswith(_PURE_OBSERVERS)
+    )
+    patched = known and any(vars(each).keys() & {"step", "observe", "last"} for each in layers)
+    return partial(_step_cycle, env, layers[-1]) if known and not patched else env.step
+
+
+def _step_cycle(converted: Any, inner: Any, actions: dict[Any, Any]) -> tuple[Any, ...]:
+    """`aec_to_parallel_wrapper.step` without its call of `last`, and with attributes read from `inner`.
+
+    The conversion observes each agent twice a step and looks up the same attributes through every wrapper,
+    which is a third of the time of a particle environment.
+    """
+    env = converted.aec_env
     rewards: dict[Any, Any] = {}
     for agent in inner.agents:
         if agent != inner.agent_selection:
             raise InputError(f"A Parallel step needs {agent!r} to move next, not {inner.agent_selection!r}.")
         env.step(actions[agent])
-        for each, reward in inner.rewards.items():
-            rewards[each] = rewards.get(each, 0) + reward
-    observations = {agent: env.observe(agent) for agent in inner.agents}
+        for each in inner.agents:
+            rewards[each] = rewards.get(each, 0) + inner.rewards[each]
     terminations, truncations, infos = dict(inner.terminations), dict(inner.truncations), dict(inner.infos)
-    finished = {agent for agent in observations if terminations[agent] or truncations[agent]}
-    while finished and inner.agents and inner.agent_selection in finished:
+    observations = {agent: env.observe(agent) for agent in inner.agents}
+    while inner.agents and (
+        inner.terminations[inner.agent_selection] or inner.truncations[inner.agent_selection]
+    ):
         env.step(None)
     converted.agents = inner.agents
     return observations, rewards, terminations, truncations, infos
@@ -119,7 +165,7 @@ class TupleAgents:
         self._actions |= actions  # An agent that has finished still needs an entry: it repeats its last.
         *columns, info = unpack(self._env.step(tuple(self._actions.values())), "step", STEP_RESULT)
         observations, rewards, terminated, truncated = map(self._by_agent, columns, STEP_RESULT.split(", "))
-        self.agents = [agent for agent in self.agents if not (terminated[agent] or truncated[agent])]
+        self.agents = [agent for agent in self.agents if ending_of(agent, terminated, truncated) is None]
         return observations, rewards, terminated, truncated, self._infos(info)
 
     def _by_agent(self, values: Any, name: str) -> dict[str, Any]:
@@ -130,5 +176,9 @@ class TupleAgents:
         return dict(zip(self.possible_agents, values, strict=True))
 
     def _infos(self, info: Any) -> dict[str, Any]:
+        """From a list of infos, or from one for all agents, whose `action_mask` has an entry for each."""
+        if isinstance(info, tuple | list) and len(info) == len(self.possible_agents):
+            return self._by_agent(info, "info")
+        info = as_info(info) or {}
         masks = self._by_agent(info.get(MASK_KEY), MASK_KEY)
-        return {agent: info if mask is None else info | {MASK_KEY: mask} for agent, mask in masks.items()}
+        return {agent: info if mask is None else {**info, MASK_KEY: mask} for agent, mask in masks.items()}
