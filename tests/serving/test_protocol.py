@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -281,23 +282,29 @@ def sound_body(op, generator, version):
         "reward": lambda: {"reward": 1, **who()},
         "end": lambda: some(observation=SEEN, reward=1, terminated=True, agent="bot_0"),
         "steps": lambda: [
-            generator.choice(
-                [step(), step(), who() | {"reward": 1}, who() | {"terminated": True}, {"truncated": True}]
-            )
+            generator.choices(
+                [step(), who() | {"reward": 1}, who() | {"terminated": True}, {"truncated": True}],
+                (16, 2, 1, 1),
+            )[0]
             | {"episode": generator.choice("abc")}
             for _ in range(3)
         ],
-        "act": lambda: generator.choice(
-            [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "memories": [[]]}]
+        "act": lambda: (
+            {"agent": "bot_0"}
+            | generator.choice(
+                [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "memories": [[]]}]
+            )
         ),
         "upload": lambda: (
-            upload | {"version": version, "final_observation": SEEN, "states": [[1, 2], [3, 4]]}
+            upload
+            | {"agent": "bot_0", "version": version, "final_observation": SEEN, "states": [[1, 2], [3, 4]]}
         ),
     }[op]()
 
 
 def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
     generator, version, statuses = random.Random(0), 0, []
+    accepted = Counter()
     spaces = {"bot": RICH, "state": {"type": "Box", "shape": [2]}}
     routes = {"open": "episodes", "steps": "steps", "act": "act", "upload": "trajectories"}
     with (
@@ -305,7 +312,7 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
         socket_of(server) as socket,
     ):
         for _ in range(2500):
-            (op,) = generator.choices([*routes, "step", "reward", "end"], (3, 3, 1, 2, 4, 1, 1))
+            (op,) = generator.choices([*routes, "step", "reward", "end"], (3, 4, 1, 3, 4, 1, 1))
             episode, binary, over_socket = (
                 generator.choice("abc"),
                 generator.random() < 0.3,
@@ -336,6 +343,7 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
                 )
             for each in reply if isinstance(reply, list) else [reply]:
                 statuses.append(each["status"] if "code" in each else 200)
+                accepted[op] += "code" not in each
                 version = each.get("version", version)
         for route in (
             "health",
@@ -360,5 +368,6 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
     assert max(statuses) < 500
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert statuses.count(200) > 500
-    assert version > 3
+    assert min(accepted.values()) > 20, accepted  # Else an operation is tried no further than its parser.
+    assert version > 10
     assert accounted(counters) == counters["decisions_total"] + counters["uploaded_total:accepted"]
