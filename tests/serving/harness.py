@@ -4,11 +4,14 @@ import http.client
 import json
 import queue
 import re
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
+
+import pytest
 
 import paceline
 
@@ -128,10 +131,11 @@ def served(spaces=LINE, batch=8, out=None, config=None, **settings):
 
 
 @contextmanager
-def command(*arguments):
+def command(*arguments, open_files=None):
     """The command in a process of its own, and the address that it announces."""
+    limited = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh"] if open_files else []
     with subprocess.Popen(
-        [sys.executable, "-m", "paceline", *map(str, arguments)], stderr=subprocess.PIPE, text=True
+        [*limited, sys.executable, "-m", "paceline", *map(str, arguments)], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             lines = []
@@ -141,6 +145,16 @@ def command(*arguments):
             yield process, found[0]
         finally:
             process.kill()
+
+
+def certificate(folder):
+    """The files of a new certificate for 127.0.0.1 and of its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("A certificate is made with openssl.")
+    pem, key = folder / "cert.pem", folder / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", pem, "-keyout", key], check=True, capture_output=True)
+    return pem, key
 
 
 def until(caller, condition):

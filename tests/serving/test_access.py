@@ -1,8 +1,6 @@
 """Who gets in."""
 
-import shutil
 import socket
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -10,7 +8,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import paceline
-from tests.serving.harness import LINE, Caller, served
+from tests.serving.harness import LINE, Caller, certificate, served
 
 PAGE = "http://localhost:3000"
 
@@ -82,15 +80,12 @@ def test_a_web_page_gets_in_only_from_an_allowed_origin():
             assert page.headers["Access-Control-Allow-Origin"] == PAGE
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="A certificate is made with openssl.")
 def test_tls(tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    pem, key = certificate(tmp_path)
     with pytest.raises(paceline.InputError, match="Cannot load a PEM certificate"):
-        paceline.Server(LINE, port=0, tls_cert=certificate)
-    with paceline.Server(LINE, port=0, tls_cert=certificate, tls_key=key) as server:
-        with paceline.Client(server.url, ca_file=str(certificate)) as client:
+        paceline.Server(LINE, port=0, tls_cert=pem)
+    with paceline.Server(LINE, port=0, tls_cert=pem, tls_key=key) as server:
+        with paceline.Client(server.url, ca_file=str(pem)) as client:
             assert client.act([0]) in (0, 1)
         with paceline.Client(server.url) as client, pytest.raises(paceline.InputError, match="not trusted"):
             client.health()

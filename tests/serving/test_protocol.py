@@ -208,7 +208,8 @@ def test_bytes_stand_for_an_array_in_messagepack():
 def test_the_descriptions_cover_every_route_and_code(shared):
     server, caller = shared
     api = caller.get("/v1/openapi.json")
-    assert set(api["paths"]) == {route.path for route in server._listener._server.config.app._router.routes}
+    routes = server._listener._server.config.app.app._router.routes
+    assert set(api["paths"]) == {route.path for route in routes}
     assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(api))) <= set(
         api["components"]["schemas"]
     )

@@ -6,17 +6,19 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import uvicorn
 
 from paceline.errors import InputError, PacelineError
+from paceline.serving.acceptor import TIMEOUTS, Acceptor
 from paceline.serving.app import build_app
 from paceline.serving.guard import Guard, is_loopback
+from paceline.serving.peer import PeerMiddleware, Phase
 from paceline.serving.service import Service
 from paceline.serving.settings import TOKEN_VARIABLE, ServerSettings, find_token
 
-_IDLE_CONNECTION_SECONDS = 75
 _CLOSING_SECONDS = 2
 
 
@@ -42,8 +44,9 @@ class Listener:
     def start(self, service: Service, metrics: Callable[[], Mapping[str, Any]] = dict) -> None:
         settings = self._settings
         config = uvicorn.Config(
-            build_app(service, self._guard, metrics),
+            PeerMiddleware(build_app(service, self._guard, metrics)),
             interface="asgi3",
+            http="h11",  # httptools, if installed, would queue pipelined requests without limit.
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -52,12 +55,12 @@ class Listener:
             ws_max_size=settings.max_body_bytes,
             ws_per_message_deflate=False,
             ws_ping_timeout=None,  # A paused game answers no pings. Sending them still finds a dead peer.
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=int(TIMEOUTS[Phase.IDLE]),
             timeout_graceful_shutdown=_CLOSING_SECONDS,
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
         )
-        self._server = _Uvicorn(config, service)
+        self._server = _Uvicorn(config, service, self._socket)
         try:
             self._socket.listen(config.backlog)
         except OSError as error:
@@ -85,25 +88,34 @@ class Listener:
 
     def _run(self) -> None:
         try:
-            self._server.run([self._socket])
+            self._server.run(sockets=[])
         except BaseException as error:
             self._failure = error
         self._ended.set()
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
-        super().__init__(config)
-        self._service = service
+    """It is run with no socket of its own, and gets its connections from the acceptor."""
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._housekeeping = asyncio.create_task(self._service.keep_house())
-        await super().startup(sockets)
+    def __init__(self, config: uvicorn.Config, service: Service, listening: socket.socket) -> None:
+        super().__init__(config)
+        self._service, self._listening = service, listening
+
+    async def main_loop(self) -> None:
+        config = self.config
+        make_protocol = partial(config.http_protocol_class, config=config, server_state=self.server_state)  # type: ignore[call-arg]
+        self._acceptor = acceptor = Acceptor(make_protocol, config.ssl, config.ws_max_size)
+        async with asyncio.TaskGroup() as group:
+            jobs = self._service.keep_house(), acceptor.accept(self._listening), acceptor.expire()
+            tasks = [group.create_task(job) for job in jobs]
+            await super().main_loop()
+            for task in tasks:
+                task.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._housekeeping.cancel()
         self._service.turn_away()
-        await super().shutdown(sockets)
+        await super().shutdown([self._listening])
+        await self._acceptor.close()
 
 
 def _bind(host: str, port: int, has_token: bool) -> socket.socket:
