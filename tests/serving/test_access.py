@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import closing
+from urllib.parse import quote
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -56,6 +57,19 @@ def test_every_route_needs_the_token(source, tmp_path, monkeypatch):
         with paceline.Client(server.url, token="s3cret") as client:
             assert client.health()["state"] == "training"
     assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").rglob("*.*"))
+
+
+@pytest.mark.parametrize(
+    ("token", "is_a_subprotocol"), [("a/b+c==", False), ("(a,b)", False), ("a%41+", True)]
+)
+def test_any_token_can_be_offered_as_a_subprotocol(token, is_a_subprotocol):
+    encoded = quote(token, safe="")
+    with served(token=token) as (server, caller, _):
+        assert opens_socket(server, subprotocols=["bearer", encoded])
+        assert not opens_socket(server, subprotocols=["bearer", encoded[:-3]])
+        assert caller.get("/v1/health", Authorization=f"Bearer {encoded}")["code"] == "unauthorized"
+        if is_a_subprotocol:
+            assert opens_socket(server, subprotocols=["bearer", token])
 
 
 def test_a_web_page_gets_in_only_from_an_allowed_origin():

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Collection
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 
@@ -36,7 +37,9 @@ class Guard:
             raise RequestError("forbidden_host", "Without a token, the Host header must name loopback.")
         if not self._admits(headers.get("origin"), headers.get("sec-fetch-site"), host):
             raise RequestError("forbidden_origin", "Web pages may call only from an origin in allow_origin.")
-        if self._digest and not hmac.compare_digest(self._digest, _digest(_offered_token(headers))):
+        if self._digest and not any(
+            hmac.compare_digest(self._digest, _digest(token)) for token in _offered_tokens(headers)
+        ):
             raise RequestError(
                 "unauthorized", "The header 'Authorization: Bearer TOKEN' is missing or wrong."
             )
@@ -53,7 +56,11 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
-def _offered_token(headers: Headers) -> str:
+def _offered_tokens(headers: Headers) -> list[str]:
+    """A subprotocol cannot hold `/` or `=`, so there the token may also be percent-encoded."""
     offered = headers.get("authorization") or headers.get("sec-websocket-protocol", "").replace(",", " ", 1)
     scheme, _, token = offered.partition(" ")
-    return token.strip() if scheme.lower() == BEARER else ""
+    if scheme.lower() != BEARER:
+        return []
+    token = token.strip()
+    return [token] if headers.get("authorization") else [token, unquote(token)]
