@@ -5,6 +5,7 @@ import math
 import random
 import re
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from paceline.serving.refusals import STATUSES
-from tests.serving.harness import CARTPOLE, LINE, accounted, served
+from tests.serving.harness import CARTPOLE, LINE, Caller, accounted, served
 
 RICH = {
     "observation": {
@@ -219,6 +220,32 @@ def test_the_descriptions_cover_every_route_and_code(shared):
         code: str(status) for code, status in STATUSES.items()
     }
     assert all(path in page for path in api["paths"])
+
+
+def test_openapi_declares_every_status_and_header_that_is_sent():
+    common = {"date", "content-length", "content-type", "x-content-type-options"}
+    with (
+        served(token="secret", max_episodes=1) as (server, stranger, _),
+        closing(Caller(server.url, {"Authorization": "Bearer secret"})) as caller,
+    ):
+        paths = caller.get("/v1/openapi.json")["paths"]
+
+        def check(who, method, path, status, **headers):
+            who.send(method.upper(), path, None, headers)
+            assert who.status == status
+            declared = paths[path][method]["responses"][str(status)].get("headers", {})
+            assert set(map(str.lower, who.headers)) - common == set(map(str.lower, declared))
+
+        check(stranger, "get", "/v1/health", 401)
+        check(caller, "post", "/v1/episodes", 200)
+        check(caller, "post", "/v1/episodes", 429)
+        check(caller, "get", "/v1/policy", 200)
+        check(caller, "get", "/v1/policy", 304, **{"If-None-Match": caller.headers["ETag"]})
+    assert {"101", "4XX", "500"} == set(paths.pop("/v1/ws")["get"]["responses"])
+    for (operation,) in (path.values() for path in paths.values()):
+        for status in STATUSES.values():
+            assert {str(status), f"{status // 100}XX"} & set(operation["responses"])
+        assert "Retry-After" in operation["responses"]["503"]["headers"]
 
 
 ODD = [

@@ -6,7 +6,7 @@ import msgspec
 
 import paceline
 from paceline.serving import messages
-from paceline.serving.refusals import STATUSES
+from paceline.serving.refusals import RETRY_STATUSES, STATUSES
 from paceline.serving.routes import OPERATIONS
 from paceline.serving.wire import JSON, MSGPACK, VERSION_HEADER
 
@@ -26,12 +26,12 @@ def describe_api() -> dict[str, Any]:
     def one_each(*kinds: Any) -> dict[str, Any]:
         return {"type": "array", "items": {"anyOf": [schema(kind) for kind in (*kinds, messages.Error)]}}
 
-    refused = {"description": "Refused. Nothing was changed.", "content": _both(schema(messages.Error))}
+    refusals = _refusals(_both(schema(messages.Error)))
     schemas["Error"]["properties"]["code"]["examples"] = list(STATUSES)
     error = schemas["Error"]  # Later calls of `schema` replace it with a plain one.
 
     def entry(name: str, summary: str, content: dict[str, Any], **more: Any) -> dict[str, Any]:
-        responses = {"200": {"description": "Done.", "content": content}, "4XX": refused}
+        responses = {"200": {"description": "Done.", "content": content}, **refusals}
         return {"operationId": name, "summary": summary, "responses": responses, **more}
 
     replies = {name: schema(operation.reply) for name, operation in OPERATIONS.items()}
@@ -56,9 +56,15 @@ def describe_api() -> dict[str, Any]:
             {"name": "If-None-Match", "in": "header", "schema": _TEXT, "description": "The last ETag."},
         ],
     )
-    policy["responses"]["304"] = {"description": "The client's copy is current."}
+    current = {"headers": _headers("ETag", "Cache-Control", VERSION_HEADER)}
+    policy["responses"]["200"] |= current
+    policy["responses"]["304"] = {"description": "The client's copy is current.", **current}
     socket = entry("socket", "A WebSocket. Each message is an Envelope, and is answered in order.", {})
-    socket["responses"] = {"101": {"description": "Text frames are JSON, and binary frames MessagePack."}}
+    socket["responses"] = {
+        "101": {"description": "Text frames are JSON, and binary frames MessagePack."},
+        "4XX": {"description": "The handshake was refused: with 403 for its token, origin or host."},
+        "500": {"description": "The server failed, or stopped during the handshake."},
+    }
     schema(messages.Envelope)
     others = {
         "policy": policy,
@@ -79,6 +85,21 @@ def describe_api() -> dict[str, Any]:
         },
         "security": [{}, {"token": []}],
     }
+
+
+def _refusals(content: dict[str, Any]) -> dict[str, Any]:
+    responses: dict[str, Any] = {"4XX": {"description": "Refused. Nothing was changed.", "content": content}}
+    for status in (401, 429, 500, 503):
+        codes = [code for code, own in STATUSES.items() if own == status]
+        responses[str(status)] = {"description": f"The code is {' or '.join(codes)}.", "content": content}
+    for status in RETRY_STATUSES:
+        responses[str(status)]["headers"] = _headers("Retry-After")
+    responses["401"]["headers"] = _headers("WWW-Authenticate")
+    return responses
+
+
+def _headers(*names: str) -> dict[str, Any]:
+    return {name: {"schema": _TEXT} for name in names}
 
 
 def _both(schema: dict[str, Any]) -> dict[str, Any]:
