@@ -94,6 +94,13 @@ def test_a_web_page_gets_in_only_from_an_allowed_origin():
             assert page.headers["Access-Control-Allow-Origin"] == PAGE
 
 
+def test_an_origin_may_name_its_default_port():
+    with served(allow_origin=["https://game.example:443", "http://game.example:8080"]) as (server, _, _):
+        assert opens_socket(server, origin="https://game.example")
+        assert opens_socket(server, origin="https://game.example:443")
+        assert not opens_socket(server, origin="http://game.example")
+
+
 def test_tls(tmp_path):
     pem, key = certificate(tmp_path)
     with pytest.raises(paceline.InputError, match="Cannot load a PEM certificate"):

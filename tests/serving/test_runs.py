@@ -199,3 +199,34 @@ def test_a_run_that_had_a_token_is_not_resumed_without_one(tmp_path):
         closing(Caller(server.url)) as caller,
     ):
         assert caller.refusal("/v1/episodes", {})[0] == 401
+
+
+def test_reset_options_are_kept_and_warned_of_once(caplog):
+    with paceline.Server(LINE, port=0) as server:
+        server.set_reset_options(None)
+        assert not caplog.records
+        for level in (1, 2):
+            server.set_reset_options({"level": level})
+        assert server.reset_options == {"level": 2}
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("paceline", "WARNING")
+    assert record.message.startswith("set_reset_options has no effect")
+
+
+def test_a_setting_that_cannot_take_effect_says_so(tmp_path, caplog):
+    run, file = tmp_path / "run", tmp_path / "token"
+    file.write_text("filed")
+    paceline.Server(LINE, out=run, port=0, token_file=file, max_wait=1, allow_origin="*").close()
+    assert not caplog.records
+    with (
+        paceline.Server.resume(run, port=0, token="given", token_file=file) as server,
+        paceline.Client(server.url, token="given", ca_file="unused.pem") as client,
+    ):
+        assert client.health()["limits"]["max_wait"] == 1
+    paceline.Server.load(run, port=0, max_wait=1, allow_origin="https://*.example").close()
+    assert [message.partition(" has no effect")[0] for message in caplog.messages] == [
+        "token_file",
+        "ca_file",
+        "max_wait",
+        "allow_origin https://*.example",
+    ]

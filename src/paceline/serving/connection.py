@@ -1,6 +1,7 @@
 """One kept-alive HTTP connection that retries."""
 
 import http.client
+import logging
 import random
 import ssl
 import threading
@@ -42,6 +43,8 @@ class Connection:
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it must be like http://127.0.0.1:8765")
             if parts.scheme == "http":
+                if ca_file:
+                    logging.getLogger("paceline").warning(f"ca_file has no effect, since {url} is not https.")
                 self._http = http.client.HTTPConnection(parts.hostname, parts.port, timeout)
             else:
                 context = ssl.create_default_context(cafile=ca_file)

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 from collections.abc import Collection
 from urllib.parse import unquote
@@ -24,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(self, token: str | None, origins: Collection[str], host: str) -> None:
-        self.origins = [origin.lower().rstrip("/") for origin in origins]
+        self.origins = [form for origin in origins for form in _forms(origin)]
         self._digest = token and _digest(token)
         self._own_name = host.lower()
 
@@ -49,6 +50,16 @@ class Guard:
             return site in (None, "none", "same-origin")
         # Some WebSocket libraries send the server's own address, at which there is no page.
         return "*" in self.origins or origin.lower() in (*self.origins, f"http://{host}", f"https://{host}")
+
+
+def _forms(origin: str) -> set[str]:
+    """The origin as given, and without its scheme's default port, which browsers leave out."""
+    if "*" in origin and origin != "*":
+        logging.getLogger("paceline").warning(
+            f"allow_origin {origin} has no effect: name each origin, or give * alone for all."
+        )
+    origin = origin.lower().rstrip("/")
+    return {origin, origin.removesuffix(":443" if origin.startswith("https:") else ":80")}
 
 
 def _digest(token: str) -> bytes:

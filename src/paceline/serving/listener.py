@@ -19,6 +19,8 @@ from paceline.serving.peer import PeerMiddleware, Phase
 from paceline.serving.service import Service
 from paceline.serving.settings import TOKEN_VARIABLE, ServerSettings, find_token
 
+_log = logging.getLogger("paceline")
+
 _CLOSING_SECONDS = 2
 
 
@@ -26,7 +28,10 @@ class Listener:
     """It takes its port at once, so that a mistake shows early, and accepts connections from `start` on."""
 
     def __init__(self, settings: ServerSettings, token: str | None) -> None:
+        if token is not None and settings.token_file:
+            _log.warning("token_file has no effect, since token is given too.")
         self._settings, token = settings, find_token(token, settings.token_file)
+        self.guarded = token is not None
         self._guard = Guard(token, settings.allow_origin, settings.host)
         _check_certificate(settings)
         self._socket = _bind(settings.host, settings.port, bool(token))
@@ -34,9 +39,7 @@ class Listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"{'https' if settings.tls_cert else 'http'}://{host}:{self.port}"
         if not settings.tls_cert and not is_loopback(self._socket.getsockname()[0]):
-            logging.getLogger("paceline").warning(
-                "Without tls_cert, the token crosses the network as plain text."
-            )
+            _log.warning("Without tls_cert, the token crosses the network as plain text.")
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._ended = threading.Event()

@@ -1,6 +1,7 @@
 """Training on simulators that call over the network."""
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -33,6 +34,8 @@ from paceline.training.standing import Standing
 from paceline.workers.pool import Pool
 from paceline.workers.worker import Job
 
+_log = logging.getLogger("paceline")
+
 _NETWORKS = ("encoder", "actor", "critic", "loss")
 _NOT_FOR_SERVERS = {
     "The simulators run the episodes": ("env_args", "eval_env_args", "vector", "horizon", "log_info"),
@@ -50,6 +53,8 @@ class Server(TrainingLoop):
     `spaces` is a spaces file, or what that would hold. `settings` are the command's server flags, such as
     `port=0` or `episode_timeout=60`. The other arguments are those of `Trainer`.
     """
+
+    _warned_of_options = False
 
     def __init__(
         self,
@@ -114,6 +119,8 @@ class Server(TrainingLoop):
         **settings: Any,
     ) -> RunServer:
         """A server that only answers, with any run's policies. `watch` swaps in each new checkpoint."""
+        if "max_wait" in settings:
+            _log.warning("max_wait has no effect: a server that only answers never waits for a learner.")
         return RunServer(run, checkpoint, watch, ServerSettings.of(settings), token)
 
     @property
@@ -130,6 +137,15 @@ class Server(TrainingLoop):
                     self._core.restore(self.version, self._standing.policies)
                     self._publish(self._job())
                 self._batches.close()
+
+    def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
+        """Kept in `reset_options`, but no simulator gets them. The first call with options warns of that."""
+        super().set_reset_options(options)
+        if options and not self._warned_of_options:
+            self._warned_of_options = True
+            _log.warning(
+                "set_reset_options has no effect on a server: the simulators reset their own episodes."
+            )
 
     def wait(self) -> None:
         """Answer until another thread closes the server, or until Ctrl-C."""
@@ -172,8 +188,7 @@ class Server(TrainingLoop):
         config, lineup = self.config, self._lineup
         assert config.num_envs and config.rollout_steps and config.max_lag is not None  # noqa: PT018
         with ExitStack() as stack:
-            token = find_token(token, settings.token_file)
-            self._listener, self._guarded = Listener(settings, token), token is not None
+            self._listener = Listener(settings, token)
             stack.callback(self._listener.close)
             self._settings = dataclasses.replace(settings, port=self._listener.port)
             open_run()
@@ -249,7 +264,7 @@ class Server(TrainingLoop):
         serve = {
             "spaces": self._spaces.to_data(),
             "settings": _saved_part(self._settings),
-            "guarded": self._guarded,
+            "guarded": self._listener.guarded,
         }
         return {
             "env": None,

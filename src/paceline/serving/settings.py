@@ -49,8 +49,10 @@ class ServerSettings:
 
     @staticmethod
     def of(given: dict[str, Any]) -> "ServerSettings":
-        for name in given.keys() - SERVER_SETTINGS:
-            raise InputError(f"A server has no argument {name!r}.{suggest(name, SERVER_SETTINGS)}")
+        if unknown := sorted(given.keys() - SERVER_SETTINGS):
+            raise InputError(
+                f"A server has no argument {unknown[0]!r}.{suggest(unknown[0], SERVER_SETTINGS)}"
+            )
         return ServerSettings(**given)
 
     def limits(self) -> dict[str, Any]:
