@@ -1,6 +1,7 @@
 """The command, the run folder, and learning from another process."""
 
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -67,7 +68,7 @@ def test_a_client_in_another_process_teaches_cartpole(play, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch.")
 def test_sigterm_saves_and_resume_serves_again(tmp_path):
-    run, spaces = tmp_path / "run", write_spaces(tmp_path, LINE)
+    run, spaces = tmp_path / "my run", write_spaces(tmp_path, LINE)
     flags = ["--out", run, "--port", 0, "--num-envs", 1, "--rollout-steps", 4, "--episode-timeout", 77]
     with command("serve", "--spaces", spaces, *flags) as (process, url), closing(Caller(url)) as caller:
         caller.play(12)
@@ -75,7 +76,8 @@ def test_sigterm_saves_and_resume_serves_again(tmp_path):
         caller.ok(f"{caller.open()}/step", {"observation": [0]})
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 143
-        assert "paceline resume" in process.stderr.read()
+        hint = process.stderr.read().rpartition("To go on: ")[2].splitlines()[0]
+        assert shlex.split(hint) == ["paceline", "resume", str(run)]
     spaces.unlink()
     with (
         command("resume", run, "--steps", 16, "--exit-when-done") as (process, again),
@@ -230,3 +232,10 @@ def test_a_setting_that_cannot_take_effect_says_so(tmp_path, caplog):
         "max_wait",
         "allow_origin https://*.example",
     ]
+
+
+def test_overwrite_without_a_folder_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--port", "0", "--max-seconds", "0.01", "--exit-when-done", "--overwrite"]
+    assert main(["serve", "--spaces", str(write_spaces(tmp_path, LINE)), *flags]) == 0
+    assert "--overwrite has no effect without --out" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.eval import add_checkpoint_argument
-from paceline.cli.output import say, show, show_json
+from paceline.cli.output import quoted, say, show, show_json
 from paceline.cli.parsing import add_settings, flag_of, given_settings
 from paceline.cli.train import add_run_arguments, new_folder
 from paceline.config import Config
@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     from paceline.serving import Server
 
     if arguments.spaces:
+        if arguments.overwrite and not arguments.out:
+            say("--overwrite has no effect without --out: the run gets a new folder.")
         out = arguments.out or new_folder(Path(arguments.spaces).stem)
         options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
         _train(Server(arguments.spaces, Config(**training), out, **options, **settings), arguments)
@@ -69,8 +71,8 @@ def resume(arguments: argparse.Namespace, changes: dict[str, Any]) -> None:
 
 
 def refuse_server_arguments(arguments: argparse.Namespace) -> None:
-    for flag in _given_flags(arguments, ServerSettings, "exit_when_done"):
-        raise InputError(f"{flag} is for a run that paceline serve trained, and {arguments.run} is none.")
+    if flags := _given_flags(arguments, ServerSettings, "exit_when_done"):
+        raise InputError(f"{flags[0]} is for a run that paceline serve trained, and {arguments.run} is none.")
 
 
 def _check_mode(arguments: argparse.Namespace) -> None:
@@ -78,9 +80,9 @@ def _check_mode(arguments: argparse.Namespace) -> None:
         raise InputError("Give either --spaces FILE.json, to train, or a RUN, to answer with its policies.")
     if arguments.spaces and (arguments.watch or arguments.checkpoint != "latest"):
         raise InputError("--watch and --checkpoint choose among the checkpoints of a RUN, not with --spaces.")
-    for flag in _given_flags(arguments, Config, *_TRAINING_FLAGS) if arguments.run else ():
+    if arguments.run and (flags := _given_flags(arguments, Config, *_TRAINING_FLAGS)):
         raise InputError(
-            f"{flag} is for training, and serve RUN only answers. To train on: paceline resume RUN"
+            f"{flags[0]} is for training, and serve RUN only answers. To train on: paceline resume RUN"
         )
 
 
@@ -97,7 +99,8 @@ def _train(server: "Server", arguments: argparse.Namespace) -> None:
             say(f"Training {server.out} from version {server.version} at {server.url}")
             metrics = server.train()
         except (KeyboardInterrupt, SystemExit):
-            say(f"Stopped and saved at {server.env_steps:,} steps. To go on: paceline resume {server.out}")
+            command = f"paceline resume {quoted(server.out)}"
+            say(f"Stopped and saved at {server.env_steps:,} steps. To go on: {command}")
             raise
         if arguments.json:
             show_json({"run": str(server.out)} | metrics)
