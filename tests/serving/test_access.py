@@ -1,16 +1,15 @@
 """Who gets in."""
 
-import shutil
 import socket
-import subprocess
 from contextlib import closing
+from urllib.parse import quote
 
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import paceline
-from tests.serving.harness import LINE, Caller, served
+from tests.serving.harness import LINE, Caller, certificate, served
 
 PAGE = "http://localhost:3000"
 
@@ -60,6 +59,19 @@ def test_every_route_needs_the_token(source, tmp_path, monkeypatch):
     assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").rglob("*.*"))
 
 
+@pytest.mark.parametrize(
+    ("token", "is_a_subprotocol"), [("a/b+c==", False), ("(a,b)", False), ("a%41+", True)]
+)
+def test_any_token_can_be_offered_as_a_subprotocol(token, is_a_subprotocol):
+    encoded = quote(token, safe="")
+    with served(token=token) as (server, caller, _):
+        assert opens_socket(server, subprotocols=["bearer", encoded])
+        assert not opens_socket(server, subprotocols=["bearer", encoded[:-3]])
+        assert caller.get("/v1/health", Authorization=f"Bearer {encoded}")["code"] == "unauthorized"
+        if is_a_subprotocol:
+            assert opens_socket(server, subprotocols=["bearer", token])
+
+
 def test_a_web_page_gets_in_only_from_an_allowed_origin():
     with served(allow_origin=PAGE) as (server, caller, _):
         for headers, code in [
@@ -82,15 +94,19 @@ def test_a_web_page_gets_in_only_from_an_allowed_origin():
             assert page.headers["Access-Control-Allow-Origin"] == PAGE
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="A certificate is made with openssl.")
+def test_an_origin_may_name_its_default_port():
+    with served(allow_origin=["https://game.example:443", "http://game.example:8080"]) as (server, _, _):
+        assert opens_socket(server, origin="https://game.example")
+        assert opens_socket(server, origin="https://game.example:443")
+        assert not opens_socket(server, origin="http://game.example")
+
+
 def test_tls(tmp_path):
-    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    pem, key = certificate(tmp_path)
     with pytest.raises(paceline.InputError, match="Cannot load a PEM certificate"):
-        paceline.Server(LINE, port=0, tls_cert=certificate)
-    with paceline.Server(LINE, port=0, tls_cert=certificate, tls_key=key) as server:
-        with paceline.Client(server.url, ca_file=str(certificate)) as client:
+        paceline.Server(LINE, port=0, tls_cert=pem)
+    with paceline.Server(LINE, port=0, tls_cert=pem, tls_key=key) as server:
+        with paceline.Client(server.url, ca_file=str(pem)) as client:
             assert client.act([0]) in (0, 1)
         with paceline.Client(server.url) as client, pytest.raises(paceline.InputError, match="not trusted"):
             client.health()

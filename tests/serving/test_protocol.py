@@ -4,6 +4,8 @@ import json
 import math
 import random
 import re
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -13,7 +15,7 @@ from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
 from paceline.serving.refusals import STATUSES
-from tests.serving.harness import CARTPOLE, LINE, accounted, served
+from tests.serving.harness import CARTPOLE, LINE, Caller, accounted, served
 
 RICH = {
     "observation": {
@@ -207,7 +209,8 @@ def test_bytes_stand_for_an_array_in_messagepack():
 def test_the_descriptions_cover_every_route_and_code(shared):
     server, caller = shared
     api = caller.get("/v1/openapi.json")
-    assert set(api["paths"]) == {route.path for route in server._listener._server.config.app._router.routes}
+    routes = server._listener._server.config.app.app._router.routes
+    assert set(api["paths"]) == {route.path for route in routes}
     assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(api))) <= set(
         api["components"]["schemas"]
     )
@@ -217,6 +220,32 @@ def test_the_descriptions_cover_every_route_and_code(shared):
         code: str(status) for code, status in STATUSES.items()
     }
     assert all(path in page for path in api["paths"])
+
+
+def test_openapi_declares_every_status_and_header_that_is_sent():
+    common = {"date", "content-length", "content-type", "x-content-type-options"}
+    with (
+        served(token="secret", max_episodes=1) as (server, stranger, _),
+        closing(Caller(server.url, {"Authorization": "Bearer secret"})) as caller,
+    ):
+        paths = caller.get("/v1/openapi.json")["paths"]
+
+        def check(who, method, path, status, **headers):
+            who.send(method.upper(), path, None, headers)
+            assert who.status == status
+            declared = paths[path][method]["responses"][str(status)].get("headers", {})
+            assert set(map(str.lower, who.headers)) - common == set(map(str.lower, declared))
+
+        check(stranger, "get", "/v1/health", 401)
+        check(caller, "post", "/v1/episodes", 200)
+        check(caller, "post", "/v1/episodes", 429)
+        check(caller, "get", "/v1/policy", 200)
+        check(caller, "get", "/v1/policy", 304, **{"If-None-Match": caller.headers["ETag"]})
+    assert {"101", "4XX", "500"} == set(paths.pop("/v1/ws")["get"]["responses"])
+    for (operation,) in (path.values() for path in paths.values()):
+        for status in STATUSES.values():
+            assert {str(status), f"{status // 100}XX"} & set(operation["responses"])
+        assert "Retry-After" in operation["responses"]["503"]["headers"]
 
 
 ODD = [
@@ -281,23 +310,29 @@ def sound_body(op, generator, version):
         "reward": lambda: {"reward": 1, **who()},
         "end": lambda: some(observation=SEEN, reward=1, terminated=True, agent="bot_0"),
         "steps": lambda: [
-            generator.choice(
-                [step(), step(), who() | {"reward": 1}, who() | {"terminated": True}, {"truncated": True}]
-            )
+            generator.choices(
+                [step(), who() | {"reward": 1}, who() | {"terminated": True}, {"truncated": True}],
+                (16, 2, 1, 1),
+            )[0]
             | {"episode": generator.choice("abc")}
             for _ in range(3)
         ],
-        "act": lambda: generator.choice(
-            [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "memories": [[]]}]
+        "act": lambda: (
+            {"agent": "bot_0"}
+            | generator.choice(
+                [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "memories": [[]]}]
+            )
         ),
         "upload": lambda: (
-            upload | {"version": version, "final_observation": SEEN, "states": [[1, 2], [3, 4]]}
+            upload
+            | {"agent": "bot_0", "version": version, "final_observation": SEEN, "states": [[1, 2], [3, 4]]}
         ),
     }[op]()
 
 
 def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
     generator, version, statuses = random.Random(0), 0, []
+    accepted = Counter()
     spaces = {"bot": RICH, "state": {"type": "Box", "shape": [2]}}
     routes = {"open": "episodes", "steps": "steps", "act": "act", "upload": "trajectories"}
     with (
@@ -305,7 +340,7 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
         socket_of(server) as socket,
     ):
         for _ in range(2500):
-            (op,) = generator.choices([*routes, "step", "reward", "end"], (3, 3, 1, 2, 4, 1, 1))
+            (op,) = generator.choices([*routes, "step", "reward", "end"], (3, 4, 1, 3, 4, 1, 1))
             episode, binary, over_socket = (
                 generator.choice("abc"),
                 generator.random() < 0.3,
@@ -336,6 +371,7 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
                 )
             for each in reply if isinstance(reply, list) else [reply]:
                 statuses.append(each["status"] if "code" in each else 200)
+                accepted[op] += "code" not in each
                 version = each.get("version", version)
         for route in (
             "health",
@@ -360,5 +396,6 @@ def test_a_fuzz_of_every_route_finds_no_server_error(caplog):
     assert max(statuses) < 500
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert statuses.count(200) > 500
-    assert version > 3
+    assert min(accepted.values()) > 20, accepted  # Else an operation is tried no further than its parser.
+    assert version > 10
     assert accounted(counters) == counters["decisions_total"] + counters["uploaded_total:accepted"]

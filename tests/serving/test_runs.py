@@ -1,6 +1,7 @@
 """The command, the run folder, and learning from another process."""
 
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -68,7 +69,7 @@ def test_a_client_in_another_process_teaches_cartpole(play, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch.")
 def test_sigterm_saves_and_resume_serves_again(tmp_path):
-    run, spaces = tmp_path / "run", write_spaces(tmp_path, LINE)
+    run, spaces = tmp_path / "my run", write_spaces(tmp_path, LINE)
     flags = ["--out", run, "--port", 0, "--num-envs", 1, "--rollout-steps", 4, "--episode-timeout", 77]
     with command("serve", "--spaces", spaces, *flags) as (process, url), closing(Caller(url)) as caller:
         caller.play(12)
@@ -76,7 +77,8 @@ def test_sigterm_saves_and_resume_serves_again(tmp_path):
         caller.ok(f"{caller.open()}/step", {"observation": [0]})
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 143
-        assert "paceline resume" in process.stderr.read()
+        hint = process.stderr.read().rpartition("To go on: ")[2].splitlines()[0]
+        assert shlex.split(hint) == ["paceline", "resume", str(run)]
     spaces.unlink()
     with (
         command("resume", run, "--steps", 16, "--exit-when-done") as (process, again),
@@ -211,3 +213,41 @@ def test_a_lucky_evaluation_episode_does_not_reach_the_target():
             caller.play(8)
             caller.play(8)
         assert training.result(PATIENCE)["env_steps"] == 16
+
+
+def test_reset_options_are_kept_and_warned_of_once(caplog):
+    with paceline.Server(LINE, port=0) as server:
+        server.set_reset_options(None)
+        assert not caplog.records
+        for level in (1, 2):
+            server.set_reset_options({"level": level})
+        assert server.reset_options == {"level": 2}
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("paceline", "WARNING")
+    assert record.message.startswith("set_reset_options has no effect")
+
+
+def test_a_setting_that_cannot_take_effect_says_so(tmp_path, caplog):
+    run, file = tmp_path / "run", tmp_path / "token"
+    file.write_text("filed")
+    paceline.Server(LINE, out=run, port=0, token_file=file, max_wait=1, allow_origin="*").close()
+    assert not caplog.records
+    with (
+        paceline.Server.resume(run, port=0, token="given", token_file=file) as server,
+        paceline.Client(server.url, token="given", ca_file="unused.pem") as client,
+    ):
+        assert client.health()["limits"]["max_wait"] == 1
+    paceline.Server.load(run, port=0, max_wait=1, allow_origin="https://*.example").close()
+    assert [message.partition(" has no effect")[0] for message in caplog.messages] == [
+        "token_file",
+        "ca_file",
+        "max_wait",
+        "allow_origin https://*.example",
+    ]
+
+
+def test_overwrite_without_a_folder_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--port", "0", "--max-seconds", "0.01", "--exit-when-done", "--overwrite"]
+    assert main(["serve", "--spaces", str(write_spaces(tmp_path, LINE)), *flags]) == 0
+    assert "--overwrite has no effect without --out" in capsys.readouterr().err

@@ -3,8 +3,10 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 from collections.abc import Collection
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 
@@ -23,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(self, token: str | None, origins: Collection[str], host: str) -> None:
-        self.origins = [origin.lower().rstrip("/") for origin in origins]
+        self.origins = [form for origin in origins for form in _forms(origin)]
         self._digest = token and _digest(token)
         self._own_name = host.lower()
 
@@ -36,7 +38,9 @@ class Guard:
             raise RequestError("forbidden_host", "Without a token, the Host header must name loopback.")
         if not self._admits(headers.get("origin"), headers.get("sec-fetch-site"), host):
             raise RequestError("forbidden_origin", "Web pages may call only from an origin in allow_origin.")
-        if self._digest and not hmac.compare_digest(self._digest, _digest(_offered_token(headers))):
+        if self._digest and not any(
+            hmac.compare_digest(self._digest, _digest(token)) for token in _offered_tokens(headers)
+        ):
             raise RequestError(
                 "unauthorized", "The header 'Authorization: Bearer TOKEN' is missing or wrong."
             )
@@ -48,12 +52,26 @@ class Guard:
         return "*" in self.origins or origin.lower() in (*self.origins, f"http://{host}", f"https://{host}")
 
 
+def _forms(origin: str) -> set[str]:
+    """The origin as given, and without its scheme's default port, which browsers leave out."""
+    if "*" in origin and origin != "*":
+        logging.getLogger("paceline").warning(
+            f"allow_origin {origin} has no effect: name each origin, or give * alone for all."
+        )
+    origin = origin.lower().rstrip("/")
+    return {origin, origin.removesuffix(":443" if origin.startswith("https:") else ":80")}
+
+
 def _digest(token: str) -> bytes:
     """Digests are of one length, so comparing them does not give the token's away."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
-def _offered_token(headers: Headers) -> str:
+def _offered_tokens(headers: Headers) -> list[str]:
+    """A subprotocol cannot hold `/` or `=`, so there the token may also be percent-encoded."""
     offered = headers.get("authorization") or headers.get("sec-websocket-protocol", "").replace(",", " ", 1)
     scheme, _, token = offered.partition(" ")
-    return token.strip() if scheme.lower() == BEARER else ""
+    if scheme.lower() != BEARER:
+        return []
+    token = token.strip()
+    return [token] if headers.get("authorization") else [token, unquote(token)]
