@@ -83,3 +83,13 @@ def test_a_large_batch_that_fits_is_announced(caplog, monkeypatch):
     monkeypatch.setattr(machine, "usable_memory", lambda: 10**11)
     paceline.Trainer(Probe, paceline.Config(rollout_steps=4e6))
     assert "GB of memory" in caplog.text
+
+
+def test_environments_that_would_fill_the_memory_are_refused_after_a_sample():
+    def heavy():
+        env = Probe()
+        env.world = b"x" * 500_000
+        return env
+
+    with pytest.raises(paceline.InputError, match=r"5,000,000 copies .* [GT]B of memory.*num_envs"):
+        paceline.Sampler(heavy, "random", num_envs=10**6 * 5)

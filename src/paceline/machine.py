@@ -30,6 +30,11 @@ def usable_memory() -> int:
     return min(limits)
 
 
+def resident_memory() -> int:
+    """What this process holds now, in bytes."""
+    return psutil.Process().memory_info().rss
+
+
 def require_memory(size: float, what: str, advice: str = "") -> None:
     """Raise InputError unless `size` bytes fit."""
     if size > (limit := usable_memory()):

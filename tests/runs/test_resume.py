@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
@@ -17,6 +19,7 @@ from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from paceline.sampling import replay
 from tests.games import Crowd, Shifts, TurnCrowd, bits, tiny, trained
+from tests.probes import Probe
 from tests.runs import killer
 
 ROOT = Path(__file__).parents[2]
@@ -228,3 +231,26 @@ def test_the_command_saves_on_a_signal_and_says_how_to_go_on(number, tmp_path):
     assert paceline.load(tmp_path / "stopped").version == 2
     assert main(["resume", str(tmp_path / "stopped")]) == 0
     assert record(tmp_path / "stopped") == record(tmp_path / "alone")
+
+
+class SlowToSeed(Probe):
+    seeds: ClassVar[list] = []
+
+    def reset(self, *, seed=None, options=None):
+        self.seeds.append(seed)
+        time.sleep(0 if seed is None else 0.03)
+        return super().reset(seed=seed)
+
+
+def test_an_environment_that_is_slow_to_seed_is_seeded_once_also_after_a_resume(tmp_path, caplog):
+    config = paceline.Config(steps=4096, num_envs=1, rollout_steps=2048, epochs=1, workers=0)
+    with paceline.Trainer(SlowToSeed, config, tmp_path) as trainer:
+        SlowToSeed.seeds.clear()
+        trainer.train()
+    with paceline.Trainer.resume(tmp_path, SlowToSeed, steps=6144) as trainer:
+        trainer.train()
+    first, second = (seed for seed in SlowToSeed.seeds if seed is not None)
+    assert (first != second, len(SlowToSeed.seeds) > 2000) == (True, True)
+    assert "fresh episodes" in caplog.text
+    assert paceline.Trainer(SlowToSeed, config.replace(seed_each_episode=True)).config.seed_each_episode
+    assert paceline.Trainer(Probe, config).config.seed_each_episode

@@ -212,10 +212,10 @@ def test_memory_outlasts_a_bound_and_ends_with_the_episode(ending):
     assert [segment.actions.tolist() for segment in rollout] == [[0, 1, 2]] * 2
 
 
-def test_the_horizon_is_the_environments_own_limit_by_default():
+def test_the_environments_flags_end_an_episode_whatever_its_spec_says():
     env = Probe(9)
     env.spec = gymnasium.envs.registration.EnvSpec("Limited-v0", max_episode_steps=4)
-    assert [(len(each), each.ending) for each in collect(env, episodes=1)] == [(4, "truncated")]
+    assert [(len(each), each.ending) for each in collect(env, episodes=1)] == [(9, "terminated")]
 
 
 def test_a_faulty_observation_is_reported_once():

@@ -79,7 +79,8 @@ ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "seed_each_epis
 def outcome(**settings):
     """All that a run shows of itself."""
     trainer = trained(Sign, tiny(4, horizon=3).replace(**settings))
-    return bits(trainer.policy()), sorted(trainer.metrics), trainer._core.states.keys()
+    (learned,) = bits(trainer.policy())
+    return learned | {"architecture": None}, sorted(trainer.metrics), trainer._core.states.keys()
 
 
 def test_every_setting_is_tried():

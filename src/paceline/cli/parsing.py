@@ -58,7 +58,12 @@ def add_settings(
         kind, title = field.metadata["kind"], field.metadata["group"]
         options: dict[str, Any] = {
             "switch": {"action": argparse.BooleanOptionalAction},
-            "list": {"nargs": "+", "metavar": kind.metavar},
+            # Names add up when the flag is repeated. Layer sizes are replaced, as a single value is.
+            "list": {
+                "nargs": "+",
+                "metavar": kind.metavar,
+                "action": "store" if kind.metavar == "N" else "extend",
+            },
             "table": {"action": "append", "metavar": kind.metavar},
             "one": {"metavar": kind.metavar},
         }[kind.shape]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.cli.eval import add_checkpoint_argument
 from paceline.cli.output import quoted, say, show, show_json
 from paceline.cli.parsing import add_settings, flag_of, given_settings
-from paceline.cli.train import add_run_arguments, new_folder
+from paceline.cli.train import add_run_arguments, out_folder
 from paceline.config import Config
 from paceline.errors import InputError
 from paceline.serving.settings import ServerSettings
@@ -45,9 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     from paceline.serving import Server
 
     if arguments.spaces:
-        if arguments.overwrite and not arguments.out:
-            say("--overwrite has no effect without --out: the run gets a new folder.")
-        out = arguments.out or new_folder(Path(arguments.spaces).stem)
+        out = out_folder(arguments, Path(arguments.spaces).stem)
         options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
         _train(Server(arguments.spaces, Config(**training), out, **options, **settings), arguments)
         return

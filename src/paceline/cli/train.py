@@ -39,7 +39,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = Config(**given_settings(arguments))
-    out = arguments.out or new_folder(arguments.env)
+    out = out_folder(arguments, arguments.env)
     if arguments.seeds:
         _run_seeds(arguments, config, Path(out).expanduser())
         return
@@ -72,7 +72,12 @@ def _run_seeds(arguments: argparse.Namespace, config: Config, out: Path) -> None
     train_seeds(create_seeds(arguments.env, config, seeds, out, **options), None, {}, arguments.json)
 
 
-def new_folder(env: str) -> Path:
+def out_folder(arguments: argparse.Namespace, env: str) -> str | Path:
+    """That of --out, or else a new one that is named after the environment."""
+    if arguments.out:
+        return arguments.out
+    if arguments.overwrite:
+        say("--overwrite has no effect without --out: the run gets a new folder.")
     name = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", env)[-1].replace(".py:", "-")).strip("-.") or "run"
     candidates = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
     return next(path for path in candidates if not path.exists())

@@ -75,6 +75,9 @@ class Config:
     vector: bool = _env(False, SWITCH, "Use the native vector form of a Gymnasium id.")
     horizon: int | None = _env(None, count(), "Truncate episodes here. Default: the environment's own limit.")
     frame_stack: int = _env(1, count(), "Show the policy this many of the latest observations.")
+    seed_each_episode: bool | None = _env(
+        None, SWITCH, "Off seeds only the first reset. Default: on, unless seeding is slow, as in ALE."
+    )
     num_envs: int | None = _env(None, count(), "Copies of the environment. Default: 8.")
     rollout_steps: int | None = _env(None, count(), "Steps per environment between updates. Default: 256.")
 

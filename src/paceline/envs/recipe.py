@@ -33,7 +33,10 @@ from paceline.envs.stacking import StackedSource
 from paceline.envs.turns import TurnSource
 from paceline.envs.vector import VectorSource
 from paceline.errors import InputError, suggest
+from paceline.machine import require_memory, resident_memory
 from paceline.spaces import MASK_KEY
+
+_COPIES_BETWEEN_ESTIMATES = 128
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,12 @@ class Recipe:
                     close_all([made.pop()])
                     claim.release()
                     made.append(self._make_claimed(claim, envs.start, len(envs), seed))
-                made.extend(self._make_claimed(claim, index) for index in envs[1:])
+                resident = resident_memory()
+                for index in envs[1:]:
+                    made.append(self._make_claimed(claim, index))
+                    if len(made) % _COPIES_BETWEEN_ESTIMATES == 0:
+                        size = (resident_memory() - resident) / len(made) * len(envs)
+                        require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
                 source = _adapt(made, tuple_of_agents)
             if self.frame_stack > 1:
                 source = StackedSource(source, self.frame_stack)

@@ -188,6 +188,7 @@ class Server(TrainingLoop):
             multi_agent=self._facts.multi_agent,
             has_folder=self.out is not None,
             own_mapping=False,
+            resets_copies=False,
         )
         warn_of_unused(self.config, self._unused | unused, only)
 

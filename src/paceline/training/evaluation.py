@@ -22,8 +22,8 @@ from paceline.sampling.mapping import EpisodeId, sides
 from paceline.spaces import Array
 
 # A deterministic policy can circle for ever in an environment that has no time limit.
-_LAST_RESORT_HORIZON = 100_000
-_LONG_EPISODE = 20_000
+_LAST_RESORT_STEPS = 100_000
+_SUSPICIOUS_STEPS = 20_000
 _STEPS_BETWEEN_CUTS = 1000
 _SECONDS_BETWEEN_PROGRESS = 5.0
 # Keeps evaluation's episodes apart from those that training played with the same seed.
@@ -81,16 +81,20 @@ def evaluate(
             if opponent is None
             else _match(policy, opponent, policy_map, facts)
         )
-        unlimited = horizon is None and source.time_limit is None and source.restartable
-        wants = Wants(horizon=_LAST_RESORT_HORIZON if unlimited else horizon)
+        # A limit in an environment's spec cuts nothing, and in a turn-based game it counts rounds.
+        usual_steps = horizon or (source.time_limit or 0) * len(facts.layouts)
+        keeps_own_limit = source._batched and source.time_limit
+        if horizon is None and source.restartable and not keeps_own_limit:
+            horizon = usual_steps + _LAST_RESORT_STEPS
+        wants = Wants(horizon=horizon)
         plan = cast.plan(recorded=False, wants=wants, seed=seed + _SEED_OFFSET, deterministic=deterministic)
         collector = Collector(source, plan)
         collector.actors = cast.actors
-        played = _play(collector, episodes, horizon is None and source.time_limit is None)
+        played = _play(collector, episodes, usual_steps + _SUSPICIOUS_STEPS)
     return _summary(played, matched=opponent is not None)
 
 
-def _play(collector: Collector, episodes: int, unlimited: bool) -> Episodes:
+def _play(collector: Collector, episodes: int, too_long: float) -> Episodes:
     """Each environment has its quota in advance. Taking the first to finish would favour short episodes."""
     count, log = collector.source.num_envs, logging.getLogger("paceline")
     quotas = (episodes + count - 1 - np.arange(count)) // count
@@ -101,11 +105,12 @@ def _play(collector: Collector, episodes: int, unlimited: bool) -> Episodes:
         parts.append(rollout._finished)
         finished += np.bincount(parts[-1].column("env"), minlength=count)
         steps += rollout.env_steps
-        if unlimited and collector.recorder.envs["tick"].max() >= _LONG_EPISODE:
-            unlimited = False
+        if (longest := collector.recorder.envs["tick"].max()) >= too_long:
+            too_long, horizon = np.inf, collector.plan.wants.horizon
+            cut_off = f" It is cut off at {horizon:,}." if horizon else ""
             log.warning(
-                f"An evaluation episode has not ended after {_LONG_EPISODE:,} steps, and may be going round "
-                f"in circles. Such episodes are cut off at {_LAST_RESORT_HORIZON:,} steps. Set horizon."
+                f"An evaluation episode has not ended after {longest:,} steps, and may be going round in "
+                f"circles.{cut_off} Set horizon, or give the environment a time limit."
             )
         if monotonic() - shown_at >= _SECONDS_BETWEEN_PROGRESS:
             shown_at = monotonic()

@@ -19,6 +19,8 @@ def resume_point(
     folder = RunFolder(run)
     versions = folder.versions()
     saved: dict[str, Any] = folder.read() | {"latest": versions[-1] if versions else None}
+    as_written = saved["config"]
+    saved["config"] = _as_released(saved)
     config = Config(**saved["config"] | dict(changes))
     for name in _differing(config, Config(**saved["config"])):
         if name not in CHANGEABLE:
@@ -32,12 +34,22 @@ def resume_point(
         )
     with suppress(InputError):
         written = Config(**read_settings(folder.config_file) | dict(changes))
-        if edited := _differing(written, config):
+        if edited := _differing(written, Config(**as_written | dict(changes))):
             logging.getLogger("paceline").warning(
                 f"{folder.config_file} differs from the checkpoint in {', '.join(edited)}. "
                 "The checkpoint's settings hold: to change one, pass it to resume."
             )
     return saved, config
+
+
+def _as_released(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that go on training as the checkpoint's release did."""
+    settings = dict(saved["config"])
+    if saved["format"] == 1 and settings["vector"] and "ALE/" in (saved["env"] or ""):
+        # Rewards were clipped by default, and the critic has learned on that scale.
+        settings["eval_env_args"] = {"reward_clipping": False} | settings["eval_env_args"]
+        settings["env_args"] = {"reward_clipping": True} | settings["env_args"]
+    return settings
 
 
 def _differing(one: Config, other: Config) -> list[str]:

@@ -10,6 +10,7 @@ from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.envs.facts import Facts
 from paceline.envs.recipe import Recipe, is_env
+from paceline.envs.seeding import seeding_is_slow
 from paceline.envs.source import Wants
 from paceline.errors import InputError
 from paceline.experience.log import Lane
@@ -129,12 +130,13 @@ class Trainer(TrainingLoop):
             import_ray()  # Without the extra, fail before there is a run folder.
         self._recipe = Recipe.of(code["env"], config.env_args, config.vector, config.frame_stack)
         self._findings = Findings()
-        self._facts, config = self._inspect(config)
+        self._facts, config = self._inspect(config, resumed=bool(saved))
         check_spaces(self._facts, config, self._findings)
         eval_args = {**(config.env_args if code["eval_env"] is None else {}), **config.eval_env_args}
         self._eval_recipe = Recipe.of(
             code["eval_env"] or code["env"], eval_args, config.vector, config.frame_stack
         )
+        self._eval_recipe = dataclasses.replace(self._eval_recipe, warned=self._recipe.warned)
         if config.eval_every and (eval_args != config.env_args or code["eval_env"]):
             self._eval_recipe.open(range(1), config.seed).close()
         self._lineup = lineup = Lineup.of(
@@ -161,6 +163,7 @@ class Trainer(TrainingLoop):
             multi_agent=self._facts.multi_agent,
             has_folder=self.out is not None,
             own_mapping=self._own_mapping,
+            resets_copies=not self._batched,
         )
         warn_of_unused(self.config, self._unused | unused, only)
         self._changed_settings = only if self.version else None
@@ -186,13 +189,21 @@ class Trainer(TrainingLoop):
             )
             raise
 
-    def _inspect(self, config: Config) -> tuple[Facts, Config]:
+    def _inspect(self, config: Config, resumed: bool) -> tuple[Facts, Config]:
         """Call each factory once to learn the spaces and agents, and choose the defaults that follow."""
         recipe = InspectedRecipe(**vars(self._recipe), findings=self._findings)
         with closing(recipe.open(range(len(recipe.factories)), config.seed)) as source:
             facts = Facts.of(source, config.roster, state=config.algo == "mappo")
             check_horizon(source, config.horizon)
             self._batched = source._batched
+            if config.seed_each_episode is None:
+                probed = not resumed and config.steps >= _SHORTEST_PROBED_RUN
+                config = config.replace(seed_each_episode=not (probed and seeding_is_slow(source)))
+                if not config.seed_each_episode:
+                    logging.getLogger("paceline").info(
+                        "Seeding this environment is slow, so only its first reset gets a seed, and a resume "
+                        "will begin fresh episodes. For an exact resume, turn seed_each_episode on."
+                    )
             if self._batched and not recipe.sized:
                 total = source.num_envs * (config.workers or 1)
                 if config.num_envs not in (None, total):
@@ -342,12 +353,16 @@ class Trainer(TrainingLoop):
                 if name in lineup.learning or each.actor_identity
             },
             wants=Wants(
-                bool(config.log_info), bool(self._facts.state_size), config.horizon, self._facts.roster
+                bool(config.log_info),
+                bool(self._facts.state_size),
+                config.horizon,
+                self._facts.roster,
+                seed_once=not config.seed_each_episode,
             ),
             seed=config.seed,
             team_reward=config.team_reward,
             chunk_length=config.chunk_length,
-            trail_length=TRAIL_LENGTH,
+            trail_length=TRAIL_LENGTH if config.seed_each_episode else 0,
             log_info=config.log_info,
         )
         return Blueprint(self._recipe, plan, choices, lineup.actors)

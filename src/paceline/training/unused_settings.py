@@ -42,8 +42,12 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
     return reasons
 
 
-def unused_by_run(config: Config, *, multi_agent: bool, has_folder: bool, own_mapping: bool) -> Reasons:
+def unused_by_run(
+    config: Config, *, multi_agent: bool, has_folder: bool, own_mapping: bool, resets_copies: bool
+) -> Reasons:
     reasons = Reasons()
+    if config.seed_each_episode is False and not resets_copies:
+        reasons["seed_each_episode"] = "unless Paceline resets separate environments"
     if not has_folder:
         reasons |= _each("without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label")
     if not config.eval_every:
@@ -75,7 +79,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons = _each(
         "on a Learner, which plays no environment",
         *("env_args", "eval_env_args", "vector", "horizon", "log_info", "eval_every", "eval_episodes"),
-        *("frozen", "team_reward", "self_play", *_POOL_SETTINGS, *WORKER_SETTINGS),
+        *("seed_each_episode", "frozen", "team_reward", "self_play", *_POOL_SETTINGS, *WORKER_SETTINGS),
     )
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
     reasons |= _each(

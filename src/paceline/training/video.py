@@ -71,7 +71,7 @@ class _Drawing(Recipe):
     def open(self, envs: range, seed: int) -> Source:
         self._made.clear()
         source = super().open(envs[:1], seed)
-        env, reset, receive, on_frame = self._made[0], source.reset, source.receive, self.on_frame
+        env, reset, receive, on_frame = self._made[-1], source.reset, source.receive, self.on_frame
 
         def reset_and_tell(envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
             if 0 in envs:

@@ -52,6 +52,7 @@ def check(env: Any, config: Config) -> Checkup:
         recipe.make().close()
         made = True
         trainer = Trainer._dry_run(env, config)
+        recipe = trainer._recipe
         _describe(trainer, checkup)
         findings.update(trainer._findings)
         _play(recipe, trainer, checkup, findings)
