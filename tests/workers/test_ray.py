@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -202,6 +204,20 @@ def test_an_address_that_does_not_answer(kind, tmp_path, monkeypatch, capsys):
     assert expected in capsys.readouterr().err
 
 
+def test_a_heads_answer_may_come_in_pieces():
+    def answer(listener):
+        with listener.accept()[0] as client:
+            client.recv(1024)
+            client.sendall(b"\0\0")
+            select.select([client], [], [], 0.2)  # A client that does not wait for the rest hangs up.
+            client.sendall(b"\0\4")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
+        answered = threads.submit(answer, listener)
+        joining._check_answers(f"127.0.0.1:{listener.getsockname()[1]}")
+        answered.result()
+
+
 def test_one_worker_compiles_and_the_others_then_load_together(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     entered, together = threading.Event(), threading.Barrier(3, timeout=60)
@@ -218,6 +234,7 @@ def test_one_worker_compiles_and_the_others_then_load_together(tmp_path, monkeyp
     together.wait()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 def test_a_local_ray_stays_on_loopback_and_leaves_nothing_after_ctrl_c(tmp_path):
     flags = ["--ray", "local", "--workers", "1", "--steps", "1e9", "--out", tmp_path]
     command = [sys.executable, "-m", "paceline", "train", ENV, *flags]

@@ -57,6 +57,12 @@ def test_a_local_id_and_a_lambda_that_prints_work_in_a_process(capfd, monkeypatc
     assert "hello" in capfd.readouterr().err
 
 
+def test_a_process_prints_utf8_whatever_encoding_python_chose(capfd, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # As for a pipe on Windows.
+    trained(lambda: Probe(info=lambda _: print("π → é") or {}), workers=1)
+    assert "π → é" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("env", ["Main-v0", lambda: gymnasium.make("Main-v0")], ids=["id", "factory"])
 def test_an_id_that_points_into_the_script_works_in_a_process(env, monkeypatch):
     monkeypatch.setattr("__main__.make", lambda: Probe(4), raising=False)

@@ -30,7 +30,9 @@ def main() -> int:
     threading.Thread(target=_stop_at_end_of, args=(orders,), daemon=True).start()
 
     from paceline.training.trainer import Trainer
+    from paceline.workers.process import lead_group
 
+    lead_group()
     try:
         with Trainer.resume(job["run"], job["env"], **job["changes"]) as trainer:
             # A callback would do, but the run would then ask for it at every resume.

@@ -1,5 +1,6 @@
 """The main program of a worker's process."""
 
+import io
 import os
 import pickle
 import queue
@@ -11,11 +12,16 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
-from paceline.workers.process import kill_group
+from paceline.workers.process import kill_group, lead_group
 from paceline.workers.worker import Worker
 
 
 def main(calls: BinaryIO, results: BinaryIO) -> None:
+    lead_group()
+    # Python chose stdout's encoding for a pipe, which on Windows lacks most characters.
+    sys.stdout = sys.stderr
+    if isinstance(sys.stderr, io.TextIOWrapper):
+        sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         _Child(calls, results).serve()
     except Exception:

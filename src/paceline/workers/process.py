@@ -5,10 +5,12 @@ with `multiprocessing`, the user's script is not imported again, so it needs no 
 worker is free to start processes itself.
 """
 
+import ctypes
 import os
 import pickle
 import queue
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -112,10 +114,28 @@ class ProcessHost(Host):
             process.stdout.close()
 
 
-def kill_group(leader: int) -> None:
-    """End a worker and the processes that it started."""
+def lead_group() -> None:
+    """Make what this process starts end with it on Windows, where a job object stands in for a session.
+
+    Only this process holds the job, so Windows closes it however the process ends. If Windows refuses the
+    job, the process runs without one.
+    """
     if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True, check=False)
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = kernel.GetCurrentProcess.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        extended_limit_information, kill_on_job_close, breakaway_ok = 9, 0x2000, 0x800
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on a 64-bit machine, with only LimitFlags set.
+        limits = struct.pack("16xI124x", kill_on_job_close | breakaway_ok)
+        kernel.SetInformationJobObject(job, extended_limit_information, limits, len(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess()))
+
+
+def kill_group(leader: int) -> None:
+    """End a process that called `lead_group`, and all that it started. It may have exited already."""
+    if sys.platform == "win32":
+        with suppress(OSError):
+            os.kill(leader, signal.SIGTERM)
     else:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)

@@ -97,7 +97,8 @@ class _CallUnpickler(pickle.Unpickler):
 def compiling_once() -> Iterator[None]:
     """A node's first worker runs the block alone. Those that waited then load Numba's cache together."""
     with ExitStack() as stack:
-        with suppress(OSError, KeyError):  # Without the lock, the kernels just compile more than once.
+        # Without the lock, the kernels just compile more than once. The last two mean a user with no name.
+        with suppress(OSError, KeyError, ImportError):
             lock = FileLock(Path(tempfile.gettempdir(), f"paceline-kernels-{getpass.getuser()}.lock"))
             try:
                 stack.enter_context(lock.acquire(blocking=False))

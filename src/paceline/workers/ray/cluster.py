@@ -158,11 +158,11 @@ def _check_answers(address: str) -> None:
     if not host or not port:
         raise InputError(f"ray must be HOST:PORT, auto or local, not {address!r}.")
     try:
-        with socket.create_connection((host, port), _ANSWER_SECONDS) as head:
+        with socket.create_connection((host, port), _ANSWER_SECONDS) as head, head.makefile("rb") as answer:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
                 return
             head.sendall(_GREETING)
-            if head.recv(4, socket.MSG_WAITALL)[3:] != _SETTINGS_FRAME:
+            if answer.read(4)[3:] != _SETTINGS_FRAME:
                 raise ConnectionError("something else listens there")
     except (OSError, UnicodeError) as error:
         raise InputError(
