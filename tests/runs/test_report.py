@@ -51,6 +51,15 @@ def run_with(path, returns, **settings):
     return path
 
 
+def set_times(path):
+    """Let a run last ten seconds. By the clock, one that compiled kernels would dwarf the others."""
+    file = RunFolder(path).metrics_file
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    for index, line in enumerate(lines, 1):
+        line["elapsed_s"] = 10 * index / len(lines)
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 def report(*runs, out):
     assert main(["report", *map(str, runs), "--out", str(out)]) == 0
     page = out.read_text("utf-8")
@@ -183,6 +192,8 @@ def test_in_a_browser_it_draws_fetches_nothing_and_shows_names_as_text(chromium,
         trained("CartPole-v1", tmp_path / f"out/seed-{seed}", steps=320, seed=seed, eval_every=160)
     game = partial(Nim, names=("<i>", "</svg>"))
     trained(game, tmp_path / "<script>", label=HOSTILE, log_info=("stones",))
+    for run in ("out/seed-0", "out/seed-1", "<script>"):
+        set_times(tmp_path / run)
     report(tmp_path / "out", tmp_path / "<script>", out=tmp_path / "report.html")
     (tmp_path / "viewer.html").write_text(VIEWER)
     requested = []
@@ -215,9 +226,7 @@ def test_in_a_browser_it_draws_fetches_nothing_and_shows_names_as_text(chromium,
     ):
         assert title in seen["text"]
     assert len(seen["widths"]) == 15
-    narrowest, *others = sorted(seen["widths"])  # Against time, a run beside one that compiled is narrow.
-    assert narrowest > 0
-    assert min(others[1:]) > 20
+    assert min(seen["widths"]) > 20
     with Image.open(picture) as image:
         pixels = np.array(image.convert("RGB"), int)[:, 200:]  # Right of the legends' swatches.
     assert (abs(pixels - ImageColor.getrgb(colour(0))).max(axis=2) < 30).sum() > 500
