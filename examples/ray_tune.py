@@ -1,11 +1,14 @@
-"""Search learning rates with Ray Tune. It needs: pip install "ray[tune]"."""
+"""Search learning rates with Ray Tune, on a cluster that is running.
+
+It needs: pip install "ray[tune]", and then ray start --head or RAY_ADDRESS.
+"""
 
 import tempfile
 
+import ray
 from ray import tune
 
 import paceline
-from paceline.workers.ray.cluster import private_ray
 
 
 class Report(paceline.Callback):
@@ -23,8 +26,8 @@ def trial(settings):
 
 
 def main():
-    # A Ray on loopback, for this example. To search on a cluster, call ray.init(ADDRESS) instead.
-    with tempfile.TemporaryDirectory() as folder, private_ray(cpus=1):
+    ray.init("auto")
+    with tempfile.TemporaryDirectory() as folder:
         tuner = tune.Tuner(
             trial,
             param_space={"learning_rate": tune.grid_search([1e-5, 1e-4, 1e-3])},

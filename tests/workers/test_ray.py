@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import secrets
 import select
 import signal
@@ -168,6 +169,18 @@ def test_actors_that_die_or_hang_are_replaced_and_a_slow_one_is_not(cluster, tmp
     assert 7 in sizes, "training went on with one worker meanwhile"
 
 
+def test_the_tune_example_finds_the_best_learning_rate(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / "ray_tune.py"]
+    with joining.loopback_only():  # The example inherits its variables.
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr
+    rate, best = re.search(r"'learning_rate': (\S+)} did best, with the return (\d+)", done.stdout).groups()
+    assert rate == "0.001"
+    assert int(best) >= 150
+    assert not list(tmp_path.iterdir())
+
+
 def test_clusters_without_room(cluster, monkeypatch):
     with joining.connection(cluster.address, 0):
         with pytest.raises(paceline.InputError, match=r"room for \d workers of 1 CPUs .* not for 4"):
@@ -191,7 +204,7 @@ def test_a_node_with_another_version_is_named(cluster, tmp_path, monkeypatch):
         trained(ENV, tiny(workers=3, ray=cluster.address))
 
 
-@pytest.mark.parametrize("kind", ["closed", "silent", "malformed"])
+@pytest.mark.parametrize("kind", ["closed", "silent", "malformed", "auto"])
 def test_an_address_that_does_not_answer(kind, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(joining, "_ANSWER_SECONDS", 0.2)
     with socket.socket() as own:
@@ -199,7 +212,9 @@ def test_an_address_that_does_not_answer(kind, tmp_path, monkeypatch, capsys):
         if kind == "silent":
             own.listen()
         address = "127.0.0.1:port" if kind == "malformed" else f"127.0.0.1:{own.getsockname()[1]}"
-        assert main(["train", ENV, "--ray", address, "--out", str(tmp_path)]) == 2
+        if kind == "auto":
+            monkeypatch.setenv("RAY_ADDRESS", address)
+        assert main(["train", ENV, "--ray", kind if kind == "auto" else address, "--out", str(tmp_path)]) == 2
     expected = "must be HOST:PORT" if kind == "malformed" else f"No Ray cluster answers at {address}"
     assert expected in capsys.readouterr().err
 
@@ -234,13 +249,42 @@ def test_one_worker_compiles_and_the_others_then_load_together(tmp_path, monkeyp
     together.wait()
 
 
+def test_a_ray_without_the_private_names_is_refused(monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    with pytest.raises(paceline.InputError, match="is not supported"), joining.loopback_only():
+        pass
+
+
+# Every Python process notes the hosts that it is about to reach, and is stopped short of any but this one.
+SITECUSTOMIZE = """
+import os, sys
+
+def note(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    local = host in ("127.0.0.1", "::1", "localhost")
+    with open(os.path.join(os.path.dirname(__file__), "hosts"), "a") as file:
+        print("loopback" if local else host, file=file)
+    if not local:
+        raise OSError("not on loopback")
+
+sys.addaudithook(note)
+"""
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-def test_a_local_ray_stays_on_loopback_and_leaves_nothing_after_ctrl_c(tmp_path):
-    flags = ["--ray", "local", "--workers", "1", "--steps", "1e9", "--out", tmp_path]
+def test_a_local_ray_stays_on_loopback_and_leaves_nothing_after_ctrl_c(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    flags = ["--ray", "local", "--workers", "1", "--steps", "1e9", "--out", tmp_path / "run"]
     command = [sys.executable, "-m", "paceline", "train", ENV, *flags]
     trainer = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     try:
-        metrics = Path(tmp_path, "metrics.jsonl")
+        metrics = Path(tmp_path, "run", "metrics.jsonl")
         while not (metrics.exists() and metrics.stat().st_size):
             assert trainer.poll() is None, trainer.stderr.read()
             time.sleep(0.1)
@@ -257,6 +301,7 @@ def test_a_local_ray_stays_on_loopback_and_leaves_nothing_after_ctrl_c(tmp_path)
     finally:
         if trainer.poll() is None:
             trainer.kill()
+    assert set((tmp_path / "hosts").read_text().split()) == {"loopback"}
     assert trainer.returncode == 130
     assert "Stopped and saved" in said
     assert "Traceback" not in said

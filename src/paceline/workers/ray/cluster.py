@@ -7,10 +7,12 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 from ray._private import services
 
@@ -47,7 +49,7 @@ def private_ray(cpus: int) -> Iterator[None]:
     """A Ray of this process's own, on loopback. None of its processes outlasts the block."""
     with ExitStack() as stack:
         with uninterrupted(), loopback_only():
-            stack.callback(_stop)
+            stack.callback(_stop, set(psutil.Process().children()))
             try:
                 _init("local", num_cpus=cpus, include_dashboard=False, _system_config=dict(FULL_PRIORITY))
             except Exception as error:
@@ -69,8 +71,14 @@ def loopback_only() -> Iterator[None]:
         "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',
     }
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        try:
+            # Ray reads the first variable only as it is imported, which a script may have done already.
+            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError) as error:
+            raise InputError(
+                f'Ray {ray.__version__} is not supported. In a clone of Paceline, run: pip install ".[ray]"'
+            ) from error
         for name, value in environment.items():
             if name in os.environ:
                 stack.callback(os.environ.update, {name: os.environ[name]})
@@ -111,17 +119,15 @@ def _init(address: str, **options: Any) -> None:
         ray.init(address, logging_level=logging.ERROR, **options)
 
 
-def _stop() -> None:
-    import psutil  # Ray brings its own.
-
+def _stop(earlier_children: set[psutil.Process]) -> None:
+    package = f"{Path(ray.__file__).parent}{os.sep}"
     with uninterrupted():
         # Ray ends the processes that it started itself. Their children would notice only seconds later.
         family = []
-        for kind in getattr(ray._private.worker._global_node, "all_processes", {}).values():
-            for started in kind:
-                with suppress(psutil.Error):
-                    parent = psutil.Process(started.process.pid)
-                    family += [parent, *parent.children(recursive=True)]
+        for child in set(psutil.Process().children()) - earlier_children:
+            with suppress(psutil.Error):
+                if any(word.startswith(package) for word in child.cmdline()):
+                    family += [child, *child.children(recursive=True)]
         ray.shutdown()
         for process in family:
             with suppress(psutil.Error):
