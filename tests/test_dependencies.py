@@ -7,8 +7,13 @@ from importlib.metadata import packages_distributions
 from itertools import chain
 from pathlib import Path
 
+import gymnasium
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+import paceline
+from paceline.cli import main
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
@@ -57,3 +62,19 @@ def test_the_bounds_admit_the_versions_that_ci_uses():
     pins = (line.split("==") for line in (ROOT / "constraints.txt").read_text("utf-8").split())
     pinned = {canonicalize_name(name): version for name, version in pins}
     assert [name for name, versions in DECLARED.items() if pinned[name] not in versions] == []
+
+
+# The tests below use only what the lowest versions have, for scripts/try-lowest-versions.
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_no_step_of_a_vector_environment_is_a_reset(mode):
+    with paceline.Sampler(gymnasium.make_vec("CartPole-v1", 2, mode), "random") as sampler:
+        segments = list(sampler.collect(episodes=3))
+    assert len(segments) >= 3
+    for segment in segments:
+        assert set(segment.rewards) == {1}
+        assert abs(segment.observations[0]).max() <= 0.05
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "mpe/simple_spread-v4", "classic/tictactoe-v3"])
+def test_a_published_environment_passes_the_check(name):
+    assert main(["check", name]) == 0
