@@ -2,9 +2,7 @@
 
 import logging
 import os
-import signal
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +16,7 @@ from ray._private import services
 
 from paceline.errors import InputError, WorkerError
 from paceline.machine import usable_cores
+from paceline.signals import handlers_kept, uninterrupted
 from paceline.workers.host import CLOSE_SECONDS
 
 # Ray lowers its workers' priority, so that on a busy machine they would starve.
@@ -48,7 +47,7 @@ def connection(address: str, workers: int) -> Iterator[None]:
 def private_ray(cpus: int) -> Iterator[None]:
     """A Ray of this process's own, on loopback. None of its processes outlasts the block."""
     with ExitStack() as stack:
-        with uninterrupted(), loopback_only():
+        with uninterrupted(), loopback_only():  # A Ray that is half started cannot be stopped.
             stack.callback(_stop, set(psutil.Process().children()))
             try:
                 _init("local", num_cpus=cpus, include_dashboard=False, _system_config=dict(FULL_PRIORITY))
@@ -87,35 +86,8 @@ def loopback_only() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and SIGTERM until the block ends: a Ray that is half started cannot be stopped."""
-    arrived: list[int] = []
-    try:
-        with _handlers_kept() as numbers:
-            for number in numbers:
-                signal.signal(number, lambda number, _: arrived.append(number))
-            yield
-    finally:
-        if arrived:
-            signal.raise_signal(arrived[0])
-
-
-@contextmanager
-def _handlers_kept() -> Iterator[list[int]]:
-    """Gives the signals whose handlers this thread may set, and restores those."""
-    in_main = threading.current_thread() is threading.main_thread()
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
-    numbers = [number for number, handler in handlers.items() if handler is not None]
-    try:
-        yield list(numbers)
-    finally:
-        for number in numbers:
-            signal.signal(number, handlers[number])
-
-
 def _init(address: str, **options: Any) -> None:
-    with _handlers_kept():  # Ray would take over SIGTERM.
+    with handlers_kept():  # Ray would take over SIGTERM.
         ray.init(address, logging_level=logging.ERROR, **options)
 
 

@@ -17,10 +17,10 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from paceline.config import Config
 from paceline.errors import ClosedError, InputError, WorkerError
 from paceline.policy.snapshot import Snapshot
+from paceline.signals import uninterrupted
 from paceline.version import __version__
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
 from paceline.workers.ray.actor import actor_class
-from paceline.workers.ray.cluster import uninterrupted
 
 _log = logging.getLogger("paceline")
 
