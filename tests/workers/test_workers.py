@@ -174,11 +174,11 @@ paceline.Trainer(WithChild, config, sys.argv[1], callbacks=[Announce()]).train()
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_workers_and_their_children_go_with_a_script_that_is_ended(name, tmp_path):
+def test_workers_and_their_children_go_with_a_script_that_is_ended(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     (script := tmp_path / "script.py").write_text(SCRIPT)
     with subprocess.Popen(
         [sys.executable, script, tmp_path / "run"],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
