@@ -251,7 +251,7 @@ def test_after_an_error_the_sampler_goes_on_with_new_episodes(culprit):
         ("random", {"steps": 0}, "steps must be at least 1"),
         ("random", {"hook": lambda _: 5}, "Bound or None"),
         ("best", {"steps": 1}, "must be a Policy"),
-        (lambda _: 2, {"steps": 1}, "action is 2, but must be from 0 to 1"),
+        (lambda _: 2, {"steps": 1}, "action is 2, but must be a whole number from 0 to 1"),
     ],
 )
 def test_bad_arguments_are_named(policy, arguments, message):

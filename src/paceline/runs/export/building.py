@@ -154,7 +154,8 @@ def _inward(bound: Array, direction: int) -> Array:
     """The nearest float32 on the legal side of a bound: a float32 0.1 is above a float64 0.1."""
     exact, largest = bound.astype(float), np.finfo(np.float32).max
     near = np.clip(exact, -largest, largest).astype(np.float32)
-    return np.where((near - exact) * direction < 0, np.nextafter(near, direction * largest), near)
+    inner = np.nextafter(near, np.full_like(near, direction * largest))
+    return np.where((near - exact) * direction < 0, inner, near)
 
 
 def _element_type(part: Part | None) -> int:

@@ -27,7 +27,8 @@ class Graph:
         """Add a node and return its output. Numbers among the inputs become float32 or int64 constants."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         out = out or self._fresh(operator)
-        self.nodes.append(helper.make_node(operator, names, [out], **attributes))
+        # Some releases of onnxruntime reject their own fusions of nodes that have no names.
+        self.nodes.append(helper.make_node(operator, names, [out], name=out, **attributes))
         return out
 
     def reshape(self, value: str, *shape: int) -> str:
