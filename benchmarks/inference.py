@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarks import options, report
+from paceline.policy.snapshot import initial_snapshot
 
 _THREADS = 64
 _HIDDEN = (1024,) * 4
@@ -59,12 +60,11 @@ def run(args: argparse.Namespace) -> list[dict]:
 def _policy():
     from paceline.backends import BackendChoice
     from paceline.policy.architecture import Architecture
-    from paceline.policy.snapshot import Snapshot
     from paceline.spaces import Layout
 
     architecture = Architecture(Layout.of(spaces.Box(-1, 1, (_OBSERVATIONS,)), spaces.Discrete(8)), _HIDDEN)
-    weights = architecture.mlp_weights(seed=0, initial_std=1.0)
-    return BackendChoice("torch", "cpu").policy(Snapshot._initial(architecture, weights))
+    weights = architecture.initial_weights(seed=0, initial_std=1.0)
+    return BackendChoice("torch", "cpu").policy(initial_snapshot(architecture, weights))
 
 
 def _measure(policy, way: str, seconds: float) -> dict:

@@ -16,6 +16,7 @@ import time
 from benchmarks import options, race, report
 from benchmarks.machine import CORES
 from benchmarks.workloads import HIDDEN, WORKLOADS
+from paceline.training.env_rollouts import EnvRollouts
 
 _SLEEP_S = 0.01
 _LANDER = WORKLOADS["lander"]
@@ -85,8 +86,8 @@ def _costs_of_a_row() -> dict:
     config = paceline.Config(steps=_UPDATES * rows, hidden=HIDDEN, target_kl=0, workers=0, **work)
     with paceline.Trainer(_LANDER.env_id, config, callbacks=[Lines()]) as trainer:
         trainer.train()
-        with trainer._feed() as pool:
-            message = pickle.dumps(pool.collect(trainer._job()), pickle.HIGHEST_PROTOCOL)
+        with EnvRollouts(trainer._request, trainer._envs, trainer._run, trainer._state) as source:
+            message = pickle.dumps(source.collect(trainer._state), pickle.HIGHEST_PROTOCOL)
     started = time.perf_counter()
     pickle.loads(message)
     unpickling_s = time.perf_counter() - started

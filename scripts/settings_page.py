@@ -12,7 +12,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 INTRODUCTION = """\
 # Settings
 
-Each setting is a field of `paceline.Config`, a key in a `--config` file and a flag. Flags go on top of the
+Each setting is a field of `paceline.Config`, a key in a `--config` file and a flag. Flags override the
 file. A run's `config.toml` holds all its settings, defaults included, and `--config` takes it.
 
 ```toml

@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 
 import paceline
+from paceline.runs.format import snapshot_entries
 
 TINY = {"num_envs": 4, "rollout_steps": 7, "hidden": (4,), "epochs": 2, "minibatch_size": 16, "workers": 0}
 
@@ -29,7 +30,7 @@ def bits(*policies):
             return {key: exact(each) for key, each in value.items()}
         return value.tobytes() if isinstance(value, np.ndarray) else value
 
-    return [exact(policy.snapshot._to_data()) for policy in policies]
+    return [exact(snapshot_entries(policy.snapshot)) for policy in policies]
 
 
 class Watcher(paceline.Callback):

@@ -23,15 +23,15 @@ _EXPORTS = {
     "policy.normalizer": ["Normalizer"],
     "policy.policy": ["Policy"],
     "policy.snapshot": ["Snapshot"],
-    "runs.export": ["export"],
+    "exporting": ["export"],
     "runs.loading": ["load"],
     "sampling.background": ["AsyncSampler"],
     "sampling.inference": ["InferenceServer"],
     "sampling.sampler": ["Bound", "Sampler"],
     "serving": ["Client", "Server"],
     "training.callbacks": ["Callback"],
-    "training.evaluation": ["Evaluation", "evaluate"],
-    "training.learner": ["Learner"],
+    "evaluation.episodes": ["Evaluation", "evaluate"],
+    "learning.learner": ["Learner"],
     "training.trainer": ["Trainer"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import WaitTimeoutError as WaitTimeoutError
     from paceline.errors import WorkerError as WorkerError
+    from paceline.evaluation.episodes import Evaluation as Evaluation
+    from paceline.evaluation.episodes import evaluate as evaluate
     from paceline.experience.batch import Batch as Batch
     from paceline.experience.buffer import Buffer as Buffer
     from paceline.experience.episodes import Episode as Episode
@@ -55,10 +57,11 @@ if TYPE_CHECKING:
     from paceline.experience.rollout import Rollout as Rollout
     from paceline.experience.segment import Segment as Segment
     from paceline.experience.trajectory import Trajectory as Trajectory
+    from paceline.exporting import export as export
+    from paceline.learning.learner import Learner as Learner
     from paceline.policy.normalizer import Normalizer as Normalizer
     from paceline.policy.policy import Policy as Policy
     from paceline.policy.snapshot import Snapshot as Snapshot
-    from paceline.runs.export import export as export
     from paceline.runs.loading import load as load
     from paceline.sampling.background import AsyncSampler as AsyncSampler
     from paceline.sampling.inference import InferenceServer as InferenceServer
@@ -67,9 +70,6 @@ if TYPE_CHECKING:
     from paceline.serving import Client as Client
     from paceline.serving import Server as Server
     from paceline.training.callbacks import Callback as Callback
-    from paceline.training.evaluation import Evaluation as Evaluation
-    from paceline.training.evaluation import evaluate as evaluate
-    from paceline.training.learner import Learner as Learner
     from paceline.training.trainer import Trainer as Trainer
 
 

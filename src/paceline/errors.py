@@ -1,9 +1,12 @@
-"""Paceline's exceptions, and the helpers that word them."""
+"""Paceline's exceptions, its logger, and helpers for error messages."""
 
 import difflib
 import importlib
+import logging
 from collections.abc import Iterable
 from types import ModuleType
+
+logger = logging.getLogger("paceline")
 
 
 class PacelineError(Exception):
@@ -15,7 +18,7 @@ class InputError(PacelineError, ValueError):
 
 
 class EnvError(PacelineError):
-    """An environment returned something that cannot be trained on."""
+    """An environment returned invalid data."""
 
 
 class WorkerError(PacelineError):
@@ -27,7 +30,7 @@ class ClosedError(PacelineError):
 
 
 class WaitTimeoutError(PacelineError, TimeoutError):
-    """A wait ran out of time."""
+    """A wait timed out."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

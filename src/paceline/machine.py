@@ -13,7 +13,7 @@ _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """A container's CPU quota counts."""
+    """The number of cores, limited by the process's affinity and a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
         quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
@@ -23,7 +23,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes. A container's limit counts, and swap does not."""
+    """Physical memory in bytes, or a container's limit if that is lower. Swap is not counted."""
     limits = [psutil.virtual_memory().total]
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
@@ -31,7 +31,7 @@ def usable_memory() -> int:
 
 
 def resident_memory() -> int:
-    """What this process holds now, in bytes."""
+    """This process's resident memory, in bytes."""
     return psutil.Process().memory_info().rss
 
 
@@ -61,6 +61,6 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Those in the files that exist. No limit is written as `max` or -1, which are left out."""
+    """The numbers in the readable files. `max` and -1 mean no limit, and are left out."""
     words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
     return [int(word) for word in words if word.isdecimal()]

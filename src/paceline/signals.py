@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: as exceptions, so that a run saves on them, and put off where that would do harm."""
+"""Ctrl-C and SIGTERM: raised as exceptions so that a run saves, and deferred in critical sections."""
 
 import signal
 import threading
@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class TerminatedError(SystemExit):
-    """SIGTERM arrived. The run was saved."""
-
-
 @contextmanager
 def sigterm_raises() -> Iterator[None]:
-    """Turn SIGTERM into an exception, as Python does with Ctrl-C, unless the program handles it itself."""
+    """Make SIGTERM raise SystemExit, unless the program has its own handler."""
     if (
         threading.current_thread() is not threading.main_thread()
         or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
@@ -20,10 +16,10 @@ def sigterm_raises() -> Iterator[None]:
         yield
         return
 
-    def raise_terminated(*_: object) -> None:
-        raise TerminatedError(128 + signal.SIGTERM)
+    def raise_exit(*_: object) -> None:
+        raise SystemExit(128 + signal.SIGTERM)
 
-    signal.signal(signal.SIGTERM, raise_terminated)
+    signal.signal(signal.SIGTERM, raise_exit)
     try:
         yield
     finally:
@@ -32,7 +28,7 @@ def sigterm_raises() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and SIGTERM until the block ends."""
+    """Defer Ctrl-C and SIGTERM until the block ends."""
     arrived: list[int] = []
     try:
         with handlers_kept() as numbers:
@@ -46,12 +42,15 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def handlers_kept() -> Iterator[list[int]]:
-    """Gives the signals whose handlers this thread may set, and restores those."""
+    """Yield the signals whose handlers this thread may set, and restore those handlers afterwards."""
     in_main = threading.current_thread() is threading.main_thread()
-    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM) if in_main}
-    numbers = [number for number, handler in handlers.items() if handler is not None]
+    handlers = {
+        number: handler
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if in_main and (handler := signal.getsignal(number)) is not None
+    }
     try:
-        yield list(numbers)
+        yield list(handlers)
     finally:
-        for number in numbers:
-            signal.signal(number, handlers[number])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

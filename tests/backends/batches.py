@@ -10,7 +10,7 @@ from paceline.experience.experience import Experience
 from paceline.experience.tables import NONE, ROW, SEGMENT
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import TARGETS, Chunks, Objective
-from paceline.policy.snapshot import Snapshot
+from paceline.policy.snapshot import Snapshot, initial_snapshot
 from paceline.spaces import Layout
 
 VECTOR = spaces.Box(-3, 3, (5,))
@@ -34,7 +34,7 @@ def shaken(backend, shape, seed=0, spread=0.1):
         if weight.dtype == np.float32:
             fan_in = np.prod(weight.shape[1:])
             weight += spread * min(1, 4 / np.sqrt(fan_in)) * generator.standard_normal(weight.shape)
-    return Snapshot._initial(shape, weights)
+    return initial_snapshot(shape, weights)
 
 
 def request(observations, masks, memory=None, identities=None, seed=0, deterministic=False):

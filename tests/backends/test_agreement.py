@@ -1,4 +1,4 @@
-"""The compiled back end's hand-written derivatives, held to torch's autograd."""
+"""The compiled backend's hand-written derivatives, held to torch's autograd."""
 
 import copy
 import dataclasses
@@ -60,7 +60,7 @@ batches = st.fixed_dictionaries(
 
 
 def stale_batch(action, network, **batch_settings):
-    """Both back ends, and a batch whose ratios and values have moved far enough to be clipped."""
+    """Both backends, and a batch whose ratios and values have moved far enough to be clipped."""
     shape = architecture(action=action, **network)
     compiled, oracle = CompiledBackend(shape), TorchBackend(shape, "cpu")
     batch = play(compiled.network(shaken(compiled, shape)), **batch_settings)
@@ -100,7 +100,7 @@ def test_gradients_and_sums_agree(action, network, batch_settings, objective):
 @every_action
 @settings(seeded, max_examples=8)
 @given(networks, batches, objectives)
-def test_adam_steps_agree_and_either_back_end_takes_over(action, network, batch_settings, objective):
+def test_adam_steps_agree_and_either_backend_takes_over(action, network, batch_settings, objective):
     compiled, oracle, batch = stale_batch(action, network, **batch_settings)
     start, results = batch.snapshot, []
     for first, second in ((compiled, oracle), (oracle, compiled)):

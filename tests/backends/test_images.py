@@ -5,7 +5,8 @@ import torch
 from gymnasium import spaces
 
 from paceline.backends.torch import TorchBackend
-from paceline.backends.torch.layers import Cnn
+from paceline.backends.torch.layers import ImageEncoder
+from paceline.policy.layers import Cnn
 from tests.backends.batches import VECTOR, architecture, gradients, image, play, shaken
 
 CHANNELS = {
@@ -24,7 +25,7 @@ CHANNELS = {
 
 @pytest.mark.parametrize(("shape", "channels"), CHANNELS.items(), ids=str)
 def test_the_cnn_finds_the_channels_and_sees_every_corner(shape, channels):
-    cnn = Cnn(shape)
+    cnn = ImageEncoder(Cnn.of("cnn", shape))
     assert cnn.convolutions[0].in_channels == channels
     for weight in cnn.parameters():
         torch.nn.init.constant_(weight, 0.1 * (weight.dim() > 1))
@@ -34,7 +35,7 @@ def test_the_cnn_finds_the_channels_and_sees_every_corner(shape, channels):
 
 
 def test_channels_first_and_last_are_the_same_picture():
-    first, last = Cnn((2, 3, 20, 16)), Cnn((2, 20, 16, 3))
+    first, last = ImageEncoder(Cnn.of("cnn", (2, 3, 20, 16))), ImageEncoder(Cnn.of("cnn", (2, 20, 16, 3)))
     last.load_state_dict(first.state_dict())
     images = torch.arange(2 * 3 * 20 * 16).reshape(1, 2, 3, 20, 16).to(torch.uint8)
     torch.testing.assert_close(first(images), last(images.movedim(2, -1)))
@@ -73,3 +74,12 @@ def test_a_batch_of_images_is_never_copied_whole():
     with NewTensors():
         batch.train(backend, minibatches=10)
     assert 0 < max(sizes) < frames.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"recurrent": "lstm"}, {"recurrent": "gru", "share_encoder": False, "state_size": 3}]
+)
+def test_the_layers_describe_the_weights_that_torch_builds(settings):
+    shape = architecture(spaces.Dict(eye=image(3, 20, 17), speed=VECTOR), VECTOR, **settings)
+    weights = TorchBackend(shape).initial_weights(0, 0.6)
+    assert {name: weight.shape for name, weight in weights.items()} == shape.shapes

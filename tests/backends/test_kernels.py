@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.compiled.matmul import LANES, multiply_add
-from paceline.policy.snapshot import Snapshot
+from paceline.policy.snapshot import initial_snapshot
 from tests.backends.batches import architecture, random_observations, request, shaken
 
 DRAWS = 40_000
@@ -58,9 +58,9 @@ def test_the_tanh_is_right_to_a_few_roundings():
     line = spaces.Box(-np.inf, np.inf, (1,))
     shape = architecture(line, line, hidden=(1,))
     identity = {
-        name: np.full(size, name.endswith("weight"), np.float32) for name, size in shape.mlp_shapes().items()
+        name: np.full(size, name.endswith("weight"), np.float32) for name, size in shape.shapes.items()
     }
-    network = CompiledBackend(shape).network(Snapshot._initial(shape, identity, clip=np.inf))
+    network = CompiledBackend(shape).network(initial_snapshot(shape, identity, clip=np.inf))
     x = np.hstack([np.linspace(-12, 12, 100_001), np.geomspace(1e-20, 1e30, 500), 0]).astype(np.float32)
     found = network.outputs(request(x[:, np.newaxis], np.ones((len(x), 0), bool)))[0][:, 0]
     np.testing.assert_allclose(found, np.tanh(x.astype(np.float64)), rtol=5e-7, atol=0)
@@ -70,7 +70,7 @@ def draw(action, outputs, mask=(), std=1.0, **settings):
     """Many actions for the same outputs, and their log-probabilities."""
     shape = architecture(action=action)
     backend = CompiledBackend(shape)
-    network = backend.network(Snapshot._initial(shape, backend.initial_weights(0, std)))
+    network = backend.network(initial_snapshot(shape, backend.initial_weights(0, std)))
     asked = request(np.zeros((DRAWS, 5), np.float32), np.tile(np.array(mask, bool), (DRAWS, 1)), **settings)
     response = network.sample(asked, np.tile(np.float32(outputs), (DRAWS, 1)), None)
     return response.actions, response.log_probs

@@ -14,7 +14,7 @@ from torch import nn
 
 from paceline.backends import BackendChoice
 from paceline.errors import InputError
-from paceline.policy.snapshot import Snapshot
+from paceline.policy.snapshot import initial_snapshot
 from tests.backends.batches import (
     OBJECTIVE,
     VECTOR,
@@ -44,7 +44,7 @@ def seeded():
 def build(modules, loss=None, **settings):
     shape = architecture(custom=tuple(modules), **settings)
     backend = BackendChoice(modules=modules, loss=loss).build(shape)
-    return backend, Snapshot._initial(shape, backend.initial_weights(0, 0.6))
+    return backend, initial_snapshot(shape, backend.initial_weights(0, 0.6))
 
 
 def test_the_encoder_gets_the_spaces_nesting():
@@ -189,7 +189,7 @@ def test_a_module_that_does_not_fit_is_refused(role, module, message):
         ({"loss": lambda minibatch, outputs, terms: terms}, {}, "your own loss"),
     ],
 )
-def test_the_compiled_back_end_says_what_it_cannot_run(choice, settings, reason):
+def test_the_compiled_backend_says_what_it_cannot_run(choice, settings, reason):
     with pytest.raises(InputError, match=f"cannot run {reason}"):
         BackendChoice("compiled", **choice).build(architecture(**settings))
 

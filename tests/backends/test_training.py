@@ -176,7 +176,7 @@ def test_a_run_with_own_code_is_logged_loaded_and_resumed(tmp_path):
         paceline.load(tmp_path / "run")
 
 
-def test_a_run_of_one_back_end_loads_in_the_other(tmp_path):
+def test_a_run_of_one_backend_loads_in_the_other(tmp_path):
     for trained_on, other in (("compiled", "torch"), ("torch", "compiled")):
         config = paceline.Config(steps=128, rollout_steps=16, epochs=1, backend=trained_on, workers=0)
         with paceline.Trainer("Pendulum-v1", config, tmp_path / trained_on) as trainer:

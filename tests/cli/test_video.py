@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from paceline.cli import main
-from paceline.training import video
+from paceline.evaluation import video
 from tests.probes import Probe, trained
 
 

@@ -7,8 +7,8 @@ import pytest
 from gymnasium.spaces import Discrete, Tuple
 
 import paceline
-from paceline.envs.recipe import Recipe
-from paceline.envs.source import Wants
+from paceline.envs.adapter import AdapterOptions
+from paceline.envs.factory import EnvFactory
 from tests.games import Crowd, Nim, Relay, Secret, Shifts, TurnCrowd, TurnRelay, Watcher, bits, tiny, trained
 
 SHIFTS = {"a": (0, 2, "terminated"), "b": (0, 4, "truncated")}
@@ -247,11 +247,11 @@ def test_an_environment_that_is_seeded_once_gets_no_later_seed(game):
             seeds.append(seed)
             return super().reset(seed)
 
-    source = Recipe.of(Noting, frame_stack=2).open(range(2), 0)
-    source._want(Wants(seed_once=True))
+    adapter = EnvFactory.of(Noting, frame_stack=2).open(range(2), 0)
+    adapter.configure(AdapterOptions(seed_once=True))
     for first in (10, 20):
-        source.reset(np.arange(2), first + np.arange(2), None)
-        source.receive()
+        adapter.reset(np.arange(2), first + np.arange(2), None)
+        adapter.receive()
     assert seeds == [10, 11, None, None]
 
 

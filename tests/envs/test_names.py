@@ -7,7 +7,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 import paceline
-from paceline.envs.recipe import Recipe
+from paceline.envs.factory import EnvFactory
 from tests.probes import Probe, collect, small, trained
 
 MODULE = """
@@ -136,7 +136,7 @@ def test_env_args_cannot_reach_a_made_environment(caplog):
 )
 def test_atari_batches_give_the_games_score_and_all_its_lives(name, env_args, rewards):
     pytest.importorskip("ale_py" if name.startswith("ALE") else "envpool")
-    make = partial(Recipe.of(name, env_args, vector=True).make, 0, 1)
+    make = partial(EnvFactory.of(name, env_args, vector=True).make, 0, 1)
     (segment,) = collect(make, lambda _: 0, steps=400, record_infos=True)
     assert set(segment.rewards.tolist()) == rewards
     assert segment.infos[-1]["lives"] < segment.infos[0]["lives"]

@@ -7,11 +7,11 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from paceline.envs import seeding
-from paceline.envs.facts import Facts
-from paceline.envs.recipe import Recipe
-from paceline.envs.source import Wants
-from paceline.sampling.cast import Cast
-from paceline.sampling.collector import Collector
+from paceline.envs.adapter import AdapterOptions
+from paceline.envs.env_info import EnvInfo
+from paceline.envs.factory import EnvFactory
+from paceline.sampling.collector import Collector, CollectorConfig
+from paceline.sampling.policy_set import PolicySet
 from tests.probes import Probe
 
 
@@ -30,10 +30,9 @@ class Timed(Probe):
 
 def seeds_of(seed_once):
     envs = [Timed(), Timed()]
-    with closing(Recipe.of(envs).open(range(2), 0)) as source:
-        cast = Cast("random", None, Facts.of(source))
-        collector = Collector(source, cast.plan(wants=Wants(seed_once=seed_once)))
-        collector.actors = cast.actors
+    with closing(EnvFactory.of(envs).open(range(2), 0)) as adapter:
+        policies = PolicySet.for_playing("random", None, EnvInfo.of(adapter))
+        collector = Collector(adapter, CollectorConfig(policies, AdapterOptions(seed_once=seed_once)))
         collector.run(episodes=3)
     return [env.seeds for env in envs]
 
@@ -58,13 +57,13 @@ def test_only_the_first_reset_of_each_environment_gets_its_seed():
 def test_slow_seeding_is_told_from_other_delays(cost, slow, resets, frame_stack, monkeypatch):
     env = Timed(cost)
     monkeypatch.setattr(seeding, "perf_counter", lambda: env.now)
-    with closing(Recipe.of(env, frame_stack=frame_stack).open(range(1), 0)) as source:
-        assert seeding.seeding_is_slow(source) is slow
+    with closing(EnvFactory.of(env, frame_stack=frame_stack).open(range(1), 0)) as adapter:
+        assert seeding.seeding_is_slow(adapter) is slow
     assert len(env.seeds) == resets
 
 
 def test_a_batch_is_left_alone():
     env = Timed()
-    with closing(Recipe.of(partial(SyncVectorEnv, [lambda: env])).open(range(1), 0)) as source:
-        assert not seeding.seeding_is_slow(source)
+    with closing(EnvFactory.of(partial(SyncVectorEnv, [lambda: env])).open(range(1), 0)) as adapter:
+        assert not seeding.seeding_is_slow(adapter)
     assert env.seeds == []

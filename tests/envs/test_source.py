@@ -1,4 +1,4 @@
-"""What a source hands over is read rightly, or refused by name."""
+"""A source's reports are read correctly, or refused with an error that names the argument."""
 
 import time
 
@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import paceline
-from paceline.envs import custom
-from paceline.envs.source import as_flag
+from paceline.envs import source as source_module
+from paceline.envs.values import as_flag
 from tests.probes import LINE, collect, trained
 
 THREE = spaces.Discrete(3)
@@ -165,8 +165,8 @@ def test_a_time_limit_must_be_a_number_of_steps(limit):
 
 
 def test_a_source_that_is_empty_for_a_while_is_polled_gently(monkeypatch, caplog):
-    monkeypatch.setattr(custom, "_SPIN_SECONDS", 0)
-    monkeypatch.setattr(custom, "_WARN_SECONDS", 0)
+    monkeypatch.setattr(source_module, "_SPIN_SECONDS", 0)
+    monkeypatch.setattr(source_module, "_WARN_SECONDS", 0)
     source = Echo(empty_seconds=0.1)
     assert list(map(len, collect(source, episodes=1))) == [3, 3]
     assert source.polls < 110
@@ -174,6 +174,6 @@ def test_a_source_that_is_empty_for_a_while_is_polled_gently(monkeypatch, caplog
 
 
 def test_a_source_that_stays_empty_is_given_up(monkeypatch):
-    monkeypatch.setattr(custom, "_GIVE_UP_SECONDS", 0.02)
+    monkeypatch.setattr(source_module, "_GIVE_UP_SECONDS", 0.02)
     with pytest.raises(paceline.EnvError, match="has reported no environment"):
         collect(Echo(empty_seconds=np.inf), steps=1)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paceline
-from paceline.experience.advantages import Credit
+from paceline.experience.advantages import AdvantageEstimator
 from tests.probes import Probe
 
 shapes = st.tuples(st.integers(1, 6), st.sampled_from(["terminated", "truncated", "both"]))
@@ -18,7 +18,7 @@ def recorded(envs, steps):
     factories = [partial(Probe, *env, reward=lambda step, action: step - 2.5 * action) for env in envs]
     with paceline.Sampler(factories, "random") as sampler:
         rollout = sampler.collect(steps)
-    return rollout, rollout._experiences["default"]
+    return rollout, rollout._data.experiences["default"]
 
 
 def naive_advantages(rewards, values, gamma, gae_lambda):
@@ -35,7 +35,7 @@ def test_targets_match_the_naive_sums(envs, steps, data):
     target, bootstrap = data.draw(st.sampled_from(["lambda", "return"])), data.draw(st.booleans())
     rollout, experience = recorded(envs, steps)
     values = np.random.default_rng(steps).normal(size=len(experience.rows))
-    advantages, returns = Credit(gamma, gae_lambda, target, bootstrap).targets(experience, values)
+    advantages, returns = AdvantageEstimator(gamma, gae_lambda, target, bootstrap).targets(experience, values)
 
     first = 0
     for segment in rollout:
@@ -51,7 +51,7 @@ def test_targets_match_the_naive_sums(envs, steps, data):
 @pytest.mark.parametrize(("ending", "future"), [("truncated", 0.5 * 103), ("terminated", 0), ("both", 0)])
 def test_only_a_truncation_bootstraps_and_from_the_final_observation(ending, future):
     _, experience = recorded([(3, ending)], steps=5)
-    _, returns = Credit(0.5, 1.0).targets(experience, 100 + experience.observations[:, 0])
+    _, returns = AdvantageEstimator(0.5, 1.0).targets(experience, 100 + experience.observations[:, 0])
     assert returns[2] == experience.rows["reward"][2] + future
 
 
@@ -59,6 +59,6 @@ def test_only_a_truncation_bootstraps_and_from_the_final_observation(ending, fut
 def test_normalised_advantages_are_standard_at_any_scale(scale):
     _, experience = recorded([(4, "terminated")], steps=20)
     experience.rows["reward"] *= scale
-    credit = Credit(0.9, 0.9, normalize_advantages=True)
-    advantages = credit.targets(experience, np.zeros(len(experience.rows)))[0][experience.decision_rows]
+    estimator = AdvantageEstimator(0.9, 0.9, normalize_advantages=True)
+    advantages = estimator.targets(experience, np.zeros(len(experience.rows)))[0][experience.decision_rows]
     assert (advantages.mean(), advantages.std()) == pytest.approx((0, 1), abs=1e-6)

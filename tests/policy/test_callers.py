@@ -1,4 +1,4 @@
-"""What a caller or an actor hands in is read rightly or refused, and never reaches a kernel unchecked."""
+"""Input from a caller or an actor is validated before it reaches a kernel."""
 
 import dataclasses
 from types import SimpleNamespace

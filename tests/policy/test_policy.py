@@ -1,4 +1,4 @@
-"""A policy in the hands of the program that ships it."""
+"""A trained policy, as the user's own program calls it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial

@@ -64,8 +64,8 @@ def train_with_frozen(folder):
 
 
 def train_served(server, updates=3):
-    with server, ThreadPoolExecutor(1) as pool, closing(Caller(server.url)) as caller:
-        training = pool.submit(server.train)
+    with server, ThreadPoolExecutor(1) as executor, closing(Caller(server.url)) as caller:
+        training = executor.submit(server.train)
         for update in range(updates):
             caller.play(14, reward=update)
         training.result(60)
@@ -109,6 +109,6 @@ def make(folder, train, observations, for_act, for_value):
 
 
 if __name__ == "__main__":
-    for name, recipe in RUNS.items():
+    for name, arguments in RUNS.items():
         if not (folder := Path(__file__).parent / f"format-{FORMAT}" / name).exists():
-            make(folder, *recipe)
+            make(folder, *arguments)

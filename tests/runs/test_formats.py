@@ -10,6 +10,7 @@ import pytest
 import paceline
 from paceline.runs.checkpoint import FORMAT
 from paceline.runs.folder import RunFolder
+from paceline.runs.format import ADDED_SETTINGS, read_checkpoint
 from tests.runs import kept_runs
 
 RUNS = [f"format-{number}/{kind}" for number in range(1, FORMAT + 1) for kind in kept_runs.RUNS]
@@ -31,7 +32,7 @@ def test_a_kept_run_acts_as_it_did(run):
     np.testing.assert_allclose(values, expected["values"], atol=1e-3)
 
 
-def test_a_kept_run_goes_on(run, caplog):
+def test_a_kept_run_resumes(run, caplog):
     before = RunFolder(run).read()
     if "serve" in before:
         kept_runs.train_served(paceline.Server.resume(run, steps=2 * before["env_steps"], port=0))
@@ -72,3 +73,25 @@ def test_a_network_of_format_1_keeps_its_scaling_in_a_new_run_and_in_onnx(kind, 
     assert (new.act(observation), new.value(observation)) == (old.act(observation), old.value(observation))
     for number in (1, 2):  # Export runs the file against the policy.
         paceline.export(paceline.load(run.parents[1] / f"format-{number}" / kind), tmp_path / "policy.onnx")
+
+
+def keys(entries, path=""):
+    """The way to every entry, but for those whose names follow the run."""
+    for key, value in entries.items():
+        yield f"{path}/{key}"
+        if isinstance(value, dict) and key not in ("weights", "optimizer"):
+            yield from keys(value, f"{path}/{key}")
+
+
+def test_the_entries_that_are_written_are_those_of_the_kept_runs(tmp_path):
+    """A new entry, a new setting included, needs a value for older formats, and the kept runs made anew."""
+    kept_runs.RUNS["multi-agent"][0](tmp_path)
+    kept = RunFolder(Path(__file__).parent / f"format-{FORMAT}" / "multi-agent")
+    assert set(keys(RunFolder(tmp_path).read())) == set(keys(kept.read()))
+
+
+def test_every_setting_that_format_1_lacks_has_the_value_of_that_release():
+    run = Path(__file__).parent / "format-1" / "mlp"
+    lacking = paceline.Config.__dataclass_fields__.keys() - RunFolder(run).read()["config"].keys()
+    assert lacking == ADDED_SETTINGS.keys()
+    assert {name: getattr(read_checkpoint(run).config, name) for name in lacking} == ADDED_SETTINGS

@@ -1,4 +1,4 @@
-"""A resumed run goes on as if nothing had happened."""
+"""A resumed run gives the same result as an uninterrupted one."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from paceline.sampling import replay
 from tests.games import Crowd, Shifts, TurnCrowd, bits, tiny, trained
-from tests.probes import Probe
+from tests.probes import Probe, Sign
 from tests.runs import killer
 
 ROOT = Path(__file__).parents[2]
@@ -153,7 +153,7 @@ class Fussy(Crowd):
 def test_episodes_that_cannot_be_replayed_start_afresh_and_say_so(problem, tmp_path, caplog, monkeypatch):
     env = {"unseeded": Unseeded, "raises": Crowd}.get(problem, "CartPole-v1")
     if problem == "too long":
-        monkeypatch.setattr("paceline.training.trainer.TRAIL_LENGTH", 2)
+        monkeypatch.setattr("paceline.training.env_rollouts.HISTORY_LENGTH", 2)
     if problem == "too slow":
         monkeypatch.setattr(replay, "_MOST_REPLAY_SECONDS", -1)
     trained(env, tiny(1, vector=problem == "batched"), tmp_path)
@@ -254,3 +254,24 @@ def test_an_environment_that_is_slow_to_seed_is_seeded_once_also_after_a_resume(
     assert "fresh episodes" in caplog.text
     assert paceline.Trainer(SlowToSeed, config.replace(seed_each_episode=True)).config.seed_each_episode
     assert paceline.Trainer(Probe, config).config.seed_each_episode
+
+
+@pytest.mark.parametrize("fault", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_evaluation_that_fails_costs_no_update_and_is_made_up_for(fault, tmp_path):
+    def broken(step, action):
+        raise fault
+
+    def lines(run):
+        return [(line["version"], line.get("eval_return")) for line in RunFolder(tmp_path / run).metrics()]
+
+    config = tiny(4, eval_every=56, eval_episodes=20)
+    whole = trained(Sign, config, tmp_path / "whole", eval_env=Sign)
+    with paceline.Trainer(Sign, config, tmp_path / "cut", eval_env=lambda: Probe(reward=broken)) as trainer:
+        with pytest.raises(fault):
+            trainer.train()
+        assert trainer.version == trainer.policy().version == paceline.load(trainer.out).version == 2
+    assert lines("cut") == [(1, None), (2, None)]
+    with paceline.Trainer.resume(tmp_path / "cut", Sign, eval_env=Sign) as trainer:
+        trainer.train()
+    assert lines("cut") == lines("whole")
+    assert bits(trainer.policy()) == bits(whole.policy())

@@ -11,7 +11,7 @@ from paceline.experience.exchange import Request
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import Network
 from paceline.policy.policy import Policy
-from paceline.policy.snapshot import Snapshot
+from paceline.policy.snapshot import initial_snapshot
 from paceline.spaces import Layout
 
 PATIENCE = 60
@@ -22,10 +22,8 @@ def make_policy(version=0, layout=LAYOUT, hidden=(8,), **architecture):
     """Each version has its own weights, large enough for every observation to have its own answer."""
     architecture = Architecture(layout, hidden, **architecture)
     generator = np.random.default_rng(version)
-    weights = {
-        name: generator.normal(size=shape).astype("f4") for name, shape in architecture.mlp_shapes().items()
-    }
-    return BackendChoice().policy(Snapshot._initial(architecture, weights).replace(version=version))
+    weights = {name: generator.normal(size=shape).astype("f4") for name, shape in architecture.shapes.items()}
+    return BackendChoice().policy(initial_snapshot(architecture, weights).replace(version=version))
 
 
 def make_request(seed, rows=1, memory_size=0):

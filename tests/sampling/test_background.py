@@ -104,9 +104,9 @@ def test_a_full_queue_stops_the_sampler_but_not_closing():
 def test_closing_wakes_consumers_of_an_episode_that_never_ends():
     env = Endless(pause=200)
     env.proceed.set()
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(2) as executor:
         with background(env) as sampler:
-            getting, iterating = pool.submit(sampler.get), pool.submit(list, sampler)
+            getting, iterating = executor.submit(sampler.get), executor.submit(list, sampler)
             assert env.paused.wait(PATIENCE)
         assert env.closed.is_set()
         assert isinstance(getting.exception(PATIENCE), ClosedError)

@@ -50,8 +50,8 @@ def test_threads_share_a_normalizer():
             for _ in range(30):
                 sampler.collect(1)
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(sample, range(4)))
+    with ThreadPoolExecutor(4) as executor:
+        list(executor.map(sample, range(4)))
     assert (normalizer.frozen().count, normalizer.frozen().mean[0]) == (120, pytest.approx(1))
 
 

@@ -88,9 +88,9 @@ def test_each_thread_gets_its_own_answers_and_memory(wired):
 
     with (
         InferenceServer(wired.policy, max_batch=12, max_wait=math.inf) as server,
-        ThreadPoolExecutor(8) as pool,
+        ThreadPoolExecutor(8) as executor,
     ):
-        list(pool.map(play, [server.client() for _ in range(8)], range(0, 800, 100)))
+        list(executor.map(play, [server.client() for _ in range(8)], range(0, 800, 100)))
         assert 6 < server.stats().mean_batch <= server.stats().largest_batch <= 12
 
 
@@ -169,13 +169,13 @@ def test_a_failure_of_the_policy_reaches_the_whole_batch_and_the_server_lives(wi
 
 def test_an_update_during_a_batch_leaves_the_queue_its_old_weights(wired):
     successor, request = Wired(), make_request(0, memory_size=2)
-    with InferenceServer(wired.policy, max_wait=math.inf) as server, ThreadPoolExecutor(2) as pool:
+    with InferenceServer(wired.policy, max_wait=math.inf) as server, ThreadPoolExecutor(2) as executor:
         client = server.client()
         wired.proceed.clear()
-        running = pool.submit(client.decide, request)
+        running = executor.submit(client.decide, request)
         assert wired.entered.wait(PATIENCE)
         queued = client.submit(request)
-        updating = pool.submit(server.update, successor.policy)
+        updating = executor.submit(server.update, successor.policy)
         wired.proceed.set()
         updating.result(PATIENCE)
         assert_same(queued.result(0), running.result(PATIENCE))
@@ -199,13 +199,13 @@ def test_a_callback_may_use_the_server(server):
 def test_a_full_queue_holds_its_callers_back(wired, monkeypatch):
     monkeypatch.setattr(batching, "_MOST_WAITING_REQUESTS", 2)
     request = make_request(0, memory_size=2)
-    with InferenceServer(wired.policy, max_wait=math.inf) as server, ThreadPoolExecutor(7) as pool:
+    with InferenceServer(wired.policy, max_wait=math.inf) as server, ThreadPoolExecutor(7) as executor:
         client = server.client()
         wired.proceed.clear()
-        calls = [pool.submit(client.decide, request)]
+        calls = [executor.submit(client.decide, request)]
         assert wired.entered.wait(PATIENCE)
         queued = [client.submit(request) for _ in range(2)]
-        calls += [pool.submit(client.decide, request) for _ in range(6)]
+        calls += [executor.submit(client.decide, request) for _ in range(6)]
         wired.proceed.set()
         assert all(call.result(PATIENCE).version == 0 for call in calls + queued)
         assert (server.stats().requests, server.stats().largest_batch) == (9, 2)

@@ -159,7 +159,7 @@ def test_frames_are_stacked_within_an_episode(way):
                 episode.step([1, 2, 3])
             episode.step(frames[1])
             episode.end(frames[2], terminated=False)
-        stacks = spy.rollout()._experiences["default"].observations.tolist()
+        stacks = spy.rollout()._data.experiences["default"].observations.tolist()
     assert stacks == [[1, 1], [1, 2], [2, 3], [7, 7], [7, 8], [8, 9]]
 
 
@@ -191,7 +191,7 @@ def test_memory_is_carried_in_episodes_in_act_and_on_the_client():
             episode.end([0], 1, terminated=True)
         policy, unseen = server.policy(), 24
         while unseen >= 6:
-            experience = spy.rollout()._experiences["default"]
+            experience = spy.rollout()._data.experiences["default"]
             unseen -= experience.steps
             for (
                 segment

@@ -16,8 +16,8 @@ from websockets.sync.client import connect
 
 import paceline
 from paceline.runs.folder import RunFolder
-from paceline.serving import acceptor
-from paceline.serving.peer import Phase
+from paceline.serving.http import acceptor
+from paceline.serving.http.peer import Phase
 from tests.serving.harness import LINE, PATIENCE, Caller, certificate, command, served, until
 
 HEALTH = b"GET /v1/health HTTP/1.1\r\nHost: localhost\r\n\r\n"

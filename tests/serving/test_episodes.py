@@ -17,7 +17,7 @@ def summary(rollout):
 
 
 def rows(rollout, policy="default"):
-    experience = rollout._experiences[policy]
+    experience = rollout._data.experiences[policy]
     return experience.rows[experience.decision_rows]
 
 
@@ -90,7 +90,7 @@ def test_a_held_request_is_answered_when_the_learner_catches_up_and_does_not_exp
             target=lambda: replies.append(other.ok(f"{episode}/step", {"observation": [0]}))
         )
         held.start()
-        episodes = server._service.rounds.episodes
+        episodes = server._service.batcher.episodes
         until(caller, lambda _: episodes.open["held"].held)
         episodes.open["held"].heard_at -= 1000
         assert not episodes.silent()
@@ -265,7 +265,7 @@ def test_a_bad_item_spoils_no_other():
 
 
 def states_of(rollout):
-    return rollout._experiences["bot"].states[rows(rollout, "bot")["state"]].tolist()
+    return rollout._data.experiences["bot"].states[rows(rollout, "bot")["state"]].tolist()
 
 
 def test_mappo_gets_the_state_of_each_tick():

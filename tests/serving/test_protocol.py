@@ -14,7 +14,7 @@ import pytest
 from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
-from paceline.serving.refusals import STATUSES
+from paceline.serving.protocol.refusals import STATUSES
 from tests.serving.harness import CARTPOLE, LINE, Caller, accounted, served
 
 RICH = {
@@ -209,7 +209,7 @@ def test_bytes_stand_for_an_array_in_messagepack():
 def test_the_descriptions_cover_every_route_and_code(shared):
     server, caller = shared
     api = caller.get("/v1/openapi.json")
-    routes = server._listener._server.config.app.app._router.routes
+    routes = server._listener._server.config.app.args[0]._router.routes
     assert set(api["paths"]) == {route.path for route in routes}
     assert set(re.findall(r"#/components/schemas/(\w+)", json.dumps(api))) <= set(
         api["components"]["schemas"]

@@ -77,7 +77,7 @@ def test_sigterm_saves_and_resume_serves_again(tmp_path):
         caller.ok(f"{caller.open()}/step", {"observation": [0]})
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 143
-        hint = process.stderr.read().rpartition("To go on: ")[2].splitlines()[0]
+        hint = process.stderr.read().rpartition("To resume: ")[2].splitlines()[0]
         assert shlex.split(hint) == ["paceline", "resume", str(run)]
     spaces.unlink()
     with (
@@ -135,7 +135,7 @@ def test_a_run_from_an_environment_is_served(tmp_path, capsys):
         assert list(map(client.act, observations)) == list(map(trainer.policy().act, observations))
         assert client.health()["state"] == "serving"
     assert main(["resume", str(tmp_path), "--port", "0"]) == 2
-    assert "--port is for a run that paceline serve trained" in capsys.readouterr().err
+    assert "--port is only for runs trained by paceline serve" in capsys.readouterr().err
 
 
 def test_the_time_budget_ends_training_that_no_client_feeds():

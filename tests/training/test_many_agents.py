@@ -18,7 +18,7 @@ class Unlike(Crowd):
         return Discrete(5 if agent == "bot_1" else 2)
 
 
-def seats(watcher):
+def assignments(watcher):
     return {(agent, policy) for episode in watcher.episodes for agent, policy in episode.policies.items()}
 
 
@@ -35,7 +35,7 @@ def seats(watcher):
 def test_settings_decide_who_shares_a_policy(game, settings, policies, tmp_path):
     watcher, expected = Watcher(), dict(zip(game().names, policies, strict=True))
     trainer = trained(game, tiny(**settings), tmp_path, callbacks=[watcher])
-    assert seats(watcher) == set(expected.items())
+    assert assignments(watcher) == set(expected.items())
     assert trainer.metrics["policies"].keys() == set(policies)
     assert trainer.metrics["agents"].keys() == expected.keys()
     for agent, policy in expected.items():
@@ -156,7 +156,7 @@ def test_postprocess_sees_the_other_agents_of_the_episode_as_they_were():
     assert trainer.metrics["episode_return"] == 3
 
 
-def test_self_play_meets_a_bounded_pool_in_either_seat_and_learns_only_from_its_own_moves():
+def test_self_play_meets_a_bounded_pool_on_either_side_and_learns_only_from_its_own_moves():
     watcher = Watcher()
     config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4)
     trainer = trained(Nim, config, callbacks=[watcher])
@@ -166,7 +166,7 @@ def test_self_play_meets_a_bounded_pool_in_either_seat_and_learns_only_from_its_
     }
     assert pairings["player", "player"] / pairings.total() == pytest.approx(0.5, abs=0.1)
     assert {segment.policy for segment in watcher.segments} == {"player"}
-    assert sorted(snapshot.version for snapshot in trainer._standing.pool) == [8, 12]
+    assert sorted(snapshot.version for snapshot in trainer._state.pool) == [8, 12]
     assert trainer.metrics["policies"].keys() == {"player", "past"}
 
 
@@ -182,7 +182,7 @@ def test_self_play_learns_nim():
 
 
 @pytest.mark.parametrize("episodes", [2, 10, 30])
-def test_a_match_takes_each_seat_equally_often(episodes):
+def test_a_match_takes_each_side_equally_often(episodes):
     result = paceline.evaluate(best_move, Nim, episodes, opponent=best_move)  # Whoever begins wins.
     assert (result.wins, result.draws, result.losses) == (episodes / 2, 0, episodes / 2)
     assert result.agents["player_0"]["mean_return"] == 1
@@ -200,7 +200,7 @@ def evaluated(capsys, *arguments):
 
 
 @pytest.mark.parametrize("settings", [{"self_play": True}, {"sharing": "none"}], ids=str)
-def test_the_command_seats_a_run_against_random_play_or_another_run(settings, tmp_path, capsys):
+def test_the_command_plays_a_run_against_random_play_or_another_run(settings, tmp_path, capsys):
     trained("tests.games:Nim", tiny(**settings), tmp_path)
     for opponent in ("random", tmp_path, f"{tmp_path}#player_1"):
         result = evaluated(capsys, tmp_path, "--opponent", opponent, "--episodes", 20)
@@ -208,7 +208,7 @@ def test_the_command_seats_a_run_against_random_play_or_another_run(settings, tm
         assert result["mean_return"] == pytest.approx((result["wins"] - result["losses"]) / 20)
 
 
-def test_the_command_seats_agents_as_a_mapping_function_did(tmp_path, capsys):
+def test_the_command_maps_agents_as_a_mapping_function_did(tmp_path, capsys):
     trainer = trained(
         "tests.games:Nim", tiny(), tmp_path, policy_map=lambda agent: ["red", "blue"][int(agent[-1])]
     )
@@ -216,7 +216,7 @@ def test_the_command_seats_agents_as_a_mapping_function_did(tmp_path, capsys):
     assert bits(paceline.load(tmp_path, "player_1")) == bits(trainer.policy("blue"))
 
 
-def test_the_command_puts_no_other_policy_in_the_seat_of_a_script(tmp_path, capsys):
+def test_the_command_puts_no_other_policy_in_place_of_a_script(tmp_path, capsys):
     arguments = {"policy_map": lambda agent: agent, "policies": {"player_0": None, "player_1": best_move}}
     trained("tests.games:Nim", tiny(), tmp_path, **arguments)
     assert main(["eval", str(tmp_path)]) == 2

@@ -83,7 +83,7 @@ def test_weights_equal_inline_ones_across_a_resume(cluster, tmp_path, monkeypatc
     code, handler = {"env": make, "postprocess": double}, signal.getsignal(signal.SIGTERM)
     halfway = OnUpdate(lambda trainer, metrics: metrics["version"] == 3 and trainer.stop())
     trained(config=tiny(6, workers=2, ray=cluster.address), out=tmp_path, callbacks=[halfway], **code)
-    assert len(stored) == 1 + 3, "the blueprint, and a snapshot for each version"
+    assert len(stored) == 1 + 3, "the worker spec, and a snapshot for each version"
     assert not ray.is_initialized()
     assert signal.getsignal(signal.SIGTERM) == handler
 

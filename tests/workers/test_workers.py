@@ -18,6 +18,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 import paceline
+from paceline.runs.format import snapshot_entries
 from tests.probes import Arrivals, Probe, Sign, small, trained
 
 
@@ -30,7 +31,7 @@ def nothing_is_left():
 
 def learned(env, **settings):
     trainer = trained(env, steps=600, num_envs=5, **settings)
-    return trainer.policy().snapshot._to_data(), trainer.metrics["episode_return"]
+    return snapshot_entries(trainer.policy().snapshot), trainer.metrics["episode_return"]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,17 @@
-"""Picks the back end for a network."""
+"""Picks the backend for a network."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.backends.compiled import COMPILED_LAYERS, CompiledBackend
 from paceline.errors import InputError, import_extra
-from paceline.policy.architecture import Architecture
-from paceline.policy.backend import Backend
-from paceline.policy.policy import Policy
-from paceline.policy.snapshot import Snapshot
+from paceline.policy import Architecture, Backend, Policy, Snapshot, describe
 
 
 @dataclass(frozen=True)
 class BackendChoice:
-    """The user's settings and code that decide how a network is run."""
+    """The settings and custom code that decide which backend runs a network."""
 
     backend: str = "auto"
     device: str = "auto"
@@ -22,31 +20,36 @@ class BackendChoice:
     loss: Callable[..., Any] | None = None
 
     def build(self, architecture: Architecture) -> Backend:
-        for role in sorted(set(architecture.custom) ^ set(self.modules)):
-            if role in self.modules:
-                raise InputError(
-                    f"This policy was trained without a {role} module of yours. Leave {role}= out."
-                )
+        if extra := [role for role in self.modules if role not in architecture.custom]:
             raise InputError(
-                f"This policy has your own {role} module. Pass one of the same shape as {role}=."
+                f"This policy was trained without a {extra[0]} module of yours. Leave {extra[0]}= out."
             )
-        needs_torch = (
-            architecture.beyond_mlp
-            or (self.loss and "your own loss function")
-            or (self.device in ("cuda", "mps") and f"on the device {self.device}")
-        )
+        if missing := [role for role in architecture.custom if role not in self.modules]:
+            raise InputError(
+                f"This policy has your own {missing[0]} module. Pass one of the same shape as {missing[0]}=."
+            )
+        needs_torch = self._needs_torch(architecture)
         if self.backend == "compiled" and needs_torch:
             raise InputError(
-                f"The compiled back end runs MLPs with PPO's loss on the CPU. It cannot run {needs_torch}. "
+                f"The compiled backend runs MLPs with PPO's loss on the CPU. It cannot run {needs_torch}. "
                 "Use the backend auto or torch."
             )
-        if self.backend == "torch" or needs_torch:
-            purpose = f"Running {needs_torch}" if needs_torch else "The torch back end"
+        if self.uses_torch(architecture):
+            purpose = f"Running {needs_torch}" if needs_torch else "The torch backend"
             module = import_extra("paceline.backends.torch", "torch", purpose)
             return module.TorchBackend(architecture, self.device, self.modules, self.loss)
-        from paceline.backends.compiled import CompiledBackend
-
         return CompiledBackend(architecture)
+
+    def uses_torch(self, architecture: Architecture) -> bool:
+        return self.backend == "torch" or bool(self._needs_torch(architecture))
+
+    def _needs_torch(self, architecture: Architecture) -> str | None:
+        """What the compiled backend cannot run, in words."""
+        if layer := architecture.first_layer_beyond(COMPILED_LAYERS):
+            return describe(layer)
+        if self.loss:
+            return "your own loss function"
+        return f"on the device {self.device}" if self.device in ("cuda", "mps") else None
 
     def policy(self, snapshot: Snapshot) -> Policy:
         return Policy(self.build(snapshot.architecture).network(snapshot))

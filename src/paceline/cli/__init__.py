@@ -1,7 +1,7 @@
 """The `paceline` command: arguments in, progress and messages out.
 
-Each command is a module with `add_arguments(parser)` and `run(arguments)`. It imports what is slow to import
-only inside `run`, so that help and mistakes in the arguments are answered at once.
+Each command is a module with `add_arguments(parser)` and `run(arguments)`. Slow imports wait until `run`
+(`paceline.Trainer` and the like are imported on first use), so that help and argument errors appear at once.
 """
 
 import importlib
@@ -17,12 +17,12 @@ from paceline.errors import InputError, PacelineError
 
 COMMANDS = {
     "train": "Train policies for an environment.",
-    "eval": "Play episodes with a run's policies.",
-    "resume": "Go on with a run as if it had never stopped.",
-    "serve": "Train on simulators over the network, or answer them with a run's policies.",
-    "check": "Play an environment, and say what will hurt in training.",
-    "report": "Write one HTML page about some runs.",
-    "export": "Write a policy as one ONNX file.",
+    "eval": "Evaluate a run's policies.",
+    "resume": "Resume training from the latest checkpoint.",
+    "serve": "Train on simulators over the network, or serve a run's policies to them.",
+    "check": "Check an environment for problems that would hurt training.",
+    "report": "Write an HTML report of one or more runs.",
+    "export": "Export a policy as an ONNX file.",
 }
 
 

@@ -3,8 +3,8 @@
 import argparse
 
 import paceline
-from paceline.cli.eval import add_checkpoint_argument
 from paceline.cli.output import show
+from paceline.cli.parsing import add_checkpoint_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     policy = paceline.load(arguments.run, arguments.policy, checkpoint=arguments.checkpoint)
     paceline.export(policy, arguments.out, critic=arguments.critic)
-    show(f"Wrote version {policy.version} to {arguments.out}. In onnxruntime it acts like the policy.")
+    show(f"Wrote version {policy.version} to {arguments.out}. Its outputs in onnxruntime match the policy.")

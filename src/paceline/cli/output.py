@@ -11,21 +11,18 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
 
-def plain(text: object) -> str:
-    """Text with its control characters spelled out, so that a name cannot command the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
-
-
 def quoted(path: object) -> str:
     """A path as it must be typed in a command."""
     return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def _print(text: object, stream: TextIO) -> None:
+    """Control characters are escaped, so that a name cannot send commands to the terminal."""
+    safe = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
     encoding = stream.encoding or "utf-8"
     try:
-        print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except BrokenPipeError:  # The reader has had enough, as with `| head`.
+        print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:  # The reader closed the pipe, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -37,12 +34,12 @@ def show(result: object) -> None:
     _print(result, sys.stdout)
 
 
-def show_json(result: Any) -> None:
-    show(json.dumps(result))
+def show_result(text: str, data: Any, as_json: bool) -> None:
+    show(json.dumps(data) if as_json else text)
 
 
 @contextmanager
-def others_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Send what environments print, from Python or from C, to standard error."""
     sys.stdout.flush()
     saved = os.dup(1)

@@ -1,4 +1,4 @@
-"""Flags from the config's fields, and errors that name the nearest right flag."""
+"""Flags generated from the fields of `Config`, and errors that suggest the nearest valid flag."""
 
 import argparse
 import ast
@@ -22,8 +22,12 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # Also -1e3.
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
-        has_commands = self._subparsers is not None
-        for argument in () if has_commands else args or ():
+        if self._subparsers is None:  # Only a command's own parser knows its flags.
+            self._check_flags(args or ())
+        return super().parse_known_args(args, namespace)
+
+    def _check_flags(self, arguments: Sequence[str]) -> None:
+        for argument in arguments:
             flag = argument.partition("=")[0]
             if flag.startswith("--") and len(flag) > 2 and flag not in self._option_string_actions:
                 flags = {field.name: flag_of(field) for field in dataclasses.fields(Config)}
@@ -31,7 +35,6 @@ class Parser(argparse.ArgumentParser):
                     raise InputError(f"{flag} is a setting of paceline train that {self.prog} cannot change.")
                 hint = advice_for(flag[2:], flags) or suggest(flag, self._option_string_actions)
                 raise InputError(f"There is no flag {flag}.{hint}")
-        return super().parse_known_args(args, namespace)
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:
@@ -47,10 +50,14 @@ def flag_of(field: dataclasses.Field[Any]) -> str:
     return "--" + field.name.replace("_args", "_arg").replace("_", "-")
 
 
+def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", metavar="latest|best|N", default="latest", help="Default: latest.")
+
+
 def add_settings(
     parser: argparse.ArgumentParser, names: Collection[str] | None = None, of: Any = Config
 ) -> None:
-    """A flag for each setting, or for those named. One that is not given stays out of the arguments."""
+    """Add a flag for each setting, or for those in `names`. A flag that is not given sets no attribute."""
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(of):
         if names is not None and field.name not in names:
@@ -58,7 +65,7 @@ def add_settings(
         kind, title = field.metadata["kind"], field.metadata["group"]
         options: dict[str, Any] = {
             "switch": {"action": argparse.BooleanOptionalAction},
-            # Names add up when the flag is repeated. Layer sizes are replaced, as a single value is.
+            # Repeating the flag extends a list of names, but replaces a list of layer sizes.
             "list": {
                 "nargs": "+",
                 "metavar": kind.metavar,
@@ -84,7 +91,7 @@ def default_of(field: dataclasses.Field[Any]) -> str:
 
 
 def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str, Any]:
-    """The settings of the `--config` file, if the command has one, with the flags on top."""
+    """The settings of the `--config` file, if the command has one, overridden by the flags."""
     settings = read_settings(arguments.config) if of is Config and getattr(arguments, "config", None) else {}
     for field in dataclasses.fields(of):
         if field.name in arguments:
@@ -106,7 +113,7 @@ def _entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    """A number, a truth value, a list or a dict as JSON or Python writes it. Anything else is text."""
+    """Parse a JSON or Python literal. Anything else stays a string."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)

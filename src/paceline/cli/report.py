@@ -11,12 +11,12 @@ from paceline.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, or folders of seeds.")
     parser.add_argument(
-        "--out", metavar="FILE.html", help="Default: report.html, in RUN if there is one, else here."
+        "--out", metavar="FILE.html", help="Default: report.html, in RUN if only one is given, else here."
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline.runs.report import is_report, write_report
+    from paceline.reporting import is_report, write_report
 
     runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
     home = runs[0] if len(runs) == 1 else "."
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _matching_runs(pattern: str) -> list[str]:
-    """A pattern arrives as it was typed if it is quoted, and always on Windows."""
+    """Expand a glob pattern. The shell does not if it is quoted, and never does on Windows."""
     path = Path(pattern).expanduser()
     if path.exists():
         return [pattern]

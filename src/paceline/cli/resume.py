@@ -2,8 +2,9 @@
 
 import argparse
 
+import paceline
 from paceline.cli import serve
-from paceline.cli.output import others_to_stderr
+from paceline.cli.output import stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_settings
 from paceline.cli.train import train_and_report
 from paceline.config.settings import CHANGEABLE
@@ -30,8 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
 
         train_seeds(runs, arguments.env, changes, arguments.json)
         return
-    with others_to_stderr():
-        from paceline.training.trainer import Trainer
-
-        trainer = Trainer.resume(arguments.run, arguments.env, progress=True, **changes)
+    with stdout_to_stderr():
+        trainer = paceline.Trainer.resume(arguments.run, arguments.env, progress=True, **changes)
     train_and_report(trainer, arguments.json)

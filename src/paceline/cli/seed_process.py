@@ -19,15 +19,15 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 
 
 def main() -> int:
-    orders, reports = os.dup(0), os.fdopen(os.dup(1), "w")
+    job_pipe, reports = os.dup(0), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    with os.fdopen(orders, closefd=False) as lines:
+    with os.fdopen(job_pipe, closefd=False) as lines:
         job = json.loads(lines.readline())
     signal.signal(signal.SIGTERM, _exit_once)
-    if hasattr(os, "sched_setaffinity"):  # Workers and threads are counted by the cores that they may use.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[job["lane"] :: job["lanes"]])
-    threading.Thread(target=_stop_at_end_of, args=(orders,), daemon=True).start()
+    if hasattr(os, "sched_setaffinity"):  # The numbers of workers and threads follow the usable cores.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[job["core_group"] :: job["core_groups"]])
+    threading.Thread(target=_stop_at_end_of, args=(job_pipe,), daemon=True).start()
 
     from paceline.training.trainer import Trainer
     from paceline.workers.process import lead_group
@@ -35,7 +35,7 @@ def main() -> int:
     lead_group()
     try:
         with Trainer.resume(job["run"], job["env"], **job["changes"]) as trainer:
-            # A callback would do, but the run would then ask for it at every resume.
+            # A thread, because a run that was trained with a callback requires one at every resume.
             done = threading.Event()
             reporter = threading.Thread(target=_report, args=(trainer, reports, done))
             reporter.start()
@@ -51,13 +51,13 @@ def main() -> int:
 
 
 def _exit_once(*_: object) -> None:
-    """A job scheduler signals every process, and the command's own word must not then cut the save short."""
+    """Ignore a second SIGTERM during the save: a job scheduler and the parent command may each cause one."""
     signal.signal(signal.SIGTERM, lambda *_: None)
     raise SystemExit(128 + signal.SIGTERM)
 
 
-def _stop_at_end_of(orders: int) -> None:
-    os.read(orders, 1)
+def _stop_at_end_of(job_pipe: int) -> None:
+    os.read(job_pipe, 1)
     if sys.platform == "win32":
         signal.raise_signal(signal.SIGTERM)
     else:

@@ -1,4 +1,4 @@
-"""Several seeds' runs at once, each in a process of its own. `seed_process.py` is that process."""
+"""Training several seeds in parallel, each in its own process, which runs `seed_process.py`."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import IO, Any
 
-from paceline.cli.output import others_to_stderr, quoted, say, show, show_json
+from paceline.cli.output import quoted, say, show, stdout_to_stderr
 from paceline.config import Config, read_settings
 from paceline.errors import InputError, PacelineError
 from paceline.machine import usable_cores
@@ -31,26 +31,26 @@ _SECONDS_TO_SAVE = 60.0
 def create_seeds(
     env: str, config: Config, seeds: Sequence[int], out: Path, **options: Any
 ) -> list[RunFolder]:
-    """Every seed gets its folder at once, so that `resume` also finds those that never had their turn."""
+    """Create every seed's run folder up front, so that `resume` also finds the seeds that never started."""
     if RunFolder(out).exists:
         raise InputError(f"{out} holds a single run. Choose another folder for the seeds.")
     folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
     for folder in folders:
         RunWriter.check_free(folder.path, options["overwrite"])
-    with others_to_stderr():
+    with stdout_to_stderr():
         for seed, folder in zip(seeds, folders, strict=True):
             Trainer(env, config.replace(seed=seed), folder.path, **options).close()
     return folders
 
 
 def _save_changes(folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any]) -> None:
-    """Now, so that they also hold for seeds that are stopped before their turn."""
+    """Save changed settings up front, so that they also apply to seeds that are stopped before they start."""
     errors = []
-    with others_to_stderr():
+    with stdout_to_stderr():
         for folder in folders:
             try:
                 Trainer.resume(folder.path, env, **changes).close()
-            except InputError as error:  # Its own process meets it again, and reports it.
+            except InputError as error:  # The seed's process will hit this error again, and report it.
                 errors.append(error)
     if len(errors) == len(folders):
         raise errors[0]
@@ -59,34 +59,34 @@ def _save_changes(folders: Sequence[RunFolder], env: str | None, changes: Mappin
 def train_seeds(
     folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], as_json: bool
 ) -> None:
-    """Resume each run with `changes`, as many at a time as the cores hold with their workers."""
+    """Resume each run with `changes`, as many at a time as there are cores for their workers."""
     if env or changes:
         _save_changes(folders, env, changes)
     out, settings = folders[0].path.parent, dict(changes)
-    with suppress(InputError):  # A damaged run is its own process's to report.
+    with suppress(InputError):  # A damaged run is reported by its own process.
         settings = read_settings(folders[0].config_file) | settings
-    lanes = min(len(folders), max(1, usable_cores() // (settings.get("workers") or 1)))
+    core_groups = min(len(folders), max(1, usable_cores() // (settings.get("workers") or 1)))
     seeds = [_Seed(folder, {"env": env, "changes": changes}) for folder in folders]
     display = Display()
     try:
         with sigterm_raises():
             try:
-                _run_all(seeds, lanes, display)
+                _run_all(seeds, core_groups, display)
             finally:
                 _stop_all(seeds)
                 display.close()
     except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped and saved. To go on: paceline resume {quoted(out)}")
+        say(f"Stopped and saved. To resume: paceline resume {quoted(out)}")
         raise
     if as_json:
         results = {
             seed.name: {"run": str(seed.folder.path), "failed": seed.failed} | seed.metrics for seed in seeds
         }
-        show_json({"run": str(out), "runs": results})
+        show(json.dumps({"run": str(out), "runs": results}))
     if failed := [seed.name for seed in seeds if seed.failed]:
         raise PacelineError(
             f"{', '.join(failed)} failed, and {len(seeds) - len(failed)} of {len(seeds)} seeds finished. "
-            f"To go on from the last checkpoints: paceline resume {quoted(out)}"
+            f"To resume from the last checkpoints: paceline resume {quoted(out)}"
         )
     if not as_json:
         saved = f"Saved {len(seeds)} seed{'s' * (len(seeds) > 1)} to {out}."
@@ -98,15 +98,15 @@ class _Seed:
         self.folder, self.name, self._job = folder, folder.path.name, {"run": str(folder.path), **job}
         self.metrics: dict[str, Any] = {}
         self.process: subprocess.Popen[str] | None = None
-        self.lane = 0
+        self.core_group = 0
 
     @property
     def failed(self) -> bool:
         return self.process is None or self.process.returncode != 0
 
-    def start(self, lane: int, lanes: int, news: "_News") -> None:
-        threads = dict.fromkeys(SINGLE_THREADED, str(max(1, usable_cores() // lanes)))
-        # In its own group it does not get the terminal's Ctrl-C, and so is told to stop only once.
+    def start(self, core_group: int, core_groups: int, reports: "_Reports") -> None:
+        threads = dict.fromkeys(SINGLE_THREADED, str(max(1, usable_cores() // core_groups)))
+        # In its own process group it does not get the terminal's Ctrl-C, and so is told to stop only once.
         self.process = process = subprocess.Popen(
             [sys.executable, "-P", "-m", "paceline.cli.seed_process"],
             stdin=subprocess.PIPE,
@@ -118,63 +118,64 @@ class _Seed:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self.lane = lane
+        self.core_group = core_group
         assert process.stdin
         with suppress(OSError):  # It died at once, and its standard error says why.
-            print(json.dumps(self._job | {"lane": lane, "lanes": lanes}), file=process.stdin, flush=True)
+            job = self._job | {"core_group": core_group, "core_groups": core_groups}
+            print(json.dumps(job), file=process.stdin, flush=True)
 
-        threading.Thread(target=self._follow, args=(process, news), daemon=True).start()
+        threading.Thread(target=self._follow, args=(process, reports), daemon=True).start()
 
-    def _follow(self, process: "subprocess.Popen[str]", news: "_News") -> None:
-        def pass_on_messages(pipe: IO[str]) -> None:
+    def _follow(self, process: "subprocess.Popen[str]", reports: "_Reports") -> None:
+        def forward_messages(pipe: IO[str]) -> None:
             with pipe:
                 for line in pipe:
                     say(f"{self.name}: {line.rstrip()}")
 
-        def pass_on_reports(pipe: IO[str]) -> None:
+        def forward_reports(pipe: IO[str]) -> None:
             with pipe:
                 for line in pipe:
                     with suppress(ValueError):
-                        news.put((self, dict(json.loads(line))))
+                        reports.put((self, dict(json.loads(line))))
 
         readers = [
-            threading.Thread(target=pass_on_messages, args=(process.stderr,), daemon=True),
-            threading.Thread(target=pass_on_reports, args=(process.stdout,), daemon=True),
+            threading.Thread(target=forward_messages, args=(process.stderr,), daemon=True),
+            threading.Thread(target=forward_reports, args=(process.stdout,), daemon=True),
         ]
         for reader in readers:
             reader.start()
         process.wait()
-        kill_group(process.pid)  # What its environments left running goes too.
+        kill_group(process.pid)  # Also ends any processes that its environments left running.
         for reader in readers:
             reader.join(CLOSE_SECONDS)
-        news.put((self, None))
+        reports.put((self, None))
 
 
-_News = queue.Queue[tuple[_Seed, dict[str, Any] | None]]
+_Reports = queue.Queue[tuple[_Seed, dict[str, Any] | None]]
 """A seed's reports, and then None once it has ended."""
 
 
-def _run_all(seeds: Sequence[_Seed], lanes: int, display: Display) -> None:
-    news: _News = queue.Queue(1000)
-    waiting, free = list(seeds), list(range(lanes))
+def _run_all(seeds: Sequence[_Seed], core_groups: int, display: Display) -> None:
+    reports: _Reports = queue.Queue(1000)
+    waiting, free = list(seeds), list(range(core_groups))
     for seed in seeds:
         display.add(seed.name, "waiting")
-    while waiting or len(free) < lanes:
+    while waiting or len(free) < core_groups:
         while waiting and free:
-            waiting.pop(0).start(free.pop(0), lanes, news)
+            waiting.pop(0).start(free.pop(0), core_groups, reports)
         with suppress(queue.Empty):
-            seed, report = news.get(timeout=0.5)  # Windows cannot interrupt a wait that has no end.
+            seed, report = reports.get(timeout=0.5)  # Windows cannot interrupt a wait without a timeout.
             if report:
                 seed.metrics = report["metrics"]
                 display.update(seed.name, seed.metrics, report["steps"])
-                continue
-            free.append(seed.lane)
-            if seed.process and seed.process.returncode < 0:
-                say(f"{seed.name}: killed by {signal.Signals(-seed.process.returncode).name}")
+            else:  # Its process has ended.
+                free.append(seed.core_group)
+                if seed.process and seed.process.returncode < 0:
+                    say(f"{seed.name}: killed by {signal.Signals(-seed.process.returncode).name}")
 
 
 def _stop_all(seeds: Sequence[_Seed]) -> None:
-    """The end of its input tells a process to save and exit. A second Ctrl-C does not wait for that."""
+    """Closing its standard input tells a process to save and exit. A second Ctrl-C does not wait for that."""
     processes = [seed.process for seed in seeds if seed.process]
     deadline = monotonic() + _SECONDS_TO_SAVE
     try:

@@ -3,84 +3,72 @@
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from paceline.cli.eval import add_checkpoint_argument
-from paceline.cli.output import quoted, say, show, show_json
-from paceline.cli.parsing import add_settings, flag_of, given_settings
+import paceline
+from paceline.cli.output import quoted, say, show_result
+from paceline.cli.parsing import add_checkpoint_argument, add_settings, flag_of, given_settings
 from paceline.cli.train import add_run_arguments, out_folder
-from paceline.config import Config
 from paceline.errors import InputError
 from paceline.serving.settings import ServerSettings
-
-if TYPE_CHECKING:
-    from paceline.serving import Server
+from paceline.signals import sigterm_raises
 
 _TRAINING_FLAGS = ("out", "overwrite", "config", "init_from", "exit_when_done", "json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", nargs="?", help="Only answer, with this run's policies.")
+    parser.add_argument("run", metavar="RUN", nargs="?", help="Serve this run's policies, without training.")
     add_checkpoint_argument(parser)
-    parser.add_argument("--watch", action="store_true", help="Swap in each new checkpoint of RUN.")
-    parser.add_argument("--spaces", metavar="FILE.json", help="Train, for simulators with these spaces.")
+    parser.add_argument("--watch", action="store_true", help="Load each new checkpoint of RUN.")
+    parser.add_argument("--spaces", metavar="FILE.json", help="Train on simulators with these spaces.")
     add_run_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_server_arguments(parser)
     add_settings(parser)
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--exit-when-done",
-        action="store_true",
-        help="Stop serving when training ends, instead of answering on.",
-    )
+    parser.add_argument("--exit-when-done", action="store_true", help="Stop serving when training ends.")
     add_settings(parser, of=ServerSettings)
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings, training = given_settings(arguments, ServerSettings), given_settings(arguments)
     _check_mode(arguments)
-    from paceline.serving import Server
-
     if arguments.spaces:
         out = out_folder(arguments, Path(arguments.spaces).stem)
         options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
-        _train(Server(arguments.spaces, Config(**training), out, **options, **settings), arguments)
-        return
-    from paceline.signals import sigterm_raises
-
-    server = Server.load(arguments.run, checkpoint=arguments.checkpoint, watch=arguments.watch, **settings)
-    with sigterm_raises(), server:
-        say(f"Serving version {server.version} of {arguments.run} at {server.url}")
-        server.wait()
+        _train(
+            paceline.Server(arguments.spaces, paceline.Config(**training), out, **options, **settings),
+            arguments,
+        )
+    else:
+        options = {"checkpoint": arguments.checkpoint, "watch": arguments.watch}
+        server = paceline.Server.load(arguments.run, **options, **settings)
+        with sigterm_raises(), server:
+            say(f"Serving version {server.version} of {arguments.run} at {server.url}")
+            server.wait()
 
 
 def resume(arguments: argparse.Namespace, changes: dict[str, Any]) -> None:
     if arguments.env:
-        raise InputError(
-            f"{arguments.run} is trained by simulators over the network, so --env does not apply."
-        )
-    from paceline.serving import Server
-
+        raise InputError(f"{arguments.run} was trained by paceline serve, so --env does not apply.")
     settings = given_settings(arguments, ServerSettings)
-    _train(Server.resume(arguments.run, progress=True, **changes, **settings), arguments)
+    _train(paceline.Server.resume(arguments.run, progress=True, **changes, **settings), arguments)
 
 
 def refuse_server_arguments(arguments: argparse.Namespace) -> None:
     if flags := _given_flags(arguments, ServerSettings, "exit_when_done"):
-        raise InputError(f"{flags[0]} is for a run that paceline serve trained, and {arguments.run} is none.")
+        raise InputError(f"{flags[0]} is only for runs trained by paceline serve, not for {arguments.run}.")
 
 
 def _check_mode(arguments: argparse.Namespace) -> None:
     if bool(arguments.spaces) == bool(arguments.run):
-        raise InputError("Give either --spaces FILE.json, to train, or a RUN, to answer with its policies.")
+        raise InputError("Give either --spaces FILE.json, to train, or a RUN, to serve its policies.")
     if arguments.spaces and (arguments.watch or arguments.checkpoint != "latest"):
-        raise InputError("--watch and --checkpoint choose among the checkpoints of a RUN, not with --spaces.")
-    if arguments.run and (flags := _given_flags(arguments, Config, *_TRAINING_FLAGS)):
+        raise InputError("--watch and --checkpoint need a RUN, and cannot be combined with --spaces.")
+    if arguments.run and (flags := _given_flags(arguments, paceline.Config, *_TRAINING_FLAGS)):
         raise InputError(
-            f"{flags[0]} is for training, and serve RUN only answers. To train on: paceline resume RUN"
+            f"{flags[0]} is for training, and serve RUN does not train. Use paceline resume RUN."
         )
 
 
@@ -89,8 +77,7 @@ def _given_flags(arguments: argparse.Namespace, settings: Any, *others: str) -> 
     return flags + [f"--{name.replace('_', '-')}" for name in others if getattr(arguments, name)]
 
 
-def _train(server: "Server", arguments: argparse.Namespace) -> None:
-    from paceline.signals import sigterm_raises
+def _train(server: "paceline.Server", arguments: argparse.Namespace) -> None:
 
     with sigterm_raises(), server:
         try:
@@ -98,12 +85,10 @@ def _train(server: "Server", arguments: argparse.Namespace) -> None:
             metrics = server.train()
         except (KeyboardInterrupt, SystemExit):
             command = f"paceline resume {quoted(server.out)}"
-            say(f"Stopped and saved at {server.env_steps:,} steps. To go on: {command}")
+            say(f"Stopped and saved at {server.env_steps:,} steps. To resume: {command}")
             raise
-        if arguments.json:
-            show_json({"run": str(server.out)} | metrics)
-        else:
-            show(f"Saved to {server.out} after {server.env_steps:,} steps.")
+        text = f"Saved to {server.out} after {server.env_steps:,} steps."
+        show_result(text, {"run": str(server.out)} | metrics, arguments.json)
         if not arguments.exit_when_done:
-            say(f"Training is over. Version {server.version} answers until Ctrl-C.")
+            say(f"Training is over. Serving version {server.version} until Ctrl-C.")
             server.wait()

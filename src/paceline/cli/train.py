@@ -4,16 +4,13 @@ import argparse
 import itertools
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from paceline.cli.output import others_to_stderr, quoted, say, show, show_json
+import paceline
+from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_settings
-from paceline.config import Config
 from paceline.config.values import checked, count, several
 from paceline.errors import InputError
-
-if TYPE_CHECKING:
-    from paceline.training.trainer import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,43 +21,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_run_arguments(parser)
     parser.add_argument(
-        "--seeds", metavar="N", nargs="+", help="Train these seeds across the cores, into DIR/seed-N."
+        "--seeds", metavar="N", nargs="+", help="Train these seeds in parallel, into DIR/seed-N."
     )
-    parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_settings(parser)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one under runs/.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is in that folder.")
-    parser.add_argument("--config", metavar="FILE.toml", help="Settings. Flags go on top of them.")
+    parser.add_argument("--config", metavar="FILE.toml", help="A settings file. Flags override it.")
     parser.add_argument("--init-from", metavar="RUN", help="Start from that run's weights and statistics.")
+    parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = Config(**given_settings(arguments))
+    config = paceline.Config(**given_settings(arguments))
     out = out_folder(arguments, arguments.env)
+    options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from}
     if arguments.seeds:
-        _run_seeds(arguments, config, Path(out).expanduser())
+        _run_seeds(arguments, config, Path(out).expanduser(), options)
         return
-    with others_to_stderr():
+    with stdout_to_stderr():
         from paceline.runs.folder import RunFolder
-        from paceline.training.trainer import Trainer
 
         if RunFolder(out).seed_runs():
             raise InputError(f"{out} holds runs of several seeds. Add --seeds, or choose another folder.")
-        trainer = Trainer(
-            arguments.env,
-            config,
-            out,
-            overwrite=arguments.overwrite,
-            init_from=arguments.init_from,
-            progress=True,
-        )
+        trainer = paceline.Trainer(arguments.env, config, out, progress=True, **options)
     train_and_report(trainer, arguments.json)
 
 
-def _run_seeds(arguments: argparse.Namespace, config: Config, out: Path) -> None:
+def _run_seeds(
+    arguments: argparse.Namespace, config: paceline.Config, out: Path, options: dict[str, Any]
+) -> None:
     seeds = checked("--seeds", several(count(0)), arguments.seeds)
     if "seed" in arguments:
         raise InputError("Give --seed or --seeds, not both.")
@@ -68,12 +60,11 @@ def _run_seeds(arguments: argparse.Namespace, config: Config, out: Path) -> None
         raise InputError(f"--seeds names a seed twice: {' '.join(arguments.seeds)}.")
     from paceline.cli.seeds import create_seeds, train_seeds
 
-    options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from}
     train_seeds(create_seeds(arguments.env, config, seeds, out, **options), None, {}, arguments.json)
 
 
 def out_folder(arguments: argparse.Namespace, env: str) -> str | Path:
-    """That of --out, or else a new one that is named after the environment."""
+    """The run folder: --out, or else a new folder named after the environment."""
     if arguments.out:
         return arguments.out
     if arguments.overwrite:
@@ -83,17 +74,16 @@ def out_folder(arguments: argparse.Namespace, env: str) -> str | Path:
     return next(path for path in candidates if not path.exists())
 
 
-def train_and_report(trainer: "Trainer", as_json: bool) -> None:
+def train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
     steps_before, run = trainer.env_steps, quoted(trainer.out)
     try:
-        with trainer, others_to_stderr():
+        with trainer, stdout_to_stderr():
             metrics = trainer.train()
     except (KeyboardInterrupt, SystemExit):
-        say(f"Stopped and saved at {trainer.env_steps:,} steps. To go on: paceline resume {run}")
+        say(f"Stopped and saved at {trainer.env_steps:,} steps. To resume: paceline resume {run}")
         raise
-    if as_json:
-        show_json({"run": str(trainer.out)} | metrics)
-    elif trainer.env_steps == steps_before >= trainer.config.steps:
-        show(f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps.")
+    if trainer.env_steps == steps_before >= trainer.config.steps:
+        text = f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps."
     else:
-        show(f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: paceline eval {run}")
+        text = f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: paceline eval {run}"
+    show_result(text, {"run": str(trainer.out)} | metrics, as_json)

@@ -1,11 +1,10 @@
-"""Settings as TOML, and the reading of text files that people type."""
+"""Reading and writing settings as TOML, and reading hand-edited text files."""
 
 import codecs
 import dataclasses
 import os
 import re
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a TOML file, each checked. A key may be spelt like its flag, with hyphens."""
+    """The settings in a TOML file, validated. A key may be spelt like its flag, with hyphens."""
     text = read_text(path)
     settings: dict[str, Any] = {}
     try:
@@ -40,7 +39,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
             name = key.replace("-", "_")
             if name in settings:
                 raise InputError(f"{name} is set twice.")
-            settings[name] = _swap(value, lambda each: each == _NONE, None)
+            settings[name] = _replace_all(value, _NONE, None)
             Config(**{name: settings[name]})
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+)", str(error))
@@ -55,14 +54,15 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
 def to_toml(config: Config) -> str:
     """Every setting that has a value, in the form that `read_settings` reads."""
     settings = {name: value for name, value in dataclasses.asdict(config).items() if value is not None}
-    return tomli_w.dumps(_swap(settings, lambda each: each is None, _NONE))
+    return tomli_w.dumps(_replace_all(settings, None, _NONE))
 
 
-def _swap(value: Any, matches: Callable[[Any], bool], replacement: Any) -> Any:
-    if matches(value):
-        return replacement
+def _replace_all(value: Any, old: Any, new: Any) -> Any:
+    """Replace `old` by `new` at any depth of nested dicts and lists."""
+    if value == old:
+        return new
     if isinstance(value, dict):
-        return {key: _swap(each, matches, replacement) for key, each in value.items()}
+        return {key: _replace_all(each, old, new) for key, each in value.items()}
     if isinstance(value, list):
-        return [_swap(each, matches, replacement) for each in value]
+        return [_replace_all(each, old, new) for each in value]
     return value

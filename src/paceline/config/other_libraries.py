@@ -53,6 +53,9 @@ _ADVICE = {
 
 
 def advice_for(name: str, spellings: dict[str, str]) -> str:
-    """A sentence to append to a message, if `name` is another library's. `spellings` has each setting's."""
+    """A hint to append to an error if `name` is another library's name for a setting, else "".
+
+    `spellings` maps each Paceline setting to how the hint writes it: as a keyword or as a flag.
+    """
     advice = _ADVICE.get(name.lower().replace("-", "_"))
     return f" {advice.format_map(spellings)}" if advice else ""

@@ -1,9 +1,10 @@
 """Every setting of a run."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, Self
+from functools import partial, wraps
+from typing import Any
 
 from paceline.config.other_libraries import advice_for
 from paceline.config.values import (
@@ -11,7 +12,7 @@ from paceline.config.values import (
     DATA,
     SWITCH,
     TEXT,
-    checked,
+    check_fields,
     choice,
     count,
     number,
@@ -31,172 +32,197 @@ _workers = partial(setting, group="workers")
 CHANGEABLE = (
     *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
     *("eval_every", "eval_episodes", "tensorboard", "label", "device"),
-    *(
-        "workers",
-        "worker_kind",
-        "worker_timeout",
-        "max_restarts",
-        "inference",
-        "ray",
-        "worker_cpus",
-        "worker_gpus",
-    ),
+    *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
+    *("ray", "worker_cpus", "worker_gpus"),
 )
 """The settings that may differ after a resume. None of them changes what is learned from a batch."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of a run: frozen, validated, and data only.
+    """The settings and hyperparameters of a run: immutable, validated plain data.
 
     A setting that is None is off, or is chosen from the environment's spaces, agents and time limit.
-    `Trainer.config` and the run's `config.toml` hold the choices.
+    `Trainer.config` and the run's `config.toml` hold the chosen values. An unknown setting or an invalid
+    value raises InputError.
     """
 
     algo: str | None = _run(
         None, choice("ppo", "ippo", "mappo"), "The algorithm. Default: ppo for one agent, ippo for several."
     )
-    steps: int = _run(1_000_000, count(), "Environment steps over all environments, rounded up to a batch.")
-    seed: int = _run(0, count(0), "Fixes every random choice of the run.")
+    steps: int = _run(1_000_000, count(), "Total environment steps, rounded up to a whole batch.")
+    seed: int = _run(0, count(0), "Seed of all the run's randomness.")
     target_return: float | None = _run(
-        None, number(), "Stop at this return: the evaluation's if there is one, else the training's."
+        None, number(), "Stop at this mean return: in evaluation if eval_every is set, else in training."
     )
-    max_seconds: float | None = _run(None, number(positive=True), "Stop after this much training time.")
-    checkpoint_every: int = _run(500_000, count(), "Steps between checkpoints.")
-    keep_checkpoints: int = _run(3, count(), "How many of the latest checkpoints stay, besides the best.")
+    max_seconds: float | None = _run(None, number(positive=True), "Stop after this many training seconds.")
+    checkpoint_every: int = _run(500_000, count(), "Environment steps between checkpoints.")
+    keep_checkpoints: int = _run(3, count(), "Number of recent checkpoints to keep, besides the best.")
     eval_every: int | None = _run(None, count(), "Steps between evaluations on separate environments.")
-    eval_episodes: int = _run(10, count(), "Episodes in each of those evaluations.")
-    log_info: tuple[str, ...] = _run((), several(TEXT), "Numbers in `info` whose mean is logged.")
+    eval_episodes: int = _run(10, count(), "Episodes per evaluation.")
+    log_info: tuple[str, ...] = _run((), several(TEXT), "Keys of `info` whose mean value is logged.")
     tensorboard: bool = _run(False, SWITCH, "Also write the metrics for TensorBoard.")
     label: str | None = _run(None, TEXT, "The run's name in reports.")
 
     env_args: Mapping[str, Any] = _env(None, table(DATA), "Keyword arguments of the environment.")
-    eval_env_args: Mapping[str, Any] = _env(None, table(DATA), "Arguments that differ in evaluation.")
-    vector: bool = _env(False, SWITCH, "Use the native vector form of a Gymnasium id.")
-    horizon: int | None = _env(None, count(), "Truncate episodes here. Default: the environment's own limit.")
-    frame_stack: int = _env(1, count(), "Show the policy this many of the latest observations.")
+    eval_env_args: Mapping[str, Any] = _env(None, table(DATA), "Overrides of env_args for evaluation.")
+    vector: bool = _env(False, SWITCH, "Use the Gymnasium id's native vector environment.")
+    horizon: int | None = _env(None, count(), "Time limit in steps. Default: the environment's own limit.")
+    frame_stack: int = _env(1, count(), "Number of recent observations stacked as the policy's input.")
     seed_each_episode: bool | None = _env(
-        None, SWITCH, "Off seeds only the first reset. Default: on, unless seeding is slow, as in ALE."
+        None, SWITCH, "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE."
     )
-    num_envs: int | None = _env(None, count(), "Copies of the environment. Default: 8.")
+    num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.")
     rollout_steps: int | None = _env(None, count(), "Steps per environment between updates. Default: 256.")
 
     minibatch_size: int | None = _ppo(
-        None, count(), "Most rows per gradient step. Default: 64; 256 for images, memory or several agents."
+        None,
+        count(),
+        "Most transitions per minibatch. Default: 64; 256 for images, recurrent networks or several agents.",
     )
     epochs: int | None = _ppo(None, count(), "Passes over each batch. Default: 10; 4 for images.")
     learning_rate: float | None = _ppo(
         None,
         number(0),
-        "Adam's step size. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20; 3e-4 for images.",
+        "Adam's learning rate. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20; 3e-4 for images.",
     )
-    schedule: str = _ppo("linear", choice("linear", "constant"), "Whether the step size falls to 0.")
+    schedule: str = _ppo(
+        "linear", choice("linear", "constant"), "Learning-rate schedule: linear decay to 0, or constant."
+    )
     gamma: float | None = _ppo(
-        None, number(0, 1), "The discount. Default: 0.99; 0.95 for a time limit of 50 steps or fewer."
+        None, number(0, 1), "Discount factor. Default: 0.99; 0.95 for a time limit of 50 steps or fewer."
     )
     gae_lambda: float | None = _ppo(
         None, number(0, 1), "GAE's λ. Default: 0.95; 0.8 for a time limit of 50 steps or fewer."
     )
-    clip_range: float = _ppo(0.2, number(positive=True), "How far the probability ratio may move from 1.")
-    value_clip: float = _ppo(0.0, number(0), "How far a normalised value may move in an update. 0 is off.")
+    clip_range: float = _ppo(0.2, number(positive=True), "PPO clips the probability ratio to 1 ± this.")
+    value_clip: float = _ppo(0.0, number(0), "Clip range of the normalised value in an update. 0 is off.")
     entropy_coef: float | None = _ppo(
         None,
         number(0),
-        "The entropy bonus. Default: 0; for discrete actions, 0.01 with images or several agents "
+        "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with images or several agents "
         "and 0.1 in self-play.",
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
-    target_kl: float = _ppo(0.0, number(0), "Skip the remaining epochs once the KL passes this. 0 is off.")
+    target_kl: float = _ppo(0.0, number(0), "Skip the remaining epochs once the KL exceeds this. 0 is off.")
     value_target: str = _ppo(
         "lambda", choice("lambda", "return"), "Train the critic on the λ-return or the discounted return."
     )
-    bootstrap_truncated: bool = _ppo(True, SWITCH, "Count the final observation's value on truncation.")
-    normalize_advantages: bool = _ppo(True, SWITCH, "Give each batch's advantages mean 0 and deviation 1.")
-    normalize_returns: bool = _ppo(True, SWITCH, "Let the critic predict standardised returns.")
+    bootstrap_truncated: bool = _ppo(True, SWITCH, "Bootstrap from the final observation on truncation.")
+    normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.")
+    normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
     normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
-    observation_clip: float = _ppo(10.0, number(positive=True), "Bound on a standardised observation.")
+    observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
 
-    hidden: tuple[int, ...] = _network((64, 64), several(count()), "Hidden layers of actor and critic.")
+    hidden: tuple[int, ...] = _network((64, 64), several(count()), "Hidden layer sizes of actor and critic.")
     activation: str = _network("tanh", choice("tanh", "relu"), "The hidden layers' activation.")
     initial_std: float = _network(
-        0.6, number(positive=True), "Starting deviation of Box actions, in half-widths of their bounds."
+        0.6,
+        number(positive=True),
+        "Initial standard deviation of Box actions, in half-widths of their bounds.",
     )
-    recurrent: str | None = _network(None, choice("gru", "lstm"), "Give actor and critic a memory.")
-    recurrent_size: int = _network(64, count(), "Units of that memory.")
-    chunk_length: int = _network(16, count(), "Most steps that a gradient flows back through the memory.")
+    recurrent: str | None = _network(
+        None, choice("gru", "lstm"), "Use a recurrent actor and critic (GRU or LSTM)."
+    )
+    recurrent_size: int = _network(64, count(), "Hidden units of the recurrent layer.")
+    chunk_length: int = _network(16, count(), "Maximum steps of backpropagation through time.")
     share_encoder: bool = _network(True, SWITCH, "Actor and critic share the CNN or your own encoder.")
     backend: str = _network(
-        "auto", choice("auto", "compiled", "torch"), "auto is compiled whenever the network allows."
+        "auto", choice("auto", "compiled", "torch"), "What runs the networks. auto: compiled where possible."
     )
-    device: str = _network("auto", choice("auto", "cpu", "cuda", "mps"), "Where the torch back end runs.")
+    device: str = _network("auto", choice("auto", "cpu", "cuda", "mps"), "Device of the torch backend.")
 
     sharing: str = _agents(
         "auto",
         choice("auto", "none", "all"),
-        "Who shares a policy. auto: agents with the same spaces, named alike but for a trailing number.",
+        "Which agents share a policy. auto: those with the same spaces and name, but for a trailing number.",
     )
-    policy_map: Mapping[str, str] = _agents(None, table(TEXT), "Agent to policy. `bot` covers `bot_0`.")
+    policy_map: Mapping[str, str] = _agents(None, table(TEXT), "Agent to policy name. `bot` covers `bot_0`.")
     frozen: Mapping[str, str] = _agents(
         None, table(TEXT), "Policies that do not learn: name to `random`, `RUN` or `RUN#POLICY`."
     )
-    roster: tuple[str, ...] = _agents((), several(TEXT), "All agents, where `possible_agents` is missing.")
-    agent_identity: bool = _agents(False, SWITCH, "Tell a shared policy which agent it acts for.")
+    roster: tuple[str, ...] = _agents((), several(TEXT), "All agents, if there is no `possible_agents`.")
+    agent_identity: bool = _agents(False, SWITCH, "Give a shared policy the agent's one-hot identity.")
     team_reward: bool = _agents(False, SWITCH, "Train every agent on the sum of all agents' rewards.")
-    self_play: bool = _agents(False, SWITCH, "One policy takes every seat and also meets its past selves.")
-    pool_size: int = _agents(8, count(), "Past selves kept for self-play.")
-    pool_every: int = _agents(10, count(), "Updates between additions to that pool.")
-    pool_share: float = _agents(0.5, number(0, 1), "Share of episodes played against the pool.")
+    self_play: bool = _agents(False, SWITCH, "Train one policy against itself and its past snapshots.")
+    pool_size: int = _agents(8, count(), "Number of past snapshots in the self-play pool.")
+    pool_every: int = _agents(10, count(), "Updates between additions to the self-play pool.")
+    pool_share: float = _agents(0.5, number(0, 1), "Fraction of episodes played against the pool.")
 
     workers: int | None = _workers(
-        None, count(0), "Samplers beside the trainer; 0 samples inline. Default: one a core, if that pays."
+        None, count(0), "Rollout workers; 0 samples in the trainer. Default: one per core, if that is faster."
     )
-    worker_kind: str = _workers("process", choice("process", "thread"), "What a worker runs in.")
+    worker_kind: str = _workers("process", choice("process", "thread"), "How each worker is run.")
     worker_timeout: float = _workers(
         120.0, number(positive=True), "Seconds without a step after which a worker is restarted."
     )
     max_restarts: int = _workers(3, count(0), "Restarts of one worker before the run saves and stops.")
     max_lag: int | None = _workers(
-        None, count(0), "Versions that data may lag, so that acting goes on. Default: 0; 2 when serving."
+        None,
+        count(0),
+        "Maximum policy lag, in updates. Above 0, sampling overlaps learning. Default: 0; 2 when serving.",
     )
     inference: str = _workers(
-        "auto", choice("auto", "local", "server"), "Where workers act. auto: the server on a GPU, else local."
+        "auto",
+        choice("auto", "local", "server"),
+        "Where workers' actions are computed. auto: an inference server on a GPU, else in each worker.",
     )
     ray: str | None = _workers(None, ADDRESS, "Run the workers on Ray: an address, `auto` or `local`.")
     worker_cpus: float = _workers(1.0, number(0), "CPUs that Ray reserves for each worker.")
     worker_gpus: float = _workers(0.0, number(0), "GPUs that Ray reserves for each worker.")
 
-    def __new__(cls, **settings: Any) -> Self:
-        known = {name: repr(name) for name in cls.__dataclass_fields__}
-        for name in settings:
-            if name not in known:
-                hint = advice_for(name, known) or suggest(name, known)
-                raise InputError(f"There is no setting {name!r}.{hint}")
-        config = super().__new__(cls)
-        # A run's config.toml names every setting, and so says nothing of which ones somebody chose.
-        object.__setattr__(config, "_given", frozenset(settings if len(settings) < len(known) / 2 else ()))
-        return config
-
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, checked(field.name, field.metadata["kind"], value))
+        check_fields(self)
         if self.workers and self.num_envs and self.workers > self.num_envs:
             raise InputError(
                 f"{self.workers} workers cannot share {self.num_envs} environments. "
                 "Lower workers or raise num_envs."
             )
         if self.ray and self.workers == 0:
-            raise InputError("ray places workers, but workers is 0. Raise workers or leave ray out.")
+            raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
         if self.self_play and (self.policy_map or self.frozen or self.sharing == "none"):
-            raise InputError("self_play seats one policy everywhere: leave out policy_map, frozen, sharing.")
+            raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 
     def replace(self, **changes: Any) -> "Config":
-        """A copy with some settings changed."""
+        """Return a copy with some settings changed.
+
+        Args:
+            **changes: New values, by the name of the setting.
+
+        Raises:
+            InputError: A setting is unknown or a value is invalid.
+        """
         config = dataclasses.replace(self, **changes)
         object.__setattr__(config, "_given", vars(self)["_given"] | changes.keys())
         return config
+
+
+_NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
+_dataclass_init = Config.__init__
+
+
+@wraps(_dataclass_init)  # So that help() and editors show every setting.
+def _checked_init(config: Config, **settings: Any) -> None:
+    if unknown := [name for name in settings if name not in _NAMES]:
+        hint = advice_for(unknown[0], _NAMES) or suggest(unknown[0], _NAMES)
+        raise InputError(f"There is no setting {unknown[0]!r}.{hint}")
+    _dataclass_init(config, **settings)
+    # A run's config.toml lists every setting, so it does not show which ones the user chose.
+    object.__setattr__(config, "_given", frozenset(settings if len(settings) < len(_NAMES) / 2 else ()))
+
+
+Config.__init__ = _checked_init  # type: ignore[assignment]
+Config.__doc__ = f"{inspect.getdoc(Config)}\n\nArgs:" + "".join(
+    f"\n    {field.name}: {field.metadata['help']}" for field in dataclasses.fields(Config)
+)
+
+
+def as_config(config: object) -> Config:
+    """Validate a `config` argument. None gives the defaults."""
+    if not isinstance(config, Config | None):
+        raise InputError(f"config must be a paceline.Config, not {config!r:.60}.")
+    return config or Config()
 
 
 def was_given(config: Config, name: str) -> bool:

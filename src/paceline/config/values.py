@@ -1,4 +1,4 @@
-"""How one setting is declared, and how a value typed by a person becomes that setting's value."""
+"""Declaring a setting, and parsing and validating its value."""
 
 import dataclasses
 import math
@@ -11,8 +11,6 @@ from typing import Any, NoReturn
 
 from paceline.errors import InputError, suggest
 
-Parser = Callable[[Any], Any]
-
 _COUNT = re.compile(r"([+-]?\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?)([kmg]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
@@ -21,7 +19,7 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 class Kind:
     """A type of value: its parser, and how the command line takes it."""
 
-    parse: Parser
+    parse: Callable[[Any], Any]
     metavar: str
     shape: str = "one"  # one, switch, list or table
 
@@ -40,6 +38,13 @@ def checked(name: str, kind: Kind, value: Any) -> Any:
         return kind.parse(value)
     except InputError as error:
         raise InputError(f"{name} {error}") from None
+
+
+def check_fields(settings: Any) -> None:
+    """Parse each field of a frozen dataclass of settings. None is allowed where it is the default."""
+    for field in dataclasses.fields(settings):
+        if (value := getattr(settings, field.name)) is not None or field.default is not None:
+            object.__setattr__(settings, field.name, checked(field.name, field.metadata["kind"], value))
 
 
 def _refuse(value: Any, wanted: str, hint: str = "") -> NoReturn:
@@ -81,6 +86,8 @@ def number(least: float = -math.inf, most: float = math.inf, *, positive: bool =
 
 
 def choice(*options: str) -> Kind:
+    """One of the options, in upper or lower case."""
+
     def parse(value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in options:
             near = suggest(value, options)
@@ -101,6 +108,8 @@ def several(item: Kind) -> Kind:
 
 
 def table(item: Kind) -> Kind:
+    """A dict with string keys."""
+
     def parse(value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             _refuse(value, "a table of names and values")

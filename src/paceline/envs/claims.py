@@ -1,7 +1,8 @@
-"""Which environment objects this process has in use, so that no two sources ever step the same one."""
+"""Which environment objects this process has in use, so that no two adapters ever step the same one."""
 
 import gc
 import threading
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,18 +20,19 @@ _lock = threading.RLock()
 
 
 class Claim:
-    """One source's hold on its environments, until it is closed or dropped.
+    """Marks one adapter's environments as in use, until it is closed or garbage-collected.
 
-    A factory must not return what a factory has returned and is still open. An environment that the caller
-    made is `lent`, and may go from one source to the next, as long as none goes on in an episode that
-    another has disturbed.
+    A factory must not return an environment that is still open. An environment that the caller made is
+    `lent`: it may pass from one adapter to another, but no adapter may continue an episode that another has
+    disturbed.
     """
 
     def __init__(self, origin: object) -> None:
         self.origin = origin
-        """The same object for sources of the same name or factory."""
+        """The same object for adapters of the same name or factory."""
         self.displaced = False
-        """Whether another source has taken one of the environments since."""
+        """Whether another adapter has since taken one of the environments."""
+        self.envs: list[Any] = []
         self._objects: dict[int, Any] = {}
         self._lent = False
 
@@ -40,7 +42,7 @@ class Claim:
         for each in [inner, *map(_unwrapped, inner.envs if isinstance(inner, SyncVectorEnv) else ())]:
             with _lock:
                 if self._conflicts(id(each)):
-                    gc.collect()  # A source that was dropped without `close` may linger in a cycle.
+                    gc.collect()  # An adapter that was dropped without `close` may linger in a cycle.
                 if self._conflicts(id(each)):
                     raise InputError(
                         "The same environment object was given twice. The factory must make a new one: "
@@ -48,6 +50,7 @@ class Claim:
                     )
                 self._objects[id(each)] = each
                 self._take(id(each))
+        self.envs.append(env)
 
     def renew(self, in_episode: bool) -> None:
         """Take the environments back after being displaced."""
@@ -61,15 +64,21 @@ class Claim:
                 self._take(key)
             self.displaced = False
 
-    def release(self) -> None:
-        with _lock:
-            for key in self._objects:
-                if _holders.get(key) is self:
-                    del _holders[key]
-            self._objects = {}
+    def close(self) -> None:
+        """Close every environment, even if one of them raises, and release them."""
+        try:
+            with ExitStack() as stack:
+                for env in self.envs:
+                    stack.callback(getattr(env, "close", lambda: None))
+        finally:
+            with _lock:
+                for key in self._objects:
+                    if _holders.get(key) is self:
+                        del _holders[key]
+                self.envs, self._objects = [], {}
 
     def has_open_copies(self) -> bool:
-        """Whether any environment of the same origin is open, here or in another source."""
+        """Whether any environment of the same origin is open, here or in another adapter."""
         with _lock:
             return any(holder.origin is self.origin for holder in _holders.values())
 
@@ -84,7 +93,7 @@ class Claim:
 
 
 def note_second_copy(error: Exception) -> None:
-    """Tell an error in opening a copy, where an earlier one opened, what the cause may be."""
+    """Add the likely cause to an error from opening a copy while an earlier one is open."""
     if isinstance(error, PacelineError):  # The command prints only its message.
         error.args = (f"{error} {_ONE_COPY}",)
     else:

@@ -17,7 +17,7 @@ _VECTOR_NEEDS = ("num_envs", "action_space", "single_observation_space", "single
 
 
 def refuse_foreign(env: Any) -> None:
-    """Raise if this is an environment that no adapter serves. Anything else passes."""
+    """Raise if this is an environment that no adapter supports. Anything else passes."""
     if isinstance(env, type | Source) or not (hasattr(env, "reset") and hasattr(env, "step")):
         return
     name = type(env).__name__

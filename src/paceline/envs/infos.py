@@ -5,21 +5,39 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.values import as_flag
 from paceline.errors import InputError
-from paceline.spaces import MASK_KEY
+from paceline.experience import Steps
+from paceline.experience.tables import ACT
+from paceline.spaces import MASK_KEY, Layout
 
 TRAINING_KEY = "training_enabled"
 
 
 def as_info(info: Any) -> Mapping[str, Any] | None:
-    """`info` as a mapping if it has named entries, as a pandas Series has. Else None: it is passed over."""
+    """`info` as a mapping if it has named entries, as a pandas Series has. Otherwise None."""
     if isinstance(info, (dict, Mapping)):
         return info
     return dict(info.items()) if callable(getattr(info, "items", None)) else None
 
 
+def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:
+    """Store the event's mask (`mask`, else the one in `info`), its training flag and its info.
+
+    `info` may be anything, so callers must not ask for its truth value.
+    """
+    if (info := as_info(info)) is not None:
+        mask = info.get(MASK_KEY) if mask is None and not masked else mask
+        if TRAINING_KEY in info and not as_flag(info[TRAINING_KEY], TRAINING_KEY):
+            steps.set_untrained(event)
+        if steps.keeps_infos:
+            steps.set_info(event, info)
+    if mask is not None and layout.action.logits and steps.status[event] == ACT:
+        steps.set_masks(event, layout.action.encode_masks(mask))
+
+
 def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:
-    """A batch's `info` as one dict of columns, where `_key` says who has `key`."""
+    """A batch's `info` as one dict of columns, where `_key` marks the environments that have `key`."""
     if _length(info) is None or hasattr(info, "items"):
         return as_info(info) or {}
     infos = [as_info(each) or {} for each in info]
@@ -36,7 +54,7 @@ def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:
 
 
 def info_of(columns: Mapping[str, Any], index: int, count: int) -> dict[str, Any]:
-    """One environment's share of a vector `info`. What is no column of `count` entries goes to all."""
+    """One environment's part of a vector `info`. A value without `count` entries is shared by all."""
     info = {}
     for key, values in columns.items():
         if str(key).startswith("_") or (f"_{key}" in columns and not columns[f"_{key}"][index]):
@@ -69,5 +87,5 @@ def split_infos(infos: Any, count: int) -> list[Any]:
 
 
 def _length(values: Any) -> int | None:
-    """The entries of a list or an array. None for a lone value."""
+    """The length of a list or an array. None for a scalar."""
     return len(values) if isinstance(values, (list, tuple)) or getattr(values, "ndim", None) else None

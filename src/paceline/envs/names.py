@@ -32,8 +32,8 @@ _REGISTERED_BY = {
     "rware-": "rware",
 }
 _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "sisl/")
-# Ids from unrelated packages share endings and versions, so only a very like name is a typing mistake.
-_LIKENESS = 0.8
+# Ids from unrelated packages share endings and versions, so only a very similar name counts as a typo.
+_SIMILARITY = 0.8
 
 
 class MissingModuleError(InputError, ModuleNotFoundError):
@@ -80,17 +80,14 @@ def is_vector_form(factory: Factory) -> bool:
 def _import(name: str) -> types.ModuleType:
     if "" not in sys.path:
         sys.path.append("")  # As `python -m` does, so that a module in the working folder is found.
-    try:
-        with naming_missing_modules(name):
-            return importlib.import_module(name)
-    except (ModuleNotFoundError, TypeError, ValueError) as error:
-        if isinstance(error, ModuleNotFoundError) and not f"{name}.".startswith(f"{error.name}."):
-            raise
-        if not isinstance(error, ModuleNotFoundError) and name and not name.startswith("."):
-            raise
-        raise InputError(
-            f"There is no module {name!r}. Install it, or for a file write its path with .py."
-        ) from None
+    if name and not name.startswith("."):
+        try:
+            with naming_missing_modules(name):
+                return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):  # One of its own imports is missing.
+                raise
+    raise InputError(f"There is no module {name!r}. Install it, or for a file write its path with .py.")
 
 
 def _callable_in(module: types.ModuleType, attribute: str, place: str) -> Factory:
@@ -106,7 +103,7 @@ class FileFactory:
     """A factory in a Python file. It carries the file's text, and so works on machines that lack the file."""
 
     path: str
-    source: bytes
+    code: bytes
     attribute: str
 
     @staticmethod
@@ -120,15 +117,15 @@ class FileFactory:
         return factory
 
     def load(self) -> Factory:
-        name = "paceline_env_" + hashlib.sha256(self.path.encode() + self.source).hexdigest()[:12]
+        name = "paceline_env_" + hashlib.sha256(self.path.encode() + self.code).hexdigest()[:12]
         if name not in sys.modules:
             module = sys.modules[name] = types.ModuleType(name)
             module.__file__ = self.path
             if (folder := str(Path(self.path).parent)) not in sys.path:
-                sys.path.insert(0, folder)  # As running the file does, so that it finds its neighbours.
+                sys.path.insert(0, folder)  # As running the file does, so that it can import its siblings.
             try:
                 with naming_missing_modules(self.path):
-                    exec(compile(self.source, self.path, "exec"), vars(module))
+                    exec(compile(self.code, self.path, "exec"), vars(module))
             except BaseException:
                 del sys.modules[name]
                 raise
@@ -144,7 +141,7 @@ def _find_id(name: str, vector: bool, imported: str) -> Factory:
         if not importlib.util.find_spec(package):
             raise InputError(f"{name} comes from the package {package}. Run: pip install {package}")
         _import(package)
-    # The spec travels to workers, and so an id that only this process has registered works there too.
+    # The spec is sent to workers, so an id that only this process has registered works there too.
     if name in gymnasium.registry:
         return partial(_make_vector if vector else _make_gymnasium, _portable(gymnasium.registry[name]))
     known = list(gymnasium.registry)
@@ -152,8 +149,8 @@ def _find_id(name: str, vector: bool, imported: str) -> Factory:
         if name in registry:
             return partial(_make_pettingzoo, kind, registry[name])
         known += registry
-    alike = difflib.get_close_matches(_stem(name), list(map(_stem, known)), n=1, cutoff=_LIKENESS)
-    hint = suggest(name, [each for each in known if _stem(each) in alike])
+    similar = difflib.get_close_matches(_stem(name), list(map(_stem, known)), n=1, cutoff=_SIMILARITY)
+    hint = suggest(name, [each for each in known if _stem(each) in similar])
     if imported:
         raise InputError(f"There is no environment {name!r}, even with {imported} imported.{hint}")
     raise InputError(
@@ -167,7 +164,7 @@ def _stem(name: str) -> str:
 
 
 def _pettingzoo_registries(name: str) -> dict[str, Mapping[str, Any]]:
-    """By API, if a PettingZoo that has ids is installed. It must be for a `name` of one of its families."""
+    """PettingZoo's registries by API, or none. Raises if `name` is of its families and it has no ids."""
     wanted = name.startswith(_PETTINGZOO_FAMILIES)
     if not wanted and not importlib.util.find_spec("pettingzoo"):
         return {}
@@ -188,7 +185,7 @@ def registered_ids() -> dict[str, bytes]:
     """The specs that this process has added to Gymnasium, for a factory that needs one in another process."""
     specs = {}
     for name, spec in list(gymnasium.registry.items()):
-        with suppress(Exception):  # One that cannot travel matters only if it is used, and is reported then.
+        with suppress(Exception):  # An unpicklable spec is reported only if a worker needs it.
             if not _comes_with_gymnasium(spec):
                 specs[name] = cloudpickle.dumps(_portable(spec))
     return specs
@@ -211,7 +208,7 @@ def _comes_with_gymnasium(spec: Any) -> bool:
 
 
 def _portable(spec: Any) -> Any:
-    """A worker does not run the user's script, so what a spec names there must travel with it."""
+    """A worker does not run the user's script, so entry points in `__main__` are pickled with the spec."""
     creators = {
         key: load_env_creator(entry)
         for key in ("entry_point", "vector_entry_point")
@@ -221,7 +218,7 @@ def _portable(spec: Any) -> Any:
 
 
 def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
-    # Paceline checks every step itself, and says more about what it finds.
+    # Paceline checks every step itself, with more detailed errors.
     try:
         return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
     except ImportError as error:
@@ -252,8 +249,7 @@ def _make_pettingzoo(kind: Any, spec: Any, /, **arguments: Any) -> Any:
 def _find_in_envpool(task: str) -> Factory:
     if not importlib.util.find_spec("envpool"):
         raise InputError(f"envpool/{task} needs EnvPool. Run: pip install envpool")
-    envpool = _import("envpool")
-    if task not in (known := envpool.list_all_envs()):
+    if task not in (known := _import("envpool").list_all_envs()):
         raise InputError(f"EnvPool has no environment {task!r}.{suggest(task, known)}")
     return partial(_make_envpool, task)
 

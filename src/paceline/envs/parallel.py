@@ -1,4 +1,4 @@
-"""PettingZoo's Parallel API, and Gymnasium environments with a Tuple of agents dressed up in it."""
+"""PettingZoo's Parallel API, and a wrapper that gives it to Gymnasium environments with a Tuple of agents."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.agents import AgentsSource, Game, as_dict, as_infos, ending_of, reward_of, wrappers_of
+from paceline.envs.agent_values import as_dict, as_infos, ending_of, reward_of
+from paceline.envs.agents import Game, MultiAgentAdapter, wrappers_of
 from paceline.envs.infos import as_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.source import unpack
+from paceline.envs.values import unpack
 from paceline.errors import InputError
 from paceline.experience.tables import ACT, TERMINATED, WAIT
 from paceline.spaces import MASK_KEY
@@ -26,8 +27,8 @@ _CHECKING_WRAPPERS = {
 _PURE_OBSERVERS = ("mpe2.simple", "mpe2.collect_treasure.", "pettingzoo.butterfly.")
 
 
-class ParallelSource(AgentsSource):
-    """An agent in `agents` that is given no observation sits that step out, so agents can act at any rate."""
+class ParallelAdapter(MultiAgentAdapter):
+    """An agent in `agents` that is given no observation skips that step, so agents can act at any rate."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         super().__init__(envs)
@@ -139,7 +140,7 @@ class TupleAgents:
         self.possible_agents = [f"agent_{index}" for index in range(len(env.action_space))]
         self.agents: list[str] = []
         self.max_cycles = getattr(env.spec, "max_episode_steps", None)
-        self.close, self.render = env.close, env.render
+        self.render = env.render
         self._actions = self._by_agent(
             [space.sample() for space in copy.deepcopy(env.action_space)], "action"
         )

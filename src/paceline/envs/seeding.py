@@ -5,35 +5,33 @@ from time import perf_counter
 
 import numpy as np
 
-from paceline.envs.source import Source, Wants
+from paceline.envs.adapter import Adapter, AdapterOptions
 
 # Seeding an ordinary environment takes some tens of microseconds, far from both bounds.
 _SLOW_SECONDS = 0.01
 _SLOW_RATIO = 4
-_ROUNDS = 3
+_ATTEMPTS = 3
 
 
-def seeding_is_slow(source: Source) -> bool:
-    """Whether, three times running, a seeded reset takes 10 ms and four times as long as one without a seed.
+def seeding_is_slow(adapter: Adapter) -> bool:
+    """Whether, three times in a row, a seeded reset takes over 10 ms and four times an unseeded one.
 
-    This resets environment 0, most often once, so give it a source that is not being played.
+    This resets environment 0, usually once, so pass an adapter that is not in use.
     """
-    if source._batched:
-        return False
-    with suppress(Exception):  # If it is a real fault, training meets it again and reports it in its place.
-        return all(_is_slow_with(source, seed) for seed in range(_ROUNDS))
+    with suppress(Exception):  # A real error recurs in training, which reports it with its context.
+        return not adapter.batched and all(_is_slow_with(adapter, seed) for seed in range(_ATTEMPTS))
     return False
 
 
-def _is_slow_with(source: Source, seed: int) -> bool:
-    source._want(Wants(seed_once=True))  # The next reset gets the seed, and those after it do not.
-    seeded = _time_reset(source, seed)
+def _is_slow_with(adapter: Adapter, seed: int) -> bool:
+    adapter.configure(AdapterOptions(seed_once=True))  # Only the next reset gets the seed.
+    seeded = _time_reset(adapter, seed)
     # A second try keeps one pause of the machine from hiding the difference.
-    return seeded > _SLOW_SECONDS and any(_SLOW_RATIO * _time_reset(source, seed) < seeded for _ in range(2))
+    return seeded > _SLOW_SECONDS and any(_SLOW_RATIO * _time_reset(adapter, seed) < seeded for _ in range(2))
 
 
-def _time_reset(source: Source, seed: int) -> float:
+def _time_reset(adapter: Adapter, seed: int) -> float:
     started = perf_counter()
-    source.reset(np.zeros(1, np.int64), np.array([seed]), None)
-    source.receive()
+    adapter.reset(np.zeros(1, np.int64), np.array([seed]), None)
+    adapter.receive()
     return perf_counter() - started

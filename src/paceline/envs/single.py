@@ -8,12 +8,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.claims import note_second_copy
 from paceline.envs.foreign import FOREIGN_BATCH
-from paceline.envs.infos import TRAINING_KEY
-from paceline.envs.source import Source, StepError, as_reward, as_status, close_all, unpack
+from paceline.envs.infos import TRAINING_KEY, read_info
+from paceline.envs.values import as_reward, as_status, unpack
 from paceline.errors import InputError
-from paceline.experience.steps import Steps
+from paceline.experience import Steps
 from paceline.experience.tables import ACT
 from paceline.spaces import MASK_KEY, Array, Layout
 
@@ -21,17 +22,15 @@ STEP_RESULT = "observation, reward, terminated, truncated, info"
 _NUMPY_FALSE = np.False_
 
 
-class GymnasiumSource(Source):
-    _batched = False
+class GymnasiumAdapter(Adapter):
+    batched = False
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
+        self._set_spaces(len(envs), envs[0].observation_space, envs[0].action_space)
         for env in envs[1:]:
             layout = Layout.of(env.observation_space, env.action_space)
-            if not layout.fits(self._layout):
-                raise InputError(
-                    f"The environments' spaces differ: one has {self._layout}, another {layout}."
-                )
+            if not layout.fits(self.layout):
+                raise InputError(f"The environments' spaces differ: one has {self.layout}, another {layout}.")
         self._envs = list(envs)
         self._mask_methods = [_mask_method(env) for env in envs]
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
@@ -40,10 +39,10 @@ class GymnasiumSource(Source):
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._sent: Any = ()
         # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
-        self._one_choice = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
+        self._discrete = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
 
-        # The usual step is a plain array with nothing in `info` for us. It is copied straight to its row.
-        codec = self._layout.observation
+        # The usual step is a plain array with no mask or flag in `info`. It is copied straight to its row.
+        codec = self.layout.observation
         plain = isinstance(codec.space, gymnasium.spaces.Box) and not any(self._mask_methods)
         self._plain_shape = codec.space.shape if plain and codec.space.shape else None
         self._plain_dtypes = {np.dtype(np.uint8)} if codec.images else {np.dtype(t) for t in "?bBhHiIlLqQefd"}
@@ -57,7 +56,7 @@ class GymnasiumSource(Source):
             self._resets[env] = seed, options
 
     def send(self, envs: Array, actions: Any) -> None:
-        actions = actions if self._one_choice else self._layout.action.unstack(actions)
+        actions = actions if self._discrete else self.layout.action.unstack(actions)
         sent = zip(envs.tolist(), actions)  # noqa: B905 - a hot path
         self._sent = chain(self._sent, sent) if self._sent else sent  # Each policy sends its own.
 
@@ -68,7 +67,7 @@ class GymnasiumSource(Source):
         sent, self._sent, event = self._sent, (), 0
         for index, action in sent:
             result = envs[index].step(action)
-            self._progress += 1
+            self.progress += 1
             env_column[event] = index
             try:
                 observation, rewards[event], terminated, truncated, info = result
@@ -81,9 +80,11 @@ class GymnasiumSource(Source):
                 plain = (
                     observation.shape == shape
                     and observation.dtype in dtypes
-                    and not (info and (self._wants.infos or MASK_KEY in info or TRAINING_KEY in info))
+                    and not (
+                        info and (self.adapter_options.infos or MASK_KEY in info or TRAINING_KEY in info)
+                    )
                 )
-            except Exception:  # Whatever is unusual, `_read` takes it or names the fault.
+            except Exception:  # `_read` handles anything unusual, or raises a clear error.
                 plain = False
             if plain:
                 targets[event][...] = observation
@@ -96,15 +97,13 @@ class GymnasiumSource(Source):
             try:
                 result = envs[index].reset(seed=self._reset_seed(index, seed), **reset_keywords(options))
             except Exception as error:
-                if isinstance(error, TypeError) and "reset() got an unexpected keyword argument" in str(
-                    error
-                ):
+                if isinstance(error, TypeError) and "reset() got an unexpected keyword" in str(error):
                     problem = f"reset() must take the keywords seed and options ({error})"
                     raise self._fault(problem, index) from None
-                if 0 < index == self._progress:  # Its first reset, where some connect to their simulator.
+                if 0 < index == self.progress:  # A first reset, which may connect to a simulator.
                     note_second_copy(error)
                 raise
-            self._progress += 1
+            self.progress += 1
             env_column[event] = index
             self._read(event, index, result, "reset")
             event += 1
@@ -112,7 +111,7 @@ class GymnasiumSource(Source):
         return steps
 
     def _read(self, event: int, index: int, result: Any, method: str) -> None:
-        steps, codec = self._steps, self._layout.observation
+        steps, codec = self._steps, self.layout.observation
         try:
             if method == "reset":
                 observation, info = unpack(result, method, "observation, info")
@@ -127,19 +126,16 @@ class GymnasiumSource(Source):
             mask, ask = codec.mask_in(observation), self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
-            if type(info) is not dict or info or mask is not None or self._wants.infos:
-                self._read_info(event, self._layout, mask, info)
+            if type(info) is not dict or info or mask is not None or self.adapter_options.infos:
+                read_info(self._steps, event, self.layout, mask, info)
         except InputError as error:
             raise self._fault(str(error), index) from None
 
     def _fault(self, problem: str, index: int) -> StepError:
         env = self._envs[index]
-        if hasattr(getattr(env, "unwrapped", env), "num_envs"):  # Isaac Lab's batches pass for single ones.
+        if hasattr(getattr(env, "unwrapped", env), "num_envs"):  # Isaac Lab's batches look like single envs.
             problem = f"{problem.removesuffix('.')}. It has num_envs, as a batch has. {FOREIGN_BATCH}"
         return StepError(problem, index)
-
-    def close(self) -> None:
-        close_all(self._envs)
 
 
 def reset_keywords(options: dict[str, Any] | None) -> dict[str, Any]:

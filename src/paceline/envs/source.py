@@ -1,64 +1,48 @@
-"""The one protocol that every kind of environment speaks."""
+"""`Source`, which users subclass for a batched simulator, and the adapter that validates its reports."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.claims import Claim
-from paceline.envs.infos import TRAINING_KEY, as_info, split_infos
-from paceline.errors import EnvError, InputError
-from paceline.experience.steps import Steps
-from paceline.experience.tables import ACT, RETIRED, TERMINATED, TRUNCATED
-from paceline.spaces import MASK_KEY, Array, Codec, Layout
-from paceline.spaces.codec import Space
+from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.infos import read_info, split_infos
+from paceline.envs.values import as_columns
+from paceline.errors import EnvError, InputError, logger
+from paceline.experience import Steps
+from paceline.experience.tables import ACT, RETIRED, TRUNCATED
+from paceline.spaces import Array, Codec, Layout, Space
 
-
-@dataclass(frozen=True)
-class Wants:
-    """What the sampler needs of a source besides observations, rewards and endings."""
-
-    infos: bool = False
-    state: bool = False
-    horizon: int | None = None
-    roster: tuple[str, ...] = ()
-    seed_once: bool = False
-    """Whether only an environment's first reset gets a seed, because seeding it is slow."""
-
-
-class StepError(EnvError):
-    """Something unusable from one environment of a source. The sampler adds the episode and the step."""
-
-    def __init__(self, problem: object, env: int = 0, agent: str | None = None) -> None:
-        super().__init__(str(problem).removesuffix("."))
-        self.env, self.agent = env, agent
+# A source that reports no environment is polled again at once, and after a while once a millisecond.
+_SPIN_SECONDS, _POLL_SECONDS = 0.005, 0.001
+_WARN_SECONDS, _GIVE_UP_SECONDS = 10.0, 600.0
 
 
 class Source(ABC):
-    """Numbered environments that are reset and sent actions, and report back when they are ready.
+    """The base class for a batched simulator with one agent per environment.
 
-    Subclass it to plug in a batched simulator, and build what `receive` returns with `report`.
+    Its environments are numbered from 0. They are reset and sent actions, and report back when they are
+    ready. Implement `reset`, `send` and `receive`, and build the result of `receive` with `report`.
+
+    Args:
+        num_envs: The number of environments.
+        observation_space: The observation space of one environment.
+        action_space: The action space of one environment.
+
+    Attributes:
+        lockstep: Set it to True if no environment can step until all that are in an episode have their
+            actions.
+        restartable: Set it to False if an environment cannot be reset in the middle of an episode, or at all.
+        time_limit: The most steps in an episode, or None. If the source is restartable and there is no
+            `horizon`, Paceline truncates episodes at this length.
     """
 
     lockstep = False
-    """True if no environment can step until all that are in an episode have their actions."""
     restartable = True
-    """False if an environment cannot be reset in the middle of an episode, or at all."""
     time_limit: int | None = None
-    """The environments' own limit on an episode's length."""
-
-    _batched = True
-    """False for an adapter of separate environments, each with a reset seed of its own."""
-    _multi_agent = False
-    _turn_based = False
-    _roster: tuple[str, ...] = ()
-    _wants = Wants()
-    _claim: Claim | None = None
-    _progress = 0
-    """Rises with each environment's step, so that a slow round is not taken for a hang."""
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
@@ -69,15 +53,30 @@ class Source(ABC):
 
     @abstractmethod
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        """Begin a new episode in these environments. A later `receive` reports their first observations."""
+        """Begin a new episode in some environments. A later `receive` reports their first observations.
+
+        Args:
+            envs: The environments' numbers. Drop any action that is still pending for them.
+            seeds: A seed for each of `envs`.
+            options: The reset options from `set_reset_options`, or None.
+        """
 
     @abstractmethod
     def send(self, envs: Array, actions: Any) -> None:
-        """Take these environments' actions, stacked leaf by leaf and in bounds. `envs` is reused."""
+        """Accept an action for some environments. It may be called several times before `receive`.
+
+        Args:
+            envs: The environments' numbers. The array is reused, so copy it if you keep it.
+            actions: An action for each of `envs`, within bounds and stacked as for a vector environment.
+        """
 
     @abstractmethod
     def receive(self) -> Steps:
-        """Report on any of the environments that were reset or sent an action, waiting for at least one."""
+        """Wait until at least one environment that was reset or sent an action is ready.
+
+        Returns:
+            The result of `report` for any of the environments that are ready.
+        """
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release the environments."""
@@ -95,11 +94,23 @@ class Source(ABC):
         actions_taken: Mapping[int, Any] | None = None,
         retired: Sequence[int] = (),
     ) -> Steps:
-        """The result of `receive`, from columns with one entry for each of `envs`.
+        """Build the result of `receive` from arrays with one entry for each of `envs`.
 
-        Where an episode ended, the observation is the final one. `infos` is a dict for each, or one dict of
-        such columns. `actions_taken` gives, by environment, an action that was taken in place of the
-        policy's. `retired` lists further environments, which will never be reset again.
+        Args:
+            envs: The numbers of the environments that are ready, each at most once.
+            observations: Stacked as from a vector environment. Where an episode ended, its final observation.
+            rewards: One for each environment, or one value for all.
+            terminated: One flag for each environment, or one for all. It must be False after a reset.
+            truncated: Like `terminated`, for episodes that a time limit ended.
+            masks: An action mask for each environment, True where a choice is legal. Defaults to the
+                `action_mask` entry of the observations or infos.
+            infos: A dict for each environment, or one dict of arrays.
+            actions_taken: By environment number, an action that was taken in place of the policy's. That
+                transition trains only the critic.
+            retired: Environments, not in `envs`, that have stopped for good and will never be reset again.
+
+        Raises:
+            EnvError: An argument has the wrong shape or type, or names an environment that does not exist.
         """
         envs, retired = _as_envs(envs, "envs", self.num_envs), _as_envs(retired, "retired", self.num_envs)
         observation, action = self._layout.observation, self._layout.action
@@ -112,100 +123,84 @@ class Source(ABC):
             rows = np.zeros((count, observation.width), np.float32)
             if count:
                 observation.write_batch(observations, rows)
-            self._fill(envs, rows, *as_columns(count, rewards, terminated, truncated))
+            steps.fill(envs, rows, *as_columns(count, rewards, terminated, truncated))
             masks = observation.mask_in(observations) if masks is None else masks
             if masks is not None and count:
                 steps.set_masks(slice(count), action.encode_masks(masks, (count,)))
             for event, info in enumerate(split_infos(infos, count)):
-                self._read_info(event, self._layout, None, info, masked=masks is not None)
+                read_info(steps, event, self._layout, None, info, masked=masks is not None)
             for env, taken in (actions_taken or {}).items():
                 if env not in envs:
                     raise InputError(f"actions_taken names environment {env}, which is not in this report.")
                 steps.set_taken(envs.index(env), action.encode(taken))
         except ValueError as error:
             raise StepError(error, envs[0] if count else 0) from None
-        steps.reserve(count + len(retired))
         steps.count += len(retired)
         steps.env[count : steps.count], steps.reward[count : steps.count] = retired, 0
         steps.status[count : steps.count] = RETIRED
         return steps
 
-    def _layout_of(self, agent: str) -> Layout:
-        return self._layout
 
-    def _want(self, wants: Wants) -> None:
-        self._wants = wants
-        self._seeded_envs: set[int] = set()
+class SourceAdapter(Adapter):
+    def __init__(self, inner: Source) -> None:
+        self._inner, self._name = inner, type(inner).__name__
+        if not hasattr(inner, "_layout"):
+            raise InputError(
+                f"{self._name}.__init__ must call "
+                "super().__init__(num_envs, observation_space, action_space)."
+            )
+        limit = inner.time_limit
+        if limit is not None and not (isinstance(limit, int | float | np.number) and limit >= 0):
+            raise InputError(f"{self._name}.time_limit must be a number of steps or None, not {limit!r:.60}.")
+        self.num_envs, self.layout, self._steps = inner.num_envs, inner._layout, inner._steps
+        self.lockstep, self.restartable = inner.lockstep, inner.restartable
+        self.time_limit = math.ceil(limit) if limit and limit < math.inf else None
+        self._ticks = np.zeros(self.num_envs, np.int64)
+        self._empty_since: float | None = None
+        self._warned = False
 
-    def _reset_seed(self, env: int, seed: int) -> int | None:
-        """The seed to pass to this environment's `reset`. Call it once for each reset."""
-        if not self._wants.seed_once:
-            return seed
-        first = env not in self._seeded_envs
-        self._seeded_envs.add(env)
-        return seed if first else None
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        self._ticks[envs], self._empty_since = -1, None
+        self._inner.reset(envs, seeds, options)
 
-    def _fill(self, envs: Any, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Steps:
-        steps, count = self._steps, len(envs)
-        steps.clear()
-        steps.count = count
-        steps.env[:count], steps.reward[:count], steps.observations[:count] = envs, rewards, rows
-        steps.status[:count] = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACT))
+    def send(self, envs: Array, actions: Any) -> None:
+        self._inner.send(envs, actions)
+
+    def receive(self) -> Steps:
+        steps = self._inner.receive()
+        if not isinstance(steps, Steps) or steps.observations.shape[1] != self.layout.observation.width:
+            raise EnvError(f"{self._name}.receive() must return self.report(...), not {steps!r:.60}.")
+        if not steps.count:
+            self._wait()
+            return steps
+        self._empty_since = None
+        envs, status = steps.env[: steps.count], steps.status[: steps.count]
+        self._ticks[envs] = ticks = self._ticks[envs] + 1
+        if status.any() and (unplayed := (ticks == 0) & (status != ACT) & (status != RETIRED)).any():
+            raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))
+        if self.time_limit and self.restartable and not self.adapter_options.horizon:
+            status[(ticks >= self.time_limit) & (status == ACT)] = TRUNCATED
         return steps
 
-    def _read_info(self, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:
-        """Take the event's mask, which `info` holds unless it is given, and whatever else `info` says.
-
-        `info` may be anything, so callers must not ask for its truth value.
-        """
-        if (info := as_info(info)) is not None:
-            mask = info.get(MASK_KEY) if mask is None and not masked else mask
-            if TRAINING_KEY in info and not as_flag(info[TRAINING_KEY], TRAINING_KEY):
-                self._steps.set_untrained(event)
-            if self._wants.infos:
-                self._steps.set_info(event, info)
-        if mask is not None and layout.action.logits and self._steps.status[event] == ACT:
-            self._steps.set_masks(event, layout.action.encode_masks(mask))
-
-
-def as_reward(reward: Any) -> float:
-    array = Codec.as_numbers(reward, "reward")
-    if array.size != 1:
-        raise InputError(f"reward must be one number, but has the shape {array.shape}.")
-    return float(array.item())
-
-
-def as_flag(value: Any, name: str) -> bool:
-    """One truth value: a bool, 0 or 1, alone or as the only entry of a list or array. None is False."""
-    if value is None or (isinstance(value, (int, np.bool_)) and int(value) in (0, 1)):
-        return bool(value)
-    with suppress(InputError):
-        array = Codec.as_numbers(value, name)
-        if array.size == 1 and array.item() in (0, 1):
-            return bool(array.item())
-    raise InputError(f"{name} must be True or False, not {value!r:.60}.")
-
-
-def as_status(terminated: Any, truncated: Any) -> int:
-    terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
-    return TERMINATED if terminated else TRUNCATED if truncated else ACT
-
-
-def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:
-    """Each as `count` numbers. It may come as a list, with further axes of length 1, or as one for all."""
-    columns = []
-    for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
-        array = Codec.as_numbers(values, name)
-        if array.ndim and (array.size != count or count not in array.shape):
-            raise InputError(f"{name} has the shape {array.shape}, but needs {(count,)}.")
-        if name != "reward" and array.dtype != bool and (wrong := array != array.astype(bool)).any():
-            raise InputError(f"{name} must be True or False, not {array[wrong][0]}.")
-        columns.append(array.ravel() if array.ndim else np.full(count, array))
-    return columns
+    def _wait(self) -> None:
+        if self._empty_since is None:
+            self._empty_since = monotonic()
+        waited = monotonic() - self._empty_since
+        problem = (
+            f"{self._name}.receive() has reported no environment for {waited:.0f} s. "
+            "It must report each one that was reset or sent an action, and may wait until one is ready."
+        )
+        if waited > _GIVE_UP_SECONDS:
+            raise EnvError(problem)
+        if waited > _WARN_SECONDS and not self._warned:
+            self._warned = True
+            logger.warning(f"{problem} Giving up after {_GIVE_UP_SECONDS:g} s.")
+        if waited > _SPIN_SECONDS:
+            sleep(_POLL_SECONDS)
 
 
 def _as_envs(values: Any, name: str, num_envs: int) -> list[int]:
-    """Environments' numbers from a list or a flat array. A mask of booleans is not taken for 0 and 1."""
+    """Environments' numbers from a list or a flat array. A boolean mask is refused, not read as 0 and 1."""
     try:
         array = Codec.as_numbers(values, name)
     except InputError as error:
@@ -218,17 +213,3 @@ def _as_envs(values: Any, name: str, num_envs: int) -> list[int]:
         wrong = min(envs) if min(envs) < 0 else max(envs)
         raise EnvError(f"{name} names environment {wrong}, but the source has only 0 to {num_envs - 1}.")
     return array.astype(np.int64).tolist() if array.dtype.kind == "f" else envs
-
-
-def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
-    """The result of `reset` or `step`, if it has as many parts as `names`."""
-    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
-        raise InputError(f"{method}() must return ({names}), not {result!r:.80}.")
-    return tuple(result)
-
-
-def close_all(envs: Sequence[Any]) -> None:
-    """Close every environment, even if one of them raises."""
-    with ExitStack() as stack:
-        for env in envs:
-            stack.callback(getattr(env, "close", lambda: None))

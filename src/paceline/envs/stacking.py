@@ -1,4 +1,4 @@
-"""Frame stacking for any source."""
+"""Frame stacking for any adapter."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,38 +6,37 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.envs.source import Source, Wants
-from paceline.experience.steps import Steps
+from paceline.envs.adapter import Adapter, AdapterOptions
+from paceline.experience import Steps
 from paceline.experience.tables import ACT, RETIRED, WAIT
 from paceline.machine import require_memory
-from paceline.spaces import MASK_KEY, Array, Layout
-from paceline.spaces.codec import Path, Space
+from paceline.spaces import MASK_KEY, Array, Layout, Path, Space
 
 
-class StackedSource(Source):
+class FrameStack(Adapter):
     """Gives every leaf of an observation a leading axis of the latest `frames`, oldest first.
 
     An agent's first observation fills the whole stack. An action mask is not stacked.
     """
 
-    def __init__(self, inner: Source, frames: int) -> None:
+    def __init__(self, inner: Adapter, frames: int) -> None:
         self._inner, self._frames = inner, frames
         self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
-        self._batched, self._multi_agent, self._roster = inner._batched, inner._multi_agent, inner._roster
-        self._turn_based = inner._turn_based
+        self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
+        self.turn_based = inner.turn_based
         self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
         self._steps = Steps(0, 0, 0)
 
     @property
-    def _progress(self) -> int:  # type: ignore[override]
-        return self._inner._progress
+    def progress(self) -> int:  # type: ignore[override]
+        return self._inner.progress
 
-    def _layout_of(self, agent: str) -> Layout:
-        return stacked_layout(self._inner._layout_of(agent), self._frames)
+    def layout_of(self, agent: str) -> Layout:
+        return stacked_layout(self._inner.layout_of(agent), self._frames)
 
-    def _want(self, wants: Wants) -> None:
-        self._inner._want(wants)
+    def configure(self, options: AdapterOptions) -> None:
+        self._inner.configure(options)
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         for env in envs.tolist():
@@ -49,13 +48,13 @@ class StackedSource(Source):
 
     def receive(self) -> Steps:
         single, steps = self._inner.receive(), self._steps
-        observations = steps.observations
-        vars(steps).update(vars(single), observations=observations)
+        vars(steps).update(vars(single), observations=steps.observations)
         columns = single.events[["env", "slot", "status", "observed"]][: single.count].tolist()
         for event, (env, slot, status, observed) in enumerate(columns):
-            slot, stacks = slot if self._multi_agent else 0, self._stacks[env]
+            slot = slot if self.multi_agent else 0
+            stacks = self._stacks[env]
             if observed and status != RETIRED:
-                layout = self._inner._layout_of(single.agents.get(slot, ""))
+                layout = self._inner.layout_of(single.agents.get(slot, ""))
                 stack = self._pushed(stacks.get(slot), single.observations[event : event + 1], layout)
                 steps.reserve(len(single.events), stack.shape[1])
                 steps.observations[event, : stack.shape[1]] = stack[0]
@@ -73,9 +72,6 @@ class StackedSource(Source):
             part.view(pushed)[0, :-1] = frames[part.path] if stack is None else part.view(stack)[0, 1:]
             part.view(pushed)[:, -1] = frames[part.path]
         return pushed
-
-    def close(self) -> None:
-        self._inner.close()
 
 
 @lru_cache(maxsize=64)

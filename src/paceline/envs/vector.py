@@ -1,17 +1,17 @@
 """Gymnasium vector environments in all three autoreset modes, and EnvPool, with no loop over environments."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of
+from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.source import Source, StepError, as_columns, unpack
+from paceline.envs.values import as_columns, unpack
 from paceline.errors import InputError
-from paceline.experience.steps import Steps
+from paceline.experience import Steps
 from paceline.spaces import MASK_KEY, Array
 
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
@@ -20,8 +20,11 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _DECLARE = f'Set its metadata["autoreset_mode"] to one of {", ".join(map(repr, _MODES))}.'
 
 
-class VectorSource(Source):
-    """All environments step together, so one that rests plays legal stand-in actions that nobody hears of."""
+class VectorAdapter(Adapter):
+    """All environments step together.
+
+    Idle environments get dummy actions, and their transitions are discarded.
+    """
 
     lockstep = True
 
@@ -29,7 +32,7 @@ class VectorSource(Source):
         self._envpool = any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
         prefix = "" if self._envpool else "single_"
         count = env.config["num_envs"] if self._envpool else env.num_envs
-        super().__init__(
+        self._set_spaces(
             count, getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
         )
         self._env, self._warn_once = env, warn_once
@@ -49,22 +52,18 @@ class VectorSource(Source):
         else:
             spec = getattr(getattr(inner, "envs", [inner])[0], "spec", None) or inner.spec
             self.time_limit = getattr(spec, "max_episode_steps", None)
-        self._ask_masks = _mask_method(env, inner)
-
-        def flags() -> Array:
-            return np.zeros(count, bool)
-
-        self._wanted = flags()  # The sampler waits for the environment's next episode.
-        self._playing = flags()  # The sampler hears of the environment's steps.
-        self._due = flags()  # It is playing and has no action yet.
-        self._fresh = flags()  # Its present observation is an episode's first.
-        self._finished = flags()  # Its present observation is an episode's last.
+        self._mask_method = _mask_method(env, inner)
+        self._wanted = np.zeros(count, bool)  # The collector waits for the environment's next episode.
+        self._playing = np.zeros(count, bool)  # Its steps are reported to the collector.
+        self._due = np.zeros(count, bool)  # It is playing and has no action yet.
+        self._fresh = np.zeros(count, bool)  # Its current observation is an episode's first.
+        self._finished = np.zeros(count, bool)  # Its current observation is an episode's last.
         self._seeds = np.zeros(count, np.int64)
         self._lengths = np.zeros(count, np.int64)
         self._options: dict[str, Any] | None = None
-        self._rows = np.zeros((count, self._layout.observation.width), np.float32)
+        self._rows = np.zeros((count, self.layout.observation.width), np.float32)
         self._masks: Array | None = None
-        self._actions = self._layout.action.first_legal(np.ones((count, self._layout.action.logits), bool))
+        self._actions = self.layout.action.first_legal(np.ones((count, self.layout.action.logits), bool))
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         self._wanted[envs], self._seeds[envs], self._options = True, seeds, options
@@ -80,7 +79,7 @@ class VectorSource(Source):
 
     def send(self, envs: Array, actions: Any) -> None:
         rows = np.empty((len(envs), self._actions.shape[1]), np.float32)
-        self._layout.action.write_batch(actions, rows)
+        self.layout.action.write_batch(actions, rows)
         self._actions[envs], self._due[envs] = rows, False
 
     def receive(self) -> Steps:
@@ -95,11 +94,11 @@ class VectorSource(Source):
 
     def _reset_where_needed(self) -> None:
         waiting = self._wanted & ~self._fresh
-        if (self._wanted.all() or not self._progress) and (waiting & ~self._finished).any():
+        if (self._wanted.all() or not self.progress) and (waiting & ~self._finished).any():
             seed = {} if self._envpool else {"seed": int(self._seeds[0]), **reset_keywords(self._options)}
             self._take_reset(self._env.reset(**seed), np.ones_like(waiting))
         elif self.restartable and (chosen := waiting | self._finished).any():
-            # One seed must do for all: not every vector environment takes a list.
+            # These resets get no seeds: not every vector environment takes a list of them.
             options = {**(self._options or {}), "reset_mask": chosen.copy()}
             self._take_reset(self._env.reset(**reset_keywords(options)), chosen)
 
@@ -110,13 +109,13 @@ class VectorSource(Source):
         self._finished &= ~chosen
 
     def _step(self) -> Steps:
-        action = self._layout.action
+        action = self.layout.action
         if self._masks is not None and not self._playing.all():
             self._actions[~self._playing] = action.first_legal(self._masks[~self._playing])
         result = self._env.step(action.read_batch(self._actions.copy()))
         observations, *columns, info = unpack(result, "step", STEP_RESULT)
         rewards, terminated, truncated = as_columns(self.num_envs, *columns)
-        self._progress += 1
+        self.progress += 1
         self._observe(observations, info := as_vector_info(info, self.num_envs))
         ended, rows = np.logical_or(terminated, truncated), self._rows
         if self._mode == _SAME_STEP:
@@ -126,8 +125,8 @@ class VectorSource(Source):
             if info and not info.keys().isdisjoint(_FINAL_KEYS) and ended.any():
                 self._check_not_reset(ended, info)
         stepped = self._playing.copy()
-        if self._wants.horizon and not self.restartable:
-            self._check_horizon(stepped, self._wants.horizon)
+        if self.adapter_options.horizon and not self.restartable:
+            self._check_horizon(stepped, self.adapter_options.horizon)
         # With next-step autoreset, this step was the reset of those that had finished: it is no transition.
         starting = self._wanted & self._fresh & ~ended
         steps = self._report(stepped | starting, rows, np.where(stepped, rewards, 0), terminated, truncated)
@@ -138,12 +137,12 @@ class VectorSource(Source):
         return steps
 
     def _check_not_reset(self, ended: Array, info: Mapping[str, Any]) -> None:
-        """A final observation in `info` is the mark of same-step autoreset, unless it is the one returned."""
+        """A final observation in `info` indicates same-step autoreset, unless `step` returned it too."""
         if self._declared_mode:
-            differs = False
-            with suppress(InputError):  # The entry may be something else of that name.
-                differs = self._with_final_observations(ended, info).tobytes() != self._rows.tobytes()
-            if not differs:
+            try:
+                if self._with_final_observations(ended, info).tobytes() == self._rows.tobytes():
+                    return
+            except InputError:  # The entry has that name, but is not an observation.
                 return
         problem = (
             "info holds a final observation, so the vector environment seems to reset in the same step, "
@@ -154,7 +153,7 @@ class VectorSource(Source):
         self._warn_once(problem)  # They pass on what each environment puts in its own `info`.
 
     def _check_horizon(self, stepped: Array, horizon: int) -> None:
-        """The horizon was accepted on the word of the spec, and a wrapper may make episodes longer."""
+        """The horizon was accepted because of the spec's time limit, but a wrapper may extend episodes."""
         self._lengths += stepped
         if self._lengths.max() > horizon:
             self._warn_once(
@@ -163,22 +162,22 @@ class VectorSource(Source):
             )
 
     def _observe(self, observations: Any, info: Mapping[str, Any]) -> None:
-        codec = self._layout.observation
+        codec = self.layout.observation
         codec.write_batch(observations, self._rows)
         masks, known = codec.mask_in(observations), True
-        if masks is None and self._ask_masks:
-            masks = self._ask_masks()
+        if masks is None and self._mask_method:
+            masks = self._mask_method()
         elif masks is None:
             masks, known = info.get(MASK_KEY), info.get(f"_{MASK_KEY}", True)
-        if masks is None or not self._layout.action.logits:
+        if masks is None or not self.layout.action.logits:
             self._masks = None
             return
         if isinstance(masks, np.ndarray) and masks.dtype == object:  # Lists are gathered as objects.
-            filler = np.ones(self._layout.action.logits, bool)
+            filler = np.ones(self.layout.action.logits, bool)
             masks = np.array(
-                [filler if each is None else self._layout.action.encode_masks(each) for each in masks]
+                [filler if each is None else self.layout.action.encode_masks(each) for each in masks]
             )
-        self._masks = self._layout.action.encode_masks(masks, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
+        self._masks = self.layout.action.encode_masks(masks, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
 
     def _with_final_observations(self, ended: Array, info: Mapping[str, Any]) -> Array:
         if not ended.any():
@@ -188,7 +187,7 @@ class VectorSource(Source):
             raise InputError(
                 "With same-step autoreset, info must hold the final observations as 'final_obs'."
             )
-        rows, finals, codec = self._rows.copy(), info[key], self._layout.observation
+        rows, finals, codec = self._rows.copy(), info[key], self.layout.observation
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
             for env in np.flatnonzero(ended):
                 codec.write(finals[env], rows[env])
@@ -199,9 +198,8 @@ class VectorSource(Source):
 
     def _report(self, chosen: Array, rows: Array, *columns: Any) -> Steps:
         envs = np.flatnonzero(chosen)
-        steps = self._fill(
-            envs, rows[envs], *(np.asarray(each)[envs] if np.ndim(each) else each for each in columns)
-        )
+        steps = self._steps
+        steps.fill(envs, rows[envs], *(np.asarray(each)[envs] if np.ndim(each) else each for each in columns))
         if self._masks is not None:
             steps.set_masks(slice(len(envs)), self._masks[envs])
         self._wanted &= ~chosen
@@ -210,22 +208,17 @@ class VectorSource(Source):
         return steps
 
     def _read_infos(self, info: Mapping[str, Any], ended: Array) -> None:
-        final, count = info, self.num_envs
-        if self._mode == _SAME_STEP:
-            final = as_vector_info(info.get("final_info"), count)
-        if self._wants.infos or TRAINING_KEY in info or TRAINING_KEY in final:
+        final = as_vector_info(info.get("final_info"), self.num_envs) if self._mode == _SAME_STEP else info
+        if self.adapter_options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
-                own = info_of(final if ended[env] else info, env, count)
-                self._read_info(event, self._layout, None, own, masked=True)
-
-    def close(self) -> None:
-        self._env.close()
+                own = info_of(final if ended[env] else info, env, self.num_envs)
+                read_info(self._steps, event, self.layout, None, own, masked=True)
 
 
 def _autoreset_mode(env: Any, inner: Any) -> str | None:
     """The mode that a wrapper declares, else that of the environment beneath."""
     outer, own = ((each.metadata or {}).get("autoreset_mode") for each in (env, inner))
-    # Some environments share one `metadata` among instances, so their attribute is the better word.
+    # Some environments share one `metadata` among instances, so their attribute is more reliable.
     mode = outer if outer and outer != own else getattr(inner, "autoreset_mode", None) or own
     if not mode:  # In Gymnasium 1.0 its own vector environments are all next-step, and do not say so.
         built_in = type(inner).__module__.startswith("gymnasium.")

@@ -11,8 +11,8 @@ from paceline.spaces import Array
 
 
 @dataclass(frozen=True)
-class Credit:
-    """The settings that decide how rewards are credited to decisions."""
+class AdvantageEstimator:
+    """Generalised advantage estimation (GAE) and value targets, with their hyperparameters."""
 
     gamma: float
     gae_lambda: float
@@ -21,19 +21,23 @@ class Credit:
     normalize_advantages: bool = False
 
     @staticmethod
-    def of(config: Config) -> "Credit":
-        return Credit(**{name: getattr(config, name) for name in Credit.__dataclass_fields__})
+    def of(config: Config) -> "AdvantageEstimator":
+        return AdvantageEstimator(
+            **{name: getattr(config, name) for name in AdvantageEstimator.__dataclass_fields__}
+        )
 
     def targets(self, experience: Experience, values: Array) -> tuple[Array, Array]:
         """Advantages and returns from values in reward units. Those of closing rows mean nothing."""
         values = np.array(values, np.float64)
         advantages = self._advantages(experience, values, self.gae_lambda)
-        whole = advantages if self.value_target == "lambda" else self._advantages(experience, values, 1.0)
-        returns = values + whole
+        for_returns = (
+            advantages if self.value_target == "lambda" else self._advantages(experience, values, 1.0)
+        )
+        returns = values + for_returns
         decisions = experience.decision_rows
         trained = advantages[decisions[experience.rows["trainable"][decisions]]]
         if self.normalize_advantages and len(trained) > 1:
-            # Only advantages that are all alike are left unscaled: tiny rewards must count like large ones.
+            # The epsilon is relative, so that tiny rewards count like large ones. All zeros stay zeros.
             advantages = (advantages - trained.mean()) / (trained.std() + 1e-8 * abs(trained).max() or 1.0)
         return advantages, returns
 

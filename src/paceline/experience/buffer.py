@@ -1,28 +1,30 @@
-"""The versioned buffer between those who act and those who learn."""
+"""The versioned trajectory buffer between actors and a learner."""
 
 import dataclasses
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from paceline.config import Config
 from paceline.config.values import checked, count
 from paceline.errors import ClosedError, InputError, WaitTimeoutError
-from paceline.experience.advantages import Credit
-from paceline.experience.batch import Batch, ValueFunction
+from paceline.experience.advantages import AdvantageEstimator
+from paceline.experience.batch import Batch, ValueFunction, make_batch
 from paceline.experience.experience import Experience
-from paceline.experience.queue import ExperienceQueue, version_of
-from paceline.experience.segment import Segment
+from paceline.experience.queue import ExperienceQueue
+from paceline.experience.segment import Segment, copy_of
 from paceline.experience.tables import Ending
 from paceline.experience.trajectory import Trajectory, to_experience
-from paceline.spaces import Layout
-from paceline.spaces.codec import Space
+from paceline.spaces import Layout, Space
 
 
 class Receipt(NamedTuple):
-    """The sum of an inserted trajectory's rewards, and its steps."""
+    """What `Buffer.insert` returns.
+
+    Attributes:
+        episode_return: The sum of the trajectory's rewards.
+        length: Its number of transitions.
+    """
 
     episode_return: float
     length: int
@@ -31,8 +33,19 @@ class Receipt(NamedTuple):
 class Buffer:
     """Holds one policy's trajectories until they are drained or stale. It is thread-safe.
 
-    Set `version` to the policy's present one. Data more than `max_lag` behind it is dropped, and counted in
-    `dropped`, by the next `purge` or `drain`. Once `capacity` steps are held, `insert` waits.
+    Set `version` after each update of the policy. The next `purge` or `drain` drops stale data.
+
+    Args:
+        observation_space: The policy's observation space.
+        action_space: The policy's action space.
+        capacity: The number of transitions at which the buffer is full and `insert` waits.
+        max_lag: Data more than this many versions behind `version` is stale.
+        gamma: The discount factor.
+        gae_lambda: The λ of generalised advantage estimation.
+        value_target: The returns in a batch: "lambda" for λ-returns, or "return" for discounted returns.
+
+    Attributes:
+        dropped: The number of transitions that were dropped as stale.
     """
 
     def __init__(
@@ -47,11 +60,12 @@ class Buffer:
         value_target: str = "lambda",
     ) -> None:
         self._layout = Layout.of(observation_space, action_space)
-        self._credit = Credit.of(Config(gamma=gamma, gae_lambda=gae_lambda, value_target=value_target))
+        self._estimator = AdvantageEstimator.of(
+            Config(gamma=gamma, gae_lambda=gae_lambda, value_target=value_target)
+        )
         self.capacity: int = checked("capacity", count(), capacity)
         self.max_lag: int = checked("max_lag", count(0), max_lag)
         self.dropped = 0
-        """The steps that were dropped as stale."""
         self._version = 0
         self._queue = ExperienceQueue()
         self._changed = threading.Condition()
@@ -59,6 +73,7 @@ class Buffer:
 
     @property
     def version(self) -> int:
+        """The policy's current version. It can be raised, but not lowered."""
         return self._version
 
     @version.setter
@@ -68,39 +83,64 @@ class Buffer:
 
     @property
     def steps(self) -> int:
+        """The number of transitions held."""
         return self._queue.steps
 
     @property
     def episodes(self) -> int:
-        """The trajectories held that reach their episode's end."""
+        """The number of trajectories held that reach the end of their episode."""
         return self._queue.episodes
 
     @property
     def full(self) -> bool:
+        """Whether at least `capacity` transitions are held."""
         return self.steps >= self.capacity
 
     def insert(self, trajectory: Trajectory | Segment, timeout: float | None = 60.0) -> Receipt:
-        """Check a trajectory, or a segment from a sampler, and keep a copy.
+        """Validate a trajectory and store a copy. While the buffer is full, this waits.
 
-        While the buffer is full this waits, and after `timeout` seconds raises WaitTimeoutError.
+        Args:
+            trajectory: A trajectory, or a segment from a sampler.
+            timeout: The most seconds to wait for room, or None for no limit.
+
+        Returns:
+            The trajectory's return and length.
+
+        Raises:
+            InputError: The trajectory is invalid, or its version is newer than the buffer's.
+            WaitTimeoutError: The buffer stayed full.
+            ClosedError: The buffer is closed.
         """
         piece = as_experience(trajectory, self._layout)
-        self._put(piece, timeout)
+        put_experience(self, piece, timeout)
         return Receipt(float(piece.rows["reward"][:-1].sum()), piece.steps)
 
     def episodes_for(self, steps: int) -> int | None:
-        """How many of the first episodes hold at least that many steps. None if all of them hold fewer."""
+        """Count how many of the oldest episodes are needed to reach a number of transitions.
+
+        Args:
+            steps: The least number of transitions.
+
+        Returns:
+            The number of episodes, or None if the finished episodes hold too few transitions.
+        """
+        if steps <= 0:
+            return 0
         episodes = held = 0
         with self._changed:
-            for segment in self._segments() if steps > 0 else ():
+            for segment in self._segments():
                 held += len(segment)
                 episodes += segment.ending != Ending.CUT
                 if held >= steps and segment.ending != Ending.CUT:
                     return episodes
-        return None if steps > 0 else 0
+        return None
 
     def peek(self, episodes: int) -> list[Segment]:
-        """Read-only views of the first episodes and of any cut pieces among them. They stay held."""
+        """Return read-only views of the oldest episodes, without removing them.
+
+        Args:
+            episodes: The most episodes to return. Cut segments between them are included.
+        """
         shown, left = [], checked("episodes", count(0), episodes)
         with self._changed:
             left = min(left, self.episodes)
@@ -114,72 +154,80 @@ class Buffer:
     def drain(
         self, episodes: int | None = None, *, value: ValueFunction | None = None, normalize: bool = False
     ) -> Batch | None:
-        """Purge, and then remove everything or the first `episodes` as a batch. None if that is nothing.
+        """Drop stale data, then remove trajectories and return them as a batch with advantages.
 
-        Advantages come from `value`, else from the values that the trajectories brought. `normalize` gives
-        them mean 0 and deviation 1. If the values cannot be had, the buffer keeps its data.
+        Args:
+            episodes: Remove only up to the end of this many episodes. By default, remove everything.
+            value: A function from stacked observations to one value each, in reward units. By default, the
+                trajectories' own `values` are used.
+            normalize: Scale the advantages to mean 0 and standard deviation 1.
+
+        Returns:
+            The batch, or None if there is nothing to remove.
+
+        Raises:
+            InputError: The values are missing or invalid. The buffer then keeps its data.
         """
-        pieces = self._take(None if episodes is None else checked("episodes", count(0), episodes))
+        pieces = take_experience(self, None if episodes is None else checked("episodes", count(0), episodes))
         if not pieces:
             return None
         try:
-            credit = dataclasses.replace(self._credit, normalize_advantages=normalize)
-            return Batch._of(Experience.concatenate(pieces), value, credit)
+            estimator = dataclasses.replace(self._estimator, normalize_advantages=normalize)
+            return make_batch(Experience.concatenate(pieces), value, estimator)
         except BaseException:
-            self._put_back(pieces)
+            with self._changed:
+                for piece in reversed(pieces):
+                    self._queue.put(piece, front=True)
             raise
 
     def purge(self) -> int:
-        """Drop stale data now. Returns its steps."""
+        """Drop stale data now, and return the number of transitions dropped."""
         with self._changed:
-            steps = self._queue.drop_older(self._version - self.max_lag)
+            steps = self._queue.drop_stale(self._version, self.max_lag)
             self.dropped += steps
             self._changed.notify_all()
         return steps
 
     def close(self) -> None:
-        """Refuse further trajectories, and wake those who wait to insert. What is held can be drained."""
+        """Make waiting and later inserts raise ClosedError. The data held can still be drained."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-
-    def _put(self, piece: Experience, timeout: float | None) -> None:
-        if not len(piece.segments):
-            return
-        with self._changed:
-            if (newest := max(version_of(piece), piece.rows["version"].max())) > self._version:
-                raise InputError(f"version is {newest}, but the policy is only at version {self._version}.")
-            if self.full:
-                self.purge()
-            if not self._changed.wait_for(lambda: self._closed or not self.full, timeout):
-                raise WaitTimeoutError(f"The buffer is full with {self.steps} steps. Nothing was inserted.")
-            if self._closed:
-                raise ClosedError("The buffer is closed.")
-            self._queue.put(piece)
-
-    def _take(self, episodes: int | None = None) -> list[Experience]:
-        with self._changed:
-            self.purge()
-            return self._queue.take(episodes)
-
-    def _put_back(self, pieces: list[Experience]) -> None:
-        with self._changed:
-            for piece in reversed(pieces):
-                self._queue.put(piece, front=True)
 
     def _segments(self) -> Iterator[Segment]:
         return (Segment(piece, index, "") for piece in self._queue for index in range(len(piece.segments)))
 
 
+def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> None:
+    """`Buffer.insert` for experience that is already validated."""
+    with buffer._changed:
+        if (newest := max(piece.version, piece.rows["version"].max())) > buffer.version:
+            raise InputError(f"version is {newest}, but the policy is only at version {buffer.version}.")
+        if buffer.full:
+            buffer.purge()
+        if not buffer._changed.wait_for(lambda: buffer._closed or not buffer.full, timeout):
+            raise WaitTimeoutError(f"The buffer is full with {buffer.steps} steps. Nothing was inserted.")
+        if buffer._closed:
+            raise ClosedError("The buffer is closed.")
+        buffer._queue.put(piece)
+
+
+def take_experience(buffer: Buffer, episodes: int | None = None) -> list[Experience]:
+    """`Buffer.drain` without advantages."""
+    with buffer._changed:
+        buffer.purge()
+        return buffer._queue.take(episodes)
+
+
 def as_experience(
     trajectory: Trajectory | Segment, layout: Layout, state_size: int = 0, memory_size: int = 0
 ) -> Experience:
-    """A checked copy that nothing else refers to."""
+    """A validated copy of a trajectory or a segment."""
     if isinstance(trajectory, Trajectory):
         return to_experience(trajectory, layout, state_size, memory_size)
     if not isinstance(trajectory, Segment):
         raise InputError(f"A Trajectory or a Segment is needed, not {trajectory!r:.60}.")
-    piece = trajectory._experience.select(np.array([trajectory._index])).compacted()
+    piece = copy_of(trajectory)
     if not piece.layout.fits(layout):
         raise InputError(f"The segment has {piece.layout}, but {layout} are needed.")
     if problem := piece.find_fault():

@@ -12,22 +12,27 @@ from paceline.spaces import Array
 
 @dataclass(frozen=True)
 class Episode:
-    """One finished episode. Returns are sums of the environment's own rewards."""
+    """The result of one finished episode. Returns are undiscounted sums of the environment's own rewards.
+
+    Args:
+        env: The number of the environment.
+        number: The episode's number within that environment, from 0.
+        length: The number of environment steps.
+        episode_return: The mean return of the agents that took part.
+        returns: Each agent's return, by agent name.
+        policies: The name of each agent's policy, by agent name.
+    """
 
     env: int
     number: int
     length: int
-    """In environment steps."""
     episode_return: float
-    """The mean over the agents that took part."""
     returns: dict[str, float]
-    """By agent."""
     policies: dict[str, str]
-    """The policy that each agent had."""
 
 
 @dataclass(frozen=True)
-class Episodes:
+class EpisodeTable:
     """Many episodes as columns, with one entry for each agent in each. Iterating gives `Episode` objects."""
 
     outcomes: Array = field(default_factory=lambda: np.zeros(0, OUTCOME))
@@ -35,22 +40,22 @@ class Episodes:
     policies: Array = field(default_factory=lambda: np.zeros(0, object))
 
     @staticmethod
-    def of(outcomes: Array, agents: Array, policies: Array) -> "Episodes":
+    def of(outcomes: Array, agents: Array, policies: Array) -> "EpisodeTable":
         """In an order that does not depend on which environment finished first."""
         outcomes = outcomes.take(np.lexsort([outcomes[name] for name in ("seat", "episode", "env")]))
-        return Episodes(outcomes, agents[outcomes["agent"]], policies[outcomes["policy"]])
+        return EpisodeTable(outcomes, agents[outcomes["agent"]], policies[outcomes["policy"]])
 
     @staticmethod
-    def concatenate(parts: Sequence["Episodes"]) -> "Episodes":
+    def concatenate(parts: Sequence["EpisodeTable"]) -> "EpisodeTable":
         columns = zip(
-            *((part.outcomes, part.agents, part.policies) for part in (Episodes(), *parts)), strict=True
+            *((part.outcomes, part.agents, part.policies) for part in (EpisodeTable(), *parts)), strict=True
         )
-        return Episodes(*(np.concatenate(column, dtype=column[0].dtype) for column in columns))
+        return EpisodeTable(*(np.concatenate(column, dtype=column[0].dtype) for column in columns))
 
-    def where(self, keep: Array) -> "Episodes":
+    def where(self, keep: Array) -> "EpisodeTable":
         """The episodes for which `keep`, a boolean per episode, is true."""
         entries = np.repeat(keep, np.diff(self._limits()))
-        return Episodes(self.outcomes[entries], self.agents[entries], self.policies[entries])
+        return EpisodeTable(self.outcomes[entries], self.agents[entries], self.policies[entries])
 
     def column(self, name: str) -> Array:
         """The `env`, `episode` number or `length` of each episode."""
@@ -63,8 +68,8 @@ class Episodes:
     def mean_returns(self, chosen: Array) -> Array:
         """For each episode, the mean return of the chosen entries, or 0 if it has none."""
         firsts = self._limits()[:-1]
-        seats = np.add.reduceat(chosen.astype(np.int64), firsts)
-        return np.add.reduceat(self.outcomes["total"] * chosen, firsts) / np.maximum(seats, 1)
+        counts = np.add.reduceat(chosen.astype(np.int64), firsts)
+        return np.add.reduceat(self.outcomes["total"] * chosen, firsts) / np.maximum(counts, 1)
 
     def returns_by(self, labels: Array) -> dict[str, Array]:
         """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""

@@ -1,4 +1,4 @@
-"""What a recorder asks of an actor, and what it gets back."""
+"""The `Actor` protocol, with its request and response."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,20 +9,23 @@ from paceline.spaces import Array
 
 @dataclass(slots=True)
 class Request:
-    """Rows that each need an action. The arrays are reused: copy what you keep."""
+    """A batch of n observations that each need an action. The arrays are reused, so copy what you keep.
+
+    Args:
+        observations: float32 [n, width]: flat observations in the order of their space, not normalised.
+        masks: bool [n, logits]: True where a choice is legal.
+        memory: float32 [n, memory_size]: the recurrent state, zeros at the start of an episode.
+        keys: uint64 [n]: a seed for sampling each action.
+        deterministic: bool [n]: True asks for the most likely action.
+        identities: int64 [n]: each agent's index in the roster.
+    """
 
     observations: Array
-    """float32 [rows, width]: each observation's numbers in the order of its space, not normalised."""
     masks: Array
-    """bool [rows, logits]: True where a choice is legal."""
     memory: Array
-    """float32 [rows, memory_size]: the recurrent state, zeros at the start of an episode."""
     keys: Array
-    """uint64 [rows]: a seed for each row's random choices."""
     deterministic: Array
-    """bool [rows]: True asks for the most likely action."""
     identities: Array
-    """int64 [rows]: each agent's place in the roster."""
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -30,17 +33,23 @@ class Request:
 
 @dataclass(slots=True)
 class Response:
-    """An action for each row of a request."""
+    """An action for each of a request's n observations.
+
+    Args:
+        actions: [n, width]: flat actions in the environment's units. Box actions are clipped to their bounds
+            later, before the environment gets them.
+        log_probs: [n]: the actions' log-probabilities. Without them, the transitions are left out of the
+            policy gradient.
+        memory: [n, memory_size]: the recurrent state after this step. Required of a recurrent actor.
+        version: The version of the policy that acted.
+        extras: Further outputs by name, each with n entries. A sampler with `record_extras` keeps them.
+    """
 
     actions: Array
-    """[rows, width], in the environment's units. A Box action is clipped later, on its way out."""
     log_probs: Array | None = None
-    """[rows]. Without them the rows stay out of the policy gradient."""
     memory: Array | None = None
-    """[rows, memory_size]: the recurrent state after this step."""
     version: int = 0
     extras: Mapping[str, Array] | None = None
-    """Further outputs per row, recorded on request."""
 
 
 class Actor(Protocol):
@@ -49,4 +58,9 @@ class Actor(Protocol):
     An actor with a recurrent state also has an integer attribute `memory_size`.
     """
 
-    def decide(self, request: Request) -> Response: ...
+    def decide(self, request: Request) -> Response:
+        """Choose an action for each observation.
+
+        Args:
+            request: The observations, with their masks, recurrent states and random seeds.
+        """

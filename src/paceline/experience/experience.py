@@ -16,9 +16,9 @@ def _no_vectors() -> Array:
 
 @dataclass(frozen=True)
 class Experience:
-    """Segments laid end to end. Each is `length` decisions and then a closing row with only an observation.
+    """Segments laid end to end. Each is `length` transitions and a closing row with only an observation.
 
-    So the observation after any decision is the next row's, across every kind of ending.
+    So a transition's next observation is always in the next row, however the segment ended.
     """
 
     layout: Layout
@@ -40,8 +40,13 @@ class Experience:
 
     @property
     def episodes(self) -> int:
-        """The segments that reach their agent's end."""
+        """The number of segments that end their agent's episode."""
         return int(np.count_nonzero(self.segments["ending"] != CUT))
+
+    @property
+    def version(self) -> int:
+        """The version from which the first segment's staleness counts."""
+        return int(self.segments["version"][0])
 
     @property
     def closing_rows(self) -> Array:
@@ -52,7 +57,7 @@ class Experience:
         return ranges(self.segments["offset"], self.segments["length"])
 
     def find_fault(self) -> str | None:
-        """What makes the decisions unfit to train on, after a user's code has chosen or changed them."""
+        """What is invalid in transitions that the user's code has made or changed, or None."""
         decisions, action = self.decision_rows, self.layout.action
         own = decisions[~self.rows["foreign"][decisions]]
         fault = (
@@ -78,7 +83,7 @@ class Experience:
         return self._with(segments, self.agents[first:end], rows)
 
     def select(self, indices: Array, skip: Array | int = 0, lengths: Array | None = None) -> "Experience":
-        """A copy of some segments, or of `lengths` decisions after the first `skip` of each."""
+        """A copy of some segments, or of `lengths` transitions after the first `skip` of each."""
         segments = self.segments.take(indices)
         if lengths is not None:
             segments["ending"][skip + lengths < segments["length"]] = CUT
@@ -96,13 +101,13 @@ class Experience:
         order = np.lexsort([*keys, first_seen[origins]])
         segments = self.segments.take(order)
         before, after = segments[:-1], segments[1:]
-        goes_on = (before["ending"] == CUT) & (before["start"] + before["length"] == after["start"])
+        continues = (before["ending"] == CUT) & (before["start"] + before["length"] == after["start"])
         for name in ("origin", "env", "episode", "seat"):
-            goes_on &= before[name] == after[name]
-        if not goes_on.any() and (order == np.arange(len(order))).all():
+            continues &= before[name] == after[name]
+        if not continues.any() and (order == np.arange(len(order))).all():
             return self
-        is_last = np.append(~goes_on, True)
-        firsts = np.flatnonzero(np.append(True, ~goes_on))
+        is_last = np.append(~continues, True)
+        firsts = np.flatnonzero(np.append(True, ~continues))
         merged = segments.take(firsts)
         merged["length"] = np.add.reduceat(segments["length"], firsts)
         merged["masked"] = np.logical_or.reduceat(segments["masked"], firsts)

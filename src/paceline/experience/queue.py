@@ -7,16 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.experience.experience import Experience
+from paceline.experience.staleness import is_fresh
 from paceline.experience.tables import CUT
 
 
 class ExperienceQueue:
-    """Every operation costs what it adds or removes, not what remains. It is not thread-safe."""
+    """An operation's time depends on what it adds or removes, not on what is held. Not thread-safe."""
 
     def __init__(self) -> None:
         self._pieces: OrderedDict[int, Experience] = OrderedDict()
         self._by_version: dict[int, set[int]] = defaultdict(set)
-        self._tickets = itertools.count()
+        self._keys = itertools.count()
         self.steps = 0
         self.episodes = 0
 
@@ -27,10 +28,10 @@ class ExperienceQueue:
         """Add segments that share one version."""
         if not len(piece.segments):
             return
-        ticket = next(self._tickets)
-        self._pieces[ticket] = piece
-        self._pieces.move_to_end(ticket, last=not front)
-        self._by_version[version_of(piece)].add(ticket)
+        key = next(self._keys)
+        self._pieces[key] = piece
+        self._pieces.move_to_end(key, last=not front)
+        self._by_version[piece.version].add(key)
         self.steps += piece.steps
         self.episodes += piece.episodes
 
@@ -48,23 +49,17 @@ class ExperienceQueue:
             taken.append(piece)
         return taken
 
-    def drop_older(self, version: int) -> int:
-        """Remove what is older than `version`, wherever it stands. Returns its steps."""
-        stale = [
-            ticket for older, tickets in self._by_version.items() if older < version for ticket in tickets
-        ]
-        return sum(self._remove(ticket).steps for ticket in stale)
+    def drop_stale(self, version: int, max_lag: int) -> int:
+        """Remove what is too old for `version` to train on, anywhere in the queue. Returns its steps."""
+        stale = [acted for acted in self._by_version if not is_fresh(acted, version, max_lag)]
+        return sum(self._remove(key).steps for acted in stale for key in list(self._by_version[acted]))
 
-    def _remove(self, ticket: int) -> Experience:
-        piece = self._pieces.pop(ticket)
-        tickets = self._by_version[version_of(piece)]
-        tickets.remove(ticket)
-        if not tickets:
-            del self._by_version[version_of(piece)]
+    def _remove(self, key: int) -> Experience:
+        piece = self._pieces.pop(key)
+        keys = self._by_version[piece.version]
+        keys.remove(key)
+        if not keys:
+            del self._by_version[piece.version]
         self.steps -= piece.steps
         self.episodes -= piece.episodes
         return piece
-
-
-def version_of(piece: Experience) -> int:
-    return int(piece.segments["version"][0])

@@ -2,25 +2,26 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from paceline.errors import EnvError, InputError
-from paceline.experience.desk import Desk, answer_column
-from paceline.experience.episodes import Episodes
+from paceline.experience.episodes import EpisodeTable
 from paceline.experience.exchange import Request, Response
 from paceline.experience.experience import Experience
-from paceline.experience.log import Lane, Log
-from paceline.experience.memory import Memories
+from paceline.experience.memory import RecurrentStates
 from paceline.experience.recorder_kernels import (
     begin_episodes,
     commit_response,
     gather_request,
     record_events,
 )
-from paceline.experience.rollout import Rollout
+from paceline.experience.request_buffer import RequestBuffer, response_column
+from paceline.experience.rollout import RolloutData
 from paceline.experience.steps import Steps
+from paceline.experience.storage import PolicySpec, RolloutStorage
 from paceline.experience.tables import (
     BUSY,
     ENV,
@@ -45,52 +46,52 @@ _LAST_VERSION = 2**31 - 1
 
 _record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
 
-Seating = Callable[[str, int, int], tuple[int, int]]
-"""From an agent's name, environment and episode to its lane and its place in the roster."""
+Assign = Callable[[str, int, int], tuple[int, int]]
+"""From an agent's name, environment and episode to its policy's index and its index in the roster."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecorderConfig:
+    seed: int = 0
+    team_reward: bool = False
+    chunk_length: int = 1
+    history_length: int = 0
+    """How many of an episode's actions are kept for replay."""
+    deterministic: bool = False
+    record_extras: bool = False
+    record_infos: bool = False
 
 
 class Recorder:
     """Records the episodes of numbered environments. It is not thread-safe.
 
-    An episode is `begin`, and then in turn `record` for what the environment said, and `request` and
-    `commit` for each policy's actions. `cut` may come at any point. If `solo`, every environment has one
-    agent. Without `seating`, the first lane serves it.
+    An episode is `begin`, and then in turn `record` for the environment's results, and `request` and `commit`
+    for each policy's actions. `cut` may come at any point. If `solo`, every environment has one agent.
+    Without `assign`, that agent gets the first policy.
     """
 
     def __init__(
         self,
-        lanes: Sequence[Lane],
+        specs: Sequence[PolicySpec],
         num_envs: int,
+        config: RecorderConfig,
         *,
-        seed: int,
-        seating: Seating | None = None,
+        assign: Assign | None = None,
         solo: bool = True,
         first_env: int = 0,
         horizon: int | None = None,
-        team_reward: bool = False,
-        chunk_length: int = 1,
-        trail_length: int = 0,
-        deterministic: bool = False,
-        record_extras: bool = False,
-        record_infos: bool = False,
     ) -> None:
-        self.lanes = list(lanes)
-        self.first_env = first_env
-        self._key = np.uint64(seed)
-        self._seating, self._solo = seating, solo
-        self._horizon = horizon or UNBOUNDED
-        self._team_reward = team_reward
-        self._deterministic = deterministic
-        self._record_extras, self._record_infos = record_extras, record_infos
+        self.specs, self.first_env, self._config = list(specs), first_env, config
+        self._assign, self._solo, self._horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(6, np.int64)
         self._room = 0
-        self.log = Log(self.lanes, 256, self._counts)
+        self.storage = RolloutStorage(self.specs, 256, self._counts)
         self.envs = np.zeros(0, ENV)
         self.slots = np.zeros(0, SLOT)
-        self.agents = [] if seating else [SOLO_AGENT]
+        self.agents = [] if assign else [SOLO_AGENT]
         """The names that slots, segments and outcomes refer to by index."""
-        self.memories = Memories(max(lane.memory_size for lane in self.lanes), chunk_length)
-        self.trails = np.zeros((0, trail_length, self.log.actions.shape[1]), np.float32)
+        self.memories = RecurrentStates(max(spec.memory_size for spec in self.specs), config.chunk_length)
+        self.action_history = np.zeros((0, config.history_length, self.storage.actions.shape[1]), np.float32)
         """Per environment, the actions since its reset, as far as they fit."""
         self.add_envs(num_envs)
 
@@ -109,9 +110,7 @@ class Recorder:
         added["episode"] = added["first"] = NONE
         added["steps_left"] = added["episodes_left"] = UNBOUNDED
         self.envs = np.concatenate([self.envs, added], dtype=ENV)
-        self.trails = grown(self.trails, len(self.envs))
-        self._every_env = np.arange(len(self.envs))
-        self._begun = np.zeros((2, len(self.envs)), np.int64)
+        self.action_history = grown(self.action_history, len(self.envs))
         self._reserve_slots(len(self.envs))
 
     def allow(self, steps: int | Array | None, episodes: int | Array | None) -> None:
@@ -120,15 +119,16 @@ class Recorder:
         self.envs["episodes_left"] = UNBOUNDED if episodes is None else episodes
 
     def expect(self, rows: int) -> None:
-        """Make room now, so that the log is not copied while it grows to that many rows."""
-        self.log.reserve(rows)
+        """Preallocate, so that the storage is not copied while it grows by that many rows."""
+        self.storage.reserve(rows)
 
     def begin(self, candidates: Array | None = None) -> tuple[Array, Array]:
-        """Begin an episode in each environment that rests and may. Returns them and their reset seeds."""
-        candidates = self._every_env if candidates is None else candidates
-        count = begin_episodes(self.envs, candidates, self._key, self.first_env, self._begun)
+        """Begin an episode in each idle environment that has episodes left. Returns them and their seeds."""
+        candidates = np.arange(len(self.envs)) if candidates is None else candidates
+        begun = np.empty((2, len(candidates)), np.int64)
+        count = begin_episodes(self.envs, candidates, np.uint64(self._config.seed), self.first_env, begun)
         self._counts[OUTSTANDING] += count
-        return self._begun[0, :count].copy(), self._begun[1, :count].copy()
+        return begun[0, :count], begun[1, :count]
 
     def abandon(self, envs: Array) -> None:
         """Drop these environments' episodes. Their closed rows stay, as cut segments."""
@@ -141,15 +141,15 @@ class Recorder:
 
     def record(self, steps: Steps) -> int:
         """Record one step of each environment in `steps`. Returns how many episodes ended."""
-        if self._seating:
-            self._seat_newcomers(steps, self._seating)
+        if self._assign:
+            self._assign_new_agents(steps, self._assign)
         self._room -= 2 * steps.count  # An event may add its own row and a closing one.
         if self._room < 0:
             margin = 2 * steps.count + len(self.slots)
-            self._room = self.log.reserve(margin) - margin
+            self._room = self.storage.reserve(margin) - margin
         if steps.states:
             self._store_states(steps.states)
-        log = self.log
+        storage = self.storage
         ended = _record.call(
             steps.events,
             steps.count,
@@ -157,15 +157,15 @@ class Recorder:
             steps.masks,
             self.envs,
             self.slots,
-            log.rows,
-            log.observations,
-            log.masks,
-            log.segments,
-            log.outcomes,
+            storage.rows,
+            storage.observations,
+            storage.masks,
+            storage.segments,
+            storage.outcomes,
             self._counts,
             self._solo,
             self._horizon,
-            self._team_reward,
+            self._config.team_reward,
         )
         if ended < 0:
             self._refuse_event(steps, steps.events[-1 - ended])
@@ -174,56 +174,56 @@ class Recorder:
         return ended
 
     def request(self, policy: int) -> tuple[Array, Request] | None:
-        """The slots that wait for this lane's actions, and their request. The next call reuses both."""
-        lane, desk = self.lanes[policy], self._desks[policy]
-        whole = desk.whole
+        """The slots that wait for this policy's actions, and their request. The next call reuses both."""
+        spec, buffer = self.specs[policy], self._buffers[policy]
+        whole = buffer.whole
         count = _gather.call(
             policy,
             self.envs,
             self.slots,
-            self.log.observations,
-            self.log.masks,
+            self.storage.observations,
+            self.storage.masks,
             self._counts,
-            lane.layout.observation.valid_range,
-            lane.layout.action.categories,
-            desk.slots,
+            spec.layout.observation.valid_range,
+            spec.layout.action.categories,
+            buffer.slots,
             whole.observations,
             whole.masks,
             whole.keys,
             whole.identities,
         )
         if count < 0:
-            self._refuse_row(lane, desk, -1 - count)
+            self._refuse_row(spec, buffer, -1 - count)
         if count == 0:
             return None
-        if count != desk.count:
-            desk.narrow(count)
-        if lane.memory_size:
-            slots, request = desk.filled
-            request.memory = self.memories.recall(slots, self.slots["fresh"][slots], lane.memory_size)
-        return desk.filled
+        if count != buffer.count:
+            buffer.narrow(count)
+        if spec.memory_size:
+            slots, request = buffer.filled
+            request.memory = self.memories.recall(slots, self.slots["fresh"][slots], spec.memory_size)
+        return buffer.filled
 
     def requested_envs(self, policy: int) -> Array:
-        """The environment of each row in the lane's latest request."""
-        return self.slots["env"][self._desks[policy].filled[0]]
+        """The environment of each row in the policy's latest request."""
+        return self.slots["env"][self._buffers[policy].filled[0]]
 
     def commit(self, policy: int, slots: Array, response: Response) -> Array:
         """Store the response to a request, and return its actions as float32 rows."""
-        lane, log = self.lanes[policy], self.log
-        codec = lane.layout.action
+        spec, storage = self.specs[policy], self.storage
+        codec = spec.layout.action
         try:
             version = int(response.version)
         except (AttributeError, TypeError, ValueError):
             version = UNBOUNDED
         if abs(version) > _LAST_VERSION:
             raise InputError(
-                f"The policy {lane.name!r} must return a paceline.Response, with a whole number as its "
+                f"The policy {spec.name!r} must return a paceline.Response, with a whole number as its "
                 f"version, not {response!r:.200}."
             )
-        actions = answer_column(response.actions, (len(slots), codec.width), lane, "actions")
+        actions = response_column(response.actions, (len(slots), codec.width), spec, "actions")
         known = response.log_probs is not None
-        log_probs = answer_column(
-            response.log_probs if known else np.zeros(len(slots)), slots.shape, lane, "log_probs"
+        log_probs = response_column(
+            response.log_probs if known else np.zeros(len(slots)), slots.shape, spec, "log_probs"
         )
         if not _commit.call(
             slots,
@@ -234,54 +234,54 @@ class Recorder:
             codec.categories,
             self.envs,
             self.slots,
-            log.rows,
-            log.actions,
-            self.trails,
+            storage.rows,
+            storage.actions,
+            self.action_history,
         ):
             _, problem = codec.find_fault(actions) or (0, "its log-probability is NaN")
-            raise InputError(f"The policy {lane.name!r} returned an invalid action: {problem}.")
+            raise InputError(f"The policy {spec.name!r} returned an invalid action: {problem}.")
         if not known:
-            log.rows["foreign"][self.slots["row"][slots]] = True
-        if lane.memory_size:
-            memory = answer_column(response.memory, (len(slots), lane.memory_size), lane, "memory")
+            storage.rows["foreign"][self.slots["row"][slots]] = True
+        if spec.memory_size:
+            memory = response_column(response.memory, (len(slots), spec.memory_size), spec, "memory")
             if not np.isfinite(memory).all():
-                raise InputError(f"The policy {lane.name!r} returned a memory with NaN or infinity.")
-            self.memories.store(slots, self.slots["row"][slots], memory, version, log)
-        if response.extras and self._record_extras:
+                raise InputError(f"The policy {spec.name!r} returned a memory with NaN or infinity.")
+            self.memories.store(slots, self.slots["row"][slots], memory, version, storage)
+        if response.extras and self._config.record_extras:
             for name, values in response.extras.items():
                 if np.shape(values)[:1] != slots.shape:
                     raise InputError(
-                        f"The policy {lane.name!r} returned the extra {name!r} with the shape "
-                        f"{np.shape(values)}, but it needs an entry for each of {len(slots)} rows."
+                        f"The policy {spec.name!r} returned the extra {name!r} with the shape "
+                        f"{np.shape(values)}, but it needs an entry for each of {len(slots)} observations."
                     )
-                log.add_extra(policy, name, self.slots["row"][slots], np.array(values))
+                storage.add_extra(policy, name, self.slots["row"][slots], np.array(values))
         return actions
 
-    def cut(self, version: int = 0) -> Rollout:
-        """Take everything that is closed. Each open row ends its segment and starts one in the next rollout.
+    def cut(self, version: int = 0) -> RolloutData:
+        """Return the finished transitions. Each open row ends its segment and starts the next rollout's.
 
-        `version` is the one that was acting when the last cut was made.
+        `version` is the policy version that was acting at the previous cut.
         """
-        log, env_steps, agents = self.log, self.env_steps, np.array(self.agents, object)
-        outcomes = log.outcomes[: self._counts[OUTCOMES]].copy()
+        storage, env_steps, agents = self.storage, self.env_steps, np.array(self.agents, object)
+        outcomes = storage.outcomes[: self._counts[OUTCOMES]].copy()
         outcomes["env"] += self.first_env
         playing = self.playing()
-        self.log = log.continued(self.slots["row"][playing])
+        self.storage = storage.continued(self.slots["row"][playing])
         self.slots["row"][playing] = np.arange(len(playing))
         self._counts[ENV_STEPS] = self._room = 0
         if self.memories.states.size:
             acted = playing[self.slots["acted"][playing]]
-            self.memories.carry(acted, self.slots["row"][acted], self.log)
-        if self._seating:
+            self.memories.carry(acted, self.slots["row"][acted], self.storage)
+        if self._assign:
             seated = np.flatnonzero(self.slots["seated"])
             self.agents = agents[self.slots["agent"][seated]].tolist()
             self.slots["agent"][seated] = np.arange(len(seated))
-            self.log.segments["agent"][: len(playing)] = self.slots["agent"][playing]
-        experiences = log.split(agents, self.first_env, version)
+            self.storage.segments["agent"][: len(playing)] = self.slots["agent"][playing]
+        experiences = storage.split(agents, self.first_env, version)
         for experience in experiences.values():
             self._check_closing_rows(experience)
-        policies = np.array([lane.name for lane in self.lanes], object)
-        return Rollout(experiences, Episodes.of(outcomes, agents, policies), env_steps)
+        policies = np.array([spec.name for spec in self.specs], object)
+        return RolloutData(experiences, env_steps, EpisodeTable.of(outcomes, agents, policies))
 
     def playing(self) -> Array:
         """The slots that have an open row."""
@@ -290,55 +290,55 @@ class Recorder:
     def _reserve_slots(self, count: int) -> None:
         self.slots = grown(self.slots, count)
         self.memories.reserve(len(self.slots))
-        self._desks = [Desk(lane, len(self.slots), self._deterministic) for lane in self.lanes]
+        self._buffers = [
+            RequestBuffer(spec, len(self.slots), self._config.deterministic) for spec in self.specs
+        ]
         self._room = 0
 
-    def _seat_newcomers(self, steps: Steps, seating: Seating) -> None:
+    def _assign_new_agents(self, steps: Steps, assign: Assign) -> None:
         events = steps.events[: steps.count]
         if self._solo:
             events["slot"] = events["env"]
         if steps.count and events["slot"].max() >= len(self.slots):
             self._reserve_slots(events["slot"].max() + 1)
         new = ~self.slots["seated"][events["slot"]] & (events["status"] != RETIRED)
-        for env, index in events[["env", "slot"]][new].tolist() if new.any() else ():
+        for env, index in zip(events["env"][new].tolist(), events["slot"][new].tolist(), strict=True):
             agent, slot = steps.agents.get(index, SOLO_AGENT), self.slots[index]
             episode = int(self.envs["episode"][env])
-            slot["policy"], slot["identity"] = seating(agent, self.first_env + env, episode)
+            slot["policy"], slot["identity"] = assign(agent, self.first_env + env, episode)
             slot["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
             slot["agent"] = len(self.agents)
             self.agents.append(agent)
 
     def _store_states(self, states: dict[int, Array]) -> None:
         stacked = np.array(list(states.values()), np.float32)
-        for row, column in np.argwhere(~np.isfinite(stacked)):
-            env = list(states)[row]
+        if not np.isfinite(stacked).all():
+            row, column = np.argwhere(~np.isfinite(stacked))[0]
             problem = f"state() is {stacked[row, column]} at index {column}, but must be finite"
-            raise self.fault(env, None, problem)
-        self.envs["state"][list(states)] = self.log.states.add(stacked)
+            raise self.fault(list(states)[row], None, problem)
+        self.envs["state"][list(states)] = self.storage.states.add(stacked)
 
     def _annotate(self, steps: Steps) -> None:
-        log, answered = self.log, steps.events["row"]
+        storage, answered = self.storage, steps.events["row"]
         for event in steps.untrained:
             if answered[event] != NONE:
-                log.rows["trainable"][answered[event]] = False
+                storage.rows["trainable"][answered[event]] = False
         for event, action, log_prob in steps.taken:
             if (row := answered[event]) != NONE:
-                log.actions[row, : len(action)] = action
-                log.rows["foreign" if log_prob is None else "supplied"][row] = True
-                log.rows["log_prob"][row] = log_prob or 0.0
-        for event, info in steps.infos.items() if self._record_infos else ():
-            if (row := answered[event]) != NONE:
+                storage.actions[row, : len(action)] = action
+                storage.rows["foreign" if log_prob is None else "supplied"][row] = True
+                storage.rows["log_prob"][row] = log_prob or 0.0
+        for event, info in steps.infos.items():
+            if self._config.record_infos and (row := answered[event]) != NONE:
                 policy = int(self.slots["policy"][steps.events["slot"][event]])
-                log.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
+                storage.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
 
-    def fault(self, env: int, agent: str | None, problem: str) -> EnvError:
-        """An error about the step that an environment is about to report."""
-        return self._fault(env, agent, self._next_tick(env), problem)
-
-    def _next_tick(self, env: int) -> int:
-        return int(self.envs["tick"][env] + (self.envs["phase"][env] != STARTING))
-
-    def _fault(self, env: int, agent: str | None, tick: int, problem: str, episode: Any = None) -> EnvError:
+    def fault(
+        self, env: int, agent: str | None, problem: str, tick: int | None = None, episode: int | None = None
+    ) -> EnvError:
+        """An error that names its step: by default, the one that the environment is about to report."""
+        if tick is None:
+            tick = self.envs["tick"][env] + (self.envs["phase"][env] != STARTING)
         episode = self.envs["episode"][env] if episode is None else episode
         who = f", agent {agent!r}" if agent else ""
         return EnvError(
@@ -352,18 +352,16 @@ class Recorder:
                 f"The source reported on environment {env}, which was not reset or sent an action."
             )
         agent = steps.agents.get(event["slot"], SOLO_AGENT)
-        raise self._fault(
-            env, agent, self._next_tick(env), f"reward is {event['reward']}, but must be finite"
-        )
+        raise self.fault(env, agent, f"reward is {event['reward']}, but must be finite")
 
-    def _refuse_row(self, lane: Lane, desk: Desk, index: int) -> NoReturn:
-        slot, row = self.slots[desk.slots[index]], slice(index, index + 1)
-        fault = lane.layout.observation.find_fault(desk.whole.observations[row])
+    def _refuse_row(self, spec: PolicySpec, buffer: RequestBuffer, index: int) -> NoReturn:
+        slot, row = self.slots[buffer.slots[index]], slice(index, index + 1)
+        fault = spec.layout.observation.find_fault(buffer.whole.observations[row])
         problem = fault[1] if fault else "action_mask leaves no legal action"
-        raise self._fault(slot["env"], self.agents[slot["agent"]], self.envs["tick"][slot["env"]], problem)
+        raise self.fault(slot["env"], self.agents[slot["agent"]], problem, self.envs["tick"][slot["env"]])
 
     def _check_closing_rows(self, experience: Experience) -> None:
-        """No policy was asked about these rows, so they have not been checked yet."""
+        """Validate the final observations. Other rows were validated when a policy was asked to act."""
         segments, codec = experience.segments, experience.layout.observation
         closing = experience.closing_rows
         numbers = experience.observations[closing, : codec.numbers]
@@ -373,7 +371,7 @@ class Recorder:
             index, problem = fault
             env, episode = segments[["env", "episode"]][index].tolist()
             tick = experience.rows["tick"][closing[index]]
-            raise self._fault(env - self.first_env, experience.agents[index], tick, problem, episode)
+            raise self.fault(env - self.first_env, experience.agents[index], problem, tick, episode)
 
 
 def _detached(value: Any) -> Any:

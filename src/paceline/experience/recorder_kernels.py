@@ -29,7 +29,7 @@ from paceline.spaces import Array
 
 @kernel
 def begin_episodes(envs: Array, candidates: Array, key: np.uint64, first_env: int, begun: Array) -> int:
-    """Start the next episode of each candidate that rests and has episodes left.
+    """Start the next episode of each candidate that is idle and has episodes left.
 
     Writes the environments to `begun[0]` and their reset seeds to `begun[1]`, and returns how many.
     """
@@ -66,7 +66,7 @@ def record_events(
     horizon: int,
     team_reward: bool,
 ) -> int:
-    """Pay each event's reward to its agent's open row, and append its observation as the next row.
+    """Add each event's reward to its agent's open row, and append its observation as the next row.
 
     Returns how many episodes ended. If event i has a reward that is not finite or an environment that
     was not stepping, changes nothing and returns -1 - i.
@@ -165,7 +165,7 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
 
 @subroutine
 def _pay_team(env: Any, slots: Array, rows: Array) -> None:
-    """Pay the step's summed reward, once, to every agent that has a decision open."""
+    """Add the step's summed reward, once, to the open transition of every agent that has one."""
     index = env.first if env.team_reward != 0 else NONE
     while index != NONE:
         slot = slots[index]
@@ -195,7 +195,7 @@ def _append_row(
 ) -> int:
     """The row for the slot's next observation, or with `repeat` for its last one again.
 
-    An open row that never got an action is no decision, and is used again.
+    An open row that never got an action is not a transition, and is reused.
     """
     previous = slot.row
     if previous == NONE or slot.acted:
@@ -223,7 +223,7 @@ def _close_segment(slot: Any, rows: Array, segments: Array, ending: int) -> None
 def _end_episode(
     env: Any, slots: Array, rows: Array, observations: Array, segments: Array, outcomes: Array, counts: Array
 ) -> None:
-    """Truncate the agents still in the game, note every agent's return, and free the slots."""
+    """Truncate the agents still in the episode, record every agent's return, and free the slots."""
     index = env.first
     while index != NONE:
         slot = slots[index]
@@ -314,12 +314,12 @@ def commit_response(
     slots: Array,
     rows: Array,
     actions: Array,
-    trails: Array,
+    action_history: Array,
 ) -> bool:
-    """Store the `chosen` actions in the slots' open rows, and in `trails` [env, decision, width] if they fit.
+    """Store the `chosen` actions in the slots' open rows, and in `action_history` while it has room.
 
-    Returns False, having changed nothing, if an action is outside `valid_range`, a choice is no whole number
-    or a log-probability is NaN.
+    `action_history` is [env, decision, width]. Returns False, having changed nothing, if an action is outside
+    `valid_range`, a choice is not a whole number or a log-probability is NaN.
     """
     valid = True
     for index in range(len(asked)):
@@ -336,8 +336,8 @@ def commit_response(
         row.log_prob, row.version = log_probs[index], version
         for column in range(chosen.shape[1]):
             actions[slot.row, column] = chosen[index, column]
-            if env.decisions < trails.shape[1]:
-                trails[slot.env, env.decisions, column] = chosen[index, column]
+            if env.decisions < action_history.shape[1]:
+                action_history[slot.env, env.decisions, column] = chosen[index, column]
         slot.acted, slot.fresh = True, False
         slot.decisions += 1
         env.decisions += 1

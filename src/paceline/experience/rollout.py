@@ -1,79 +1,96 @@
-"""What one collection gives."""
+"""The result of one collection: as arrays for Paceline's own use, and as segments for the user."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from paceline.experience.episodes import Episode, Episodes
+from paceline.experience.episodes import Episode, EpisodeTable
 from paceline.experience.experience import Experience
 from paceline.experience.segment import Segment
 
 
-class Rollout:
-    """Steps of several environments and agents. Iterating gives its segments, policy by policy."""
-
-    def __init__(
-        self,
-        experiences: Mapping[str, Experience],
-        finished: Episodes,
-        env_steps: int,
-        writable: bool = False,
-    ) -> None:
-        self._experiences = dict(experiences)
-        self._finished = finished
-        self._writable = writable
-        self.env_steps = env_steps
+@dataclass(frozen=True)
+class RolloutData:
+    experiences: Mapping[str, Experience]
+    """By policy."""
+    env_steps: int
+    episodes: EpisodeTable = field(default_factory=EpisodeTable)
+    """The episodes that ended in this rollout."""
 
     @property
     def steps(self) -> int:
-        """Decisions, over all agents."""
-        return sum(experience.steps for experience in self._experiences.values())
+        return sum(experience.steps for experience in self.experiences.values())
+
+    def with_own_rows(self) -> "RolloutData":
+        """A copy with its own row table, which later changes to this one's rewards do not affect."""
+        copies = {
+            name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self.experiences.items()
+        }
+        return dataclasses.replace(self, experiences=copies)
+
+    @staticmethod
+    def join(parts: Sequence["RolloutData"]) -> "RolloutData":
+        if len(parts) == 1:
+            return parts[0]
+        pieces = defaultdict(list)
+        for part in parts:
+            for policy, experience in part.experiences.items():
+                pieces[policy].append(experience)
+        return RolloutData(
+            {policy: Experience.concatenate(own).joined() for policy, own in pieces.items()},
+            sum(part.env_steps for part in parts),
+            EpisodeTable.concatenate([part.episodes for part in parts]),
+        )
+
+
+class Rollout:
+    """The transitions collected from several environments and agents.
+
+    Iterating gives its `Segment` objects, policy by policy.
+
+    Attributes:
+        env_steps: The number of environment steps.
+    """
+
+    def __init__(self, data: RolloutData, writable: bool = False) -> None:
+        self._data, self._writable = data, writable
+        self.env_steps = data.env_steps
+
+    @property
+    def steps(self) -> int:
+        """The number of transitions, over all agents."""
+        return self._data.steps
 
     @property
     def episodes(self) -> list[Episode]:
-        """The episodes that ended here. Their lengths and returns include their earlier steps."""
-        return list(self._finished)
+        """The episodes that ended in this rollout. Their lengths and returns include earlier steps."""
+        return list(self._data.episodes)
 
     def __iter__(self) -> Iterator[Segment]:
-        for policy, experience in self._experiences.items():
+        for policy, experience in self._data.experiences.items():
             for index in range(len(experience.segments)):
                 yield Segment(experience, index, policy, self._writable)
 
     def by_episode(self) -> dict[tuple[int, int], list[Segment]]:
-        """The segments under (environment, episode number), in that order."""
+        """Return the segments grouped and sorted by (environment, episode number)."""
         grouped = defaultdict(list)
         for segment in self:
             grouped[segment.env, segment.episode].append(segment)
         return dict(sorted(grouped.items()))
 
     def by_env(self) -> dict[int, list[Segment]]:
-        """Each environment's segments, episode by episode."""
+        """Return each environment's segments, in the order of their episodes."""
         grouped: dict[int, list[Segment]] = defaultdict(list)
         for (env, _), segments in self.by_episode().items():
             grouped[env] += segments
         return dict(grouped)
 
-    def _view(self, writable: bool) -> "Rollout":
-        return Rollout(self._experiences, self._finished, self.env_steps, writable)
-
-    def _with_own_rows(self) -> "Rollout":
-        """A read-only rollout whose rewards no later change to this one reaches."""
-        copies = {
-            name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self._experiences.items()
-        }
-        return Rollout(copies, self._finished, self.env_steps)
-
     @staticmethod
     def join(parts: Sequence["Rollout"]) -> "Rollout":
-        """Rollouts of one sampler as one. A segment that was cut is joined to its continuation."""
-        if len(parts) == 1:
-            return parts[0]
-        pieces = defaultdict(list)
-        for part in parts:
-            for policy, experience in part._experiences.items():
-                pieces[policy].append(experience)
-        return Rollout(
-            {policy: Experience.concatenate(own).joined() for policy, own in pieces.items()},
-            Episodes.concatenate([part._finished for part in parts]),
-            sum(part.env_steps for part in parts),
-        )
+        """Combine rollouts into one. A segment that was cut is joined to its continuation.
+
+        Args:
+            parts: The rollouts to combine.
+        """
+        return parts[0] if len(parts) == 1 else Rollout(RolloutData.join([part._data for part in parts]))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from paceline.experience.experience import Experience
 from paceline.experience.tables import ENDINGS, Ending
 from paceline.spaces import Array
@@ -11,10 +13,18 @@ FILTERED = "paceline.filtered"
 
 
 class Segment:
-    """One unbroken run of one agent, with one entry per step in each array.
+    """Consecutive transitions of one agent in one episode, with one entry per transition in each array.
 
-    Observations and actions are stacked leaf by leaf, as a vector environment gives them. The arrays are
-    views of the rollout wherever the dtype allows, and are read-only except in hooks and postprocessing.
+    Observations and actions are stacked as from a vector environment. The arrays are views of the rollout
+    wherever the dtype allows, and are read-only except in hooks and postprocessing.
+
+    Attributes:
+        policy: The name of the policy that acted.
+        agent: The agent's name.
+        env: The number of the environment.
+        episode: The episode's number within that environment.
+        start: The number of the agent's transitions in the episode before this segment.
+        ending: "terminated", "truncated", or "cut" if collection stopped before the episode ended.
     """
 
     def __init__(self, experience: Experience, index: int, policy: str, writable: bool = False) -> None:
@@ -26,9 +36,7 @@ class Segment:
         self.env = int(record["env"])
         self.episode = int(record["episode"])
         self.start = int(record["start"])
-        """The agent's steps in the episode before this segment."""
         self.ending: Ending = ENDINGS[record["ending"]]
-        self._masked = bool(record["masked"])
 
     def __len__(self) -> int:
         return self._length
@@ -47,6 +55,7 @@ class Segment:
 
     @property
     def observations(self) -> Any:
+        """The observation before each action, not normalised."""
         return self._decode(self._experience.layout.observation, self._view(self._experience.observations))
 
     @property
@@ -56,26 +65,31 @@ class Segment:
 
     @property
     def final_observation(self) -> Any:
+        """The observation after the last transition."""
         codec = self._experience.layout.observation
         return codec.unstack(self._decode(codec, self._view(self._experience.observations, 1)[-1:]))[0]
 
     @property
     def filtered_observations(self) -> Array | None:
-        """What the sampler's filter made of each observation and of the final one: one more than steps."""
+        """The observation filter's output for each observation and the final one. None without a filter."""
         filtered = self._experience.extras.get(FILTERED)
         return None if filtered is None else self._view(filtered, extra=1)
 
     @property
     def actions(self) -> Any:
-        """As sampled: the environment got Box actions clipped to their bounds."""
+        """The actions as sampled. The environment got Box actions clipped to their bounds."""
         return self._decode(self._experience.layout.action, self._view(self._experience.actions))
 
     @property
     def masks(self) -> Array | None:
-        return self._view(self._experience.masks) if self._masked else None
+        """bool [transitions, logits]: True where a choice was legal. None if there were no masks."""
+        return (
+            self._view(self._experience.masks) if self._experience.segments["masked"][self._index] else None
+        )
 
     @property
     def rewards(self) -> Array:
+        """The reward that followed each action. A hook or postprocessing function may assign to it."""
         return self._view(self._experience.rows["reward"])
 
     @rewards.setter
@@ -84,20 +98,22 @@ class Segment:
 
     @property
     def trainable(self) -> Array:
-        """False for a step that was played but is not to be trained on."""
+        """False for a transition that must not be trained on."""
         return self._view(self._experience.rows["trainable"])
 
     @property
     def log_probs(self) -> Array:
+        """The actions' log-probabilities under the policy that acted."""
         return self._view(self._experience.rows["log_prob"])
 
     @property
     def versions(self) -> Array:
+        """The version of the policy that chose each action."""
         return self._view(self._experience.rows["version"])
 
     @property
     def ticks(self) -> Array:
-        """The environment's step in the episode at which each decision was made."""
+        """The environment's step in the episode at which each action was chosen."""
         return self._view(self._experience.rows["tick"])
 
     @property
@@ -114,3 +130,8 @@ class Segment:
             for name, values in self._experience.extras.items()
             if name not in ("infos", FILTERED)
         }
+
+
+def copy_of(segment: Segment) -> Experience:
+    """A copy of the segment's rows."""
+    return segment._experience.select(np.array([segment._index])).compacted()

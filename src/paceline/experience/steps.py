@@ -1,16 +1,16 @@
-"""What a source of steps hands to the recorder."""
+"""What an adapter or the server passes to the recorder."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from paceline.experience.tables import EVENT, grown
+from paceline.experience.tables import ACT, EVENT, TERMINATED, TRUNCATED, grown
 from paceline.spaces import Array
 
 
 class Steps:
-    """Columns with one event per agent that has news. A source fills one instance again and again.
+    """Arrays with one event for each agent that has a result. An adapter reuses one instance.
 
     All events of one environment in one instance are one step of it. With a single agent, `slot` and
     `episode_over` are not read. With several, a slot belongs to one agent until its episode is over.
@@ -18,22 +18,23 @@ class Steps:
 
     def __init__(self, capacity: int, width: int, mask_width: int) -> None:
         self.count = 0
+        self.keeps_infos = False
         self.events = np.zeros(0, EVENT)
         self.observations = np.zeros((0, width), np.float32)
         self.masks = np.zeros((0, mask_width), bool)
         self.agents: dict[int, str] = {}
         """The name of the agent in each slot."""
         self.states: dict[int, Array] = {}
-        """The global state of each environment, where the critic wants it."""
+        """The global state of each environment, if the critic needs it."""
         self.infos: dict[int, Mapping[str, Any]] = {}
-        """By event, where they are wanted."""
+        """By event, if `keeps_infos`."""
         self.untrained: list[int] = []
-        """The events that answer a decision which is not to be trained on."""
+        """The events whose transition must not be trained on."""
         self.taken: list[tuple[int, Array, float | None]] = []
         """Event, action row and log-probability where another action was taken than the policy's."""
         self.annotated = False
         """Whether any of the four above, or a mask, was set."""
-        self.reserve(capacity, width, mask_width)
+        self.reserve(capacity)
 
     def reserve(self, capacity: int, width: int = 0, mask_width: int = 0) -> None:
         """Make room for more or wider events, keeping those written."""
@@ -49,6 +50,13 @@ class Steps:
         if self.annotated:
             self.events["masked"] = self.annotated = False
             self.states, self.infos, self.untrained, self.taken = {}, {}, [], []
+
+    def fill(self, envs: Any, observations: Array, rewards: Any, terminated: Any, truncated: Any) -> None:
+        """Replace the events with one for each of `envs`, from columns."""
+        self.clear()
+        self.count = count = len(envs)
+        self.env[:count], self.reward[:count], self.observations[:count] = envs, rewards, observations
+        self.status[:count] = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACT))
 
     def set_masks(self, events: int | slice, masks: Array) -> None:
         self.masks[events, : masks.shape[-1]] = masks

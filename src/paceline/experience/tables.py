@@ -1,4 +1,4 @@
-"""The record types of the row log. Kernels and NumPy code read the same tables."""
+"""The record types of the rollout storage. Kernels and NumPy code read the same tables."""
 
 import enum
 
@@ -8,14 +8,14 @@ from paceline.spaces import Array
 
 
 class Ending(enum.StrEnum):
-    """How a run of one agent's steps ended."""
+    """How a segment or a trajectory ended."""
 
     CUT = "cut"
-    """The episode goes on, or was abandoned. The final observation's value counts."""
+    """The episode continues, or was abandoned. Returns bootstrap from the final observation."""
     TERMINATED = "terminated"
-    """Nothing follows. The final observation has no value."""
+    """A terminal state was reached. Its value is 0."""
     TRUNCATED = "truncated"
-    """A limit outside the task ended it. The final observation's value counts."""
+    """A limit outside the task ended the episode. Returns bootstrap from the final observation."""
 
 
 # What an event says of its agent. The first three also say how a segment ended, in the order of `Ending`.
@@ -23,11 +23,11 @@ ACT, TERMINATED, TRUNCATED, WAIT, RETIRED = range(5)
 CUT = ACT
 ENDINGS = tuple(Ending)
 
-# Where an environment stands: between episodes, reset but not yet heard from, waiting for actions,
+# An environment's phase: idle between episodes, reset but not yet reported, waiting for actions,
 # stepping, or retired.
 RESTING, STARTING, READY, BUSY, GONE = range(5)
 
-# The log's running counts.
+# The storage's running counts.
 ROWS, SEGMENTS, OUTCOMES, ENV_STEPS, OUTSTANDING, STAMP = range(6)
 
 NONE = -1
@@ -37,7 +37,7 @@ def _table(**fields: str) -> np.dtype[np.void]:
     return np.dtype(list(fields.items()), align=True)
 
 
-# One agent's news from one environment step.
+# One agent's result from one environment step.
 EVENT = _table(
     reward="f8",
     env="i8",
@@ -49,7 +49,7 @@ EVENT = _table(
     episode_over="?",
 )
 
-# One decision. The observation, mask and action are in arrays beside this table.
+# One transition. The observation, mask and action are in arrays beside this table.
 ROW = _table(
     reward="f8",
     log_prob="f4",
@@ -64,16 +64,16 @@ ROW = _table(
     supplied="?",  # Someone else chose the action, and supplied its probability.
 )
 
-# One unbroken run of one agent: `length` decisions from `offset` on, and then a closing row.
+# Consecutive steps of one agent: `length` transitions from `offset` on, and then a closing row.
 SEGMENT = _table(
     origin="i8",  # Tells `Sampler` objects apart, which all number from 0. It is 0 within a run.
     env="i8",
     episode="i8",
     seat="i8",  # Agents take seats in the order in which they appear in the episode.
-    start="i8",  # The agent's decisions in the episode before this segment.
+    start="i8",  # The agent's transitions in the episode before this segment.
     offset="i8",
     length="i8",
-    version="i8",  # None of the rows closed before this version. Staleness counts from here.
+    version="i8",  # No transition was completed before this version. Staleness counts from here.
     policy="i4",
     agent="i4",
     identity="i4",  # The agent's place in the roster.
@@ -91,7 +91,7 @@ SLOT = _table(
     env="i8",
     seat="i8",
     next="i8",  # The slot in the next seat.
-    row="i8",  # The open row, or NONE while the agent is out of the game.
+    row="i8",  # The open row, or NONE while the agent is not in the episode.
     decisions="i8",
     policy="i4",
     agent="i4",
@@ -99,7 +99,7 @@ SLOT = _table(
     seated="?",
     due="?",  # The open row waits to be requested.
     acted="?",  # The open row has its action.
-    fresh="?",  # The agent has not acted since it entered the game.
+    fresh="?",  # The agent has not acted since it entered the episode.
 )
 
 # One environment.
@@ -122,7 +122,7 @@ ENV = _table(
 
 
 def grown(table: Array, size: int, used: int | None = None) -> Array:
-    """`table` with room for `size` entries. The system gives memory to zeros only once they are written."""
+    """`table` with room for `size` entries. Zeroed pages take no memory until they are written."""
     if len(table) >= size:
         return table
     larger = np.zeros((max(size, 2 * len(table)), *table.shape[1:]), table.dtype)

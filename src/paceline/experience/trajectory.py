@@ -1,4 +1,4 @@
-"""An episode, or a piece of one, that was made anywhere."""
+"""An episode, or a part of one, that was collected outside Paceline."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,58 +11,67 @@ from paceline.errors import InputError
 from paceline.experience.experience import Experience
 from paceline.experience.recorder import SOLO_AGENT
 from paceline.experience.tables import ENDINGS, NONE, ROW, SEGMENT, Ending
-from paceline.spaces import Array, Codec, Layout
+from paceline.spaces import FLOAT32_MAX, Array, Codec, Layout
 
 VALUES = "values"
-"""The extra that holds the values that came with the rows."""
+"""The extra that holds the values that came with a trajectory."""
 
 _numbers = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trajectory:
-    """One agent's steps, with one entry per step in each sequence. A buffer checks it whole when it arrives.
+    """One agent's episode, or a part of it, with one entry per transition in each sequence.
 
-    Observations and actions are a list of values, or are stacked leaf by leaf.
+    It is validated when a buffer or a learner receives it.
+
+    Args:
+        observations: A list of observations, or observations stacked as from a vector environment.
+        actions: The actions as sampled, before clipping to the bounds. A list or stacked, like
+            `observations`.
+        rewards: The reward that followed each action.
+        log_probs: The actions' log-probabilities under the policy that acted. Required.
+        ending: "terminated", "truncated" or "cut". The last two bootstrap from `final_observation`.
+        final_observation: The observation after the last step. Required unless the trajectory terminated.
+        masks: True where a choice was legal. Defaults to the observations' `action_mask` entry, if any.
+        agent: The key by which a learner finds the agent's policy.
+        version: The version of the policy that acted; the oldest, if there were several.
+        values: Value estimates in reward units. Unless the trajectory terminated, it needs one more entry for
+            the final observation.
+        states: For MAPPO, the global state at each step, with as many entries as `values` needs.
+        memory: A recurrent policy's state before the first step. Defaults to zeros.
+        trainable: False for a transition that must not be trained on. Defaults to all True.
     """
 
     observations: Any
     actions: Any
-    """As sampled, before any clipping to the bounds."""
     rewards: Any
     log_probs: Any = None
-    """Of the actions, under the policy that acted. They are required."""
     ending: Ending | str = Ending.TERMINATED
     final_observation: Any = None
-    """The observation after the last step. Only a terminated trajectory may go without."""
     masks: Any = None
     agent: str | int = SOLO_AGENT
     version: int = 0
-    """The version of the policy that acted; the oldest, if there were several."""
     values: Any = None
-    """In reward units. Unless it terminated, with one more entry for the final observation."""
     states: Any = None
-    """For MAPPO, the global state at each step. Unless it terminated, with one more for the final one."""
     memory: Any = None
-    """A recurrent policy's state going into the first step. By default zeros."""
     trainable: Any = None
-    """False for a step that is not to be trained on."""
 
 
 def to_experience(
     trajectory: Trajectory, layout: Layout, state_size: int = 0, memory_size: int = 0
 ) -> Experience:
-    """The trajectory as one segment. Raises InputError, naming the field, if any part of it is unfit."""
+    """The trajectory as one segment. Raises InputError, naming the field, if any part of it is invalid."""
     rewards = Codec.as_numbers(trajectory.rewards, "rewards")
     if rewards.ndim != 1 or not len(rewards):
         raise InputError(
             f"rewards must have one number a step and at least one, not the shape {rewards.shape}."
         )
     steps, ending = len(rewards), Ending(checked("ending", choice(*ENDINGS), trajectory.ending))
-    final = ending is Ending.TERMINATED
+    terminated = ending is Ending.TERMINATED
     if trajectory.log_probs is None:
         raise InputError("log_probs is missing: training needs the probability that each action had.")
-    if trajectory.final_observation is None and not final:
+    if trajectory.final_observation is None and not terminated:
         raise InputError(f"final_observation is missing: a {ending} trajectory bootstraps from it.")
 
     seen = layout.observation.encode_many(trajectory.observations, steps)
@@ -80,27 +89,21 @@ def to_experience(
 
     tables: dict[str, Any] = {}
     if trajectory.values is not None:
-        tables["extras"] = {VALUES: _with_final(trajectory.values, "values", steps, 1, final)[:, 0]}
+        tables["extras"] = {VALUES: _with_final(trajectory.values, "values", steps, 1, terminated)[:, 0]}
     if state_size:
         if trajectory.states is None:
             raise InputError("states is missing: mappo's critic needs the global state at each step.")
-        tables["states"] = _with_final(trajectory.states, "states", steps, state_size, final).astype(
-            np.float32
-        )
+        states = _with_final(trajectory.states, "states", steps, state_size, terminated)
+        tables["states"] = states.astype(np.float32)
     if memory_size:
         memory = np.zeros(memory_size) if trajectory.memory is None else trajectory.memory
-        tables["memories"], rows["memory"][0] = (
-            _finite([memory], "memory", 1, memory_size).astype(np.float32),
-            0,
-        )
+        tables["memories"] = _finite([memory], "memory", 1, memory_size).astype(np.float32)
+        rows["memory"][0] = 0
 
     segments = np.zeros(1, SEGMENT)
     segments["env"], segments["episode"], segments["length"] = NONE, next(_numbers), steps
-    segments["ending"], segments["version"], segments["masked"] = (
-        ENDINGS.index(ending),
-        version,
-        masks is not None,
-    )
+    segments["ending"], segments["version"] = ENDINGS.index(ending), version
+    segments["masked"] = masks is not None
     legal = np.ones((steps + 1, layout.action.logits), bool)
     legal[:-1] = True if masks is None else masks
     agents = np.array([str(trajectory.agent)], object)
@@ -145,7 +148,8 @@ def _finite(values: Any, name: str, steps: int, width: int = 1) -> Array:
             f"{name} has the shape {array.shape}, but needs {(steps, width) if width > 1 else (steps,)}."
         )
     array = array.reshape(steps, width)
-    for step, column in np.argwhere(~(abs(array) <= np.finfo(np.float32).max)):
+    if not (finite := abs(array) <= FLOAT32_MAX).all():
+        step, column = np.argwhere(~finite)[0]
         raise InputError(f"{name} is {array[step, column]} at step {step}, but must be finite as a float32.")
     return array
 

@@ -1,6 +1,5 @@
 """How every kernel is compiled and cached, and the counter-based random numbers that kernels share."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,6 +7,7 @@ import numba
 import numpy as np
 from numba.core import event
 
+from paceline.errors import logger
 from paceline.jit.cache import KernelCache
 from paceline.signals import uninterrupted
 
@@ -30,7 +30,7 @@ _njit: Any = numba.njit  # Its declared types lack some of those options.
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
     compiled = _njit(**_OPTIONS)(function)
-    if compiled is not function:  # Numba can be told to compile nothing.
+    if compiled is not function:  # NUMBA_DISABLE_JIT returns the function itself.
         compiled._cache = KernelCache(compiled)
         # LLVM calls back into Python, where an exception from a signal would be lost and leave no code.
         compiled.compile = uninterrupted()(compiled.compile)
@@ -38,10 +38,10 @@ def kernel(function: Function) -> Function:
 
 
 class Pinned:
-    """A kernel for a caller that makes all its arrays itself, and never changes their types or layouts.
+    """A kernel whose caller always passes arrays of the same types and layouts.
 
-    `call` skips Numba's look at the arguments' types after the first time, which with record arrays takes
-    several times as long as a small kernel does. An array of another kind would be misread.
+    After the first call, `call` skips Numba's type dispatch, which with record arrays takes several times as
+    long as a small kernel does. An array of another type would be misread.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -55,8 +55,7 @@ class Pinned:
 
 def subroutine(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
-    compiler = _njit(**_OPTIONS | options | {"no_cpython_wrapper": True})
-    return cast(Function, compiler(function))
+    return _njit(function, no_cpython_wrapper=True, **_OPTIONS | options)
 
 
 def summing_subroutine(function: Function) -> Function:
@@ -80,14 +79,14 @@ def uniform(key: np.uint64, counter: int) -> float:
 
 
 class _Announcer(event.Listener):
-    """Says once that kernels are compiling, so that the pause of a first run is explained."""
+    """Logs once that kernels are compiling, to explain the pause in a first run."""
 
     announced = False
 
     def on_start(self, started: Any) -> None:
         if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("paceline."):
             self.announced = True
-            logging.getLogger("paceline").warning("Compiling kernels. Later runs load them from a cache.")
+            logger.warning("Compiling kernels. Later runs load them from a cache.")
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -1,7 +1,7 @@
 """Compiled kernels on disk.
 
 Numba's own cache watches only a kernel's own file, trusts whatever it reads, and stops the program if it
-cannot write. This one takes its place and uses its folder.
+cannot write. This cache replaces it and uses its folder.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ _CHECKSUM_BYTES = 32
 
 
 class KernelCache(caching.NullCache):
-    """One file for each signature and processor. A checksum ties it to the source that it was made from."""
+    """One file for each signature and processor. A checksum ties it to the code that it was compiled from."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
@@ -41,7 +41,7 @@ class KernelCache(caching.NullCache):
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        """Where nothing can be written, each process compiles for itself."""
+        """Write errors are ignored: each process then compiles the kernel itself."""
         if result.library.has_dynamic_globals:  # It holds addresses of this process.
             return
         payload = serialize.dumps(result._reduce())

@@ -1,4 +1,4 @@
-"""A digest of all that a compiled function is made from: its code, and the constants and helpers it names."""
+"""A digest of a compiled function's inputs: its code, and the constants and helpers that it refers to."""
 
 import hashlib
 import sys
@@ -13,7 +13,7 @@ _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}
 
 
 def fingerprint(function: Any) -> bytes:
-    """The same for the same content, wherever the files lie and whenever they were written."""
+    """Depends only on content, not on the files' paths or modification times."""
     digest = hashlib.sha256()
     for piece in _pieces(function, set(), set()):
         digest.update(piece if isinstance(piece, bytes) else piece.encode(errors="replace"))

@@ -1,1 +1,21 @@
-"""Policies, their snapshots and statistics, and the interface that both back ends fill."""
+"""Policies, their snapshots and statistics, and the interface that both backends implement."""
+
+from paceline.policy.architecture import SCALINGS, Architecture
+from paceline.policy.backend import (
+    ADAM_BETAS,
+    ADAM_EPSILON,
+    LARGEST_LOG_RATIO,
+    TARGET_NAMES,
+    TARGETS,
+    Backend,
+    Chunks,
+    Network,
+    Objective,
+    Update,
+)
+from paceline.policy.distribution import ActionDistribution, Distribution
+from paceline.policy.layers import Cnn, Dense, OwnModule, Recurrent, describe
+from paceline.policy.normalizer import Normalizer, Statistics
+from paceline.policy.policy import Policy, PolicyEpisode, network_of, stack_frames
+from paceline.policy.requests import RequestForm, check_replacement, columns_of
+from paceline.policy.snapshot import Snapshot, check_snapshot, features_of, initial_snapshot

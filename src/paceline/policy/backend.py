@@ -1,7 +1,7 @@
-"""The interface that both back ends fill: forward pass, loss gradient and optimiser step.
+"""The interface that both backends implement: forward pass, loss gradient and optimiser step.
 
-Advantages, shuffling, schedules, the KL stop and metrics live above it, once. A back end keeps nothing from
-one update to the next that the snapshot and the optimiser's arrays do not hold.
+Advantages, shuffling, schedules, the KL stop and metrics are in `learning`. A backend's only state between
+updates is the snapshot and the optimiser's arrays.
 """
 
 from abc import ABC, abstractmethod
@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
-from paceline.experience.exchange import Request, Response
-from paceline.experience.experience import Experience
+from paceline.experience import Experience, Request, Response
 from paceline.policy.distribution import Distribution
 from paceline.policy.kernels import sample_actions
 from paceline.policy.snapshot import Snapshot
@@ -47,7 +46,7 @@ class Network(ABC):
         """
 
     def rebuild(self, snapshot: Snapshot) -> "Network":
-        """The network of another snapshot of this architecture, on the same back end and device."""
+        """The network of another snapshot of this architecture, on the same backend and device."""
         return self.backend.network(snapshot)
 
     def decide(self, request: Request) -> Response:
@@ -78,7 +77,7 @@ class Network(ABC):
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss of a minibatch, a mean over its rows with the `Targets` below:
+    """The loss of a minibatch, a mean over its rows with the `TARGETS` below:
 
         r      = exp(log π(action) − proximal_log_prob), the exponent kept within ±LARGEST_LOG_RATIO
         policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
@@ -87,7 +86,7 @@ class Objective:
         loss   = policy − entropy_coef × policy_weight × entropy + value_coef × value
 
     A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
-    `log_std`) and the critic's are clipped to `max_grad_norm` apart, unless they share weights.
+    `log_std`) and the critic's are clipped to `max_grad_norm` separately, unless they share weights.
     """
 
     clip_range: float
@@ -101,28 +100,17 @@ class Objective:
         return Objective(*(getattr(config, name) for name in Objective.__dataclass_fields__))
 
 
+TARGET_NAMES = ("advantage", "proximal_log_prob", "policy_weight", "returns", "prediction", "value_weight")
 # One entry per row of the experience. Closing rows have both weights 0. Returns and the predictions made
 # before the update are standardised.
-TARGETS = np.dtype(
-    [
-        (name, "f4")
-        for name in (
-            "advantage",
-            "proximal_log_prob",
-            "policy_weight",
-            "returns",
-            "prediction",
-            "value_weight",
-        )
-    ]
-)
+TARGETS = np.dtype([(name, "f4") for name in TARGET_NAMES])
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """Runs of rows that are trained on together. Without memory each is one row.
+    """Consecutive rows that are trained on together. For a feed-forward policy each chunk is one row.
 
-    With memory, the actor's state at a chunk's first row is `experience.memories[rows["memory"][first]]`.
+    A recurrent actor's state at a chunk's first row is `experience.memories[rows["memory"][first]]`.
     """
 
     firsts: Array
@@ -142,7 +130,7 @@ class Update(ABC):
 
     @abstractmethod
     def log_probs(self, chunks: Chunks) -> Array:
-        """The log-probability of every row's action under the present weights. Only rows in chunks count."""
+        """The log-probability of every row's action under the current weights. Only rows in chunks count."""
 
     @abstractmethod
     def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None: ...
@@ -165,7 +153,7 @@ class Backend(ABC):
     name: str
     device = "cpu"
     modules: Mapping[str, Any] = MappingProxyType({})
-    """The user's own modules, by role."""
+    """The custom modules, by role."""
 
     @abstractmethod
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]: ...

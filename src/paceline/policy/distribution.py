@@ -11,12 +11,19 @@ _HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_sc
 
 @dataclass(frozen=True)
 class Distribution:
-    """The whole action distribution of each row of a request."""
+    """The action distribution for each of a request's n observations.
+
+    Args:
+        log_probs: [n, logits]: the log-probability of each choice of each discrete part, concatenated in
+            order. It is −inf where a choice is masked.
+        mean: [n, gaussians]: the mean of each Box entry, in the environment's units.
+        std: [n, gaussians]: the standard deviation of each Box entry, in the environment's units.
+        memory: [n, memory_size]: the recurrent state after this step. None if the policy is not recurrent.
+        version: The version of the policy.
+    """
 
     log_probs: Array
-    """[rows, logits]: each discrete part's choices, joined in order, with −inf where a choice is masked."""
     mean: Array
-    """[rows, gaussians]: the Box columns' means, in the environment's units."""
     std: Array
     memory: Array | None
     version: int
@@ -25,9 +32,10 @@ class Distribution:
 class ActionDistribution:
     """A masked categorical for each discrete column of an action, and a Gaussian for each Box column.
 
-    The actor's outputs are the logits of all discrete columns, joined in order, and then one number for each
-    Box column. That column's mean is `center + scale × output` and its deviation `scale × exp(log_std)`, so
-    outputs in ±1 span the bounds. Bounds beyond `widest_bound` are not scaled to.
+    The actor's outputs are the logits of all discrete columns, concatenated in order, and then one number for
+    each Box column. That column's mean is `center + scale × output`, so outputs in ±1 span the bounds, and
+    its standard deviation is `scale × exp(log_std)`. Columns with bounds beyond `widest_bound` are not
+    scaled.
     """
 
     def __init__(self, codec: ActionCodec, widest_bound: float = np.inf) -> None:
@@ -47,7 +55,7 @@ class ActionDistribution:
         """The `log_probs`, `mean` and `std` of a `Distribution`."""
         codec = self.codec
         logits = np.where(masks, outputs[:, : codec.logits], -np.inf)
-        parts = np.split(logits, np.cumsum(codec.categories[codec.categories > 0])[:-1], axis=1)
+        parts = np.split(logits, codec.first_logits[1:], axis=1)
         log_probs = np.hstack([part - np.logaddexp.reduce(part, axis=1, keepdims=True) for part in parts])
         mean = self.center + self.scale * outputs[:, codec.logits : codec.outputs]
         return log_probs, mean, np.tile(self.std(log_std), (len(outputs), 1))

@@ -1,4 +1,4 @@
-"""What goes into a network and what is made of its output. Both back ends use these."""
+"""Kernels that encode a network's input and sample from its output. Both backends use them."""
 
 import math
 

@@ -10,14 +10,12 @@ import numpy as np
 from paceline.config.values import checked, count, number
 from paceline.errors import InputError
 from paceline.machine import require_memory
-from paceline.spaces import Array, Codec
-
-_LARGEST = float(np.finfo(np.float32).max)
+from paceline.spaces import FLOAT32_MAX, Array, Codec
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """A mean and a variance per column, in float64, that never change. Calling it standardises and clips."""
+    """An immutable float64 mean and variance per column. Calling it standardises and clips."""
 
     count: float
     mean: Array
@@ -29,23 +27,23 @@ class Statistics:
 
     @staticmethod
     def initial(shape: int | tuple[int, ...], clip: float = 10.0) -> "Statistics":
-        """Statistics of nothing, which leave values as they are."""
+        """Statistics of no samples: mean 0 and variance 1."""
         return Statistics(0.0, np.zeros(shape), np.ones(shape), clip)
 
     @property
     def varied(self) -> Array:
-        """By column. The threshold follows the mean: a fixed epsilon would flatten a tiny scale."""
+        """Whether each column has varied. A fixed epsilon would hide tiny scales, so it is relative."""
         return (self.count > 0) & (np.sqrt(self.variance) > 1e-7 * abs(self.mean) + 1e-20)
 
     @cached_property
     def std(self) -> Array:
-        """The deviation, or 1 for a column that has not varied."""
+        """The standard deviation, or 1 for a column that has not varied."""
         return np.where(self.varied, np.sqrt(self.variance), 1.0)
 
     @cached_property
     def table(self) -> Array:
         """float32 [3, columns] for kernels: the mean, 1 / std and the clip."""
-        clip = np.full(self.mean.shape, min(self.clip, _LARGEST))
+        clip = np.full(self.mean.shape, min(self.clip, FLOAT32_MAX))
         return np.array([self.mean, 1 / self.std, clip], np.float32)
 
     def check_width(self, values: Any) -> None:
@@ -57,6 +55,12 @@ class Statistics:
     def __call__(self, values: Any) -> Array:
         self.check_width(values)
         return np.clip((values - self.mean) / self.std, -self.clip, self.clip).astype(np.float32)
+
+    def unstandardize(self, values: Array) -> Array:
+        return values * self.std + self.mean
+
+    def __reduce__(self) -> Any:
+        return Statistics, (self.count, self.mean, self.variance, self.clip)
 
     def merged(self, batch: Array) -> "Statistics":
         """The statistics with a batch [n, columns] added (Chan, Golub and LeVeque, 1979)."""
@@ -73,7 +77,12 @@ class Statistics:
 
 
 class Normalizer:
-    """Statistics that learn from what they are fed. Threads can share one."""
+    """A running mean and variance of observations. Calling it standardises and clips. It is thread-safe.
+
+    Args:
+        size: The number of entries in a flat observation.
+        clip: Standardised values are clipped to ±clip. Infinity turns clipping off.
+    """
 
     def __init__(self, size: int, clip: float = 10.0) -> None:
         size = checked("size", count(), size)
@@ -83,7 +92,14 @@ class Normalizer:
         self._lock = threading.Lock()
 
     def update(self, observations: Any) -> None:
-        """Add observations [n, size] to the statistics."""
+        """Add observations to the statistics.
+
+        Args:
+            observations: An array [n, size], or one observation [size].
+
+        Raises:
+            InputError: The shape is wrong or a value is not finite. The statistics are unchanged.
+        """
         batch, size = Codec.as_numbers(observations, "observations"), len(self._statistics.mean)
         self._statistics.check_width(batch)
         if not np.isfinite(batch).all():
@@ -92,9 +108,9 @@ class Normalizer:
             self._statistics = self._statistics.merged(batch.reshape(-1, size))
 
     def frozen(self) -> Statistics:
-        """A read-only view of the statistics as they are now."""
+        """Return the current statistics as a callable that standardises and clips, and never changes."""
         return self._statistics
 
     def __call__(self, observations: Any) -> Array:
-        """Standardise and clip, without learning."""
+        """Standardise and clip observations [..., size], without updating the statistics."""
         return self._statistics(observations)

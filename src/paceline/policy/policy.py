@@ -1,22 +1,28 @@
-"""A trained policy, as the program that ships it uses it."""
+"""A trained policy, for use in the user's own program."""
 
 import math
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from paceline.errors import InputError, suggest
-from paceline.experience.exchange import Request, Response
+from paceline.experience import Request, Response
 from paceline.policy.backend import Network
 from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
-from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec
-from paceline.spaces.codec import Space, assemble
+from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble
 
 
 class Policy:
-    """Raw observations in, the environment's actions out. It never changes, and threads can share it."""
+    """Maps raw observations to the environment's actions. It is immutable and thread-safe.
+
+    Get one from `paceline.load`, or from the `policy` method of a trainer, learner or server.
+
+    Attributes:
+        memory_size: The width of the recurrent state, or 0 if the policy is not recurrent.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -27,18 +33,22 @@ class Policy:
 
     @property
     def snapshot(self) -> Snapshot:
+        """The weights and the normalisation statistics."""
         return self._network.snapshot
 
     @property
     def version(self) -> int:
+        """The number of updates that the weights have had."""
         return self.snapshot.version
 
     @property
     def observation_space(self) -> Space:
+        """The observation space. With frame stacking, that of the stacked frames."""
         return self._layout.observation.space
 
     @property
     def action_space(self) -> Space:
+        """The action space."""
         return self._layout.action.space
 
     def act(
@@ -49,8 +59,19 @@ class Policy:
         action_mask: Any = None,
         agent: str | None = None,
     ) -> Any:
-        """The action for one observation. `agent` is needed if the policy was trained with identities."""
-        self._refuse_memory("act")
+        """Return the action for one observation.
+
+        Args:
+            observation: A value of the observation space.
+            deterministic: Take the most likely action. If False, sample one.
+            action_mask: True for each legal choice. Defaults to the observation's `action_mask` entry.
+                Required if the policy was trained with masks.
+            agent: The agent's name in the roster. Required if the actor was trained with agent identities.
+
+        Raises:
+            InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
+        """
+        self._refuse_recurrent("act")
         return self.step(observation, None, deterministic, action_mask=action_mask, agent=agent)[0]
 
     def step(
@@ -62,19 +83,43 @@ class Policy:
         action_mask: Any = None,
         agent: str | None = None,
     ) -> tuple[Any, Array | None]:
-        """The action and the next recurrent state. Pass None as `memory` at the start of an episode."""
+        """Act on one observation, with the recurrent state passed explicitly.
+
+        Args:
+            observation: A value of the observation space.
+            memory: The recurrent state from the previous step, or None at the start of an episode.
+            deterministic: Take the most likely action. If False, sample one.
+            action_mask: True for each legal choice, as in `act`.
+            agent: The agent's name in the roster, as in `act`.
+
+        Returns:
+            The action and the next recurrent state, which is None if the policy is not recurrent.
+        """
         request = self.request(observation, memory, deterministic, action_mask=action_mask, agent=agent)
         response, codec = self._network.decide(request), self._layout.action
         action = codec.unstack(codec.read_batch(response.actions))[0]
         return action, None if response.memory is None else response.memory[0]
 
     def value(self, observation: Any, *, state: Any = None, agent: str | None = None) -> float:
-        """The expected return in reward units. A MAPPO critic also needs `state` and `agent`."""
-        self._refuse_memory("value")
+        """Return the critic's estimate of the discounted return, in reward units.
+
+        Args:
+            observation: A value of the observation space.
+            state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
+            agent: The agent's name. Required if the policy was trained with a roster of identities.
+
+        Raises:
+            InputError: An argument is invalid, or the policy is recurrent and so needs `episode`.
+        """
+        self._refuse_recurrent("value")
         return self._value(observation, None, state, agent)[0]
 
     def episode(self, agent: str | None = None) -> "PolicyEpisode":
-        """An object that acts for one agent in one episode, and carries its memory and earlier frames."""
+        """Return an object that acts in one episode, and keeps the recurrent state and the frame stack.
+
+        Args:
+            agent: The name of the agent that it acts for. Required if the policy uses agent identities.
+        """
         return PolicyEpisode(self, agent)
 
     def request(
@@ -86,36 +131,52 @@ class Policy:
         action_mask: Any = None,
         agent: str | None = None,
     ) -> Request:
-        """One observation as a checked request, for `decide` or for an inference server's client."""
-        request = self._unmasked(observation, memory, agent, self._architecture.actor_identity)
+        """Return a validated request for one observation, for `decide` or an inference server's client.
+
+        Args:
+            observation: A value of the observation space.
+            memory: The recurrent state, or None at the start of an episode.
+            deterministic: Ask for the most likely action. If False, ask for a sample.
+            action_mask: True for each legal choice, as in `act`.
+            agent: The agent's name in the roster, as in `act`.
+        """
+        request = self._unmasked_request(observation, memory, agent, self._architecture.actor_identity)
         mask = self._layout.observation.mask_in(observation) if action_mask is None else action_mask
         if mask is not None:
-            request.masks = self._layout.action.check_masks(
-                self._layout.action.encode_masks(mask)[np.newaxis]
-            )
+            request.masks = self._layout.action.check_masks(self._layout.action.encode_masks(mask)[None])
         elif self.snapshot.masked:
             raise InputError("This policy was trained with action masks. Pass action_mask, True where legal.")
         request.deterministic[0] = deterministic
         return request
 
     def decide(self, request: Request) -> Response:
-        """Act on many rows at once: a policy is an Actor."""
-        return self._network.decide(self._form.checked(request))
+        """Choose actions for a batch of observations. This makes a policy an `Actor`.
+
+        Args:
+            request: The batch. Its shapes and values are validated.
+
+        Returns:
+            The flat, unclipped actions, with their log-probabilities and the next recurrent states.
+        """
+        request = self._form.conform(request)
+        if fault := self._form.fault(request):
+            raise fault
+        return self._network.decide(request)
 
     def _value(
         self, observation: Any, memory: Array | None, state: Any, agent: str | None
     ) -> tuple[float, Any]:
         size = self._architecture.state_size
         states = _vector(() if state is None or not size else state, size, "The global state (state=)")
-        request = self._unmasked(observation, memory, agent, bool(self._architecture.roster))
+        request = self._unmasked_request(observation, memory, agent, bool(self._architecture.roster))
         predictions, memory = self._network.predictions(request, states)
-        return float(self.snapshot._reward_units(predictions)[0]), memory
+        return float(self.snapshot.return_statistics.unstandardize(predictions)[0]), memory
 
-    def _unmasked(
-        self, observation: Any, memory: Array | None, agent: str | None, identified: bool
+    def _unmasked_request(
+        self, observation: Any, memory: Array | None, agent: str | None, needs_identity: bool
     ) -> Request:
         roster = self._architecture.roster
-        if identified and agent not in roster:
+        if needs_identity and agent not in roster:
             raise InputError(
                 f"This policy needs agent= from its roster, not {agent!r}.{suggest(agent, roster)}"
             )
@@ -127,18 +188,17 @@ class Policy:
             raise InputError(
                 f"{error} The policy sees {frames} frames, which policy.episode() stacks."
             ) from None
+        size = self.memory_size
         return Request(
             observations=row[np.newaxis],
             masks=np.ones((1, self._layout.action.logits), bool),
-            memory=_vector(
-                np.zeros(self.memory_size) if memory is None else memory, self.memory_size, "memory"
-            ),
+            memory=_vector(np.zeros(size) if memory is None else memory, size, "memory"),
             keys=np.frombuffer(bytearray(os.urandom(8)), np.uint64),
             deterministic=np.ones(1, bool),
-            identities=np.array([roster.index(agent) if identified else 0], np.int64),
+            identities=np.array([roster.index(agent) if needs_identity else 0], np.int64),
         )
 
-    def _refuse_memory(self, method: str) -> None:
+    def _refuse_recurrent(self, method: str) -> None:
         if self.memory_size:
             raise InputError(
                 f"This policy is recurrent. Call policy.episode() at each reset, and {method}() on that."
@@ -149,17 +209,27 @@ class Policy:
 
 
 class PolicyEpisode:
-    """One agent's way through one episode. Make a new one at each reset."""
+    """Acts for one agent in one episode, keeping its recurrent state and frame stack.
+
+    Get a new one from `Policy.episode` at each reset.
+    """
 
     def __init__(self, policy: Policy, agent: str | None) -> None:
         self._policy, self._agent = policy, agent
+        self._stacked = partial(stack_frames, policy._layout.observation, policy._architecture.frame_stack)
         self._actor_memory: Array | None = None
         self._critic_memory: Array | None = None
         self._actor_frames: list[Any] = []
         self._critic_frames: list[Any] = []
 
     def act(self, observation: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
-        """The action for the episode's next observation."""
+        """Return the action for the episode's next observation.
+
+        Args:
+            observation: The observation as the environment gave it. Frames are stacked here.
+            deterministic: Take the most likely action. If False, sample one.
+            action_mask: True for each legal choice, as in `Policy.act`.
+        """
         observation, frames = self._stacked(observation, self._actor_frames)
         action, self._actor_memory = self._policy.step(
             observation, self._actor_memory, deterministic, action_mask=action_mask, agent=self._agent
@@ -168,30 +238,36 @@ class PolicyEpisode:
         return action
 
     def value(self, observation: Any, *, state: Any = None) -> float:
-        """The value of the episode's next observation. The critic has its own memory: call it every step."""
+        """Return the value of the episode's next observation, in reward units.
+
+        The critic has its own recurrent state and frame stack, so call this at every step.
+
+        Args:
+            observation: The observation as the environment gave it. Frames are stacked here.
+            state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
+        """
         observation, frames = self._stacked(observation, self._critic_frames)
         value, self._critic_memory = self._policy._value(observation, self._critic_memory, state, self._agent)
         self._critic_frames = frames
         return value
 
-    def _stacked(self, observation: Any, earlier: list[Any]) -> tuple[Any, list[Any]]:
-        policy = self._policy
-        return stack_frames(
-            policy._layout.observation, policy._architecture.frame_stack, observation, earlier
-        )
+
+def network_of(policy: Policy) -> Network:
+    """The policy's network, which does not validate its input."""
+    return policy._network
 
 
 def stack_frames(
     codec: ObservationCodec, count: int, observation: Any, earlier: list[Any]
 ) -> tuple[Any, list[Any]]:
-    """What the policy sees, and the frames to keep if it accepts that."""
+    """The stacked observation, and the frames to pass as `earlier` next time if it is valid."""
     if count == 1:
         return observation, []
     frame = {}
     for part in codec.parts:
         leaf = codec.as_numbers(codec.find(observation, part.path), "observation").copy()
-        lone = leaf.size == 1 == math.prod(part.shape[1:])
-        frame[part.path] = leaf.reshape(part.shape[1:]) if lone else leaf
+        is_scalar = leaf.size == 1 == math.prod(part.shape[1:])
+        frame[part.path] = leaf.reshape(part.shape[1:]) if is_scalar else leaf
     frames = [*earlier[1:], frame] if earlier else [frame] * count
     stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
     return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames

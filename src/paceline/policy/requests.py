@@ -1,4 +1,4 @@
-"""Checking a request from a caller before it reaches a kernel."""
+"""Validation of a caller's request before it reaches a kernel."""
 
 import dataclasses
 from operator import attrgetter
@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.experience.exchange import Request
+from paceline.experience import Request
 from paceline.policy.architecture import Architecture
 from paceline.spaces import Array
 
@@ -15,12 +15,13 @@ _DTYPES = tuple(map(np.dtype, ("float32", "bool", "float32", "uint64", "bool", "
 
 
 class RequestForm:
-    """What a request to one architecture must look like. The kernels trust their input."""
+    """The dtypes, shapes and values that one architecture accepts. Kernels do not check their input."""
 
     def __init__(self, architecture: Architecture) -> None:
         self._layout = architecture.layout
         self._identities = len(architecture.roster) if architecture.actor_identity else 0
         self._widths = self._layout.observation.width, self._layout.action.logits, architecture.memory_size
+        """Of the observations, the masks and the memory."""
 
     def conform(self, request: Request, copy: bool = False) -> Request:
         """The request in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
@@ -37,20 +38,13 @@ class RequestForm:
         except (TypeError, ValueError, OverflowError):
             name = Request.__slots__[len(columns)]
             raise InputError(f"The request's {name} must be an array of {dtype}.") from None
-        rows, (width, logits, memory_size) = len(columns[0]) if columns[0].ndim > 1 else 1, self._widths
-        needed = [(rows, width), (rows, logits), (rows, memory_size), (rows,), (rows,), (rows,)]
+        rows = len(columns[0]) if columns[0].ndim > 1 else 1
+        needed = [(rows, width) for width in self._widths] + [(rows,), (rows,), (rows,)]
         if (found := list(map(_shape, columns))) != needed:
             for name, shape, right in zip(Request.__slots__, found, needed, strict=True):
                 if shape != right:
                     raise InputError(f"The request's {name} must have the shape {right}, not {shape}.")
         return Request(*columns)
-
-    def checked(self, request: Request) -> Request:
-        """The request in the right dtypes, if its shapes and values are sound."""
-        request = self.conform(request)
-        if fault := self.fault(request):
-            raise fault
-        return request
 
     def fault(self, request: Request) -> InputError | None:
         """What is wrong with the values in a request that conforms, if anything."""
@@ -64,3 +58,12 @@ class RequestForm:
         if self._identities and ((request.identities < 0) | (request.identities >= self._identities)).any():
             return InputError(f"The request's identities must be from 0 to {self._identities - 1}.")
         return None
+
+
+def check_replacement(old: Architecture, new: Architecture) -> None:
+    """Raise InputError unless requests for the old architecture also fit the new one."""
+    if not new.layout.fits(old.layout):
+        raise InputError(f"The server's policy has {old.layout}, but the new one has {new.layout}.")
+    for name in ("memory_size", "roster", "actor_identity", "frame_stack"):
+        if (needed := getattr(old, name)) != (found := getattr(new, name)):
+            raise InputError(f"The server's policy has the {name} {needed}, but the new one has {found}.")

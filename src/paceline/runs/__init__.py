@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, metrics, ONNX export and the report."""
+"""The run folder: its files, and the reader and the writer of their format."""

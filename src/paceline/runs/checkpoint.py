@@ -49,24 +49,24 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace_patiently(partial, path)
+        _replace_with_retries(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _replace_patiently(source: Path, target: Path) -> None:
+def _replace_with_retries(partial: Path, target: Path) -> None:
     """Windows refuses while a reader or a virus scanner has the target open."""
     for pause in _RETRY_PAUSES:
         try:
-            source.replace(target)
+            partial.replace(target)
             return
         except PermissionError:
             time.sleep(pause)
-    source.replace(target)
+    partial.replace(target)
 
 
 def encode(data: Mapping[str, Any]) -> bytes:
-    """The format is the present one, unless `data` names its own."""
+    """Serialise `data`, in the current format unless it has its own `format` entry."""
     tensors: dict[str, Array] = {}
 
     def lift(value: Any, path: str) -> Any:

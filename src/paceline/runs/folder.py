@@ -1,12 +1,11 @@
-"""Reading a run folder. Anyone may do that at any time, also while it is being written."""
+"""Reading a run folder, which is safe at any time, even while it is being written."""
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import InputError
+from paceline.errors import InputError, logger
 from paceline.runs import checkpoint
 from paceline.runs.checkpoint import DamagedError
 
@@ -35,18 +34,12 @@ class RunFolder:
 
     def about(self) -> dict[str, Any]:
         """The format, the environment's name and the latest version. Empty if run.json is damaged."""
+        if not self.path.exists():
+            raise InputError(f"There is no run folder {self.path}.")
         if not self.exists:
-            seeds = [each.path.name for each in self.seed_runs()]
-            hint = (
-                f"Name one of its runs: {', '.join(seeds)}."
-                if seeds
-                else "It has no run.json and no checkpoints."
-            )
-            raise InputError(
-                f"{self.path} is not a run folder. {hint}"
-                if self.path.exists()
-                else f"There is no run folder {self.path}."
-            )
+            seeds = ", ".join(each.path.name for each in self.seed_runs())
+            hint = f"Name one of its runs: {seeds}." if seeds else "It has no run.json and no checkpoints."
+            raise InputError(f"{self.path} is not a run folder. {hint}")
         try:
             about = dict(json.loads(self.about_file.read_bytes()))
         except (OSError, TypeError, ValueError):
@@ -71,16 +64,16 @@ class RunFolder:
         return self.checkpoints / f"{version:08d}.safetensors"
 
     def versions(self) -> list[int]:
-        """Those that have a checkpoint, oldest first."""
+        """The versions that have a checkpoint, oldest first."""
         numbered = [path for path in self.checkpoints.glob("*.safetensors") if path.stem.isdecimal()]
         return sorted(int(path.stem) for path in numbered if path == self.checkpoint_file(int(path.stem)))
 
     def event_files(self) -> list[Path]:
-        """Paceline's own among TensorBoard's files."""
+        """The TensorBoard event files that Paceline wrote."""
         return list(self.tensorboard.glob(f"events.out.tfevents.*{EVENT_SUFFIX}"))
 
     def read(self, which: Which = "latest") -> dict[str, Any]:
-        """A checkpoint's data. If the latest is damaged or gone, it is named and the one before is used."""
+        """Read a checkpoint. If the latest is damaged or missing, warn and use the one before."""
         self.about()
         if which == "latest":
             return self._read_latest()
@@ -99,9 +92,10 @@ class RunFolder:
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {self.versions()}.")
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl that are whole."""
+        """The complete lines of metrics.jsonl."""
+        content = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
         lines = []
-        for line in self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else ():
+        for line in content.splitlines():
             try:
                 metrics = json.loads(line)
             except ValueError:
@@ -132,6 +126,6 @@ class RunFolder:
                 damage.append(str(error))
                 continue
             if damage:
-                logging.getLogger("paceline").warning(f"{' '.join(damage)} Using version {version} instead.")
+                logger.warning(f"{' '.join(damage)} Using version {version} instead.")
             return data
         raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage]))

@@ -1,15 +1,14 @@
-"""Policies out of a run folder. Nothing that the run names is imported."""
+"""Loading policies from a run folder. No module that the run names is imported."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.errors import InputError, suggest
-from paceline.policy.policy import Policy
-from paceline.policy.snapshot import Snapshot
-from paceline.runs.folder import RunFolder, Which
+from paceline.policy import Policy, Snapshot
+from paceline.runs.folder import Which
+from paceline.runs.format import Checkpoint, read_checkpoint
 
 
 def load(
@@ -23,35 +22,44 @@ def load(
     actor: Any = None,
     critic: Any = None,
 ) -> Policy:
-    """A run's policy. `policy` names one where there are several, by its own name or by one of its agents'.
+    """Load a policy from a run folder.
 
-    `checkpoint` is "latest", "best" or a version. A policy that was trained with your own torch modules
-    needs modules of the same shape again, and gets the saved weights in copies of them.
+    A policy that was trained with your own torch modules needs modules of the same shape again. The saved
+    weights go into copies of them.
+
+    Args:
+        run: The run folder.
+        policy: The name of the policy, or of one of its agents. Required if several policies were trained.
+        checkpoint: "latest", "best" or a version number.
+        backend: "auto", "compiled" or "torch". With "auto", the compiled one is used where possible.
+        device: The device of the torch backend: "cpu", "cuda", "mps" or "auto".
+        encoder: Your own encoder module, if the policy was trained with one.
+        actor: Your own actor module, if the policy was trained with one.
+        critic: Your own critic module, if the policy was trained with one.
+
+    Raises:
+        InputError: The run, checkpoint or policy is missing or damaged, or the modules do not fit.
     """
     settings = Config(backend=backend, device=device)
     given = {"encoder": encoder, "actor": actor, "critic": critic}
     modules = {role: module for role, module in given.items() if module is not None}
-    snapshot = pick_snapshot(RunFolder(run).read(checkpoint), policy, run)
+    snapshot = _pick_snapshot(read_checkpoint(run, checkpoint), policy, run)
     return BackendChoice(settings.backend, settings.device, modules).policy(snapshot)
 
 
-def saved_snapshots(data: Mapping[str, Any]) -> dict[str, Snapshot]:
-    """A checkpoint's policies: those that learn, and frozen ones that have weights."""
-    learning = {name: state["snapshot"] for name, state in data["policies"].items()}
-    return {name: Snapshot._from_data(each) for name, each in (learning | data["frozen"]).items()}
+def load_named(text: str) -> Policy:
+    """The policy that `RUN` or `RUN#POLICY` stands for."""
+    run, mark, name = text.rpartition("#")
+    return load(run, name) if mark and not os.path.isdir(text) else load(text)  # noqa: PTH112
 
 
-def pick_snapshot(data: Mapping[str, Any], name: str | None, run: object) -> Snapshot:
-    snapshots = saved_snapshots(data)
-    if name is None and len(data["policies"]) > 1:
-        raise InputError(f"{run} has several policies. Name one of {', '.join(map(repr, data['policies']))}.")
-    chosen = (
-        next(iter(data["policies"]))
-        if name is None
-        else name
-        if name in snapshots
-        else data["seats"].get(name)
-    )
+def _pick_snapshot(checkpoint: Checkpoint, name: str | None, run: object) -> Snapshot:
+    snapshots, learning = checkpoint.snapshots, checkpoint.learning
+    if name is None:
+        if len(learning) > 1:
+            raise InputError(f"{run} has several policies. Name one of {', '.join(map(repr, learning))}.")
+        return next(iter(learning.values()))
+    chosen = name if name in snapshots else checkpoint.info.agent_policies.get(name)
     if chosen not in snapshots:
         raise InputError(f"{run} has no policy {name!r}.{suggest(name, snapshots)}")
     return snapshots[chosen]

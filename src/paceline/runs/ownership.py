@@ -10,7 +10,7 @@ _CHECKPOINT_MARK, _MARK_WITHIN_BYTES = b'"paceline":"{', 256
 
 
 def own_files(folder: RunFolder) -> list[Path]:
-    """The files of the run in a folder. Those that show it to be a run come last."""
+    """The files that Paceline wrote in a folder. Those that identify it as a run come last."""
     checkpoints = [path for path in _checkpoint_files(folder) if is_own_checkpoint(folder, path)]
     if not checkpoints and _latest_version(folder) is None:
         return []
@@ -19,7 +19,7 @@ def own_files(folder: RunFolder) -> list[Path]:
 
 
 def foreign_files(folder: RunFolder) -> list[Path]:
-    """What stands under a name that a run uses, and was written by someone else."""
+    """The files that have a name that a run uses, but that Paceline did not write."""
     named = [folder.about_file, folder.config_file, folder.metrics_file, *_checkpoint_files(folder)]
     own = own_files(folder)
     foreign = [path for path in named if (path.exists() or path.is_symlink()) and path not in own]
@@ -30,7 +30,7 @@ def foreign_files(folder: RunFolder) -> list[Path]:
 
 
 def is_own_checkpoint(folder: RunFolder, path: Path) -> bool:
-    """By its header. A damaged one still counts if run.json shows that the run reached its version."""
+    """Whether Paceline wrote the file, by its header. A damaged one counts if run.json covers its version."""
     if not _is_plain_file(path):
         return False
     with path.open("rb") as file:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Key = tuple[str, ...]
-"""The way to a number in a line, such as ("kl",) or ("policies", "player", "kl")."""
+"""The path to a number in a line, such as ("kl",) or ("policies", "player", "kl")."""
 
 
 def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, float]]:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import filelock
 
 from paceline.config import Config, to_toml
-from paceline.errors import InputError, PacelineError
+from paceline.errors import ClosedError, InputError, PacelineError
 from paceline.runs import checkpoint
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
@@ -26,15 +26,15 @@ _writers: WeakValueDictionary[Path, "RunWriter"] = WeakValueDictionary()
 class RunWriter:
     """Holds the folder's lock until it is closed, or its process ends in any way.
 
-    One that has no `users` gives way to a newer one in its process, as when a notebook's cell is run again.
+    A newer writer in the same process takes over from one without `users`, as when a notebook cell is rerun.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = RunFolder(path)
-        self.users, self.displaced = 0, False
+        self.users, self._displaced, self._last_logged = 0, False, 0
         earlier = _writers.get(self.folder.path.resolve())
         if earlier and not earlier.users:
-            earlier.displaced = True
+            earlier._displaced = True
             earlier.close()
         self._lock = filelock.FileLock(self.folder.lock_file, thread_local=False)
         try:
@@ -57,6 +57,16 @@ class RunWriter:
                 f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
             )
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._displaced:
+            raise ClosedError(f"A newer trainer has taken over {self.folder.path}.")
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+
     def clear(self) -> None:
         """Remove the run that is here."""
         with self._writing():
@@ -64,24 +74,32 @@ class RunWriter:
                 file.unlink()
 
     def begin(self, config: Config, data: Mapping[str, Any]) -> None:
-        """Bring the folder to the checkpoint `data`: what was written after it is about to happen again."""
+        """Reset the folder to the checkpoint `data`: drop later metrics, and set later checkpoints aside."""
         folder, version = self.folder, data["version"]
-        kept = {line["version"]: line for line in folder.metrics() if line["version"] <= version}
         with self._writing():
             folder.checkpoints.mkdir(exist_ok=True)
-            if config.eval_every and data["best_return"] is None:
-                self._check_best_is_free()
+            if (
+                config.eval_every
+                and data["best_return"] is None
+                and folder.best_file in foreign_files(folder)
+            ):
+                raise _in_the_way(folder.best_file)
             for partial in folder.checkpoints.glob(".*.safetensors.partial"):
                 partial.unlink()
             for later in (each for each in folder.versions() if each > version):
                 _set_aside(folder.checkpoint_file(later))
             self.save(data, config.keep_checkpoints)
             write_atomically(folder.config_file, to_toml(config).encode())
-            write_atomically(folder.metrics_file, b"".join(map(_line, kept.values())))
+            self._keep_metrics(version)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with self._writing(), self.folder.metrics_file.open("ab") as file:
-            file.write(_line(metrics))
+        """Append a line. After an interrupted evaluation, an update's second line replaces its first."""
+        with self._writing():
+            with self.folder.metrics_file.open("ab") as file:
+                file.write(_line(metrics))
+            if metrics["version"] == self._last_logged:
+                self._keep_metrics(metrics["version"])
+        self._last_logged = metrics["version"]
 
     def save(self, data: Mapping[str, Any], keep: int) -> None:
         about = {
@@ -106,9 +124,11 @@ class RunWriter:
         self._lock.release()
         self.users = 0
 
-    def _check_best_is_free(self) -> None:
-        if self.folder.best_file in foreign_files(self.folder):
-            raise _in_the_way(self.folder.best_file)
+    def _keep_metrics(self, version: int) -> None:
+        """Rewrite metrics.jsonl with one line for each update up to `version`."""
+        kept = {line["version"]: line for line in self.folder.metrics() if line["version"] <= version}
+        write_atomically(self.folder.metrics_file, b"".join(map(_line, kept.values())))
+        self._last_logged = version
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -121,10 +141,7 @@ class RunWriter:
 
 
 def _in_the_way(file: Path) -> InputError:
-    return InputError(
-        f"The run needs the name {file}, and Paceline did not write what is there. "
-        "Move that away, or choose another folder."
-    )
+    return InputError(f"{file} exists, and Paceline did not write it. Move it, or choose another folder.")
 
 
 def _set_aside(file: Path) -> None:

@@ -9,10 +9,9 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError
-from paceline.experience.exchange import Actor, Request, Response
-from paceline.policy.distribution import ActionDistribution
+from paceline.experience import Actor, Request, Response
+from paceline.policy import ActionDistribution, Architecture, Policy, network_of
 from paceline.policy.kernels import sample_actions
-from paceline.policy.policy import Policy
 from paceline.spaces import MASK_KEY, Array, Layout
 
 
@@ -25,8 +24,9 @@ class RandomActor:
     def decide(self, request: Request) -> Response:
         codec, rows = self._layout.action, len(request)
         outputs = np.zeros((rows, codec.outputs), np.float32)
-        for row, key in enumerate(request.keys.tolist() if codec.gaussians else ()):
-            outputs[row, codec.logits :] = np.random.default_rng(key).uniform(-1, 1, codec.gaussians)
+        if codec.gaussians:
+            for row, key in enumerate(request.keys.tolist()):
+                outputs[row, codec.logits :] = np.random.default_rng(key).uniform(-1, 1, codec.gaussians)
         actions, unused = np.empty((rows, codec.width), np.float32), np.empty(rows, np.float32)
         no_noise = np.full(codec.gaussians, -np.inf, np.float32)
         sample_actions(
@@ -42,7 +42,7 @@ class ScriptedActor:
     function: Callable[[Any, Any], Any]
     layout: Layout
     filtered: bool = False
-    """Whether the rows went through a filter, after which an integer Box holds fractions."""
+    """Whether the observations were filtered, after which an integer Box may hold fractions."""
 
     def decide(self, request: Request) -> Response:
         codec, rows = self.layout.observation, request.observations.copy()
@@ -55,11 +55,11 @@ class ScriptedActor:
 
 
 def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
-    """An Actor as it is, "random", or a function of the observation."""
+    """Convert a Policy, an Actor, "random" or a function of the observation to an Actor."""
     if isinstance(policy, str) and policy == "random":
         return RandomActor(layout)
-    if type(policy) is Policy:  # The recorder has checked its requests already.
-        return policy._network
+    if isinstance(policy, Policy):  # The recorder has checked its requests already.
+        return network_of(policy)
     if isinstance(policy, type) and hasattr(policy, "decide"):
         raise InputError(f"The policy {name!r} is the class {policy.__name__}. Pass an instance of it.")
     if hasattr(policy, "decide"):
@@ -72,8 +72,13 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
     )
 
 
+def architecture_of(policy: Any) -> Architecture | None:
+    """The architecture of a Policy or of any actor with a `snapshot`, else None."""
+    return getattr(getattr(policy, "snapshot", None), "architecture", None)
+
+
 def with_optional_argument(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """Users' functions take one argument, and a second if they want more context."""
+    """Make a user's function of one or two arguments callable with two."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):

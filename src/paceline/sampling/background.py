@@ -1,22 +1,25 @@
 """A sampler that keeps collecting while its consumer is busy."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
+from paceline.closing import Closeable
 from paceline.config.values import checked, count, number
-from paceline.errors import ClosedError, InputError, WaitTimeoutError
-from paceline.experience.episodes import Episode
-from paceline.experience.rollout import Rollout
+from paceline.errors import ClosedError, InputError, WaitTimeoutError, logger
+from paceline.experience import Episode, Rollout
 from paceline.sampling.sampler import Sampler
 
 
-class AsyncSampler:
-    """Runs `sampler.fragments(length, pack=pack)` in a thread, which rests while `capacity` fragments wait.
+class AsyncSampler(Closeable):
+    """Collects a sampler's fragments in a background thread. It is thread-safe, and iterates over fragments.
 
-    It owns the sampler from now on, and closes it. Any thread may call its methods.
+    Args:
+        sampler: The sampler to run. The AsyncSampler owns it from now on, and closes it.
+        length: Environment steps per fragment. None gives whole episodes.
+        pack: Let a fragment span episodes, as in `Sampler.fragments`.
+        capacity: Sampling pauses while this many fragments are queued.
     """
 
     def __init__(
@@ -38,13 +41,21 @@ class AsyncSampler:
 
     @property
     def waiting(self) -> int:
-        """The fragments that `get` can give without waiting."""
+        """The number of queued fragments."""
         return len(self._queue)
 
     def get(self, timeout: float | None = None, *, join: bool = False) -> Rollout:
-        """The oldest fragment, or with `join` all that are waiting as one rollout.
+        """Take the oldest fragment, waiting for one if the queue is empty.
 
-        If the sampler failed, its exception is raised here, after the fragments that it made before.
+        If the sampler failed, its exception is raised here once the earlier fragments have been taken.
+
+        Args:
+            timeout: The most seconds to wait. None waits without limit.
+            join: Take all queued fragments, as one rollout.
+
+        Raises:
+            WaitTimeoutError: No fragment was finished in time.
+            ClosedError: The sampler is closed, or all its environments have retired.
         """
         fragment = self._take(timeout, join)
         if fragment is None:
@@ -58,32 +69,35 @@ class AsyncSampler:
             yield fragment
 
     def set_policy(self, policy: Any, name: str | None = None) -> None:
-        """Act with `policy` from the sampler's next bound on. What is queued or under way has the old one."""
+        """Replace a policy once the steps in progress are collected. Queued fragments keep the old one.
+
+        Args:
+            policy: A Policy, an Actor, a function of the observation or "random".
+            name: The policy to replace. Required if there are several.
+        """
         self._sampler.set_policy(policy, name)
 
     def drain_episodes(self) -> list[Episode]:
-        """The episodes finished since the last call, including those of fragments that still wait."""
+        """Return the episodes finished since the last call, including those of queued fragments."""
         with self._changed:
             return self._sampler.drain_episodes()
 
     def close(self, timeout: float = 10.0) -> None:
-        """Drop the waiting fragments, wake all consumers, and wait up to `timeout` for the thread to end."""
+        """Drop the queued fragments, wake all consumers and stop the thread.
+
+        Args:
+            timeout: The most seconds to wait for the thread. After that, this logs a warning and returns.
+        """
         with self._changed:
             self._closed = True
             self._queue.clear()
             self._changed.notify_all()
         self._thread.join(timeout)
         if self._thread.is_alive():
-            logging.getLogger("paceline").warning(
+            logger.warning(
                 "The sampler is still stepping after %g s. It closes its environments when it stops.",
                 timeout,
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _take(self, timeout: float | None, join: bool) -> Rollout | None:
         timeout = None if timeout is None else checked("timeout", number(0), timeout)

@@ -7,31 +7,27 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.experience.exchange import Actor, Request, Response
-from paceline.experience.experience import Experience
-from paceline.experience.segment import FILTERED
-from paceline.policy.normalizer import Normalizer
-from paceline.sampling.actors import ScriptedActor
-from paceline.sampling.cast import architecture_of
+from paceline.experience import FILTERED, Actor, Experience, Request, Response
+from paceline.policy import Normalizer
+from paceline.sampling.actors import ScriptedActor, architecture_of
 from paceline.spaces import Array, Codec
 
 Filter = Callable[[Array], Any]
 
 
 class FilteredActor:
-    """Shows an actor filtered rows. A normalizer stays as it is during a bound, and is fed after it.
+    """Gives an actor filtered observations. A normalizer is frozen during a bound, and updated after it.
 
-    Images are packed bytes, and pass the filter by.
+    Images are packed bytes, and are not filtered.
     """
 
-    def __init__(self, actor: Actor, source: Filter, codec: Codec) -> None:
+    def __init__(self, actor: Actor, function: Filter, codec: Codec) -> None:
         if not codec.numbers:
             raise InputError("observation_filter is not for images. Change those in a wrapper.")
-        scripted = isinstance(actor, ScriptedActor)
         self._actor = dataclasses.replace(actor, filtered=True) if isinstance(actor, ScriptedActor) else actor
-        self._source, self._numbers = source, codec.numbers
-        self._any_width = not (scripted or architecture_of(actor))
-        self._filter = source.frozen() if isinstance(source, Normalizer) else source
+        self._original, self._numbers = function, codec.numbers
+        self._any_width = not (isinstance(actor, ScriptedActor) or architecture_of(actor))
+        self._filter = function.frozen() if isinstance(function, Normalizer) else function
 
     def decide(self, request: Request) -> Response:
         filtered = self._filtered(request.observations)
@@ -39,12 +35,12 @@ class FilteredActor:
         return dataclasses.replace(response, extras={**(response.extras or {}), FILTERED: filtered})
 
     def finish(self, experience: Experience) -> None:
-        """Filter the final observations, which nobody acted on, and feed a normalizer the others."""
+        """Filter the final observations, on which no actor ran, and update a normalizer with the others."""
         if experience.steps:
             closing = experience.closing_rows
             experience.extras[FILTERED][closing] = self._filtered(experience.observations[closing])
-            if isinstance(self._source, Normalizer):
-                self._source.update(experience.observations[experience.decision_rows, : self._numbers])
+            if isinstance(self._original, Normalizer):
+                self._original.update(experience.observations[experience.decision_rows, : self._numbers])
 
     def _filtered(self, rows: Array) -> Array:
         numbers, images = np.hsplit(rows, [self._numbers])

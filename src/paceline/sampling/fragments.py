@@ -7,13 +7,11 @@ from itertools import pairwise
 import numpy as np
 
 from paceline.config.values import SWITCH, checked, count
-from paceline.experience.experience import Experience
-from paceline.experience.recorder import UNBOUNDED, Recorder
-from paceline.experience.rollout import Rollout
+from paceline.experience import UNBOUNDED, Experience, Recorder, RolloutData
 from paceline.experience.tables import RESTING
 from paceline.spaces import Array
 
-# The clock's time at an episode's step 0, by environment and episode. None is the episode that goes on.
+# The position of each episode's step 0 on the timeline, by environment and episode (None if unfinished).
 _Origins = dict[tuple[int, int | None], int]
 
 
@@ -24,68 +22,63 @@ class _Piece:
     env: int
     steps: int = 0
     episodes: list[int] = field(default_factory=list)
-    """Those that ended here, as places among the rollout's finished episodes."""
+    """The episodes that ended here, as indices into the rollout's finished episodes."""
     completes: bool = False
 
 
 class Fragmenter:
     """Queues each environment's steps until they make a fragment.
 
-    A decision belongs to the fragment in which it closed: that of the step which brought the agent's next
-    observation. Only then is its reward known.
+    A transition belongs to the fragment of the step that brought the agent's next observation, because only
+    then is its reward known.
     """
 
     def __init__(self, length: int | None = None, pack: bool = True) -> None:
         self._length = UNBOUNDED if length is None else checked("length", count(), length)
         self._pack = checked("pack", SWITCH, pack) and length is not None
-        self._queues: dict[int, list[Rollout]] = defaultdict(list)
+        self._queues: dict[int, list[RolloutData]] = defaultdict(list)
         self._queued_steps: dict[int, int] = defaultdict(int)
 
-    def add(self, rollout: Rollout, before: Array, after: Array) -> list[Rollout]:
+    def add(self, rollout: RolloutData, before: Array, after: Array) -> list[RolloutData]:
         """The fragments that `rollout` completes.
 
-        `before` and `after` are the `episode_ticks` when the rollout began and ended. The rows do not tell:
-        with several agents, a step may close no decision.
+        `before` and `after` are the `episode_ticks` at the rollout's start and end. They cannot be derived
+        from the rollout: with several agents, a step may complete no transition.
         """
-        pieces, origins = self._plan(rollout, before, after)
+        pieces, origins = self._divide(rollout, before, after)
         ends = np.cumsum([piece.steps for piece in pieces])
-        shares = {name: _split(whole, origins, ends) for name, whole in rollout._experiences.items()}
-        fragments, finished = [], rollout._finished
+        shares = {name: _split(whole, origins, ends) for name, whole in rollout.experiences.items()}
+        fragments, finished = [], rollout.episodes
         for index, piece in enumerate(pieces):
             ended = np.zeros(len(finished), bool)
             ended[piece.episodes] = True
             experiences = {name: parts[index] for name, parts in shares.items()}
-            self._queues[piece.env].append(Rollout(experiences, finished.where(ended), piece.steps))
+            self._queues[piece.env].append(RolloutData(experiences, piece.steps, finished.where(ended)))
             if piece.completes:
-                fragments.append(Rollout.join(self._queues.pop(piece.env)))
+                fragments.append(RolloutData.join(self._queues.pop(piece.env)))
         return fragments
 
-    def clear(self) -> None:
-        """Forget the steps that wait for their fragment to be complete."""
-        self._queues.clear()
-        self._queued_steps.clear()
-
-    def _plan(self, rollout: Rollout, before: Array, after: Array) -> tuple[list[_Piece], _Origins]:
-        """Lay all environments' steps end to end on one clock, and divide that into pieces."""
+    def _divide(self, rollout: RolloutData, before: Array, after: Array) -> tuple[list[_Piece], _Origins]:
+        """Lay all environments' steps end to end on one timeline, and divide that into pieces."""
         finished = defaultdict(list)
-        columns = (rollout._finished.column(name).tolist() for name in ("env", "episode", "length"))
+        columns = (rollout.episodes.column(name).tolist() for name in ("env", "episode", "length"))
         for place, (env, episode, length) in enumerate(zip(*columns, strict=True)):
             finished[env].append((place, episode, length))
         pieces: list[_Piece] = []
         origins: _Origins = {}
-        clock = 0
+        position = 0
         for env, (tick, last_tick) in enumerate(zip(before.tolist(), after.tolist(), strict=True)):
             for place, episode, length in finished[env]:
-                origins[env, episode] = clock - tick
+                origins[env, episode] = position - tick
                 self._advance(pieces, env, length - tick)
                 pieces[-1].episodes.append(place)
                 if not self._pack:
                     pieces[-1].completes, self._queued_steps[env] = True, 0
-                clock, tick = clock + length - tick, 0
+                position, tick = position + length - tick, 0
             if last_tick > tick:
-                origins[env, None] = clock - tick
+                origins[env, None] = position - tick
                 self._advance(pieces, env, last_tick - tick)
-                clock += last_tick - tick
+                position += last_tick - tick
         return pieces, origins
 
     def _advance(self, pieces: list[_Piece], env: int, steps: int) -> None:
@@ -107,7 +100,7 @@ def episode_ticks(recorder: Recorder) -> Array:
 
 
 def _split(experience: Experience, origins: _Origins, ends: Array) -> list[Experience]:
-    """The decisions that closed in each piece, given the clock's time at each piece's end."""
+    """The transitions completed in each piece, given where each piece ends on the timeline."""
     segments, rows = experience.segments, experience.decision_rows
     keys = segments[["env", "episode"]].tolist()
     origin = np.array([origins[key if key in origins else (key[0], None)] for key in keys], np.int64)

@@ -1,25 +1,27 @@
-"""Cursors, and the restoring of episodes in progress by replaying their actions.
+"""Saving the environments' positions as cursors, and restoring episodes by replaying their actions.
 
-Environments are never pickled. Each episode has its own reset seed, so the same actions lead a repeatable
-environment to the same place, and the saved observations show whether they did.
+Environments are never pickled. Each episode has its own reset seed, so the same actions bring a deterministic
+environment to the same state. The saved observations show whether they did.
 """
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from paceline.experience.exchange import Request, Response
+from paceline.errors import logger
+from paceline.experience import Request, Response
 from paceline.experience.tables import NONE, READY, ranges
 from paceline.sampling.collector import Collector
 from paceline.spaces import Array
 
 Cursors = dict[str, Any]
-"""Where one collector's environments stand, as arrays and JSON values. docs/runs.md lists the entries."""
+"""The positions of one collector's environments, as arrays and JSON values. See docs/runs.md."""
 
-TRAIL_LENGTH = 20_000
+HISTORY_LENGTH = 20_000
 """The most decisions of one episode that are kept for replay."""
 
 _MOST_REPLAY_SECONDS = 120.0
@@ -28,9 +30,9 @@ _OPEN_ROW_FIELDS = ("log_prob", "version", "trainable", "foreign")
 
 def take_cursors(collector: Collector) -> Cursors:
     recorder = collector.recorder
-    envs, trails = recorder.envs, recorder.trails
+    envs, action_history = recorder.envs, recorder.action_history
     in_progress = envs["phase"] == READY
-    kept = in_progress & (envs["decisions"] <= trails.shape[1])
+    kept = in_progress & (envs["decisions"] <= action_history.shape[1])
     decisions = np.where(kept, envs["decisions"], 0)
     seated = np.flatnonzero(recorder.slots["seated"])
     slots = recorder.slots.take(seated)
@@ -42,22 +44,22 @@ def take_cursors(collector: Collector) -> Cursors:
         "replayable": kept,
         "decisions": decisions,
         "options": collector.episode_options.tolist(),
-        "actions": trails.reshape(-1, trails.shape[2])[
-            ranges(np.arange(len(envs)) * trails.shape[1], decisions)
+        "actions": action_history.reshape(-1, action_history.shape[2])[
+            ranges(np.arange(len(envs)) * action_history.shape[1], decisions)
         ],
         "seats": {
             "env": recorder.first_env + slots["env"],
             "agent": [recorder.agents[index] for index in slots["agent"].tolist()],
-            "policy": [recorder.lanes[index].name for index in slots["policy"].tolist()],
+            "policy": [recorder.specs[index].name for index in slots["policy"].tolist()],
             "playing": slots["row"] != NONE,
-            "observation": recorder.log.observations[rows],
+            "observation": recorder.storage.observations[rows],
             "memory": recorder.memories.states[seated],
-            **{name: recorder.log.rows[name][rows] for name in _OPEN_ROW_FIELDS},
+            **{name: recorder.storage.rows[name][rows] for name in _OPEN_ROW_FIELDS},
         },
     }
 
 
-def seating(saved: Sequence[Cursors]) -> dict[str, str]:
+def policies_in_play(saved: Sequence[Cursors]) -> dict[str, str]:
     """Each agent's policy in the first of the episodes in progress that has the agent."""
     seats = [
         seat
@@ -68,15 +70,15 @@ def seating(saved: Sequence[Cursors]) -> dict[str, str]:
 
 
 def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) -> list[str]:
-    """Bring a new collector's environments to their cursors, whichever workers took those.
+    """Bring a new collector's environments to their cursors, whichever workers saved them.
 
-    With `skipped`, all start fresh episodes that many numbers on. Returns a message about any
-    that were in an episode and could not be brought back to it.
+    With `skipped`, nothing is replayed and every episode number advances by that much. Returns a warning if
+    some episodes in progress could not be restored.
     """
     recorder = collector.recorder
     count, first = len(recorder.envs), recorder.first_env
     episodes, ticks, options = np.full(count, NONE), np.full(count, NONE), np.full(count, None, object)
-    trails: dict[int, Iterator[Array]] = {}
+    action_history: dict[int, Iterator[Array]] = {}
     seats: dict[tuple[int, str], dict[str, Any]] = {}
     for cursors in saved:
         actions = np.split(cursors["actions"], np.cumsum(cursors["decisions"])[:-1])
@@ -84,27 +86,27 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
             if 0 <= env < count:
                 episodes[env], ticks[env] = cursors["episode"][index], cursors["tick"][index]
                 options[env] = cursors["options"][index]
-                trails.pop(env, None)
-                if cursors["replayable"][index] and not collector.source.lockstep:
-                    trails[env] = iter(actions[index])
+                action_history.pop(env, None)
+                if cursors["replayable"][index] and not collector.adapter.lockstep:
+                    action_history[env] = iter(actions[index])
         for values in zip(*cursors["seats"].values(), strict=True):
             seat = dict(zip(cursors["seats"], values, strict=True))
-            if seat["env"] - first in trails:
+            if seat["env"] - first in action_history:
                 seats[int(seat["env"]), seat["agent"]] = seat
 
     recorder.envs["episode"] = episodes + skipped
     if skipped:
         return []
     restored: set[int] = set()
-    if trails:
+    if action_history:
         try:
-            _replay(collector, trails, ticks, options, seats)
-            restored = _adopt_matching(collector, set(trails), ticks, seats)
-        except Exception:  # An environment that went another way may refuse an action. Others start afresh.
-            logging.getLogger("paceline").debug("The replay failed.", exc_info=True)
-            collector.abandon()
+            _replay(collector, action_history, ticks, options, seats)
+            restored = _adopt_matching(collector, set(action_history), ticks, seats)
+        except Exception:  # An environment that diverged may reject an action. Then all start new episodes.
+            logger.debug("The replay failed.", exc_info=True)
+            recorder.abandon(np.arange(count))
         finally:
-            collector.fixed_seats = {}
+            collector.fixed_policies = {}
     lost = np.array([env for env in range(count) if ticks[env] != NONE and env not in restored], np.int64)
     recorder.abandon(lost)
     recorder.envs["episode"] = episodes
@@ -113,46 +115,40 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
         return []
     return [
         f"Environments {(first + lost).tolist()} start fresh episodes: theirs could not be replayed. "
-        "They are batched, do not repeat from their seed, or had run too long."
+        "They are batched, are not deterministic given their seed, or had run too long."
     ]
 
 
 def _replay(
     collector: Collector,
-    trails: Mapping[int, Iterator[Array]],
+    action_history: Mapping[int, Iterator[Array]],
     ticks: Array,
     options: Array,
     seats: Mapping[tuple[int, str], Mapping[str, Any]],
 ) -> None:
     recorder, deadline = collector.recorder, monotonic() + _MOST_REPLAY_SECONDS
-    collector.fixed_seats = {key: seat["policy"] for key, seat in seats.items()}
+    collector.fixed_policies = {key: seat["policy"] for key, seat in seats.items()}
     recorder.allow(None, 1)
-    for env in trails:
+    for env in action_history:
         recorder.envs["episode"][env] -= 1
-        collector.source.reset(*recorder.begin(np.array([env])), options[env])
+        collector.adapter.reset(*recorder.begin(np.array([env])), options[env])
         collector.episode_options[env] = options[env]
+
+    def decide(policy: int, request: Request) -> Response:
+        if monotonic() > deadline:
+            raise TimeoutError
+        envs, width = recorder.requested_envs(policy), recorder.specs[policy].layout.action.width
+        actions = np.array([next(action_history[env]) for env in envs.tolist()])
+        return Response(actions[:, :width], np.zeros(len(envs)), request.memory)
+
     actors = collector.actors
     collector.actors = {
-        lane.name: _Replayer(collector, index, trails, deadline) for index, lane in enumerate(recorder.lanes)
+        spec.name: SimpleNamespace(decide=partial(decide, index)) for index, spec in enumerate(recorder.specs)
     }
     try:
         collector.run(ticks, episodes=0)
     finally:
         collector.actors = actors
-
-
-class _Replayer:
-    def __init__(
-        self, collector: Collector, lane: int, trails: Mapping[int, Iterator[Array]], deadline: float
-    ) -> None:
-        self._recorder, self._lane, self._trails, self._deadline = collector.recorder, lane, trails, deadline
-
-    def decide(self, request: Request) -> Response:
-        if monotonic() > self._deadline:
-            raise TimeoutError
-        lane, envs = self._recorder.lanes[self._lane], self._recorder.requested_envs(self._lane)
-        actions = np.array([next(self._trails[env]) for env in envs.tolist()])
-        return Response(actions[:, : lane.layout.action.width], np.zeros(len(envs)), request.memory)
 
 
 def _adopt_matching(
@@ -161,26 +157,23 @@ def _adopt_matching(
     ticks: Array,
     seats: Mapping[tuple[int, str], Mapping[str, Any]],
 ) -> set[int]:
-    """The environments that arrived where they were. Their open rows get back what the policy had said."""
-    recorder, log = collector.recorder, collector.recorder.log
+    """Return the environments that match their cursors, and restore their log-probs and recurrent states."""
+    recorder, storage = collector.recorder, collector.recorder.storage
     arrived = (recorder.envs["phase"] == READY) & (recorder.envs["tick"] == ticks)
     matching = {env for env in candidates if arrived[env]}
     for index in recorder.playing().tolist():
         slot = recorder.slots[index]
-        env, row, width = (
-            int(slot["env"]),
-            slot["row"],
-            recorder.lanes[slot["policy"]].layout.observation.width,
-        )
+        env, row = int(slot["env"]), slot["row"]
+        width = recorder.specs[slot["policy"]].layout.observation.width
         seat = seats.get((recorder.first_env + env, recorder.agents[slot["agent"]]))
         if (
             not seat
             or not seat["playing"]
-            or seat["observation"][:width].tobytes() != log.observations[row, :width].tobytes()
+            or seat["observation"][:width].tobytes() != storage.observations[row, :width].tobytes()
         ):
             matching.discard(env)
             continue
         recorder.memories.states[index] = seat["memory"]
         for name in _OPEN_ROW_FIELDS:
-            log.rows[name][row] = seat[name]
+            storage.rows[name][row] = seat[name]
     return matching

@@ -1,39 +1,38 @@
-"""The sampler as a part that is used alone."""
+"""`Sampler`: collecting rollouts without a trainer."""
 
-import logging
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
+from paceline.closing import Closeable
 from paceline.config.values import checked, count
-from paceline.envs.facts import Facts
-from paceline.envs.recipe import Recipe
-from paceline.envs.source import Wants
-from paceline.errors import ClosedError, InputError
-from paceline.experience.episodes import Episode
-from paceline.experience.log import row_bytes
-from paceline.experience.rollout import Rollout
+from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, SourceAdapter
+from paceline.errors import ClosedError, InputError, logger
+from paceline.experience import Episode, Rollout, RolloutData, row_bytes
 from paceline.machine import require_memory
 from paceline.sampling.actors import RandomActor, ScriptedActor
-from paceline.sampling.cast import Cast
-from paceline.sampling.collector import Collector
+from paceline.sampling.collector import Collector, CollectorConfig
 from paceline.sampling.filters import Filter, FilteredActor
 from paceline.sampling.fragments import Fragmenter, episode_ticks
+from paceline.sampling.policy_set import PolicySet, frames_expected
 from paceline.sampling.postprocess import postprocess_rollout
 
 _MOST_UNDRAINED_EPISODES = 100_000
 _DEFAULT_STRIDE = 64
-_BYTES_AN_ENV = 1000
-_SURELY_FITS = 1e8
-
-_log = logging.getLogger("paceline")
+_BYTES_PER_ENV = 1000
+_UNCHECKED_BYTES = 1e8
 
 
 @dataclass(frozen=True)
 class Bound:
-    """How much more each environment plays. With both, it stops at whichever comes first."""
+    """How much more to collect from each environment. With both limits, each stops at the first it reaches.
+
+    Args:
+        steps: The number of steps per environment.
+        episodes: The number of episodes to finish per environment, counting one in progress.
+    """
 
     steps: int | None = None
     episodes: int | None = None
@@ -53,12 +52,29 @@ If it has a method `reset`, that is called when the sampler is reset.
 """
 
 
-class Sampler:
-    """Plays environments with policies, and gives back what happened. It is not thread-safe.
+class Sampler(Closeable):
+    """Runs policies in environments and returns rollouts. It is not thread-safe.
 
-    `env` is a name, a factory, a list of them, or an environment. `policy` is a Policy, an Actor, a function
-    of the observation or "random", or a dict of those by name. `observation_filter` is a function of rows or
-    a Normalizer, or a dict of those by policy.
+    Iterating over a sampler yields whole episodes, as `fragments()` does.
+
+    Args:
+        env: A name, a factory, a list of those, or an environment, which the sampler then closes.
+        policy: A Policy, an Actor, "random", or a function of the observation (and of its action mask, if it
+            takes two arguments). Or a dict of those by name.
+        num_envs: The number of environments. Default: one per factory, or the size of an existing batch.
+        seed: Seeds the resets and the sampled actions.
+        env_args: Keyword arguments for the environment.
+        policy_map: A dict from agent to policy name, or a function of the agent (and of an `EpisodeId`, if
+            it takes two arguments). Default: policies are matched to agents by name.
+        horizon: Truncate episodes after this many steps. Default: the environment's own limit.
+        deterministic: Take the most likely actions instead of sampling.
+        hook: The default hook of `collect`. If it has a `reset` method, `Sampler.reset` calls it.
+        postprocess: A function that changes each segment in place before it is returned. If it takes two
+            arguments, it also gets the other agents' segments of the same episode.
+        observation_filter: A Normalizer or a function of float32 observations [n, numbers], or a dict of
+            those by policy. It changes what the policy sees. The recorded observations stay raw.
+        record_infos: Keep each step's `info` in `Segment.infos`.
+        record_extras: Keep the actor's `Response.extras` in `Segment.extras`.
     """
 
     def __init__(
@@ -80,42 +96,45 @@ class Sampler:
     ) -> None:
         seed = checked("seed", count(0), seed)
         horizon = None if horizon is None else checked("horizon", count(), horizon)
-        recipe = Recipe.of(env, env_args, frame_stack=Cast.frame_stack(policy))
-        wanted = len(recipe.factories) if num_envs is None else checked("num_envs", count(), num_envs)
-        require_memory(wanted * _BYTES_AN_ENV, f"{wanted:,} environments", "Lower num_envs.")
-        if wanted < len(recipe.factories):
-            _log.warning(
-                f"num_envs is {wanted}, so only that many of the {len(recipe.factories)} factories are used."
-            )
-        source = recipe.open(range(wanted), seed)
+        env_factory = EnvFactory.of(env, env_args, frame_stack=frames_expected(policy))
+        factories = len(env_factory.factories)
+        wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
+        require_memory(wanted * _BYTES_PER_ENV, f"{wanted:,} environments", "Lower num_envs.")
+        if wanted < factories:
+            logger.warning(f"num_envs is {wanted}, so only that many of the {factories} factories are used.")
+        adapter = env_factory.open(range(wanted), seed)
         try:
-            if num_envs not in (None, source.num_envs):
+            if num_envs not in (None, adapter.num_envs):
                 raise InputError(
-                    f"num_envs is {num_envs}, but the environment is a batch of {source.num_envs}."
+                    f"num_envs is {num_envs}, but the environment is a batch of {adapter.num_envs}."
                 )
-            self._cast = Cast(policy, policy_map, Facts.of(source))
-            names = list(self._cast.actors)
-            per_policy = isinstance(observation_filter, Mapping)
-            filters: Any = observation_filter if per_policy else dict.fromkeys(names, observation_filter)
+            self._policies = PolicySet.for_playing(policy, policy_map, EnvInfo.of(adapter))
+            filters = (
+                observation_filter
+                if isinstance(observation_filter, Mapping)
+                else dict.fromkeys(self._policies.actors, observation_filter)
+            )
             self._filters = {
-                self._cast.name(name): each for name, each in filters.items() if each is not None
+                self._policies.named(name): each for name, each in filters.items() if each is not None
             }
-            plan = self._cast.plan(
-                wants=Wants(infos=record_infos, horizon=horizon),
+            config = CollectorConfig(
+                self._policies,
+                adapter_options=AdapterOptions(infos=record_infos, horizon=horizon),
                 seed=seed,
                 deterministic=deterministic,
                 record_extras=record_extras or bool(self._filters),
                 record_infos=record_infos,
             )
-            self._collector = Collector(source, plan)
+            self._collector = Collector(adapter, config)
         except BaseException:
-            source.close()
+            adapter.close()
             raise
         if deterministic and all(
-            isinstance(each, RandomActor | ScriptedActor) for each in self._cast.actors.values()
+            isinstance(each, RandomActor | ScriptedActor) for each in self._policies.actors.values()
         ):
-            _log.warning("deterministic has no effect on random play or on a function.")
-        self.num_envs = source.num_envs
+            logger.warning("deterministic has no effect on random play or on a function.")
+        self.num_envs = adapter.num_envs
+        """The number of environments."""
         self._hook, self._postprocess = hook, postprocess
         self._episodes: deque[Episode] = deque(maxlen=_MOST_UNDRAINED_EPISODES)
         self._origin = 1 + secrets.randbits(62)
@@ -125,58 +144,79 @@ class Sampler:
     def collect(
         self, steps: int | None = None, episodes: int | None = None, hook: Hook | None = None
     ) -> Rollout:
-        """Play `steps` or `episodes` more in each environment, and then on for as long as the hook says.
+        """Collect a rollout. Episodes in progress continue in the next call.
 
-        Episodes in progress go on in the next call.
+        Args:
+            steps: The number of steps per environment.
+            episodes: The number of episodes to finish per environment. With both limits, each environment
+                stops at the first it reaches.
+            hook: Called after each bound with everything collected so far, which it may change in place.
+                It returns the next `Bound`, or None to stop. Without `steps` and `episodes` it also gives
+                the first bound. Default: the sampler's hook.
         """
         hook = hook or self._hook
         collected = self._cut()
-        bound = hook(collected) if hook and steps is None and episodes is None else Bound(steps, episodes)
+        bound = (
+            hook(Rollout(collected))
+            if hook and steps is None and episodes is None
+            else Bound(steps, episodes)
+        )
         while bound is not None and not self._collector.exhausted:
             if not isinstance(bound, Bound):
                 raise InputError(f"A hook must return a Bound or None, not {bound!r:.60}.")
             played = self._play(bound)
-            collected = Rollout.join([collected, played]) if collected.env_steps else played
-            bound = hook(collected._view(writable=True)) if hook else None
-        return postprocess_rollout(collected, self._postprocess)
+            collected = RolloutData.join([collected, played]) if collected.env_steps else played
+            bound = hook(Rollout(collected, writable=True)) if hook else None
+        return Rollout(postprocess_rollout(collected, self._postprocess))
 
     def fragments(
         self, length: int | None = None, *, pack: bool = True, until: Callable[[], bool] | None = None
     ) -> Iterator[Rollout]:
-        """Fragments of one environment each, for as long as there are environments.
+        """Yield fragments, each a rollout of one environment, until all environments have retired.
 
-        Packed, each is exactly `length` steps. Unpacked, they are also cut at each episode's end.
-        Without a length they are whole episodes. `until` is asked before each round of steps whether to stop.
+        Args:
+            length: Environment steps per fragment. None gives whole episodes.
+            pack: If True, a fragment has exactly `length` steps and may span episodes. If False, it also
+                ends where an episode ends.
+            until: Called before each round of steps. Returning True ends the iteration.
         """
         if self._hook:
-            _log.warning("The sampler's hook has no effect on fragments. It steers only collect().")
-        fragmenter, recorder = Fragmenter(length, pack), self._collector.recorder
+            logger.warning("The sampler's hook has no effect on fragments. It applies only to collect().")
+        recorder = self._collector.recorder
 
-        def rounds(resets: int) -> Iterator[Rollout]:
+        def generate(fragmenter: Fragmenter, resets: int) -> Iterator[Rollout]:
             while not (self._collector.exhausted or (until and until())):
                 if resets != self._resets:
                     resets = self._resets
-                    fragmenter.clear()
+                    fragmenter = Fragmenter(length, pack)
                 before, rollout = episode_ticks(recorder), self._play(Bound(length or _DEFAULT_STRIDE))
                 for fragment in fragmenter.add(rollout, before, episode_ticks(recorder)):
                     if resets == self._resets:
-                        yield postprocess_rollout(fragment, self._postprocess)
+                        yield Rollout(postprocess_rollout(fragment, self._postprocess))
 
-        return rounds(self._resets)
+        return generate(Fragmenter(length, pack), self._resets)
 
     def __iter__(self) -> Iterator[Rollout]:
         return self.fragments()
 
     def drain_episodes(self) -> list[Episode]:
-        """The episodes finished since the last call, up to the latest 100,000. Any thread may call this."""
+        """Return the episodes finished since the last call, at most the latest 100,000. It is thread-safe."""
         return [self._episodes.popleft() for _ in range(len(self._episodes))]
 
     def set_policy(self, policy: Any, name: str | None = None) -> None:
-        """Act with `policy` from the next bound on. With several policies, `name` says which it replaces."""
-        self._cast.replace(self._cast.name(name), policy)
+        """Replace a policy, starting with the next bound.
+
+        Args:
+            policy: A Policy, an Actor, a function of the observation or "random".
+            name: The policy to replace. Required if there are several.
+
+        Raises:
+            InputError: The new policy has other spaces or another `memory_size`.
+        """
+        self._policies.set_actor(self._policies.named(name), policy)
 
     def reset(self) -> None:
-        """Restart every environment and forget what was collected. A normalizer keeps its statistics."""
+        """Reset every environment and discard what was collected. A normalizer keeps its statistics."""
         self._collector.restart()
         self._episodes.clear()
         self._resets += 1
@@ -184,26 +224,21 @@ class Sampler:
             self._hook.reset()  # type: ignore[union-attr]
 
     def close(self) -> None:
+        """Close the environments."""
         if not self._closed:
             self._closed = True
-            self._collector.source.close()
+            self._collector.adapter.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _play(self, bound: Bound) -> Rollout:
+    def _play(self, bound: Bound) -> RolloutData:
         if self._closed:
             raise ClosedError("The sampler is closed.")
         if bound.steps and not bound.episodes:
             self._check_memory(bound.steps * self.num_envs)
-        actors = dict(self._cast.actors)
+        actors = dict(self._policies.actors)
         filtered = {
-            lane.name: FilteredActor(actors[lane.name], self._filters[lane.name], lane.layout.observation)
-            for lane in self._collector.plan.lanes
-            if lane.name in self._filters
+            spec.name: FilteredActor(actors[spec.name], self._filters[spec.name], spec.layout.observation)
+            for spec in self._policies.specs.values()
+            if spec.name in self._filters
         }
         self._collector.actors = actors | filtered
         try:
@@ -213,18 +248,18 @@ class Sampler:
             raise
         rollout = self._cut()
         for name, actor in filtered.items():
-            actor.finish(rollout._experiences[name])
-        self._episodes.extend(rollout._finished)
+            actor.finish(rollout.experiences[name])
+        self._episodes.extend(rollout.episodes)
         return rollout
 
     def _check_memory(self, steps: int) -> None:
-        """A user's own source may retire its environments long before the bound."""
-        size = steps * max(row_bytes(lane.layout) for lane in self._collector.plan.lanes)
-        if size > _SURELY_FITS and type(self._collector.source).__module__.startswith("paceline."):
+        """A user's `Source` is exempt, because it may retire its environments long before the bound."""
+        size = steps * max(row_bytes(spec.layout) for spec in self._policies.specs.values())
+        if size > _UNCHECKED_BYTES and not isinstance(self._collector.adapter, SourceAdapter):
             require_memory(size, f"Collecting {steps:,} steps", "Lower steps or num_envs.")
 
-    def _cut(self) -> Rollout:
+    def _cut(self) -> RolloutData:
         rollout, _ = self._collector.cut()
-        for experience in rollout._experiences.values():
+        for experience in rollout.experiences.values():
             experience.segments["origin"] = self._origin
         return rollout

@@ -5,21 +5,23 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from paceline.errors import InputError, import_extra
 
 if TYPE_CHECKING:
-    from paceline.serving.client import Client as Client
+    from paceline.serving.client.remote import Client as Client
     from paceline.serving.server import Server as Server
+
+_HOMES = {"Client": "paceline.serving.client.remote", "Server": "paceline.serving.server"}
 
 
 def __getattr__(name: str) -> Any:
-    """Both need the extra, which the command's flags and `import paceline` must not."""
-    if name not in ("Client", "Server"):
+    """Import lazily: both classes need the `serve` extra, but `import paceline` and `--help` do not."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'paceline.serving' has no attribute {name!r}")
     try:
-        return getattr(import_extra(f"paceline.serving.{name.lower()}", "serve", f"The {name.lower()}"), name)
+        return getattr(import_extra(_HOMES[name], "serve", f"The {name.lower()}"), name)
     except InputError as error:
-        return _stand_in(name, str(error))
+        return _placeholder(name, str(error))
 
 
-def _stand_in(name: str, message: str) -> type:
+def _placeholder(name: str, message: str) -> type:
     """A class that fails when it is used, so that `help(paceline)` and `import *` work without the extra."""
 
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:

@@ -1,43 +1,32 @@
-"""Training on simulators that call over the network."""
+"""Training on simulators that connect over the network."""
 
 import dataclasses
-import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from time import perf_counter
 from typing import Any, Self
 
 from paceline.config import Config
-from paceline.errors import InputError, suggest
-from paceline.policy.policy import Policy
+from paceline.errors import InputError, logger, suggest
+from paceline.experience import RolloutData
+from paceline.learning import DEFAULT_LAG, WORKER_SETTINGS, TrainState, learn, past_snapshots
+from paceline.policy import Network, Policy
 from paceline.runs.folder import Which
-from paceline.runs.writer import RunWriter
-from paceline.sampling.mapping import look_up
-from paceline.serving.answering import RunServer
-from paceline.serving.feed import Feed
-from paceline.serving.listener import Listener
+from paceline.sampling import PolicySet, look_up, warm_up
+from paceline.serving.http.listener import Listener
 from paceline.serving.policies import ServedPolicies
+from paceline.serving.rollout_queue import RolloutQueue
+from paceline.serving.run_server import RunServer
 from paceline.serving.service import Service
 from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSettings, find_token
 from paceline.serving.spaces_file import Spaces
-from paceline.serving.stage import rehearse
-from paceline.serving.ticks import Rules
+from paceline.serving.ticks import ItemRules
 from paceline.training.callbacks import Callback
-from paceline.training.core import LearnerCore, UserNetworks
-from paceline.training.defaults import with_defaults
-from paceline.training.learner import DEFAULT_LAG
-from paceline.training.lineup import Lineup
-from paceline.training.loop import PathLike, TrainingLoop
-from paceline.training.resuming import resume_point
-from paceline.training.standing import Standing
-from paceline.training.unused_settings import WORKER_SETTINGS, unused_by_run, warn_of_unused
-from paceline.workers.pool import Pool
-from paceline.workers.worker import Job
+from paceline.training.loop import TrainingLoop
+from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
+from paceline.training.setup import set_up
 
-_log = logging.getLogger("paceline")
-
-_NETWORKS = ("encoder", "actor", "critic", "loss")
 _NOT_FOR_SERVERS = {
     "The simulators run the episodes": ("env_args", "eval_env_args", "vector", "horizon", "log_info"),
     'Episodes opened with "training": false are the evaluation': ("eval_every", "eval_episodes"),
@@ -46,13 +35,33 @@ _NOT_FOR_SERVERS = {
 
 
 class Server(TrainingLoop):
-    """Trains policies for simulators on the network. It answers from when it is made until it is closed.
+    """Trains policies for simulators on the network. Needs the `serve` extra.
 
-    `spaces` is a spaces file, or what that would hold. `settings` are the command's server flags, such as
-    `port=0` or `episode_timeout=60`. The other arguments are those of `Trainer`.
+    It serves requests from construction until `close`, and learns while `train` runs.
+
+    Args:
+        spaces: The path of a spaces file, or its content as a dict, in which Gymnasium spaces may be used.
+        config: The settings. None gives the defaults.
+        out: The run folder. With None, nothing is saved.
+        overwrite: Replace a run that is already in `out`.
+        init_from: A run folder or a `Policy` whose weights and statistics to start from.
+        progress: Show training progress.
+        callbacks: `Callback` instances to notify during training.
+        encoder: Your own torch encoder, or a dict of them by policy name, as for `Trainer`.
+        actor: Your own torch actor, likewise.
+        critic: Your own torch critic, likewise.
+        loss: Your own loss function, as for `Trainer`.
+        token: The bearer token that clients must send. Default: the content of `token_file`, else the
+            environment variable PACELINE_TOKEN. Any host but loopback needs one.
+        **settings: The server flags of `paceline serve`, such as `port=0` or `episode_timeout=60`.
+
+    Raises:
+        InputError: An argument is invalid, a setting does not apply to a server, or the port is unavailable.
     """
 
     _warned_of_options = False
+    _evaluated = (0, 0.0, 0)
+    """The batcher's `evaluation` totals at the last update."""
 
     def __init__(
         self,
@@ -71,42 +80,41 @@ class Server(TrainingLoop):
         token: str | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(config, Config | None):
-            raise InputError(f"config must be a paceline.Config, not {config!r:.60}.")
-        if out is not None:
-            RunWriter.check_free(out, overwrite)
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
-        self._set_up(Spaces.of(spaces), config or Config(), code, progress, {})
-        self._start(ServerSettings.of(settings), token, lambda: self._open(out, overwrite, init_from, None))
-        self._warn_of_unused(None)
+        request = RunRequest.new(config, code, out, overwrite, init_from)
+        self._start(request, Spaces.of(spaces), ServerSettings.of(settings), token, progress)
 
     @classmethod
     def resume(
         cls, run: PathLike, *, progress: bool = False, token: str | None = None, **arguments: Any
     ) -> Self:
-        """A server that goes on from a run's latest checkpoint, with the port and the limits that it had.
+        """Resume a served run from its latest checkpoint, with the port and the limits that it had.
 
-        `arguments` are the modules, loss and callbacks that it was trained with, and any settings to change.
-        Its host, origins and certificate are not saved: a run folder must not decide who gets in.
+        The host, origins and certificate are not saved, because a run folder must not control access.
+
+        Args:
+            run: The run folder.
+            progress: Show training progress.
+            token: The bearer token, as for `Server`. A run that was served with a token needs one again.
+            **arguments: The modules, loss and callbacks that the run was trained with, and any settings or
+                server settings to change.
+
+        Raises:
+            InputError: The run was not trained by a server, or something that it needs is not given.
         """
-        code = {name: arguments.pop(name, None) for name in (*_NETWORKS, "callbacks")}
         settings = {name: arguments.pop(name) for name in SERVER_SETTINGS & arguments.keys()}
-        saved, config = resume_point(
-            run, arguments, [name for name, each in code.items() if each is not None]
-        )
-        if "serve" not in saved:
+        request = RunRequest.resume(run, arguments, (*NETWORK_ARGUMENTS, "callbacks"))
+        saved = request.checkpoint and request.checkpoint.info.serve
+        if not saved:
             raise InputError(f"{run} was trained on an environment. Resume it with paceline.Trainer.")
-        kept = _saved_part(ServerSettings.of(saved["serve"]["settings"]))
-        if saved["serve"]["guarded"] and not find_token(token, settings.get("token_file")):
+        if saved["guarded"] and not find_token(token, settings.get("token_file")):
             raise InputError(
                 f"{run} was served with a token. Give one again, by {TOKEN_VARIABLE} or a token file."
             )
-        server = cls.__new__(cls)
-        server._set_up(Spaces.of(saved["serve"]["spaces"]), config, code, progress, saved["frozen"])
+        server, kept = cls.__new__(cls), _saved_part(ServerSettings.of(saved["settings"]))
         server._start(
-            ServerSettings.of(kept | settings), token, lambda: server._open(run, False, None, saved)
+            request, Spaces.of(saved["spaces"]), ServerSettings.of(kept | settings), token, progress
         )
-        server._warn_of_unused(arguments.keys())
         return server
 
     @staticmethod
@@ -118,170 +126,146 @@ class Server(TrainingLoop):
         token: str | None = None,
         **settings: Any,
     ) -> RunServer:
-        """A server that only answers, with any run's policies. `watch` swaps in each new checkpoint."""
+        """Serve any run's policies, without training.
+
+        Args:
+            run: The run folder.
+            checkpoint: "latest", "best" or a version number.
+            watch: Load each new latest or best checkpoint as it appears.
+            token: The bearer token, as for `Server`.
+            **settings: Server settings, as for `Server`.
+
+        Returns:
+            A running server with `url`, `version`, `wait()` and `close()`. It is a context manager.
+        """
         if "max_wait" in settings:
-            _log.warning("max_wait has no effect: a server that only answers never waits for a learner.")
+            logger.warning("max_wait has no effect: a server that does not train has no learner to wait for.")
         return RunServer(run, checkpoint, watch, ServerSettings.of(settings), token)
 
     @property
     def url(self) -> str:
+        """The address that clients connect to, with the port that was bound."""
         return self._listener.url
 
     def train(self) -> dict[str, Any]:
-        """As `Trainer.train`. Afterwards the server goes on answering, and learns nothing more."""
+        """Train until `config.steps`, the target return, the time budget or `stop`.
+
+        Afterwards the server keeps serving the last saved version.
+
+        Returns:
+            The metrics of the latest update.
+        """
         with self._training:
             try:
-                return super().train()
+                self._queue.reopen(self.version)
+                self._train(nullcontext(self._queue), self._recent_evaluation)
             finally:
-                if not self._closed:  # What answers from now on is what was saved.
-                    self._core.restore(self.version, self._standing.policies)
-                    self._publish(self._job())
-                self._batches.close()
+                self._publish(self._state)  # From now on, serve the version that was saved.
+                self._queue.close()
+        return self.metrics
 
     def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
-        """Kept in `reset_options`, but no simulator gets them. The first call with options warns of that."""
+        """Store options in `reset_options`. No simulator gets them, and the first call with options warns.
+
+        Args:
+            options: Plain data, or None to clear them.
+        """
         super().set_reset_options(options)
         if options and not self._warned_of_options:
             self._warned_of_options = True
-            _log.warning(
+            logger.warning(
                 "set_reset_options has no effect on a server: the simulators reset their own episodes."
             )
 
     def wait(self) -> None:
-        """Answer until another thread closes the server, or until Ctrl-C."""
+        """Block until another thread closes the server, or until Ctrl-C."""
         self._listener.wait_until_closed()
 
     def close(self) -> None:
-        """Stop listening, wait for a thread that trains to save, and let go of the run folder."""
+        """Stop listening, wait for a running `train` to save, and release the run folder."""
         self.stop()
         self._listener.close()
         with self._training:
             self._resources.close()
 
-    def _set_up(
-        self,
-        spaces: Spaces,
-        config: Config,
-        code: Mapping[str, Any],
-        progress: bool,
-        frozen: Mapping[str, Any],
+    def _start(
+        self, request: RunRequest, spaces: Spaces, settings: ServerSettings, token: str | None, progress: bool
     ) -> None:
-        _check_settings(config)
-        facts = spaces.facts(config)
-        config = with_defaults(
-            config,
-            facts.layouts.values(),
-            multi_agent=facts.multi_agent,
-            time_limit=None,
-            max_lag=DEFAULT_LAG,
-        )
-        self._spaces, self._facts = spaces, facts
-        self._lineup = lineup = Lineup.of(facts, config, None, None, frozen)
-        self._needs = [name for name, each in code.items() if each is not None and each not in ([], (), {})]
-        core = LearnerCore(config, UserNetworks(*(code[name] for name in _NETWORKS)))
-        super().__init__(core, facts.multi_agent, code["callbacks"] or (), progress)
-        self._add_policies(lineup, facts)
-
-    def _warn_of_unused(self, only: Collection[str] | None) -> None:
-        unused = unused_by_run(
-            self.config,
-            multi_agent=self._facts.multi_agent,
-            has_folder=self.out is not None,
-            own_mapping=False,
-            resets_copies=False,
-        )
-        warn_of_unused(self.config, self._unused | unused, only)
-
-    def _start(self, settings: ServerSettings, token: str | None, open_run: Callable[[], None]) -> None:
-        config, lineup = self.config, self._lineup
+        _check_settings(request.config)
+        run = set_up(request, request.config, spaces.env_info(request.config), DEFAULT_LAG)
+        config = run.config
         assert config.num_envs and config.rollout_steps and config.max_lag is not None  # noqa: PT018
         with ExitStack() as stack:
-            self._listener = Listener(settings, token)
-            stack.callback(self._listener.close)
-            self._settings = dataclasses.replace(settings, port=self._listener.port)
-            open_run()
-            self._hold_folder(1)
+            self._listener = listener = stack.enter_context(closing(Listener(settings, token)))
+            settings = dataclasses.replace(settings, port=listener.port)
+            serve = {
+                "spaces": spaces.to_data(),
+                "settings": _saved_part(settings),
+                "guarded": listener.guarded,
+            }
+            super().__init__(request, run, progress, serve=serve)
+            super().__enter__()  # The server is in use from now on, so no newer trainer may take its folder.
             stack.callback(super().close)
-            self._policies = ServedPolicies(
-                self._acting(self._job()) | lineup.frozen,
-                self._policy_name,
-                self.version,
-                learning=lineup.learning,
-                scripted={
-                    name: (each, lineup.policy_map.layouts[name]) for name, each in lineup.actors.items()
-                },
-                rule=lineup.policy_map.rule if config.self_play else None,
-            )
-            stack.callback(self._policies.close)
-            rehearsal = rehearse(self._policies, config, self._facts.state_size)._experiences
-            compiled = [name for name, each in self._core.backends.items() if each.name == "compiled"]
-            self._core.learn({name: rehearsal[name] for name in compiled}, 0)
 
+            rule = run.policies.rule if config.self_play else lambda agent, _: self._policy_name(agent)
+            policies = dataclasses.replace(
+                run.policies, rule=rule, actors=run.policies.actors | self._networks(self._state)
+            )
+            self._policies = ServedPolicies(policies, self._policy_name, self.version)
+            self._warm_up(policies)
             batch_steps = config.num_envs * config.rollout_steps
-            self._batches = Feed(batch_steps, config.max_lag, self.version, self._publish, self._gives_up)
-            self._service, self._evaluated = Service(self._rules(), config, self._batches), (0, 0.0, 0)
-            self._listener.start(self._service, lambda: self.metrics)
+            self._queue = RolloutQueue(
+                batch_steps, config.max_lag, self.version, self._publish, self._should_stop
+            )
+            self._service = Service(self._item_rules(spaces, settings), config, self._queue)
+            listener.start(self._service, lambda: self.metrics)
             self._training, self._resources = threading.RLock(), stack.pop_all()
 
-    def _rules(self) -> Rules:
-        rules, facts = Rules(self._policies, self._settings, self.config.frame_stack), self._facts
-        if not facts.state_size:
-            return rules
-        if self._spaces.state:
-            return dataclasses.replace(rules, state=self._spaces.state)
-        return dataclasses.replace(
-            rules, joined={agent: each.observation for agent, each in facts.layouts.items()}
-        )
+    def _warm_up(self, policies: PolicySet) -> None:
+        """Load or compile the kernels of acting and learning before a client waits for them."""
+        backends = self._run.backends
+        rollout = warm_up(policies, policies.actors, self._run.env_info.state_size)
+        compiled = {
+            name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
+        }
+        learn(self._state.replace(version=0), [RolloutData(compiled, 0)], backends, self.config)
+
+    def _item_rules(self, spaces: Spaces, settings: ServerSettings) -> ItemRules:
+        env_info = self._run.env_info
+        state = spaces.state if env_info.state_size else None
+        layouts = env_info.layouts if env_info.state_size and not state else {}
+        joined = {agent: layout.observation for agent, layout in layouts.items()}
+        return ItemRules(self._policies, settings, self.config.frame_stack, state, joined)
 
     def _policy_name(self, agent: str) -> str:
-        seats, facts = self._lineup.seats, self._facts
-        if not facts.multi_agent:
-            return next(iter(seats.values()))
-        name = seats.get(agent) if facts.roster or self.config.self_play else look_up(seats, agent)
+        names, env_info = self._run.agent_policies, self._run.env_info
+        if not env_info.multi_agent:
+            return next(iter(names.values()))
+        name = names.get(agent) if env_info.roster or self.config.self_play else look_up(names, agent)
         if name is None:
-            raise InputError(f"There is no agent {agent!r}.{suggest(agent, seats)}")
+            raise InputError(f"There is no agent {agent!r}.{suggest(agent, names)}")
         return name
 
-    def _acting(self, job: Job) -> dict[str, Policy]:
-        """The policies that learn, and their past selves."""
-        backends = self._core.backends
+    def _networks(self, state: TrainState) -> dict[str, Network]:
+        """The networks of the policies that learn, and of the snapshots in the self-play pool."""
+        backends, snapshots = self._run.backends, state.snapshots | past_snapshots(state.pool)
         first = next(iter(backends.values()))
-        return {name: Policy(backends.get(name, first).network(each)) for name, each in job.snapshots.items()}
+        return {name: backends.get(name, first).network(each) for name, each in snapshots.items()}
 
-    def _publish(self, job: Job) -> None:
-        if job.version != self._policies.version:
-            self._policies.update(self._acting(job), job.version)
+    def _publish(self, state: TrainState) -> None:
+        if state.version != self._policies.version:
+            self._policies.update(self._networks(state), state.version)
 
-    def _gives_up(self) -> bool:
+    def _should_stop(self) -> bool:
         """Whether to stop waiting for a batch."""
-        limit, spent = self.config.max_seconds, self._standing.elapsed_s + perf_counter() - self._clock
+        limit, spent = self.config.max_seconds, self._state.elapsed_s + perf_counter() - self._clock
         return self._stopping or self._listener.has_ended() or (limit is not None and spent >= limit)
 
-    @contextmanager
-    def _feed(self) -> Iterator[Pool]:
-        self._batches.reopen(self.version)
-        yield self._batches
-
-    def _evaluation(self, before: Standing, after: Standing) -> dict[str, Any]:
-        """Over the episodes with `training` false that ended since the last update."""
-        earlier, self._evaluated = self._evaluated, self._service.rounds.evaluation
+    def _recent_evaluation(self) -> dict[str, Any]:
+        """Mean return and length of the episodes with `training` false that ended since the last update."""
+        earlier, self._evaluated = self._evaluated, self._service.batcher.evaluation
         count, returns, lengths = (now - then for now, then in zip(self._evaluated, earlier, strict=True))
         return {"eval_return": returns / count, "eval_length": lengths / count} if count else {}
-
-    def _description(self) -> dict[str, Any]:
-        frozen = {name: policy.snapshot._to_data() for name, policy in self._lineup.frozen.items()}
-        serve = {
-            "spaces": self._spaces.to_data(),
-            "settings": _saved_part(self._settings),
-            "guarded": self._listener.guarded,
-        }
-        return {
-            "env": None,
-            "needs": self._needs,
-            "seats": self._lineup.seats,
-            "frozen": frozen,
-            "serve": serve,
-        }
 
 
 def _saved_part(settings: ServerSettings) -> dict[str, Any]:
@@ -291,5 +275,5 @@ def _saved_part(settings: ServerSettings) -> dict[str, Any]:
 def _check_settings(config: Config) -> None:
     defaults = Config()
     for reason, names in _NOT_FOR_SERVERS.items():
-        for name in (name for name in names if getattr(config, name) != getattr(defaults, name)):
-            raise InputError(f"{name} does not apply to a server. {reason}.")
+        if given := [name for name in names if getattr(config, name) != getattr(defaults, name)]:
+            raise InputError(f"{given[0]} does not apply to a server. {reason}.")

@@ -1,4 +1,4 @@
-"""The protocol's operations, whichever way a request came. They run in the event loop's thread."""
+"""The protocol's operations, for both HTTP and the WebSocket. They run in the event loop's thread."""
 
 import asyncio
 import json
@@ -9,58 +9,59 @@ from time import monotonic
 from typing import Any
 
 from paceline.config import Config
-from paceline.serving import messages
-from paceline.serving.episodes import REMEMBERED, Episode
-from paceline.serving.feed import Feed
-from paceline.serving.messages import Item, id_text
-from paceline.serving.refusals import RequestError
-from paceline.serving.rounds import Rounds
-from paceline.serving.ticks import Rules
+from paceline.experience import SOLO_AGENT
+from paceline.serving.batcher import RequestBatcher
+from paceline.serving.episodes import REMEMBERED, ServedEpisode
+from paceline.serving.protocol import messages
+from paceline.serving.protocol.messages import Item, id_text
+from paceline.serving.protocol.refusals import RequestError
+from paceline.serving.protocol.wire import parse
+from paceline.serving.rollout_queue import RolloutQueue
+from paceline.serving.ticks import ItemRules
 from paceline.serving.uploads import read_upload
 from paceline.serving.values import read_request
-from paceline.serving.wire import parse
 
 
 class Service:
     """Each operation takes a decoded body, and returns its reply or raises RequestError."""
 
-    def __init__(self, rules: Rules, config: Config, feed: Feed | None = None) -> None:
-        self.settings, self.policies, self.feed = rules.settings, rules.policies, feed
-        self.rounds = Rounds(rules, config, feed)
+    def __init__(self, rules: ItemRules, config: Config, queue: RolloutQueue | None = None) -> None:
+        self.settings, self.policies, self.queue = rules.settings, rules.policies, queue
+        self.batcher = RequestBatcher(rules, config, queue)
         self.refusals: Counter[str] = Counter()
         self.uploaded: Counter[str] = Counter()
-        """Steps in trajectories, by their receipt's status."""
+        """Uploaded steps, by the status of their receipt."""
         self._rules = rules
-        self._receipts: OrderedDict[str, messages.Receipt] = OrderedDict()
+        self._receipts: OrderedDict[str, messages.UploadReceipt] = OrderedDict()
         self._room = asyncio.Event()
         self._closing = False
 
     @property
     def training(self) -> bool:
-        return self.feed is not None and not self.feed.closed
+        return self.queue is not None and not self.queue.closed
 
-    async def keep_house(self) -> None:
-        """Wake those who wait for the learner, and expire silent episodes, until cancelled."""
+    async def expire_episodes(self) -> None:
+        """Until cancelled, expire silent episodes, and let the queue wake requests that wait for it."""
         loop = asyncio.get_running_loop()
 
         def wake() -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(self._room.set)
 
-        if self.feed:
-            self.feed.on_room = wake
+        if self.queue:
+            self.queue.on_room = wake
         while True:
             await asyncio.sleep(min(1.0, self.settings.episode_timeout / 4))
-            self.rounds.expire(self.rounds.episodes.silent())
+            self.batcher.expire(self.batcher.episodes.silent())
 
-    def turn_away(self) -> None:
-        """Refuse those who wait, since the server is closing."""
+    def reject_pending(self) -> None:
+        """Refuse the requests that wait for the learner, because the server is closing."""
         self._closing = True
         self._room.set()
 
     async def open(self, body: Any) -> messages.Opened:
         message = parse(body, messages.Open)
-        return messages.Opened(self.rounds.episodes.begin(message, message.training and self.training).id)
+        return messages.Opened(self.batcher.episodes.begin(message, message.training and self.training).id)
 
     async def step(self, body: Any, episode: str) -> Any:
         step = parse(body, messages.Step)
@@ -87,9 +88,12 @@ class Service:
     async def act(self, body: Any) -> messages.Actions:
         act = parse(body, messages.Act)
         self._check_count(act.observations)
-        name, policy = self.policies.policy_of(act.agent)
-        request = read_request(act, policy.snapshot, self.policies.identity(name, act.agent))
-        response, codec = await self.rounds.decide(name, request), self.policies.lanes[name].layout.action
+        name, network = self.policies.network_of(act.agent)
+        request = read_request(
+            act, network.snapshot, self.policies.set.identity(act.agent or SOLO_AGENT, name)
+        )
+        response = await self.batcher.decide(name, request)
+        codec = network.snapshot.architecture.layout.action
         actions = list(codec.unstack(codec.read_batch(response.actions)))
         memories = None if response.memory is None else response.memory.tolist()
         if act.observations is None:
@@ -98,11 +102,11 @@ class Service:
 
     async def upload(self, body: Any) -> Any:
         self._check_count(body)
-        if self.feed and not self.feed.takes_uploads():
-            await self._wait_for(self.feed.takes_uploads, ())
+        if self.queue and not self.queue.takes_uploads():
+            await self._wait_for(self.queue.takes_uploads, ())
         if not self.training:
             raise RequestError("not_training", "This server does not train, or has finished training.")
-        self.rounds.schedule()  # The round's end sees whether a batch is full.
+        self.batcher.schedule()  # The batcher checks whether the training batch is full.
         if isinstance(body, list):
             return self._counted([_attempt(self._receive, each) for each in body])
         return self._receive(body)
@@ -111,14 +115,14 @@ class Service:
         return messages.Health(
             "training" if self.training else "serving",
             self.policies.version,
-            len(self.rounds.episodes.open),
+            len(self.batcher.episodes.open),
             self.settings.limits(),
         )
 
     def spaces(self, agent: str | None) -> messages.AgentSpaces:
-        lane = self.policies.lane_of(agent)
+        spec = self.policies.spec_of(agent)
         return messages.AgentSpaces(
-            lane.name, memory_size=lane.memory_size, **json.loads(lane.layout.description)
+            spec.name, memory_size=spec.memory_size, **json.loads(spec.layout.description)
         )
 
     async def _play_one(self, episode: str, message: messages.Message) -> Any:
@@ -129,14 +133,14 @@ class Service:
         return reply
 
     async def _play(self, items: list[Item]) -> list[Any]:
-        if self.feed and not self.feed.takes_steps():
-            named = (self.rounds.episodes.open.get(id_text(item.episode)) for item in items)
+        if self.queue and not self.queue.takes_steps():
+            named = (self.batcher.episodes.open.get(id_text(item.episode)) for item in items)
             if episodes := [episode for episode in named if episode and episode.training]:
-                await self._wait_for(self.feed.takes_steps, episodes)
-        return await self.rounds.play(items)
+                await self._wait_for(self.queue.takes_steps, episodes)
+        return await self.batcher.play(items)
 
-    async def _wait_for(self, room: Callable[[], bool], episodes: Sequence[Episode]) -> None:
-        """Back-pressure. A client that just waits for its reply needs no code for it."""
+    async def _wait_for(self, room: Callable[[], bool], episodes: Sequence[ServedEpisode]) -> None:
+        """Back-pressure: delay the reply until the queue has room, so that clients need no code for it."""
         for episode in episodes:
             episode.held += 1
         try:
@@ -152,15 +156,15 @@ class Service:
             for episode in episodes:
                 episode.held, episode.heard_at = episode.held - 1, monotonic()
 
-    def _receive(self, body: Any) -> messages.Receipt:
-        assert self.feed
+    def _receive(self, body: Any) -> messages.UploadReceipt:
+        assert self.queue
         upload = parse(body, messages.Upload)
         name = None if upload.id is None else id_text(upload.id)
         if name and name in self._receipts:
-            return messages.Receipt(self._receipts[name].status, self.policies.version)
+            return messages.UploadReceipt(self._receipts[name].status, self.policies.version)
         rollout = read_upload(upload, self._rules)
-        accepted = self.feed.offer(rollout, int(upload.version))
-        receipt = messages.Receipt("accepted" if accepted else "stale", self.policies.version)
+        accepted = self.queue.offer(rollout, int(upload.version))
+        receipt = messages.UploadReceipt("accepted" if accepted else "stale", self.policies.version)
         self.uploaded[receipt.status] += rollout.steps
         if name:
             self._receipts[name] = receipt
@@ -179,8 +183,8 @@ class Service:
 
 def _read_item(body: Any) -> Item:
     item = parse(body, Item)
-    is_payment = "reward" in body and "observation" not in body and item.action is None
-    if item.observation is None and not (item.terminated or item.truncated or is_payment):
+    is_reward = "reward" in body and "observation" not in body and item.action is None
+    if item.observation is None and not (item.terminated or item.truncated or is_reward):
         raise RequestError("missing_field", "observation is missing.", "observation")
     return item
 

@@ -1,4 +1,4 @@
-"""Where a server listens, whom it admits, and its limits. None of these changes what is learned."""
+"""A server's address, access control and limits. None of these changes what is learned."""
 
 import dataclasses
 import os
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from paceline.config.files import read_text
-from paceline.config.values import TEXT, Kind, checked, count, number, setting, several
+from paceline.config.values import TEXT, Kind, check_fields, count, number, setting, several
 from paceline.errors import InputError, suggest
 
 TOKEN_VARIABLE = "PACELINE_TOKEN"
@@ -20,27 +20,25 @@ _SECONDS = Kind(number(positive=True).parse, "SECONDS")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     host: str = _access("127.0.0.1", TEXT, "The address to listen on. Any but loopback needs a token.")
-    port: int = _access(8765, count(0, 65535), "0 takes a free one.")
-    token_file: str | None = _access(None, _FILE, f"Holds the bearer token. Default: ${TOKEN_VARIABLE}.")
+    port: int = _access(8765, count(0, 65535), "The port to listen on. 0 picks a free one.")
+    token_file: str | None = _access(None, _FILE, f"File with the bearer token. Default: ${TOKEN_VARIABLE}.")
     tls_cert: str | None = _access(None, _FILE, "A PEM certificate chain, which turns TLS on.")
     tls_key: str | None = _access(None, _FILE, "Its private key, unless the same file holds that.")
     allow_origin: tuple[str, ...] = _access(
-        (), several(Kind(TEXT.parse, "ORIGIN")), "Web pages that may call, such as http://localhost:3000."
+        (), several(Kind(TEXT.parse, "ORIGIN")), "Allowed browser origins, such as http://localhost:3000."
     )
 
-    episode_timeout: float = _limit(300.0, _SECONDS, "Silence after which an episode is cut.")
+    episode_timeout: float = _limit(300.0, _SECONDS, "Time without a request after which an episode expires.")
     max_wait: float = _limit(30.0, _SECONDS, "How long a request waits for the learner before a 429.")
-    max_body_bytes: int = _limit(8_000_000, count(), "The size of a body or a WebSocket message.")
-    max_depth: int = _limit(32, count(1, 200), "The nesting of lists and objects in it.")
-    max_items: int = _limit(10_000, count(), "The steps, trajectories or observations in its batch.")
-    max_episodes: int = _limit(4096, count(), "Episodes that are open at once.")
-    max_episode_steps: int = _limit(1_000_000, count(1, 2**31 - 2), "Steps in one episode.")
-    max_agents: int = _limit(1024, count(), "Different agents in one episode.")
+    max_body_bytes: int = _limit(8_000_000, count(), "Maximum size of a body or a WebSocket message.")
+    max_depth: int = _limit(32, count(1, 200), "Maximum nesting of lists and objects in a request.")
+    max_items: int = _limit(10_000, count(), "Maximum steps, trajectories or observations in a request.")
+    max_episodes: int = _limit(4096, count(), "Maximum episodes open at once.")
+    max_episode_steps: int = _limit(1_000_000, count(1, 2**31 - 2), "Maximum steps in one episode.")
+    max_agents: int = _limit(1024, count(), "Maximum distinct agents in one episode.")
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
-                object.__setattr__(self, field.name, checked(field.name, field.metadata["kind"], value))
+        check_fields(self)
         if self.tls_key and not self.tls_cert:
             raise InputError("tls_key is the key of a certificate, so it needs tls_cert.")
         for origin in self.allow_origin:
@@ -64,7 +62,7 @@ SERVER_SETTINGS = frozenset(ServerSettings.__dataclass_fields__)
 
 
 def find_token(token: str | None, file: str | None = None) -> str | None:
-    """The one that is given, else the file's, else the environment variable's."""
+    """The bearer token: `token` if given, else from `file`, else from the environment variable."""
     if token is None:
         token = read_text(file) if file else os.environ.get(TOKEN_VARIABLE) or None
     if token is None:

@@ -1,4 +1,4 @@
-"""The spaces file: what a simulator's agents see and do."""
+"""The spaces file: the observation and action spaces of a simulator's agents."""
 
 import json
 import os
@@ -10,14 +10,11 @@ import gymnasium
 
 from paceline.config import Config
 from paceline.config.files import read_text
-from paceline.envs.agents import joint_state
-from paceline.envs.facts import Facts
-from paceline.envs.stacking import stacked_layout
+from paceline.envs import EnvInfo, joint_state, stacked_layout
 from paceline.errors import InputError, suggest
-from paceline.experience.recorder import SOLO_AGENT
-from paceline.sampling.mapping import look_up
-from paceline.spaces import Codec, Layout, describe_space, parse_space
-from paceline.spaces.codec import Space, leaves
+from paceline.experience import SOLO_AGENT
+from paceline.sampling import look_up
+from paceline.spaces import Codec, Layout, Space, describe_space, leaves, parse_space
 
 _PAIR = ("observation", "action")
 _EXAMPLE = '{"observation": {"type": "Box", "shape": [4]}, "action": {"type": "Discrete", "n": 2}}'
@@ -28,23 +25,23 @@ class Spaces:
     layouts: dict[str, Layout]
     """By agent key."""
     keyed: bool
-    """False if one pair of spaces is every agent's."""
+    """False if all agents share one pair of spaces."""
     state: Codec | None
 
     @staticmethod
-    def of(source: str | os.PathLike[str] | Mapping[str, Any]) -> "Spaces":
-        """From a file, or from what it would hold. There, a Gymnasium space may stand for a description."""
-        if not isinstance(source, str | os.PathLike):
-            return _parse(source)
-        text = read_text(source)
+    def of(spaces: str | os.PathLike[str] | Mapping[str, Any]) -> "Spaces":
+        """Read a file, or its content as a dict, in which a Gymnasium space may replace a description."""
+        if not isinstance(spaces, str | os.PathLike):
+            return _parse(spaces)
+        text = read_text(spaces)
         try:
             return _parse(json.loads(text, object_pairs_hook=_without_repeats))
         except json.JSONDecodeError as error:
             raise InputError(
-                f"{source} is not JSON. {error.msg}: line {error.lineno}, column {error.colno}."
+                f"{spaces} is not JSON. {error.msg}: line {error.lineno}, column {error.colno}."
             ) from None
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{source}: {error}") from None
+            raise InputError(f"{spaces}: {error}") from None
 
     def to_data(self) -> dict[str, Any]:
         pairs = {key: json.loads(layout.description) for key, layout in self.layouts.items()}
@@ -59,16 +56,14 @@ class Spaces:
             )
         return layout
 
-    def facts(self, config: Config) -> Facts:
-        """The agents of the roster, else the keys and those that the policy map names."""
+    def env_info(self, config: Config) -> EnvInfo:
+        """The agents are the roster, or else the file's keys and the agents in `policy_map`."""
         several = self.keyed or bool(config.roster)
         agents = config.roster or (*self.layouts, *(config.policy_map if several else ()))
         layouts = {agent: self.layout_of(agent) for agent in agents}
         if config.frame_stack > 1:
             layouts = {agent: stacked_layout(each, config.frame_stack) for agent, each in layouts.items()}
-        if config.agent_identity and not config.roster:
-            raise InputError("agent_identity needs the setting roster, a list of all agents.")
-        return Facts(layouts, several, config.roster, self._state_size(config, layouts))
+        return EnvInfo(layouts, several, config.roster, self._state_size(config, layouts), batched=True)
 
     def _state_size(self, config: Config, layouts: Mapping[str, Layout]) -> int:
         if config.algo != "mappo":
@@ -86,8 +81,8 @@ class Spaces:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
-    for key in (key for key in keys if keys.count(key) > 1):
-        raise InputError(f"The key {key!r} is given twice.")
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"The key {repeated[0]!r} is given twice.")
     return dict(pairs)
 
 
@@ -109,10 +104,10 @@ def _parse(data: Any) -> Spaces:
 def _layout(data: Any, prefix: str) -> Layout:
     if not isinstance(data, Mapping):
         raise InputError(f"{prefix[:-1]} must be an object such as {_EXAMPLE}.")
-    for key in data.keys() - set(_PAIR):
-        raise InputError(f"There is no key {prefix + str(key)!r}.{suggest(key, _PAIR)}")
-    for key in (key for key in _PAIR if key not in data):
-        raise InputError(f"{prefix}{key} is missing.")
+    if unknown := [key for key in data if key not in _PAIR]:
+        raise InputError(f"There is no key {prefix + str(unknown[0])!r}.{suggest(unknown[0], _PAIR)}")
+    if missing := [key for key in _PAIR if key not in data]:
+        raise InputError(f"{prefix}{missing[0]} is missing.")
     return Layout.of(*(_space(data[key], prefix + key) for key in _PAIR))
 
 

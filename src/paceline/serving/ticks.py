@@ -1,4 +1,4 @@
-"""A tick: one request's items for one episode. Each item is checked whole before it changes anything."""
+"""A tick: one request's items for one episode. Each item is validated before it changes anything."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.agents import joint_state
-from paceline.experience.recorder import SOLO_AGENT
+from paceline.envs import joint_state
+from paceline.experience import SOLO_AGENT
 from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
-from paceline.serving.episodes import Agent, Episode, Replies
-from paceline.serving.messages import Ended, Item, Noted
+from paceline.serving.episodes import Replies, ServedEpisode
 from paceline.serving.policies import ServedPolicies
-from paceline.serving.refusals import RequestError, in_field
+from paceline.serving.protocol.messages import Ended, Item, Noted
+from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.serving.settings import ServerSettings
 from paceline.serving.values import read_actions, read_frame, read_mask, read_row
 from paceline.spaces import Array, Codec, Layout
 
 EVERYONE = ""
-"""The agent of an event that ends the whole episode. No real one has this name."""
+"""The `agent` of an event that ends the whole episode. No real agent has this name."""
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What items are checked against."""
+class ItemRules:
+    """The policies, limits and spaces that items are validated against."""
 
     policies: ServedPolicies
     settings: ServerSettings
@@ -37,7 +37,7 @@ class Rules:
 
 @dataclass(slots=True)
 class Event:
-    """A checked item."""
+    """A validated item."""
 
     agent: str
     status: int
@@ -52,78 +52,81 @@ class Event:
 
 
 class Tick:
-    """Made from the items, then played by a recorder if it has `events`, and then asked for its `replies`."""
+    """Validates the items. If that leaves `events`, an `EpisodeRecorder` plays them. Then call `replies`."""
 
     __slots__ = ("_checked", "_items", "_playing", "_rules", "episode", "events", "over")
 
-    def __init__(self, episode: Episode, items: Sequence[Item], rules: Rules) -> None:
+    def __init__(self, episode: ServedEpisode, items: Sequence[Item], rules: ItemRules) -> None:
         self.episode, self._items, self._rules = episode, items, rules
         self.events: list[Event] = []
         self.over = False
         self._playing = set(episode.playing)
         self._checked: list[Any] = []
-        """For each item its event, its error, or the reply that it had before."""
+        """For each item its event, its error, or, for a retry, its earlier reply."""
         statuses: dict[str, int] = {}
-        newcomers: set[str] = set()
+        new_agents: set[str] = set()
         for item in items:
             try:
-                self._checked.append(self._earlier_reply(item) or self._check(item, statuses, newcomers))
+                self._checked.append(self._earlier_reply(item) or self._check(item, statuses, new_agents))
             except RequestError as error:
                 self._checked.append(error.with_traceback(None))
         if accepted := self._accepted():
             self._apply(accepted)
 
     def replies(self) -> list[Any]:
-        episode, replies = self.episode, []
+        episode = self.episode
         remembered: dict[str | None, Replies] = {}
         for item, event in zip(self._items, self._checked, strict=True):
             if not isinstance(event, Event):
-                replies.append(event)
                 continue
             if event.status == WAIT:
                 event.reply = Noted(self._rules.policies.version)
             elif event.status != ACT:
                 total = episode.mean_return if event.agent == EVERYONE else episode.agents[event.agent].total
                 event.reply = Ended(total, episode.length, self.over)
-            replies.append(event.reply)
             if item.seq is not None:
                 own = remembered.setdefault(item.agent, Replies(item.seq, {}))
                 own.seq, own.by_item[item.seq, event.status] = max(own.seq, item.seq), event.reply
         episode.replies.update(remembered)
-        return replies
+        return [each.reply if isinstance(each, Event) else each for each in self._checked]
 
     def _earlier_reply(self, item: Item) -> Any:
         if item.seq is None or (earlier := self.episode.replies.get(item.agent)) is None:
             return None
         reply = earlier.by_item.get((item.seq, _status(item)))
-        if reply is None and item.seq < earlier.seq and not self.episode.fate:
+        if reply is None and item.seq < earlier.seq and not self.episode.end_reason:
             raise RequestError(
                 "out_of_order", f"seq is {item.seq:.0f}, but {earlier.seq:.0f} came before.", "seq"
             )
         return reply
 
-    def _check(self, item: Item, statuses: dict[str, int], newcomers: set[str]) -> Event:
+    def _check(self, item: Item, statuses: dict[str, int], new_agents: set[str]) -> Event:
         episode, rules, status = self.episode, self._rules, _status(item)
-        if fate := episode.fate or (EVERYONE in statuses and "finished"):
-            raise RequestError(f"episode_{fate}", f"The episode {episode.id!r} has {fate}.", "episode")
+        if end_reason := episode.end_reason or (EVERYONE in statuses and "finished"):
+            raise RequestError(
+                f"episode_{end_reason}", f"The episode {episode.id!r} has {end_reason}.", "episode"
+            )
         whole = item.agent is None and status in (TERMINATED, TRUNCATED)
         event = Event(EVERYONE if whole else item.agent or SOLO_AGENT, status, item.reward)
         if status != WAIT and (ACT in statuses.values() if whole else statuses.get(event.agent) == ACT):
             raise RequestError(
-                "duplicate_agent", "An agent that steps gets nothing more in that tick.", "agent"
+                "duplicate_agent", "An agent that steps cannot step again or end in the same tick.", "agent"
             )
         if whole:
             self._check_end(item, event)
         else:
-            self._check_agent(item, event, newcomers)
+            self._check_agent(item, event, new_agents)
         if rules.state and item.state is not None:
             event.state = read_row(rules.state, item.state, "state")
 
         if not whole and event.agent not in episode.agents:
-            newcomers.add(event.agent)
+            new_agents.add(event.agent)
         if status != WAIT:
             statuses[event.agent] = status
-            (self._playing.add if status == ACT else self._playing.discard)(event.agent)
+            if status == ACT:
+                self._playing.add(event.agent)
+            else:
+                self._playing.discard(event.agent)
         return event
 
     def _check_end(self, item: Item, event: Event) -> None:
@@ -132,7 +135,7 @@ class Tick:
         if len(self._playing) > 1:
             raise RequestError("missing_field", "agent is missing: whose observation is this?", "agent")
         (agent,) = self._playing
-        self._observe(item, event, agent, self._rules.policies.lane_of(agent).layout)
+        self._observe(item, event, agent, self._rules.policies.spec_of(agent).layout)
 
     def _observe(self, item: Item, event: Event, agent: str, layout: Layout) -> None:
         known = self.episode.agents.get(agent) if agent in self._playing else None
@@ -140,13 +143,13 @@ class Tick:
             layout.observation, self._rules.frame_stack, item.observation, known.frames if known else []
         )
 
-    def _check_agent(self, item: Item, event: Event, newcomers: set[str]) -> None:
+    def _check_agent(self, item: Item, event: Event, new_agents: set[str]) -> None:
         episode, settings = self.episode, self._rules.settings
-        layout = self._rules.policies.lane_of(item.agent).layout
-        new = event.agent not in episode.agents and event.agent not in newcomers
-        if new and item.agent is None and event.status == WAIT and (episode.agents or newcomers):
+        layout = self._rules.policies.spec_of(item.agent).layout
+        new = event.agent not in episode.agents and event.agent not in new_agents
+        if new and item.agent is None and event.status == WAIT and (episode.agents or new_agents):
             raise RequestError("missing_field", "agent is missing: whose reward is this?", "agent")
-        if new and len(episode.agents) + len(newcomers) >= settings.max_agents:
+        if new and len(episode.agents) + len(new_agents) >= settings.max_agents:
             message = f"The episode has had {settings.max_agents} agents, which is max_agents."
             raise RequestError("too_many_agents", message, "agent")
         if item.observation is not None:
@@ -195,22 +198,21 @@ class Tick:
         self.over |= stepped and not episode.playing and not episode.keep_open
         recorded = stepped and (episode.env is not None or bool(episode.playing))
         for event in events:
-            if event.agent not in episode.agents:
-                episode.agents[event.agent] = Agent()
             agent = episode.agents[event.agent]
             agent.total += event.reward
             if event.status == ACT and event.frames:
                 agent.frames = event.frames
             if event.status == WAIT or not recorded:
-                episode.owed[event.agent] = episode.owed.get(event.agent, 0.0) + event.reward
+                episode.pending_rewards[event.agent] += event.reward
             else:
                 self.events.append(event)
         if not recorded:
             return
-        for event in self.events if episode.owed else ():
-            event.reward += episode.owed.pop(event.agent, 0.0)
-        self.events += [Event(name, WAIT, reward) for name, reward in episode.owed.items()]
-        episode.owed.clear()
+        if episode.pending_rewards:
+            for event in self.events:
+                event.reward += episode.pending_rewards.pop(event.agent, 0.0)
+            self.events += [Event(name, WAIT, reward) for name, reward in episode.pending_rewards.items()]
+            episode.pending_rewards.clear()
         episode.length += episode.env is not None
         if self._rules.joined:
             self._join_state()

@@ -1,34 +1,30 @@
-"""Trajectories from clients that act for themselves."""
+"""Trajectories uploaded by clients that run the policy locally."""
 
 import re
 
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.experience.episodes import Episodes
-from paceline.experience.recorder import SOLO_AGENT
-from paceline.experience.rollout import Rollout
+from paceline.experience import SOLO_AGENT, EpisodeTable, RolloutData, Trajectory
 from paceline.experience.tables import NONE, OUTCOME
-from paceline.experience.trajectory import Trajectory
-from paceline.serving.messages import Upload
-from paceline.serving.refusals import RequestError, in_field
-from paceline.serving.ticks import Rules
+from paceline.learning.learner import routed
+from paceline.serving.protocol.messages import Upload
+from paceline.serving.protocol.refusals import RequestError, in_field
+from paceline.serving.ticks import ItemRules
 from paceline.serving.values import read_actions, read_masks, read_row, read_rows
-from paceline.spaces import Array
-from paceline.training.learner import routed
 
-# The names that a trajectory's errors begin with, where the message spells them differently.
+# A trajectory's error begins with a field's name. These fields have another name in an upload.
 _FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}
 
 
-def read_upload(upload: Upload, rules: Rules) -> Rollout:
-    """Raises RequestError if any part of the trajectory is unfit."""
+def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
+    """Raises RequestError if any part of the trajectory is invalid."""
     policies = rules.policies
-    if not policies.lane_of(upload.agent).recorded:
+    if not policies.spec_of(upload.agent).recorded:
         raise RequestError("not_training", f"The policy of {upload.agent!r} does not learn.", "agent")
-    name, policy = policies.policy_of(upload.agent)
-    if upload.version > policy.version:
-        message = f"version is {upload.version:.0f}, but the policy is only at {policy.version}."
+    name, network = policies.network_of(upload.agent)
+    if upload.version > network.snapshot.version:
+        message = f"version is {upload.version:.0f}, but the policy is only at {network.snapshot.version}."
         raise RequestError("unknown_version", message, "version")
     if len(upload.rewards) > rules.settings.max_episode_steps:
         message = f"The trajectory is longer than max_episode_steps, {rules.settings.max_episode_steps}."
@@ -39,7 +35,7 @@ def read_upload(upload: Upload, rules: Rules) -> Rollout:
             raise RequestError("invalid_value", message, field)
     trajectory = _trajectory(upload, rules)
     try:
-        experience = routed(trajectory, policy.snapshot)
+        experience = routed(trajectory, network.snapshot)
     except InputError as error:
         first = re.split(r"\W", str(error))[0]
         code = "missing_field" if str(error).startswith(f"{first} is missing") else "invalid_value"
@@ -49,26 +45,26 @@ def read_upload(upload: Upload, rules: Rules) -> Rollout:
     outcomes["env"], outcomes["episode"] = NONE, experience.segments["episode"][0]
     outcomes["total"] = upload.earlier_return + sum(upload.rewards)
     outcomes["length"] = upload.earlier_steps + experience.steps
-    finished = Episodes.of(outcomes, experience.agents, np.array([name], object))
-    return Rollout({name: experience}, finished, experience.steps)
+    finished = EpisodeTable.of(outcomes, experience.agents, np.array([name], object))
+    return RolloutData({name: experience}, experience.steps, finished)
 
 
-def _trajectory(upload: Upload, rules: Rules) -> Trajectory:
-    layout, final = rules.policies.lane_of(upload.agent).layout, None
-    seen = layout.observation
+def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
+    layout, final = rules.policies.spec_of(upload.agent).layout, None
+    codec = layout.observation
     if upload.final_observation is not None:
-        final = seen.unstack(
-            seen.read_raw(read_row(seen, upload.final_observation, "final_observation")[None])
+        final = codec.unstack(
+            codec.read_raw(read_row(codec, upload.final_observation, "final_observation")[None])
         )[0]
-    states: Array | list[Array] | None = upload.states
-    if rules.state and upload.states:
-        states = read_rows(rules.state, upload.states, "states")
+    states = (
+        read_rows(rules.state, upload.states, "states") if rules.state and upload.states else upload.states
+    )
     actions = read_actions(layout.action, upload.actions, "actions")
     masks = read_masks(layout, upload.action_masks, upload.observations, "action_masks")
     if masks is not None:
         in_field("action_masks", layout.action.check_masks, masks, actions)
     return Trajectory(
-        observations=seen.read_raw(read_rows(seen, upload.observations, "observations")),
+        observations=codec.read_raw(read_rows(codec, upload.observations, "observations")),
         actions=layout.action.read_raw(actions),
         rewards=upload.rewards,
         log_probs=upload.log_probs,

@@ -1,4 +1,4 @@
-"""The fields whose form follows a space, as checked rows."""
+"""Validates a request's observations, actions and masks against their spaces, and encodes them as rows."""
 
 import math
 import os
@@ -9,11 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError
-from paceline.experience.exchange import Request
-from paceline.policy.policy import stack_frames
-from paceline.policy.snapshot import Snapshot
-from paceline.serving.messages import Act
-from paceline.serving.refusals import RequestError, in_field
+from paceline.experience import Request
+from paceline.policy import Snapshot, stack_frames
+from paceline.serving.protocol.messages import Act
+from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.spaces import ActionCodec, Array, Codec, Layout, ObservationCodec
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
@@ -22,13 +21,13 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def read_row(codec: Codec, value: Any, field: str) -> Array:
-    if type(value) is list and _is_sound_vector(codec, value):
+    if type(value) is list and _is_valid_vector(codec, value):
         return np.array(value, np.float32)
     return in_field(field, codec.encode, _unpacked(value, codec.space))
 
 
-def _is_sound_vector(codec: Codec, value: list[Any]) -> bool:
-    """The usual observation, recognised in a tenth of the codec's time. NaN fails the comparison."""
+def _is_valid_vector(codec: Codec, value: list[Any]) -> bool:
+    """A fast path for flat Box values, in a tenth of the codec's time. NaN fails the comparison."""
     part = codec.parts[0]
     try:
         return (
@@ -44,7 +43,7 @@ def _is_sound_vector(codec: Codec, value: list[Any]) -> bool:
 def read_frame(
     codec: ObservationCodec, count: int, value: Any, earlier: list[Any]
 ) -> tuple[Array, list[Any]]:
-    """The row of an observation on top of the `earlier` frames, and the frames to keep for the next."""
+    """Stack an observation on the `earlier` frames. Returns its row, and the frames for the next step."""
     if count == 1:
         return read_row(codec, value, "observation"), earlier
     frame = _unpacked(value, codec.space, leading_axes=1)
@@ -87,8 +86,8 @@ def read_request(act: Act, snapshot: Snapshot, identity: int) -> Request:
     own, others = names if one else names[::-1]
     if one and act.observation is None:
         raise RequestError("missing_field", "observation, or observations, is missing.", "observation")
-    for name in (name for name in others if getattr(act, name) is not None):
-        raise RequestError("invalid_value", f"{name} cannot go with {own[0]}.", name)
+    if mixed := [name for name in others if getattr(act, name) is not None]:
+        raise RequestError("invalid_value", f"{mixed[0]} cannot be combined with {own[0]}.", mixed[0])
     observations, masks, memories = ([getattr(act, name)] if one else getattr(act, name) for name in own)
 
     layout, size, count = snapshot.architecture.layout, snapshot.architecture.memory_size, len(observations)
@@ -107,11 +106,11 @@ def read_request(act: Act, snapshot: Snapshot, identity: int) -> Request:
         observations=rows,
         masks=np.ones((count, layout.action.logits), bool) if legal is None else legal,
         memory=np.array(
-            [in_field(own[2], _memory, each, size) for each in _per_row(memories, count, own[2])]
+            [in_field(own[2], _memory, each, size) for each in _per_row(memories, count, own[2])], np.float32
         ),
-        keys=np.frombuffer(os.urandom(8 * count), np.uint64),
+        keys=np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64),
         deterministic=np.full(count, act.deterministic),
-        identities=np.full(count, identity),
+        identities=np.full(count, identity, np.int64),
     )
 
 
@@ -123,7 +122,7 @@ def _per_row(values: list[Any] | None, count: int, field: str) -> list[Any]:
 
 def _memory(values: list[float] | None, size: int) -> list[float]:
     if values is not None and len(values) != size:
-        raise InputError(f"A memory has {len(values)} numbers, but this policy's has {size}.")
+        raise InputError(f"memory has {len(values)} numbers, but the policy's recurrent state has {size}.")
     return values or [0.0] * size
 
 

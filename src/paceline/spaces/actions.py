@@ -1,4 +1,4 @@
-"""What is special about actions: bounds, masks, and the network outputs that they need."""
+"""The action codec: bounds, masks, and the number of network outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError
-from paceline.spaces.codec import Array, Codec, Part, Space, leaves
+from paceline.spaces.codec import Array, Codec, Part, Space, leaves, raise_if_fault
 
-# What people write for "no bound" where they cannot write infinity. It says nothing about a good action.
+# Bounds that people write in place of infinity. Actions are not scaled to them.
 _SMALLEST_PLACEHOLDER = 1e18
 _INTEGER_LIMITS = (2.0**31 - 1, 2.0**31, 2.0**32 - 1, 2.0**32)
 
@@ -28,7 +28,8 @@ class ActionCodec(Codec):
         self.outputs = self.logits + self.gaussians
         self.center, self.scale = self.box_ranges()
         sizes = self.categories[self.categories > 0]
-        self._first_logits = np.cumsum(sizes) - sizes
+        self.first_logits = np.cumsum(sizes) - sizes
+        """The index of each discrete column's first logit."""
         self._bounds = {
             part.path: (part.space.low[np.newaxis], part.space.high[np.newaxis], part.space.dtype.kind == "f")
             for part in self.parts
@@ -36,7 +37,7 @@ class ActionCodec(Codec):
         }
 
     def box_ranges(self, widest_bound: float = np.inf) -> tuple[Array, Array]:
-        """The middle and the half-width of each column. Without real bounds those are about 0, and 1."""
+        """Each column's center and half-width. Without real bounds: the allowed value nearest 0, and 1."""
         center, scale = np.zeros(self.width, np.float32), np.ones(self.width, np.float32)
         for part in self.parts:
             if part.is_box:
@@ -73,8 +74,8 @@ class ActionCodec(Codec):
         if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
             pieces: list[tuple[Any, Any]] = [(mask.get(key), child) for key, child in space.spaces.items()]
         elif isinstance(mask, tuple | list) and _holds_parts(mask, batch):
-            alike = isinstance(space, spaces.Tuple) and len(space) == len(mask)
-            pieces = list(zip(mask, space if alike else [None] * len(mask), strict=True))
+            same_length = isinstance(space, spaces.Tuple) and len(space) == len(mask)
+            pieces = list(zip(mask, space if same_length else [None] * len(mask), strict=True))
         else:
             array = self.as_numbers(mask, "action_mask")
             if array.shape[: len(batch)] != batch:
@@ -88,28 +89,24 @@ class ActionCodec(Codec):
         if not self.logits or not len(masks):
             return None
         if actions is None:
-            legal = np.logical_or.reduceat(masks, self._first_logits, axis=1)
+            legal = np.logical_or.reduceat(masks, self.first_logits, axis=1)
             problem = "action_mask leaves no legal action"
         else:
-            chosen = (actions - self.starts)[:, self.categories > 0].astype(np.int64) + self._first_logits
+            chosen = (actions - self.starts)[:, self.categories > 0].astype(np.int64) + self.first_logits
             legal = np.take_along_axis(masks, chosen, axis=1)
             problem = "action_mask forbids the action taken"
         return None if legal.all() else (int(np.argwhere(~legal)[0, 0]), problem)
 
     def check_masks(self, masks: Array, actions: Array | None = None) -> Array:
-        """Return the masks [n, logits] unless `find_mask_fault` objects."""
-        fault = self.find_mask_fault(masks, actions)
-        if fault:
-            raise InputError(fault[1] + (f" (row {fault[0]})." if len(masks) > 1 else "."))
+        """Return the masks [n, logits] if they are valid, else raise InputError."""
+        raise_if_fault(self.find_mask_fault(masks, actions), len(masks))
         return masks
 
     def first_legal(self, masks: Array) -> Array:
         """Rows with each part's first legal choice, and the middle of each Box."""
         rows = np.tile(self.center, (len(masks), 1))
-        for column, first in zip(np.flatnonzero(self.categories), self._first_logits, strict=True):
-            rows[:, column] = self.starts[column] + masks[:, first : first + self.categories[column]].argmax(
-                1
-            )
+        for index, first in zip(np.flatnonzero(self.categories), self.first_logits, strict=True):
+            rows[:, index] = self.starts[index] + masks[:, first : first + self.categories[index]].argmax(1)
         return rows
 
 

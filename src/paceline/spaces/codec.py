@@ -17,9 +17,9 @@ Space = spaces.Space[Any]
 Path = tuple[str | int, ...]
 
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LARGEST = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 2**24
-_BYTES_A_COLUMN = 80  # For its bounds, choices and statistics, before any row is held.
+_BYTES_PER_COLUMN = 80  # For its bounds, choices and statistics, before any data is stored.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Part:
 
 
 def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The leaves of a space in order. Refuses a space that Paceline does not support."""
+    """The leaves of a space in order. Raises InputError for an unsupported space."""
     if isinstance(space, spaces.Dict) and all(isinstance(key, str) for key in space.spaces):
         for key, child in space.spaces.items():
             yield from leaves(child, role, (*path, key))
@@ -99,7 +99,7 @@ class Codec:
             self.width += size
         if not self.width:
             raise InputError(f"The {role} space {space} holds no numbers.")
-        require_memory(_BYTES_A_COLUMN * self.width, f"The {role} space, with its {self.width:,} numbers,")
+        require_memory(_BYTES_PER_COLUMN * self.width, f"The {role} space, with its {self.width:,} numbers,")
         self.images = [part for part in self.parts if part.image]
         self.numbers = self.images[0].columns.start if self.images else self.width
         self.categories = np.zeros(self.numbers, np.int64)
@@ -115,25 +115,20 @@ class Codec:
         self._has_choices = bool(discrete.any())
         self.valid_range = np.array(
             [
-                np.where(discrete, self.starts, -_LARGEST),
-                np.where(discrete, self.starts + self.categories - 1, _LARGEST),
+                np.where(discrete, self.starts, -FLOAT32_MAX),
+                np.where(discrete, self.starts + self.categories - 1, FLOAT32_MAX),
             ],
             np.float32,
         )
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        self._box_shape = space.shape if isinstance(space, spaces.Box) and not self.images else None
 
     def write(self, value: Any, row: Array) -> None:
         """Write one value into the start of `row`. Checks the shape, but leaves the range to `check`."""
-        if not self.nested and self._is_plain(value):
-            row[: self.width] = value.ravel()
+        if type(value) is np.ndarray and value.shape == self._box_shape and value.dtype == np.float32:
+            row[: self.width] = value.ravel()  # The fast path: nothing to convert or check.
         else:
             self._write(value, row[np.newaxis], ())
-
-    def _is_plain(self, value: Any) -> bool:
-        """Whether a value is a float32 array for a Box, which needs no check but that of its shape."""
-        part = self.parts[0]
-        plain = type(value) is np.ndarray and value.dtype == np.float32 and value.shape == part.shape
-        return plain and part.is_box and not part.image
 
     def write_batch(self, values: Any, rows: Array) -> None:
         """Write values that are stacked leaf by leaf, as a vector environment returns them."""
@@ -162,13 +157,11 @@ class Codec:
 
     def check(self, rows: Array) -> Array:
         """Return the rows if every number is finite and every choice exists."""
-        fault = self.find_fault(rows)
-        if fault:
-            raise InputError(fault[1] + (f" (row {fault[0]})." if len(rows) > 1 else "."))
+        raise_if_fault(self.find_fault(rows), len(rows))
         return rows
 
     def find_fault(self, rows: Array) -> tuple[int, str] | None:
-        """The first bad row and what is wrong with it."""
+        """The index of the first invalid row and what is wrong with it, or None."""
         numbers, (low, high) = rows[:, : self.numbers], self.valid_range
         valid = (numbers >= low) & (numbers <= high)
         if self._has_choices:
@@ -215,7 +208,7 @@ class Codec:
         for part in self.parts:
             array = self.as_numbers(self.find(value, part.path), field_name(self.role, part.path))
             if array.shape != batch + part.shape:
-                # A lone number may come with or without its axis of length 1.
+                # A scalar may come with or without its axis of length 1.
                 if math.prod(part.shape) != 1 or array.shape not in (batch, (*batch, 1)):
                     raise InputError(
                         f"{field_name(self.role, part.path)} has the shape {array.shape}, "
@@ -255,21 +248,23 @@ class Codec:
         """`value` as an array of booleans, integers or floats."""
         try:
             array = np.asarray(value)
-            if array.dtype == object:  # As pandas gives the numbers of a table that also holds text.
+            if array.dtype == object:  # pandas gives this for a table that also holds text.
                 array = np.array(array.tolist())
         except (TypeError, ValueError):
             raise InputError(f"{name} must be numbers in rows of equal length.") from None
         if array.dtype.kind not in "biuf":
-            raise InputError(f"{name} must be numbers, not {_brief(value)}.")
+            dtype = f" of the dtype {value.dtype}" if hasattr(value, "dtype") else ""
+            raise InputError(f"{name} must be numbers, not {value!r:.60}{dtype}.")
         return array
+
+
+def raise_if_fault(fault: tuple[int, str] | None, rows: int) -> None:
+    """Raise InputError for a (row, problem) pair. The row is named only if there are several."""
+    if fault:
+        raise InputError(fault[1] + (f" (row {fault[0]})." if rows > 1 else "."))
 
 
 def _unstack_leaf(part: Part, batch: Array) -> Any:
     if part.shape:
         return batch
     return [np.asarray(value) for value in batch] if part.is_box else batch.tolist()
-
-
-def _brief(value: Any) -> str:
-    dtype = f" of the dtype {value.dtype}" if hasattr(value, "dtype") else ""
-    return f"{value!r:.60}{dtype}"

@@ -20,12 +20,12 @@ _KEYS = {
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
 }
-_BYTES_A_BOUND = 64  # Gymnasium keeps and checks several arrays of a Box's shape.
+_BYTES_PER_BOUND = 64  # Gymnasium keeps and checks several arrays of a Box's shape.
 
 
 def describe_space(space: Any) -> dict[str, Any]:
     """Plain JSON data that `parse_space` turns back into an equal space."""
-    list(leaves(space, "The value"))
+    list(leaves(space, "The value"))  # Raises for an unsupported space.
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": {key: describe_space(each) for key, each in space.spaces.items()}}
     if isinstance(space, spaces.Tuple):
@@ -33,21 +33,25 @@ def describe_space(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": list(space.shape)}
     if isinstance(space, spaces.Box):
-        keys = {
+        return {
             "type": "Box",
             "shape": list(space.shape),
             "low": _bound(space.low),
             "high": _bound(space.high),
+            "dtype": space.dtype.name,
         }
-    elif isinstance(space, spaces.Discrete):
-        keys = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    else:
-        keys = {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    return keys | {"dtype": space.dtype.name}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": space.dtype.name}
+    return {
+        "type": "MultiDiscrete",
+        "nvec": space.nvec.tolist(),
+        "start": space.start.tolist(),
+        "dtype": space.dtype.name,
+    }
 
 
 def _bound(bound: Array) -> Any:
-    """One number if all are alike. JSON has no infinity, so that is written as text."""
+    """One number if all entries are equal. JSON has no infinity, so that is written as text."""
     plain = bound.astype(object)
     plain[bound == math.inf], plain[bound == -math.inf] = "inf", "-inf"
     return plain.flat[0] if bound.size and (bound == bound.flat[0]).all() else plain.tolist()
@@ -60,8 +64,9 @@ def parse_space(data: Any, where: str = "space") -> Space:
     kind = data["type"]
     if kind not in _KEYS:
         raise InputError(f"{where} has the type {kind!r}, which is not supported.{suggest(kind, _KEYS)}")
-    for key in data.keys() - {"type", *_KEYS[kind]}:
-        raise InputError(f"{where} has the key {key!r}, which a {kind} lacks.{suggest(key, _KEYS[kind])}")
+    for key in data:
+        if key != "type" and key not in _KEYS[kind]:
+            raise InputError(f"{where} has the key {key!r}, which a {kind} lacks.{suggest(key, _KEYS[kind])}")
     if _KEYS[kind][0] not in data:
         raise InputError(f"{where} is a {kind}, so it needs {_KEYS[kind][0]!r}.")
     if kind in ("Dict", "Tuple"):
@@ -85,7 +90,7 @@ def _parse_leaf(kind: str, data: Mapping[str, Any]) -> Space:
     sizes = _integers(data[_KEYS[kind][0]], _KEYS[kind][0], least=0 if kind == "Box" else 1)
     if kind == "Box":
         shape = tuple(np.ravel(sizes).tolist())
-        require_memory(_BYTES_A_BOUND * math.prod(shape), f"the shape {list(shape)}")
+        require_memory(_BYTES_PER_BOUND * math.prod(shape), f"the shape {list(shape)}")
         low, high = (_parse_bound(data.get(side), side, shape, dtype) for side in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
     if kind == "MultiBinary":

@@ -43,7 +43,7 @@ class Layout:
         return parts, codec.categories.tolist(), codec.starts.tolist(), json.loads(self.description)["action"]
 
     def __reduce__(self) -> Any:
-        # A layout travels with every rollout, and its description is much cheaper to send than its spaces.
+        # A layout is pickled with every rollout, and its description is much cheaper than its spaces.
         return Layout.parse, (self.description,)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What is special about observations: images, and an action mask among their parts."""
+"""The observation codec: images, and an action mask inside a Dict observation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _SMALLEST_IMAGE_SIDE = 16
 
 
 def has_image_shape(shape: tuple[int, ...]) -> bool:
-    """Whether there are 2 to 4 axes, two neighbours of which are 16 or more long."""
+    """Whether there are 2 to 4 axes, with a height and a width of at least 16."""
     if not 2 <= len(shape) <= 4:
         return False
     channels_last = len(shape) > 2 and min(shape[-3:-1]) >= _SMALLEST_IMAGE_SIDE
@@ -25,7 +25,7 @@ def is_image(space: Space) -> bool:
 
 
 class ObservationCodec(Codec):
-    """A Dict's `action_mask` entry is no part of the row: it is a mask, and never the network's input."""
+    """A Dict's `action_mask` entry is left out of the row, so it is never an input of the network."""
 
     def __init__(self, space: Space) -> None:
         found = list(leaves(space, "observation"))

@@ -1,1 +1,1 @@
-"""Learning: PPO's update, the learner, the trainer, evaluation and self-play."""
+"""`Trainer`, the loop, and the set-up and resume that it shares with `Server`."""

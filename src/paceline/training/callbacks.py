@@ -1,24 +1,42 @@
 """Where the user's code joins the training loop."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from paceline.experience.rollout import Rollout
-
-if TYPE_CHECKING:
-    from paceline.training.trainer import Trainer
+from paceline.experience import Rollout
 
 
 class Callback:
-    """Override any of these. Each may call `trainer.stop()` or `trainer.set_reset_options()`."""
+    """Hooks into the training loop. Override any of the methods.
 
-    def on_start(self, trainer: "Trainer") -> None:
-        """Before the first rollout of each call of `train`."""
+    Each may call `trainer.stop()` or `trainer.set_reset_options()`.
+    """
 
-    def on_rollout(self, trainer: "Trainer", rollout: Rollout) -> None:
-        """After a batch is collected and before it is learned from. The rollout is read-only."""
+    def on_start(self, trainer: Any) -> None:
+        """Called before the first rollout of each call of `train`.
 
-    def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        """After an update, with its line of metrics.jsonl, and before its checkpoint."""
+        Args:
+            trainer: The Trainer or Server.
+        """
 
-    def on_end(self, trainer: "Trainer") -> None:
-        """When `train` is about to return or to raise."""
+    def on_rollout(self, trainer: Any, rollout: Rollout) -> None:
+        """Called after a batch is collected, before the update.
+
+        Args:
+            trainer: The Trainer or Server.
+            rollout: The batch, read-only.
+        """
+
+    def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        """Called after an update and its evaluation, before its checkpoint.
+
+        Args:
+            trainer: The Trainer or Server.
+            metrics: The update's line of metrics.jsonl.
+        """
+
+    def on_end(self, trainer: Any) -> None:
+        """Called when `train` is about to return or raise.
+
+        Args:
+            trainer: The Trainer or Server.
+        """

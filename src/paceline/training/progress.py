@@ -4,12 +4,9 @@ import math
 import sys
 from collections.abc import Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from paceline.training.trainer import Trainer
 
 _SECONDS_BETWEEN_LINES = 2.0
 _SECONDS_BETWEEN_NOTEBOOK_FRAMES = 0.25
@@ -18,16 +15,16 @@ _SECONDS_BETWEEN_NOTEBOOK_FRAMES = 0.25
 class Progress(Callback):
     _display: "Display | None" = None
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Any) -> None:
         self._display = Display()
         done, steps = trainer.env_steps, trainer.config.steps
         self._display.add("", f"{_count(done)}/{_count(steps)} steps", done, steps)
 
-    def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+    def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         assert self._display
         self._display.update("", metrics, trainer.config.steps)
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Any) -> None:
         if self._display:
             self._display.close()
             self._display = None
@@ -42,7 +39,7 @@ class Display:
         self._bars = _start_bars() if sys.stderr.isatty() else None
         self._tasks: dict[str, Any] = {}
         self._shown_at: dict[str, float] = {}
-        self._unshown: dict[str, str] = {}
+        self._pending: dict[str, str] = {}
         self._evaluated: dict[str, float] = {}
 
     def add(self, name: str, status: str, done: int = 0, steps: int = 1) -> None:
@@ -60,7 +57,7 @@ class Display:
         if self._bars:
             self._bars.update(self._tasks[name], completed=done, total=steps, description=text)
             return
-        self._unshown[name] = f"{name}  {text}".lstrip()
+        self._pending[name] = f"{name}  {text}".lstrip()
         pause = _SECONDS_BETWEEN_NOTEBOOK_FRAMES if self._notebook else _SECONDS_BETWEEN_LINES
         if done >= steps or monotonic() - self._shown_at.get(name, -math.inf) >= pause:
             self._show(name)
@@ -68,13 +65,13 @@ class Display:
     def close(self) -> None:
         if self._bars:
             self._bars.stop()
-        for name in list(self._unshown):
+        for name in list(self._pending):
             self._show(name)
         if self._notebook and self._shown_at:
             print(flush=True)
 
     def _show(self, name: str) -> None:
-        text, self._shown_at[name] = self._unshown.pop(name), monotonic()
+        text, self._shown_at[name] = self._pending.pop(name), monotonic()
         if self._notebook:
             print(f"\r{text:<60}", end="", flush=True)
         else:

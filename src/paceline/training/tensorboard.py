@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2
@@ -10,9 +10,6 @@ from tensorboardX.proto import event_pb2
 from paceline.runs.folder import EVENT_SUFFIX, RunFolder
 from paceline.runs.scalars import scalars
 from paceline.training.callbacks import Callback
-
-if TYPE_CHECKING:
-    from paceline.training.trainer import Trainer
 
 _events: Any = event_pb2  # Its classes are made at import, out of a type checker's sight.
 
@@ -24,7 +21,7 @@ class TensorBoard(Callback):
         self._folder = folder
         self._writer: Any = None
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Any) -> None:
         self._folder.tensorboard.mkdir(exist_ok=True)
         for old in self._folder.event_files():
             old.unlink()
@@ -38,11 +35,11 @@ class TensorBoard(Callback):
             self._write(line, began + line["elapsed_s"])
         self._writer.flush()
 
-    def on_update(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+    def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         self._write(metrics, time.time())
         self._writer.flush()
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: Any) -> None:
         if self._writer:
             self._writer.close()
             self._writer = None

@@ -1,1 +1,1 @@
-"""Where a sampler runs: inline, in a thread, in a process or on Ray, and what happens when it is lost."""
+"""Running collectors inline, in threads, in processes or on Ray, and restarting those that are lost."""

@@ -28,13 +28,13 @@ def main(calls: BinaryIO, results: BinaryIO) -> None:
         traceback.print_exc()
     with suppress(Exception):
         sys.stdout.flush()
-    kill_group(os.getpid())  # What the environments left running goes too.
+    kill_group(os.getpid())  # Also kills processes that the environments left running.
 
 
 class _Child:
     def __init__(self, calls: BinaryIO, results: BinaryIO) -> None:
         self._input, self._output = calls, results
-        self._blueprint = pickle.load(calls)
+        self._worker_spec = pickle.load(calls)
         self._sending = threading.Lock()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._worker: Worker | None = None
@@ -44,7 +44,7 @@ class _Child:
             threading.Thread(target=task, daemon=True).start()
         for method, arguments in iter(self._calls.get, None):
             try:
-                self._worker = self._worker or Worker(pickle.loads(self._blueprint))
+                self._worker = self._worker or Worker(pickle.loads(self._worker_spec))
                 self._send((getattr(self._worker, method)(*arguments),))
             except Exception as error:
                 self._send(Failure.of(error))

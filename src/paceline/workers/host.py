@@ -1,4 +1,4 @@
-"""A place where one worker runs, and the watch that is kept on it."""
+"""Hosts: each runs one worker, and detects when it dies or stalls."""
 
 import pickle
 import queue
@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from paceline.errors import ClosedError, InputError, WorkerError
-from paceline.workers.worker import Blueprint, Worker
+from paceline.workers.worker import Worker, WorkerSpec
 
 POLL_SECONDS = 0.1
 CLOSE_SECONDS = 5.0
@@ -29,7 +29,7 @@ class RemoteTracebackError(Exception):
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception on its way out of a worker's process."""
+    """An exception in a worker's process, in a form that can be sent to the trainer."""
 
     pickled: bytes
     text: str
@@ -51,9 +51,9 @@ class Failure:
         return error
 
 
-def pickled(blueprint: Blueprint) -> bytes:
+def pickled(worker_spec: WorkerSpec) -> bytes:
     try:
-        return cloudpickle.dumps(blueprint)
+        return cloudpickle.dumps(worker_spec)
     except Exception as error:
         raise InputError(
             f"The environment's factory or a policy cannot be sent to another process ({error}). "
@@ -65,17 +65,16 @@ class Host(ABC):
     """Runs a worker's methods, one at a time. Making a host is quick; its first call may take long."""
 
     awaited = True
-    """Whether synchronous training waits for a replacement. If not, it goes on with the other workers."""
-
-    def __init__(self) -> None:
-        self._interrupted = threading.Event()
+    """Whether synchronous training waits for a replacement. If not, it continues with the other workers."""
+    interrupted = False
+    """Set it from any thread to make a waiting `call` raise ClosedError."""
 
     @abstractmethod
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None: ...
 
     @abstractmethod
-    def _poll(self) -> tuple[Any] | None:
-        """Wait up to POLL_SECONDS for the result. Raises the worker's exception, or WorkerLostError."""
+    def _poll(self) -> tuple[Any] | Failure | None:
+        """Wait up to POLL_SECONDS for the result. Raises WorkerLostError, or a thread worker's exception."""
 
     @abstractmethod
     def _progress(self) -> int:
@@ -85,30 +84,27 @@ class Host(ABC):
     def close(self, busy: bool) -> None:
         """End the worker and all that it started. Unless `busy`, it has time to close its environments."""
 
-    def call(self, method: str, *arguments: Any, patience: float) -> Any:
-        """Only a lack of progress for `patience` seconds is a fault, however long the whole call takes."""
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
+        """Call a worker's method. It may take any time, but must show progress every `timeout` seconds."""
         self._submit(method, arguments)
         progress, since = self._progress(), monotonic()
         while (result := self._poll()) is None:
-            if self._interrupted.is_set():
+            if self.interrupted:
                 raise ClosedError("The workers are closed.")
             if progress != (progress := self._progress()):
                 since = monotonic()
-            elif monotonic() - since > patience:
-                raise WorkerLostError(f"made no progress for {patience:g} s (the setting worker_timeout)")
+            elif monotonic() - since > timeout:
+                raise WorkerLostError(f"made no progress for {timeout:g} s (the setting worker_timeout)")
+        if isinstance(result, Failure):
+            raise result.exception()
         return result[0]
-
-    def interrupt(self) -> None:
-        """From any thread: make a call that waits raise ClosedError."""
-        self._interrupted.set()
 
 
 class ThreadHost(Host):
-    """Python cannot end a thread that hangs. Such a one is left behind, and does not hold up the exit."""
+    """A worker in a daemon thread. Python cannot kill a hung thread, so it is left behind."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__()
-        self._worker = Worker(blueprint)
+    def __init__(self, worker_spec: WorkerSpec) -> None:
+        self._worker = Worker(worker_spec)
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="paceline-worker", daemon=True)

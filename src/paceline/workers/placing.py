@@ -1,37 +1,44 @@
 """How many workers a run gets, and where."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from time import perf_counter
 from types import ModuleType
 
 from paceline.config import Config
-from paceline.errors import import_extra
+from paceline.errors import InputError, import_extra
+from paceline.experience import PolicySpec
 from paceline.machine import usable_cores
-from paceline.sampling.actors import RandomActor
-from paceline.sampling.collector import Collector
-from paceline.sampling.replay import Cursors
-from paceline.workers.host import Host, ThreadHost, pickled
-from paceline.workers.pool import HostedPool, InlinePool, Pool
+from paceline.sampling import Collector, Cursors, PolicySet, RandomActor
+from paceline.workers.group import InlineWorker, WorkerGroup
+from paceline.workers.host import ThreadHost, pickled
 from paceline.workers.process import ProcessHost
-from paceline.workers.worker import Blueprint, Job, Worker
+from paceline.workers.worker import Job, Worker, WorkerSpec
 
 _START_SECONDS = 1.5
-_SECONDS_A_ROLLOUT = 0.003
-_SECONDS_A_BYTE = 3e-9
-_TRIAL_SECONDS = 0.02
+_SECONDS_PER_ROLLOUT = 0.003
+_SECONDS_PER_BYTE = 3e-9
+_TIMING_SECONDS = 0.02
 
 
-def import_ray() -> ModuleType:
+def _import_ray() -> ModuleType:
     return import_extra("paceline.workers.ray", "ray", "Running on Ray")
 
 
-def workers_that_pay(blueprint: Blueprint, config: Config, steps_left: int) -> int:
-    """One process a core if the time that they save outweighs their start and their messages, else none.
+def check_placement(config: Config) -> None:
+    """Reject invalid Ray settings before the run folder is created."""
+    if config.ray and config.inference == "server":
+        raise InputError("Workers on Ray cannot use the inference server. Leave inference at auto.")
+    if config.ray:
+        _import_ray()
 
-    The count does not change the result, so it may follow a timing.
+
+def default_worker_count(worker_spec: WorkerSpec, config: Config, steps_left: int) -> int:
+    """One process per core if the time saved exceeds the cost of start-up and messages, else 0.
+
+    The count does not change the result, so it may depend on a timing.
     """
     assert config.num_envs
     assert config.rollout_steps
@@ -39,56 +46,47 @@ def workers_that_pay(blueprint: Blueprint, config: Config, steps_left: int) -> i
     if workers < 2 or config.worker_kind == "thread":
         return 0
     try:
-        pickled(blueprint)
-        seconds_a_step = _time_a_step(blueprint)
-    except Exception:  # If it is a real fault, training meets it again and reports it in its place.
+        pickled(worker_spec)
+        seconds_per_step = _time_per_step(worker_spec)
+    except Exception:  # Training will hit a real error again, and report it.
         return 0
     rollouts = steps_left / (config.num_envs * config.rollout_steps)
-    saved = steps_left * seconds_a_step * (1 - 1 / workers)
-    row_bytes = 4 * max(lane.layout.observation.width for lane in blueprint.plan.lanes)
-    spent = _START_SECONDS + rollouts * _SECONDS_A_ROLLOUT + steps_left * row_bytes * _SECONDS_A_BYTE
+    saved = steps_left * seconds_per_step * (1 - 1 / workers)
+    row_bytes = 4 * max(spec.layout.observation.width for spec in worker_spec.config.policies.specs.values())
+    spent = _START_SECONDS + rollouts * _SECONDS_PER_ROLLOUT + steps_left * row_bytes * _SECONDS_PER_BYTE
     return workers if saved > spent else 0
 
 
-def _time_a_step(blueprint: Blueprint) -> float:
-    lanes = tuple(dataclasses.replace(lane, memory_size=0) for lane in blueprint.plan.lanes)
-    with closing(blueprint.recipe.open(range(1), blueprint.plan.seed)) as source:
-        collector = Collector(source, dataclasses.replace(blueprint.plan, lanes=lanes))
-        collector.actors = {lane.name: RandomActor(lane.layout) for lane in lanes}
+def _time_per_step(worker_spec: WorkerSpec) -> float:
+    config = worker_spec.config
+    specs = {name: PolicySpec(name, spec.layout) for name, spec in config.policies.specs.items()}
+    at_random = PolicySet(
+        config.policies.rule, specs, {name: RandomActor(specs[name].layout) for name in specs}
+    )
+    with closing(worker_spec.env_factory.open(range(1), config.seed)) as adapter:
+        collector = Collector(adapter, dataclasses.replace(config, policies=at_random))
         collector.run(1)
         collector.cut()
-        deadline = perf_counter() + _TRIAL_SECONDS
+        deadline = perf_counter() + _TIMING_SECONDS
         while perf_counter() < deadline and collector.recorder.env_steps < 30:
             collector.run(1)
-        return collector.tally.env_seconds / collector.recorder.env_steps
+        return collector.stats.env_seconds / collector.recorder.env_steps
 
 
 @contextmanager
-def open_pool(
-    blueprint: Blueprint, config: Config, workers: int, cursors: list[Cursors], job: Job
-) -> Iterator[Pool]:
-    """`job` is the first that the pool will get."""
-    assert config.num_envs
+def open_workers(
+    worker_spec: WorkerSpec, config: Config, workers: int, cursors: list[Cursors], job: Job
+) -> Iterator[InlineWorker | WorkerGroup]:
+    """Start the workers, and close them on exit. `job` is the first job that they will get."""
     with ExitStack() as stack:
-        pool: Pool
         if workers == 0 and not config.max_lag:
-            pool = InlinePool(blueprint, config.num_envs, cursors)
+            yield stack.enter_context(closing(InlineWorker(worker_spec, config.num_envs or 1, cursors)))
+            return
+        Worker(worker_spec).prepare(job.snapshots)  # Kernels compile here once, not in every worker.
+        if config.ray:
+            make_host = stack.enter_context(_import_ray().placement(worker_spec, config, workers))
+        elif workers == 0 or config.worker_kind == "thread":
+            make_host = partial(ThreadHost, worker_spec)
         else:
-            Worker(blueprint).prepare(job.snapshots)  # Kernels compile here once, not in every worker.
-            place: Callable[[], Host]
-            if config.ray:
-                place = stack.enter_context(import_ray().placement(blueprint, config, workers))
-            elif workers == 0 or config.worker_kind == "thread":
-                place = partial(ThreadHost, blueprint)
-            else:
-                place = partial(ProcessHost, pickled(blueprint))
-            pool = HostedPool(
-                place,
-                max(workers, 1),
-                config.num_envs,
-                cursors,
-                max_lag=config.max_lag or 0,
-                timeout=config.worker_timeout,
-                max_restarts=config.max_restarts,
-            )
-        yield stack.enter_context(closing(pool))
+            make_host = partial(ProcessHost, pickled(worker_spec))
+        yield stack.enter_context(closing(WorkerGroup(make_host, max(workers, 1), config, cursors)))

@@ -19,10 +19,10 @@ from typing import Any
 
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
 
-# Threads of their own in every worker would only fight over the cores.
+# Multithreaded maths in every worker would oversubscribe the cores.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-# The pipes are moved out of reach before anything is imported: what an environment prints goes to stderr.
+# The pipes move to new descriptors before any import, so that an environment's prints go to stderr.
 _BOOT = """
 import os, pickle, sys
 calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -35,8 +35,7 @@ main(calls, results)
 
 
 class ProcessHost(Host):
-    def __init__(self, blueprint: bytes) -> None:
-        super().__init__()
+    def __init__(self, worker_spec: bytes) -> None:
         # In its own group the worker does not get the terminal's Ctrl-C, and can be ended with its children.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOT],
@@ -46,19 +45,20 @@ class ProcessHost(Host):
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self._heard_progress = 0
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        self._last_progress = 0
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._first_messages: list[Any] = [sys.path, blueprint]
+        self._first_messages: list[Any] = [sys.path, worker_spec]
         self._listener = threading.Thread(target=self._listen, name="paceline-listener", daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
-        assert self._process.stdout
         try:
             while True:
-                message = pickle.load(self._process.stdout)
+                message = pickle.load(self._stdout)
                 if isinstance(message, int):
-                    self._heard_progress = message
+                    self._last_progress = message
                 else:
                     self._results.put(message)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
@@ -67,14 +67,13 @@ class ProcessHost(Host):
             self._results.put(Failure.of(error))
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
-        assert self._process.stdin
         messages, self._first_messages = [*self._first_messages, (method, arguments)], []
         with suppress(OSError):  # `_poll` finds out why.
             for message in messages:
-                pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
+                pickle.dump(message, self._stdin, pickle.HIGHEST_PROTOCOL)
+            self._stdin.flush()
 
-    def _poll(self) -> tuple[Any] | None:
+    def _poll(self) -> tuple[Any] | Failure | None:
         try:
             result = self._results.get(timeout=POLL_SECONDS)
         except queue.Empty:
@@ -83,8 +82,6 @@ class ProcessHost(Host):
             result = None
         if result is None:
             raise WorkerLostError(self._cause_of_death())
-        if isinstance(result, Failure):
-            raise result.exception()
         return result
 
     def _cause_of_death(self) -> str:
@@ -97,25 +94,22 @@ class ProcessHost(Host):
         )
 
     def _progress(self) -> int:
-        return self._heard_progress
+        return self._last_progress
 
     def close(self, busy: bool) -> None:
-        process = self._process
-        assert process.stdin
-        assert process.stdout
         with suppress(OSError):
-            process.stdin.close()  # The worker takes that as the word to close its environments and exit.
+            self._stdin.close()  # This tells the worker to close its environments and exit.
         with suppress(subprocess.TimeoutExpired):
-            process.wait(1.0 if busy else CLOSE_SECONDS)
-        kill_group(process.pid)
-        process.wait()
+            self._process.wait(1.0 if busy else CLOSE_SECONDS)
+        kill_group(self._process.pid)
+        self._process.wait()
         self._listener.join(CLOSE_SECONDS)
         if not self._listener.is_alive():
-            process.stdout.close()
+            self._stdout.close()
 
 
 def lead_group() -> None:
-    """Make what this process starts end with it on Windows, where a job object stands in for a session.
+    """On Windows, make this process's children end with it. A job object replaces the POSIX session.
 
     Only this process holds the job, so Windows closes it however the process ends. If Windows refuses the
     job, the process runs without one.

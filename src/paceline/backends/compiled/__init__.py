@@ -1,5 +1,3 @@
-"""MLPs in Numba kernels. With small networks a framework's cost per call is nearly the whole cost."""
+"""MLPs in Numba kernels. With small networks a framework's per-call overhead dominates."""
 
-from paceline.backends.compiled.backend import CompiledBackend
-
-__all__ = ["CompiledBackend"]
+from paceline.backends.compiled.backend import COMPILED_LAYERS, CompiledBackend

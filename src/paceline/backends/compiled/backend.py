@@ -1,4 +1,4 @@
-"""The back-end interface over the kernels."""
+"""The backend interface over the kernels."""
 
 import dataclasses
 import threading
@@ -8,18 +8,26 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from paceline.backends.compiled.mlp import act, run_network
 from paceline.backends.compiled.packing import BLOCK, Packing, aligned_zeros
 from paceline.backends.compiled.ppo import SUMS, action_log_probs, run_epoch
-from paceline.experience.exchange import Request, Response
-from paceline.experience.experience import Experience
-from paceline.policy.architecture import Architecture
-from paceline.policy.backend import Backend, Chunks, Network, Objective, Update
-from paceline.policy.snapshot import Snapshot
+from paceline.experience import Experience, Request, Response
+from paceline.policy import (
+    Architecture,
+    Backend,
+    Chunks,
+    Dense,
+    Network,
+    Objective,
+    Snapshot,
+    Update,
+    check_snapshot,
+    features_of,
+)
 from paceline.spaces import Array
 
+COMPILED_LAYERS = (Dense,)
 _NO_STATES = np.zeros((0, 0), np.float32)
 _OBJECTIVE = np.dtype([(name, "f8") for name in Objective.__dataclass_fields__])
 # Where the weights and Adam's moments are in a network's state, by the prefix of their names.
@@ -31,17 +39,14 @@ class CompiledBackend(Backend):
 
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
-        sizes, gaussians = architecture.mlp_sizes(), architecture.layout.action.gaussians
-        relu = architecture.activation == "relu"
-        self.actor = _Mlp(Packing("actor", sizes["actor"], gaussians), sizes["actor"][-1], relu)
-        self.critic = _Mlp(Packing("critic", sizes["critic"]), 1, relu)
+        self.actor = _Mlp(Packing(architecture.layers("actor"), architecture.layout.action.gaussians))
+        self.critic = _Mlp(Packing(architecture.layers("critic")))
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
-        with threadpool_limits(1):  # The factorisation's bits follow the thread count.
-            return self._architecture.mlp_weights(seed, initial_std)
+        return self._architecture.initial_weights(seed, initial_std)
 
     def network(self, snapshot: Snapshot) -> Network:
-        snapshot._check(self._architecture.mlp_shapes())
+        check_snapshot(snapshot, self._architecture.shapes)
         return _Network(snapshot, self)
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
@@ -51,8 +56,8 @@ class CompiledBackend(Backend):
 class _Mlp(threading.local):
     """An MLP's layout with a workspace for each thread."""
 
-    def __init__(self, packing: Packing, outputs: int, relu: bool) -> None:
-        self.packing, self.outputs, self.relu = packing, outputs, relu
+    def __init__(self, packing: Packing) -> None:
+        self.packing, self.outputs = packing, int(packing.layers["outputs"][-1])
         self.work = aligned_zeros(packing.workspace_size)
         self._counting = np.arange(BLOCK)
 
@@ -70,9 +75,7 @@ class _Mlp(threading.local):
             self._counting = np.arange(len(features))
         state_rows = self._counting if state_rows is None else state_rows
         rows = self._counting if rows is None else rows
-        run_network(
-            weights, self.packing.layers, self.relu, features, states, state_rows, rows, self.work, outputs
-        )
+        run_network(weights, self.packing.layers, features, states, state_rows, rows, self.work, outputs)
         return outputs
 
 
@@ -82,7 +85,7 @@ class _Network(Network):
         self._actor, self._critic = backend.actor, backend.critic
         self._actor_weights = self._actor.packing.pack(snapshot.weights)
         codec = snapshot.architecture.layout.observation
-        network = self._actor_weights, self._actor.packing.layers, self._actor.relu
+        network = self._actor_weights, self._actor.packing.layers
         encoding = codec.categories, codec.starts, snapshot.observation_statistics.table
         self._act = partial(act, *network, *encoding, self.log_std, self._heads)
 
@@ -105,18 +108,18 @@ class _Network(Network):
         return self._critic.packing.pack(self.snapshot.weights)
 
     def outputs(self, request: Request) -> tuple[Array, None]:
-        features = self.snapshot._features(request.observations, request.identities)
+        features = features_of(self.snapshot, request.observations, request.identities)
         return self._actor.run(self._actor_weights, features), None
 
     def predictions(self, request: Request, states: Array) -> tuple[Array, None]:
-        features = self.snapshot._features(request.observations, request.identities)
+        features = features_of(self.snapshot, request.observations, request.identities)
         return self._critic.run(self._critic_weights, features, self.snapshot.state_statistics(states))[
             :, 0
         ], None
 
 
 class _Training:
-    """One network's weights, gradient and moments during an update, with the room that an epoch needs."""
+    """One network's weights, gradient and moments during an update, with the workspace for an epoch."""
 
     def __init__(self, mlp: _Mlp, snapshot: Snapshot, optimizer: Mapping[str, Array], states: Array) -> None:
         self.mlp, self.states = mlp, states
@@ -142,8 +145,8 @@ class _Update(Update):
     ) -> None:
         self._experience = experience
         self._heads = snapshot.architecture.distribution.heads
-        self._features = snapshot._features(
-            experience.observations, experience.per_row("identity").astype(np.int64)
+        self._features = features_of(
+            snapshot, experience.observations, experience.per_row("identity").astype(np.int64)
         )
         self._state_rows = experience.rows["state"].astype(np.int64)
         states = (
@@ -195,8 +198,6 @@ class _Update(Update):
             network is self._actor,
             network.state,
             mlp.packing.layers,
-            mlp.outputs,
-            mlp.relu,
             self._features,
             network.states,
             self._state_rows,

@@ -1,4 +1,4 @@
-"""A matrix product for small matrices that gives a row the same bits in any batch.
+"""A matrix product for small matrices that gives each row a bit-identical result in any batch.
 
 BLAS picks its summing order by the sizes and the thread count, so a policy would act differently with
 another number of workers. Here every element is summed from k = 0 upwards. A tile of the result stays in

@@ -5,47 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from paceline.backends.compiled.activations import activate, scale_by_slope
 from paceline.backends.compiled.matmul import matrix, multiply_add
 from paceline.backends.compiled.packing import BLOCK
 from paceline.jit import kernel, subroutine, summing_subroutine
-from paceline.policy.backend import ADAM_BETAS, ADAM_EPSILON
+from paceline.policy import ADAM_BETAS, ADAM_EPSILON
 from paceline.policy.kernels import encode_features, sample_actions
 from paceline.spaces import Array
 
 f32 = np.float32
 
-# tanh x ≈ x P(x²) / Q(x²) on [−9, 9], a minimax fit with a relative error of 2e-8. Unlike a call to the
-# system's tanh, it lets the loop vectorise.
-_P1, _P2, _P3, _P4 = map(f32, (0.1338398271, 0.003498998982, 2.066131059e-05, 1.341988886e-08))
-_Q1, _Q2, _Q3, _Q4 = map(f32, (0.467173042, 0.02589021741, 0.0003291043134, 7.804756689e-07))
-
 # Arithmetic on denormal numbers is a hundred times slower on some processors, so values this small become 0.
 NEGLIGIBLE = f32(1e-18)
-
-
-@subroutine
-def _activate(values: Array, relu: bool) -> None:
-    if relu:
-        for index in range(len(values)):
-            values[index] = f32(0) if values[index] < 0 else values[index]
-        return
-    for index in range(len(values)):
-        x = values[index]
-        x = f32(9) if x > f32(9) else x
-        x = f32(-9) if x < f32(-9) else x
-        z = x * x
-        numerator = x * (f32(1) + z * (_P1 + z * (_P2 + z * (_P3 + z * _P4))))
-        values[index] = numerator / (f32(1) + z * (_Q1 + z * (_Q2 + z * (_Q3 + z * _Q4))))
-
-
-@subroutine
-def _scale_by_slope(deltas: Array, activations: Array, relu: bool) -> None:
-    if relu:
-        for index in range(len(deltas)):
-            deltas[index] = deltas[index] if activations[index] > 0 else f32(0)
-    else:
-        for index in range(len(deltas)):
-            deltas[index] *= f32(1) - activations[index] * activations[index]
 
 
 @subroutine
@@ -64,24 +35,23 @@ def load_inputs(
 
 
 @subroutine
-def forward(weights: Array, layers: Array, relu: bool, work: Array, rows: int) -> None:
-    """h[l+1] = activation(h[l] W[l] + b[l]), with none after the last layer."""
+def forward(weights: Array, layers: Array, work: Array, rows: int) -> None:
+    """h[l+1] = activation(h[l] W[l] + b[l])."""
     for index in range(len(layers)):
         layer = layers[index]
         packed = matrix(weights, layer.weights, layer.inputs + 1, layer.width)
         source = matrix(work, layer.source, rows, layer.source_width)[:, : layer.inputs]
         multiply_add(matrix(work, layer.target, rows, layer.width), packed[layer.inputs :], source, packed)
-        if index + 1 < len(layers):
-            _activate(work[layer.target : layer.target + rows * layer.width], relu)
+        activate(work[layer.target : layer.target + rows * layer.width], layer.activation)
 
 
 @subroutine
-def transpose_layers(weights: Array, layers: Array, outputs: int, transposed: Array) -> None:
+def transpose_layers(weights: Array, layers: Array, transposed: Array) -> None:
     """For each layer but the first, write Wᵀ [outputs, source_width] at its place in `transposed`."""
     first = 0
     for index in range(1, len(layers)):
         layer = layers[index]
-        width = layers[index + 1].inputs if index + 1 < len(layers) else outputs
+        width = layer.outputs
         packed = matrix(weights, layer.weights, layer.inputs, layer.width)
         flipped = matrix(transposed, first, width, layer.source_width)
         for column in range(width):
@@ -94,8 +64,6 @@ def transpose_layers(weights: Array, layers: Array, outputs: int, transposed: Ar
 def backward(
     transposed: Array,
     layers: Array,
-    outputs: int,
-    relu: bool,
     work: Array,
     deltas: Array,
     rows: int,
@@ -120,14 +88,14 @@ def backward(
         multiply_add(packed[layer.inputs :], packed[layer.inputs :], ones, delta)
         if index > 0:
             first -= layer.width * layer.source_width
-            width = layers[index + 1].inputs if index + 1 < len(layers) else outputs
+            width = layer.outputs
             zeros = matrix(transposed, len(transposed) - layer.source_width, 1, layer.source_width)
             flipped = matrix(transposed, first, width, layer.source_width)
             multiply_add(
                 matrix(deltas, layer.source, rows, layer.source_width), zeros, delta[:, :width], flipped
             )
             end = layer.source + rows * layer.source_width
-            _scale_by_slope(deltas[layer.source : end], work[layer.source : end], relu)
+            scale_by_slope(deltas[layer.source : end], work[layer.source : end], layers[index - 1].activation)
 
 
 @summing_subroutine
@@ -166,7 +134,6 @@ def adam_step(state: Array, step: int, learning_rate: float, max_grad_norm: floa
 def act(
     weights: Array,
     layers: Array,
-    relu: bool,
     categories: Array,
     starts: Array,
     statistics: Array,
@@ -190,7 +157,7 @@ def act(
         encode_features(
             observations[first:end], identities[first:end], categories, starts, statistics, features
         )
-        forward(weights, layers, relu, work, end - first)
+        forward(weights, layers, work, end - first)
         block = masks[first:end], keys[first:end], deterministic[first:end]
         sample_actions(outputs, *block, log_std, heads, actions[first:end], log_probs[first:end])
 
@@ -199,7 +166,6 @@ def act(
 def run_network(
     weights: Array,
     layers: Array,
-    relu: bool,
     features: Array,
     states: Array,
     state_rows: Array,
@@ -213,7 +179,7 @@ def run_network(
     for first in range(0, len(outputs), BLOCK):
         block = rows[first : min(first + BLOCK, len(outputs))]
         load_inputs(features, states, state_rows, block, layers[0], work)
-        forward(weights, layers, relu, work, len(block))
+        forward(weights, layers, work, len(block))
         for index in range(len(block)):
             for column in range(outputs.shape[1]):
                 outputs[first + index, column] = result[index, column]

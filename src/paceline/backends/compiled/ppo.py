@@ -19,7 +19,7 @@ from paceline.backends.compiled.mlp import (
 )
 from paceline.backends.compiled.packing import BLOCK
 from paceline.jit import kernel, subroutine
-from paceline.policy.backend import LARGEST_LOG_RATIO
+from paceline.policy import LARGEST_LOG_RATIO
 from paceline.policy.kernels import HALF_LOG_TWO_PI, log_partition
 from paceline.spaces import Array
 
@@ -137,8 +137,6 @@ def run_epoch(
     is_actor: bool,
     state: Array,
     layers: Array,
-    outputs: int,
-    relu: bool,
     features: Array,
     states: Array,
     state_rows: Array,
@@ -159,7 +157,7 @@ def run_epoch(
     """Train the actor or the critic on the minibatches `rows[limits[i] : limits[i + 1]]`, after `step` steps.
 
     `state` [4, size] is the weights, a zero gradient and Adam's moments. A minibatch goes through in blocks
-    of a fixed size and order, so nothing depends on threads. The two networks can run side by side.
+    of a fixed size and order, so nothing depends on threads. The two networks can run in parallel.
     """
     weights, gradient, objective = state[0], state[1], objectives[0]
     last = layers[len(layers) - 1]
@@ -172,11 +170,11 @@ def run_epoch(
     for minibatch in range(len(limits) - 1):
         begin, end = limits[minibatch], limits[minibatch + 1]
         share = 1 / (end - begin)
-        transpose_layers(weights, layers, outputs, transposed)
+        transpose_layers(weights, layers, transposed)
         for first in range(begin, end, BLOCK):
             block = rows[first : min(first + BLOCK, end)]
             load_inputs(features, states, state_rows, block, layers[0], work)
-            forward(weights, layers, relu, work, len(block))
+            forward(weights, layers, work, len(block))
             for index in range(len(block)):
                 row = block[index]
                 target = targets[row]
@@ -197,7 +195,7 @@ def run_epoch(
                         sums,
                     )
                 else:
-                    for column in range(outputs):
+                    for column in range(last.outputs):
                         delta[index, column] = 0
-            backward(transposed, layers, outputs, relu, work, deltas, len(block), gradient)
+            backward(transposed, layers, work, deltas, len(block), gradient)
         adam_step(state, step + minibatch + 1, learning_rate, objective.max_grad_norm)

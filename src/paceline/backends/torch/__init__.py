@@ -1,4 +1,4 @@
-"""The torch back end: CNNs, recurrent networks, the user's own modules and loss, and GPUs."""
+"""The torch backend: CNNs, recurrent networks, custom modules and losses, and GPUs."""
 
 from paceline.backends.torch.backend import TorchBackend
 from paceline.backends.torch.loss import Minibatch, Outputs

@@ -1,4 +1,4 @@
-"""The back-end interface over a torch module."""
+"""The backend interface over a torch module."""
 
 import copy
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from paceline.backends.torch.devices import on_device, pick_device, threads_for
@@ -14,11 +13,8 @@ from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.loss import Loss, check_loss
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.update import TorchUpdate
-from paceline.experience.exchange import Request
-from paceline.experience.experience import Experience
-from paceline.policy.architecture import Architecture
-from paceline.policy.backend import Backend, Network, Update
-from paceline.policy.snapshot import Snapshot
+from paceline.experience import Experience, Request
+from paceline.policy import Architecture, Backend, Dense, Network, Snapshot, Update, check_snapshot
 from paceline.spaces import Array
 
 # From this many weights on, or with a CNN, a network gains from more threads and from a GPU.
@@ -49,23 +45,21 @@ class TorchBackend(Backend):
         self.device = self._device.type
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
-        # The factorisation's bits follow the thread count.
-        if not self._architecture.beyond_mlp:
-            with threadpool_limits(1):
-                return self._architecture.mlp_weights(seed, initial_std)
+        if not self._architecture.first_layer_beyond([Dense]):  # The same as on the compiled backend.
+            return self._architecture.initial_weights(seed, initial_std)
         model = copy.deepcopy(self._template)
-        with threads_for(large=False):
-            model.initialize(torch.Generator().manual_seed(int(seed)), initial_std)
+        with threads_for(large=False):  # The QR factorisation's rounding depends on the thread count.
+            model.initialize(self._architecture.gains, torch.Generator().manual_seed(int(seed)), initial_std)
         return model.weights()
 
     def model(self, snapshot: Snapshot) -> Model:
         """A new module on the device, with the snapshot's weights."""
-        snapshot._check(self._shapes)
+        check_snapshot(snapshot, self._shapes)
         with threads_for(large=False):
             return self._template.with_weights(snapshot.weights, self._device)
 
     def network(self, snapshot: Snapshot) -> Network:
-        return _Network(snapshot, self, self.model(snapshot), self._device, self._large)
+        return _Network(snapshot, self)
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
         model = self.model(snapshot)
@@ -73,11 +67,9 @@ class TorchBackend(Backend):
 
 
 class _Network(Network):
-    def __init__(
-        self, snapshot: Snapshot, backend: Backend, model: Model, device: torch.device, large: bool
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, backend: TorchBackend) -> None:
         super().__init__(snapshot, backend)
-        self._model, self._device, self._large = model, device, large
+        self._model, self._device, self._large = backend.model(snapshot), backend._device, backend._large
 
     @torch.inference_mode()
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
@@ -97,6 +89,5 @@ class _Network(Network):
 
 
 def _to_arrays(outputs: Tensor, memory: Tensor | None) -> tuple[Array, Array | None]:
-    return np.ascontiguousarray(outputs.numpy(force=True)), None if memory is None else memory.numpy(
-        force=True
-    )
+    next_memory = None if memory is None else memory.numpy(force=True)
+    return np.ascontiguousarray(outputs.numpy(force=True)), next_memory

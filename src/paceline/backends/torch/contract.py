@@ -15,7 +15,7 @@ _ROWS = 3
 
 
 def own_copies(modules: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """Copies on the CPU that act the same in sampling and in training. Shared layers stay shared."""
+    """Copies on the CPU that behave the same in sampling and in training. Shared layers stay shared."""
     for role, module in modules.items():
         if not isinstance(module, nn.Module):
             hint = " Pass an instance, not its class." if isinstance(module, type) else ""
@@ -41,19 +41,19 @@ def own_copies(modules: Mapping[str, Any]) -> dict[str, nn.Module]:
 
 
 def check_encoder(module: nn.Module, codec: ObservationCodec) -> int:
-    """Try the encoder, and return the width of its output."""
+    """Run the encoder on example input, and return the width of its output."""
     images = [torch.randint(256, (_ROWS, *part.shape), dtype=torch.uint8) for part in codec.images]
     inputs = Inputs(torch.rand(_ROWS, codec.features), images)
-    output = _try("encoder", module, lambda rows: inputs.take(torch.arange(rows)).nested(codec))
+    output = _checked_output("encoder", module, lambda rows: inputs.take(torch.arange(rows)).nested(codec))
     if output.dim() != 2 or not output.shape[1]:
         raise InputError(f"Your encoder returned {_describe(output)}, but must return [rows, features].")
     return output.shape[1]
 
 
 def check_head(role: str, module: nn.Module, inputs: int, outputs: int, meaning: str) -> None:
-    """Try an actor or a critic. A single output may come without its axis."""
+    """Run an actor or a critic on example input. A single output may come without its axis."""
     features = torch.rand(_ROWS, inputs)
-    output = _try(role, module, lambda rows: features[:rows].clone())
+    output = _checked_output(role, module, lambda rows: features[:rows].clone())
     if output.shape[1:] != (outputs,) and (outputs, output.dim()) != (1, 1):
         raise InputError(
             f"Your {role} returned {_describe(output)}, but must return [rows, {outputs}]: {meaning}."
@@ -61,8 +61,8 @@ def check_head(role: str, module: nn.Module, inputs: int, outputs: int, meaning:
 
 
 @torch.no_grad()
-def _try(role: str, module: nn.Module, example: Callable[[int], Any]) -> Tensor:
-    """The module's output for several rows, once it is known to treat each row alone."""
+def _checked_output(role: str, module: nn.Module, example: Callable[[int], Any]) -> Tensor:
+    """The module's output for several rows, after checking that it treats rows independently."""
     outputs = []
     for rows in (_ROWS, 1):
         try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline.backends.torch.devices import on_device
-from paceline.policy.distribution import ActionDistribution
+from paceline.policy import ActionDistribution
 from paceline.policy.kernels import HALF_LOG_TWO_PI
 
 # Finite, so that a masked choice's p log p is 0 and not NaN.
@@ -21,11 +21,10 @@ class ActionHeads:
         codec = distribution.codec
         discrete = codec.categories > 0
         self._logits = codec.logits
-        # Neighbouring columns with as many choices go through together, as [rows, columns, choices].
+        # Neighbouring columns with equally many choices are computed together, as [rows, columns, choices].
         self._runs = [(len(list(run)), size) for size, run in groupby(codec.categories[discrete].tolist())]
-        sizes = codec.categories[discrete]
         self._discrete = on_device(np.flatnonzero(discrete), device)
-        self._shifts = on_device(np.cumsum(sizes) - sizes - codec.starts[discrete], device)
+        self._shifts = on_device(codec.first_logits - codec.starts[discrete], device)
         self._box = on_device(np.flatnonzero(~discrete), device)
         self._center = on_device(distribution.center, device)
         self._scale = on_device(distribution.scale, device)
@@ -48,8 +47,8 @@ class ActionHeads:
             means = outputs[:, self._logits :]
             standard = (actions.index_select(1, self._box) - self._center) / self._scale
             noise = (standard - means) / log_std.exp()
-            log_spread = (log_std + self._scale.log() + HALF_LOG_TWO_PI).sum()
-            log_prob = log_prob - 0.5 * noise.square().sum(1) - log_spread
-            entropy = entropy + log_spread + 0.5 * len(log_std)
+            log_normalizer = (log_std + self._scale.log() + HALF_LOG_TWO_PI).sum()
+            log_prob = log_prob - 0.5 * noise.square().sum(1) - log_normalizer
+            entropy = entropy + log_normalizer + 0.5 * len(log_std)
             mean, std = self._center + self._scale * means, (self._scale * log_std.exp()).expand_as(means)
         return {"log_prob": log_prob, "entropy": entropy, "logits": logits, "mean": mean, "std": std}

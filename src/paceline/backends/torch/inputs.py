@@ -9,17 +9,16 @@ from gymnasium import spaces
 from torch import Tensor
 
 from paceline.backends.torch.devices import on_device
-from paceline.policy.snapshot import Snapshot
-from paceline.spaces import Array, ObservationCodec
-from paceline.spaces.codec import Path, assemble
+from paceline.policy import Snapshot, features_of
+from paceline.spaces import Array, ObservationCodec, Path, assemble
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the networks see of some rows."""
+    """The networks' inputs for some rows."""
 
     features: Tensor
-    """float32 [rows, architecture.features]: `Snapshot.features`, which end in the agent's identity."""
+    """float32 [rows, architecture.features]: `features_of`, which end in the agent's identity."""
     images: list[Tensor]
     """uint8 [rows, *shape] for each image part."""
 
@@ -27,7 +26,7 @@ class Inputs:
     def of(snapshot: Snapshot, observations: Array, identities: Array, device: torch.device) -> "Inputs":
         parts = snapshot.architecture.layout.observation.images
         return Inputs(
-            on_device(snapshot._features(observations, identities), device),
+            on_device(features_of(snapshot, observations, identities), device),
             [on_device(part.view(observations), device) for part in parts],
         )
 
@@ -39,7 +38,7 @@ class Inputs:
     def nested(self, codec: ObservationCodec) -> Any:
         """float32 tensors with the nesting of the space, as the user's code gets them."""
         leaves: dict[Path, Tensor] = {
-            part.path: brightness(image) for part, image in zip(codec.images, self.images, strict=True)
+            part.path: scale_pixels(image) for part, image in zip(codec.images, self.images, strict=True)
         }
         end = 0
         for part in codec.parts[: len(codec.parts) - len(codec.images)]:
@@ -54,6 +53,6 @@ class Inputs:
         return assemble(codec.space, leaves.get)
 
 
-def brightness(image: Tensor) -> Tensor:
-    """Bytes as numbers from 0 to 1."""
+def scale_pixels(image: Tensor) -> Tensor:
+    """Scale pixel values from 0–255 to 0–1."""
     return image.float().mul_(1 / 255)

@@ -1,4 +1,4 @@
-"""PPO's loss as `Objective` states it, and what the user's own loss function gets."""
+"""PPO's loss as `Objective` states it, and the arguments of a custom loss function."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,48 +9,60 @@ import torch
 from torch import Tensor
 
 from paceline.errors import InputError
-from paceline.policy.backend import LARGEST_LOG_RATIO, Objective
+from paceline.policy import LARGEST_LOG_RATIO, Objective
 
 
 @dataclass(frozen=True)
 class Minibatch:
-    """The rows of one gradient step, without padding. Fields are float32 [rows] unless they say otherwise."""
+    """The n transitions of one gradient step, without padding, as a custom loss function gets them.
+
+    Fields are float32 tensors [n] unless stated otherwise.
+
+    Args:
+        observations: Nested tensors, as a custom encoder gets them.
+        actions: [n, width]: the flat actions in the order of the action space, before clipping.
+        masks: bool [n, logits]: True where a choice is legal.
+        advantage: The advantage estimate.
+        proximal_log_prob: The action's log-probability before this update.
+        policy_weight: The weight in the policy loss: 1 for on-policy data, an importance weight for lagged
+            data, and 0 for a transition that the actor must not learn from.
+        returns: The critic's target, standardised like its predictions.
+        prediction: The critic's standardised prediction before this update.
+        value_weight: The weight in the value loss: 1, or 0 for a transition that is not trainable.
+    """
 
     observations: Any
-    """As an encoder gets them."""
     actions: Tensor
-    """[rows, columns]: the numbers of each action in the order of its space, before clipping."""
     masks: Tensor
-    """bool [rows, logits]: True where a choice is legal."""
     advantage: Tensor
     proximal_log_prob: Tensor
-    """The action's log-probability before this update."""
     policy_weight: Tensor
-    """1 on fresh data, and 0 for a row that the actor must not learn from."""
     returns: Tensor
-    """The critic's target, standardised like its predictions."""
     prediction: Tensor
-    """The critic's prediction before this update."""
     value_weight: Tensor
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the networks make of a minibatch, with gradients."""
+    """The networks' outputs for a minibatch of n transitions, with gradients.
+
+    Args:
+        log_prob: [n]: the log-probability of the action taken.
+        entropy: [n]: the entropy of the action distribution.
+        logits: [n, logits]: the log-probability of each choice of each discrete part, about −1e9 if masked.
+        mean: [n, gaussians]: the mean of each Box entry, in the environment's units.
+        std: [n, gaussians]: the standard deviation of each Box entry, in the environment's units.
+        value: [n]: the critic's standardised prediction.
+        encoding: [n, features]: the output of the actor's encoder.
+    """
 
     log_prob: Tensor
-    """[rows]: of the action taken."""
     entropy: Tensor
-    """[rows]."""
     logits: Tensor
-    """[rows, logits]: the log-probability of each choice of each discrete part, about −1e9 if masked."""
     mean: Tensor
-    """[rows, gaussians]: of the Box columns, in the environment's units."""
     std: Tensor
     value: Tensor
-    """[rows]: the critic's standardised prediction."""
     encoding: Tensor
-    """[rows, features]: the output of the actor's encoder."""
 
 
 Loss = Callable[[Minibatch, Outputs, dict[str, Tensor]], Mapping[str, Tensor]]
@@ -59,20 +71,20 @@ Loss = Callable[[Minibatch, Outputs, dict[str, Tensor]], Mapping[str, Tensor]]
 def ppo_terms(
     minibatch: Minibatch, outputs: Outputs, objective: Objective
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The terms that add up to the loss, and the measures that `Update.epoch` reports, as means over rows."""
+    """The terms that add up to the loss, and the metrics that `Update.epoch` reports, as means over rows."""
     trained = minibatch.policy_weight > 0
     log_ratio = torch.where(trained, outputs.log_prob - minibatch.proximal_log_prob, 0.0)
     log_ratio = log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
-    gain = torch.minimum(ratio * minibatch.advantage, clipped * minibatch.advantage)
-    policy_loss = -(minibatch.policy_weight * gain).mean()
+    surrogate = torch.minimum(ratio * minibatch.advantage, clipped * minibatch.advantage)
+    policy_loss = -(minibatch.policy_weight * surrogate).mean()
 
     error = (outputs.value - minibatch.returns).square()
     if objective.value_clip:
-        reach = objective.value_clip
-        near = outputs.value.clamp(minibatch.prediction - reach, minibatch.prediction + reach)
-        error = torch.maximum(error, (near - minibatch.returns).square())
+        limit = objective.value_clip
+        clipped_value = outputs.value.clamp(minibatch.prediction - limit, minibatch.prediction + limit)
+        error = torch.maximum(error, (clipped_value - minibatch.returns).square())
     value_loss = 0.5 * (minibatch.value_weight * error).mean()
 
     terms = {
@@ -81,14 +93,14 @@ def ppo_terms(
         "value": objective.value_coef * value_loss,
     }
     with torch.no_grad():
-        measures = {
+        metrics = {
             "policy_loss": policy_loss,
             "entropy": (trained * outputs.entropy).mean(),
             "kl": (ratio - 1 - log_ratio).mean(),
             "clip_fraction": (clipped != ratio).float().mean(),
             "value_loss": value_loss,
         }
-    return terms, measures
+    return terms, metrics
 
 
 def check_loss(loss: Any) -> None:

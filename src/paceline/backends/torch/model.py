@@ -3,25 +3,25 @@
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from paceline.backends.torch.contract import check_encoder, check_head, own_copies
 from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.layers import Cnn, Encoder, Memory, Mlp, OwnEncoder
-from paceline.policy.architecture import Architecture
+from paceline.backends.torch.layers import Encoder, Memory, Mlp, OwnEncoder
+from paceline.policy import Architecture, Dense, OwnModule, Recurrent
 from paceline.spaces import Array
 
 
 class Model(nn.Module):
-    """Every network that the torch back end runs:
+    """Every network that the torch backend runs:
 
         observation ─► encoder ─┬─► + identity ────────► actor_memory ──► actor
                                 └─► + identity, state ─► critic_memory ─► critic
 
-    The critic has its own `critic_encoder` unless it shares the actor's. Without memories and images,
+    The critic has its own `critic_encoder` unless it shares the actor's. Without recurrence and images,
     this is the two MLPs of `Architecture`, under the same names.
     """
 
@@ -33,25 +33,21 @@ class Model(nn.Module):
         self.encoder: Encoder | OwnEncoder = (
             OwnEncoder(observation, own["encoder"], check_encoder(own["encoder"], observation))
             if "encoder" in own
-            else Encoder(observation, architecture.scales_images)
+            else Encoder(architecture)
         )
         self.critic_encoder = None if architecture.share_encoder else copy.deepcopy(self.encoder)
 
-        def tower(role: str, meaning: str) -> tuple[Memory | None, nn.Module]:
-            inputs, *hidden, outputs = architecture.mlp_sizes()[role]
-            inputs += self.encoder.width - observation.features
-            memory = None
-            if architecture.recurrent:
-                memory = Memory(architecture.recurrent, inputs, architecture.recurrent_size)
-                inputs = architecture.recurrent_size
+        def network(role: str, meaning: str) -> tuple[Memory | None, nn.Module]:
+            layers = architecture.layers(role, self.encoder.width)
+            memory = Memory(layers[0]) if isinstance(layers[0], Recurrent) else None
             if role not in own:
-                return memory, Mlp((inputs, *hidden, outputs), architecture.activation)
-            check_head(role, own[role], inputs, outputs, meaning)
+                return memory, Mlp([layer for layer in layers if isinstance(layer, Dense)])
+            check_head(role, own[role], cast(OwnModule, layers[-1]).inputs, layers[-1].outputs, meaning)
             return memory, own[role]
 
         needs = f"{action.logits} logits and {action.gaussians} means for the action space {action.space}"
-        self.actor_memory, self.actor = tower("actor", needs)
-        self.critic_memory, self.critic = tower("critic", "the value")
+        self.actor_memory, self.actor = network("actor", needs)
+        self.critic_memory, self.critic = network("critic", "the value")
         self.log_std = nn.Parameter(torch.zeros(action.gaussians)) if action.gaussians else None
         # An attention mask of −∞ is part of the module's design, not something that it learns.
         self._constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
@@ -60,7 +56,7 @@ class Model(nn.Module):
         return torch.cat([encoding, self._identity(inputs)], 1) if self._actor_identity else encoding
 
     def critic_input(self, inputs: Inputs, states: Tensor, encoding: Tensor | None = None) -> Tensor:
-        """`states` are standardised. `encoding` is the actor's, where that is at hand."""
+        """`states` are standardised. `encoding` is the actor's, if it was computed already."""
         if encoding is None or self.critic_encoder is not None:
             encoding = (self.encoder if self.critic_encoder is None else self.critic_encoder)(inputs)
         return torch.cat([encoding, self._identity(inputs), states], 1)
@@ -90,17 +86,16 @@ class Model(nn.Module):
         return self.critic(values).flatten()
 
     def gradient_groups(self) -> list[dict[str, nn.Parameter]]:
-        """The weights that learn, by name: the actor's and the critic's, or one group if they share any."""
+        """The trainable weights, by name: the actor's and the critic's, or one group if they share any."""
         encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
         critic = set(nn.ModuleList([encoder, self.critic_memory, self.critic]).parameters())  # type: ignore[list-item]
         actor = set(nn.ModuleList([self.encoder, self.actor_memory, self.actor]).parameters())  # type: ignore[list-item]
-        learning = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        trainable = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         if any(weight.requires_grad for weight in actor & critic):
-            return [learning]
-        groups = (
-            {name: each for name, each in learning.items() if (each in critic) == side} for side in (0, 1)
-        )
-        return [group for group in groups if group]
+            return [trainable]
+        actor_group = {name: weight for name, weight in trainable.items() if weight not in critic}
+        critic_group = {name: weight for name, weight in trainable.items() if weight in critic}
+        return [group for group in (actor_group, critic_group) if group]
 
     def tensors(self) -> dict[str, Tensor]:
         """What a snapshot holds: each parameter and buffer, once."""
@@ -118,20 +113,12 @@ class Model(nn.Module):
         return model.to(device)
 
     @torch.no_grad()
-    def initialize(self, generator: torch.Generator, initial_std: float) -> None:
-        """Give Paceline's own layers weights by the rule of `Architecture.mlp_weights`."""
-        last_gains = {self.actor: 0.01, self.critic: 1.0}
-        for part in self.modules():
-            if not isinstance(part, Mlp | Cnn | Memory):
-                continue
-            for layer in part.modules():
-                gain = 1.0 if isinstance(part, Memory) else math.sqrt(2)
-                if isinstance(part, Mlp) and layer is part[-1]:
-                    gain = last_gains[part]
-                for weight in layer.parameters(recurse=False):
-                    if weight.dim() > 1:
-                        nn.init.orthogonal_(weight, gain, generator)
-                    else:
-                        weight.zero_()
+    def initialize(self, gains: Mapping[str, float], generator: torch.Generator, initial_std: float) -> None:
+        """Orthogonal matrices and zero biases for the weights that have a gain."""
+        for name, weight in self.named_parameters():
+            if name in gains and weight.dim() > 1:
+                nn.init.orthogonal_(weight, gains[name], generator)
+            elif name in gains:
+                weight.zero_()
         if self.log_std is not None:
             self.log_std.fill_(math.log(initial_std))

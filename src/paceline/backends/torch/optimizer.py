@@ -1,13 +1,13 @@
-"""Gradient clipping and Adam, with a state that the compiled back end can take over."""
+"""Gradient clipping and Adam, with a state that the compiled backend can take over."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.adam import adam
 
-from paceline.policy.backend import ADAM_BETAS, ADAM_EPSILON
+from paceline.policy import ADAM_BETAS, ADAM_EPSILON
 from paceline.spaces import Array
 
 # A dead unit's moments decay into denormal numbers, on which some processors are a hundred times slower.
@@ -34,22 +34,21 @@ class Optimizer:
         }
         # A group's gradients are views of one tensor, which is clipped and cleared as a whole.
         self._flat_gradients = []
-        self._gradients: list[Tensor] = []
         for group in groups:
             sizes = [weight.numel() for weight in group.values()]
             self._flat_gradients.append(flat := torch.zeros(sum(sizes), device=device))
             for weight, gradient in zip(group.values(), flat.split(sizes), strict=True):
                 weight.grad = gradient.view_as(weight)
-                self._gradients.append(weight.grad)
 
     @torch.no_grad()
     def step(self, learning_rate: float, max_grad_norm: float) -> None:
         """Clip each group's gradient, take Adam's step, and zero the gradients."""
-        for flat in self._flat_gradients if max_grad_norm else ():
-            flat *= (max_grad_norm / (flat.dot(flat).sqrt() + 1e-6)).clamp(max=1)
+        if max_grad_norm:
+            for flat in self._flat_gradients:
+                flat *= (max_grad_norm / (flat.dot(flat).sqrt() + 1e-6)).clamp(max=1)
         adam(
             list(self._weights.values()),
-            self._gradients,
+            [weight.grad for weight in self._weights.values()],  # type: ignore[misc]
             self._moments["mean"],
             self._moments["variance"],
             [],

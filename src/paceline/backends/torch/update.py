@@ -14,15 +14,14 @@ from torch import Tensor
 from paceline.backends.torch.devices import on_device, threads_for
 from paceline.backends.torch.distribution import ActionHeads
 from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.layers import Memory, Padding
+from paceline.backends.torch.layers import Memory
 from paceline.backends.torch.loss import Loss, Minibatch, Outputs, checked_terms, ppo_terms
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.optimizer import Optimizer
 from paceline.errors import InputError
-from paceline.experience.experience import Experience
+from paceline.experience import Experience
 from paceline.experience.tables import ranges
-from paceline.policy.backend import Chunks, Objective, Update
-from paceline.policy.snapshot import Snapshot
+from paceline.policy import TARGET_NAMES, Chunks, Objective, Snapshot, Update
 from paceline.spaces import Array
 
 # Without gradients, rows go through in blocks of about this many input numbers.
@@ -33,12 +32,16 @@ _OWN_TERM = "loss_"
 
 @dataclass(frozen=True)
 class _Selection:
-    """Some chunks: their rows end to end, their first rows, and where their actor's states are."""
+    """Some chunks: their rows end to end, their first rows, and the indices of their actor's states.
+
+    `steps` and `places` describe their padding, as in `Memory.unroll`.
+    """
 
     rows: Tensor
     firsts: Tensor
     memories: Tensor
-    padding: Padding
+    steps: int
+    places: Tensor
 
 
 class TorchUpdate(Update):
@@ -83,7 +86,7 @@ class TorchUpdate(Update):
             return torch.cat([model.run_critic(block) for block in values]).cpu().numpy(), memory
 
     def _unroll_segments(self, cell: Memory, values: Tensor, memory: Array) -> Tensor:
-        """The memory's output for every row. Keeps the state going into each, for chunks to start from.
+        """The cell's output for every row. Keeps the state going into each row, for chunks to start from.
 
         Segments go longest first, so that those still running at a step are the first few.
         """
@@ -117,7 +120,6 @@ class TorchUpdate(Update):
 
     def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
         self._chunks, self._objective = chunks, objective
-        self._target_names = targets.dtype.names or ()
         self._targets = self._send(structured_to_unstructured(targets))
 
     @torch.enable_grad()
@@ -126,13 +128,13 @@ class TorchUpdate(Update):
         with threads_for(self._large):
             for selection in self._select(self._chunks, order, limits):
                 minibatch, outputs = self._forward(selection)
-                terms, measures = ppo_terms(minibatch, outputs, self._objective)
+                terms, metrics = ppo_terms(minibatch, outputs, self._objective)
                 if self._loss is not None:
                     terms = checked_terms(self._loss(minibatch, outputs, terms))
-                    measures |= {_OWN_TERM + name: term for name, term in terms.items()}
+                    metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
                 torch.stack(list(terms.values())).sum().backward()
                 self._optimizer.step(learning_rate, self._objective.max_grad_norm)
-                for name, mean in measures.items():
+                for name, mean in metrics.items():
                     history[name].append((mean.detach(), len(selection.rows)))
         return {name: _total(name, entries) for name, entries in history.items()}
 
@@ -150,9 +152,7 @@ class TorchUpdate(Update):
         for first, end in pairwise(limits.tolist()):
             own_rows, own_places = per_row[:, row_limits[first] : row_limits[end]]
             own_firsts, memories = per_chunk[:, first:end]
-            yield _Selection(
-                own_rows, own_firsts, memories, Padding(int(lengths[first:end].max()), own_places)
-            )
+            yield _Selection(own_rows, own_firsts, memories, int(lengths[first:end].max()), own_places)
 
     def _forward(self, selection: _Selection) -> tuple[Minibatch, Outputs]:
         model, rows = self._model, selection.rows
@@ -161,13 +161,13 @@ class TorchUpdate(Update):
             None if self._loss is None else inputs.nested(self._experience.layout.observation),
             self._actions.index_select(0, rows),
             self._masks.index_select(0, rows),
-            **dict(zip(self._target_names, self._targets.index_select(0, rows).unbind(1), strict=True)),
+            **dict(zip(TARGET_NAMES, self._targets.index_select(0, rows).unbind(1), strict=True)),
         )
         encoding = model.encoder(inputs)
         values = self._critic_input(rows, inputs, encoding)
         if model.critic_memory is not None:
             values = model.critic_memory.unroll(
-                values, self._critic_memories[selection.firsts], selection.padding
+                values, self._critic_memories[selection.firsts], selection.steps, selection.places
             )
         actor_outputs = self._run_actor(selection, inputs, encoding)
         distribution = self._heads.evaluate(actor_outputs, model.log_std, minibatch.masks, minibatch.actions)
@@ -178,7 +178,7 @@ class TorchUpdate(Update):
         values = model.actor_input(inputs, encoding)
         if model.actor_memory is not None:
             values = model.actor_memory.unroll(
-                values, self._actor_memories[selection.memories], selection.padding
+                values, self._actor_memories[selection.memories], selection.steps, selection.places
             )
         return model.run_actor(values)
 

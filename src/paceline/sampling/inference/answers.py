@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.experience.exchange import Request, Response
-from paceline.policy.backend import Network
-from paceline.policy.distribution import Distribution
-from paceline.policy.requests import columns_of
+from paceline.experience import Request, Response
+from paceline.policy import Distribution, Network, columns_of
 
 Answer = Response | Distribution
 

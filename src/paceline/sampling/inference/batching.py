@@ -8,9 +8,8 @@ from time import perf_counter
 from typing import Any
 
 from paceline.errors import ClosedError, InputError, PacelineError
-from paceline.experience.exchange import Request
-from paceline.policy.backend import Network
-from paceline.policy.requests import RequestForm
+from paceline.experience import Request
+from paceline.policy import Network, RequestForm
 from paceline.sampling.inference.answers import answer, stack
 
 _MOST_WAITING_REQUESTS = 4096
@@ -19,12 +18,22 @@ _FEW_THREADS = 4
 
 @dataclass(frozen=True)
 class InferenceStats:
-    """Batch sizes are in rows. A request's wait ends when its batch starts."""
+    """An inference server's batch sizes and waiting times. A request's wait ends when its batch starts.
+
+    Args:
+        clients: The number of clients registered now.
+        waiting: The number of requests queued now.
+        batches: The number of batches run.
+        requests: The number of requests in those batches.
+        rows: The number of observations in those requests.
+        mean_batch: The mean number of observations per batch.
+        largest_batch: The largest number of observations in a batch.
+        mean_wait_s: The mean wait of a request, in seconds.
+        longest_wait_s: The longest wait of a request, in seconds.
+    """
 
     clients: int
-    """Registered now."""
     waiting: int
-    """Requests in the queue now."""
     batches: int
     requests: int
     rows: int
@@ -35,7 +44,7 @@ class InferenceStats:
 
 
 @dataclass(slots=True)
-class _Tally:
+class _Counters:
     batches: int = 0
     requests: int = 0
     rows: int = 0
@@ -75,14 +84,14 @@ class Reply:
 
 
 @dataclass(slots=True)
-class _Ticket:
+class _QueuedRequest:
     client: object
     thread: int
     request: Request
     rows: int
     wants_distribution: bool
     network: Network
-    """The one that was being served when the request arrived, and so the one that answers it."""
+    """The network that was being served when the request arrived. It answers the request."""
     future: Future[Any] | Reply
     arrival: float
 
@@ -90,10 +99,10 @@ class _Ticket:
 class Batcher:
     """A queue of requests, run one batch at a time.
 
-    The caller who makes a batch due runs it, which saves two thread switches. The batcher's own thread runs
-    those that reach their deadline or fell due while another was running. It also runs those of many
-    threads, because a network is slow in a thread that has not run it lately, and PyTorch would start a
-    pool of its own in each.
+    The caller whose request completes a batch runs it, which saves two thread switches. The batcher's own
+    thread runs batches that reach their deadline or became ready while another was running. It also runs
+    batches from many threads, because a network is slow in a thread that has not run it lately, and PyTorch
+    would start its own threads in each.
     """
 
     def __init__(self, network: Network, max_batch: int, max_wait: float) -> None:
@@ -105,11 +114,11 @@ class Batcher:
         self._alarm, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._alarm_is_set = False
         self._clients: set[object] = set()
-        self._queue: deque[_Ticket] = deque()
+        self._queue: deque[_QueuedRequest] = deque()
         self._queued_rows = 0
         self._queued_by: dict[object, int] = {}
         self._runner: int | None = None
-        self._tally = _Tally()
+        self._counters = _Counters()
         self._thread = threading.Thread(target=self._watch, name="paceline-inference", daemon=True)
         self._thread.start()
 
@@ -123,9 +132,9 @@ class Batcher:
             self._clients.discard(client)
             own = []
             if self._queued_by.pop(client, 0):
-                own = [ticket for ticket in self._queue if ticket.client is client]
-                self._queue = deque(ticket for ticket in self._queue if ticket.client is not client)
-                self._queued_rows -= sum(ticket.rows for ticket in own)
+                own = [queued for queued in self._queue if queued.client is client]
+                self._queue = deque(queued for queued in self._queue if queued.client is not client)
+                self._queued_rows -= sum(queued.rows for queued in own)
                 self._room.notify_all()
             batch = self._take()
         _fail(own, ClosedError("The inference client was closed while its request waited."))
@@ -134,7 +143,7 @@ class Batcher:
     def submit(
         self, client: object, request: Request, wants_distribution: bool, future: Future[Any] | Reply
     ) -> None:
-        """Queue a request that conforms. Its arrays must stay as they are until `future` is done."""
+        """Queue a request from `RequestForm.conform`. Its arrays must not change until `future` is done."""
         rows, thread = len(request.keys), threading.get_ident()
         if not rows:
             raise InputError("The request has no rows.")
@@ -145,7 +154,7 @@ class Batcher:
                 self.refuse_if_closed()
                 raise ClosedError("The inference client has been closed.")
             self._queue.append(
-                _Ticket(
+                _QueuedRequest(
                     client, thread, request, rows, wants_distribution, self.network, future, perf_counter()
                 )
             )
@@ -165,27 +174,27 @@ class Batcher:
                 return
             self.network = network
             in_callback = self._runner == threading.get_ident()
-            owed = [] if in_callback else [ticket.future for ticket in self._queue]
+            pending = [] if in_callback else [queued.future for queued in self._queue]
             batch = self._take()
         self._run(batch)
-        for future in owed:
+        for future in pending:
             future.exception()
 
     def stats(self, reset: bool) -> InferenceStats:
         with self._lock:
-            tally = self._tally
+            counters = self._counters
             if reset:
-                self._tally = _Tally()
+                self._counters = _Counters()
             return InferenceStats(
                 clients=len(self._clients),
                 waiting=len(self._queue),
-                batches=tally.batches,
-                requests=tally.requests,
-                rows=tally.rows,
-                mean_batch=tally.rows / max(tally.batches, 1),
-                largest_batch=tally.largest_batch,
-                mean_wait_s=tally.total_wait / max(tally.requests, 1),
-                longest_wait_s=tally.longest_wait,
+                batches=counters.batches,
+                requests=counters.requests,
+                rows=counters.rows,
+                mean_batch=counters.rows / max(counters.batches, 1),
+                largest_batch=counters.largest_batch,
+                mean_wait_s=counters.total_wait / max(counters.requests, 1),
+                longest_wait_s=counters.longest_wait,
             )
 
     def close(self) -> None:
@@ -216,12 +225,12 @@ class Batcher:
             return 0.0
         return oldest.arrival + self._max_wait - perf_counter()
 
-    def _take(self) -> list[_Ticket]:
+    def _take(self) -> list[_QueuedRequest]:
         """The batch that this thread must now run, if one is due and none is running. The lock is held."""
         queue = self._queue
         if self._runner is not None or not queue or self._time_left() > 0:
             return []
-        crowded = len(queue) > _FEW_THREADS and len({ticket.thread for ticket in queue}) > _FEW_THREADS
+        crowded = len(queue) > _FEW_THREADS and len({queued.thread for queued in queue}) > _FEW_THREADS
         if crowded and threading.current_thread() is not self._thread:
             self._alarm.notify()
             return []
@@ -232,21 +241,21 @@ class Batcher:
         while queue and rows + queue[0].rows <= self._max_batch and queue[0].network is network:
             batch.append(queue.popleft())
             rows += batch[-1].rows
-        now, tally = perf_counter(), self._tally
-        for ticket in batch:
-            tally.total_wait += now - ticket.arrival
-            if others := self._queued_by.pop(ticket.client) - 1:
-                self._queued_by[ticket.client] = others
-        tally.batches += 1
-        tally.requests += len(batch)
-        tally.rows += rows
-        tally.largest_batch = max(tally.largest_batch, rows)
-        tally.longest_wait = max(tally.longest_wait, now - batch[0].arrival)
+        now, counters = perf_counter(), self._counters
+        for queued in batch:
+            counters.total_wait += now - queued.arrival
+            if others := self._queued_by.pop(queued.client) - 1:
+                self._queued_by[queued.client] = others
+        counters.batches += 1
+        counters.requests += len(batch)
+        counters.rows += rows
+        counters.largest_batch = max(counters.largest_batch, rows)
+        counters.longest_wait = max(counters.longest_wait, now - batch[0].arrival)
         self._queued_rows -= rows
         self._runner = threading.get_ident()
         return batch
 
-    def _run(self, batch: list[_Ticket]) -> None:
+    def _run(self, batch: list[_QueuedRequest]) -> None:
         if not batch:
             return
         try:
@@ -254,7 +263,7 @@ class Batcher:
         except Exception as error:
             _fail(batch, error)
         except BaseException as error:  # The other callers did not ask to be interrupted, or to exit.
-            _fail(batch, PacelineError(f"The batch was cut short by {type(error).__name__}."))
+            _fail(batch, PacelineError(f"The batch was interrupted by {type(error).__name__}."))
             if threading.current_thread() is not self._thread:
                 raise
         finally:
@@ -263,28 +272,28 @@ class Batcher:
                 if self._queue:
                     self._alarm.notify()
 
-    def _answer(self, batch: list[_Ticket]) -> None:
-        stacked = stack([ticket.request for ticket in batch])
-        if self.form.fault(stacked):  # One check a batch is much cheaper than one a request.
-            for ticket in batch:
-                if fault := self.form.fault(ticket.request):
-                    ticket.future.set_exception(fault)
-            batch = [ticket for ticket in batch if not ticket.future.done()]
+    def _answer(self, batch: list[_QueuedRequest]) -> None:
+        stacked = stack([queued.request for queued in batch])
+        if self.form.fault(stacked):  # Checking once per batch is much cheaper than once per request.
+            for queued in batch:
+                if fault := self.form.fault(queued.request):
+                    queued.future.set_exception(fault)
+            batch = [queued for queued in batch if not queued.future.done()]
             if not batch:
                 return
-            stacked = stack([ticket.request for ticket in batch])
-        questions = [(ticket.rows, ticket.wants_distribution) for ticket in batch]
-        for ticket, result in zip(batch, answer(batch[0].network, stacked, questions), strict=True):
-            ticket.future.set_result(result)
+            stacked = stack([queued.request for queued in batch])
+        questions = [(queued.rows, queued.wants_distribution) for queued in batch]
+        for queued, result in zip(batch, answer(batch[0].network, stacked, questions), strict=True):
+            queued.future.set_result(result)
 
     def _watch(self) -> None:
         while batch := self._await_batch():
             self._run(batch)
 
-    def _await_batch(self) -> list[_Ticket]:
+    def _await_batch(self) -> list[_QueuedRequest]:
         with self._lock:
             while not (batch := self._take()) and not self.closed:
-                # An alarm that is set rings no later than any newer request's deadline.
+                # A pending alarm fires no later than any newer request's deadline.
                 self._alarm_is_set = bool(self._queue) and self._runner is None
                 self._alarm.wait(
                     min(self._time_left(), threading.TIMEOUT_MAX) if self._alarm_is_set else None
@@ -292,7 +301,7 @@ class Batcher:
             return batch
 
 
-def _fail(tickets: list[_Ticket], error: Exception) -> None:
-    for ticket in tickets:
-        if not ticket.future.done():
-            ticket.future.set_exception(error)
+def _fail(batch: list[_QueuedRequest], error: Exception) -> None:
+    for queued in batch:
+        if not queued.future.done():
+            queued.future.set_exception(error)

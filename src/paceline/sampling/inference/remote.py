@@ -17,10 +17,8 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import ClosedError, InputError, PacelineError
-from paceline.experience.exchange import Request, Response
-from paceline.policy.distribution import Distribution
-from paceline.policy.requests import RequestForm
-from paceline.policy.snapshot import Snapshot
+from paceline.experience import Request, Response
+from paceline.policy import Distribution, RequestForm, Snapshot
 from paceline.sampling.inference.batching import Batcher
 from paceline.sampling.inference.client import InferenceClient, LocalClient
 
@@ -28,7 +26,7 @@ _KEY_BYTES = 32
 _GOODBYE = b"goodbye"
 _ERRORS = {error.__name__: error for error in (InputError, ClosedError, PacelineError)}
 # A peer that is suspended halfway through a message must not keep the server from closing.
-_CLOSING_PATIENCE_S = 5.0
+_CLOSE_SECONDS = 5.0
 
 # The batchers that listen, by process and address. A forked child inherits the entries, but not the threads.
 _listening: dict[tuple[int, str], Batcher] = {}
@@ -36,14 +34,18 @@ _listening: dict[tuple[int, str], Batcher] = {}
 
 @dataclass(frozen=True)
 class InferenceHandle:
-    """The way to an inference server from any process on its machine. It is small, and can be pickled."""
+    """A small, picklable reference to an inference server, usable from any process on its machine."""
 
     _address: str
     _key: bytes = field(repr=False)
     _snapshot: Snapshot
 
     def client(self) -> InferenceClient:
-        """Register a client."""
+        """Register a client with the server.
+
+        Raises:
+            ClosedError: The server is closed, or is on another machine.
+        """
         batcher = _listening.get((os.getpid(), self._address))
         return LocalClient(batcher) if batcher else _RemoteClient(self)
 
@@ -82,7 +84,7 @@ class _RemoteClient(InferenceClient):
                 self._link.send_bytes(message)
                 return self._link.recv_bytes()
             except BaseException as error:
-                self._link.close()  # After an interrupt, a late reply would pass for the next request's.
+                self._link.close()  # After an interrupt, a late reply would be taken for the next one.
                 if isinstance(error, OSError | EOFError):
                     raise ClosedError(
                         "The inference server has been closed, or its process ended."
@@ -119,7 +121,7 @@ class Gateway:
         self._acceptor.join()
         for thread in self._servers:
             if thread is not threading.current_thread():
-                thread.join(_CLOSING_PATIENCE_S)
+                thread.join(_CLOSE_SECONDS)
         self._close_signal.close()
         self._closing.close()
 

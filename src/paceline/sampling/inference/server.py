@@ -1,23 +1,26 @@
-"""The inference server's public face: clients, weight updates and statistics."""
+"""`InferenceServer`: clients, weight updates and statistics."""
 
 import threading
-from typing import Self
 
+from paceline.closing import Closeable
 from paceline.config.values import checked, count
 from paceline.errors import InputError
-from paceline.policy.architecture import Architecture
-from paceline.policy.policy import Policy
-from paceline.policy.snapshot import Snapshot
+from paceline.policy import Policy, Snapshot, check_replacement, network_of
 from paceline.sampling.inference.batching import Batcher, InferenceStats
 from paceline.sampling.inference.client import LocalClient
 from paceline.sampling.inference.remote import Gateway, InferenceHandle
 
 
-class InferenceServer:
+class InferenceServer(Closeable):
     """Batches the requests of many threads and processes into one forward pass of a policy.
 
-    A batch runs when it has `max_batch` rows, when every registered client is waiting, or when its oldest
-    request has waited `max_wait` seconds. A request is never split: a larger one is a batch of its own.
+    A batch runs when it is full, when every registered client is waiting, or at its deadline.
+
+    Args:
+        policy: The policy to serve.
+        max_batch: The number of observations that fills a batch. A request is never split, so a larger one
+            is a batch of its own.
+        max_wait: The most seconds that a request waits for others. `math.inf` sets no deadline.
     """
 
     def __init__(self, policy: Policy, *, max_batch: int = 256, max_wait: float = 0.005) -> None:
@@ -29,37 +32,46 @@ class InferenceServer:
         max_batch = checked("max_batch", count(), max_batch)
         if not (isinstance(max_wait, int | float) and max_wait >= 0):
             raise InputError(f"max_wait must be 0 or more seconds, not {max_wait!r}.")
-        self._batcher = Batcher(policy._network, max_batch, float(max_wait))
+        self._batcher = Batcher(network_of(policy), max_batch, float(max_wait))
         self._gateway: Gateway | None = None
         self._lock = threading.Lock()
 
     @property
     def snapshot(self) -> Snapshot:
-        """What answers a request that is made now."""
+        """The snapshot that is being served."""
         return self._batcher.network.snapshot
 
     def client(self) -> LocalClient:
-        """Register a client in this process."""
+        """Register a client in this process. Batches wait for it until it is closed."""
         return LocalClient(self._batcher)
 
     def handle(self) -> InferenceHandle:
-        """Start to listen, and return an object whose `client()` registers from any process."""
+        """Start listening, and return a picklable handle whose `client()` works in any local process."""
         with self._lock:
             self._batcher.refuse_if_closed()
             self._gateway = self._gateway or Gateway(self._batcher)
             return self._gateway.handle()
 
     def update(self, policy: Policy | Snapshot) -> None:
-        """Serve other weights. Waiting requests get the old ones, and bad weights change nothing.
+        """Serve new weights. Requests that are already queued get the old ones.
 
-        A Snapshot must have the served architecture. A Policy needs only to take the same requests.
+        Args:
+            policy: A Snapshot with the served architecture, or any Policy that takes the same requests.
+
+        Raises:
+            InputError: The weights do not fit. The server keeps the old ones.
         """
+        served = self.snapshot.architecture
         if isinstance(policy, Policy):
-            _check_replacement(self.snapshot, policy.snapshot)
-            self._batcher.swap(policy._network)
+            check_replacement(served, policy.snapshot.architecture)
+            self._batcher.swap(network_of(policy))
         elif isinstance(policy, Snapshot):
-            _check_replacement(self.snapshot, policy)
-            _check_architecture(self.snapshot.architecture, policy.architecture)
+            check_replacement(served, policy.architecture)
+            if name := served.first_difference(policy.architecture):
+                raise InputError(
+                    f"The served architecture has {name} = {getattr(served, name)!r}, but the snapshot's has "
+                    f"{getattr(policy.architecture, name)!r}. To serve another architecture, pass a Policy."
+                )
             self._batcher.swap(self._batcher.network.rebuild(policy))
         else:
             raise InputError(
@@ -68,38 +80,17 @@ class InferenceServer:
             )
 
     def stats(self, *, reset: bool = False) -> InferenceStats:
-        """Batch sizes and waiting times since the start, or since the last call with `reset`."""
+        """Return batch sizes and waiting times since the start or the last reset.
+
+        Args:
+            reset: Restart the counters after reading them.
+        """
         return self._batcher.stats(reset)
 
     def close(self) -> None:
-        """Stop. Waiting and later requests raise ClosedError, and a batch that is running finishes."""
+        """Stop serving. Queued and later requests raise ClosedError. A running batch finishes."""
         self._batcher.close()
         with self._lock:
             gateway, self._gateway = self._gateway, None
         if gateway:
             gateway.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def _check_architecture(served: Architecture, offered: Architecture) -> None:
-    for name, needed in served.to_data().items():
-        if name != "layout" and (found := getattr(offered, name)) != needed:
-            raise InputError(
-                f"The served architecture has {name} = {needed!r}, but the snapshot's has {found!r}. "
-                "To serve another architecture, pass a Policy."
-            )
-
-
-def _check_replacement(served: Snapshot, offered: Snapshot) -> None:
-    """Clients go on sending what they sent. The weights are checked when their network is built."""
-    old, new = served.architecture, offered.architecture
-    if not new.layout.fits(old.layout):
-        raise InputError(f"The server's policy has {old.layout}, but the new one has {new.layout}.")
-    for name in ("memory_size", "roster", "actor_identity", "frame_stack"):
-        if (needed := getattr(old, name)) != (found := getattr(new, name)):
-            raise InputError(f"The server's policy has the {name} {needed}, but the new one has {found}.")

@@ -1,1 +1,1 @@
-"""What would spoil training without stopping it. Training and `paceline check` both say these."""
+"""Problems that harm training without stopping it. Training and `paceline check` both report them."""

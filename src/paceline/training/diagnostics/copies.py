@@ -1,4 +1,4 @@
-"""Faults that show in the environment's copies: in their wrappers, and when two are played side by side."""
+"""Checks on an environment's wrappers, and for interference between two copies of it."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.facts import Facts
-from paceline.envs.recipe import Recipe
-from paceline.envs.source import Source, Wants
-from paceline.experience.rollout import Rollout
-from paceline.sampling.cast import Cast
-from paceline.sampling.collector import Collector
+from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
+from paceline.experience import Rollout, RolloutData
+from paceline.sampling import Collector, CollectorConfig, PolicySet
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_mask_keys
 
@@ -22,8 +19,8 @@ _STATISTICS = {"obs_rms", "return_rms", "ret_rms"}
 
 
 @dataclass(frozen=True)
-class InspectedRecipe(Recipe):
-    """Looks at the wrappers of each environment that it makes."""
+class InspectedEnvFactory(EnvFactory):
+    """Checks the wrappers of each environment that it makes."""
 
     findings: Findings = field(default_factory=Findings)
 
@@ -39,21 +36,21 @@ class InspectedRecipe(Recipe):
         return env
 
 
-def check_copies(recipe: Recipe, facts: Facts, seed: int, findings: Findings) -> None:
+def check_copies(env_factory: EnvFactory, env_info: EnvInfo, seed: int, findings: Findings) -> None:
     """Play one copy alone, and then with the same seed and actions beside a second."""
-    with closing(recipe.open(range(2), seed)) as source:
-        alone = _play(source, facts, seed, beside_another=False)
-        for segment in alone:
-            parts = [part.path[-1] for part in facts.layouts[segment.agent].observation.parts if part.path]
+    with closing(env_factory.open(range(2), seed)) as adapter:
+        alone = _play(adapter, env_info, seed, beside_another=False)
+        for segment in Rollout(alone):
+            parts = [part.path[-1] for part in env_info.layouts[segment.agent].observation.parts if part.path]
             masked = ["action_mask"] if segment.masks is not None else []
             check_mask_keys(
                 {*parts, *masked, *(key for info in segment.infos or () for key in info)}, findings
             )
 
         def repeats(beside_another: bool) -> bool:
-            return _story(_play(source, facts, seed, beside_another)) == _story(alone)
+            return _trace(_play(adapter, env_info, seed, beside_another)) == _trace(alone)
 
-        # Twice each way, so that an environment that merely does not repeat is not taken for this.
+        # Twice each way, so that a nondeterministic environment is not reported as interference.
         if not repeats(True) and repeats(False) and not repeats(True) and repeats(False):
             findings.warn(
                 "copies_interfere",
@@ -63,26 +60,25 @@ def check_copies(recipe: Recipe, facts: Facts, seed: int, findings: Findings) ->
             )
 
 
-def _play(source: Source, facts: Facts, seed: int, beside_another: bool) -> Rollout:
-    cast = Cast("random", None, facts)
-    wants = Wants(infos=True, roster=facts.roster)
-    collector = Collector(source, cast.plan(wants=wants, seed=seed, record_infos=True))
-    collector.actors = cast.actors
+def _play(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool) -> RolloutData:
+    options = AdapterOptions(infos=True, roster=env_info.roster)
+    policies = PolicySet.for_playing("random", None, env_info)
+    collector = Collector(adapter, CollectorConfig(policies, options, seed=seed, record_infos=True))
     collector.run(_STEPS, np.array([_STEPS, _STEPS * beside_another]))
     return collector.cut()[0]
 
 
-def _story(rollout: Rollout) -> list[bytes]:
-    """All that environment 0 observed and paid."""
-    story = []
-    for experience in rollout._experiences.values():
+def _trace(rollout: RolloutData) -> list[bytes]:
+    """The observations and rewards of environment 0, as bytes."""
+    trace = []
+    for experience in rollout.experiences.values():
         own = experience.per_row("env") == 0
-        story += [experience.observations[own].tobytes(), experience.rows["reward"][own].tobytes()]
-    return story
+        trace += [experience.observations[own].tobytes(), experience.rows["reward"][own].tobytes()]
+    return trace
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """The environment and all that it wraps, with the first of a vector's."""
+    """The environment and everything that it wraps. For a vector environment, this follows the first copy."""
     seen = set()
     while env is not None and id(env) not in seen:
         seen.add(id(env))

@@ -1,11 +1,10 @@
 """What a check has found."""
 
-import logging
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, logger
 
 _PACKAGE = Path(__file__).parents[2]
 
@@ -26,7 +25,7 @@ class Findings(dict[str, Finding]):
 
     def log(self) -> None:
         for finding in self.values():
-            logging.getLogger("paceline").warning(finding.message)
+            logger.warning(finding.message)
 
     def fail(self, error: Exception) -> None:
         kind = "unusable" if isinstance(error, PacelineError) else "exception"
@@ -36,7 +35,7 @@ class Findings(dict[str, Finding]):
 
 
 def described(error: BaseException) -> str:
-    """An error of the environment's own comes with the place where it was raised."""
+    """Describe an error. One that is not Paceline's includes where it was raised."""
     if isinstance(error, PacelineError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)

@@ -1,8 +1,8 @@
-"""Rewards that tell no action from another."""
+"""Detecting rewards that never vary."""
 
 import numpy as np
 
-from paceline.experience.rollout import Rollout
+from paceline.experience import RolloutData
 from paceline.training.diagnostics.findings import Findings
 
 
@@ -18,13 +18,13 @@ class RewardWatch:
     def varied(self) -> bool:
         return len(self._rewards) > 1 or (len(self._lengths) > 1 and self._rewards != {0.0})
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: RolloutData) -> None:
         self.steps += rollout.env_steps
         if self.varied:
             return
-        for experience in rollout._experiences.values():
+        for experience in rollout.experiences.values():
             self._rewards.update(np.unique(experience.rows["reward"][experience.decision_rows])[:2].tolist())
-        self._lengths.update(np.unique(rollout._finished.column("length"))[:2].tolist())
+        self._lengths.update(np.unique(rollout.episodes.column("length"))[:2].tolist())
 
     def check(self, findings: Findings) -> None:
         if self._rewards and not self.varied:

@@ -1,4 +1,4 @@
-"""Faults that show in the spaces."""
+"""Checks on the observation and action spaces."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
-from paceline.envs.facts import Facts
-from paceline.spaces import MASK_KEY, Part
-from paceline.spaces.actions import has_real_bounds
-from paceline.spaces.codec import field_name
-from paceline.spaces.observations import has_image_shape
+from paceline.envs import EnvInfo
+from paceline.spaces import MASK_KEY, Part, field_name, has_image_shape, has_real_bounds
 from paceline.training.diagnostics.findings import Findings
 
 _OTHER_MASK_KEYS = ("action_masks", "legal_actions", "legal_moves", "valid_actions", "avail_actions")
 
 
-def check_spaces(facts: Facts, config: Config, findings: Findings) -> None:
-    for agent, layout in facts.layouts.items():
-        whose = f" of {agent!r}" if facts.multi_agent else ""
+def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
+    for agent, layout in env_info.layouts.items():
+        whose = f" of {agent!r}" if env_info.multi_agent else ""
         for part in layout.action.parts:
-            if part.is_box:
-                _check_action(part, field_name("action", part.path) + whose, findings)
+            if part.is_box and not has_real_bounds(part.space).all():
+                findings.warn(
+                    "unbounded_action",
+                    f"{field_name('action', part.path)}{whose} is unbounded, so the policy starts out near "
+                    "±1 and nothing is clipped. Give the Box the bounds that make sense.",
+                )
         for part in layout.observation.parts:
             if part.is_box and not part.image:
                 _check_observation(part, field_name("observation", part.path) + whose, config, findings)
@@ -33,15 +34,6 @@ def check_mask_keys(keys: Collection[Any], findings: Findings) -> None:
     if lookalikes and MASK_KEY not in keys:
         findings.warn(
             "mask_ignored", f"{lookalikes[0]!r} looks like an action mask, but only {MASK_KEY!r} is applied."
-        )
-
-
-def _check_action(part: Part, name: str, findings: Findings) -> None:
-    if not has_real_bounds(part.space).all():
-        findings.warn(
-            "unbounded_action",
-            f"{name} is unbounded, so the policy starts out near ±1 and nothing is clipped. Give the Box the "
-            "bounds that make sense.",
         )
 
 

@@ -1,19 +1,19 @@
-"""What shows only once a run has been going for a while."""
+"""Checks that need some thousands of training steps."""
 
-import logging
 from collections.abc import Collection, Sequence
 
-from paceline.experience.rollout import Rollout
-from paceline.sampling.collector import Tally
+from paceline.errors import logger
+from paceline.experience import RolloutData
+from paceline.sampling import CollectStats
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.rewards import RewardWatch
 
-_PATIENCE_STEPS = 10_000
+_STEPS_BEFORE_CHECK = 10_000
 _FEWEST_STEPS_TO_JUDGE = 2_000
 
 
 class RunWatch:
-    """Says once whether rewards never varied, and which names of `log_info` never came.
+    """Warns once if rewards never varied, or if a name in `log_info` never appeared.
 
     Rewards are judged only in a run `from_scratch`: a policy that has mastered its task may earn the same
     at every step.
@@ -25,14 +25,14 @@ class RunWatch:
         self._episodes = 0
         self._done = False
 
-    def add(self, rollouts: Sequence[Rollout], tallies: Sequence[Tally]) -> None:
+    def add(self, rollouts: Sequence[RolloutData], stats: Sequence[CollectStats]) -> None:
         if self._done:
             return
         for rollout in rollouts:
             self._rewards.add(rollout)
-            self._episodes += len(rollout._finished)
-        self._missing = [name for name in self._missing if not any(name in t.info_counts for t in tallies)]
-        if self._rewards.steps >= _PATIENCE_STEPS and self._episodes:
+            self._episodes += len(rollout.episodes)
+        self._missing = [name for name in self._missing if not any(name in s.info_counts for s in stats)]
+        if self._rewards.steps >= _STEPS_BEFORE_CHECK and self._episodes:
             self.finish()
 
     def finish(self) -> None:
@@ -44,6 +44,6 @@ class RunWatch:
             self._rewards.check(findings)
         findings.log()
         for name in self._missing:
-            logging.getLogger("paceline").warning(
+            logger.warning(
                 f"log_info names {name!r}, but no info has had a number of that name in {steps:,} steps."
             )

@@ -6,16 +6,16 @@ from contextlib import closing, contextmanager
 from paceline.config import Config
 from paceline.workers.host import Host, pickled
 from paceline.workers.ray.cluster import check_room, connection
-from paceline.workers.ray.host import Fleet
-from paceline.workers.worker import Blueprint
+from paceline.workers.ray.host import RayHostFactory
+from paceline.workers.worker import WorkerSpec
 
 
 @contextmanager
-def placement(blueprint: Blueprint, config: Config, workers: int) -> Iterator[Callable[[], Host]]:
+def placement(worker_spec: WorkerSpec, config: Config, workers: int) -> Iterator[Callable[[], Host]]:
     """Join or start the cluster that `config.ray` names, and give a function that places one worker on it."""
     assert config.ray
-    content = pickled(blueprint)
+    content = pickled(worker_spec)
     with connection(config.ray, workers):
         check_room(workers, config.worker_cpus, config.worker_gpus)
-        with closing(Fleet(content, config, workers)) as fleet:
-            yield fleet.place
+        with closing(RayHostFactory(content, config, workers)) as factory:
+            yield factory.make_host

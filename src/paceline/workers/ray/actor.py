@@ -1,4 +1,4 @@
-"""A node's side of an actor."""
+"""The code that runs inside a Ray actor."""
 
 import getpass
 import importlib
@@ -23,13 +23,13 @@ _LONGEST_COMPILATION_SECONDS = 300
 
 
 def actor_class() -> Any:
-    """A local class travels by value. So a node can say that it has another Paceline, or none."""
+    """The class is local so that it is pickled by value, and runs on a node with another Paceline or none."""
 
     class PacelineWorker:
-        resident: Any = None
+        worker: Any = None
 
-        def introduce(self, paths: list[str], blueprint: bytes) -> tuple[str, str | None]:
-            self.blueprint = blueprint
+        def handshake(self, paths: list[str], worker_spec: bytes) -> tuple[str, str | None]:
+            self.worker_spec = worker_spec
             # Where a node shares the trainer's files, it finds the same modules.
             sys.path += [path for path in paths if path not in sys.path]
             node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
@@ -38,50 +38,42 @@ def actor_class() -> Any:
             return node, None
 
         def call(self, message: bytes, *snapshots: bytes) -> bytes:
-            from paceline.workers.ray.actor import Resident
+            from paceline.workers.ray.actor import run_call
 
-            self.resident = self.resident or Resident(self.blueprint)
-            return self.resident.call(message, snapshots)
+            return run_call(self, message, snapshots)
 
         def close(self) -> None:
-            if self.resident and self.resident.worker:
-                self.resident.worker.close()
+            if self.worker:
+                self.worker.close()
 
         @ray.method(concurrency_group="watch")
         def progress(self) -> int:
-            return self.resident.worker.progress if self.resident and self.resident.worker else 0
+            return self.worker.progress if self.worker else 0
 
         @ray.method(concurrency_group="watch")
         def cancel(self) -> None:
-            if self.resident and self.resident.worker:
-                self.resident.worker.cancel()
+            if self.worker:
+                self.worker.cancel()
 
     return ray.remote(concurrency_groups={"watch": 1})(PacelineWorker)  # type: ignore[call-overload]
 
 
-class Resident:
-    """The worker in an actor."""
-
-    def __init__(self, blueprint: bytes) -> None:
-        self._blueprint = blueprint
-        self.worker: Worker | None = None
-
-    def call(self, message: bytes, snapshots: tuple[bytes, ...]) -> bytes:
-        """The pickled result in a tuple, or a Failure."""
-        result: Any
-        try:
-            self.worker = self.worker or Worker(pickle.loads(self._blueprint))
-            method, arguments = _CallUnpickler(message, snapshots).load()
-            with compiling_once() if method == "prepare" else ExitStack():
-                result = (getattr(self.worker, method)(*arguments),)
-        except ModuleNotFoundError as error:
-            problem = f"The Ray node {socket.gethostname()} lacks the module {error.name!r}."
-            result = Failure.of(InputError(f"{problem} Install it there, or send it by Ray's runtime_env."))
-        except Exception as error:
-            result = Failure.of(error)
-        except SystemExit as exit_:
-            result = Failure.of(WorkerLostError(f"exited with status {exit_.code}"))
-        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+def run_call(actor: Any, message: bytes, snapshots: tuple[bytes, ...]) -> bytes:
+    """Run a call on the actor's worker, built on first use. Returns a pickled `(result,)` or Failure."""
+    result: Any
+    try:
+        actor.worker = actor.worker or Worker(pickle.loads(actor.worker_spec))
+        method, arguments = _CallUnpickler(message, snapshots).load()
+        with compiling_once() if method == "prepare" else ExitStack():
+            result = (getattr(actor.worker, method)(*arguments),)
+    except ModuleNotFoundError as error:
+        problem = f"The Ray node {socket.gethostname()} lacks the module {error.name!r}."
+        result = Failure.of(InputError(f"{problem} Install it there, or send it by Ray's runtime_env."))
+    except Exception as error:
+        result = Failure.of(error)
+    except SystemExit as exit_:
+        result = Failure.of(WorkerLostError(f"exited with status {exit_.code}"))
+    return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
 
 
 class _CallUnpickler(pickle.Unpickler):
@@ -97,7 +89,7 @@ class _CallUnpickler(pickle.Unpickler):
 def compiling_once() -> Iterator[None]:
     """A node's first worker runs the block alone. Those that waited then load Numba's cache together."""
     with ExitStack() as stack:
-        # Without the lock, the kernels just compile more than once. The last two mean a user with no name.
+        # Without the lock, kernels just compile more than once. The last two errors mean no user name.
         with suppress(OSError, KeyError, ImportError):
             lock = FileLock(Path(tempfile.gettempdir(), f"paceline-kernels-{getpass.getuser()}.lock"))
             try:

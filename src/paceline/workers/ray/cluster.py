@@ -30,7 +30,7 @@ _SETTINGS_FRAME = b"\x04"
 
 @contextmanager
 def connection(address: str, workers: int) -> Iterator[None]:
-    """Be connected to Ray, and then leave things as they were. A script's own Ray is used as it is."""
+    """Connect to Ray for the duration of the block. If the script has initialised Ray, that is used."""
     with ExitStack() as stack:
         if ray.is_initialized():
             pass
@@ -45,7 +45,7 @@ def connection(address: str, workers: int) -> Iterator[None]:
 
 @contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    """A Ray of this process's own, on loopback. None of its processes outlasts the block."""
+    """Start a private Ray on loopback. None of its processes outlives the block."""
     with ExitStack() as stack:
         with uninterrupted(), loopback_only():  # A Ray that is half started cannot be stopped.
             stack.callback(_stop, set(psutil.Process().children()))
@@ -128,7 +128,7 @@ def _join(address: str) -> None:
 
 
 def _check_answers(address: str) -> None:
-    """Ray would try a dead address for many minutes."""
+    """Fail fast if no cluster listens at the address. Ray itself would retry for many minutes."""
     host = port = None
     with suppress(ValueError):
         parts = urlsplit(address if "://" in address else f"//{address}")

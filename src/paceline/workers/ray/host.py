@@ -1,7 +1,6 @@
 """The trainer's side of the actors."""
 
 import io
-import logging
 import pickle
 import sys
 import threading
@@ -15,14 +14,12 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from paceline.config import Config
-from paceline.errors import ClosedError, InputError, WorkerError
-from paceline.policy.snapshot import Snapshot
+from paceline.errors import ClosedError, InputError, WorkerError, logger
+from paceline.policy import Snapshot
 from paceline.signals import uninterrupted
 from paceline.version import __version__
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
 from paceline.workers.ray.actor import actor_class
-
-_log = logging.getLogger("paceline")
 
 _QUIET_PLACING_SECONDS = 15.0
 
@@ -32,28 +29,28 @@ def _placing_seconds(config: Config) -> float:
     return max(config.worker_timeout, 60.0)
 
 
-class Fleet:
-    """What the hosts of one run share."""
+class RayHostFactory:
+    """Makes the hosts of one run, and holds what they share."""
 
-    def __init__(self, blueprint: bytes, config: Config, workers: int) -> None:
+    def __init__(self, worker_spec: bytes, config: Config, workers: int) -> None:
         self.config, self.workers = config, workers
-        self.blueprint = ray.put(blueprint)
+        self.worker_spec = ray.put(worker_spec)
         self.actor_class = actor_class().options(num_cpus=config.worker_cpus, num_gpus=config.worker_gpus)
         self.placed: set[RayHost] = set()
         """The hosts that have a process on some node."""
-        self.said_waiting = False
+        self.warned_of_wait = False
         self._stored: WeakKeyDictionary[Snapshot, Any] = WeakKeyDictionary()
         self._made = self._open = 0
         self._changed = threading.Condition()
 
-    def place(self) -> Host:
+    def make_host(self) -> Host:
         with self._changed:
             host = RayHost(self, replacement=self._made >= self.workers)
             self._made, self._open = self._made + 1, self._open + 1
         return host
 
     def stored(self, snapshot: Snapshot) -> Any:
-        """A reference to the snapshot in the object store. It is put there once, and goes when it goes."""
+        """A reference to the snapshot in the object store. It is stored once, and freed with the snapshot."""
         with self._changed:
             if snapshot not in self._stored:
                 self._stored[snapshot] = ray.put(pickle.dumps(snapshot, pickle.HIGHEST_PROTOCOL))
@@ -75,17 +72,16 @@ class Fleet:
 class RayHost(Host):
     awaited = False
 
-    def __init__(self, fleet: Fleet, replacement: bool) -> None:
-        super().__init__()
-        self._fleet, self._replacement = fleet, replacement
-        self._actor = fleet.actor_class.remote()
+    def __init__(self, factory: RayHostFactory, replacement: bool) -> None:
+        self._factory, self._replacement = factory, replacement
+        self._actor = factory.actor_class.remote()
         paths = [str(Path(each).absolute()) for each in sys.path]
-        self._result = self._actor.introduce.remote(paths, fleet.blueprint)
+        self._result = self._actor.handshake.remote(paths, factory.worker_spec)
         self._node = ""
-        self._heard_progress, self._asked_at = 0, monotonic()
+        self._last_progress, self._asked_at = 0, monotonic()
         self._answer: Any = None
 
-    def call(self, method: str, *arguments: Any, patience: float) -> Any:
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         if not self._node:
             self._node, version = self._await_place()
             if version != __version__:
@@ -93,56 +89,53 @@ class RayHost(Host):
                     f"The Ray node {self._node} has {f'Paceline {version}' if version else 'no Paceline'}, "
                     f"but the trainer has Paceline {__version__}. Install the same version on every node."
                 )
-            self._fleet.placed.add(self)
-        return super().call(method, *arguments, patience=patience)
+            self._factory.placed.add(self)
+        return super().call(method, *arguments, timeout=timeout)
 
     def _await_place(self) -> tuple[str, str | None]:
-        """A replacement waits for as long as the run has other workers. The first ones must all arrive."""
-        fleet, config = self._fleet, self._fleet.config
-        patience = _placing_seconds(config)
+        """Wait for Ray to place the actor. A replacement has no deadline while the run has other workers."""
+        factory, config = self._factory, self._factory.config
+        timeout = _placing_seconds(config)
         placed, since = 0, monotonic()
         while (result := self._get(self._result, POLL_SECONDS)) is None:
-            if self._interrupted.is_set():
+            if self.interrupted:
                 raise ClosedError("The workers are closed.")
-            if placed != (placed := len(fleet.placed)) or (self._replacement and placed):
+            if placed != (placed := len(factory.placed)) or (self._replacement and placed):
                 since = monotonic()
                 continue
             shortage = (
-                f"Ray has placed {placed} of {fleet.workers} workers, and has no node with "
+                f"Ray has placed {placed} of {factory.workers} workers, and has no node with "
                 f"{config.worker_cpus:g} CPUs and {config.worker_gpus:g} GPUs free for another."
             )
-            if monotonic() - since > patience:
-                raise WorkerError(f"{shortage} Gave up after {patience:g} s (the setting worker_timeout).")
-            if monotonic() - since > _QUIET_PLACING_SECONDS and not fleet.said_waiting:
-                fleet.said_waiting = True
-                _log.warning(f"{shortage} Waiting up to {patience:g} s.")
+            if monotonic() - since > timeout:
+                raise WorkerError(f"{shortage} Gave up after {timeout:g} s (the setting worker_timeout).")
+            if monotonic() - since > _QUIET_PLACING_SECONDS and not factory.warned_of_wait:
+                factory.warned_of_wait = True
+                logger.warning(f"{shortage} Waiting up to {timeout:g} s.")
         return result
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
-        pickler = _CallPickler(self._fleet)
+        pickler = _CallPickler(self._factory)
         pickler.dump((method, arguments))
         self._result = self._actor.call.remote(pickler.file.getvalue(), *pickler.snapshots)
         self._asked_at = monotonic()
 
-    def _poll(self) -> tuple[Any] | None:
+    def _poll(self) -> tuple[Any] | Failure | None:
         message = self._get(self._result, POLL_SECONDS)
-        # Ray would lend read-only arrays out of its store. Unpickled here, they are the trainer's own.
-        result = None if message is None else pickle.loads(message)
-        if isinstance(result, Failure):
-            raise result.exception()
-        return result
+        # Ray would return read-only views into its store. Unpickling here gives writable copies.
+        return None if message is None else pickle.loads(message)
 
     def _progress(self) -> int:
-        """Asks now and then, and never waits for the answer."""
+        """Request the worker's progress periodically, without blocking."""
         if self._answer is None:
-            if monotonic() - self._asked_at > min(1.0, self._fleet.config.worker_timeout / 8):
+            if monotonic() - self._asked_at > min(1.0, self._factory.config.worker_timeout / 8):
                 self._answer, self._asked_at = self._actor.progress.remote(), monotonic()
         elif (progress := self._get(self._answer, 0)) is not None:
-            self._heard_progress, self._answer = progress, None
-        return self._heard_progress
+            self._last_progress, self._answer = progress, None
+        return self._last_progress
 
     def _get(self, reference: Any, seconds: float) -> Any:
-        """None if it is not there yet."""
+        """The referenced result, or None if it is not ready within `seconds`."""
         try:
             return ray.get(reference, timeout=seconds)
         except GetTimeoutError:
@@ -157,25 +150,25 @@ class RayHost(Host):
 
     def close(self, busy: bool) -> None:
         try:
-            if self in self._fleet.placed:
+            if self in self._factory.placed:
                 with suppress(RayError):
                     self._actor.cancel.remote()
                     ray.get(self._actor.close.remote(), timeout=1.0 if busy else CLOSE_SECONDS)
             ray.kill(self._actor)
         finally:
-            self._fleet.release(self)
+            self._factory.release(self)
 
 
 class _CallPickler(pickle.Pickler):
     """Leaves snapshots out of a call. They go beside it, as references into the object store."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.file, self._fleet = io.BytesIO(), fleet
+    def __init__(self, factory: RayHostFactory) -> None:
+        self.file, self._factory = io.BytesIO(), factory
         self.snapshots: list[Any] = []
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
     def persistent_id(self, value: Any) -> int | None:
         if not isinstance(value, Snapshot):
             return None
-        self.snapshots.append(self._fleet.stored(value))
+        self.snapshots.append(self._factory.stored(value))
         return len(self.snapshots) - 1

@@ -1,0 +1,111 @@
+"""A rollout with random actions. It uses training's collector, so it raises the same errors."""
+
+import hashlib
+from contextlib import closing
+from time import perf_counter
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
+from paceline.experience import SOLO_AGENT, Steps
+from paceline.experience.tables import ACT, RETIRED
+from paceline.sampling import Collector, CollectorConfig, PolicySet
+from paceline.spaces import Array, Layout, field_name
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.rewards import RewardWatch
+
+LONGEST_EPISODE = 10_000
+_EPISODES, _STEPS, _SECONDS = 5, 1000, 10.0
+_LONGEST_STRETCH = 32
+_ROUNDING = 1e-6
+
+
+class RandomRollout:
+    """Plays at least five episodes and a thousand steps, or as much of that as ten seconds allow."""
+
+    def __init__(
+        self, env_info: EnvInfo, adapter_options: AdapterOptions, seed: int, findings: Findings
+    ) -> None:
+        self._env_info, self._options, self._seed, self._findings = env_info, adapter_options, seed, findings
+        self.steps = self.steps_without_end = 0
+        self.seconds = 0.0
+        """The time spent in the environment."""
+        self.rewards = RewardWatch()
+        self.returns: list[float] = []
+        self.lengths: list[int] = []
+        self.digests: list[bytes] = []
+        """A hash of the environment's output, for each `receive`."""
+        self.masked: dict[str, set[bool]] = {}
+        """By agent, whether its decisions came with a mask."""
+
+    def play(self, env_factory: EnvFactory, num_envs: int, used: bool = False) -> None:
+        """Run the rollout. With `used`, take a few steps first, which a seeded reset must erase."""
+        with closing(env_factory.open(range(num_envs), self._seed)) as adapter:
+            if used and not adapter.batched:
+                self._collector(adapter, self._seed ^ 1).run(_LONGEST_STRETCH // 4)
+            self._watch(adapter)
+            collector, deadline, stretch = self._collector(adapter, self._seed), perf_counter() + _SECONDS, 1
+            while not (self._enough() or collector.exhausted or perf_counter() > deadline):
+                collector.run(stretch)
+                rollout = collector.cut()[0]
+                finished = rollout.episodes
+                self.rewards.add(rollout)
+                self.steps += rollout.env_steps
+                self.steps_without_end = 0 if len(finished) else self.steps_without_end + stretch
+                self.returns += finished.returns.tolist()
+                self.lengths += finished.column("length").tolist()
+                stretch = min(2 * stretch, _LONGEST_STRETCH)
+
+    def _enough(self) -> bool:
+        plenty = len(self.returns) >= _EPISODES and self.steps >= _STEPS
+        return plenty or self.steps_without_end >= LONGEST_EPISODE
+
+    def _collector(self, adapter: Adapter, seed: int) -> Collector:
+        policies = PolicySet.for_playing("random", None, self._env_info)
+        return Collector(adapter, CollectorConfig(policies, self._options, seed=seed))
+
+    def _watch(self, adapter: Adapter) -> None:
+        receive = adapter.receive
+
+        def watched() -> Steps:
+            started = perf_counter()
+            steps = receive()
+            self.seconds += perf_counter() - started
+            self._inspect(adapter, steps)
+            return steps
+
+        vars(adapter)["receive"] = watched
+
+    def _inspect(self, adapter: Adapter, steps: Steps) -> None:
+        events = steps.events[: steps.count]
+        digest = hashlib.sha256(events["reward"].tobytes() + events["status"].tobytes())
+        agents = np.array(
+            [steps.agents[slot] if adapter.multi_agent else SOLO_AGENT for slot in events["slot"].tolist()]
+        )
+        for agent in dict.fromkeys(agents.tolist()):
+            own, layout = agents == agent, adapter.layout_of(agent)
+            observed = own & events["observed"].astype(bool) & (events["status"] != RETIRED)
+            rows = steps.observations[: steps.count][observed, : layout.observation.width]
+            digest.update(rows.tobytes())
+            self._check_bounds(rows, layout, f" of {agent!r}" if adapter.multi_agent else "")
+            masked = events["masked"][own & (events["status"] == ACT)].astype(bool)
+            self.masked.setdefault(agent, set()).update(masked.tolist())
+        self.digests.append(digest.digest())
+
+    def _check_bounds(self, rows: Array, layout: Layout, whose: str) -> None:
+        for part in layout.observation.parts:
+            if not isinstance(part.space, spaces.Box) or not len(rows):
+                continue
+            values = part.view(rows).reshape(len(rows), -1)
+            low, high = part.space.low.ravel(), part.space.high.ravel()
+            outside = (values < low) | (values > high)
+            for row, index in np.argwhere(outside & np.isfinite(values)):
+                value, bounds = float(values[row, index]), (float(low[index]), float(high[index]))
+                if abs(value - np.clip(value, *bounds)) > _ROUNDING * max(1, abs(value)):
+                    self._findings.warn(
+                        "outside_space",
+                        f"{field_name('observation', part.path)}{whose} is {value:g} at index {index}, "
+                        f"outside its space's {bounds[0]:g} to {bounds[1]:g}. Fix the value or the space.",
+                    )
+                    return

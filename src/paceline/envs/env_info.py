@@ -1,0 +1,74 @@
+"""What must be known of an environment before policies can be built for it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.envs.adapter import Adapter, AdapterOptions, StepError
+from paceline.errors import EnvError, InputError
+from paceline.experience import SOLO_AGENT
+from paceline.experience.tables import ACT
+from paceline.spaces import Layout
+
+_DISCOVERY_STEPS = 200
+_LARGEST_STATE = 2**16
+
+
+@dataclass(frozen=True)
+class EnvInfo:
+    layouts: dict[str, Layout]
+    """By agent: those of the roster, else those seen in the first steps of an episode."""
+    multi_agent: bool = False
+    roster: tuple[str, ...] = ()
+    state_size: int = 0
+    time_limit: int | None = None
+    turn_based: bool = False
+    batched: bool = False
+
+    @property
+    def knows_all_agents(self) -> bool:
+        return bool(self.roster) or not self.multi_agent
+
+    @property
+    def agents_a_step(self) -> int:
+        return 1 if self.turn_based else len(self.layouts)
+
+    @staticmethod
+    def of(adapter: Adapter, roster: tuple[str, ...] = (), state: bool = False) -> "EnvInfo":
+        """Steps environment 0 if needed, to find the agents (without a roster) or the `state`'s size."""
+        if not adapter.multi_agent:
+            return EnvInfo(
+                {SOLO_AGENT: adapter.layout_of(SOLO_AGENT)},
+                time_limit=adapter.time_limit,
+                batched=adapter.batched,
+            )
+        roster = roster or adapter.roster
+        seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
+        if state_size > _LARGEST_STATE:
+            raise InputError(
+                f"state() has {state_size} numbers, and mappo's critic takes at most {_LARGEST_STATE}. "
+                "Return a smaller state from a wrapper, or use ippo."
+            )
+        layouts = {agent: adapter.layout_of(agent) for agent in roster or seen}
+        return EnvInfo(layouts, True, roster, state_size, adapter.time_limit, adapter.turn_based)
+
+
+def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> tuple[tuple[str, ...], int]:
+    adapter.configure(AdapterOptions(state=state, roster=roster))
+    adapter.reset(np.zeros(1, np.int64), np.zeros(1, np.int64), None)
+    seen: dict[str, None] = {}
+    for step in range(1 if roster else _DISCOVERY_STEPS):
+        try:
+            steps = adapter.receive()
+        except StepError as error:
+            who = f", agent {error.agent!r}" if error.agent else ""
+            raise (EnvError if step else InputError)(f"Environment 0{who}, step {step}: {error}.") from None
+        events = steps.events[: steps.count]
+        seen |= dict.fromkeys(steps.agents[slot] for slot in events["slot"].tolist())
+        if events["episode_over"].any():
+            break
+        for event in np.flatnonzero(events["status"] == ACT):
+            codec = adapter.layout_of(steps.agents[events["slot"][event]]).action
+            masks = steps.masks[event : event + 1, : codec.logits] | ~events["masked"][event]
+            adapter.send(events["slot"][event : event + 1], codec.read_batch(codec.first_legal(masks)))
+    return tuple(seen), len(steps.states[0]) if state else 0

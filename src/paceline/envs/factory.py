@@ -1,0 +1,233 @@
+"""How to make a run's environments, and which adapter steps them."""
+
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from paceline.envs.adapter import Adapter
+from paceline.envs.aec import AECAdapter
+from paceline.envs.claims import Claim, note_second_copy
+from paceline.envs.foreign import refuse_foreign
+from paceline.envs.names import (
+    Factory,
+    FileFactory,
+    find_factory,
+    is_vector_form,
+    naming_missing_modules,
+    register_missing,
+    registered_ids,
+)
+from paceline.envs.parallel import ParallelAdapter, TupleAgents
+from paceline.envs.single import GymnasiumAdapter
+from paceline.envs.source import Source, SourceAdapter
+from paceline.envs.stacking import FrameStack
+from paceline.envs.vector import VectorAdapter
+from paceline.errors import InputError, logger, suggest
+from paceline.machine import require_memory, resident_memory
+from paceline.spaces import MASK_KEY
+
+_COPIES_BETWEEN_ESTIMATES = 128
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Environment number i comes from factory i, the list repeating.
+
+    A factory may instead return a whole batch: a vector environment or a `Source`. If it has a parameter
+    `num_envs` it is told how many, and then also a `seed` if it has that parameter.
+    """
+
+    factories: tuple[Factory, ...]
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    frame_stack: int = 1
+    name: str | None = None
+    registered: Mapping[str, bytes] = field(default_factory=dict)
+    """In a worker, the Gymnasium ids registered in the trainer's process, which a factory may use."""
+    vector: bool = False
+    """The setting `vector`."""
+    warned: set[str] = field(default_factory=set, compare=False)
+    """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"registered": registered_ids()}
+
+    @staticmethod
+    def of(
+        env: Any, arguments: Mapping[str, Any] | None = None, vector: bool = False, frame_stack: int = 1
+    ) -> "EnvFactory":
+        """From a name, a factory, a list of those, or an existing environment."""
+        entries = list(env) if isinstance(env, list | tuple) else [env]
+        if not entries:
+            raise InputError("The list of environments is empty.")
+        factories, name = [], None
+        for entry in entries:
+            refuse_foreign(entry)
+            if isinstance(entry, str):
+                entry, name = find_factory(entry, vector)
+            elif is_env(entry):
+                entry = partial(_itself, entry)
+            elif not callable(entry):
+                raise InputError(f"An environment is a name or a function that makes one, not {entry!r:.60}.")
+            factories.append(entry)
+        name = name if len(entries) == 1 else None
+        return EnvFactory(tuple(factories), dict(arguments or {}), frame_stack, name, vector=vector)
+
+    @property
+    def sized(self) -> bool:
+        """Whether the factory makes a batch of any size that is asked for."""
+        return "num_envs" in _parameters(self.factories[0]) and "num_envs" not in self.arguments
+
+    def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
+        """Call factory `index` once. `count` and `seed` are for a factory that makes a batch."""
+        factory, arguments = self.factories[index % len(self.factories)], dict(self.arguments)
+        if self.sized:
+            arguments["num_envs"] = count
+            if "seed" in _parameters(factory) and "seed" not in arguments:
+                arguments["seed"] = int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
+        try:
+            with naming_missing_modules(self.name or "The environment"):
+                env = factory(**arguments)
+        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
+            if not register_missing(self.registered):
+                raise
+            return self.make(index, count, seed)
+        except TypeError as error:
+            missing = re.search(r"missing \d+ required \S+ arguments?: '(\w+)'", str(error))
+            if missing and missing[1] in set(_parameters_behind(factory)) - arguments.keys():
+                raise InputError(
+                    f"The environment needs the argument {missing[1]!r}. Give it with env_args or --env-arg."
+                ) from None
+            unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if not unknown or unknown[1] not in arguments:
+                raise
+            unset = [name for name in _parameters_behind(factory) if name not in arguments]
+            raise InputError(
+                f"The environment has no argument {unknown[1]!r}.{suggest(unknown[1], unset)}"
+            ) from None
+        refuse_foreign(env)
+        if not is_env(env):
+            raise InputError(f"The factory must return an environment, but returned {env!r:.60}.")
+        return env
+
+    def open(self, envs: range, seed: int) -> Adapter:
+        """An adapter over new environments with these numbers. A fixed-size batch keeps its size."""
+        self._warn_of_unused_settings()
+        claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
+        with ExitStack() as on_failure:
+            on_failure.callback(claim.close)
+            first = self._make_claimed(claim, envs.start, len(envs), seed)
+            if not isinstance(first, Source | gymnasium.vector.VectorEnv):
+                adapter = self._open_copies(claim, envs, seed)
+            elif len(self.factories) > 1:
+                raise InputError("A list of factories must make single environments, not batches.")
+            elif isinstance(first, Source):
+                adapter = SourceAdapter(first)
+            else:
+                adapter = VectorAdapter(first, self._warn_once)
+            if self.frame_stack > 1:
+                adapter = FrameStack(adapter, self.frame_stack)
+            adapter.claim = claim
+            on_failure.pop_all()
+        return adapter
+
+    def _open_copies(self, claim: Claim, envs: range, seed: int) -> Adapter:
+        """The claim holds the first copy already."""
+        paired_tuples = _has_paired_tuples(claim.envs[0])
+        tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
+        if paired_tuples and not self._is_instance(envs.start):
+            claim.close()  # A fresh copy takes the place of the one that was stepped.
+            self._make_claimed(claim, envs.start, len(envs), seed)
+        copies, resident = claim.envs, resident_memory()
+        for index in envs[1:]:
+            self._make_claimed(claim, index)
+            if len(copies) % _COPIES_BETWEEN_ESTIMATES == 0:
+                size = (resident_memory() - resident) / len(copies) * len(envs)
+                require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
+        if callable(copies[0].action_space):
+            return AECAdapter(copies) if hasattr(copies[0], "agent_iter") else ParallelAdapter(copies)
+        return (
+            ParallelAdapter(list(map(TupleAgents, copies))) if tuple_of_agents else GymnasiumAdapter(copies)
+        )
+
+    def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
+        try:
+            env = self.make(index, count, seed)
+        except Exception as error:
+            if index or claim.has_open_copies():
+                note_second_copy(error)
+            raise
+        claim.add(env, lent=self._is_instance(index))
+        return env
+
+    def _is_instance(self, index: int) -> bool:
+        return getattr(self.factories[index % len(self.factories)], "func", None) is _itself
+
+    def _warn_of_unused_settings(self) -> None:
+        if self.vector and not all(map(is_vector_form, self.factories)):
+            self._warn_once(
+                f"The setting vector has no effect on {self.name or 'a factory'}: "
+                "it only chooses the native vector form of a Gymnasium id."
+            )
+        if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
+            self._warn_once("env_args have no effect on an environment that is made already. Pass a factory.")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning(message)
+
+
+def _has_paired_tuples(env: Any) -> bool:
+    pair = env.observation_space, env.action_space
+    return all(isinstance(space, gymnasium.spaces.Tuple) for space in pair) and len(pair[0]) == len(pair[1])
+
+
+def _rewards_each_agent(env: Any) -> bool:
+    """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
+    first = env.reset(seed=0)
+    env.action_space.seed(0)
+    with suppress(Exception):  # A random action may be illegal. Then go by the attribute `n_agents`.
+        masks = first[1].get(MASK_KEY)
+        legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
+        return np.size(env.step(env.action_space.sample(legal))[1]) > 1
+    return hasattr(getattr(env, "unwrapped", env), "n_agents")
+
+
+def is_env(candidate: Any) -> bool:
+    if isinstance(candidate, type):
+        return False
+    return isinstance(candidate, Source) or all(
+        hasattr(candidate, name) for name in ("reset", "step", "action_space")
+    )
+
+
+def _itself(env: Any, /, **_: Any) -> Any:
+    return env
+
+
+def _parameters(factory: Any) -> list[str]:
+    """The keyword parameters of a factory that are not bound already."""
+    try:
+        signature = inspect.signature(factory.load() if isinstance(factory, FileFactory) else factory)
+    except (TypeError, ValueError):
+        return []
+    named = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    bound = getattr(factory, "keywords", ())
+    return [name for name, each in signature.parameters.items() if each.kind in named and name not in bound]
+
+
+def _parameters_behind(factory: Any) -> list[str]:
+    """The keywords of a factory or, for a registered id, of the class that it stands for."""
+    with suppress(AttributeError, IndexError, ImportError):
+        creator = factory.args[-1].entry_point
+        return _parameters(load_env_creator(creator) if isinstance(creator, str) else creator)
+    return _parameters(factory)

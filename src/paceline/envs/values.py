@@ -1,0 +1,55 @@
+"""Conversion and validation of the rewards, flags and results that an environment returns."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.experience.tables import ACT, TERMINATED, TRUNCATED
+from paceline.spaces import Array, Codec
+
+
+def as_reward(reward: Any, name: str = "reward") -> float:
+    array = Codec.as_numbers(reward, name)
+    if array.size != 1:
+        raise InputError(f"{name} must be one number, but has the shape {array.shape}.")
+    return float(array.item())
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """One truth value: a bool, 0 or 1, alone or as the only entry of a list or array. None is False."""
+    if value is None or (isinstance(value, (int, np.bool_)) and int(value) in (0, 1)):
+        return bool(value)
+    with suppress(InputError):
+        array = Codec.as_numbers(value, name)
+        if array.size == 1 and array.item() in (0, 1):
+            return bool(array.item())
+    raise InputError(f"{name} must be True or False, not {value!r:.60}.")
+
+
+def as_status(terminated: Any, truncated: Any) -> int:
+    terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+    if terminated:
+        return TERMINATED
+    return TRUNCATED if truncated else ACT
+
+
+def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:
+    """Each as an array [count]. It may be a list, have extra axes of length 1, or be one value for all."""
+    columns = []
+    for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
+        array = Codec.as_numbers(values, name)
+        if array.ndim and (array.size != count or count not in array.shape):
+            raise InputError(f"{name} has the shape {array.shape}, but needs {(count,)}.")
+        if name != "reward" and array.dtype != bool and (wrong := array != array.astype(bool)).any():
+            raise InputError(f"{name} must be True or False, not {array[wrong][0]}.")
+        columns.append(array.ravel() if array.ndim else np.full(count, array))
+    return columns
+
+
+def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
+    """The result of `reset` or `step`, if it has as many parts as `names`."""
+    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
+        raise InputError(f"{method}() must return ({names}), not {result!r:.80}.")
+    return tuple(result)

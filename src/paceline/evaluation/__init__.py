@@ -1,0 +1,1 @@
+"""Playing episodes to measure a policy, or to watch it."""

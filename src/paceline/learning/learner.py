@@ -1,0 +1,368 @@
+"""`Learner`: training on trajectories that were collected elsewhere."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import spaces
+
+from paceline.closing import Closeable
+from paceline.config import Config
+from paceline.config.settings import as_config
+from paceline.config.values import checked, count
+from paceline.envs import EnvInfo
+from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
+from paceline.experience import (
+    SOLO_AGENT,
+    Buffer,
+    Experience,
+    RolloutData,
+    Segment,
+    Trajectory,
+    as_experience,
+    put_experience,
+    take_experience,
+)
+from paceline.learning.defaults import DEFAULT_LAG, with_defaults
+from paceline.learning.footprint import check_fits, estimate
+from paceline.learning.networks import UserNetworks, new_policy
+from paceline.learning.state import TrainState
+from paceline.learning.unused_settings import (
+    SPACE_SETTINGS,
+    unused_by_learner,
+    unused_by_networks,
+    warn_of_unused,
+)
+from paceline.learning.update import learn
+from paceline.policy import Architecture, Backend, Policy, Snapshot
+from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
+from paceline.spaces import Layout, Space
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """A finished update, which takes effect when it is passed to `Learner.apply`.
+
+    Args:
+        version: The learner's version after it is applied.
+        metrics: The update's metrics, by policy.
+    """
+
+    version: int
+    metrics: dict[str, dict[str, float]]
+    _state: TrainState = field(repr=False)
+
+
+class Learner(Closeable):
+    """Trains policies from trajectories, without an environment. It is thread-safe.
+
+    With the algorithm ppo there is one policy, and the agent "agent" is already registered. With ippo or
+    mappo, call `register` for each agent.
+
+    Args:
+        observation_space: The observation space of every agent that is not registered with its own.
+        action_space: The action space of every agent that is not registered with its own.
+        config: The hyperparameters. `max_lag` defaults to 2. A linear learning-rate schedule reaches 0 after
+            `config.steps` trained steps.
+        state_space: The Box of the global state. Required for mappo.
+        update_steps: An update is due at this many steps over all policies.
+            Default: num_envs × rollout_steps.
+        update_episodes: If given, an update is due at this many episodes instead.
+        encoder: Your own torch module for the encoder, or a dict of them by policy.
+        actor: Your own torch module for the actor, or a dict of them by policy.
+        critic: Your own torch module for the critic, or a dict of them by policy.
+        loss: A function `loss(minibatch, outputs, terms)` that returns the loss terms to use, by name.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        config: Config | None = None,
+        *,
+        state_space: spaces.Box | None = None,
+        update_steps: int | None = None,
+        update_episodes: int | None = None,
+        encoder: Any = None,
+        actor: Any = None,
+        critic: Any = None,
+        loss: Callable[..., Any] | None = None,
+    ) -> None:
+        given, self._layout = as_config(config), Layout.of(observation_space, action_space)
+        multi_agent = given.algo not in (None, "ppo")
+        config = with_defaults(given, EnvInfo({SOLO_AGENT: self._layout}, multi_agent), DEFAULT_LAG)
+        self.config = config
+        """The settings, with defaults filled in."""
+        if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
+            raise InputError(
+                f"mappo's critic sees a global state. Pass its Box as state_space, not {state_space}."
+            )
+        self._state_size = math.prod(state_space.shape) if state_space and config.algo == "mappo" else 0
+        default_steps = (config.num_envs or 1) * (config.rollout_steps or 1)
+        self._update_steps = checked(
+            "update_steps", count(), default_steps if update_steps is None else update_steps
+        )
+        self._update_episodes = (
+            None if update_episodes is None else checked("update_episodes", count(), update_episodes)
+        )
+        self._networks, self._state = UserNetworks(encoder, actor, critic, loss), TrainState({})
+        self._backends: dict[str, Backend] = {}
+        self._buffers: dict[str, Buffer] = {}
+        self._agent_policies: dict[str, str] = {}
+        self._lock = threading.RLock()
+        self._background = ThreadPoolExecutor(1, "paceline-learner")
+        self._running: Future[UpdateResult] | None = None
+        self._closed = False
+        self.metrics: dict[str, dict[str, float]] = {}
+        """The metrics of the last applied update, by policy."""
+        architecture = self._architecture(SHARED_POLICY if multi_agent else SOLO_POLICY, self._layout)
+        _check_frames(architecture)
+        if multi_agent:
+            self._check_memory(architecture)
+            self._networks.backend(SHARED_POLICY, architecture, config)
+        else:
+            self._networks.check_names([SOLO_POLICY])
+            self.register(SOLO_AGENT)
+        # Agents that are registered later may have other spaces.
+        reasons = unused_by_networks(config, [architecture])
+        reasons = {
+            name: each for name, each in reasons.items() if not multi_agent or name not in SPACE_SETTINGS
+        }
+        warn_of_unused(given, reasons | unused_by_learner(given, bool(update_steps or update_episodes)))
+        if update_steps and update_episodes:
+            logger.warning("update_steps has no effect with update_episodes.")
+        if state_space is not None and not self._state_size:
+            logger.warning("state_space has no effect unless the setting algo is mappo.")
+
+    @property
+    def version(self) -> int:
+        """The number of updates applied so far."""
+        return self._state.version
+
+    @property
+    def due(self) -> bool:
+        """Whether there is enough data for an update, and the previous update has been applied."""
+        buffers = list(self._buffers.values())
+        if self._update_episodes:
+            enough = sum(buffer.episodes for buffer in buffers) >= self._update_episodes
+        else:
+            enough = sum(buffer.steps for buffer in buffers) >= self._update_steps
+        return self._running is None and (enough or any(buffer.full for buffer in buffers))
+
+    def register(
+        self,
+        agent: str | int,
+        policy: str | None = None,
+        *,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> str:
+        """Map an agent to a policy, and create the policy if it is new.
+
+        Args:
+            agent: The key that the agent's trajectories carry. The key `bot` also covers `bot_0`.
+            policy: The policy's name. Default: chosen by the settings `policy_map` and `sharing`.
+            observation_space: The agent's observation space. Default: the learner's.
+            action_space: The agent's action space. Default: the learner's.
+
+        Returns:
+            The policy's name.
+
+        Raises:
+            InputError: The agent already has another policy, the policy has other spaces, or ppo would get
+                a second policy.
+        """
+        layout = Layout.of(
+            self._layout.observation.space if observation_space is None else observation_space,
+            self._layout.action.space if action_space is None else action_space,
+        )
+        config, agent = self.config, str(agent)
+        by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
+        default = SOLO_POLICY if config.algo == "ppo" else by_sharing
+        name = policy or look_up(config.policy_map, agent) or default
+        with self._lock:
+            if (earlier := self._agent_policies.get(agent, name)) != name:
+                raise InputError(f"The agent {agent!r} is registered already, with the policy {earlier!r}.")
+            if name not in self._state.policies:
+                if config.algo == "ppo" and self._state.policies:
+                    raise InputError(
+                        f"ppo trains one policy, so there is no {name!r}. Use algo ippo or mappo."
+                    )
+                self._add_policy(name, layout)
+            elif not layout.fits(wanted := self._state.snapshots[name].architecture.layout):
+                raise InputError(
+                    f"The agent {agent!r} has {layout}, but the policy {name!r} is for {wanted}."
+                )
+            self._agent_policies[agent] = name
+        return name
+
+    def receive(self, trajectory: Trajectory | Segment, timeout: float | None = 60.0) -> bool:
+        """Insert a trajectory into the buffer of its agent's policy.
+
+        Args:
+            trajectory: A Trajectory, or a sampler's Segment.
+            timeout: The most seconds to wait while the buffer is full. None waits without limit.
+
+        Returns:
+            Whether an update is due.
+
+        Raises:
+            InputError: The trajectory is invalid, or its agent is not registered.
+            WaitTimeoutError: The buffer stayed full.
+            ClosedError: The learner is closed.
+        """
+        if not isinstance(trajectory, Trajectory | Segment):
+            raise InputError(f"A Trajectory or a Segment is needed, not {trajectory!r:.60}.")
+        name = self._policy_of(trajectory.agent)
+        buffer = self._buffers[name]
+        put_experience(buffer, routed(trajectory, self._state.snapshots[name]), timeout)
+        buffer.purge()
+        return self.due
+
+    def update(self) -> Future[UpdateResult]:
+        """Start an update in the background, on all buffered data that is within `max_lag`.
+
+        Returns:
+            A future of the result, which takes effect only through `apply`.
+
+        Raises:
+            PacelineError: The previous update has not been applied, or there is no such data.
+            ClosedError: The learner is closed.
+        """
+        with self._lock:
+            if self._closed:
+                raise ClosedError("The learner is closed.")
+            if self._running:
+                raise PacelineError(
+                    "The last update has not been applied. Call apply() with its result first."
+                )
+            rollouts = [
+                RolloutData({name: piece}, piece.steps)
+                for name, buffer in self._buffers.items()
+                for piece in take_experience(buffer)
+            ]
+            if not rollouts:
+                raise PacelineError("There is no fresh trajectory to learn from.")
+            self._running = future = self._background.submit(self._learn, self._state, rollouts)
+        return future
+
+    def apply(self, result: "UpdateResult | Future[UpdateResult]") -> dict[str, dict[str, float]]:
+        """Switch to an update's weights, and increment the version.
+
+        Args:
+            result: The future from `update`, which is waited for, or its result.
+
+        Returns:
+            The update's metrics, by policy.
+
+        Raises:
+            InputError: The result is not for the next version.
+        """
+        result = result.result() if isinstance(result, Future) else result
+        with self._lock:
+            if result.version != self.version + 1:
+                raise InputError(
+                    f"This update gives version {result.version}, but the learner is at {self.version}."
+                )
+            for buffer in self._buffers.values():
+                buffer.version = result.version
+                buffer.purge()
+            # Policies that were registered during the update join at its version.
+            policies = {name: each.at_version(result.version) for name, each in self._state.policies.items()}
+            self._state = result._state.replace(policies={**policies, **result._state.policies})
+            self._running, self.metrics = None, result.metrics
+        return result.metrics
+
+    def snapshot(self, agent: str | int | None = None) -> Snapshot:
+        """Return an agent's current weights and statistics, which later updates do not change.
+
+        Args:
+            agent: A registered agent. Required if there are several policies.
+        """
+        return self._state.snapshots[self._policy_of(agent)]
+
+    def policy(self, agent: str | int | None = None) -> Policy:
+        """Return an agent's current policy, which later updates do not change.
+
+        Args:
+            agent: A registered agent. Required if there are several policies.
+        """
+        return Policy(self._backends[self._policy_of(agent)].network(self.snapshot(agent)))
+
+    def buffer(self, agent: str | int | None = None) -> Buffer:
+        """Return the buffer of an agent's policy.
+
+        Args:
+            agent: A registered agent. Required if there are several policies.
+        """
+        return self._buffers[self._policy_of(agent)]
+
+    def close(self) -> None:
+        """Wait for an update in progress. Waiting and later calls of `receive` raise ClosedError."""
+        with self._lock:
+            self._closed = True
+            for buffer in self._buffers.values():
+                buffer.close()
+        self._background.shutdown()
+
+    def _architecture(self, name: str, layout: Layout) -> Architecture:
+        return self._networks.architecture(name, layout, self.config, self.config.roster, self._state_size)
+
+    def _add_policy(self, name: str, layout: Layout) -> None:
+        config, state, architecture = self.config, self._state, self._architecture(name, layout)
+        self._check_memory(architecture)
+        self._backends[name] = backend = self._networks.backend(name, architecture, config)
+        policy = new_policy(architecture, backend, config, len(state.policies)).at_version(state.version)
+        max_lag = config.max_lag or 0
+        capacity = 1_000_000 if self._update_episodes else self._update_steps * (max_lag + 2)
+        buffer = Buffer(layout.observation.space, layout.action.space, capacity=capacity, max_lag=max_lag)
+        buffer.version = state.version
+        self._buffers[name], self._state = buffer, state.replace(policies={**state.policies, name: policy})
+
+    def _check_memory(self, added: Architecture) -> None:
+        """With update_episodes, update_steps says nothing of a batch's size."""
+        architectures = [added, *(each.architecture for each in self._state.snapshots.values())]
+        steps = 1 if self._update_episodes else self._update_steps
+        check_fits(estimate(self.config.replace(workers=None, max_lag=0), architectures, steps))
+
+    def _learn(self, state: TrainState, rollouts: list[RolloutData]) -> UpdateResult:
+        try:
+            state, metrics = learn(state, rollouts, self._backends, self.config)
+            return UpdateResult(state.version, metrics["policies"], state)
+        except BaseException:
+            with self._lock:
+                self._running = None
+            raise
+
+    def _policy_of(self, agent: str | int | None) -> str:
+        if agent is None and len(self._state.policies) == 1:
+            return next(iter(self._state.policies))
+        if agent is None:
+            raise InputError(f"Name one of the agents.{suggest(agent, self._agent_policies)}")
+        name = look_up(self._agent_policies, str(agent))
+        if name is None:
+            raise InputError(f"The agent {agent!r} is not registered.{suggest(agent, self._agent_policies)}")
+        return name
+
+
+def _check_frames(architecture: Architecture) -> None:
+    frames = architecture.frame_stack
+    if frames > 1 and any(part.shape[:1] != (frames,) for part in architecture.layout.observation.parts):
+        logger.warning(
+            f"The setting frame_stack has no effect on a Learner, which stacks nothing. Give it the space "
+            f"and the observations with a first axis of {frames} frames."
+        )
+
+
+def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:
+    """Check a trajectory against the policy that will learn from it, and set its agent's identity."""
+    architecture = snapshot.architecture
+    piece = as_experience(trajectory, architecture.layout, architecture.state_size, architecture.memory_size)
+    if roster := architecture.roster:
+        if (agent := piece.agents[0]) not in roster:
+            raise InputError(f"agent is {agent!r}, which the roster lacks.{suggest(agent, roster)}")
+        piece.segments["identity"] = roster.index(agent)
+    return piece

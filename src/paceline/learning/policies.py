@@ -1,0 +1,57 @@
+"""A run's `PolicySet`: which policies learn, which are frozen, and which agents they serve."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.backends import BackendChoice
+from paceline.config import Config
+from paceline.envs import EnvInfo
+from paceline.errors import InputError, suggest
+from paceline.learning.self_play import self_play_policies
+from paceline.policy import Snapshot
+from paceline.runs.loading import load_named
+from paceline.sampling import PolicySet, as_rule
+
+
+def training_policies(
+    env_info: EnvInfo,
+    config: Config,
+    policy_map: Any,
+    policies: Mapping[str, Any] | None,
+    saved: Mapping[str, Snapshot],
+) -> PolicySet:
+    """`policies` maps a name to None if it learns. `saved` are a checkpoint's frozen policies."""
+    if config.self_play:
+        if policy_map or policies:
+            raise InputError("self_play cannot be combined with policy_map or policies.")
+        return self_play_policies(env_info, config)
+    if policy_map is not None and config.policy_map:
+        raise InputError("policy_map is given twice: as an argument and in the config.")
+    given = {
+        name: _loaded(each, saved.get(name)) for name, each in {**config.frozen, **(policies or {})}.items()
+    }
+    complete = any(each is None for each in given.values())
+    rule = as_rule(config.policy_map if policy_map is None else policy_map, env_info, config.sharing)
+    found = PolicySet.of(given, rule, env_info, complete and callable(policy_map))
+    if not callable(policy_map):
+        # Without a roster, a policy may be declared for agents that have not appeared yet.
+        if env_info.knows_all_agents and (idle := sorted(given.keys() - found.members.keys())):
+            raise InputError(
+                f"No agent is mapped to the policy {idle[0]!r}.{suggest(idle[0], found.members)}"
+            )
+        if complete and (undeclared := sorted(found.members.keys() - given.keys())):
+            raise InputError(
+                f"{found.members[undeclared[0]]} are mapped to the policy {undeclared[0]!r}, "
+                f"but the policies are {sorted(given)}."
+            )
+    if found.actors.keys() == found.specs.keys():
+        raise InputError("Every policy is frozen, so there is nothing to train.")
+    return found
+
+
+def _loaded(policy: Any, saved: Snapshot | None) -> Any:
+    """A run's path as its Policy. Anything else as it is."""
+    if not isinstance(policy, str | os.PathLike) or policy == "random":
+        return policy
+    return BackendChoice(device="cpu").policy(saved) if saved else load_named(os.fspath(policy))

@@ -1,0 +1,191 @@
+"""One PPO update of one policy. PPO, IPPO and MAPPO differ only in the transitions and inputs they pass."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.errors import PacelineError
+from paceline.experience import AdvantageEstimator, Experience
+from paceline.experience.tables import CUT, NONE
+from paceline.learning.state import PolicyState
+from paceline.policy import TARGETS, Backend, Chunks, Objective, Snapshot, Update
+from paceline.spaces import Array
+
+# A lagged transition has weight π_proximal / π_behaviour. The cap keeps one from dominating a minibatch.
+_LARGEST_IMPORTANCE = 4.0
+_MOST_CRITIC_STATES = 2**16  # A closed sampler never continues its segments, so these need a limit.
+_OVER_POLICY_ROWS = ("entropy", "kl", "clip_fraction")
+
+
+def update_policy(
+    state: PolicyState,
+    experience: Experience,
+    backend: Backend,
+    config: Config,
+    learning_rate: float,
+    generator: np.random.Generator,
+) -> tuple[PolicyState, dict[str, float]]:
+    """The next state, still with the old version, and the update's metrics."""
+    snapshot = state.snapshot
+    recurrent = bool(snapshot.architecture.memory_size)
+    experience = experience.joined() if recurrent else experience
+    rows, decisions = experience.rows, experience.decision_rows
+    trained = decisions[rows["trainable"][decisions]]
+    if not len(trained):
+        return state, {"rows": 0}
+
+    update = backend.begin(snapshot, state.optimizer, experience)
+    predictions, last_memory = update.predictions(_first_memory(state, experience))
+    if config.normalize_returns and not snapshot.return_statistics.varied:
+        # The return scale is unknown yet. Unscaled predictions would swamp tiny rewards for the whole run.
+        predictions = np.zeros_like(predictions)
+    values = snapshot.return_statistics.unstandardize(predictions)
+    advantages, returns = AdvantageEstimator.of(config).targets(experience, values)
+    scale = snapshot.return_statistics
+    scale = scale.merged(returns[trained]) if config.normalize_returns else scale
+
+    chunks = _chunks(experience, config.chunk_length) if recurrent else Chunks(trained, np.ones_like(trained))
+    targets = np.zeros(len(rows), TARGETS)
+    targets["advantage"] = advantages
+    targets["returns"], targets["prediction"] = scale(returns), scale(values)
+    targets["value_weight"][trained] = 1
+    _set_policy_weights(targets, experience, trained, snapshot.version, update, chunks)
+    update.prepare(targets, chunks, Objective.of(config))
+    metrics = _run_epochs(update, chunks, targets, config, learning_rate, generator)
+    weights, optimizer = update.result()
+    if not all(np.isfinite(weight).all() for weight in weights.values()):
+        raise PacelineError(
+            f"The update of version {snapshot.version} gave weights that are not finite. "
+            "Lower learning_rate, or leave the normalisers on."
+        )
+
+    # The statistics change only now, so that the epochs saw each observation as the actors did.
+    snapshot = snapshot.replace(
+        weights=weights,
+        return_statistics=scale,
+        masked=snapshot.masked or bool(experience.segments["masked"].any()),
+        **(_merged_statistics(snapshot, experience, decisions) if config.normalize_observations else {}),
+    )
+    closed_at = np.maximum(rows["version"], experience.per_row("version"))[trained]
+    var = returns[trained].var()
+    metrics |= {
+        "explained_variance": float(1 - (returns - values)[trained].var() / var) if var > 0 else 0.0,
+        "lag": float(snapshot.version - closed_at.mean()),
+        "rows": len(trained),
+    }
+    return PolicyState(snapshot, optimizer, _kept_memory(state, experience, last_memory)), metrics
+
+
+def _set_policy_weights(
+    targets: Array, experience: Experience, trained: Array, version: int, update: Update, chunks: Chunks
+) -> None:
+    """Set each transition's importance weight, for decoupled PPO (Hilton, Cobbe and Schulman, 2022).
+
+    The ratio is clipped around the current policy, and each transition is weighted by its action's
+    probability now over that when it was taken. On on-policy data this is plain PPO.
+    """
+    rows = experience.rows
+    own = trained[~rows["foreign"][trained]]
+    targets["policy_weight"][own] = 1
+    targets["proximal_log_prob"][own] = rows["log_prob"][own]
+    lagged = own[(rows["version"][own] != version) | rows["supplied"][own]]
+    if len(lagged):
+        proximal = targets["proximal_log_prob"][lagged] = update.log_probs(chunks)[lagged]
+        log_ratio = np.minimum(proximal - rows["log_prob"][lagged], np.log(_LARGEST_IMPORTANCE))
+        targets["policy_weight"][lagged] = np.exp(log_ratio)
+
+
+def _run_epochs(
+    update: Update,
+    chunks: Chunks,
+    targets: Array,
+    config: Config,
+    learning_rate: float,
+    generator: np.random.Generator,
+) -> dict[str, float]:
+    """Run the epochs and return mean metrics. Minibatches have equal size, so none is a tiny remainder."""
+    assert config.minibatch_size
+    assert config.epochs
+    count, rows = len(chunks.firsts), int(chunks.lengths.sum())
+    minibatches = min(count, -(-rows // config.minibatch_size))
+    limits = np.arange(minibatches + 1) * count // minibatches
+    policy_rows = max(1, int(np.count_nonzero(targets["policy_weight"])))
+    totals: Counter[str] = Counter()
+    for epochs in range(1, config.epochs + 1):  # noqa: B007 - read after the loop
+        sums = update.epoch(generator.permutation(count), limits, learning_rate)
+        totals.update(sums)
+        if 0 < config.target_kl < sums["kl"] / policy_rows:
+            break
+    return {
+        name: float(total / epochs / (policy_rows if name in _OVER_POLICY_ROWS else rows))
+        for name, total in totals.items()
+    } | {"epochs": epochs}
+
+
+def _chunks(experience: Experience, chunk_length: int) -> Chunks:
+    """Split segments into chunks for backpropagation through time, at each stored recurrent state.
+
+    A `Sampler` knows no chunk length, and stores every state. Its chunks are counted from each segment's
+    start, and from wherever the version changes.
+    """
+    rows, decisions = experience.rows, experience.decision_rows
+    begins = rows["memory"] != NONE
+    if experience.segments["origin"].any():
+        numbers, restarts = np.arange(len(rows)), np.diff(rows["version"], prepend=NONE) != 0
+        restarts[experience.segments["offset"]] = True
+        since_restart = numbers - np.maximum.accumulate(numbers * restarts)
+        begins &= (experience.per_row("origin") == 0) | (since_restart % chunk_length == 0)
+    firsts = decisions[begins[decisions]]
+    stops = np.sort(np.concatenate([firsts, experience.closing_rows]))
+    return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
+
+
+def _merged_statistics(snapshot: Snapshot, experience: Experience, decisions: Array) -> dict[str, Any]:
+    numbers = experience.observations[:, : experience.layout.observation.numbers]
+    merged = {"observation_statistics": snapshot.observation_statistics.merged(numbers[decisions])}
+    if snapshot.architecture.state_size:
+        # Each state once, in the order of the rows: the table's order depends on the workers.
+        used = experience.rows["state"][decisions]
+        firsts = np.sort(np.unique(used, return_index=True)[1])
+        merged["state_statistics"] = snapshot.state_statistics.merged(experience.states[used[firsts]])
+    return merged
+
+
+def _env_names(segments: Array) -> list[str]:
+    return [f"{origin}/{env}" if origin else str(env) for origin, env in segments[["origin", "env"]].tolist()]
+
+
+def _memory_keys(segments: Array, steps: Array) -> list[str]:
+    """The keys of `PolicyState.critic_memory`: environment, episode, seat and step."""
+    parts = zip(_env_names(segments), segments["episode"], segments["seat"], steps, strict=True)
+    return [" ".join(map(str, each)) for each in parts]
+
+
+def _first_memory(state: PolicyState, experience: Experience) -> Array:
+    """The critic's recurrent state at the start of each segment."""
+    segments, size = experience.segments, state.snapshot.architecture.memory_size
+    memory = np.zeros((len(segments), size), np.float32)
+    if size:
+        for index, key in enumerate(_memory_keys(segments, segments["start"])):
+            memory[index] = state.critic_memory.get(key, 0)
+    return memory
+
+
+def _kept_memory(state: PolicyState, experience: Experience, last_memory: Array) -> dict[str, Array]:
+    """The critic's states for continuing cut segments. States of abandoned episodes are dropped."""
+    if not last_memory.size:
+        return {}
+    segments = experience.segments
+    newest = dict(zip(_env_names(segments), segments["episode"].tolist(), strict=True))
+    used = set(_memory_keys(segments, segments["start"]))
+    kept = {
+        key: memory
+        for key, memory in state.critic_memory.items()
+        if key not in used and int(key.split()[1]) >= newest.get(key.split()[0], 0)
+    }
+    kept = dict(list(kept.items())[-_MOST_CRITIC_STATES:])
+    cut = (segments["ending"] == CUT) & (segments["env"] != NONE)
+    keys = _memory_keys(segments[cut], (segments["start"] + segments["length"])[cut])
+    return kept | dict(zip(keys, last_memory[cut], strict=True))

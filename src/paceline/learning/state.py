@@ -1,0 +1,54 @@
+"""The state of training, which each update replaces."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.policy import Snapshot
+from paceline.sampling import Cursors
+from paceline.spaces import Array
+
+
+@dataclass(frozen=True)
+class PolicyState:
+    snapshot: Snapshot
+    optimizer: Mapping[str, Array] = field(default_factory=dict)
+    critic_memory: Mapping[str, Array] = field(default_factory=dict)
+    """The critic's recurrent state where each unfinished segment was cut."""
+
+    def at_version(self, version: int) -> "PolicyState":
+        return dataclasses.replace(self, snapshot=self.snapshot.replace(version=version))
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """Immutable and replaced in one assignment, so it can be saved wherever training stops."""
+
+    policies: Mapping[str, PolicyState]
+    """The policies that learn."""
+    version: int = 0
+    env_steps: int = 0
+    episodes: int = 0
+    elapsed_s: float = 0.0
+    recent_episodes: list[list[float]] = field(default_factory=list)
+    """The return and the length of each recent episode."""
+    best_return: float | None = None
+    evaluation_due: bool = False
+    """Whether this version is to be evaluated and has not been yet."""
+    reset_options: dict[str, Any] | None = None
+    pool: tuple[Snapshot, ...] = ()
+    """The opponents in self-play."""
+    cursors: list[Cursors] = field(default_factory=list)
+    """The environments' positions, for a resume."""
+
+    @property
+    def snapshots(self) -> dict[str, Snapshot]:
+        return {name: policy.snapshot for name, policy in self.policies.items()}
+
+    def replace(self, **changes: Any) -> "TrainState":
+        return dataclasses.replace(self, **changes)
+
+    def passed(self, every: int, since: "TrainState") -> bool:
+        """Whether `env_steps` has reached another multiple of `every` since an earlier state."""
+        return self.env_steps // every > since.env_steps // every

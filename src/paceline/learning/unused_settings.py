@@ -1,0 +1,99 @@
+"""Settings that were changed from their defaults but cannot take effect. Each gets a warning."""
+
+from collections.abc import Collection, Iterable
+
+from paceline.config import Config
+from paceline.envs import EnvInfo
+from paceline.errors import logger
+from paceline.policy import Architecture
+
+Reasons = dict[str, str]
+"""From a setting to why it has no effect, in words that follow "has no effect"."""
+
+WORKER_SETTINGS = (
+    *("workers", "worker_kind", "worker_timeout", "max_restarts"),
+    *("inference", "ray", "worker_cpus", "worker_gpus"),
+)
+SPACE_SETTINGS = ("initial_std", "normalize_observations", "observation_clip", "share_encoder")
+"""The settings whose effect depends on the spaces."""
+_POOL_SETTINGS = ("pool_size", "pool_every", "pool_share")
+_DEFAULTS = Config()
+
+
+def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | None = None) -> None:
+    """`only` narrows it to some settings, such as those that a resume changes."""
+    for name, reason in reasons.items():
+        if getattr(config, name) != getattr(_DEFAULTS, name) and (only is None or name in only):
+            logger.warning(f"The setting {name} has no effect {reason}.")
+
+
+def unused_by_networks(config: Config, architectures: Iterable[Architecture]) -> Reasons:
+    networks, reasons = list(architectures), Reasons()
+    if not any(each.layout.action.gaussians for each in networks):
+        reasons["initial_std"] = "without Box actions"
+    if not any(each.state_size or not each.layout.observation.categories.all() for each in networks):
+        reasons |= _each("without Box observations", "normalize_observations", "observation_clip")
+    if not config.recurrent:
+        reasons |= _each("without recurrent", "recurrent_size", "chunk_length")
+    if not any(each.layout.observation.images or "encoder" in each.custom for each in networks):
+        reasons["share_encoder"] = "without images or an encoder of your own"
+    if all({"actor", "critic"} <= set(each.custom) for each in networks):
+        reasons |= _each("with your own actor and critic", "hidden", "activation")
+    if config.epochs == 1:
+        reasons["target_kl"] = "with one epoch, since it is checked between epochs"
+    return reasons
+
+
+def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, own_mapping: bool) -> Reasons:
+    reasons, multi_agent = Reasons(), env_info.multi_agent
+    if config.seed_each_episode is False and env_info.batched:
+        reasons["seed_each_episode"] = "unless Paceline resets separate environments"
+    if not has_folder:
+        reasons |= _each("without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label")
+    if not config.eval_every:
+        reasons |= _each("on training without eval_every", "eval_episodes", "eval_env_args")
+    if not config.self_play:
+        reasons |= _each("without self_play", *_POOL_SETTINGS)
+    if not multi_agent:
+        reasons |= _each("with one agent", "sharing", "roster", "team_reward")
+    if not multi_agent and config.algo == "mappo":
+        reasons["algo"] = "with one agent: mappo trains as ppo does, and its critic sees no state"
+    if own_mapping:
+        reasons["sharing"] = "with a policy_map function"
+    return reasons
+
+
+def unused_by_workers(config: Config, workers: int) -> Reasons:
+    """`workers` is the number that was given or chosen."""
+    if config.ray:
+        return {"worker_kind": "on Ray"}
+    reasons = _each("without ray", "worker_cpus", "worker_gpus")
+    if not workers:
+        reasons["worker_kind"] = "without workers. Set workers"
+    if not workers and not config.max_lag:
+        reasons |= _each("without workers", "worker_timeout", "max_restarts")
+    return reasons
+
+
+def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
+    reasons = _each(
+        "on a Learner, which steps no environment",
+        *("env_args", "eval_env_args", "vector", "horizon", "log_info", "eval_every", "eval_episodes"),
+        *("seed_each_episode", "frozen", "team_reward", "self_play", *_POOL_SETTINGS, *WORKER_SETTINGS),
+    )
+    reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
+    reasons |= _each(
+        "on a Learner, which writes no run folder",
+        *("checkpoint_every", "keep_checkpoints", "tensorboard", "label"),
+    )
+    if config.schedule == "constant":
+        reasons["steps"] = "on a Learner with a constant learning rate"
+    if own_batch_size:
+        reasons |= _each("with update_steps or update_episodes", "num_envs", "rollout_steps")
+    if config.algo in (None, "ppo"):
+        reasons["sharing"] = "with one agent"
+    return reasons
+
+
+def _each(reason: str, *names: str) -> Reasons:
+    return dict.fromkeys(names, reason)

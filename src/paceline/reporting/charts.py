@@ -1,0 +1,97 @@
+"""Line charts as inline SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.reporting.curves import Curve
+from paceline.reporting.markup import Markup, element
+from paceline.spaces import Array
+
+LARGE, SMALL = (520, 300), (336, 190)
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 16, 8, 38
+_MOST_DOTS = 12
+# The first six are Okabe and Ito's, which stay apart for colour-blind readers.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#7b52ab")
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    colour: str
+    curve: Curve
+
+
+@dataclass(frozen=True)
+class _Scale:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def __call__(self, values: Array | float) -> Array:
+        return self.start + (np.asarray(values) - self.low) / (self.high - self.low) * (self.end - self.start)
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """Round values, each as its position and its label."""
+        rough = (self.high - self.low) / most
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * each for each in (1, 2, 5, 10) if power * each >= rough)
+        values = [step * each for each in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        return [(round(float(self(value)), 1), _short(value)) for value in values]
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137.5 % 360:.0f} 55% 48%)"
+
+
+def chart(title: str, x_label: str, lines: Sequence[Line], size: tuple[int, int], unit: float = 1) -> Markup:
+    """An SVG chart of the lines. Their x values are divided by `unit`."""
+    width, height = size
+    low = min(float(min(line.curve.low.min(), line.curve.mean.min())) for line in lines)
+    high = max(float(max(line.curve.high.max(), line.curve.mean.max())) for line in lines)
+    flat = high - low <= 1e-6 * abs(high) + 1e-30
+    margin = (abs(high) / 10 or 1.0) if flat else (high - low) / 20
+    x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
+    y = _Scale(0 if low == high == 0 else low - margin, high + margin, height - _BOTTOM, _TOP)
+
+    parts = [element("line", x1=x.start, x2=x.end, y1=y.start, y2=y.start, class_="axis")]
+    for place, label in y.ticks(height // 40 + 1):
+        parts.append(element("line", x1=x.start, x2=x.end, y1=place, y2=place, class_="grid"))
+        parts.append(element("text", label, x=x.start - 6, y=place, dy=4, text_anchor="end"))
+    for place, label in x.ticks(width // 65):
+        parts.append(element("line", x1=place, x2=place, y1=y.start, y2=y.start + 4, class_="axis"))
+        parts.append(element("text", label, x=place, y=y.start + 16, text_anchor="middle"))
+    parts.append(element("text", x_label, x=(x.start + x.end) / 2, y=height - 4, text_anchor="middle"))
+    parts += [_drawn(line, x(line.curve.x / unit), y) for line in lines]
+    return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def _drawn(line: Line, across: Array, y: _Scale) -> Markup:
+    curve, mean = line.curve, y(line.curve.mean)
+    parts = [element("title", line.name)]
+    if (curve.high > curve.low).any():
+        outline = f"{_points(across, y(curve.high))} {_points(across[::-1], y(curve.low)[::-1])}"
+        parts.append(element("polygon", points=outline, class_="band"))
+    whole, rest = slice(curve.complete), slice(max(curve.complete - 1, 0), None)
+    parts.append(element("polyline", points=_points(across[whole], mean[whole])))
+    if curve.complete < len(across):
+        parts.append(element("polyline", points=_points(across[rest], mean[rest]), class_="fewer"))
+    if len(across) <= _MOST_DOTS:
+        dots = zip(across.round(1), mean.round(1), strict=True)
+        parts += [element("circle", cx=cx, cy=cy, r=2.2) for cx, cy in dots]
+    return element("g", *parts, class_="curve", color=line.colour)
+
+
+def _points(across: Array, down: Array) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(across, down, strict=True))
+
+
+def _short(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e12:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"

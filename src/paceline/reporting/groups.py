@@ -1,0 +1,140 @@
+"""Runs as the report sees them: columns of numbers, grouped and named by their settings."""
+
+import dataclasses
+import json
+import os
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.config import Config, read_settings
+from paceline.errors import InputError
+from paceline.runs.folder import RunFolder
+from paceline.runs.format import read_checkpoint
+from paceline.runs.scalars import Key, scalars
+from paceline.spaces import Array
+
+STEPS: Key = ("env_steps",)
+SECONDS: Key = ("elapsed_s",)
+
+_EXPLAINED: Key = ("explained_variance",)
+_NO_EFFECT_ON_CURVES = ("seed", "label", "tensorboard", "checkpoint_every", "keep_checkpoints")
+_SETTINGS_IN_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    env: str
+    config: Config
+    columns: dict[Key, Array]
+    """One entry per update, NaN where the update lacks the metric."""
+
+    @staticmethod
+    def read(folder: RunFolder, name: str) -> "Run":
+        env = folder.about().get("env")
+        try:
+            config = Config(**read_settings(folder.config_file))
+        except InputError:
+            config = read_checkpoint(folder.path).config
+        lines = [line for line in folder.metrics() if {STEPS, SECONDS} <= dict(scalars(line)).keys()]
+        columns: dict[Key, Any] = defaultdict(lambda: array("d", [np.nan]) * len(lines))
+        for index, line in enumerate(lines):
+            line.pop("agents", None)  # They are not drawn, and a game may give each spawn a new name.
+            for key, value in scalars(line):
+                columns[key][index] = value
+        if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
+            columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
+        # Drop the folder of `file.py:factory`, which means nothing to the reader of a shared page.
+        short = re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) if isinstance(env, str) else ""
+        return Run(name, short, config, {key: np.asarray(column) for key, column in columns.items()})
+
+    def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
+        """Where on the axis the metric was measured, and its values there."""
+        if key not in self.columns:
+            return np.zeros(0), np.zeros(0)
+        known = ~np.isnan(self.columns[key])
+        return self.columns[axis][known], self.columns[key][known]
+
+    def last(self, key: Key) -> float | None:
+        values = self.series(key)[1]
+        return float(values[-1]) if len(values) else None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The settings that affect the run's curves, as text. A table gives one item per entry."""
+        settings: dict[str, Any] = {"env": self.env or None}
+        for name, value in dataclasses.asdict(self.config).items():
+            if isinstance(value, Mapping):
+                settings |= {f"{name}.{key}": each for key, each in value.items()}
+            elif name not in _NO_EFFECT_ON_CURVES:
+                settings[name] = value
+        return {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+            for name, value in settings.items()
+            if value not in (None, ())
+        }
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs of one label that differ only by seed."""
+
+    name: str
+    runs: list[Run]
+
+    @property
+    def env(self) -> str:
+        return self.runs[0].env
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(dict.fromkeys(key for run in self.runs for key in run.columns))
+
+
+def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
+    """Each path is a run, or a folder of seeds."""
+    folders = {run.path.resolve(): run for path in paths for run in RunFolder(path).runs()}
+    shared = min(len(path.parts) for path in folders) - 1
+    while len({path.parts[:shared] for path in folders}) > 1:
+        shared -= 1
+    alike: dict[Any, list[Run]] = defaultdict(list)
+    repeats: Counter[Any] = Counter()
+    for path, folder in folders.items():
+        run = Run.read(folder, "/".join(path.parts[shared:]))
+        experiment = run.config.label, frozenset(run.settings.items())
+        # A second run of one seed is not an independent sample, so it must not narrow the interval.
+        repeats[experiment, run.config.seed] += 1
+        alike[experiment, repeats[experiment, run.config.seed]].append(run)
+    names = _names([runs[0] for runs in alike.values()])
+    return [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
+
+
+def differing(runs: Sequence[Run]) -> list[str]:
+    """The names of the settings that are not the same in all runs."""
+    tables = [run.settings for run in runs]
+    names = dict.fromkeys(name for table in tables for name in table)
+    return [name for name in names if len({table.get(name) for table in tables}) > 1]
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """Each run's label or environment. Equal names get their differing settings, and then their folder."""
+    stems = [run.config.label or run.env or run.name for run in runs]
+    apart = {
+        stem: differing([run for run, each in zip(runs, stems, strict=True) if each == stem])
+        for stem in set(stems)
+    }
+    names = []
+    for run, stem in zip(runs, stems, strict=True):
+        own, shown = run.settings, apart[stem][:_SETTINGS_IN_A_NAME]
+        details = ", ".join(f"{name.removeprefix('env_args.')}={own[name]}" for name in shown if name in own)
+        names.append(f"{stem} · {details}" if details else stem)
+    return [
+        f"{name} ({run.name})" if names.count(name) > 1 else name
+        for name, run in zip(names, runs, strict=True)
+    ]

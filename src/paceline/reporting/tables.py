@@ -1,0 +1,134 @@
+"""The report's tables: scores, time and settings."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from paceline.reporting.charts import colour
+from paceline.reporting.curves import interval
+from paceline.reporting.groups import SECONDS, STEPS, Group, Run, differing
+from paceline.reporting.markup import Markup, element, join, table
+
+_NOTHING = "–"
+_PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learning"}
+
+
+def swatch(name: str, paint: str) -> Markup:
+    return element("span", element("i", style=f"background:{paint}"), name, class_="name")
+
+
+def swatches(groups: Sequence[Group]) -> list[Markup]:
+    return [swatch(group.name, colour(index)) for index, group in enumerate(groups)]
+
+
+def scores(groups: Sequence[Group]) -> Markup:
+    names = {"episode_return": "Final return", "eval_return": "Final evaluation"}
+    if not any(("eval_return",) in group.keys for group in groups):
+        del names["eval_return"]
+    rows = [
+        [
+            name,
+            sum(bool(run.columns) for run in group.runs),
+            *(_with_interval(run.last((key,)) for run in group.runs) for key in names),
+            *_steps_and_time(group.runs),
+        ]
+        for name, group in zip(swatches(groups), groups, strict=True)
+    ]
+    return table(["", "Seeds", *names.values(), "Steps", "Time", "Steps/s"], rows)
+
+
+def every_run(groups: Sequence[Group]) -> Markup:
+    rows = [
+        [
+            swatch(run.name, colour(index)),
+            run.config.seed,
+            _with_interval([run.last(("episode_return",))]),
+            _number(max(run.series(("eval_return",))[1], default=None)),
+            *_steps_and_time([run]),
+            f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
+        ]
+        for index, group in enumerate(groups)
+        for run in group.runs
+    ]
+    header = ["Folder", "Seed", "Final return", "Best evaluation", "Steps", "Time", "Steps/s", "Done"]
+    return table(header, rows)
+
+
+def time_spent(groups: Sequence[Group]) -> Markup:
+    rows = []
+    for name, group in zip(swatches(groups), groups, strict=True):
+        seconds = np.array([sum(_seconds_in(run, phase) for run in group.runs) for phase in _PHASES])
+        if seconds.sum() > 0:
+            shares = seconds / seconds.sum()
+            pieces = (
+                element("span", class_=phase, style=f"width:{share:.2%}")
+                for phase, share in zip(_PHASES, shares, strict=True)
+            )
+            rows.append([name, element("div", *pieces, class_="bar"), *(f"{each:.0%}" for each in shares)])
+    header = [
+        element("span", element("i", class_=phase), words, class_="name") for phase, words in _PHASES.items()
+    ]
+    return table(["", "", *header], rows) if rows else Markup()
+
+
+def settings(groups: Sequence[Group]) -> Markup:
+    tables, names = [group.runs[0].settings for group in groups], differing([each.runs[0] for each in groups])
+    rows = [["", *names]] + [
+        [label, *(each.get(name, _NOTHING) for name in names)]
+        for label, each in zip(swatches(groups), tables, strict=True)
+    ]
+    if len(names) > len(groups):  # The longer side goes down the page.
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    shared = (
+        element("div", element("dt", name), element("dd", value))
+        for name, value in tables[0].items()
+        if name not in names
+    )
+    return join(
+        [
+            table(rows[0], rows[1:], "words") if names else "",
+            element(
+                "details", element("summary", "Shared by all runs"), element("dl", *shared, class_="card")
+            ),
+        ]
+    )
+
+
+def _seconds_in(run: Run, phase: str) -> float:
+    ends, shares = run.series((phase,), SECONDS)
+    return float(np.diff(ends, prepend=0) @ shares)
+
+
+def _steps_and_time(runs: Sequence[Run]) -> list[str]:
+    """Mean steps and mean time per seed, and steps per second."""
+    started = [(run.last(STEPS), run.last(SECONDS)) for run in runs if run.columns]
+    if not started:
+        return [_NOTHING] * 3
+    steps, seconds = np.array(started).mean(axis=0)
+    unit, size = time_unit(seconds)
+    return [
+        f"{steps:,.0f}",
+        f"{seconds / size:.1f} {unit}",
+        f"{steps / seconds:,.0f}" if seconds else _NOTHING,
+    ]
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The unit that suits this much time, and its length in seconds."""
+    if seconds < 300:
+        return "s", 1
+    return ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
+
+
+def _with_interval(seeds: Iterable[float | None]) -> Markup:
+    values = np.array([value for value in seeds if value is not None])
+    if not len(values):
+        return join(_NOTHING)
+    mean, low, high = (_number(float(each)) for each in interval(values))
+    return join([element("b", mean), element("small", f" [{low}, {high}]") if len(values) > 1 else ""])
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return _NOTHING
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -1,0 +1,177 @@
+"""The policies and the agent-to-policy rule, shared by training, sampling, evaluation and serving."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.envs import EnvInfo
+from paceline.errors import InputError, suggest
+from paceline.experience import Actor, PolicySpec
+from paceline.policy import Architecture
+from paceline.sampling.actors import architecture_of, as_actor
+from paceline.sampling.mapping import SOLO_POLICY, EpisodeId, Rule, as_rule, look_up
+from paceline.spaces import Layout
+
+_SAMPLED_EPISODES = 64
+
+
+@dataclass(frozen=True)
+class PolicySet:
+    rule: Rule
+    """From an agent and an episode to the name of a policy."""
+    specs: dict[str, PolicySpec]
+    actors: dict[str, Actor] = field(default_factory=dict)
+    """The policies that do not learn. In training, the others arrive as snapshots with each version."""
+    members: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The agents that the rule was seen to map to each policy."""
+
+    @staticmethod
+    def of(policies: Mapping[str, Any], rule: Rule, env_info: EnvInfo, complete: bool) -> "PolicySet":
+        """Build the set of `policies`, where None marks one that learns, plus any others that the rule names.
+
+        The rule is called on sample episodes to find each policy's spaces. If `complete`, it may name only
+        the given policies.
+        """
+        own = {name: each.layout for name, policy in policies.items() if (each := architecture_of(policy))}
+        kinds = set(env_info.layouts.values())
+        if complete and len(kinds) == 1:  # All agents have the same spaces.
+            layouts = {name: own.get(name) or next(iter(kinds)) for name in policies}
+            members = dict.fromkeys(policies, tuple(env_info.layouts))
+        else:
+            layouts, members = _try_rule(rule, env_info, own, policies if complete else None)
+        for name in sorted(policies.keys() - layouts.keys()):
+            if len(kinds) > 1:
+                raise InputError(f"No agent is mapped to the policy {name!r}.{suggest(name, members)}")
+            layouts[name] = next(iter(kinds))
+        given = {name: policy for name, policy in policies.items() if policy is not None}
+        actors = {name: as_actor(policy, layouts[name], name) for name, policy in given.items()}
+        specs = {name: spec_of(name, layout, actors.get(name)) for name, layout in layouts.items()}
+        return PolicySet(rule, specs, actors, members)
+
+    @staticmethod
+    def for_playing(policies: Any, policy_map: Any, env_info: EnvInfo) -> "PolicySet":
+        """Build a set in which nothing learns.
+
+        `policies` is one policy for all agents, or a dict whose keys `policy_map` or the agents' names give.
+        """
+        if isinstance(policies, Mapping):
+            named = dict(policies)
+        elif architecture_of(policies) is None and len(set(env_info.layouts.values())) > 1:
+            # Random play or a script can serve agents of any spaces, with an actor for each.
+            named, policy_map = dict.fromkeys(env_info.layouts, policies), None
+        else:
+            named = {SOLO_POLICY: policies}
+        if not named or any(policy is None for policy in named.values()):
+            raise InputError(
+                "There is no policy to act with. Pass a Policy, an Actor, a function or 'random'."
+            )
+        names, rule = {name: name for name in named}, as_rule(policy_map, env_info, "auto")
+
+        def by_name(agent: str, episode: EpisodeId) -> str:
+            return next(iter(names)) if len(names) == 1 else look_up(names, agent) or rule(agent, episode)
+
+        found = PolicySet.of(named, by_name if policy_map is None else rule, env_info, complete=True)
+        if len(named) == 1:
+            for agent, layout in env_info.layouts.items():
+                found.check(next(iter(named)), agent, layout)
+        return dataclasses.replace(found, specs={name: found.specs[name] for name in named}).recording(True)
+
+    def recording(self, recorded: bool) -> "PolicySet":
+        """A copy that records the transitions of all policies, or of none."""
+        specs = {name: dataclasses.replace(spec, recorded=recorded) for name, spec in self.specs.items()}
+        return dataclasses.replace(self, specs=specs)
+
+    def with_networks(self, architectures: Mapping[str, Architecture]) -> "PolicySet":
+        """A copy whose specs include the architectures of the policies that have no actor."""
+        specs = {
+            name: _network_spec(name, each, self.specs[name].recorded) for name, each in architectures.items()
+        }
+        return dataclasses.replace(self, specs=self.specs | specs)
+
+    def assign(self, agent: str, name: str) -> tuple[int, int]:
+        """For a recorder: the policy's index, and the agent's identity."""
+        return list(self.specs).index(name), self.identity(agent, name)
+
+    def identity(self, agent: str, name: str) -> int:
+        """The agent's index in the policy's roster."""
+        roster = self.specs[name].roster
+        if roster and agent not in roster:
+            raise InputError(f"The agent {agent!r} is not in the roster of {name!r}.{suggest(agent, roster)}")
+        return roster.index(agent) if roster else 0
+
+    def check(self, name: Any, agent: str, layout: Layout) -> None:
+        """Refuse to give `agent` a policy that does not exist or was built for other spaces."""
+        if not isinstance(name, str) or name not in self.specs:
+            raise _unknown(agent, name, self.specs)
+        _check_fit(agent, layout, name, self.specs[name].layout, self.members.get(name, ()))
+
+    def named(self, name: str | None) -> str:
+        """Return `name` if there is such a policy. None selects the only one."""
+        if name is None and len(self.specs) == 1:
+            return next(iter(self.specs))
+        if name is None or name not in self.specs:
+            raise InputError(f"Name one of the policies, not {name!r}.{suggest(name, self.specs)}")
+        return name
+
+    def set_actor(self, name: str, policy: Any) -> None:
+        old = self.specs[name]
+        actor = as_actor(policy, old.layout, name)
+        new = spec_of(name, old.layout, actor)
+        if not new.layout.fits(old.layout):
+            raise InputError(f"The new policy is for {new.layout}, but {name!r} needs {old.layout}.")
+        if new.memory_size != old.memory_size:
+            raise InputError(
+                f"The new policy has memory_size {new.memory_size}, "
+                f"but the episodes in progress need {old.memory_size}."
+            )
+        self.actors[name] = actor
+
+
+def spec_of(name: str, layout: Layout, actor: Actor | None) -> PolicySpec:
+    """A policy that has no actor learns, and so is recorded."""
+    if architecture := architecture_of(actor):
+        return _network_spec(name, architecture, learns=False)
+    return PolicySpec(name, layout, getattr(actor, "memory_size", 0), recorded=actor is None)
+
+
+def frames_expected(policies: Any) -> int:
+    """The `frame_stack` that the trained policies among these expect."""
+    each = policies.values() if isinstance(policies, Mapping) else [policies]
+    return max((found.frame_stack for found in map(architecture_of, each) if found), default=1)
+
+
+def _network_spec(name: str, architecture: Architecture, learns: bool) -> PolicySpec:
+    """Only learning runs the critic, which may need identities where the actor does not."""
+    roster = architecture.roster if learns or architecture.actor_identity else ()
+    return PolicySpec(name, architecture.layout, architecture.memory_size, learns, roster)
+
+
+def _try_rule(
+    rule: Rule, env_info: EnvInfo, fixed: Mapping[str, Layout], allowed: Collection[str] | None
+) -> tuple[dict[str, Layout], dict[str, tuple[str, ...]]]:
+    """Each policy's spaces, which are those of its first agent unless `fixed`, and its agents."""
+    layouts, members = dict(fixed), dict[str, tuple[str, ...]]()
+    for number in range(_SAMPLED_EPISODES):
+        for agent, layout in env_info.layouts.items():
+            name = rule(agent, EpisodeId(number % 8, number // 8))
+            if not isinstance(name, str) or (allowed is not None and name not in allowed):
+                raise _unknown(agent, name, allowed or layouts)
+            if agent not in members.setdefault(name, ()):
+                _check_fit(agent, layout, name, layouts.setdefault(name, layout), members[name])
+                members[name] += (agent,)
+    return layouts, members
+
+
+def _check_fit(agent: str, layout: Layout, name: str, wanted: Layout, members: Collection[str]) -> None:
+    if layout != wanted and not layout.fits(wanted):
+        others = [other for other in members if other != agent]
+        whose = f", which {others[0]!r} has," if others else ""
+        raise InputError(f"The agent {agent!r} has {layout}, but the policy {name!r}{whose} is for {wanted}.")
+
+
+def _unknown(agent: str, name: Any, known: Collection[str]) -> InputError:
+    return InputError(
+        f"The agent {agent!r} is mapped to the policy {name!r}, but the policies are {sorted(known)}. "
+        "Declare every policy in policies=, or every agent in the setting roster."
+    )

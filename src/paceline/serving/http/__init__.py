@@ -1,0 +1,1 @@
+"""The server's network layer: socket, connections, access control and routes."""

@@ -1,0 +1,171 @@
+"""Accepting connections, within limits on their number, their idle time and their buffered bytes."""
+
+import asyncio
+import gc
+import socket
+import ssl
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from paceline.errors import logger
+from paceline.serving.http.peer import Peer, Phase
+
+TIMEOUTS = {Phase.HEADER: 10.0, Phase.TRANSFER: 75.0, Phase.IDLE: 75.0}
+"""In seconds. At the connection limit, peers in these phases are evicted, in this order."""
+_SWEEP_SECONDS = 0.5
+# A connection counts as silent only after this long.
+_GRACE_SECONDS = 0.1
+
+_RESERVED_FILES = 64
+# The first few connections are accepted whatever else the process has open.
+_FEWEST_CONNECTIONS, _MOST_CONNECTIONS = 8, 65_536
+
+# Smaller buffers are not counted, so that a paused game is never dropped for the pings that it has answered.
+_UNCOUNTED_BYTES = 64_000
+_BUFFERED_BYTES, _BUFFERED_BODIES = 256_000_000, 32
+
+
+class Acceptor:
+    """Accepts connections one at a time. asyncio's own server would take a burst before any was counted."""
+
+    def __init__(
+        self, make_protocol: Callable[..., asyncio.Protocol], tls: ssl.SSLContext | None, max_body_bytes: int
+    ) -> None:
+        self._make_protocol, self._tls = make_protocol, tls
+        self._tasks: dict[Peer, asyncio.Task[None]] = {}
+        self._since: dict[Phase, dict[Peer, float]] = {phase: {} for phase in TIMEOUTS}
+        """When each peer entered the phase, oldest first."""
+        self._holders: dict[Peer, tuple[int, float]] = {}
+        """The bytes that each holds, and when the last of them came."""
+        self._buffered, self._budget = 0, max(_BUFFERED_BYTES, _BUFFERED_BODIES * max_body_bytes)
+        self._abandoned = 0
+        self._warned: set[str] = set()
+
+    async def accept(self, listening: socket.socket) -> None:
+        listening.setblocking(False)
+        while True:
+            try:
+                accepted, _ = await asyncio.get_running_loop().sock_accept(listening)
+                accepted = await self._make_room(accepted)
+            except ConnectionError:  # The client has left already.
+                continue
+            except OSError as error:
+                self._warn(f"The server could not accept a connection: {error.strerror}.")
+                await asyncio.sleep(_GRACE_SECONDS)
+                continue
+            peer = Peer(accepted, self, self._make_protocol)
+            self._tasks[peer] = asyncio.create_task(self._serve(peer, accepted))
+            self.enter(peer, Phase.HEADER)
+            await asyncio.sleep(0)
+
+    async def expire(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for phase, seconds in TIMEOUTS.items():
+                latest = monotonic() - seconds
+                for peer in [peer for peer, since in self._since[phase].items() if since < latest]:
+                    self._drop(peer)
+
+    async def close(self) -> None:
+        for peer in self._tasks:
+            self._drop(peer)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=_GRACE_SECONDS)
+
+    def enter(self, peer: Peer, phase: Phase) -> None:
+        self._since.get(peer.phase, {}).pop(peer, None)
+        peer.phase = phase
+        if phase in TIMEOUTS and not peer.dropped:
+            self._since[phase][peer] = monotonic()
+
+    def hold(self, peer: Peer, size: int) -> None:
+        """Count a peer's buffered bytes.
+
+        Over the budget, drop the longest silent peers first, and then the smallest, so that some can finish.
+        """
+        self._buffered -= self._holders.pop(peer, (0, 0))[0]
+        if size <= _UNCOUNTED_BYTES or peer.dropped:
+            return
+        now = monotonic()
+        self._holders[peer] = size, now
+        self._buffered += size
+
+        def priority(each: Peer) -> tuple[int, int]:
+            held, heard_at = self._holders[each]
+            return -int((now - heard_at) / _GRACE_SECONDS), held
+
+        while self._buffered > self._budget:
+            self._warn(f"Requests fill the buffers' {self._budget:,} bytes, so some connections are dropped.")
+            unanswered = (each for each in self._holders if each.phase is not Phase.BUSY)
+            self._drop(min(unanswered, key=priority, default=peer))
+
+    async def _serve(self, peer: Peer, accepted: socket.socket) -> None:
+        try:
+            with suppress(OSError):  # A failed TLS handshake.
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    lambda: peer, accepted, ssl=self._tls
+                )
+                await peer.closed.wait()
+        finally:
+            self._forget(peer)
+            del self._tasks[peer]
+
+    async def _make_room(self, accepted: socket.socket) -> socket.socket:
+        """Evict peers until the new connection is within the limits, and return it."""
+        while self._is_too_many(accepted):
+            self._warn(
+                "The server is at its limit on connections: silent ones are dropped, and new ones may wait. "
+                "To serve more, raise the limit on open files (ulimit -n)."
+            )
+            with accepted:
+                await self._evict_one()
+                accepted = accepted.dup()  # Moves it to the descriptor that has come free.
+        return accepted
+
+    def _is_too_many(self, accepted: socket.socket) -> bool:
+        count = len(self._tasks)
+        return count >= _MOST_CONNECTIONS or (count >= _FEWEST_CONNECTIONS and _is_reserved(accepted))
+
+    async def _evict_one(self) -> None:
+        """Drop one silent peer, or wait a moment if all are still in their grace period."""
+        waiting = sum(map(len, self._since.values()))
+        for peers in filter(None, self._since.values()):
+            oldest, since = next(iter(peers.items()))
+            if monotonic() - since >= _GRACE_SECONDS:
+                self._drop(oldest)
+                await asyncio.wait([self._tasks[oldest]], timeout=_GRACE_SECONDS)
+                return
+            # A phase with few peers is skipped. Waiting out their grace would hardly move the backlog.
+            if len(peers) >= waiting / 4:
+                break
+        await asyncio.sleep(_GRACE_SECONDS / 10)
+
+    def _drop(self, peer: Peer) -> None:
+        self._forget(peer)
+        peer.abort()
+
+    def _forget(self, peer: Peer) -> None:
+        peer.dropped = True
+        self._since.get(peer.phase, {}).pop(peer, None)
+        self._abandoned += self._holders.get(peer, (0, 0))[0]
+        self.hold(peer, 0)
+        if self._abandoned > self._budget // 2:  # Half-read WebSocket messages sit in reference cycles.
+            self._abandoned = 0
+            gc.collect()
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+
+def _is_reserved(accepted: socket.socket) -> bool:
+    """A new descriptor is the lowest free one, so its number counts all that the process has open."""
+    if sys.platform == "win32":  # There, sockets do not count against files.
+        return False
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit != resource.RLIM_INFINITY and accepted.fileno() >= limit - _RESERVED_FILES

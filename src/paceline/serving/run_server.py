@@ -1,0 +1,96 @@
+"""Serving a saved run's policies, without training."""
+
+import threading
+from contextlib import ExitStack, closing
+from typing import Any
+
+from paceline.closing import Closeable
+from paceline.errors import InputError, PacelineError, logger
+from paceline.evaluation.saved_run import SavedRun
+from paceline.policy import Network, Policy, network_of
+from paceline.runs.folder import RunFolder, Which
+from paceline.sampling import PolicySet, spec_of, warm_up
+from paceline.serving.http.listener import Listener
+from paceline.serving.policies import ServedPolicies
+from paceline.serving.service import Service
+from paceline.serving.settings import ServerSettings
+from paceline.serving.ticks import ItemRules
+from paceline.training.request import PathLike
+
+_WATCH_SECONDS = 0.25
+
+
+class RunServer(Closeable):
+    """What `Server.load` returns. It serves requests from construction until `close`."""
+
+    def __init__(
+        self, run: PathLike, which: Which, watch: bool, settings: ServerSettings, token: str | None
+    ) -> None:
+        if watch and which not in ("latest", "best"):
+            raise InputError(f"watch needs the checkpoint latest or best. Version {which} never changes.")
+        self._folder, self._which = RunFolder(run), which
+        self._closing = threading.Event()
+        with ExitStack() as stack:
+            self._listener = stack.enter_context(closing(Listener(settings, token)))
+            self.url = self._listener.url
+            """The address that clients connect to."""
+            seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
+            saved = SavedRun.open(run, which)
+            networks = _networks(saved)
+            specs = {
+                name: spec_of(name, each.snapshot.architecture.layout, each)
+                for name, each in networks.items()
+            }
+            policies = PolicySet(lambda agent, _: saved.policy_of(agent), specs, dict(networks))
+            self._policies = ServedPolicies(policies, saved.policy_of, saved.version)
+            warm_up(policies, networks)
+            self._listener.start(
+                Service(ItemRules(self._policies, settings, saved.config.frame_stack), saved.config)
+            )
+            if watch:
+                watcher = threading.Thread(
+                    target=self._watch, args=(seen,), name="paceline-watch", daemon=True
+                )
+                watcher.start()
+                stack.callback(watcher.join)
+            self._resources = stack.pop_all()
+
+    @property
+    def version(self) -> int:
+        """The version of the policies being served."""
+        return self._policies.version
+
+    def wait(self) -> None:
+        """Block until another thread closes the server, or until Ctrl-C."""
+        self._listener.wait_until_closed()
+
+    def close(self) -> None:
+        """Stop listening, and stop watching for checkpoints."""
+        self._closing.set()
+        self._resources.close()
+
+    def _stamp(self) -> Any:
+        """A value that changes when the checkpoint does. Checkpoints are written atomically."""
+        folder = self._folder
+        try:
+            path = (
+                folder.best_file if self._which == "best" else folder.checkpoint_file(folder.versions()[-1])
+            )
+            return path, path.stat().st_mtime_ns
+        except (OSError, IndexError):
+            return None
+
+    def _watch(self, seen: Any) -> None:
+        while not self._closing.wait(_WATCH_SECONDS):
+            if (stamp := self._stamp()) in (None, seen):
+                continue
+            seen = stamp
+            try:
+                saved = SavedRun.open(self._folder.path, self._which)
+                self._policies.update(_networks(saved), saved.version)
+            except (PacelineError, OSError) as error:
+                logger.warning(f"Still serving version {self.version}: {error}")
+
+
+def _networks(saved: SavedRun) -> dict[str, Network]:
+    return {name: network_of(each) for name, each in saved.policies.items() if isinstance(each, Policy)}

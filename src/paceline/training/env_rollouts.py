@@ -1,0 +1,132 @@
+"""Rollouts from environments that Paceline steps itself, inline or in workers."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from paceline.backends import BackendChoice
+from paceline.envs import AdapterOptions
+from paceline.errors import logger
+from paceline.learning import TrainState, past_snapshots, unused_by_workers, warn_of_unused
+from paceline.machine import usable_cores
+from paceline.policy import Policy
+from paceline.sampling import HISTORY_LENGTH, CollectorConfig, postprocess_rollout
+from paceline.sampling.inference import InferenceServer
+from paceline.training.environments import Environments
+from paceline.training.request import RunRequest
+from paceline.training.rollout_source import RolloutResult
+from paceline.training.setup import RunSetup
+from paceline.workers.placing import default_worker_count, open_workers
+from paceline.workers.worker import Job, WorkerSpec
+
+
+class EnvRollouts:
+    """The `RolloutSource` of a `Trainer`. Its workers run inside a `with` block, and start from `state`."""
+
+    def __init__(self, request: RunRequest, envs: Environments, run: RunSetup, state: TrainState) -> None:
+        self._envs, self._run, self._config, self._first_state = envs, run, run.config, state
+        self._postprocess: Callable[..., Any] | None = request.code.get("postprocess")
+        # Warn of each unused setting once: when a run first trains, or when a resume changes it.
+        first_call = state.version == run.first_state.version
+        to_check = request.changed if state.version else None  # None means all.
+        self._settings_to_check = to_check if first_call else ()
+        self._servers: dict[str, InferenceServer] = {}
+
+    def __enter__(self) -> Self:
+        config, backends, state = self._config, self._run.backends, self._first_state
+        spec = self._worker_spec()
+        count = self._worker_count(spec) if config.workers is None else config.workers
+        warn_of_unused(config, unused_by_workers(config, count), self._settings_to_check)
+        on_device = any(backend.device != "cpu" for backend in backends.values())
+        with ExitStack() as stack:
+            if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):
+                for name, snapshot in state.snapshots.items():
+                    policy = Policy(backends[name].network(snapshot))
+                    self._servers[name] = stack.enter_context(InferenceServer(policy))
+            spec = dataclasses.replace(
+                spec, servers={name: each.handle() for name, each in self._servers.items()}
+            )
+            self._workers = stack.enter_context(
+                open_workers(spec, config, count, state.cursors, self._job(state))
+            )
+            self._opens_late = bool(count or config.max_lag)
+            if not self._opens_late:
+                self._envs.check_evaluation_opens()
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    @property
+    def waiting(self) -> int:
+        return self._workers.waiting
+
+    def collect(self, state: TrainState) -> RolloutResult | None:
+        results = self._workers.collect(self._job(state))
+        if self._opens_late:  # Workers open their environments with their first job.
+            self._opens_late = False
+            self._envs.check_evaluation_opens()
+        for result in results:
+            if result.exhausted:
+                logger.warning(f"Environments {result.cursors['env'].tolist()} have retired.")
+        rollouts = [postprocess_rollout(result.rollout, self._postprocess) for result in results]
+        stats = [result.stats for result in results]
+        return RolloutResult(rollouts, stats, self._workers.cursors) if results else None
+
+    def _job(self, state: TrainState) -> Job:
+        frozen = {name: network.snapshot for name, network in self._run.frozen.items()}
+        snapshots = state.snapshots | past_snapshots(state.pool) | frozen
+        for name, server in self._servers.items():
+            server.update(snapshots.pop(name))
+        return Job(snapshots, state.version, self._config.rollout_steps or 1, state.reset_options)
+
+    def _worker_spec(self) -> WorkerSpec:
+        config, run, info = self._config, self._run, self._run.env_info
+        # Workers act on the CPU, and with an MLP on the compiled backend whatever the loss is.
+        device = config.device if config.worker_gpus else "cpu"
+        choices = {
+            name: BackendChoice(config.backend, device, each.modules) for name, each in run.backends.items()
+        }
+        choices |= dict.fromkeys(past_snapshots(self._first_state.pool), next(iter(choices.values())))
+        choices |= {
+            name: BackendChoice("auto", device, each.backend.modules) for name, each in run.frozen.items()
+        }
+        scripts = {name: actor for name, actor in run.policies.actors.items() if name not in choices}
+        policies = dataclasses.replace(run.policies, actors=scripts)
+        collector = CollectorConfig(
+            # A postprocess function may look at any agent's segments.
+            policies.recording(True) if self._postprocess else policies,
+            AdapterOptions(
+                infos=bool(config.log_info),
+                state=bool(info.state_size),
+                horizon=config.horizon,
+                roster=info.roster,
+                seed_once=not config.seed_each_episode,
+            ),
+            seed=config.seed,
+            team_reward=config.team_reward,
+            chunk_length=config.chunk_length,
+            history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
+            log_info=config.log_info,
+        )
+        return WorkerSpec(self._envs.factory, collector, choices)
+
+    def _worker_count(self, spec: WorkerSpec) -> int:
+        """If results depend on the worker count, it must not depend on a timing or on the machine."""
+        config, state = self._config, self._first_state
+        if self._run.env_info.batched:
+            return 1 if config.ray else 0
+        if config.ray:
+            return min(config.num_envs or 1, usable_cores())
+        workers = default_worker_count(spec, config, config.steps - state.env_steps)
+        snapshots = self._job(state).snapshots
+        on_torch = any(spec.choices[name].uses_torch(each.architecture) for name, each in snapshots.items())
+        if workers and on_torch and not config.max_lag:
+            logger.info(
+                f"Setting workers to {workers} would be faster. On the torch backend results depend on "
+                "that number, so it is not chosen automatically."
+            )
+            return 0
+        return workers

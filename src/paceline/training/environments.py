@@ -1,0 +1,103 @@
+"""A trainer's environments: their factories, and what inspecting them shows."""
+
+import dataclasses
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from paceline.config import Config
+from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
+from paceline.errors import InputError, logger
+from paceline.sampling import check_horizon
+from paceline.training.diagnostics.copies import InspectedEnvFactory, check_copies
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.spaces import check_spaces
+from paceline.training.request import RunRequest
+
+# For a shorter run, the extra steps and resets of the checks are not worth their time.
+_SHORTEST_PROBED_RUN = 4096
+
+
+@dataclass(frozen=True)
+class Environments:
+    factory: EnvFactory
+    eval_factory: EnvFactory
+    info: EnvInfo
+    config: Config
+    """With `num_envs` and `seed_each_episode` as the environments require."""
+    findings: Findings
+
+    @staticmethod
+    def inspect(request: RunRequest) -> "Environments":
+        """Build the factories, and make one environment from each to inspect it."""
+        config, env, eval_env = request.config, request.code["env"], request.code.get("eval_env")
+        if env is None and request.checkpoint:
+            env = request.checkpoint.info.env
+        if is_env(env) or is_env(eval_env):
+            raise InputError("Trainer makes its own environments. Pass a name, or a function that makes one.")
+        factory, findings = EnvFactory.of(env, config.env_args, config.vector, config.frame_stack), Findings()
+        inspected = InspectedEnvFactory(**vars(factory), findings=findings)
+        with closing(inspected.open(range(len(factory.factories)), config.seed)) as adapter:
+            info = EnvInfo.of(adapter, config.roster, state=config.algo == "mappo")
+            check_horizon(adapter, config.horizon)
+            config = config.replace(
+                num_envs=_num_envs(config, factory, adapter),
+                seed_each_episode=_seeds_each_episode(config, adapter),
+            )
+        check_spaces(info, config, findings)
+
+        eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
+        eval_factory = EnvFactory.of(eval_env or env, eval_args, config.vector, config.frame_stack)
+        eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
+        if config.eval_every and (eval_args != config.env_args or eval_env):
+            eval_factory.open(range(1), config.seed).close()
+        elif eval_env is not None and not request.checkpoint:
+            logger.warning("eval_env has no effect on training without eval_every.")
+        return Environments(factory, eval_factory, info, config, findings)
+
+    def warn(self) -> None:
+        """Log the findings. Two copies are checked for interference only if they will share this process."""
+        config = self.config
+        side_by_side = config.num_envs != 1 and not config.workers and not self.info.batched
+        if side_by_side and config.steps >= _SHORTEST_PROBED_RUN:
+            with suppress(Exception):  # Training will hit a real error again, and report it.
+                check_copies(self.factory, self.info, config.seed, self.findings)
+        self.findings.log()
+
+    def check_evaluation_opens(self) -> None:
+        """Call this while the training environments are open."""
+        try:
+            if self.config.eval_every:
+                self.eval_factory.open(range(1), self.config.seed).close()
+        except Exception as error:
+            error.add_note(
+                "eval_every needs one more copy of the environment, beside the num_envs that train. If only "
+                "one can be open, leave eval_every out and evaluate after training."
+            )
+            raise
+
+
+def _num_envs(config: Config, factory: EnvFactory, adapter: Adapter) -> int | None:
+    factories = len(factory.factories)
+    if adapter.batched and not factory.sized:
+        total = adapter.num_envs * (config.workers or 1)
+        if config.num_envs not in (None, total):
+            raise InputError(
+                f"num_envs is {config.num_envs}, but the factory gives each worker {adapter.num_envs}, "
+                f"{total} in all. Leave num_envs out, or give the factory that parameter."
+            )
+        return total
+    if config.num_envs and config.num_envs < factories:
+        raise InputError(f"There are {factories} factories, but num_envs is {config.num_envs}.")
+    return config.num_envs or (factories if factories > 1 else None)
+
+
+def _seeds_each_episode(config: Config, adapter: Adapter) -> bool:
+    if config.seed_each_episode is not None:
+        return config.seed_each_episode
+    if config.steps < _SHORTEST_PROBED_RUN or not seeding_is_slow(adapter):
+        return True
+    logger.info(
+        "Seeding this environment is slow, so only its first reset gets a seed, and a resume will begin "
+        "fresh episodes. For an exact resume, turn seed_each_episode on."
+    )
+    return False

@@ -1,0 +1,108 @@
+"""Setting up a run: its policies, backends and initial state, from a request and an `EnvInfo`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from paceline.config import Config
+from paceline.envs import EnvInfo
+from paceline.errors import InputError
+from paceline.learning import (
+    Reasons,
+    TrainState,
+    check_fits,
+    check_same_network,
+    estimate,
+    inherited_policies,
+    new_policy,
+    past_snapshots,
+    read_state,
+    training_policies,
+    unused_by_networks,
+    unused_by_run,
+    with_defaults,
+)
+from paceline.policy import Architecture, Backend, Network
+from paceline.sampling import EpisodeId, PolicySet
+from paceline.training.request import RunRequest
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    config: Config
+    """With defaults filled in."""
+    env_info: EnvInfo
+    policies: PolicySet
+    agent_policies: dict[str, str]
+    """Each known agent's policy outside training. Empty if a function decides that."""
+    backends: dict[str, Backend]
+    """For the policies that learn."""
+    first_state: TrainState
+    memory_bytes: int
+    unused_settings: Reasons
+
+    @property
+    def frozen(self) -> dict[str, Network]:
+        """The policies that have weights and do not learn."""
+        return {name: actor for name, actor in self.policies.actors.items() if isinstance(actor, Network)}
+
+
+def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: int = 0) -> RunSetup:
+    """This writes nothing, and estimates the memory before it reserves any."""
+    config = with_defaults(config, env_info, default_lag)
+    policy_map, networks, checkpoint = request.code.get("policy_map"), request.networks, request.checkpoint
+    saved_frozen = checkpoint.info.frozen if checkpoint else {}
+    policies = training_policies(env_info, config, policy_map, request.code.get("policies"), saved_frozen)
+    learning = {name: spec.layout for name, spec in policies.specs.items() if spec.recorded}
+    networks.check_names(learning)
+    architectures = {
+        name: networks.architecture(name, layout, config, env_info.roster, env_info.state_size)
+        for name, layout in learning.items()
+    }
+    assert config.num_envs and config.rollout_steps  # noqa: PT018
+    batch_steps = config.num_envs * config.rollout_steps
+    memory_bytes = check_fits(
+        estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
+    )
+    state, backends = _first_state(request, config, architectures)
+
+    past = {name: snapshot.architecture for name, snapshot in past_snapshots(state.pool).items()}
+    if config.self_play:
+        agent_policies = dict.fromkeys(env_info.layouts, next(iter(learning)))
+    elif callable(policy_map):
+        agent_policies = {}
+    else:
+        agent_policies = {agent: policies.rule(agent, EpisodeId(0, 0)) for agent in env_info.layouts}
+    unused = unused_by_networks(config, architectures.values()) | unused_by_run(
+        config, env_info, has_folder=request.out is not None, own_mapping=callable(policy_map)
+    )
+    policies = policies.with_networks(architectures | past)
+    return RunSetup(config, env_info, policies, agent_policies, backends, state, memory_bytes, unused)
+
+
+def _first_state(
+    request: RunRequest, config: Config, architectures: Mapping[str, Architecture]
+) -> tuple[TrainState, dict[str, Backend]]:
+    """Start from the checkpoint, `init_from` or new weights. Saved weights keep their own architecture."""
+    state = TrainState({})
+    if request.checkpoint:
+        state = read_state(request.checkpoint)
+        if state.policies.keys() != architectures.keys():
+            raise InputError(
+                f"The saved policies are {sorted(state.policies)}, but these are {sorted(architectures)}."
+            )
+        for name, snapshot in state.snapshots.items():
+            check_same_network(name, snapshot.architecture, architectures[name])
+    elif request.init_from is not None:
+        state = TrainState(inherited_policies(request.init_from, architectures, config))
+    architectures = {name: each.architecture for name, each in state.snapshots.items()} or architectures
+    backends = {name: request.networks.backend(name, each, config) for name, each in architectures.items()}
+    for name, snapshot in state.snapshots.items():
+        backends[name].network(snapshot)  # This rejects weights that do not fit the user's modules.
+    if not state.policies:
+        numbered = enumerate(architectures.items())
+        state = TrainState(
+            {name: new_policy(each, backends[name], config, index) for index, (name, each) in numbered}
+        )
+    if config.self_play and not request.checkpoint:
+        state = state.replace(pool=(*state.snapshots.values(),) * config.pool_size)
+    return state, backends
