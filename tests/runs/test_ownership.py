@@ -1,6 +1,7 @@
 """Paceline deletes and replaces only what it wrote, whatever the flags."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import safetensors.numpy
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
+from paceline.runs.ownership import foreign_files
 from tests.games import tiny, trained
 
 WEIGHTS = safetensors.numpy.save({"weight": np.ones(3)}, {"author": "me"})
@@ -21,6 +23,11 @@ RUN_NAMES = [
     "checkpoints/00001000.safetensors",
 ]
 OTHER_NAMES = ["notes.txt", "tensorboard/events.out.tfevents.1.laptop", "checkpoints/1000.safetensors"]
+USERS_TEXT = {
+    "run.json": b'{"latest": 7}',
+    "config.toml": b"steps = 1000\n",
+    "metrics.jsonl": b'{"version": 1, "accuracy": 0.9}',
+}
 either_way = pytest.mark.parametrize("overwrite", [False, True])
 
 
@@ -92,3 +99,98 @@ def test_a_report_replaces_only_an_earlier_report_unless_the_file_is_named(tmp_p
     assert main(["report", str(tmp_path)]) == 2
     assert "--out" in capsys.readouterr().err
     assert page.read_bytes() == b"<title>My thesis</title>"
+
+
+@pytest.fixture(scope="module")
+def donor(tmp_path_factory):
+    config = tiny(1, eval_every=28, eval_episodes=1)
+    return trained("CartPole-v1", config, tmp_path_factory.mktemp("donor")).out
+
+
+def copy_checkpoint(donor, folder, name="00000001"):
+    name = f"checkpoints/{name}.safetensors"
+    put(folder / name, (donor / name).read_bytes())
+
+
+@either_way
+@pytest.mark.parametrize("copied", ["best", "00000001"])
+@pytest.mark.parametrize("name", [*USERS_TEXT, ".lock"])
+def test_a_copied_checkpoint_does_not_make_a_users_files_part_of_a_run(
+    name, copied, overwrite, donor, tmp_path
+):
+    copy_checkpoint(donor, tmp_path, copied)
+    file = put(tmp_path / name, USERS_TEXT.get(name, b"mine"))
+    before = contents(tmp_path)
+    with pytest.raises(paceline.InputError, match=re.escape(str(file))):
+        paceline.Trainer("CartPole-v1", tiny(), tmp_path, overwrite=overwrite)
+    assert contents(tmp_path) == before
+
+
+def test_a_lone_best_checkpoint_is_replaced_only_on_request(donor, tmp_path):
+    copy_checkpoint(donor, tmp_path, "best")
+    with pytest.raises(paceline.InputError, match=r"best\.safetensors.*--overwrite"):
+        paceline.Trainer("CartPole-v1", tiny(), tmp_path)
+    assert trained("CartPole-v1", tiny(1), tmp_path, overwrite=True).version == 1
+
+
+@pytest.mark.parametrize("name", [*USERS_TEXT, "checkpoints/best.safetensors"])
+def test_a_resume_keeps_a_copy_of_a_users_file_that_is_in_its_way(name, donor, tmp_path, caplog):
+    copy_checkpoint(donor, tmp_path)
+    content = USERS_TEXT.get(name, WEIGHTS)
+    put(tmp_path / name, content)
+    earlier = put(tmp_path / f"{name}.kept", b"earlier")
+    with paceline.Trainer.resume(tmp_path, steps=560) as trainer:
+        trainer.train()
+    assert ((tmp_path / f"{name}.kept1").read_bytes(), earlier.read_bytes()) == (content, b"earlier")
+    assert f"{name}.kept1" in caplog.text
+    assert RunFolder(tmp_path).metrics()[0]["version"] == 2
+
+
+def test_a_resume_does_not_empty_a_users_lock_file(donor, tmp_path):
+    copy_checkpoint(donor, tmp_path)
+    lock = put(tmp_path / ".lock", b"mine")
+    with pytest.raises(paceline.InputError, match=r"\.lock"):
+        paceline.Trainer.resume(tmp_path)
+    assert lock.read_bytes() == b"mine"
+
+
+def test_a_resume_neither_renames_nor_counts_nor_loses_a_users_numbered_files(tmp_path):
+    trained("CartPole-v1", tiny(1, keep_checkpoints=1, checkpoint_every=28), tmp_path)
+    run = RunFolder(tmp_path)
+    dated, in_the_way = put(run.checkpoint_file(20250101)), put(run.checkpoint_file(2))
+    with paceline.Trainer.resume(tmp_path, steps=84) as trainer:
+        trainer.train()
+    assert run.versions() == [3, 20250101]
+    assert dated.read_bytes() == in_the_way.with_suffix(".safetensors.kept").read_bytes() == WEIGHTS
+
+
+def test_a_users_file_with_a_number_that_the_run_has_passed_is_not_deleted(tmp_path):
+    trained("CartPole-v1", tiny(3, keep_checkpoints=1), tmp_path)
+    file = put(RunFolder(tmp_path).checkpoint_file(2))
+    with pytest.raises(paceline.InputError, match=file.name):
+        paceline.Trainer("CartPole-v1", tiny(), tmp_path, overwrite=True)
+    paceline.Trainer.resume(tmp_path).close()
+    assert file.read_bytes() == WEIGHTS
+
+
+def test_replacing_a_run_keeps_a_copy_of_its_annotated_config(tmp_path):
+    trained("CartPole-v1", tiny(1), tmp_path)
+    annotated = b"# My notes\n" + (tmp_path / "config.toml").read_bytes()
+    put(tmp_path / "config.toml", annotated)
+    trained("CartPole-v1", tiny(1), tmp_path, overwrite=True)
+    assert (tmp_path / "config.toml.kept").read_bytes() == annotated
+
+
+@pytest.mark.parametrize("cut", [0, 3, 20, 100])
+def test_a_line_that_a_crash_cut_short_is_still_the_runs_own(cut, tmp_path, caplog):
+    trained("CartPole-v1", tiny(1), tmp_path)
+    line = (tmp_path / "metrics.jsonl").read_bytes()
+    put(tmp_path / "metrics.jsonl", line + line[:cut])
+    paceline.Trainer.resume(tmp_path).close()
+    assert not caplog.records
+
+
+def test_the_files_of_earlier_releases_are_recognised():
+    runs = [RunFolder(file.parent) for file in Path(__file__).parent.glob("format-*/*/run.json")]
+    assert runs
+    assert [file for run in runs for file in foreign_files(run)] == []

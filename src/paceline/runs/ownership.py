@@ -1,21 +1,31 @@
-"""Which files in a folder Paceline wrote. It deletes and replaces no others."""
+"""Which files in a folder Paceline wrote, each judged by its content. It deletes and replaces no others."""
 
 import json
+import re
+import tomllib
 from pathlib import Path
+
+import tomli_w
 
 from paceline.runs.folder import RunFolder
 
 # A checkpoint's header begins with its metadata, which holds this key before or after the checksum.
 _CHECKPOINT_MARK, _MARK_WITHIN_BYTES = b'"paceline":"{', 256
+# Every release writes all settings, these among them. A user's settings file has only a few.
+_ALWAYS_WRITTEN = {"algo", "keep_checkpoints", "gae_lambda", "pool_share", "worker_gpus", "env_args"}
+_METRICS_LINE = re.compile(rb'\{"version": \d+, "env_steps": \d+, "')
+_METRICS_START = b'{"version": '
 
 
 def own_files(folder: RunFolder) -> list[Path]:
     """The files that Paceline wrote in a folder. Those that identify it as a run come last."""
-    checkpoints = [path for path in _checkpoint_files(folder) if is_own_checkpoint(folder, path)]
-    if not checkpoints and _latest_version(folder) is None:
+    checkpoints = [path for path in _checkpoint_files(folder) if is_own(folder, path)]
+    if not checkpoints and latest_version(folder) is None:
         return []
-    files = [*folder.event_files(), folder.config_file, folder.metrics_file, *checkpoints, folder.about_file]
-    return [path for path in files if _is_plain_file(path)]
+    events = [path for path in folder.event_files() if _is_plain_file(path)]
+    text = [path for path in (folder.config_file, folder.metrics_file) if is_own(folder, path)]
+    about = [folder.about_file] if is_own(folder, folder.about_file) else []
+    return [*events, *text, *checkpoints, *about]
 
 
 def foreign_files(folder: RunFolder) -> list[Path]:
@@ -23,21 +33,59 @@ def foreign_files(folder: RunFolder) -> list[Path]:
     named = [folder.about_file, folder.config_file, folder.metrics_file, *_checkpoint_files(folder)]
     own = own_files(folder)
     foreign = [path for path in named if (path.exists() or path.is_symlink()) and path not in own]
+    return [*foreign, folder.lock_file] if has_foreign_lock(folder) else foreign
+
+
+def has_foreign_lock(folder: RunFolder) -> bool:
+    """Whether locking the folder, which empties the lock file, would lose something."""
     lock = folder.lock_file
-    if lock.is_symlink() or (lock.exists() and lock.stat().st_size and not own):  # Locking empties it.
-        foreign.append(lock)
-    return foreign
+    return lock.is_symlink() or (lock.exists() and lock.stat().st_size > 0 and latest_version(folder) is None)
 
 
-def is_own_checkpoint(folder: RunFolder, path: Path) -> bool:
-    """Whether Paceline wrote the file, by its header. A damaged one counts if run.json covers its version."""
-    if not _is_plain_file(path):
+def is_own(folder: RunFolder, path: Path) -> bool:
+    """Whether one of a run's files is as Paceline writes it, or is empty, as a crash can leave it."""
+    try:
+        if not _is_plain_file(path):
+            return False
+        if path.stat().st_size == 0:
+            return path.parent == folder.path or was_reached(folder, path)
+        if path == folder.about_file:
+            return latest_version(folder) is not None
+        if path == folder.config_file:
+            return _is_written_config(path.read_bytes().decode())
+        with path.open("rb") as file:
+            if path == folder.metrics_file:
+                return all(map(_is_metrics_line, file))
+            return _CHECKPOINT_MARK in file.read(_MARK_WITHIN_BYTES)
+    except (OSError, ValueError):
         return False
-    with path.open("rb") as file:
-        if _CHECKPOINT_MARK in file.read(_MARK_WITHIN_BYTES):
-            return True
-    latest = _latest_version(folder)
-    return latest is not None and path.stem.isdecimal() and int(path.stem) <= latest
+
+
+def was_reached(folder: RunFolder, checkpoint: Path) -> bool:
+    """Whether run.json says that the run got as far as the version in this file's name."""
+    latest = latest_version(folder)
+    return latest is not None and checkpoint.stem.isdecimal() and int(checkpoint.stem) <= latest
+
+
+def latest_version(folder: RunFolder) -> int | None:
+    """None unless run.json is Paceline's."""
+    try:
+        about = json.loads(folder.about_file.read_bytes())
+        return int(about["latest"]) if "paceline" in about else None
+    except (OSError, KeyError, TypeError, ValueError):
+        return None
+
+
+def _is_written_config(text: str) -> bool:
+    """Comments and a layout of the user's own do not survive the round trip."""
+    settings = tomllib.loads(text)
+    return settings.keys() >= _ALWAYS_WRITTEN and tomli_w.dumps(settings) == text
+
+
+def _is_metrics_line(line: bytes) -> bool:
+    """A crash may have cut the last line short."""
+    cut_short = not line.endswith((b"\n", b"}")) and _METRICS_START.startswith(line[: len(_METRICS_START)])
+    return cut_short or bool(_METRICS_LINE.match(line))
 
 
 def _checkpoint_files(folder: RunFolder) -> list[Path]:
@@ -47,12 +95,3 @@ def _checkpoint_files(folder: RunFolder) -> list[Path]:
 def _is_plain_file(path: Path) -> bool:
     """Paceline makes no links."""
     return path.is_file() and not path.is_symlink()
-
-
-def _latest_version(folder: RunFolder) -> int | None:
-    """None unless run.json is Paceline's."""
-    try:
-        about = json.loads(folder.about_file.read_bytes())
-        return int(about["latest"]) if "paceline" in about else None
-    except (OSError, KeyError, TypeError, ValueError):
-        return None

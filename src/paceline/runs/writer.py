@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,11 +14,18 @@ from weakref import WeakValueDictionary
 import filelock
 
 from paceline.config import Config, to_toml
-from paceline.errors import ClosedError, InputError, PacelineError
+from paceline.errors import ClosedError, InputError, PacelineError, logger
 from paceline.runs import checkpoint
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
-from paceline.runs.ownership import foreign_files, is_own_checkpoint, own_files
+from paceline.runs.ownership import (
+    foreign_files,
+    has_foreign_lock,
+    is_own,
+    latest_version,
+    own_files,
+    was_reached,
+)
 from paceline.version import __version__
 
 _writers: WeakValueDictionary[Path, "RunWriter"] = WeakValueDictionary()
@@ -38,6 +46,8 @@ class RunWriter:
             earlier.close()
         self._lock = filelock.FileLock(self.folder.lock_file, thread_local=False)
         try:
+            if has_foreign_lock(self.folder):
+                raise _in_the_way(self.folder.lock_file)
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -50,11 +60,17 @@ class RunWriter:
     def check_free(path: str | os.PathLike[str], overwrite: bool) -> None:
         """Refuse a folder in which a new run would replace something. Other files there are left alone."""
         folder = RunFolder(path)
-        if foreign := foreign_files(folder):
+        # In a run, these two may just be edited or damaged, and `begin` keeps a copy of them.
+        kept = () if latest_version(folder) is None else (folder.config_file, folder.metrics_file)
+        if foreign := [file for file in foreign_files(folder) if file not in kept or file.is_symlink()]:
             raise _in_the_way(foreign[0])
         if folder.exists and not overwrite:
             raise InputError(
                 f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
+            )
+        if folder.best_file.exists() and not overwrite:
+            raise InputError(
+                f"{folder.best_file} is from another run. Move it, choose another folder, or use --overwrite."
             )
 
     @contextmanager
@@ -86,8 +102,11 @@ class RunWriter:
                 raise _in_the_way(folder.best_file)
             for partial in folder.checkpoints.glob(".*.safetensors.partial"):
                 partial.unlink()
-            for later in (each for each in folder.versions() if each > version):
-                _set_aside(folder.checkpoint_file(later))
+            for later in (folder.checkpoint_file(each) for each in folder.versions() if each > version):
+                if is_own(folder, later) or was_reached(folder, later):
+                    later.rename(_free_name(later.with_suffix(".damaged")))
+            for file in (folder.about_file, folder.config_file, folder.metrics_file):
+                self._copy_if_foreign(file)
             self.save(data, config.keep_checkpoints)
             write_atomically(folder.config_file, to_toml(config).encode())
             self._keep_metrics(version)
@@ -109,24 +128,36 @@ class RunWriter:
             "latest": data["version"],
         }
         with self._writing():
-            write_atomically(self.folder.checkpoint_file(data["version"]), checkpoint.encode(data))
+            self._write_checkpoint(self.folder.checkpoint_file(data["version"]), data)
             write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
-        for file in map(self.folder.checkpoint_file, self.folder.versions()[:-keep]):
+        files = map(self.folder.checkpoint_file, self.folder.versions())
+        for file in [each for each in files if is_own(self.folder, each)][:-keep]:
             with suppress(OSError):  # It may be open elsewhere. The next save tries again.
-                if is_own_checkpoint(self.folder, file):
-                    file.unlink()
+                file.unlink()
 
     def save_best(self, data: Mapping[str, Any]) -> None:
         with self._writing():
-            write_atomically(self.folder.best_file, checkpoint.encode(data))
+            self._write_checkpoint(self.folder.best_file, data)
 
     def close(self) -> None:
         self._lock.release()
         self.users = 0
 
+    def _write_checkpoint(self, file: Path, data: Mapping[str, Any]) -> None:
+        self._copy_if_foreign(file)
+        write_atomically(file, checkpoint.encode(data))
+
+    def _copy_if_foreign(self, file: Path) -> None:
+        """Call this before replacing a file. A damaged file cannot be told from one of the user's."""
+        if os.path.lexists(file) and not is_own(self.folder, file):
+            copy = _free_name(file.with_name(f"{file.name}.kept"))
+            shutil.copy2(file, copy, follow_symlinks=False)
+            logger.warning(f"{file} is not as Paceline writes it, and is replaced. It is kept as {copy}.")
+
     def _keep_metrics(self, version: int) -> None:
         """Rewrite metrics.jsonl with one line for each update up to `version`."""
-        kept = {line["version"]: line for line in self.folder.metrics() if line["version"] <= version}
+        lines = [line for line in self.folder.metrics() if {"env_steps", "elapsed_s"} <= line.keys()]
+        kept = {line["version"]: line for line in lines if line["version"] <= version}
         write_atomically(self.folder.metrics_file, b"".join(map(_line, kept.values())))
         self._last_logged = version
 
@@ -144,10 +175,10 @@ def _in_the_way(file: Path) -> InputError:
     return InputError(f"{file} exists, and Paceline did not write it. Move it, or choose another folder.")
 
 
-def _set_aside(file: Path) -> None:
-    """Rename a damaged checkpoint, to a name that is free."""
-    names = (file.with_suffix(f".damaged{number or ''}") for number in itertools.count())
-    file.rename(next(name for name in names if not name.exists()))
+def _free_name(file: Path) -> Path:
+    """`file`, with a number appended if that name is taken."""
+    names = (file.with_name(f"{file.name}{number or ''}") for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _line(metrics: Mapping[str, Any]) -> bytes:
