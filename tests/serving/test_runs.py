@@ -251,3 +251,22 @@ def test_overwrite_without_a_folder_says_so(tmp_path, monkeypatch, capsys):
     flags = ["--port", "0", "--max-seconds", "0.01", "--exit-when-done", "--overwrite"]
     assert main(["serve", "--spaces", str(write_spaces(tmp_path, LINE)), *flags]) == 0
     assert "--overwrite has no effect without --out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"action": gymnasium.spaces.Box(-float("inf"), float("inf"), (2,))}, "is unbounded"),
+        ({"observation": gymnasium.spaces.Box(0, 255, (16, 16, 3))}, "make it uint8"),
+        ({"state": LINE["observation"]}, '"state" in the spaces has no effect'),
+    ],
+)
+def test_a_new_server_warns_about_its_spaces(change, words, caplog):
+    paceline.Server(LINE | change, port=0).close()
+    (message,) = caplog.messages
+    assert words in message
+
+
+def test_mappo_takes_a_state_without_a_warning(caplog):
+    paceline.Server(TEAMS | {"state": LINE["observation"]}, paceline.Config(algo="mappo"), port=0).close()
+    assert not caplog.records

@@ -23,6 +23,8 @@ from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSet
 from paceline.serving.spaces_file import Spaces
 from paceline.serving.ticks import ItemRules
 from paceline.training.callbacks import Callback
+from paceline.training.diagnostics.findings import Findings
+from paceline.training.diagnostics.spaces import check_spaces
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
@@ -82,7 +84,9 @@ class Server(TrainingLoop):
     ) -> None:
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
         request = RunRequest.new(config, code, out, overwrite, init_from)
-        self._start(request, Spaces.of(spaces), ServerSettings.of(settings), token, progress)
+        parsed = Spaces.of(spaces)
+        self._start(request, parsed, ServerSettings.of(settings), token, progress)
+        self._warn_about(parsed)
 
     @classmethod
     def resume(
@@ -220,6 +224,13 @@ class Server(TrainingLoop):
             self._service = Service(self._item_rules(spaces, settings), config, self._queue)
             listener.start(self._service, lambda: self.metrics)
             self._training, self._resources = threading.RLock(), stack.pop_all()
+
+    def _warn_about(self, spaces: Spaces) -> None:
+        findings = Findings()
+        check_spaces(self._run.env_info, self.config, findings)
+        findings.log()
+        if spaces.state and self.config.algo != "mappo":
+            logger.warning('"state" in the spaces has no effect: only the critic of algo mappo uses it.')
 
     def _warm_up(self, policies: PolicySet) -> None:
         """Load or compile the kernels of acting and learning before a client waits for them."""
