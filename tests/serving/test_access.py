@@ -118,3 +118,12 @@ def test_a_port_in_use_is_named_and_leaves_no_run(tmp_path):
         with pytest.raises(paceline.InputError, match=rf"Cannot listen on 127\.0\.0\.1, port {port}"):
             paceline.Server(LINE, out=tmp_path / "run", port=port)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_unusable_ca_file_is_named(exists, tmp_path):
+    file = tmp_path / "trusted.pem"
+    if exists:
+        file.write_text("no certificate")
+    with pytest.raises(paceline.InputError, match=r"ca_file .*trusted\.pem"):
+        paceline.Client("https://127.0.0.1", ca_file=str(file))  # It connects only at its first request.

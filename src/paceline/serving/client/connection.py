@@ -48,10 +48,11 @@ class Connection:
                     logger.warning(f"ca_file has no effect, since {url} is not https.")
                 self._http = http.client.HTTPConnection(parts.hostname, parts.port, timeout)
             else:
-                context = ssl.create_default_context(cafile=ca_file)
                 self._http = http.client.HTTPSConnection(
-                    parts.hostname, parts.port, timeout=timeout, context=context
+                    parts.hostname, parts.port, timeout=timeout, context=_tls_context(ca_file)
                 )
+        except InputError:
+            raise
         except (ValueError, OSError, http.client.InvalidURL) as error:
             raise InputError(f"Cannot use the url {url!r}: {error}.") from None
         self._prefix = parts.path.rstrip("/")
@@ -107,3 +108,12 @@ class Connection:
             except BaseException:
                 self._http.close()  # Else a late reply would be taken for that of the next request.
                 raise
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise InputError(
+            f"Cannot load PEM certificates from the ca_file {ca_file}: {error.strerror}."
+        ) from None
