@@ -56,3 +56,10 @@ def test_each_step_shows_once_after_a_resume(tmp_path, from_the_start):
 def test_it_needs_no_torch():
     program = "import sys; sys.modules['torch'] = None; import paceline.training.tensorboard"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_file_in_the_place_of_the_events_folder_is_named_and_kept(tmp_path):
+    (tmp_path / "tensorboard").write_text("mine")
+    with pytest.raises(paceline.InputError, match="tensorboard is not a folder"):
+        trained("CartPole-v1", tmp_path, tensorboard=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -1,5 +1,6 @@
 """The metrics as TensorBoard's event files."""
 
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2
 
+from paceline.errors import InputError
 from paceline.runs.folder import EVENT_SUFFIX, RunFolder
 from paceline.runs.scalars import scalars
 from paceline.training.callbacks import Callback
@@ -18,6 +20,8 @@ class TensorBoard(Callback):
     """Mirrors metrics.jsonl, which holds each update once however often the run was killed and resumed."""
 
     def __init__(self, folder: RunFolder) -> None:
+        if os.path.lexists(folder.tensorboard) and not folder.tensorboard.is_dir():
+            raise InputError(f"{folder.tensorboard} is not a folder. Move it, or turn tensorboard off.")
         self._folder = folder
         self._writer: Any = None
 
