@@ -240,3 +240,16 @@ def test_agents_that_come_and_go_add_no_columns(tmp_path):
     file.write_text("".join(json.dumps(line) + "\n" for line in lines))
     (group,) = read_groups([tmp_path])
     assert group.keys == [("version",), ("env_steps",), ("elapsed_s",), ("episode_return",)]
+
+
+def test_a_pattern_skips_folders_that_are_not_runs(tmp_path, capsys):
+    trained(Probe, tmp_path / "single")
+    trained(Probe, tmp_path / "seeds/seed-1", seed=1)
+    (tmp_path / "plots").mkdir()
+    out = ["--out", str(tmp_path / "report.html")]
+    assert main(["report", str(tmp_path / "*"), *out]) == 0
+    printed = capsys.readouterr()
+    assert "with 2 runs" in printed.out
+    assert f"Skipping {tmp_path / 'plots'}" in printed.err
+    assert main(["report", str(tmp_path / "single"), str(tmp_path / "plots"), *out]) == 2
+    assert main(["report", str(tmp_path / "p*"), *out]) == 2

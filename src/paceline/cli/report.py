@@ -4,7 +4,7 @@ import argparse
 import glob
 from pathlib import Path
 
-from paceline.cli.output import show
+from paceline.cli.output import say, show
 from paceline.errors import InputError
 
 
@@ -31,7 +31,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _matching_runs(pattern: str) -> list[str]:
     """Expand a glob pattern. The shell does not if it is quoted, and never does on Windows."""
+    from paceline.runs.folder import RunFolder
+
     path = Path(pattern).expanduser()
     if path.exists():
         return [pattern]
-    return sorted(each for each in glob.glob(str(path)) if Path(each).is_dir()) or [pattern]  # noqa: PTH207
+    folders = sorted(each for each in glob.glob(str(path)) if Path(each).is_dir())  # noqa: PTH207
+    runs = [each for each in folders if RunFolder(each).exists or RunFolder(each).seed_runs()]
+    if not runs:
+        return folders or [pattern]  # Reading them says what is wrong.
+    if skipped := [each for each in folders if each not in runs]:
+        say(f"Skipping {', '.join(skipped)}: no run is there.")
+    return runs
