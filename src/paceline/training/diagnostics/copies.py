@@ -10,6 +10,7 @@ import numpy as np
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
 from paceline.experience import Rollout, RolloutData
 from paceline.sampling import Collector, CollectorConfig, PolicySet
+from paceline.spaces import has_image_shape
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_mask_keys
 
@@ -33,6 +34,8 @@ class InspectedEnvFactory(EnvFactory):
                     f"The wrapper {type(layer).__name__} keeps statistics that are not saved, so the policy "
                     "would act differently once loaded. Remove it: Paceline normalises and saves its own.",
                 )
+            if _stacks_vectors(layer):
+                self.findings.ruled_out |= {"image_not_uint8"}
         return env
 
 
@@ -75,6 +78,14 @@ def _trace(rollout: RolloutData) -> list[bytes]:
         own = experience.per_row("env") == 0
         trace += [experience.observations[own].tobytes(), experience.rows["reward"][own].tobytes()]
     return trace
+
+
+def _stacks_vectors(layer: Any) -> bool:
+    """Whether this wrapper stacks frames that are no images. Its own space can look just like one."""
+    if type(layer).__name__ != "FrameStackObservation":
+        return False
+    frame = layer.env.observation_space.shape
+    return frame is not None and not has_image_shape(frame)
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -20,8 +20,12 @@ class Finding:
 class Findings(dict[str, Finding]):
     """The first finding of each kind."""
 
+    ruled_out: frozenset[str] = frozenset()
+    """The kinds of warning that an earlier check has shown to be false."""
+
     def warn(self, kind: str, message: str) -> None:
-        self.setdefault(kind, Finding("warning", kind, message))
+        if kind not in self.ruled_out:
+            self.setdefault(kind, Finding("warning", kind, message))
 
     def log(self) -> None:
         for finding in self.values():

@@ -32,5 +32,6 @@ class RewardWatch:
             findings.warn(
                 "constant_reward",
                 f"The reward was {reward:g} in each of {self.steps:,} steps, so no action looks better than "
-                "another. If rewards are rare, add one for progress or begin episodes nearer the goal.",
+                "another yet. Learning starts once exploration finds another reward. If it finds none, add "
+                "one for progress or begin episodes nearer the goal.",
             )

@@ -46,7 +46,7 @@ def _check_observation(part: Part, name: str, config: Config, findings: Findings
         findings.warn(
             "image_not_uint8",
             f"{name} has the shape of an image, {frame}, but the dtype {space.dtype}, so it is flattened "
-            "into an MLP. For a CNN, make it uint8.",
+            "into an MLP. If it is an image, make it uint8 to get a CNN.",
         )
     beyond = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float))) > config.observation_clip
     if not config.normalize_observations and (beyond & has_real_bounds(space)).any():
