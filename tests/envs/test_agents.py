@@ -183,6 +183,7 @@ def by_number(values):
         ("truncations", lambda _: None, "truncations must be a dict"),
         ("infos", as_list, "infos must be a dict"),
         ("rewards", by_number, r"rewards has the keys \[0, 1, 2\], but the agents are \['bot_0'"),
+        ("rewards", lambda _: {"__all__": 5}, r"rewards has the keys \['__all__'\], but the agents are"),
         ("truncations", by_number, r"truncations has the keys \[0, 1, 2\], but the agents are \['bot_0'"),
         ("rewards", each_entry(lambda _: np.ones(2)), "'bot_0': reward must be one number"),
         ("rewards", each_entry(lambda _: None), "'bot_0': reward must be numbers, not None"),

@@ -67,7 +67,9 @@ class Game:
         agents = self.playing or self.listed
         if entries and agents and agents.keys().isdisjoint(entries):
             possible = getattr(self.env, "possible_agents", None)
-            known = {ALL_AGENTS, *self.slots, *self.listed, *(() if possible is None else possible)}
+            known = {*self.slots, *self.listed, *(() if possible is None else possible)}
+            if name != "rewards":
+                known.add(ALL_AGENTS)
             if known.isdisjoint(entries):
                 raise InputError(
                     f"{name} has the keys {[*entries]!r:.60}, but the agents are {[*agents]!r:.60}."
