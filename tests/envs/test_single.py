@@ -191,6 +191,13 @@ def test_flags_are_read_in_any_container(change, ending, observe):
 
 
 @on_both_paths
+@pytest.mark.parametrize("change", [lambda x: np.sum([x, x]), lambda x: 2 * x, lambda x: x or []])
+def test_a_count_or_an_empty_list_is_a_flag(change, observe):
+    (segment,) = collect(Flags(Probe(observe=observe), change), lambda _: 1, episodes=1)
+    assert story(segment) == COUNTED
+
+
+@on_both_paths
 @pytest.mark.parametrize("change", [str, lambda x: {"agent": x}, lambda x: np.array([x, x]), lambda _: 0.5])
 def test_what_is_no_flag_is_refused(change, observe):
     with pytest.raises(paceline.EnvError, match="step 1: terminated must be True or False"):

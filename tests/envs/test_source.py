@@ -23,7 +23,7 @@ def test_a_flag_is_read_in_any_container(form, truth):
     assert as_flag(form(truth), "terminated") is truth
 
 
-@pytest.mark.parametrize("value", ["False", 0.5, np.nan, {"agent": False}, {}, [False, False], []])
+@pytest.mark.parametrize("value", ["False", 0.5, np.nan, {"agent": False}, {}, [False, False], np.inf])
 def test_what_is_no_flag_is_refused_by_name(value):
     with pytest.raises(paceline.InputError, match="truncated must be True or False"):
         as_flag(value, "truncated")
@@ -58,6 +58,11 @@ class Echo(paceline.Source):
 def test_flags_of_a_report_may_be_nested_or_numbers(flags):
     segments = collect(Echo(terminated=flags, envs=np.arange(2.0)), episodes=1)
     assert [(len(each), each.ending) for each in segments] == [(3, "truncated")] * 2
+
+
+def test_a_count_in_a_report_is_a_flag():
+    segments = collect(Echo(terminated=np.array([2, 3])), episodes=1)
+    assert [(len(each), each.ending) for each in segments] == [(1, "terminated")] * 2
 
 
 MASKS = np.array([[1, 0, 0], [0, 0, 1]])

@@ -18,13 +18,13 @@ def as_reward(reward: Any, name: str = "reward") -> float:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """One truth value: a bool, 0 or 1, alone or as the only entry of a list or array. None is False."""
-    if value is None or (isinstance(value, (int, np.bool_)) and int(value) in (0, 1)):
+    """One truth value: a bool or a whole number, also alone in a list or array. None and [] are False."""
+    if value is None or isinstance(value, (int, np.bool_)):
         return bool(value)
     with suppress(InputError):
         array = Codec.as_numbers(value, name)
-        if array.size == 1 and array.item() in (0, 1):
-            return bool(array.item())
+        if array.size <= 1 and _is_whole(array).all():
+            return bool(array.any())
     raise InputError(f"{name} must be True or False, not {value!r:.60}.")
 
 
@@ -42,7 +42,7 @@ def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> lis
         array = Codec.as_numbers(values, name)
         if array.ndim and (array.size != count or count not in array.shape):
             raise InputError(f"{name} has the shape {array.shape}, but needs {(count,)}.")
-        if name != "reward" and array.dtype != bool and (wrong := array != array.astype(bool)).any():
+        if name != "reward" and array.dtype != bool and (wrong := ~_is_whole(array)).any():
             raise InputError(f"{name} must be True or False, not {array[wrong][0]}.")
         columns.append(array.ravel() if array.ndim else np.full(count, array))
     return columns
@@ -53,3 +53,7 @@ def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
         raise InputError(f"{method}() must return ({names}), not {result!r:.80}.")
     return tuple(result)
+
+
+def _is_whole(array: Array) -> Array:
+    return np.isfinite(array) & (array == np.floor(array))
