@@ -37,13 +37,31 @@ def test_a_vector_environment_must_not_hold_one_object_twice():
 )
 def test_a_refused_factory_leaves_the_first_user_undisturbed(wrap):
     env = wrap(probe := Probe())
-    with paceline.Sampler(lambda: env, "random") as sampler:
-        sampler.collect(1)
+
+    def intrude(_):
         with pytest.raises(paceline.InputError, match=TWICE):
             paceline.evaluate("random", lambda: env)
+        return 0
+
+    with paceline.Sampler(lambda: env, intrude) as sampler:
+        sampler.collect(1)
         assert not probe.closed
         assert [story(each)[0] for each in sampler.collect(episodes=1)] == [[1, 2, 3]]
     assert paceline.evaluate("random", lambda: env, 1).returns == [3]
+
+
+def test_an_idle_sampler_gives_way_and_does_not_continue_a_disturbed_episode():
+    env = Probe()
+
+    def make():
+        return env
+
+    with paceline.Sampler(lambda: env, "random"), paceline.Sampler(make, "random") as first:
+        first.collect(1)
+        with paceline.Sampler(make, "random") as second:
+            assert [story(each)[0] for each in second.collect(episodes=1)] == [[0, 1, 2, 3]]
+            with pytest.raises(paceline.EnvError, match="used elsewhere in the middle of an episode"):
+                first.collect(1)
 
 
 def test_a_sampler_that_was_dropped_holds_nothing():

@@ -22,9 +22,9 @@ _lock = threading.RLock()
 class Claim:
     """Marks one adapter's environments as in use, until it is closed or garbage-collected.
 
-    A factory must not return an environment that is still open. An environment that the caller made is
-    `lent`: it may pass from one adapter to another, but no adapter may continue an episode that another has
-    disturbed.
+    A factory must not return an environment that is in use. One that the caller made is `lent`: it may pass
+    from one adapter to another, as may one whose holder is idle. No adapter may continue an episode that
+    another has disturbed.
     """
 
     def __init__(self, origin: object) -> None:
@@ -34,7 +34,7 @@ class Claim:
         """Whether another adapter has since taken one of the environments."""
         self.envs: list[Any] = []
         self._objects: dict[int, Any] = {}
-        self._lent = False
+        self._lent = self._idle = False
 
     def add(self, env: Any, lent: bool) -> None:
         self._lent |= lent
@@ -46,11 +46,16 @@ class Claim:
                 if self._conflicts(id(each)):
                     raise InputError(
                         "The same environment object was given twice. The factory must make a new one: "
-                        "each of num_envs, evaluation and any sampler that is still open need their own."
+                        "each of num_envs, evaluation and any sampler that is collecting need their own."
                     )
                 self._objects[id(each)] = each
                 self._take(id(each))
         self.envs.append(env)
+
+    def set_idle(self, idle: bool) -> None:
+        """While it is idle, another adapter may take the environments."""
+        with _lock:
+            self._idle = idle
 
     def renew(self, in_episode: bool) -> None:
         """Take the environments back after being displaced."""
@@ -84,7 +89,9 @@ class Claim:
 
     def _conflicts(self, key: int) -> bool:
         holder = _holders.get(key)
-        return holder is not None and (holder.origin is self.origin or not (holder._lent or self._lent))
+        if holder is None or holder._idle:
+            return False
+        return holder.origin is self.origin or not (holder._lent or self._lent)
 
     def _take(self, key: int) -> None:
         if (holder := _holders.get(key)) is not None:
