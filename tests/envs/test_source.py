@@ -182,3 +182,21 @@ def test_a_source_that_stays_empty_is_given_up(monkeypatch):
     monkeypatch.setattr(source_module, "_GIVE_UP_SECONDS", 0.02)
     with pytest.raises(paceline.EnvError, match="has reported no environment"):
         collect(Echo(empty_seconds=np.inf), steps=1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"observations": [[0], [0, 0]]},
+        {"rewards": [0, None]},
+        {"terminated": [0, 0.5]},
+        {"truncated": np.array([0, np.nan])},
+        {"masks": [[1, 1, 1], [1, 1, 2]]},
+        {"infos": [{}, {"training_enabled": "no"}]},
+        {"actions_taken": {1: 7}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_the_environment_with_the_invalid_entry_is_named(change):
+    with pytest.raises(paceline.EnvError, match="Environment 1, episode 0, step 1"):
+        collect(Echo(**change), steps=2)

@@ -197,3 +197,16 @@ def test_reset_options_take_effect_or_draw_one_warning(mode, caplog):
     heard = len(seen) > 2 and all(options == {"level": 2} for options in seen)
     assert heard == (mode == AutoresetMode.DISABLED)
     assert caplog.text.count("Reset options have no effect") == (not heard)
+
+
+@pytest.mark.parametrize(
+    "info", [{"action_mask": [1, 2]}, {"action_mask": np.array([1, 2])}, {"training_enabled": 0.5}], ids=str
+)
+def test_the_environment_with_the_invalid_info_is_named(info):
+    with pytest.raises(paceline.EnvError, match="Environment 2, episode 0"):
+        collect(SyncVectorEnv([Probe, Probe, partial(Probe, info=lambda _: info)]), steps=1)
+
+
+def test_the_environment_with_the_invalid_flag_is_named():
+    with pytest.raises(paceline.EnvError, match="Environment 2, episode 0, step 1: terminated"):
+        collect(Columns(SyncVectorEnv(ENVS), lambda column: column + np.array([0, 0, 0.5, 0])), steps=1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.blame import blame
 from paceline.envs.infos import read_info, split_infos
 from paceline.envs.values import as_columns
 from paceline.errors import EnvError, InputError, logger
@@ -127,14 +128,20 @@ class Source(ABC):
             masks = observation.mask_in(observations) if masks is None else masks
             if masks is not None and count:
                 steps.set_masks(slice(count), action.encode_masks(masks, (count,)))
-            for event, info in enumerate(split_infos(infos, count)):
+            infos = split_infos(infos, count)
+            if absent := [env for env in actions_taken or () if env not in envs]:
+                raise InputError(f"actions_taken names environment {absent[0]}, which is not in this report.")
+        except ValueError as error:
+            columns = {"rewards": rewards, "terminated": terminated, "truncated": truncated, "masks": masks}
+            raise blame(error, envs, self._layout, observations=observations, **columns) from None
+        try:
+            for event, info in enumerate(infos):
                 read_info(steps, event, self._layout, None, info, masked=masks is not None)
             for env, taken in (actions_taken or {}).items():
-                if env not in envs:
-                    raise InputError(f"actions_taken names environment {env}, which is not in this report.")
-                steps.set_taken(envs.index(env), action.encode(taken))
+                event = envs.index(env)
+                steps.set_taken(event, action.encode(taken))
         except ValueError as error:
-            raise StepError(error, envs[0] if count else 0) from None
+            raise StepError(error, envs[event]) from None
         steps.count += len(retired)
         steps.env[count : steps.count], steps.reward[count : steps.count] = retired, 0
         steps.status[count : steps.count] = RETIRED

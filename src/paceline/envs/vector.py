@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.blame import blame
 from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.values import as_columns, unpack
@@ -113,8 +114,11 @@ class VectorAdapter(Adapter):
         if self._masks is not None and not self._playing.all():
             self._actions[~self._playing] = action.first_legal(self._masks[~self._playing])
         result = self._env.step(action.read_batch(self._actions.copy()))
-        observations, *columns, info = unpack(result, "step", STEP_RESULT)
-        rewards, terminated, truncated = as_columns(self.num_envs, *columns)
+        observations, rewards, terminated, truncated, info = unpack(result, "step", STEP_RESULT)
+        try:
+            rewards, terminated, truncated = as_columns(self.num_envs, rewards, terminated, truncated)
+        except InputError as error:
+            raise self._blame(error, rewards=rewards, terminated=terminated, truncated=truncated) from None
         self.progress += 1
         self._observe(observations, info := as_vector_info(info, self.num_envs))
         ended, rows = np.logical_or(terminated, truncated), self._rows
@@ -163,7 +167,10 @@ class VectorAdapter(Adapter):
 
     def _observe(self, observations: Any, info: Mapping[str, Any]) -> None:
         codec = self.layout.observation
-        codec.write_batch(observations, self._rows)
+        try:
+            codec.write_batch(observations, self._rows)
+        except InputError as error:
+            raise self._blame(error, observations=observations) from None
         masks, known = codec.mask_in(observations), True
         if masks is None and self._mask_method:
             masks = self._mask_method()
@@ -172,12 +179,19 @@ class VectorAdapter(Adapter):
         if masks is None or not self.layout.action.logits:
             self._masks = None
             return
-        if isinstance(masks, np.ndarray) and masks.dtype == object:  # Lists are gathered as objects.
+        encode = self.layout.action.encode_masks
+        gathered = isinstance(masks, np.ndarray) and masks.dtype == object  # Lists are gathered as objects.
+        if gathered:
             filler = np.ones(self.layout.action.logits, bool)
-            masks = np.array(
-                [filler if each is None else self.layout.action.encode_masks(each) for each in masks]
-            )
-        self._masks = self.layout.action.encode_masks(masks, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
+            masks = [filler if each is None else each for each in masks]
+        try:
+            encoded = np.array(list(map(encode, masks))) if gathered else masks
+            self._masks = encode(encoded, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
+        except InputError as error:
+            raise self._blame(error, masks=masks) from None
+
+    def _blame(self, error: InputError, **columns: Any) -> StepError:
+        return blame(error, range(self.num_envs), self.layout, **columns)
 
     def _with_final_observations(self, ended: Array, info: Mapping[str, Any]) -> Array:
         if not ended.any():
@@ -212,7 +226,10 @@ class VectorAdapter(Adapter):
         if self.adapter_options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
                 own = info_of(final if ended[env] else info, env, self.num_envs)
-                read_info(self._steps, event, self.layout, None, own, masked=True)
+                try:
+                    read_info(self._steps, event, self.layout, None, own, masked=True)
+                except InputError as error:
+                    raise StepError(error, env) from None
 
 
 def _autoreset_mode(env: Any, inner: Any) -> str | None:
