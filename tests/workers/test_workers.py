@@ -193,3 +193,12 @@ def test_workers_and_their_children_go_with_a_script_that_is_ended(name, tmp_pat
         finally:
             trainer.kill()
     assert (paceline.load(tmp_path / "run").version > 0) == (name == "SIGINT")
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="There are no real-time signals.")
+def test_a_signal_without_a_name_is_given_by_its_number():
+    unnamed = signal.SIGRTMIN + 1
+    with pytest.raises(paceline.WorkerError, match=f"killed by signal {unnamed}"):
+        trained(
+            lambda: Probe(reward=lambda *_: signal.raise_signal(unnamed)), steps=32, workers=1, max_restarts=0
+        )

@@ -89,9 +89,12 @@ class ProcessHost(Host):
             status = self._process.wait(CLOSE_SECONDS)
         except subprocess.TimeoutExpired:
             return "closed its connection"
-        return (
-            f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-        )
+        if status >= 0:
+            return f"exited with status {status}"
+        try:
+            return f"was killed by {signal.Signals(-status).name}"
+        except ValueError:  # Most real-time signals have no name.
+            return f"was killed by signal {-status}"
 
     def _progress(self) -> int:
         return self._last_progress
