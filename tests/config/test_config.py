@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import paceline
 from paceline import Config, InputError
 from paceline.config import read_settings, to_toml
+from paceline.config.settings import was_given
 from tests.probes import Probe
 
 TOML = '# Größe\nsteps = "500k"\nlearning-rate = 1e-4\nhidden = [32, 16]\n\n[env_args]\nname = "é"\n'
@@ -101,3 +103,15 @@ def test_defaults_follow_the_time_limit_and_yield_to_the_user():
 def test_another_librarys_name_is_mapped_to_ours(theirs, ours):
     with pytest.raises(paceline.InputError, match=f"(calls it|Set) '{ours}'"):
         paceline.Config(**{theirs: 1})
+
+
+def test_a_config_knows_what_was_given_however_much_that_is():
+    settings = dataclasses.asdict(Config())
+    del settings["observation_clip"]
+    config = Config(**settings)
+    assert (was_given(config, "initial_std"), was_given(config, "observation_clip")) == (True, False)
+
+
+def test_the_config_file_of_a_released_run_does_not_count_as_given():
+    files = list((Path(__file__).parents[1] / "runs/format-1").rglob("config.toml"))
+    assert {was_given(Config(**read_settings(file)), "initial_std") for file in files} == {False}

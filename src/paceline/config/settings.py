@@ -199,6 +199,7 @@ class Config:
 
 
 _NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
+_ALWAYS_WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
 _dataclass_init = Config.__init__
 
 
@@ -208,8 +209,8 @@ def _checked_init(config: Config, **settings: Any) -> None:
         hint = advice_for(unknown[0], _NAMES) or suggest(unknown[0], _NAMES)
         raise InputError(f"There is no setting {unknown[0]!r}.{hint}")
     _dataclass_init(config, **settings)
-    # A run's config.toml lists every setting, so it does not show which ones the user chose.
-    object.__setattr__(config, "_given", frozenset(settings if len(settings) < len(_NAMES) / 2 else ()))
+    # A run's config.toml lists every setting with a value, so it does not show which ones the user chose.
+    object.__setattr__(config, "_given", frozenset(() if settings.keys() >= _ALWAYS_WRITTEN else settings))
 
 
 Config.__init__ = _checked_init  # type: ignore[assignment]
