@@ -74,6 +74,7 @@ CHANGES = {
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "seed_each_episode"}
+TEAMS = {"bot": "red", "boss": "blue"}
 
 
 def outcome(**settings):
@@ -103,6 +104,7 @@ def test_a_setting_changes_the_run_or_is_named(name, caplog):
     [
         ("Pendulum-v1", {"initial_std": 0.2, "observation_clip": 5, "eval_every": 28, "eval_episodes": 1}),
         (Crowd, {"algo": "mappo", "sharing": "none", "team_reward": True, "label": "mine"}),
+        (Crowd, {"sharing": "none", "policy_map": {"boss": "blue"}}),
         ("classic/tictactoe-v3", {"self_play": True, "pool_size": 2, "keep_checkpoints": 1}),
         (lambda: Probe(info=lambda step: {"late": 1} if step == 3 else {}), {"log_info": ["late"]}),
     ],
@@ -128,6 +130,9 @@ def test_a_resume_warns_only_of_what_it_changes(tmp_path, caplog):
         (lambda: paceline.Learner(LINE, TWO, paceline.Config(target_return=1)), "target_return"),
         (lambda: paceline.Learner(LINE, TWO, paceline.Config(frame_stack=4)), "frame_stack"),
         (lambda: paceline.Learner(LINE, TWO, paceline.Config(num_envs=2), update_steps=9), "num_envs"),
+        (lambda: paceline.Learner(LINE, TWO, paceline.Config(policy_map={"bot": "red"})), "policy_map"),
+        (lambda: paceline.Trainer(Crowd, tiny(sharing="all", policy_map=TEAMS)), "sharing"),
+        (lambda: paceline.Trainer(Crowd, tiny(sharing="none"), policy_map=TEAMS), "sharing"),
         (lambda: paceline.Learner(LINE, TWO, state_space=LINE), "state_space"),
         (lambda: paceline.Learner(LINE, TWO, update_steps=9, update_episodes=2), "update_steps"),
         (lambda: paceline.Sampler(Probe, "random", deterministic=True), "deterministic"),
@@ -144,3 +149,11 @@ def test_the_parts_name_what_they_cannot_use(make, name, caplog):
 def test_a_server_names_what_it_cannot_use(caplog):
     paceline.Server({"observation": LINE, "action": TWO}, paceline.Config(pool_size=2), port=0).close()
     assert caplog.messages == ["The setting pool_size has no effect without self_play."]
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_inherited_statistics_are_named_when_normalisation_is_off(normalized, caplog):
+    parent = trained(Sign, tiny(1, normalize_observations=normalized)).policy()
+    child = trained(Sign, tiny(1, normalize_observations=False), init_from=parent).policy()
+    assert ("normalize_observations is off" in caplog.text) == normalized
+    assert child.snapshot.observation_statistics.count == parent.snapshot.observation_statistics.count

@@ -36,8 +36,18 @@ def inherited_policies(
             architecture = dataclasses.replace(snapshot.architecture, layout=own.layout)
             snapshot = snapshot.replace(architecture=architecture)
         snapshot = _with_settings(snapshot, config, parent_config)
+        if not config.normalize_observations and _standardises(snapshot):
+            logger.warning(
+                f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
+                "the statistics from init_from, which its weights need. They are no longer updated."
+            )
         states[name] = PolicyState(snapshot.replace(version=0, masked=False))
     return states
+
+
+def _standardises(snapshot: Snapshot) -> bool:
+    has_box = not snapshot.architecture.layout.observation.categories.all()
+    return bool((has_box and snapshot.observation_statistics.count) or snapshot.state_statistics.count)
 
 
 def _with_settings(snapshot: Snapshot, config: Config, parent_config: Config) -> Snapshot:

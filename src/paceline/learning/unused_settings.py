@@ -1,11 +1,14 @@
 """Settings that were changed from their defaults but cannot take effect. Each gets a warning."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import logger
+from paceline.experience import SOLO_AGENT
 from paceline.policy import Architecture
+from paceline.sampling import look_up
 
 Reasons = dict[str, str]
 """From a setting to why it has no effect, in words that follow "has no effect"."""
@@ -44,7 +47,8 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
     return reasons
 
 
-def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, own_mapping: bool) -> Reasons:
+def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy_map: Any) -> Reasons:
+    """`policy_map` is the argument from Python, if there is one."""
     reasons, multi_agent = Reasons(), env_info.multi_agent
     if config.seed_each_episode is False and env_info.batched:
         reasons["seed_each_episode"] = "unless Paceline resets separate environments"
@@ -58,8 +62,10 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, own_ma
         reasons |= _each("with one agent", "sharing", "roster", "team_reward")
     if not multi_agent and config.algo == "mappo":
         reasons["algo"] = "with one agent: mappo trains as ppo does, and its critic sees no state"
-    if own_mapping:
+    if callable(policy_map):
         reasons["sharing"] = "with a policy_map function"
+    elif multi_agent and _maps_every_agent(policy_map or config.policy_map, env_info):
+        reasons["sharing"] = "with a policy_map that covers every agent"
     return reasons
 
 
@@ -92,7 +98,14 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
         reasons |= _each("with update_steps or update_episodes", "num_envs", "rollout_steps")
     if config.algo in (None, "ppo"):
         reasons["sharing"] = "with one agent"
+        if look_up(config.policy_map, SOLO_AGENT) is None:
+            reasons["policy_map"] = "on a Learner with ppo, which trains one policy. Use algo ippo or mappo"
     return reasons
+
+
+def _maps_every_agent(policy_map: Mapping[Any, str], env_info: EnvInfo) -> bool:
+    names = {str(agent): policy for agent, policy in policy_map.items()}
+    return env_info.knows_all_agents and all(look_up(names, agent) for agent in env_info.layouts)
 
 
 def _each(reason: str, *names: str) -> Reasons:

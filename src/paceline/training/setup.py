@@ -73,7 +73,7 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     else:
         agent_policies = {agent: policies.rule(agent, EpisodeId(0, 0)) for agent in env_info.layouts}
     unused = unused_by_networks(config, architectures.values()) | unused_by_run(
-        config, env_info, has_folder=request.out is not None, own_mapping=callable(policy_map)
+        config, env_info, has_folder=request.out is not None, policy_map=policy_map
     )
     policies = policies.with_networks(architectures | past)
     return RunSetup(config, env_info, policies, agent_policies, backends, state, memory_bytes, unused)
