@@ -63,6 +63,7 @@ def test_advantages_are_normalised_on_request_and_returns_are_not():
         ({"actions": [0, 1, 2]}, "action"),
         ({"actions": [0, 0.5, 1]}, "action"),
         ({"actions": [0]}, "action"),
+        ({"log_probs": [0, 1e-7, 0.5]}, "log_probs is 0.5 at step 2, but must be at most 0"),
         ({"log_probs": None}, "log_probs is missing"),
         ({"log_probs": [0, 0, -np.inf]}, "log_probs is -inf at step 2"),
         ({"ending": "done"}, "ending"),
@@ -240,3 +241,8 @@ def rows_of(pieces):
 
 TestBufferModel = BufferModel.TestCase
 TestBufferModel.settings = settings(max_examples=40)
+
+
+def test_a_density_may_be_above_one():
+    fields = {"observations": [[0]], "actions": [[0]], "rewards": [1], "log_probs": [2.0]}
+    assert paceline.Buffer(SPACES[0], Box(-1, 1, (1,))).insert(paceline.Trajectory(**fields)) == (1, 1)

@@ -16,6 +16,7 @@ from paceline.spaces import FLOAT32_MAX, Array, Codec, Layout
 VALUES = "values"
 """The extra that holds the values that came with a trajectory."""
 
+_LOG_PROB_ROUNDING = 1e-4
 _numbers = itertools.count()
 
 
@@ -81,6 +82,14 @@ def to_experience(
     rows = np.zeros(steps + 1, ROW)
     rows["reward"][:-1] = _finite(rewards, "rewards", steps)[:, 0]
     rows["log_prob"][:-1] = _finite(trajectory.log_probs, "log_probs", steps)[:, 0]
+    if (
+        not layout.action.gaussians
+        and (positive := np.flatnonzero(rows["log_prob"] > _LOG_PROB_ROUNDING)).size
+    ):
+        raise InputError(
+            f"log_probs is {rows['log_prob'][positive[0]]:g} at step {positive[0]}, but must be at most 0 "
+            "for discrete actions. Pass the logarithm of each probability."
+        )
     rows["version"] = version = checked("version", count(0, 2**31 - 1), trajectory.version)
     rows["tick"] = rows["state"] = np.arange(steps + 1)
     rows["memory"], rows["trainable"], rows["supplied"] = NONE, True, True
