@@ -265,3 +265,11 @@ def test_closing_closes_the_environments():
     assert env.closed
     with pytest.raises(paceline.ClosedError):
         sampler.collect(1)
+
+
+@pytest.mark.parametrize("options", [{}, {"observation_filter": np.negative}], ids=["raw", "filtered"])
+@pytest.mark.parametrize(("action", "warnings"), [(0, 1), (1, 0)])
+def test_a_function_that_ignores_the_mask_is_named_once(action, warnings, options, caplog):
+    with Sampler(Probe(info=lambda _: {"action_mask": [0, 1]}), lambda _: action, **options) as sampler:
+        assert sampler.collect(2).steps == sampler.collect(2).steps == 2
+    assert caplog.text.count("action_mask forbids") == warnings

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from paceline.config.values import checked, count
-from paceline.errors import InputError
+from paceline.errors import InputError, logger
 from paceline.experience import Actor, Request, Response
 from paceline.policy import ActionDistribution, Architecture, Policy, network_of
 from paceline.policy.kernels import sample_actions
@@ -41,8 +41,11 @@ class ScriptedActor:
 
     function: Callable[[Any, Any], Any]
     layout: Layout
+    name: str
     filtered: bool = False
     """Whether the observations were filtered, after which an integer Box may hold fractions."""
+    warned: set[str] = field(default_factory=set, compare=False)
+    """The warnings logged so far. Copies of this actor share the set."""
 
     def decide(self, request: Request) -> Response:
         codec, rows = self.layout.observation, request.observations.copy()
@@ -51,7 +54,18 @@ class ScriptedActor:
         for observation, mask in zip(observations, request.masks.copy(), strict=True):
             whole = observation | {MASK_KEY: mask.astype(np.int8)} if codec.has_mask else observation
             actions.append(self.layout.action.encode(self.function(whole, mask)))
-        return Response(np.array(actions))
+        response = Response(np.array(actions))
+        if not self.warned and not request.masks.all():
+            self._warn_if_masked(request.masks, response.actions)
+        return response
+
+    def _warn_if_masked(self, masks: Array, actions: Array) -> None:
+        if fault := self.layout.action.find_mask_fault(masks, actions):
+            self.warned.add(fault[1])
+            logger.warning(
+                f"The policy {self.name!r} chose an action that action_mask forbids, and it is played. "
+                "A function that takes two arguments gets the mask as its second."
+            )
 
 
 def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
@@ -66,7 +80,7 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
         checked(f"memory_size of the policy {name!r}", count(0), getattr(policy, "memory_size", 0))
         return policy
     if callable(policy):
-        return ScriptedActor(with_optional_argument(policy), layout)
+        return ScriptedActor(with_optional_argument(policy), layout, name)
     raise InputError(
         f"The policy {name!r} must be a Policy, an Actor, a function or 'random', not {policy!r:.60}."
     )
