@@ -72,3 +72,8 @@ def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
 def test_a_trainer_evaluates_with_the_arguments_that_it_is_given():
     trainer = paceline.Trainer(Probe, paceline.Config(env_args={"length": 4}))
     assert [trainer.evaluate(1, **each).mean_length for each in ({}, {"env_args": {"length": 7}})] == [4, 7]
+
+
+def test_a_trainer_says_what_it_plays_in_place_of_no_episodes(caplog):
+    assert paceline.Trainer(Probe).evaluate(0).episodes == 10
+    assert "episodes is 0" in caplog.text

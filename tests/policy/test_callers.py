@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import paceline
-from tests.probes import Probe, collect
+from tests.probes import LINE, TWO, Probe, collect, small
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +76,39 @@ def test_an_actors_memory_must_be_finite():
 def test_postprocess_cannot_spoil_an_observation():
     with pytest.raises(paceline.InputError, match="After postprocess, observation is nan"):
         collect(Probe, steps=2, postprocess=lambda segment: segment.observations.fill(np.nan))
+
+
+LISTED_EXTRAS = SimpleNamespace(decide=lambda _: paceline.Response([0], extras=[1]))
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: collect(Probe, LISTED_EXTRAS, 1, record_extras=True), "extras"),
+        (lambda: collect(Probe, LISTED_EXTRAS, 1, observation_filter=np.negative), "extras"),
+        (lambda: collect(Probe, steps=1, observation_filter="MeanStd"), "observation_filter"),
+        (lambda: collect(Probe, steps=1, hook=5), "hook"),
+        (lambda: paceline.Sampler(Probe, "random").collect(hook=5), "hook"),
+        (lambda: collect(Probe, steps=1, postprocess="clip"), "postprocess"),
+        (lambda: paceline.Trainer(Probe, postprocess="clip"), "postprocess"),
+        (lambda: paceline.Trainer(Probe, policies=["a"]), "policies"),
+        (lambda: collect(Probe, steps=1, env_args=["a"]), "env_args"),
+        (lambda: paceline.evaluate("random", Probe, env_args=["a"]), "env_args"),
+        (lambda: paceline.Trainer(Probe).evaluate(env_args=["a"]), "env_args"),
+        (lambda: paceline.Learner(LINE, TWO).apply(None), r"apply\(\)"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, name):
+    with pytest.raises(paceline.InputError, match=f"{name} (must be|needs)"):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("postprocess", "warnings"), [(lambda each: 2 * each.rewards, 1), (lambda each: each, 0)]
+)
+def test_a_result_of_postprocess_that_is_discarded_is_named_once(postprocess, warnings, caplog):
+    collect(Probe, episodes=2, postprocess=postprocess)
+    assert caplog.text.count("postprocess returned") == warnings
+    with paceline.Trainer(Probe, small(), postprocess=postprocess) as trainer:
+        trainer.train()
+    assert caplog.text.count("postprocess returned") == 2 * warnings

@@ -47,6 +47,20 @@ def check_fields(settings: Any) -> None:
             object.__setattr__(settings, field.name, checked(field.name, field.metadata["kind"], value))
 
 
+def check_function(name: str, value: Any) -> None:
+    """Refuse an argument that is neither callable nor None."""
+    if value is not None and not callable(value):
+        raise InputError(f"{name} must be a function, not {value!r:.60}.")
+
+
+def as_env_args(value: Any) -> dict[str, Any]:
+    """The argument `env_args` as a dict. Unlike the setting, it may hold any objects."""
+    try:
+        return dict(value or {})
+    except (TypeError, ValueError):
+        raise InputError(f"env_args must be a dict of keyword arguments, not {value!r:.60}.") from None
+
+
 def _refuse(value: Any, wanted: str, hint: str = "") -> NoReturn:
     raise InputError(f"must be {wanted}, not {value!r}.{hint}")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.values import checked, count
+from paceline.config.values import as_env_args, checked, count
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.errors import InputError, logger
 from paceline.experience import EpisodeTable
@@ -89,7 +89,7 @@ def evaluate(
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
             cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
     """
-    frames = frames_expected(policy)
+    frames, env_args = frames_expected(policy), as_env_args(env_args)
     env_factory = env if isinstance(env, EnvFactory) else EnvFactory.of(env, env_args, frame_stack=frames)
     episodes, seed = checked("episodes", count(), episodes), checked("seed", count(0), seed)
     horizon = None if horizon is None else checked("horizon", count(), horizon)

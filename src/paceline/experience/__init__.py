@@ -3,7 +3,7 @@
 from paceline.experience.advantages import AdvantageEstimator
 from paceline.experience.buffer import Buffer, as_experience, put_experience, take_experience
 from paceline.experience.episodes import Episode, EpisodeTable
-from paceline.experience.exchange import Actor, Request, Response
+from paceline.experience.exchange import Actor, Request, Response, extras_of
 from paceline.experience.experience import Experience
 from paceline.experience.recorder import SOLO_AGENT, UNBOUNDED, Recorder, RecorderConfig
 from paceline.experience.rollout import Rollout, RolloutData

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from paceline.errors import InputError
 from paceline.spaces import Array
 
 
@@ -50,6 +51,16 @@ class Response:
     memory: Array | None = None
     version: int = 0
     extras: Mapping[str, Array] | None = None
+
+
+def extras_of(response: Response) -> Mapping[str, Array]:
+    """The response's extras, which may be empty."""
+    extras: object = response.extras
+    if isinstance(extras, Mapping):
+        return extras
+    if extras is None or (isinstance(extras, list | tuple) and not extras):
+        return {}
+    raise InputError(f"Response.extras must be a dict of arrays by name, not {extras!r:.60}.")
 
 
 class Actor(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.errors import EnvError, InputError
 from paceline.experience.episodes import EpisodeTable
-from paceline.experience.exchange import Request, Response
+from paceline.experience.exchange import Request, Response, extras_of
 from paceline.experience.experience import Experience
 from paceline.experience.memory import RecurrentStates
 from paceline.experience.recorder_kernels import (
@@ -247,8 +247,8 @@ class Recorder:
             if not np.isfinite(memory).all():
                 raise InputError(f"The policy {spec.name!r} returned a memory with NaN or infinity.")
             self.memories.store(slots, self.slots["row"][slots], memory, version, storage)
-        if response.extras and self._config.record_extras:
-            for name, values in response.extras.items():
+        if self._config.record_extras:
+            for name, values in extras_of(response).items():
                 if np.shape(values)[:1] != slots.shape:
                     raise InputError(
                         f"The policy {spec.name!r} returned the extra {name!r} with the shape "

@@ -259,9 +259,11 @@ class Learner(Closeable):
             The update's metrics, by policy.
 
         Raises:
-            InputError: The result is not for the next version.
+            InputError: The result is not an update's, or not for the next version.
         """
         result = result.result() if isinstance(result, Future) else result
+        if not isinstance(result, UpdateResult):
+            raise InputError(f"apply() needs the future from update(), or its result, not {result!r:.60}.")
         with self._lock:
             if result.version != self.version + 1:
                 raise InputError(

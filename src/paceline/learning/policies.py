@@ -22,6 +22,8 @@ def training_policies(
     saved: Mapping[str, Snapshot],
 ) -> PolicySet:
     """`policies` maps a name to None if it learns. `saved` are a checkpoint's frozen policies."""
+    if policies and not isinstance(policies, Mapping):
+        raise InputError(f"policies must be a dict of policies by name, not {policies!r:.60}.")
     if config.self_play:
         if policy_map or policies:
             raise InputError("self_play cannot be combined with policy_map or policies.")

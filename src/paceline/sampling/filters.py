@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.experience import FILTERED, Actor, Experience, Request, Response
+from paceline.experience import FILTERED, Actor, Experience, Request, Response, extras_of
 from paceline.policy import Normalizer
 from paceline.sampling.actors import ScriptedActor, architecture_of
 from paceline.spaces import Array, Codec
@@ -32,7 +32,7 @@ class FilteredActor:
     def decide(self, request: Request) -> Response:
         filtered = self._filtered(request.observations)
         response = self._actor.decide(dataclasses.replace(request, observations=filtered))
-        return dataclasses.replace(response, extras={**(response.extras or {}), FILTERED: filtered})
+        return dataclasses.replace(response, extras={**extras_of(response), FILTERED: filtered})
 
     def finish(self, experience: Experience) -> None:
         """Filter the final observations, on which no actor ran, and update a normalizer with the others."""

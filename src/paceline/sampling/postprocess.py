@@ -5,23 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from paceline.errors import InputError
-from paceline.experience import Rollout, RolloutData
+from paceline.config.values import check_function
+from paceline.errors import InputError, logger
+from paceline.experience import Rollout, RolloutData, Segment
 from paceline.sampling.actors import with_optional_argument
 
+Postprocess = Callable[[Segment, list[Segment]], None]
 
-def postprocess_rollout(rollout: RolloutData, function: Callable[..., Any] | None) -> RolloutData:
-    """Call `function(segment)`, or `function(segment, others)`, which changes the segment in place.
+
+def as_postprocess(function: Any) -> Postprocess | None:
+    """The user's function of one or two arguments as one of two. It warns once if a result is discarded."""
+    check_function("postprocess", function)
+    if function is None:
+        return None
+    call, warned = with_optional_argument(function), False
+
+    def postprocess(segment: Segment, others: list[Segment]) -> None:
+        nonlocal warned
+        result = call(segment, others)
+        if not (warned or result is None or result is segment):
+            warned = True
+            logger.warning(
+                f"postprocess returned a value of the type {type(result).__name__}, which is ignored. "
+                "It must change the segment in place, as in segment.rewards[:] = new_rewards."
+            )
+
+    return postprocess
+
+
+def postprocess_rollout(rollout: RolloutData, function: Postprocess | None) -> RolloutData:
+    """Call `function(segment, others)`, which changes the segment in place.
 
     `others` are the other agents' segments of the same episode, read-only and as they were before any call.
     """
     if function is None:
         return rollout
-    call = with_optional_argument(function)
     originals = Rollout(rollout.with_own_rows()).by_episode()
     for key, segments in Rollout(rollout, writable=True).by_episode().items():
         for segment in segments:
-            call(segment, [other for other in originals[key] if other.agent != segment.agent])
+            function(segment, [other for other in originals[key] if other.agent != segment.agent])
             if not np.isfinite(segment.rewards).all():
                 raise InputError(f"postprocess left a reward that is not finite in {segment!r}.")
     for experience in rollout.experiences.values():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.closing import Closeable
-from paceline.config.values import checked, count
+from paceline.config.values import as_env_args, check_function, checked, count
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, SourceAdapter
 from paceline.errors import ClosedError, InputError, logger
 from paceline.experience import Episode, Rollout, RolloutData, row_bytes
@@ -17,7 +17,7 @@ from paceline.sampling.collector import Collector, CollectorConfig
 from paceline.sampling.filters import Filter, FilteredActor
 from paceline.sampling.fragments import Fragmenter, episode_ticks
 from paceline.sampling.policy_set import PolicySet, frames_expected
-from paceline.sampling.postprocess import postprocess_rollout
+from paceline.sampling.postprocess import as_postprocess, postprocess_rollout
 
 _MOST_UNDRAINED_EPISODES = 100_000
 _DEFAULT_STRIDE = 64
@@ -96,7 +96,9 @@ class Sampler(Closeable):
     ) -> None:
         seed = checked("seed", count(0), seed)
         horizon = None if horizon is None else checked("horizon", count(), horizon)
-        env_factory = EnvFactory.of(env, env_args, frame_stack=frames_expected(policy))
+        check_function("hook", hook or None)
+        self._hook, self._postprocess = hook, as_postprocess(postprocess)
+        env_factory = EnvFactory.of(env, as_env_args(env_args), frame_stack=frames_expected(policy))
         factories = len(env_factory.factories)
         wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
         require_memory(wanted * _BYTES_PER_ENV, f"{wanted:,} environments", "Lower num_envs.")
@@ -117,6 +119,8 @@ class Sampler(Closeable):
             self._filters = {
                 self._policies.named(name): each for name, each in filters.items() if each is not None
             }
+            for each in self._filters.values():
+                check_function("observation_filter", each)
             config = CollectorConfig(
                 self._policies,
                 adapter_options=AdapterOptions(infos=record_infos, horizon=horizon),
@@ -136,7 +140,6 @@ class Sampler(Closeable):
             logger.warning("deterministic has no effect on random play or on a function.")
         self.num_envs = adapter.num_envs
         """The number of environments."""
-        self._hook, self._postprocess = hook, postprocess
         self._episodes: deque[Episode] = deque(maxlen=_MOST_UNDRAINED_EPISODES)
         self._origin = 1 + secrets.randbits(62)
         self._resets = 0
@@ -155,6 +158,7 @@ class Sampler(Closeable):
                 It returns the next `Bound`, or None to stop. Without `steps` and `episodes` it also gives
                 the first bound. Default: the sampler's hook.
         """
+        check_function("hook", hook or None)
         hook = hook or self._hook
         collected = self._cut()
         bound = (

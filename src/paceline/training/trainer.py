@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from paceline.config import Config
-from paceline.errors import InputError
+from paceline.config.values import as_env_args
+from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import Evaluation, evaluate
 from paceline.policy import Policy
+from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
 from paceline.training.env_rollouts import EnvRollouts
 from paceline.training.environments import Environments
@@ -95,6 +97,8 @@ class Trainer(TrainingLoop):
 
     def _start(self, request: RunRequest, progress: bool) -> None:
         check_placement(request.config)
+        code = {**request.code, "postprocess": as_postprocess(request.code["postprocess"])}
+        request = dataclasses.replace(request, code=code)
         self._request, self._envs = request, Environments.inspect(request)
         run = set_up(request, self._envs.config, self._envs.info)
         super().__init__(request, run, progress, env_name=self._envs.factory.name)
@@ -122,8 +126,10 @@ class Trainer(TrainingLoop):
         policies = {name: self.policy(name) for name in self._state.policies} | self._run.policies.actors
         mapping = {"opponent": "random"} if config.self_play else {"policy_map": self._run.policies.rule}
         options = {"seed": config.seed, "horizon": config.horizon, **mapping, **options}
-        arguments = {**factory.arguments, **(options.pop("env_args", None) or {})}
+        arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
         factory = dataclasses.replace(factory, arguments=arguments)
+        if episodes == 0:
+            logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
         return evaluate(policies, factory, episodes or config.eval_episodes, **options)
 
     def _scheduled_evaluation(self) -> dict[str, Any]:
