@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -273,3 +274,15 @@ def test_a_function_that_ignores_the_mask_is_named_once(action, warnings, option
     with Sampler(Probe(info=lambda _: {"action_mask": [0, 1]}), lambda _: action, **options) as sampler:
         assert sampler.collect(2).steps == sampler.collect(2).steps == 2
     assert caplog.text.count("action_mask forbids") == warnings
+
+
+@pytest.mark.parametrize("parts", [2**10, 2**20])
+def test_an_action_space_that_cannot_fit_is_refused(parts):
+    with pytest.raises(paceline.InputError, match=r"masks.* would take about"):
+        collect(Probe(action_space=gymnasium.spaces.MultiDiscrete(np.full(parts, 2**24))), steps=1)
+
+
+@pytest.mark.parametrize(("size", "steps"), [(10**13, 1), (10**7, 10**6)])
+def test_recurrent_states_that_cannot_fit_are_refused(size, steps):
+    with pytest.raises(paceline.InputError, match="would take about"):
+        collect(Probe, SimpleNamespace(decide=None, memory_size=size), steps=steps)

@@ -38,11 +38,13 @@ from paceline.experience.tables import (
     grown,
 )
 from paceline.jit import Pinned
+from paceline.machine import require_memory
 from paceline.spaces import Array
 
 SOLO_AGENT = "agent"
 UNBOUNDED = 2**62
 _LAST_VERSION = 2**31 - 1
+_FIRST_ROWS = 256
 
 _record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
 
@@ -85,7 +87,8 @@ class Recorder:
         self._assign, self._solo, self._horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(6, np.int64)
         self._room = 0
-        self.storage = RolloutStorage(self.specs, 256, self._counts)
+        _check_memory(self.specs, num_envs)
+        self.storage = RolloutStorage(self.specs, _FIRST_ROWS, self._counts)
         self.envs = np.zeros(0, ENV)
         self.slots = np.zeros(0, SLOT)
         self.agents = [] if assign else [SOLO_AGENT]
@@ -372,6 +375,23 @@ class Recorder:
             env, episode = segments[["env", "episode"]][index].tolist()
             tick = experience.rows["tick"][closing[index]]
             raise self.fault(env - self.first_env, experience.agents[index], problem, tick, episode)
+
+
+def _check_memory(specs: Sequence[PolicySpec], num_envs: int) -> None:
+    """Refuse spaces or recurrent states so large that not even the first rows fit."""
+    for spec in specs:
+        row = 4 * spec.layout.observation.width + spec.layout.action.logits
+        require_memory(
+            max(_FIRST_ROWS, num_envs) * row,
+            f"The observations and action masks of the policy {spec.name!r}",
+            "Lower num_envs, or make the spaces smaller.",
+        )
+        # Two float32 states per environment, and a third in the request.
+        require_memory(
+            12 * num_envs * spec.memory_size,
+            f"The recurrent states of the policy {spec.name!r}",
+            "Lower num_envs or memory_size.",
+        )
 
 
 def _detached(value: Any) -> Any:

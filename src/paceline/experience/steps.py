@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from paceline.experience.tables import ACT, EVENT, TERMINATED, TRUNCATED, grown
+from paceline.machine import require_memory
 from paceline.spaces import Array
+
+_UNCHECKED_BYTES = 1e8
 
 
 class Steps:
@@ -82,6 +85,11 @@ class Steps:
 def _resized(table: Array, rows: int, width: int) -> Array:
     if table.shape[0] >= rows and table.shape[1] >= width:
         return table
-    larger = np.zeros((rows, max(width, table.shape[1])), table.dtype)
+    width = max(width, table.shape[1])
+    if (size := rows * width * table.itemsize) > _UNCHECKED_BYTES:
+        require_memory(
+            size, "One step's observations and masks", "Lower num_envs, or make the spaces smaller."
+        )
+    larger = np.zeros((rows, width), table.dtype)
     larger[: table.shape[0], : table.shape[1]] = table
     return larger

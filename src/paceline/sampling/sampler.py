@@ -262,7 +262,9 @@ class Sampler(Closeable):
 
     def _check_memory(self, steps: int) -> None:
         """A user's `Source` is exempt, because it may retire its environments long before the bound."""
-        size = steps * max(row_bytes(spec.layout) for spec in self._policies.specs.values())
+        size = steps * max(
+            row_bytes(spec.layout) + 4 * spec.memory_size for spec in self._policies.specs.values()
+        )
         if size > _UNCHECKED_BYTES and not isinstance(self._collector.adapter, SourceAdapter):
             require_memory(size, f"Collecting {steps:,} steps", "Lower steps or num_envs.")
 
