@@ -1,6 +1,7 @@
 """Training with `max_lag`, where workers go on acting while the learner learns."""
 
 import threading
+from collections import deque
 
 import gymnasium
 import pytest
@@ -68,7 +69,20 @@ def test_an_asynchronous_run_resumes_its_episodes_and_its_counts(tmp_path, caplo
 
 
 def test_cartpole_is_solved_at_lag_2():
-    watcher, config = Watcher(), paceline.Config(steps=200_000, max_lag=2, workers=2, worker_kind="thread")
-    trainer = trained("CartPole-v1", config, callbacks=[watcher])
-    assert max(line["lag"] for line in watcher.lines) >= 1
-    assert trainer.evaluate(20).mean_return >= 475
+    """A Trainer's lag depends on the threads' timing, so here the weights are held back by hand."""
+    env, config, lags = gymnasium.make("CartPole-v1"), paceline.Config(steps=200_000, max_lag=2), []
+    with (
+        paceline.Learner(env.observation_space, env.action_space, config) as learner,
+        paceline.Sampler("CartPole-v1", learner.policy(), num_envs=learner.config.num_envs) as sampler,
+    ):
+        recent, steps = deque(maxlen=3), 0
+        while steps < config.steps:
+            recent.append(learner.policy())
+            sampler.set_policy(recent[0])
+            rollout = sampler.collect(learner.config.rollout_steps)
+            for segment in rollout:
+                learner.receive(segment)
+            lags.append(learner.apply(learner.update())["default"]["lag"])
+            steps += rollout.steps
+        assert set(lags[2:]) == {2}
+        assert paceline.evaluate(learner.policy(), "CartPole-v1", 20).mean_return >= 475
