@@ -6,6 +6,8 @@ import gymnasium
 import pytest
 
 import paceline
+from paceline.envs import EnvFactory
+from paceline.evaluation.saved_run import SavedRun
 from tests.probes import Arrivals, Probe, trained
 
 SHORT_AND_LONG = [partial(Probe, 1), partial(Probe, 20)]
@@ -77,3 +79,19 @@ def test_a_trainer_evaluates_with_the_arguments_that_it_is_given():
 def test_a_trainer_says_what_it_plays_in_place_of_no_episodes(caplog):
     assert paceline.Trainer(Probe).evaluate(0).episodes == 10
     assert "episodes is 0" in caplog.text
+
+
+@pytest.mark.parametrize("each_episode", [True, False])
+def test_a_runs_evaluation_is_seeded_as_its_training_is(each_episode, tmp_path):
+    seeded = []
+
+    class Noting(Probe):
+        def reset(self, *, seed=None, options=None):
+            seeded.append(seed is not None)
+            return super().reset(seed=seed)
+
+    trainer = trained(Noting, tmp_path, seed_each_episode=each_episode)
+    seeded.clear()
+    trainer.evaluate(3)
+    SavedRun.open(tmp_path).evaluate(EnvFactory.of(Noting), 3)
+    assert seeded == [True, each_episode, each_episode] * 2

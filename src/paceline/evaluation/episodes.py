@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config import Config
 from paceline.config.values import as_env_args, checked, count
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.errors import InputError, logger
@@ -62,6 +63,14 @@ class Evaluation:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
 
+@dataclass(frozen=True)
+class RunEnv:
+    """A run's environment, which `evaluate` seeds as the run's `seed_each_episode` says."""
+
+    factory: EnvFactory
+    config: Config
+
+
 def evaluate(
     policy: Any,
     env: Any,
@@ -89,6 +98,9 @@ def evaluate(
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
             cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
     """
+    seed_once = False
+    if isinstance(env, RunEnv):
+        env, seed_once = env.factory, env.config.seed_each_episode is False
     frames, env_args = frames_expected(policy), as_env_args(env_args)
     env_factory = env if isinstance(env, EnvFactory) else EnvFactory.of(env, env_args, frame_stack=frames)
     episodes, seed = checked("episodes", count(), episodes), checked("seed", count(0), seed)
@@ -106,7 +118,7 @@ def evaluate(
         keeps_own_limit = adapter.batched and adapter.time_limit
         if horizon is None and adapter.restartable and not keeps_own_limit:
             horizon = usual_steps + _LAST_RESORT_STEPS
-        options = AdapterOptions(horizon=horizon)
+        options = AdapterOptions(horizon=horizon, seed_once=seed_once)
         config = CollectorConfig(
             policies.recording(False), options, seed=seed + _SEED_OFFSET, deterministic=deterministic
         )

@@ -10,7 +10,7 @@ from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, suggest
-from paceline.evaluation.episodes import Evaluation, evaluate
+from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
 from paceline.runs.loading import load_named
@@ -63,7 +63,8 @@ class SavedRun:
     ) -> Evaluation:
         """`opponent` is "random", `RUN` or `RUN#POLICY`. `options` are those of `evaluate`."""
         options = {"horizon": self.config.horizon, "opponent": _opponent(opponent), **options}
-        return evaluate(self.policies, env_factory, episodes, policy_map=self.policy_of, **options)
+        env = RunEnv(env_factory, self.config)
+        return evaluate(self.policies, env, episodes, policy_map=self.policy_of, **options)
 
 
 def _opponent(name: str | None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from paceline.config import Config
 from paceline.config.values import as_env_args
 from paceline.errors import InputError, logger
-from paceline.evaluation.episodes import Evaluation, evaluate
+from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
 from paceline.policy import Policy
 from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
@@ -130,7 +130,7 @@ class Trainer(TrainingLoop):
         factory = dataclasses.replace(factory, arguments=arguments)
         if episodes == 0:
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
-        return evaluate(policies, factory, episodes or config.eval_episodes, **options)
+        return evaluate(policies, RunEnv(factory, config), episodes or config.eval_episodes, **options)
 
     def _scheduled_evaluation(self) -> dict[str, Any]:
         result = self.evaluate()
