@@ -1,5 +1,7 @@
 """Memory, images and the user's code through the whole trainer."""
 
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -185,3 +187,9 @@ def test_a_run_of_one_backend_loads_in_the_other(tmp_path):
         observation = np.float32([0.6, 0.8, -3])
         np.testing.assert_allclose(*(policy.act(observation) for policy in policies), atol=1e-6)
         np.testing.assert_allclose(*(policy.value(observation) for policy in policies), rtol=1e-5)
+
+
+def test_a_policy_on_torch_can_be_pickled():
+    with paceline.Trainer("CartPole-v1", paceline.Config(backend="torch"), progress=False) as trainer:
+        policy, observation = trainer.policy(), np.float32([0.1, 0.2, 0.3, 0.4])
+    assert pickle.loads(pickle.dumps(policy)).value(observation) == policy.value(observation)

@@ -12,7 +12,7 @@ from paceline.backends.torch.inputs import Inputs, scale_pixels
 from paceline.policy import Architecture, Cnn, Recurrent
 from paceline.spaces import ObservationCodec
 
-_ACTIVATIONS: dict[str | None, Any] = {"tanh": torch.tanh, "relu": torch.relu, None: lambda values: values}
+_ACTIVATIONS: dict[str | None, Any] = {"tanh": torch.tanh, "relu": torch.relu, None: nn.Identity()}
 
 
 class Mlp(nn.ModuleList):
