@@ -1,9 +1,9 @@
 """Check that time and memory per step stay flat as a run grows.
 
 The first table trains with ten times the environments, the rollout length or the agents. Its environments
-cost next to nothing, so the figures are Paceline's own. Memory is what Python and NumPy hold at their peak
-beyond what they held before training, per row of a batch. The second table follows the resident memory of
-the trainer and its workers through a long run of CartPole-v1.
+cost next to nothing or are compiled, so the figures are Paceline's own. Memory is what Python and NumPy hold
+at their peak beyond what they held before training, per row of a batch. The second table follows the
+resident memory of the trainer and its workers through a long run of CartPole-v1.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 import psutil
 
-from benchmarks import report
+from benchmarks import options, report
 
 _SHAPES = {
     "one agent": (16, 128, 0),
@@ -22,6 +22,8 @@ _SHAPES = {
     "10x rollout": (16, 1280, 0),
     "4 agents": (4, 128, 4),
     "10x agents": (4, 128, 40),
+    "paceline/CartPole-v1": (64, 128, 0, "paceline/CartPole-v1"),
+    "paceline/CartPole-v1, 10x environments": (640, 128, 0, "paceline/CartPole-v1"),
 }
 _UPDATES = 6
 _OBSERVATION_SPACE, _ACTION_SPACE = gymnasium.spaces.Box(-1, 1, (16,)), gymnasium.spaces.Discrete(4)
@@ -59,19 +61,29 @@ class _IdleAgents:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_parts(parser, "shapes", "long-run")
     parser.add_argument("--steps", default="10M", help="length of the long run (%(default)s)")
 
 
 def run(args: argparse.Namespace) -> list[dict]:
+    shapes = _compare_shapes() if "shapes" in args.parts else []
+    return shapes + (_follow_memory(args.steps) if "long-run" in args.parts else [])
+
+
+def _compare_shapes() -> list[dict]:
     shapes = [{"shape": name} | _cost_per_row(*shape) for name, shape in _SHAPES.items()]
     rows = [
-        [each["shape"], f"{each['rows']:,}", f"{each['us']:.1f}", f"{each['bytes']:,.0f}"] for each in shapes
+        [each["shape"], f"{each['rows']:,}", f"{each['us']:.2f}", f"{each['bytes']:,.0f}"] for each in shapes
     ]
     report.print_table("Cost per row.", ["shape", "rows a batch", "microseconds", "bytes"], rows)
-    samples = _long_run(args.steps)
+    return shapes
+
+
+def _follow_memory(steps: str) -> list[dict]:
+    samples = _long_run(steps)
     rows = [[f"{each['env_steps']:,}", f"{each['resident_mb']:.0f}"] for each in samples]
     report.print_table("A long run with two process workers.", ["steps", "resident MB"], rows)
-    return shapes + samples
+    return samples
 
 
 def _train(env: object, on_update, **settings: object) -> None:
@@ -82,8 +94,8 @@ def _train(env: object, on_update, **settings: object) -> None:
         trainer.train()
 
 
-def _cost_per_row(num_envs: int, rollout_steps: int, agents: int) -> dict:
-    env, steps = partial(_IdleAgents, agents) if agents else _Idle, num_envs * rollout_steps
+def _cost_per_row(num_envs: int, rollout_steps: int, agents: int, env: object = _Idle) -> dict:
+    env, steps = partial(_IdleAgents, agents) if agents else env, num_envs * rollout_steps
     settings = {"num_envs": num_envs, "rollout_steps": rollout_steps, "steps": _UPDATES * steps}
     train = partial(_train, env, workers=0, minibatch_size=256, epochs=4, **settings)
     lines, rows = [], steps * max(agents, 1)

@@ -1,34 +1,69 @@
-"""Time 64 threads that act with a 4x1024 torch MLP, directly and through the inference server.
+"""Time `policy.act` alone, and 64 threads that act directly and through the inference server.
 
-Each thread asks for one sampled action after another, on 64 numbers of observation. The server has its
-default settings. Both ways are timed with PyTorch on one thread and on every core, and the best of each
-is compared.
+The part "act" loads a 64x64 CartPole policy in a fresh process, with its kernels in the cache. It times
+`paceline.load` with the imports that it causes, the first call after it, and later calls.
+
+In the part "server", each thread asks a 4x1024 torch MLP for one sampled action after another, on 64 numbers
+of observation. The server has its default settings. Both ways are timed with PyTorch on one thread and on
+every core, and the best of each is compared.
 """
 
 import argparse
+import json
 import os
+import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
 
-from benchmarks import options, report
+from benchmarks import options, process, report
 from paceline.policy.snapshot import initial_snapshot
 
 _THREADS = 64
 _HIDDEN = (1024,) * 4
 _OBSERVATIONS = 64
 _WAYS = ("direct", "server")
+_ACT_FIGURES = {
+    "load_us": "paceline.load",
+    "first_call_us": "the first policy.act",
+    "deterministic_us": "policy.act",
+    "sampled_us": "policy.act, sampling",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_parts(parser, "act", "server")
     options.add_seconds(parser)
     options.add_repeats(parser, default=3)
 
 
 def run(args: argparse.Namespace) -> list[dict]:
+    runs = _time_act(args) if "act" in args.parts else []
+    return runs + (_time_server(args) if "server" in args.parts else [])
+
+
+def _time_act(args: argparse.Namespace) -> list[dict]:
+    runs = []
+    with tempfile.TemporaryDirectory() as folder:
+        out, result_file = Path(folder, "run"), Path(folder, "result.json")
+        train = ["train", "CartPole-v1", "--steps", "4k", "--workers", "0", "--out", out]
+        process.measure([sys.executable, "-m", "paceline", *train])
+        timing = [sys.executable, "-m", "benchmarks.acting", out, result_file]
+        process.measure([*timing, "0"])  # This fills the cache of kernels.
+        for _ in range(args.repeats):
+            process.measure([*timing, str(args.seconds)], timeout_s=300 + args.seconds)
+            runs.append(json.loads(result_file.read_text()))
+    rows = [[label, report.cell(runs, field, ",.1f")] for field, label in _ACT_FIGURES.items()]
+    report.print_table(f"Median of {args.repeats}.", ["call", "microseconds"], rows)
+    return runs
+
+
+def _time_server(args: argparse.Namespace) -> list[dict]:
     import torch
 
     policy, thread_counts = _policy(), sorted({1, os.cpu_count() or 1})

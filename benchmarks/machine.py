@@ -12,6 +12,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 
 _PACKAGES = (
     *("paceline", "stable-baselines3", "sbx-rl", "ray", "torchrl", "sample-factory"),
+    *("rejax", "gymnax", "rltools", "mkl"),
     *("numba", "torch", "jax", "numpy", "gymnasium", "mujoco", "box2d", "pettingzoo", "mpe2"),
 )
 

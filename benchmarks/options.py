@@ -22,6 +22,12 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     add_seconds(parser)
 
 
+def add_parts(parser: argparse.ArgumentParser, *parts: str) -> None:
+    parser.add_argument(
+        "--parts", nargs="+", choices=parts, default=parts, metavar="NAME", help=f"any of {', '.join(parts)}"
+    )
+
+
 def add_seconds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=_positive(float), default=4.0, help="least time measured in a run (%(default)s)"

@@ -9,16 +9,26 @@ from pathlib import Path
 
 from benchmarks import process
 
-_SHARED = ("torch==2.13.0", "psutil", "threadpoolctl")
+_SHARED = ("psutil", "threadpoolctl")
+_TORCH = "torch==2.13.0"
 _SIMULATORS = ("box2d==2.3.10", "pygame-ce==2.5.8", "mujoco==4.2.0", "imageio")
 _PARTICLES = ("pettingzoo==1.28.0", "mpe2==1.2.0")
 
 REQUIREMENTS = {
-    "sb3": ("stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "gymnasium==1.4.0", *_SIMULATORS),
-    "sbx": ("sbx-rl==0.28.0", "stable-baselines3==2.9.2", "jax==0.10.2", "gymnasium==1.4.0", *_SIMULATORS),
-    "rllib": ("ray[rllib]==2.61.0", *_SIMULATORS, *_PARTICLES),
-    "torchrl": ("torchrl==0.15.0", "tensordict==0.15.7", "gymnasium==1.4.0", *_PARTICLES),
-    "sample-factory": ("sample-factory==2.1.1",),
+    "sb3": (_TORCH, "stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "gymnasium==1.4.0", *_SIMULATORS),
+    "sbx": (
+        _TORCH,
+        "sbx-rl==0.28.0",
+        "stable-baselines3==2.9.2",
+        "jax==0.10.2",
+        "gymnasium==1.4.0",
+        *_SIMULATORS,
+    ),
+    "rllib": (_TORCH, "ray[rllib]==2.61.0", *_SIMULATORS, *_PARTICLES),
+    "torchrl": (_TORCH, "torchrl==0.15.0", "tensordict==0.15.7", "gymnasium==1.4.0", *_PARTICLES),
+    "sample-factory": (_TORCH, "sample-factory==2.1.1"),
+    "rejax": ("rejax==0.1.3", "gymnax==1.1.0", "jax==0.10.2"),
+    "rltools": ("rltools==2.2.1", "mkl==2025.3.1", "mkl-include==2025.3.1", "numpy"),
 }
 
 

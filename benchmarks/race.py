@@ -1,6 +1,7 @@
 """Time contestants in turn, each run in a fresh process."""
 
 import json
+import os
 import sys
 import tempfile
 from dataclasses import asdict
@@ -47,6 +48,7 @@ def race(field: list[Entry], repeats: int, seconds: float) -> list[dict]:
 
 def _time(entry: Entry, python: Path, seconds: float) -> dict:
     contestant = CONTESTANTS[entry.contestant]
+    paths = filter(None, [str(process.ROOT), os.environ.get("PYTHONPATH")])
     with tempfile.TemporaryDirectory() as folder:
         result_file = Path(folder, "result.json")
         job = {
@@ -58,7 +60,7 @@ def _time(entry: Entry, python: Path, seconds: float) -> dict:
         usage = process.measure(
             [python, "-m", "benchmarks.contestants", json.dumps(job), result_file],
             cwd=Path(folder),
-            env={"PYTHONPATH": str(process.ROOT)},
+            env={"PYTHONPATH": os.pathsep.join(paths)},
             timeout_s=300 + seconds,
         )
         return json.loads(result_file.read_text()) | asdict(usage)

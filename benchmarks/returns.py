@@ -18,6 +18,7 @@ from pathlib import Path
 from scipy import stats
 
 from benchmarks import machine, process, report
+from benchmarks.workloads import COMPILED_IDS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Task:
     target: float | None
     flags: tuple[str, ...] = ()
     episodes: int = 100
+    eval_env: str | None = None
+    """Where the policy is evaluated, if not where it was trained."""
 
 
 _SPREAD, _SPEAKER = "mpe/simple_spread-v4", "mpe/simple_speaker_listener-v4"
@@ -44,6 +47,8 @@ TASKS = {
     "walker": Task("Walker2d-v5", "1M", 3, 2500, episodes=20),
     "spread-ippo": Task(_SPREAD, "400k", 3, -13, ("--algo", "ippo"), 200),
     "spread-mappo": Task(_SPREAD, "400k", 3, -13, ("--algo", "mappo"), 200),
+    "spread-compiled-ippo": Task(COMPILED_IDS[_SPREAD], "400k", 3, -12, ("--algo", "ippo"), 200, _SPREAD),
+    "spread-compiled-mappo": Task(COMPILED_IDS[_SPREAD], "400k", 3, -12, ("--algo", "mappo"), 200, _SPREAD),
     "speaker-listener": Task(_SPEAKER, "200k", 3, None, ("--algo", "mappo"), 200),
     "tictactoe": Task("classic/tictactoe-v3", "300k", 3, None, ("--self-play",), 1000),
     "popgym-gru": Task(_POSITION_ONLY, "150k", 3, None, ("--recurrent", "gru")),
@@ -77,7 +82,8 @@ def _train(name: str, seed: int, folder: Path) -> dict:
     start = ["train", task.env, "--steps", task.steps, "--seed", seed, "--out", out, *task.flags]
     _paceline(*(["resume", out] if out.exists() else start), "--workers", 0, "--json")
     opponent = ["--opponent", "random"] if "--self-play" in task.flags else []
-    result = _paceline("eval", out, "--episodes", task.episodes, *opponent, "--json")
+    env = ["--env", task.eval_env] if task.eval_env else []
+    result = _paceline("eval", out, *env, "--episodes", task.episodes, *opponent, "--json")
     print(f"{name}, seed {seed}: {result['mean_return']:.1f}", file=sys.stderr)
     return result | {"task": name, "seed": seed}
 
@@ -95,10 +101,10 @@ def _row(task: Task, runs: list[dict]) -> list[str]:
 
     returns = [each["mean_return"] for each in runs]
     margin = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-    chance = paceline.evaluate("random", task.env, task.episodes).mean_return
+    chance = paceline.evaluate("random", task.eval_env or task.env, task.episodes).mean_return
     form = ",.0f" if abs(returns[0]) >= 50 else ".2f"
     return [
-        task.env,
+        f"{task.env}, evaluated on {task.eval_env}" if task.eval_env else task.env,
         f"`{' '.join(task.flags)}`" if task.flags else "",
         task.steps,
         str(len(returns)),

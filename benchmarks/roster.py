@@ -7,7 +7,7 @@ come from short trials on two cores. `python -m benchmarks tune` shows whether o
 from dataclasses import dataclass, field
 
 from benchmarks.machine import CORES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COMPILED_IDS, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,38 @@ class Contestant:
 
 _SINGLE_AGENT = [name for name, workload in WORKLOADS.items() if not workload.multi_agent]
 _MANY_ENVS = [name for name, workload in WORKLOADS.items() if workload.num_envs > 1]
+_COMPILED = [
+    name
+    for name, workload in WORKLOADS.items()
+    if workload.env_id in COMPILED_IDS and not workload.native_vector
+]
+_GYMNAX = [name for name, workload in WORKLOADS.items() if workload.env_id in ("CartPole-v1", "Pendulum-v1")]
+_ALGOS = dict.fromkeys(_SINGLE_AGENT, "ppo") | {"spread-ippo": "ippo", "spread-mappo": "mappo"}
 _WORKERS = max(count for count in (1, 2, 4, 8, 16) if count <= CORES)  # these share 16 environments equally
 _THREADS = {"threads": (1, CORES)}
 _SUBPROCESSES = {"subprocesses": (False, True)}
 
 CONTESTANTS = {
-    "paceline": Contestant(
-        "Paceline",
+    "paceline": Contestant("Paceline", "paceline", {name: {"algo": algo} for name, algo in _ALGOS.items()}),
+    "paceline-compiled": Contestant(
+        "Paceline, compiled environment",
         "paceline",
-        {name: {"algo": "ppo"} for name in _SINGLE_AGENT}
-        | {"spread-ippo": {"algo": "ippo"}, "spread-mappo": {"algo": "mappo"}},
+        {name: {"algo": _ALGOS[name], "compiled": True} for name in _COMPILED},
+    ),
+    "rejax": Contestant(
+        "rejax",
+        "rejax",
+        {
+            name: {"cores": 1 if name.startswith(("classic", "wide")) else CORES, "generator": "rbg"}
+            for name in _GYMNAX
+        },
+        {"cores": (1, CORES), "generator": ("threefry2x32", "rbg")},
+    ),
+    "rltools": Contestant(
+        "RLtools",
+        "rltools",
+        {"pendulum": {"mkl": True, "threads": 1, "fast_tanh": True}},
+        _THREADS | {"mkl": (False, True), "fast_tanh": (False, True)},
     ),
     "sb3": Contestant(
         "SB3",

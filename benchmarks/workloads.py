@@ -9,6 +9,12 @@ HIDDEN = (64, 64)
 RECURRENT_SIZE = 64
 FRAMES_ID = "benchmarks/Frames-v0"
 FRAME_SHAPE = (4, 84, 84)
+COMPILED_IDS = {
+    "CartPole-v1": "paceline/CartPole-v1",
+    "Pendulum-v1": "paceline/Pendulum-v1",
+    "mpe/simple_spread-v4": "paceline/Spread-v0",
+}
+"""Paceline's compiled version of each environment that has one."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,9 @@ WORKLOADS = {
     "lander": Workload("LunarLander-v3", 16, 1024, 64, 4),
     "wide": Workload("CartPole-v1", 64, 128, 2048, 4),
     "wide-native": Workload("CartPole-v1", 64, 128, 2048, 4, native_vector=True),
+    "massive": Workload("CartPole-v1", 1024, 32, 2048, 1),
+    "massive-native": Workload("CartPole-v1", 1024, 32, 2048, 1, native_vector=True),
+    "pendulum": Workload("Pendulum-v1", 4, 1024, 256, 2),
     # RLlib has IPPO and TorchRL's recipe is MAPPO, whose critic costs a call of state() a step.
     "spread-ippo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
     "spread-mappo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),

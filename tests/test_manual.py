@@ -20,6 +20,7 @@ EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != 
 # Where an example prints its score, and the least that it may be. Random play gets about 22 on CartPole.
 SCORES = {
     "batched_simulator": (r"Return after training: (\S+)", -4),
+    "battery": (r"doing nothing: 0.00\nWith the policy: (\S+)", 5),
     "curriculum": (r"Distance 32 is mastered .*\nReturn at the full distance: (\S+)", 1),
     "export_onnx": (r"got the return (\d+)", 475),
     "external_client": (r"played itself, it gets (\d+)", 75),  # What it learns from depends on timing.
@@ -49,6 +50,16 @@ def test_the_readmes_python_solves_cartpole(tmp_path):
     action, mean_return = python("-c", code, cwd=tmp_path).split()
     assert action in ("0", "1")
     assert float(mean_return) >= 475
+
+
+def test_the_python_of_the_page_on_compiled_environments_learns(tmp_path):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/compiled-envs.md").read_text("utf-8"), re.DOTALL
+    )
+    (tmp_path / "page.py").write_text("\n".join(blocks), "utf-8")
+    ported, original, nim = python("page.py", cwd=tmp_path).splitlines()
+    assert min(float(ported), float(original)) > -4.5  # Random play gets about -18.
+    assert nim == "With 7 matches it takes 3"
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

@@ -7,7 +7,7 @@ import paceline
 from benchmarks import frames  # noqa: F401 (registers its environment)
 from benchmarks.environments import make_sleepy
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import HIDDEN, RECURRENT_SIZE, Workload
+from benchmarks.workloads import COMPILED_IDS, HIDDEN, RECURRENT_SIZE, Workload
 
 
 class _Laps(paceline.Callback):
@@ -21,9 +21,17 @@ class _Laps(paceline.Callback):
 
 
 def train(
-    workload: Workload, stopwatch: Stopwatch, *, sleeps: Sequence[float] = (), **settings: object
+    workload: Workload,
+    stopwatch: Stopwatch,
+    *,
+    sleeps: Sequence[float] = (),
+    compiled: bool = False,
+    **settings: object,
 ) -> None:
-    """`sleeps` makes each environment pause in every step. `settings` go on top of the workload's."""
+    """`settings` go on top of the workload's.
+
+    `sleeps` makes each environment pause in every step. `compiled` takes Paceline's own version of it.
+    """
     config = paceline.Config(
         steps=10**9,
         seed=0,
@@ -37,6 +45,7 @@ def train(
         target_kl=0,
         vector=workload.native_vector,
     )
-    env = [partial(make_sleepy, workload.env_id, seconds) for seconds in sleeps] or workload.env_id
+    env_id = COMPILED_IDS[workload.env_id] if compiled else workload.env_id
+    env = [partial(make_sleepy, env_id, seconds) for seconds in sleeps] or env_id
     with paceline.Trainer(env, config.replace(**settings), callbacks=[_Laps(stopwatch)]) as trainer:
         trainer.train()

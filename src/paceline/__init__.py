@@ -7,10 +7,13 @@ The names below are the whole public interface. They are imported on first use, 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paceline.registration import register_environments as _register_environments
 from paceline.version import __version__ as __version__
 
 _EXPORTS = {
     "config": ["Config"],
+    "envs.compiled.agents": ["CompiledAECEnv", "CompiledParallelEnv"],
+    "envs.compiled.single": ["CompiledEnv"],
     "envs.source": ["Source"],
     "errors": ["ClosedError", "EnvError", "InputError", "PacelineError", "WaitTimeoutError", "WorkerError"],
     "experience.batch": ["Batch"],
@@ -36,9 +39,13 @@ _EXPORTS = {
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
+_register_environments()
 
 if TYPE_CHECKING:
     from paceline.config import Config as Config
+    from paceline.envs.compiled.agents import CompiledAECEnv as CompiledAECEnv
+    from paceline.envs.compiled.agents import CompiledParallelEnv as CompiledParallelEnv
+    from paceline.envs.compiled.single import CompiledEnv as CompiledEnv
     from paceline.envs.source import Source as Source
     from paceline.errors import ClosedError as ClosedError
     from paceline.errors import EnvError as EnvError

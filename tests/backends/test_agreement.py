@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
+from paceline.backends.compiled.update import shard_count
 from paceline.backends.torch import TorchBackend
 from paceline.policy.backend import ADAM_EPSILON, Objective
 from tests.backends.batches import OBJECTIVE, VECTOR, architecture, assert_close, gradients, play, shaken
@@ -109,6 +110,18 @@ def test_adam_steps_agree_and_either_backend_takes_over(action, network, batch_s
         _, weights, optimizer = later.train(second, objective, minibatches=2, optimizer=optimizer)
         results.append(optimizer | {name: weights[name] - start.weights[name] for name in weights})
     assert_close(*results, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("action", [ACTIONS["one-number"], ACTIONS["mixed"]], ids=["narrow", "mixed"])
+def test_a_minibatch_in_shards_agrees_and_has_the_same_bits_on_any_threads(action):
+    network = {"hidden": (70, 16), "state_size": 6}
+    compiled, oracle, batch = stale_batch(action, network, lengths=(41,) * 59)
+    assert shard_count(batch.experience.steps // 3) == 3
+    assert_close(gradients(batch.train(compiled)[2]), gradients(batch.train(oracle)[2]))
+    shape = batch.snapshot.architecture
+    alone, *others = (batch.train(CompiledBackend(shape, threads), minibatches=3) for threads in (1, 2, 3, 8))
+    for other in others:
+        np.testing.assert_equal(other, alone)
 
 
 def test_adams_first_step_has_the_length_of_the_learning_rate():

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
-from paceline.backends.compiled.matmul import LANES, multiply_add
+from paceline.backends.compiled.matmul import LANES, multiply_add, transpose
+from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import initial_snapshot
 from tests.backends.batches import architecture, random_observations, request, shaken
 
@@ -18,6 +19,11 @@ DRAWS = 40_000
 @numba.njit
 def _multiply_add(out, start, a, b):
     multiply_add(out, start, a, b)
+
+
+@numba.njit
+def _transpose(out, a):
+    transpose(out, a)
 
 
 def product(start, a, b):
@@ -38,6 +44,22 @@ def test_the_product_is_numpys_with_the_same_bits_in_any_batch(rows, inner, vect
     np.testing.assert_allclose(whole, start + a.astype(np.float64) @ b, atol=3e-5)
     for row in {0, rows // 2, rows - 1}:
         np.testing.assert_array_equal(product(start[[0 if one_start else row]], a[[row]], b)[0], whole[row])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (4, 2)])
+def test_the_transpose_is_numpys(shape):
+    a = np.random.default_rng(0).standard_normal(np.multiply(shape, LANES), np.float32)
+    out = np.zeros(a.shape[::-1], np.float32)
+    _transpose(out, a)
+    np.testing.assert_array_equal(out, a.T)
+
+
+def test_statistics_of_some_rows_are_those_of_a_copy_of_them():
+    table = np.random.default_rng(0).normal(1e4, [1, 1e-2, 5, 1], (300, 4)).astype(np.float32)
+    rows, before = np.arange(5, 300, 3), Statistics.initial(3).merged(table[:5, :3])
+    found, expected = before.merged(table, rows), np.vstack([table[:5], table[rows]])[:, :3].astype(float)
+    assert found.count == len(expected)
+    np.testing.assert_allclose([found.mean, found.variance], [expected.mean(0), expected.var(0)], rtol=1e-7)
 
 
 def test_a_network_gives_a_row_the_same_bits_in_any_batch():

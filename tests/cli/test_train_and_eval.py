@@ -1,6 +1,7 @@
 """The two commands that everyone starts with."""
 
 import json
+import math
 import os
 import shlex
 import signal
@@ -167,3 +168,11 @@ def test_hints_and_patterns_work_with_spaces_in_a_path(tmp_path, capfd):
     assert main(shlex.split(hint)) == 0
     assert main(["report", str(tmp_path / "my runs" / "*")]) == 0
     assert (out / "report.html").exists()
+
+
+def test_a_flag_beside_a_runs_config_is_explicit_even_with_the_default_value():
+    assert main(["train", "Pendulum-v1", "--initial-std", "0.1", "--out", "parent", *TINY]) == 0
+    child = ["train", "Pendulum-v1", "--config", "parent/config.toml", "--init-from", "parent"]
+    assert main([*child, "--initial-std", "0.6", "--out", "child"]) == 0
+    (log_std,) = paceline.load("child", checkpoint=0).snapshot.weights["log_std"]
+    assert math.exp(log_std) == pytest.approx(0.6)

@@ -26,6 +26,7 @@ CHANGES = {
     "env_args": {"length": 2},
     "eval_env_args": {"length": 2},
     "vector": True,
+    "compile_env": False,
     "horizon": 2,
     "frame_stack": 2,
     "num_envs": 3,
@@ -73,7 +74,7 @@ CHANGES = {
     "worker_gpus": 1,
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
-ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "seed_each_episode"}
+ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode"}
 TEAMS = {"bot": "red", "boss": "blue"}
 
 

@@ -91,7 +91,9 @@ RUNS = {
     "masked-dict": (on("tests.runs.kept_runs:masked"), [with_mask(1), with_mask(2)], {}, {}),
     "frozen": (train_with_frozen, *NIM, {}),
     "served": (serve, [[0], [9]], {}, {}),
+    "compiled": (on("paceline/Pendulum-v1"), [[1, 0, 0.5], [0, 1, -2]], {}, {}),
 }
+FIRST_FORMATS = {"compiled": 2}
 
 
 def make(folder, train, observations, for_act, for_value):

@@ -13,7 +13,11 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.format import ADDED_SETTINGS, read_checkpoint
 from tests.runs import kept_runs
 
-RUNS = [f"format-{number}/{kind}" for number in range(1, FORMAT + 1) for kind in kept_runs.RUNS]
+RUNS = [
+    f"format-{number}/{kind}"
+    for kind in kept_runs.RUNS
+    for number in range(kept_runs.FIRST_FORMATS.get(kind, 1), FORMAT + 1)
+]
 
 
 @pytest.fixture(params=RUNS)
@@ -48,7 +52,7 @@ def test_a_kept_run_resumes(run, caplog):
     )
     assert [line["version"] for line in RunFolder(run).metrics()] == [1, 2, 3, 4, 5, 6]
     # On another CPU, an environment with real numbers may not replay to the same bits.
-    assert run.name != "multi-agent" or not caplog.records
+    assert run.name not in ("multi-agent", "compiled") or not caplog.records
 
 
 def test_the_formats_page_has_every_entry(run):

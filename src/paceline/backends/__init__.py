@@ -18,6 +18,7 @@ class BackendChoice:
     modules: Mapping[str, Any] = field(default_factory=dict)
     """The user's torch modules, under `encoder`, `actor` or `critic`. They are copied, never changed."""
     loss: Callable[..., Any] | None = None
+    threads: int | None = None
 
     def build(self, architecture: Architecture) -> Backend:
         if extra := [role for role in self.modules if role not in architecture.custom]:
@@ -37,8 +38,8 @@ class BackendChoice:
         if self.uses_torch(architecture):
             purpose = f"Running {needs_torch}" if needs_torch else "The torch backend"
             module = import_extra("paceline.backends.torch", "torch", purpose)
-            return module.TorchBackend(architecture, self.device, self.modules, self.loss)
-        return CompiledBackend(architecture)
+            return module.TorchBackend(architecture, self.device, self.modules, self.loss, self.threads)
+        return CompiledBackend(architecture, self.threads)
 
     def uses_torch(self, architecture: Architecture) -> bool:
         return self.backend == "torch" or bool(self._needs_torch(architecture))

@@ -47,7 +47,7 @@ class CheckResult:
 
 def check(env: Any, config: Config) -> CheckResult:
     """Check an environment. A wrong name or argument raises InputError. Other problems become findings."""
-    env_factory = EnvFactory.of(env, config.env_args, config.vector, config.frame_stack)
+    env_factory = EnvFactory.configured(env, config, config.env_args)
     result, findings, made = CheckResult(), Findings(), False
     try:
         env_factory.make().close()

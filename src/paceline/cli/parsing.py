@@ -102,6 +102,14 @@ def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str,
     return settings
 
 
+def given_config(arguments: argparse.Namespace) -> Config:
+    """The config of `given_settings`. A flag counts as explicit, even beside a run's own `config.toml`."""
+    settings = given_settings(arguments)
+    flags = {name: value for name, value in settings.items() if name in arguments}
+    # The file alone may not be a valid config, so the flags are there from the start.
+    return Config(**settings).replace(**flags)
+
+
 def _entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
     entries = {}
     for pair in pairs:

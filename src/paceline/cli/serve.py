@@ -7,7 +7,7 @@ from typing import Any
 
 import paceline
 from paceline.cli.output import quoted, say, show_result
-from paceline.cli.parsing import add_checkpoint_argument, add_settings, flag_of, given_settings
+from paceline.cli.parsing import add_checkpoint_argument, add_settings, flag_of, given_config, given_settings
 from paceline.cli.train import add_run_arguments, out_folder
 from paceline.errors import InputError
 from paceline.serving.settings import ServerSettings
@@ -32,13 +32,13 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings, training = given_settings(arguments, ServerSettings), given_settings(arguments)
+    settings = given_settings(arguments, ServerSettings)
     _check_mode(arguments)
     if arguments.spaces:
         out = out_folder(arguments, Path(arguments.spaces).stem)
         options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
         _train(
-            paceline.Server(arguments.spaces, paceline.Config(**training), out, **options, **settings),
+            paceline.Server(arguments.spaces, given_config(arguments), out, **options, **settings),
             arguments,
         )
     else:

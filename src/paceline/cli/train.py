@@ -8,7 +8,7 @@ from typing import Any
 
 import paceline
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, given_settings
+from paceline.cli.parsing import add_settings, given_config
 from paceline.config.values import checked, count, several
 from paceline.errors import InputError
 
@@ -35,7 +35,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = paceline.Config(**given_settings(arguments))
+    config = given_config(arguments)
     out = out_folder(arguments, arguments.env)
     options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from}
     if arguments.seeds:

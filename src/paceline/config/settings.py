@@ -31,7 +31,7 @@ _workers = partial(setting, group="workers")
 
 CHANGEABLE = (
     *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "tensorboard", "label", "device"),
+    *("eval_every", "eval_episodes", "tensorboard", "label", "device", "threads", "compile_env"),
     *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
     *("ray", "worker_cpus", "worker_gpus"),
 )
@@ -72,6 +72,7 @@ class Config:
     seed_each_episode: bool | None = _env(
         None, SWITCH, "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE."
     )
+    compile_env: bool = _env(True, SWITCH, "Compile a CompiledEnv. Turn it off to debug one as plain Python.")
     num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.")
     rollout_steps: int | None = _env(None, count(), "Steps per environment between updates. Default: 256.")
 
@@ -132,6 +133,10 @@ class Config:
         "auto", choice("auto", "compiled", "torch"), "What runs the networks. auto: compiled where possible."
     )
     device: str = _network("auto", choice("auto", "cpu", "cuda", "mps"), "Device of the torch backend.")
+
+    threads: int | None = _network(
+        None, count(), "Threads that learn, and that step compiled environments. Default: one per core."
+    )
 
     sharing: str = _agents(
         "auto",
@@ -200,6 +205,7 @@ class Config:
 
 _NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
 _ALWAYS_WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
+_ALWAYS_WRITTEN -= {"compile_env"}  # The first release lacked it.
 _dataclass_init = Config.__init__
 
 

@@ -43,8 +43,14 @@ class Adapter(ABC):
     """False if an environment cannot be reset in the middle of an episode."""
     batched = True
     """False for separate environments, each with a reset seed of its own."""
+    compiled = False
+    """True if one kernel steps all environments, and no Python code of the user's runs."""
+    compilable = False
+    """True for `CompiledEnv` and its kin, even where they run as Python."""
     multi_agent = False
     turn_based = False
+    has_state = False
+    """True if it has one agent, and yet a global state for the critic."""
     roster: tuple[str, ...] = ()
     progress = 0
     """Counts environment steps, so that a slow `receive` is not mistaken for a hang."""

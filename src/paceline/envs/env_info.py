@@ -24,6 +24,8 @@ class EnvInfo:
     time_limit: int | None = None
     turn_based: bool = False
     batched: bool = False
+    compiled: bool = False
+    compilable: bool = False
 
     @property
     def knows_all_agents(self) -> bool:
@@ -39,6 +41,11 @@ class EnvInfo:
         if not adapter.multi_agent:
             return EnvInfo(
                 {SOLO_AGENT: adapter.layout_of(SOLO_AGENT)},
+                state_size=_discover_agents(adapter, (SOLO_AGENT,), True)[1]
+                if state and adapter.has_state
+                else 0,
+                compiled=adapter.compiled,
+                compilable=adapter.compilable,
                 time_limit=adapter.time_limit,
                 batched=adapter.batched,
             )
@@ -50,7 +57,16 @@ class EnvInfo:
                 "Return a smaller state from a wrapper, or use ippo."
             )
         layouts = {agent: adapter.layout_of(agent) for agent in roster or seen}
-        return EnvInfo(layouts, True, roster, state_size, adapter.time_limit, adapter.turn_based)
+        return EnvInfo(
+            layouts,
+            True,
+            roster,
+            state_size,
+            adapter.time_limit,
+            adapter.turn_based,
+            compiled=adapter.compiled,
+            compilable=adapter.compilable,
+        )
 
 
 def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> tuple[tuple[str, ...], int]:
@@ -64,8 +80,8 @@ def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> 
             who = f", agent {error.agent!r}" if error.agent else ""
             raise (EnvError if step else InputError)(f"Environment 0{who}, step {step}: {error}.") from None
         events = steps.events[: steps.count]
-        seen |= dict.fromkeys(steps.agents[slot] for slot in events["slot"].tolist())
-        if events["episode_over"].any():
+        seen |= dict.fromkeys(steps.agents.get(slot, SOLO_AGENT) for slot in events["slot"].tolist())
+        if roster or events["episode_over"].any():
             break
         for event in np.flatnonzero(events["status"] == ACT):
             codec = adapter.layout_of(steps.agents[events["slot"][event]]).action

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,12 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from paceline.config import Config
 from paceline.envs.adapter import Adapter
 from paceline.envs.aec import AECAdapter
 from paceline.envs.claims import Claim, note_second_copy
+from paceline.envs.compiled.adapter import CompiledAdapter, time_limit_of, why_uncompiled
+from paceline.envs.compiled.simulation import declaration_of, is_compiled
 from paceline.envs.foreign import refuse_foreign
 from paceline.envs.names import (
     Factory,
@@ -54,6 +57,8 @@ class EnvFactory:
     """In a worker, the Gymnasium ids registered in the trainer's process, which a factory may use."""
     vector: bool = False
     """The setting `vector`."""
+    compile_env: bool = True
+    """The setting `compile_env`."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
 
@@ -80,6 +85,12 @@ class EnvFactory:
             factories.append(entry)
         name = name if len(entries) == 1 else None
         return EnvFactory(tuple(factories), dict(arguments or {}), frame_stack, name, vector=vector)
+
+    @staticmethod
+    def configured(env: Any, config: Config, arguments: Mapping[str, Any]) -> "EnvFactory":
+        """With a run's settings."""
+        factory = EnvFactory.of(env, arguments, config.vector, config.frame_stack)
+        return replace(factory, compile_env=config.compile_env)
 
     @property
     def sized(self) -> bool:
@@ -135,12 +146,15 @@ class EnvFactory:
                 adapter = VectorAdapter(first, self._warn_once)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
-            adapter.claim = claim
+            adapter.claim, adapter.compilable = claim, is_compiled(first)
             on_failure.pop_all()
         return adapter
 
     def _open_copies(self, claim: Claim, envs: range, seed: int) -> Adapter:
         """The claim holds the first copy already."""
+        if is_compiled(claim.envs[0]):
+            # Its faults are named before anything else trips on them.
+            declaration_of(claim.envs[0].unwrapped)
         paired_tuples = _has_paired_tuples(claim.envs[0])
         tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
         if paired_tuples and not self._is_instance(envs.start):
@@ -152,11 +166,19 @@ class EnvFactory:
             if len(copies) % _COPIES_BETWEEN_ESTIMATES == 0:
                 size = (resident_memory() - resident) / len(copies) * len(envs)
                 require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
-        if callable(copies[0].action_space):
-            return AECAdapter(copies) if hasattr(copies[0], "agent_iter") else ParallelAdapter(copies)
-        return (
-            ParallelAdapter(list(map(TupleAgents, copies))) if tuple_of_agents else GymnasiumAdapter(copies)
-        )
+        if tuple_of_agents:
+            return ParallelAdapter(list(map(TupleAgents, copies)))
+        return self._compiled_adapter(copies) if is_compiled(copies[0]) else _python_adapter(copies)
+
+    def _compiled_adapter(self, copies: list[Any]) -> Adapter:
+        reason = why_uncompiled(copies) if self.compile_env else None
+        if self.compile_env and not reason:
+            return CompiledAdapter(copies)
+        if reason:
+            self._warn_once(f"{type(copies[0].unwrapped).__name__} runs uncompiled, because {reason}.")
+        adapter = _python_adapter(copies)
+        adapter.time_limit = time_limit_of(copies[0])
+        return adapter
 
     def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
         try:
@@ -184,6 +206,12 @@ class EnvFactory:
         if message not in self.warned:
             self.warned.add(message)
             logger.warning(message)
+
+
+def _python_adapter(copies: list[Any]) -> Adapter:
+    if callable(copies[0].action_space):
+        return AECAdapter(copies) if hasattr(copies[0], "agent_iter") else ParallelAdapter(copies)
+    return GymnasiumAdapter(copies)
 
 
 def _has_paired_tuples(env: Any) -> bool:

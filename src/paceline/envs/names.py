@@ -20,6 +20,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from paceline.errors import InputError, import_extra, suggest
+from paceline.registration import PETTINGZOO_IDS
 
 Factory = Callable[..., Any]
 
@@ -31,7 +32,7 @@ _REGISTERED_BY = {
     "popgym-": "popgym",
     "rware-": "rware",
 }
-_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "sisl/")
+_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "sisl/", *PETTINGZOO_IDS)
 # Ids from unrelated packages share endings and versions, so only a very similar name counts as a typo.
 _SIMILARITY = 0.8
 
@@ -176,7 +177,7 @@ def _pettingzoo_registries(name: str) -> dict[str, Mapping[str, Any]]:
                 "it, or name a factory, as in pettingzoo.classic.tictactoe_v3:env."
             )
         return {}
-    if name.startswith("mpe/") or importlib.util.find_spec("mpe2"):
+    if name.startswith("mpe/") or (name not in PETTINGZOO_IDS and importlib.util.find_spec("mpe2")):
         import_extra("mpe2", "multiagent", name)
     return {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
 
@@ -186,7 +187,7 @@ def registered_ids() -> dict[str, bytes]:
     specs = {}
     for name, spec in list(gymnasium.registry.items()):
         with suppress(Exception):  # An unpicklable spec is reported only if a worker needs it.
-            if not _comes_with_gymnasium(spec):
+            if not _is_built_in(spec):
                 specs[name] = cloudpickle.dumps(_portable(spec))
     return specs
 
@@ -203,8 +204,9 @@ def register_missing(specs: Mapping[str, bytes]) -> bool:
     return added
 
 
-def _comes_with_gymnasium(spec: Any) -> bool:
-    return str(getattr(spec.entry_point, "__module__", spec.entry_point)).startswith("gymnasium.")
+def _is_built_in(spec: Any) -> bool:
+    home = str(getattr(spec.entry_point, "__module__", spec.entry_point))
+    return home.startswith(("gymnasium.", "paceline.envs."))
 
 
 def _portable(spec: Any) -> Any:
@@ -222,7 +224,7 @@ def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
     try:
         return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
     except ImportError as error:
-        if not _comes_with_gymnasium(spec):
+        if not _is_built_in(spec):
             raise
         raise InputError(f"{spec.id} cannot be made: {error}") from None
 

@@ -19,7 +19,8 @@ def seeding_is_slow(adapter: Adapter) -> bool:
     This resets environment 0, usually once, so pass an adapter that is not in use.
     """
     with suppress(Exception):  # A real error recurs in training, which reports it with its context.
-        return not adapter.batched and all(_is_slow_with(adapter, seed) for seed in range(_ATTEMPTS))
+        separate = not (adapter.batched or adapter.compiled)
+        return separate and all(_is_slow_with(adapter, seed) for seed in range(_ATTEMPTS))
     return False
 
 

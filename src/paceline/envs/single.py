@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.claims import note_second_copy
+from paceline.envs.compiled.simulation import is_compiled
 from paceline.envs.foreign import FOREIGN_BATCH
 from paceline.envs.infos import TRAINING_KEY, read_info
 from paceline.envs.values import as_reward, as_status, unpack
@@ -36,6 +37,7 @@ class GymnasiumAdapter(Adapter):
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
         limits = {getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in envs}
         self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        self.has_state = all(is_compiled(env) and hasattr(env.unwrapped, "global_state") for env in envs)
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._sent: Any = ()
         # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
@@ -108,6 +110,9 @@ class GymnasiumAdapter(Adapter):
             self._read(event, index, result, "reset")
             event += 1
         steps.count = event
+        if self.adapter_options.state:
+            for index in env_column[:event]:
+                steps.set_state(index, envs[index].unwrapped.state().ravel())
         return steps
 
     def _read(self, event: int, index: int, result: Any, method: str) -> None:

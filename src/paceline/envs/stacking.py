@@ -24,7 +24,7 @@ class FrameStack(Adapter):
         self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
         self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
-        self.turn_based = inner.turn_based
+        self.turn_based, self.has_state = inner.turn_based, inner.has_state
         self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
         self._steps = Steps(0, 0, 0)
 

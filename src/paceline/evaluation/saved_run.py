@@ -54,9 +54,8 @@ class SavedRun:
         if own and self.env is None:
             raise InputError(f"{self.path} does not know its environment by name. Give one with --env.")
         arguments = {**config.env_args, **config.eval_env_args} if own else {}
-        return EnvFactory.of(
-            env or self.env, arguments | dict(env_args or {}), config.vector and own, config.frame_stack
-        )
+        config = config if own else config.replace(vector=False)
+        return EnvFactory.configured(env or self.env, config, arguments | dict(env_args or {}))
 
     def evaluate(
         self, env_factory: EnvFactory, episodes: int, *, opponent: str | None = None, **options: Any

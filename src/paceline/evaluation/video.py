@@ -110,9 +110,9 @@ def _rendering(env_factory: EnvFactory, wanted: Sequence[str]) -> tuple[list[str
     except InputError:  # The factory has no such argument.
         del arguments["render_mode"]
     fps = metadata.get("render_fps") or _USUAL_FPS
-    return offered, _RenderingFactory(
-        **vars(dataclasses.replace(env_factory, arguments=arguments)), mode=mode, fps=fps
-    )
+    # Compiled steps would leave the object that draws where it began.
+    uncompiled = dataclasses.replace(env_factory, arguments=arguments, compile_env=False)
+    return offered, _RenderingFactory(**vars(uncompiled), mode=mode, fps=fps)
 
 
 def _frame_of(env: Any) -> Any:

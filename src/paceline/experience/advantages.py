@@ -34,8 +34,7 @@ class AdvantageEstimator:
             advantages if self.value_target == "lambda" else self._advantages(experience, values, 1.0)
         )
         returns = values + for_returns
-        decisions = experience.decision_rows
-        trained = advantages[decisions[experience.rows["trainable"][decisions]]]
+        trained = advantages[experience.is_trained]
         if self.normalize_advantages and len(trained) > 1:
             # The epsilon is relative, so that tiny rewards count like large ones. All zeros stay zeros.
             advantages = (advantages - trained.mean()) / (trained.std() + 1e-8 * abs(trained).max() or 1.0)

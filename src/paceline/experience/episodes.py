@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from paceline.experience.tables import OUTCOME
+from paceline.experience.tables import OUTCOME, joined_tables
 from paceline.spaces import Array
 
 
@@ -50,16 +51,16 @@ class EpisodeTable:
         columns = zip(
             *((part.outcomes, part.agents, part.policies) for part in (EpisodeTable(), *parts)), strict=True
         )
-        return EpisodeTable(*(np.concatenate(column, dtype=column[0].dtype) for column in columns))
+        return EpisodeTable(*map(joined_tables, columns))
 
     def where(self, keep: Array) -> "EpisodeTable":
         """The episodes for which `keep`, a boolean per episode, is true."""
-        entries = np.repeat(keep, np.diff(self._limits()))
+        entries = np.repeat(keep, np.diff(self._limits))
         return EpisodeTable(self.outcomes[entries], self.agents[entries], self.policies[entries])
 
     def column(self, name: str) -> Array:
         """The `env`, `episode` number or `length` of each episode."""
-        return self.outcomes[name][self._limits()[:-1]]
+        return self.outcomes[name][self._limits[:-1]]
 
     @property
     def returns(self) -> Array:
@@ -67,26 +68,27 @@ class EpisodeTable:
 
     def mean_returns(self, chosen: Array) -> Array:
         """For each episode, the mean return of the chosen entries, or 0 if it has none."""
-        firsts = self._limits()[:-1]
+        firsts = self._limits[:-1]
         counts = np.add.reduceat(chosen.astype(np.int64), firsts)
         return np.add.reduceat(self.outcomes["total"] * chosen, firsts) / np.maximum(counts, 1)
 
     def returns_by(self, labels: Array) -> dict[str, Array]:
         """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""
-        firsts, entries = self._limits()[:-1], {label: labels == label for label in sorted(set(labels))}
+        firsts, entries = self._limits[:-1], {label: labels == label for label in sorted(set(labels))}
         return {
             label: self.mean_returns(own)[np.logical_or.reduceat(own, firsts)]
             for label, own in entries.items()
         }
 
+    @cached_property
     def _limits(self) -> Array:
         return np.append(np.flatnonzero(self.outcomes["seat"] == 0), len(self.outcomes))
 
     def __len__(self) -> int:
-        return len(self._limits()) - 1
+        return len(self._limits) - 1
 
     def __iter__(self) -> Iterator[Episode]:
-        for (first, end), mean in zip(pairwise(self._limits()), self.returns.tolist(), strict=True):
+        for (first, end), mean in zip(pairwise(self._limits), self.returns.tolist(), strict=True):
             env, number, length = self.outcomes[["env", "episode", "length"]][first].tolist()
             agents = self.agents[first:end]
             returns = dict(zip(agents, self.outcomes["total"][first:end].tolist(), strict=True))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paceline.experience.tables import CUT, NONE, ranges
+from paceline.experience.tables import CUT, NONE, joined_tables, ranges
 from paceline.spaces import Array, Layout
 
 
@@ -54,7 +54,18 @@ class Experience:
 
     @property
     def decision_rows(self) -> Array:
-        return ranges(self.segments["offset"], self.segments["length"])
+        return np.flatnonzero(self.is_decision)
+
+    @property
+    def is_decision(self) -> Array:
+        """For each row, whether it is a transition and not a closing row."""
+        flags = np.ones(len(self.rows), bool)
+        flags[self.closing_rows] = False
+        return flags
+
+    @property
+    def is_trained(self) -> Array:
+        return self.is_decision & self.rows["trainable"]
 
     def find_fault(self) -> str | None:
         """What is invalid in transitions that the user's code has made or changed, or None."""
@@ -148,7 +159,7 @@ class Experience:
 
         def join(name: str) -> Array:
             arrays = [getattr(part, name) for part in parts]
-            return np.concatenate([each for each in arrays if len(each)] or arrays[:1], dtype=arrays[0].dtype)
+            return joined_tables([each for each in arrays if len(each)] or arrays[:1])
 
         def shifts(name: str) -> Array:
             sizes = [len(getattr(part, name)) for part in parts]

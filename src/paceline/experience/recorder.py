@@ -83,8 +83,8 @@ class Recorder:
         first_env: int = 0,
         horizon: int | None = None,
     ) -> None:
-        self.specs, self.first_env, self._config = list(specs), first_env, config
-        self._assign, self._solo, self._horizon = assign, solo, horizon or UNBOUNDED
+        self.specs, self.first_env, self.config = list(specs), first_env, config
+        self._assign, self.solo, self.horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(6, np.int64)
         self._room = 0
         _check_memory(self.specs, num_envs)
@@ -108,6 +108,30 @@ class Recorder:
         """Environment steps since the last cut."""
         return self._counts.item(ENV_STEPS)
 
+    @property
+    def assigns(self) -> bool:
+        """Whether each episode's agents are given their policies as they appear."""
+        return self._assign is not None
+
+    def fix_slots(self, agents: Sequence[str], assign_once: bool) -> None:
+        """Give agent a of environment e the slot e × len(agents) + a, and optionally its policy for good."""
+        count = len(self.envs) * len(agents)
+        self._reserve_slots(count)
+        if self._assign and assign_once:
+            for index, agent in enumerate(agents):
+                self.give_policy(slice(index, count, len(agents)), agent, *self._assign(agent, 0, 0))
+            self._assign = None
+
+    def give_policy(self, slots: int | slice, agent: str, policy: int, identity: int) -> None:
+        table = self.slots[slots]
+        table["policy"], table["identity"], table["agent"] = policy, identity, len(self.agents)
+        table["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
+        self.agents.append(agent)
+
+    def recount(self) -> None:
+        """Call this after adding rows to the storage other than by `record`."""
+        self._room = 0
+
     def add_envs(self, count: int) -> None:
         added = np.zeros(count, ENV)
         added["episode"] = added["first"] = NONE
@@ -129,7 +153,7 @@ class Recorder:
         """Begin an episode in each idle environment that has episodes left. Returns them and their seeds."""
         candidates = np.arange(len(self.envs)) if candidates is None else candidates
         begun = np.empty((2, len(candidates)), np.int64)
-        count = begin_episodes(self.envs, candidates, np.uint64(self._config.seed), self.first_env, begun)
+        count = begin_episodes(self.envs, candidates, np.uint64(self.config.seed), self.first_env, begun)
         self._counts[OUTSTANDING] += count
         return begun[0, :count], begun[1, :count]
 
@@ -166,9 +190,9 @@ class Recorder:
             storage.segments,
             storage.outcomes,
             self._counts,
-            self._solo,
-            self._horizon,
-            self._config.team_reward,
+            self.solo,
+            self.horizon,
+            self.config.team_reward,
         )
         if ended < 0:
             self._refuse_event(steps, steps.events[-1 - ended])
@@ -178,7 +202,7 @@ class Recorder:
 
     def request(self, policy: int) -> tuple[Array, Request] | None:
         """The slots that wait for this policy's actions, and their request. The next call reuses both."""
-        spec, buffer = self.specs[policy], self._buffers[policy]
+        spec, buffer = self.specs[policy], self.buffers[policy]
         whole = buffer.whole
         count = _gather.call(
             policy,
@@ -208,7 +232,7 @@ class Recorder:
 
     def requested_envs(self, policy: int) -> Array:
         """The environment of each row in the policy's latest request."""
-        return self.slots["env"][self._buffers[policy].filled[0]]
+        return self.slots["env"][self.buffers[policy].filled[0]]
 
     def commit(self, policy: int, slots: Array, response: Response) -> Array:
         """Store the response to a request, and return its actions as float32 rows."""
@@ -250,7 +274,7 @@ class Recorder:
             if not np.isfinite(memory).all():
                 raise InputError(f"The policy {spec.name!r} returned a memory with NaN or infinity.")
             self.memories.store(slots, self.slots["row"][slots], memory, version, storage)
-        if self._config.record_extras:
+        if self.config.record_extras:
             for name, values in extras_of(response).items():
                 if np.shape(values)[:1] != slots.shape:
                     raise InputError(
@@ -266,7 +290,7 @@ class Recorder:
         `version` is the policy version that was acting at the previous cut.
         """
         storage, env_steps, agents = self.storage, self.env_steps, np.array(self.agents, object)
-        outcomes = storage.outcomes[: self._counts[OUTCOMES]].copy()
+        outcomes = storage.outcomes.take(np.arange(self._counts[OUTCOMES]))
         outcomes["env"] += self.first_env
         playing = self.playing()
         self.storage = storage.continued(self.slots["row"][playing])
@@ -293,25 +317,21 @@ class Recorder:
     def _reserve_slots(self, count: int) -> None:
         self.slots = grown(self.slots, count)
         self.memories.reserve(len(self.slots))
-        self._buffers = [
-            RequestBuffer(spec, len(self.slots), self._config.deterministic) for spec in self.specs
+        self.buffers = [
+            RequestBuffer(spec, len(self.slots), self.config.deterministic) for spec in self.specs
         ]
         self._room = 0
 
     def _assign_new_agents(self, steps: Steps, assign: Assign) -> None:
         events = steps.events[: steps.count]
-        if self._solo:
+        if self.solo:
             events["slot"] = events["env"]
         if steps.count and events["slot"].max() >= len(self.slots):
             self._reserve_slots(events["slot"].max() + 1)
         new = ~self.slots["seated"][events["slot"]] & (events["status"] != RETIRED)
         for env, index in zip(events["env"][new].tolist(), events["slot"][new].tolist(), strict=True):
-            agent, slot = steps.agents.get(index, SOLO_AGENT), self.slots[index]
-            episode = int(self.envs["episode"][env])
-            slot["policy"], slot["identity"] = assign(agent, self.first_env + env, episode)
-            slot["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
-            slot["agent"] = len(self.agents)
-            self.agents.append(agent)
+            agent, episode = steps.agents.get(index, SOLO_AGENT), int(self.envs["episode"][env])
+            self.give_policy(index, agent, *assign(agent, self.first_env + env, episode))
 
     def _store_states(self, states: dict[int, Array]) -> None:
         stacked = np.array(list(states.values()), np.float32)
@@ -332,7 +352,7 @@ class Recorder:
                 storage.rows["foreign" if log_prob is None else "supplied"][row] = True
                 storage.rows["log_prob"][row] = log_prob or 0.0
         for event, info in steps.infos.items():
-            if self._config.record_infos and (row := answered[event]) != NONE:
+            if self.config.record_infos and (row := answered[event]) != NONE:
                 policy = int(self.slots["policy"][steps.events["slot"][event]])
                 storage.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
 

@@ -8,6 +8,7 @@ import numpy as np
 from paceline.experience.tables import (
     ACT,
     BUSY,
+    CUT,
     ENV_STEPS,
     GONE,
     NONE,
@@ -186,6 +187,7 @@ def _open_segment(slot: Any, env: Any, segments: Array, counts: Array) -> None:
         slot.decisions,
     )
     segment.policy, segment.agent, segment.identity = slot.policy, slot.agent, slot.identity
+    segment.origin, segment.ending, segment.masked = 0, CUT, False
     slot.fresh = True
 
 
@@ -342,6 +344,13 @@ def commit_response(
         slot.decisions += 1
         env.decisions += 1
     return True
+
+
+@kernel
+def trajectory_order(rows: Array, segments: Array, order: Array) -> None:
+    """Write each row's index to its place in `order`, which is its segment's offset plus its step."""
+    for index in range(len(rows)):
+        order[segments[rows[index].segment].offset + rows[index].step] = index
 
 
 @kernel

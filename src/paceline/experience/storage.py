@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.experience.experience import Experience
-from paceline.experience.recorder_kernels import permute_rows
+from paceline.experience.recorder_kernels import permute_rows, trajectory_order
 from paceline.experience.tables import CUT, NONE, OUTCOME, OUTCOMES, ROW, ROWS, SEGMENT, SEGMENTS, grown
 from paceline.spaces import Array, Layout
+
+_WIDEST_COPIED_ROW = 32  # Wider observations are sorted in place, which is slower but needs no copy.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class SharedTable:
         self._blocks: list[Array] = []
         self._size = 0
 
+    def __len__(self) -> int:
+        return self._size
+
     def add(self, vectors: Array) -> Array:
         self._blocks.append(vectors)
         self._size += len(vectors)
@@ -52,7 +57,16 @@ class SharedTable:
 class RolloutStorage:
     """The rows of all policies since the last cut, padded to the widest. `counts` has the sizes in use."""
 
-    def __init__(self, specs: Sequence[PolicySpec], capacity: int, counts: Array) -> None:
+    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes")
+
+    def __init__(
+        self,
+        specs: Sequence[PolicySpec],
+        capacity: int,
+        counts: Array,
+        reused: tuple[Array, Array] | None = None,
+    ) -> None:
+        """`reused` is a table of segments and one of outcomes, of that capacity, which need not be clear."""
         self.specs = specs
         self.counts = counts
         counts[[ROWS, SEGMENTS, OUTCOMES]] = 0
@@ -61,8 +75,8 @@ class RolloutStorage:
         self.masks = np.zeros((capacity, max(each.action.logits for each in layouts)), bool)
         self.actions = np.zeros((capacity, max(each.action.width for each in layouts)), np.float32)
         self.rows = np.zeros(capacity, ROW)
-        self.segments = np.zeros(capacity, SEGMENT)
-        self.outcomes = np.zeros(capacity, OUTCOME)
+        self.segments: Array = reused[0] if reused else np.zeros(capacity, SEGMENT)
+        self.outcomes: Array = reused[1] if reused else np.zeros(capacity, OUTCOME)
         self.states = SharedTable()
         self.memories = SharedTable()
         self._extras: dict[tuple[int, str], list[tuple[Array, Array]]] = defaultdict(list)
@@ -70,7 +84,7 @@ class RolloutStorage:
     def reserve(self, entries: int) -> int:
         """Make room for that many more entries in every table, and return the free capacity."""
         used = int(self.counts[[ROWS, SEGMENTS, OUTCOMES]].max())
-        for name in ("observations", "masks", "actions", "rows", "segments", "outcomes"):
+        for name in self.TABLES:
             setattr(self, name, grown(getattr(self, name), used + entries, used))
         return len(self.rows) - used
 
@@ -81,14 +95,16 @@ class RolloutStorage:
         """A new storage that starts with these rows, each in a segment that continues its old one."""
         carried = len(open_rows)
         running, self.counts = self.counts, self.counts.copy()  # The new storage takes over the live array.
-        storage = RolloutStorage(self.specs, max(len(self.rows), carried), running)
+        # Few segments and outcomes are ever used, so it is cheaper to copy those than to make new tables.
+        storage = RolloutStorage(self.specs, len(self.rows), running, (self.segments, self.outcomes))
+        self.segments = self.segments.take(np.arange(self.counts[SEGMENTS]))
         storage.counts[[ROWS, SEGMENTS]] = carried
         storage.observations[:carried] = self.observations[open_rows]
         storage.masks[:carried] = self.masks[open_rows]
         storage.actions[:carried] = self.actions[open_rows]
         rows, segments = storage.rows[:carried], storage.segments[:carried]
-        rows[:] = self.rows[open_rows]
-        segments[:] = self.segments[rows["segment"]]
+        self.rows.take(open_rows, out=rows)
+        self.segments.take(rows["segment"], out=segments)
         segments["start"] += segments["length"]
         segments["length"], segments["ending"] = 0, CUT
         rows["segment"], rows["step"], rows["memory"] = np.arange(carried), 0, NONE
@@ -109,8 +125,11 @@ class RolloutStorage:
         sizes = segments["length"][ranking] + 1
         segments["offset"][ranking] = np.cumsum(sizes) - sizes
         order = np.empty(len(rows), np.int64)
-        order[segments["offset"][rows["segment"]] + rows["step"]] = np.arange(len(rows))
-        permute_rows(self.observations, order.copy(), np.empty(self.observations.shape[1], np.float32))
+        trajectory_order(rows, segments, order)
+        if self.observations.shape[1] > _WIDEST_COPIED_ROW:
+            permute_rows(self.observations, order.copy(), np.empty(self.observations.shape[1], np.float32))
+        else:
+            self.observations = self.observations.take(order, axis=0)
 
         kept = segments.take(ranking[: len(ranking) - unused.sum()])
         kept["env"] += first_env

@@ -1,6 +1,7 @@
 """The record types of the rollout storage. Kernels and NumPy code read the same tables."""
 
 import enum
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -128,6 +129,14 @@ def grown(table: Array, size: int, used: int | None = None) -> Array:
     larger = np.zeros((max(size, 2 * len(table)), *table.shape[1:]), table.dtype)
     larger[: len(table[:used])] = table[:used]
     return larger
+
+
+def joined_tables(tables: Sequence[Array]) -> Array:
+    """`np.concatenate` for one dtype. Records go as bytes, since NumPy would copy them field by field."""
+    dtype = tables[0].dtype
+    if not dtype.names:
+        return np.concatenate(tables, dtype=dtype)
+    return np.concatenate([table.view(f"V{dtype.itemsize}") for table in tables]).view(dtype)
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

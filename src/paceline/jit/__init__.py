@@ -58,9 +58,19 @@ def subroutine(function: Function, **options: Any) -> Function:
     return _njit(function, no_cpython_wrapper=True, **_OPTIONS | options)
 
 
+def inlined(function: Function) -> Function:
+    """A subroutine that is called for each row, where a call would cost more than its work."""
+    return subroutine(function, forceinline=True)
+
+
+def view(function: Function) -> Function:
+    """A subroutine that returns a part of an array. Without reference counts, it must be inlined by Numba."""
+    return subroutine(function, inline="always")
+
+
 def summing_subroutine(function: Function) -> Function:
     """A subroutine whose sums the compiler may reorder, once, so that they vectorise."""
-    return subroutine(function, fastmath={"contract", "reassoc"})
+    return subroutine(function, fastmath={"contract", "reassoc"}, forceinline=True)
 
 
 @subroutine

@@ -48,31 +48,32 @@ def _pieces(value: Any, names: set[str], seen: set[Any]) -> Iterator[str | bytes
 
 def _function(function: FunctionType, seen: set[Any]) -> Iterator[str | bytes]:
     yield function.__qualname__
-    if function in seen or _is_library(sys.modules.get(function.__module__)):
+    if function in seen or is_library(sys.modules.get(function.__module__)):
         return
     seen.add(function)
-    names = set(_names(function.__code__))
+    names = set(names_in(function.__code__))
     used = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     yield from _pieces([function.__code__, function.__defaults__, cells, used], names, seen)
 
 
 def _attributes(owner: ModuleType | type, names: set[str], seen: set[Any]) -> Iterator[str | bytes]:
-    yield owner.__name__
+    yield f"{owner.__name__} {getattr(owner, '_numba_type_', '')}"  # A struct's fields.
     module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
-    if _is_library(module) or (owner, frozenset(names)) in seen:
+    if is_library(module) or (owner, frozenset(names)) in seen:
         return
     seen.add((owner, frozenset(names)))
     used = {name: getattr(owner, name) for name in sorted(names.intersection(dir(owner)))}
     yield from _pieces(used, names, seen)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that the code uses."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
-def _is_library(module: ModuleType | None) -> bool:
+def is_library(module: ModuleType | None) -> bool:
     return module is not None and module.__name__.partition(".")[0] in _LIBRARIES

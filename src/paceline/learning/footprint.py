@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.backends import BackendChoice
+from paceline.backends.compiled.update import shard_count
 from paceline.config import Config
 from paceline.errors import logger
 from paceline.experience import row_bytes
@@ -46,7 +47,7 @@ def estimate(
         ),
         MemoryUse(
             f"networks of {weights:,} weights",
-            weights * (_BYTES_PER_WEIGHT + 8 * workers),
+            weights * (_BYTES_PER_WEIGHT + 4 * (shard_count(minibatch) - 1) + 8 * workers),
             "hidden or recurrent_size" if config.recurrent else "hidden",
         ),
         MemoryUse(f"{1 + workers:,} processes", (1 + workers) * _PROCESS_BYTES, "workers"),

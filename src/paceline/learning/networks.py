@@ -60,9 +60,9 @@ class UserNetworks:
 
     def backend(self, policy: str, architecture: Architecture, config: Config) -> Backend:
         """Raises InputError if the modules or the chosen backend do not fit."""
-        return BackendChoice(config.backend, config.device, self.modules(policy), self.loss).build(
-            architecture
-        )
+        return BackendChoice(
+            config.backend, config.device, self.modules(policy), self.loss, config.threads
+        ).build(architecture)
 
 
 def new_policy(architecture: Architecture, backend: Backend, config: Config, index: int) -> PolicyState:

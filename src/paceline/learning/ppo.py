@@ -16,6 +16,7 @@ from paceline.spaces import Array
 # A lagged transition has weight π_proximal / π_behaviour. The cap keeps one from dominating a minibatch.
 _LARGEST_IMPORTANCE = 4.0
 _MOST_CRITIC_STATES = 2**16  # A closed sampler never continues its segments, so these need a limit.
+_ROWS_A_CALL = 2**16
 _OVER_POLICY_ROWS = ("entropy", "kl", "clip_fraction")
 
 
@@ -31,8 +32,8 @@ def update_policy(
     snapshot = state.snapshot
     recurrent = bool(snapshot.architecture.memory_size)
     experience = experience.joined() if recurrent else experience
-    rows, decisions = experience.rows, experience.decision_rows
-    trained = decisions[rows["trainable"][decisions]]
+    rows, is_trained = experience.rows, experience.is_trained
+    trained = np.flatnonzero(is_trained)
     if not len(trained):
         return state, {"rows": 0}
 
@@ -44,14 +45,15 @@ def update_policy(
     values = snapshot.return_statistics.unstandardize(predictions)
     advantages, returns = AdvantageEstimator.of(config).targets(experience, values)
     scale = snapshot.return_statistics
-    scale = scale.merged(returns[trained]) if config.normalize_returns else scale
+    trained_returns = returns[trained]
+    scale = scale.merged(trained_returns) if config.normalize_returns else scale
 
     chunks = _chunks(experience, config.chunk_length) if recurrent else Chunks(trained, np.ones_like(trained))
     targets = np.zeros(len(rows), TARGETS)
     targets["advantage"] = advantages
     targets["returns"], targets["prediction"] = scale(returns), scale(values)
-    targets["value_weight"][trained] = 1
-    _set_policy_weights(targets, experience, trained, snapshot.version, update, chunks)
+    targets["value_weight"] = is_trained
+    _set_policy_weights(targets, experience, is_trained, snapshot.version, update, chunks)
     update.prepare(targets, chunks, Objective.of(config))
     metrics = _run_epochs(update, chunks, targets, config, learning_rate, generator)
     weights, optimizer = update.result()
@@ -66,10 +68,10 @@ def update_policy(
         weights=weights,
         return_statistics=scale,
         masked=snapshot.masked or bool(experience.segments["masked"].any()),
-        **(_merged_statistics(snapshot, experience, decisions) if config.normalize_observations else {}),
+        **(_merged_statistics(snapshot, experience) if config.normalize_observations else {}),
     )
     closed_at = np.maximum(rows["version"], experience.per_row("version"))[trained]
-    var = returns[trained].var()
+    var = trained_returns.var()
     metrics |= {
         "explained_variance": float(1 - (returns - values)[trained].var() / var) if var > 0 else 0.0,
         "lag": float(snapshot.version - closed_at.mean()),
@@ -79,7 +81,7 @@ def update_policy(
 
 
 def _set_policy_weights(
-    targets: Array, experience: Experience, trained: Array, version: int, update: Update, chunks: Chunks
+    targets: Array, experience: Experience, is_trained: Array, version: int, update: Update, chunks: Chunks
 ) -> None:
     """Set each transition's importance weight, for decoupled PPO (Hilton, Cobbe and Schulman, 2022).
 
@@ -87,10 +89,9 @@ def _set_policy_weights(
     probability now over that when it was taken. On on-policy data this is plain PPO.
     """
     rows = experience.rows
-    own = trained[~rows["foreign"][trained]]
-    targets["policy_weight"][own] = 1
-    targets["proximal_log_prob"][own] = rows["log_prob"][own]
-    lagged = own[(rows["version"][own] != version) | rows["supplied"][own]]
+    own = is_trained & ~rows["foreign"]
+    targets["policy_weight"], targets["proximal_log_prob"] = own, np.where(own, rows["log_prob"], 0)
+    lagged = np.flatnonzero(own & ((rows["version"] != version) | rows["supplied"]))
     if len(lagged):
         proximal = targets["proximal_log_prob"][lagged] = update.log_probs(chunks)[lagged]
         log_ratio = np.minimum(proximal - rows["log_prob"][lagged], np.log(_LARGEST_IMPORTANCE))
@@ -110,12 +111,16 @@ def _run_epochs(
     assert config.epochs
     count, rows = len(chunks.firsts), int(chunks.lengths.sum())
     minibatches = min(count, -(-rows // config.minibatch_size))
-    limits = np.arange(minibatches + 1) * count // minibatches
     policy_rows = max(1, int(np.count_nonzero(targets["policy_weight"])))
     totals: Counter[str] = Counter()
-    for epochs in range(1, config.epochs + 1):  # noqa: B007 - read after the loop
-        sums = update.epoch(generator.permutation(count), limits, learning_rate)
+    # Without a stop between them, several small epochs go to the backend at once.
+    together, epochs = 1 if config.target_kl else max(1, _ROWS_A_CALL // rows), 0
+    while epochs < config.epochs:
+        orders = [generator.permutation(count) for _ in range(min(together, config.epochs - epochs))]
+        limits = np.arange(len(orders) * minibatches + 1) * count // minibatches
+        sums = update.epoch(np.concatenate(orders), limits, learning_rate)
         totals.update(sums)
+        epochs += len(orders)
         if 0 < config.target_kl < sums["kl"] / policy_rows:
             break
     return {
@@ -142,14 +147,16 @@ def _chunks(experience: Experience, chunk_length: int) -> Chunks:
     return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
 
 
-def _merged_statistics(snapshot: Snapshot, experience: Experience, decisions: Array) -> dict[str, Any]:
-    numbers = experience.observations[:, : experience.layout.observation.numbers]
-    merged = {"observation_statistics": snapshot.observation_statistics.merged(numbers[decisions])}
+def _merged_statistics(snapshot: Snapshot, experience: Experience) -> dict[str, Any]:
+    decisions, statistics = experience.decision_rows, snapshot.observation_statistics
+    merged = {"observation_statistics": statistics.merged(experience.observations, decisions)}
     if snapshot.architecture.state_size:
         # Each state once, in the order of the rows: the table's order depends on the workers.
         used = experience.rows["state"][decisions]
         firsts = np.sort(np.unique(used, return_index=True)[1])
-        merged["state_statistics"] = snapshot.state_statistics.merged(experience.states[used[firsts]])
+        merged["state_statistics"] = snapshot.state_statistics.merged(
+            experience.states, used[firsts].astype(np.int64)
+        )
     return merged
 
 

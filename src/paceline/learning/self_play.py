@@ -11,7 +11,7 @@ from paceline.experience import PolicySpec
 from paceline.learning.footprint import OPPONENT_BYTES
 from paceline.machine import require_memory
 from paceline.policy import Snapshot
-from paceline.sampling import SHARED_POLICY, EpisodeId, PolicySet, sides, stem
+from paceline.sampling import SHARED_POLICY, EpisodeId, EpisodeRule, PolicySet, sides, stem
 
 
 def past_name(index: int) -> str:
@@ -19,21 +19,21 @@ def past_name(index: int) -> str:
 
 
 @dataclass(frozen=True)
-class SelfPlayRule:
+class SelfPlayRule(EpisodeRule):
     """In `pool_share` of the episodes the learner takes one side at random, and a past snapshot the others.
 
     The choice depends on the episode alone, so it is the same with any workers and after a resume.
     """
 
     learner: str
-    agents: Collection[str]
+    sides: Sequence[Collection[str]]
     seed: int
     pool_size: int
     pool_share: float
 
     def __call__(self, agent: str, episode: EpisodeId) -> str:
         generator = random.Random(f"{self.seed} {episode.env} {episode.number}")
-        if generator.random() >= self.pool_share or agent in generator.choice(sides(self.agents)):
+        if generator.random() >= self.pool_share or agent in generator.choice(self.sides):
             return self.learner
         return past_name(generator.randrange(self.pool_size))
 
@@ -47,7 +47,7 @@ def self_play_policies(env_info: EnvInfo, config: Config) -> PolicySet:
     learner = PolicySet.of({}, lambda *_: name, env_info, complete=False)
     layout, names = learner.specs[name].layout, map(past_name, range(config.pool_size))
     past = {each: PolicySpec(each, layout, recorded=False) for each in names}
-    rule = SelfPlayRule(name, agents, config.seed, config.pool_size, config.pool_share)
+    rule = SelfPlayRule(name, sides(agents), config.seed, config.pool_size, config.pool_share)
     return PolicySet(rule, learner.specs | past, members=learner.members)
 
 

@@ -52,6 +52,10 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
     reasons, multi_agent = Reasons(), env_info.multi_agent
     if config.seed_each_episode is False and env_info.batched:
         reasons["seed_each_episode"] = "unless Paceline resets separate environments"
+    if config.seed_each_episode is False and env_info.compiled:
+        reasons["seed_each_episode"] = "on a compiled environment, which is seeded at no cost"
+    if not env_info.compilable:
+        reasons["compile_env"] = "unless the environment is a CompiledEnv"
     if not has_folder:
         reasons |= _each("without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label")
     if not config.eval_every:
@@ -60,7 +64,7 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
         reasons |= _each("without self_play", *_POOL_SETTINGS)
     if not multi_agent:
         reasons |= _each("with one agent", "sharing", "roster", "team_reward")
-    if not multi_agent and config.algo == "mappo":
+    if not multi_agent and config.algo == "mappo" and not env_info.state_size:
         reasons["algo"] = "with one agent: mappo trains as ppo does, and its critic sees no state"
     if callable(policy_map):
         reasons["sharing"] = "with a policy_map function"
@@ -85,7 +89,15 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons = _each(
         "on a Learner, which steps no environment",
         *("env_args", "eval_env_args", "vector", "horizon", "log_info", "eval_every", "eval_episodes"),
-        *("seed_each_episode", "frozen", "team_reward", "self_play", *_POOL_SETTINGS, *WORKER_SETTINGS),
+        *(
+            "seed_each_episode",
+            "compile_env",
+            "frozen",
+            "team_reward",
+            "self_play",
+            *_POOL_SETTINGS,
+            *WORKER_SETTINGS,
+        ),
     )
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
     reasons |= _each(

@@ -13,7 +13,7 @@ from paceline.policy.backend import (
     Objective,
     Update,
 )
-from paceline.policy.distribution import ActionDistribution, Distribution
+from paceline.policy.distribution import HEAD, ActionDistribution, Distribution
 from paceline.policy.layers import Cnn, Dense, OwnModule, Recurrent, describe
 from paceline.policy.normalizer import Normalizer, Statistics
 from paceline.policy.policy import Policy, PolicyEpisode, network_of, stack_frames

@@ -6,6 +6,7 @@ updates is the snapshot and the optimiser's arrays.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -56,7 +57,7 @@ class Network(ABC):
     def sample(self, request: Request, outputs: Array, memory: Array | None) -> Response:
         actions, log_probs = self.blank_answer(len(request.keys))
         sample_actions(
-            outputs,
+            outputs.copy(),
             request.masks,
             request.keys,
             request.deterministic,
@@ -139,9 +140,10 @@ class Update(ABC):
     def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
         """Take an Adam step on the chunks `order[limits[i] : limits[i + 1]]` for each i.
 
-        Returns sums over the epoch's rows: `policy_loss` and `value_loss` as in `Objective`, and, over rows
-        with a policy weight, `entropy`, `kl` as (r − 1) − log r, and `clip_fraction` as 1 where r is
-        outside the clip range. Further keys are terms of the user's loss, also summed over rows.
+        `order` may hold several epochs. Returns sums over its rows: `policy_loss` and `value_loss` as in
+        `Objective`, and, over rows with a policy weight, `entropy`, `kl` as (r − 1) − log r, and
+        `clip_fraction` as 1 where r is outside the clip range. Further keys are terms of the user's loss,
+        also summed over rows.
         """
 
     @abstractmethod
@@ -154,6 +156,10 @@ class Backend(ABC):
     device = "cpu"
     modules: Mapping[str, Any] = MappingProxyType({})
     """The custom modules, by role."""
+
+    def training(self) -> AbstractContextManager[None]:
+        """Within this, the backend may keep its threads from one update to the next."""
+        return nullcontext()
 
     @abstractmethod
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]: ...

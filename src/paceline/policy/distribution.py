@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.spaces import ActionCodec, Array
 
-_HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
+HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ActionDistribution:
         self.codec = codec
         center, scale = codec.box_ranges(widest_bound)
         self.center, self.scale = center[codec.categories == 0], scale[codec.categories == 0]
-        self.heads = np.zeros(codec.width, _HEAD)
+        self.heads = np.zeros(codec.width, HEAD)
         """Each column for kernels. `offset` is a Gaussian's center or a categorical's first choice."""
         self.heads["choices"], self.heads["offset"] = codec.categories, center + codec.starts
         self.heads["scale"], self.heads["log_scale"] = scale, np.log(scale)

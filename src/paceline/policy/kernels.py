@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.jit import kernel, subroutine, uniform
+from paceline.jit import inlined, kernel, uniform
 from paceline.spaces import Array
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -17,9 +17,10 @@ def encode_features(
     categories: Array,
     starts: Array,
     statistics: Array,
+    width: int,
     features: Array,
 ) -> None:
-    """Fill `features` [rows, width] from `observations` [rows, ≥ numbers].
+    """Fill the first `width` columns of `features` from `observations` [rows, ≥ numbers].
 
     A Box column becomes clip((x − mean) × scale) by `statistics` [3, numbers], and a choice becomes
     one-hot. Any columns that remain are the one-hot identity.
@@ -35,21 +36,25 @@ def encode_features(
             for choice in range(categories[column]):
                 features[row, feature] = value == starts[column] + choice
                 feature += 1
-        for identity in range(features.shape[1] - feature):
+        for identity in range(width - feature):
             features[row, feature + identity] = identity == identities[row]
 
 
-@subroutine
-def log_partition(output: Array, mask: Array, first: int, end: int) -> np.float32:
-    """log Σ exp(logit) over the legal choices from `first` up to `end`."""
+@inlined
+def softmax(logits: Array, mask: Array, first: int, end: int, probabilities: Array) -> np.float32:
+    """Write the probabilities of the choices from `first` up to `end`, and return log Σ exp(legal logit).
+
+    The two arrays may be one.
+    """
     largest = np.float32(-np.inf)
-    for logit in range(first, end):
-        if mask[logit]:
-            largest = max(largest, output[logit])
+    for choice in range(first, end):
+        largest = max(largest, logits[choice] if mask[choice] else np.float32(-np.inf))
     total = np.float32(0)
-    for logit in range(first, end):
-        if mask[logit]:
-            total += math.exp(output[logit] - largest)
+    for choice in range(first, end):
+        probabilities[choice] = math.exp(logits[choice] - largest) if mask[choice] else np.float32(0)
+        total += probabilities[choice]
+    for choice in range(first, end):
+        probabilities[choice] /= total
     return largest + math.log(total)
 
 
@@ -64,7 +69,7 @@ def sample_actions(
     actions: Array,
     log_probs: Array,
 ) -> None:
-    """Fill `actions` [rows, columns] and `log_probs` [rows] from the actor's `outputs`.
+    """Fill `actions` [rows, columns] and `log_probs` [rows] from the actor's `outputs`, overwriting those.
 
     `heads` is `ActionDistribution.heads`. A choice is drawn by inverting its distribution function, and a
     Box column as center + scale × (output + exp(log_std) × ε) with ε from Box and Muller's transform.
@@ -86,18 +91,31 @@ def sample_actions(
                 log_prob -= 0.5 * noise**2 + log_std[gaussian] + head.log_scale + HALF_LOG_TWO_PI
                 gaussian += 1
                 continue
-            partition = log_partition(outputs[row], masks[row], first, first + head.choices)
-            remaining, chosen = uniform(keys[row], 2 * column), -1
-            for logit in range(first, first + head.choices):
-                if not masks[row, logit]:
-                    continue
+            output, chosen, end = outputs[row], first, first + head.choices
+            softmax(output, masks[row], first, end, output)
+            remaining = uniform(keys[row], 2 * column)
+            for choice in range(first, end):
                 if deterministic[row]:
-                    if chosen < 0 or outputs[row, logit] > outputs[row, chosen]:
-                        chosen = logit
-                elif remaining > 0:
-                    chosen = logit
-                    remaining -= math.exp(outputs[row, logit] - partition)
+                    chosen = choice if output[choice] > output[chosen] else chosen
+                else:
+                    chosen = choice if (remaining > 0) & (output[choice] > 0) else chosen
+                    remaining -= output[choice]
             actions[row, column] = head.offset + (chosen - first)
-            log_prob += outputs[row, chosen] - partition
+            log_prob += math.log(output[chosen])
             first += head.choices
         log_probs[row] = log_prob
+
+
+@kernel
+def column_moments(table: Array, rows: Array, mean: Array, variance: Array) -> None:
+    """Add the mean and the variance of these `rows` to two arrays of zeros, for the table's first columns."""
+    for row in rows:
+        for column in range(len(mean)):
+            mean[column] += table[row, column]
+    for column in range(len(mean)):
+        mean[column] /= len(rows)
+    for row in rows:
+        for column in range(len(mean)):
+            variance[column] += (table[row, column] - mean[column]) ** 2
+    for column in range(len(mean)):
+        variance[column] /= len(rows)

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.config.values import checked, count, number
 from paceline.errors import InputError
 from paceline.machine import require_memory
+from paceline.policy.kernels import column_moments
 from paceline.spaces import FLOAT32_MAX, Array, Codec
 
 
@@ -62,16 +63,21 @@ class Statistics:
     def __reduce__(self) -> Any:
         return Statistics, (self.count, self.mean, self.variance, self.clip)
 
-    def merged(self, batch: Array) -> "Statistics":
-        """The statistics with a batch [n, columns] added (Chan, Golub and LeVeque, 1979)."""
-        if not len(batch):
+    def merged(self, batch: Array, rows: Array | None = None) -> "Statistics":
+        """The statistics with a batch added (Chan, Golub and LeVeque, 1979).
+
+        It is [n, columns], or else these `rows` of a float32 table that begins with those columns.
+        """
+        size = len(batch if rows is None else rows)
+        if not size:
             return self
-        total = self.count + len(batch)
-        share = len(batch) / total
-        deviations = batch.astype(np.float64)
-        mean = deviations.mean(axis=0)
-        deviations -= mean
-        variance, shift = np.square(deviations, out=deviations).mean(axis=0), mean - self.mean
+        if rows is None:
+            mean, variance = batch.mean(axis=0, dtype=np.float64), batch.var(axis=0, dtype=np.float64)
+        else:
+            mean, variance = np.zeros((2, len(self.mean)))
+            column_moments(batch, rows, mean, variance)
+        total, shift = self.count + size, mean - self.mean
+        share = size / total
         merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
         return Statistics(total, np.asarray(self.mean + share * shift), np.asarray(merged), self.clip)
 

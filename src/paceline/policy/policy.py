@@ -2,6 +2,8 @@
 
 import math
 import os
+import threading
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from paceline.errors import InputError, suggest
 from paceline.experience import Request, Response
 from paceline.policy.backend import Network
+from paceline.policy.quick_actor import QuickActor
 from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
 from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble
@@ -30,6 +33,8 @@ class Policy:
         self._layout = self._architecture.layout
         self._form = RequestForm(self._architecture)
         self.memory_size = network.memory_size
+        is_quick = hasattr(network, "bind") and not self.memory_size and not self._layout.observation.images
+        self._local = threading.local() if is_quick else None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -71,8 +76,52 @@ class Policy:
         Raises:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
         """
+        if quick := self._quick_actor():
+            action = quick.act(observation, deterministic, action_mask, agent)
+            if action is not None:
+                return action
         self._refuse_recurrent("act")
-        return self.step(observation, None, deterministic, action_mask=action_mask, agent=agent)[0]
+        return self._step(observation, None, deterministic, action_mask, agent)[0]
+
+    def act_batch(
+        self,
+        observations: Any,
+        deterministic: bool = True,
+        action_masks: Any = None,
+        *,
+        agent: str | None = None,
+    ) -> Any:
+        """Return the actions for many observations, stacked as a vector environment takes them.
+
+        Args:
+            observations: Values of the observation space, stacked along a first axis. For a Dict or a Tuple,
+                each leaf is stacked.
+            deterministic: Take the most likely actions. If False, sample each one.
+            action_masks: A row for each observation, True for each legal choice. Defaults to the
+                observations' `action_mask` entry. Required if the policy was trained with masks.
+            agent: The name in the roster of the agent that all rows belong to, as in `act`.
+
+        Raises:
+            InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
+        """
+        self._refuse_recurrent("act")
+        _refuse_mask_as_deterministic(deterministic, "action_masks")
+        identity = self._identity(agent, self._architecture.actor_identity)
+        rows, codec = self._encode_batch(observations), self._layout.action
+        if not len(rows):
+            return codec.read_batch(np.zeros((0, codec.width), np.float32))
+        request = self._form.blank(len(rows))
+        request.observations, request.identities[:], request.deterministic[:] = rows, identity, deterministic
+        masks = _masks_in(self._layout.observation, observations) if action_masks is None else action_masks
+        if masks is not None:
+            request.masks[:] = codec.check_masks(codec.encode_masks(masks, (len(rows),)))
+        elif self.snapshot.masked:
+            raise InputError(
+                "This policy was trained with action masks. Pass action_masks, True where legal."
+            )
+        if not deterministic:
+            request.keys = _random_keys(len(rows))
+        return codec.read_batch(self._network.decide(request).actions)
 
     def step(
         self,
@@ -95,10 +144,11 @@ class Policy:
         Returns:
             The action and the next recurrent state, which is None if the policy is not recurrent.
         """
-        request = self.request(observation, memory, deterministic, action_mask=action_mask, agent=agent)
-        response, codec = self._network.decide(request), self._layout.action
-        action = codec.unstack(codec.read_batch(response.actions))[0]
-        return action, None if response.memory is None else response.memory[0]
+        if memory is None and (quick := self._quick_actor()):
+            action = quick.act(observation, deterministic, action_mask, agent)
+            if action is not None:
+                return action, None
+        return self._step(observation, memory, deterministic, action_mask, agent)
 
     def value(self, observation: Any, *, state: Any = None, agent: str | None = None) -> float:
         """Return the critic's estimate of the discounted return, in reward units.
@@ -140,6 +190,7 @@ class Policy:
             action_mask: True for each legal choice, as in `act`.
             agent: The agent's name in the roster, as in `act`.
         """
+        _refuse_mask_as_deterministic(deterministic, "action_mask")
         request = self._unmasked_request(observation, memory, agent, self._architecture.actor_identity)
         mask = self._layout.observation.mask_in(observation) if action_mask is None else action_mask
         if mask is not None:
@@ -163,6 +214,24 @@ class Policy:
             raise fault
         return self._network.decide(request)
 
+    def _quick_actor(self) -> QuickActor | None:
+        """This thread's, if the network allows one."""
+        if self._local is None:
+            return None
+        try:
+            return self._local.actor
+        except AttributeError:
+            self._local.actor = QuickActor(self._network)
+            return self._local.actor
+
+    def _step(
+        self, observation: Any, memory: Array | None, deterministic: bool, action_mask: Any, agent: str | None
+    ) -> tuple[Any, Array | None]:
+        request = self.request(observation, memory, deterministic, action_mask=action_mask, agent=agent)
+        response, codec = self._network.decide(request), self._layout.action
+        action = codec.unstack(codec.read_batch(response.actions))[0]
+        return action, None if response.memory is None else response.memory[0]
+
     def _value(
         self, observation: Any, memory: Array | None, state: Any, agent: str | None
     ) -> tuple[float, Any]:
@@ -175,28 +244,45 @@ class Policy:
     def _unmasked_request(
         self, observation: Any, memory: Array | None, agent: str | None, needs_identity: bool
     ) -> Request:
-        roster = self._architecture.roster
-        if needs_identity and agent not in roster:
-            raise InputError(
-                f"This policy needs agent= from its roster, not {agent!r}.{suggest(agent, roster)}"
-            )
+        identity = self._identity(agent, needs_identity)
         try:
             row = self._layout.observation.encode(observation)
         except InputError as error:
-            if (frames := self._architecture.frame_stack) == 1:
-                raise
-            raise InputError(
-                f"{error} The policy sees {frames} frames, which policy.episode() stacks."
-            ) from None
+            raise InputError(f"{error}{self._frames_hint()}") from None
         size = self.memory_size
         return Request(
             observations=row[np.newaxis],
             masks=np.ones((1, self._layout.action.logits), bool),
             memory=_vector(np.zeros(size) if memory is None else memory, size, "memory"),
-            keys=np.frombuffer(bytearray(os.urandom(8)), np.uint64),
+            keys=_random_keys(1),
             deterministic=np.ones(1, bool),
-            identities=np.array([roster.index(agent) if needs_identity else 0], np.int64),
+            identities=np.array([identity], np.int64),
         )
+
+    def _identity(self, agent: str | None, needed: bool) -> int:
+        roster = self._architecture.roster
+        if needed and agent not in roster:
+            raise InputError(
+                f"This policy needs agent= from its roster, not {agent!r}.{suggest(agent, roster)}"
+            )
+        return roster.index(agent) if needed else 0
+
+    def _encode_batch(self, observations: Any) -> Array:
+        codec = self._layout.observation
+        try:
+            if codec.nested and isinstance(observations, list):
+                return codec.encode_many(observations, len(observations))
+            part = codec.parts[0]
+            leaf = codec.as_numbers(codec.find(observations, part.path), "observations")
+            if leaf.shape != part.shape or part.shape == (1,):
+                return codec.encode_many(observations, len(leaf) if leaf.ndim else 1)
+        except InputError as error:
+            raise InputError(f"{error}{self._frames_hint()}") from None
+        raise InputError("act_batch takes observations stacked along a first axis. For one, call act().")
+
+    def _frames_hint(self) -> str:
+        frames = self._architecture.frame_stack
+        return f" The policy sees {frames} frames, which policy.episode() stacks." if frames > 1 else ""
 
     def _refuse_recurrent(self, method: str) -> None:
         if self.memory_size:
@@ -257,6 +343,12 @@ def network_of(policy: Policy) -> Network:
     return policy._network
 
 
+def warm_up(policy: Policy) -> None:
+    """Load the kernels that `act` needs, so that its first call is quick. Never runs a user's module."""
+    if not policy._quick_actor() and not policy.snapshot.architecture.custom:
+        policy._network.decide(policy._form.blank(1))
+
+
 def stack_frames(
     codec: ObservationCodec, count: int, observation: Any, earlier: list[Any]
 ) -> tuple[Any, list[Any]]:
@@ -271,6 +363,25 @@ def stack_frames(
     frames = [*earlier[1:], frame] if earlier else [frame] * count
     stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
     return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames
+
+
+def _masks_in(codec: ObservationCodec, observations: Any) -> Any:
+    """The masks that a batch carries, stacked or in a list of observations, or None."""
+    if not codec.has_mask or not isinstance(observations, list):
+        return codec.mask_in(observations)
+    masks = [codec.mask_in(each) for each in observations]
+    return None if all(mask is None for mask in masks) else masks
+
+
+def _random_keys(count: int) -> Array:
+    return np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64)
+
+
+def _refuse_mask_as_deterministic(deterministic: Any, keyword: str) -> None:
+    if isinstance(deterministic, list | tuple | Mapping) or getattr(deterministic, "ndim", 0) > 0:
+        raise InputError(
+            f"deterministic must be True or False, not {deterministic!r:.60}. Pass a mask as {keyword}=."
+        )
 
 
 def _vector(values: Any, size: int, name: str) -> Array:

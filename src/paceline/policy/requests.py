@@ -23,6 +23,18 @@ class RequestForm:
         self._widths = self._layout.observation.width, self._layout.action.logits, architecture.memory_size
         """Of the observations, the masks and the memory."""
 
+    def blank(self, rows: int) -> Request:
+        """A deterministic request of zeros, in which every choice is legal."""
+        width, logits, memory_size = self._widths
+        return Request(
+            observations=np.zeros((rows, width), np.float32),
+            masks=np.ones((rows, logits), bool),
+            memory=np.zeros((rows, memory_size), np.float32),
+            keys=np.zeros(rows, np.uint64),
+            deterministic=np.ones(rows, bool),
+            identities=np.zeros(rows, np.int64),
+        )
+
     def conform(self, request: Request, copy: bool = False) -> Request:
         """The request in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
         if not isinstance(request, Request):

@@ -99,5 +99,7 @@ def features_of(snapshot: Snapshot, observations: Array, identities: Array) -> A
     codec = snapshot.architecture.layout.observation
     features = np.empty((len(observations), snapshot.architecture.features), np.float32)
     table = snapshot.observation_statistics.table
-    encode_features(observations, identities, codec.categories, codec.starts, table, features)
+    encode_features(
+        observations, identities, codec.categories, codec.starts, table, features.shape[1], features
+    )
     return features

@@ -20,7 +20,7 @@ from paceline.spaces import Layout
 
 Entries = Mapping[str, Any]
 
-ADDED_SETTINGS = {"seed_each_episode": True}
+ADDED_SETTINGS = {"seed_each_episode": True, "compile_env": True, "threads": None}
 """The settings that format 1 lacks, each with the value that trains as that release did."""
 _ADDED_TO_ARCHITECTURE = {"scales_images": False, "scales_wide_actions": False}
 

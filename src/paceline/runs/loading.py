@@ -7,6 +7,7 @@ from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.errors import InputError, suggest
 from paceline.policy import Policy, Snapshot
+from paceline.policy.policy import warm_up
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, read_checkpoint
 
@@ -22,7 +23,7 @@ def load(
     actor: Any = None,
     critic: Any = None,
 ) -> Policy:
-    """Load a policy from a run folder.
+    """Load a policy from a run folder, with the kernels that it acts with.
 
     A policy that was trained with your own torch modules needs modules of the same shape again. The saved
     weights go into copies of them.
@@ -44,7 +45,9 @@ def load(
     given = {"encoder": encoder, "actor": actor, "critic": critic}
     modules = {role: module for role, module in given.items() if module is not None}
     snapshot = _pick_snapshot(read_checkpoint(run, checkpoint), policy, run)
-    return BackendChoice(settings.backend, settings.device, modules).policy(snapshot)
+    loaded = BackendChoice(settings.backend, settings.device, modules).policy(snapshot)
+    warm_up(loaded)
+    return loaded
 
 
 def load_named(text: str) -> Policy:

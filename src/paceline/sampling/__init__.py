@@ -2,7 +2,16 @@
 
 from paceline.sampling.actors import RandomActor
 from paceline.sampling.collector import Collector, CollectorConfig, CollectStats, check_horizon
-from paceline.sampling.mapping import SHARED_POLICY, SOLO_POLICY, EpisodeId, as_rule, look_up, sides, stem
+from paceline.sampling.mapping import (
+    SHARED_POLICY,
+    SOLO_POLICY,
+    EpisodeId,
+    EpisodeRule,
+    as_rule,
+    look_up,
+    sides,
+    stem,
+)
 from paceline.sampling.policy_set import PolicySet, frames_expected, spec_of
 from paceline.sampling.postprocess import as_postprocess, postprocess_rollout
 from paceline.sampling.replay import HISTORY_LENGTH, Cursors, policies_in_play, restore, take_cursors

@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from paceline.backends.compiled.backend import CompiledNetwork
 from paceline.envs import Adapter, AdapterOptions, StepError
+from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.errors import EnvError, InputError
 from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
 from paceline.experience.tables import GONE, RESTING
-from paceline.sampling.mapping import EpisodeId
+from paceline.sampling.fused import FusedLoop
+from paceline.sampling.mapping import AgentRule, EpisodeId, EpisodeRule
+from paceline.sampling.policy_plan import empty_plan, extend_plan
 from paceline.sampling.policy_set import PolicySet
 
 
@@ -56,12 +60,16 @@ class Collector:
         self.recorder = Recorder(
             specs,
             adapter.num_envs,
-            dataclasses.replace(config, history_length=0) if adapter.lockstep else config,
+            dataclasses.replace(config, history_length=0) if adapter.lockstep or adapter.compiled else config,
             assign=self._assign if adapter.multi_agent or len(specs) > 1 else None,
             solo=not adapter.multi_agent,
             first_env=first_env,
             horizon=check_horizon(adapter, config.adapter_options.horizon),
         )
+        if isinstance(adapter, CompiledAdapter):
+            agents, rule = adapter.declaration.agents, config.policies.rule
+            self.recorder.fix_slots(agents, assign_once=isinstance(rule, AgentRule))
+            self._plan = empty_plan(adapter.num_envs, len(agents), isinstance(rule, EpisodeRule))
 
     @property
     def exhausted(self) -> bool:
@@ -84,17 +92,21 @@ class Collector:
             (index, self.actors[spec.name].decide, spec.layout.action.read_batch)
             for index, spec in enumerate(recorder.specs)
         ]
+        fused = self._fused_loop()
         self._begin_episodes()
+        if fused and recorder.outstanding:
+            self._record(self._receive())
         while goal is None or recorder.env_steps < goal:
+            if fused and (unrecorded := self._run_fused(fused)):
+                self._record(unrecorded)
+                continue
             for index, decide, read_actions in policies:
                 if asked := recorder.request(index):
                     slots, request = asked
                     adapter.send(slots, read_actions(recorder.commit(index, slots, decide(request))))
             if not recorder.outstanding:
                 break
-            # Receive resets at once, so that their first observations join the next batch of requests.
-            while recorder.record(self._receive()) and self._begin_episodes():
-                pass
+            self._record(self._receive())
         self.stats.seconds += perf_counter() - started
 
     def cut(self, version: int = 0) -> tuple[RolloutData, CollectStats]:
@@ -113,6 +125,38 @@ class Collector:
         self.recorder.abandon(np.arange(self.adapter.num_envs))
         with suppress(EnvError):  # The invalid observation may be in the storage.
             self.cut()
+
+    def _record(self, steps: Steps) -> None:
+        """Resets are received at once, so that their first observations join the next batch of requests."""
+        while self.recorder.record(steps) and self._begin_episodes():
+            steps = self._receive()
+
+    def _fused_loop(self) -> FusedLoop | None:
+        actors = [self.actors[spec.name] for spec in self.recorder.specs]
+        networks = [actor for actor in actors if isinstance(actor, CompiledNetwork)]
+        if not isinstance(self.adapter, CompiledAdapter) or networks != actors or self.config.record_infos:
+            return None
+        self.adapter.programs.follow(slice(None), self.options)
+        return FusedLoop(self.adapter, self.recorder, networks, self._plan)
+
+    def _run_fused(self, fused: FusedLoop) -> Steps | None:
+        """Returns the results that it has left for Python to record."""
+        episodes, started = self.recorder.envs["episode"].copy(), perf_counter()
+        extend_plan(self._plan, self.recorder, self.adapter.roster, self._assign)
+        try:
+            steps = fused.run()
+        except StepError as error:
+            raise self.recorder.fault(error.env, error.agent, str(error)) from None
+        finally:
+            self.episode_options[self.recorder.envs["episode"] != episodes] = self.options
+        self.stats.env_seconds += perf_counter() - started
+        for name, (total, count) in fused.take_infos().items():
+            if count and name in self.config.log_info:
+                self.stats.info_sums[name] += total  # type: ignore[assignment]
+                self.stats.info_counts[name] += int(count)
+        if steps:
+            self._count_infos(steps)
+        return steps
 
     def _begin_episodes(self) -> int:
         envs, seeds = self.recorder.begin()

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paceline.envs import EnvInfo
@@ -27,6 +28,20 @@ class EpisodeId(NamedTuple):
 
 
 Rule = Callable[[str, EpisodeId], Any]
+
+
+@dataclass(frozen=True)
+class AgentRule:
+    """A rule that gives an agent the same policy in every episode."""
+
+    policy_of: Callable[[str], Any]
+
+    def __call__(self, agent: str, episode: EpisodeId) -> Any:
+        return self.policy_of(agent)
+
+
+class EpisodeRule:
+    """The base of rules that depend on nothing but their arguments, and so may be asked ahead of time."""
 
 
 def stem(agent: str) -> str:
@@ -62,9 +77,9 @@ def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
         raise InputError(f"policy_map names the agent {unknown[0]!r}, which the environment lacks.{hint}")
     if not env_info.multi_agent or sharing == "all":
         everyone = SHARED_POLICY if env_info.multi_agent else SOLO_POLICY
-        return lambda agent, _: look_up(names, agent) or everyone
+        return AgentRule(lambda agent: look_up(names, agent) or everyone)
     if sharing == "none":
-        return lambda agent, _: look_up(names, agent) or agent
+        return AgentRule(lambda agent: look_up(names, agent) or agent)
     groups: dict[str, dict[Layout, str]] = defaultdict(dict)
     for agent, layout in env_info.layouts.items():
         groups[stem(agent)].setdefault(layout, agent)
@@ -74,4 +89,4 @@ def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
         for agent, each in env_info.layouts.items()
         if len(groups[stem(agent)]) > 1
     }
-    return lambda agent, _: look_up(names, agent) or split.get(agent) or stem(agent)
+    return AgentRule(lambda agent: look_up(names, agent) or split.get(agent) or stem(agent))

@@ -10,7 +10,7 @@ from paceline.errors import InputError, suggest
 from paceline.experience import Actor, PolicySpec
 from paceline.policy import Architecture
 from paceline.sampling.actors import architecture_of, as_actor
-from paceline.sampling.mapping import SOLO_POLICY, EpisodeId, Rule, as_rule, look_up
+from paceline.sampling.mapping import SOLO_POLICY, AgentRule, EpisodeId, Rule, as_rule, look_up
 from paceline.spaces import Layout
 
 _SAMPLED_EPISODES = 64
@@ -68,10 +68,14 @@ class PolicySet:
             )
         names, rule = {name: name for name in named}, as_rule(policy_map, env_info, "auto")
 
-        def by_name(agent: str, episode: EpisodeId) -> str:
-            return next(iter(names)) if len(names) == 1 else look_up(names, agent) or rule(agent, episode)
+        def by_name(agent: str) -> str:
+            if len(names) == 1:
+                return next(iter(names))
+            return look_up(names, agent) or rule(agent, EpisodeId(0, 0))
 
-        found = PolicySet.of(named, by_name if policy_map is None else rule, env_info, complete=True)
+        found = PolicySet.of(
+            named, AgentRule(by_name) if policy_map is None else rule, env_info, complete=True
+        )
         if len(named) == 1:
             for agent, layout in env_info.layouts.items():
                 found.check(next(iter(named)), agent, layout)

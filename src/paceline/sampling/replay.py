@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.errors import logger
 from paceline.experience import Request, Response
 from paceline.experience.tables import NONE, READY, ranges
 from paceline.sampling.collector import Collector
+from paceline.sampling.saved_episodes import load_episodes, save_episodes
 from paceline.spaces import Array
 
 Cursors = dict[str, Any]
@@ -29,15 +31,16 @@ _OPEN_ROW_FIELDS = ("log_prob", "version", "trainable", "foreign")
 
 
 def take_cursors(collector: Collector) -> Cursors:
-    recorder = collector.recorder
+    recorder, adapter = collector.recorder, collector.adapter
     envs, action_history = recorder.envs, recorder.action_history
     in_progress = envs["phase"] == READY
-    kept = in_progress & (envs["decisions"] <= action_history.shape[1])
+    kept = in_progress & (envs["decisions"] <= action_history.shape[1]) & (not adapter.compiled)
     decisions = np.where(kept, envs["decisions"], 0)
     seated = np.flatnonzero(recorder.slots["seated"])
     slots = recorder.slots.take(seated)
     rows = np.maximum(slots["row"], 0)
     return {
+        **({"saved": save_episodes(adapter, recorder)} if isinstance(adapter, CompiledAdapter) else {}),
         "env": recorder.first_env + np.arange(len(envs)),
         "episode": envs["episode"].copy(),
         "tick": np.where(in_progress, envs["tick"], NONE),
@@ -107,6 +110,7 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
             recorder.abandon(np.arange(count))
         finally:
             collector.fixed_policies = {}
+    restored |= _load_saved(collector, saved)
     lost = np.array([env for env in range(count) if ticks[env] != NONE and env not in restored], np.int64)
     recorder.abandon(lost)
     recorder.envs["episode"] = episodes
@@ -115,8 +119,25 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
         return []
     return [
         f"Environments {(first + lost).tolist()} start fresh episodes: theirs could not be replayed. "
-        "They are batched, are not deterministic given their seed, or had run too long."
+        "They are batched, are not deterministic given their seed, had run too long, or were saved by a "
+        "compiled environment that has changed or is no longer compiled."
     ]
+
+
+def _load_saved(collector: Collector, saved: Sequence[Cursors]) -> set[int]:
+    """Restore the episodes of compiled environments from their newest cursors, and return those."""
+    adapter, recorder, seen, restored = collector.adapter, collector.recorder, list[int](), set[int]()
+    for cursors in reversed(saved):
+        envs = cursors["env"] - recorder.first_env
+        own = (envs >= 0) & (envs < adapter.num_envs) & ~np.isin(envs, seen)
+        seen += envs.tolist()
+        if "saved" in cursors and isinstance(adapter, CompiledAdapter):
+            entries = np.flatnonzero(own & (cursors["tick"] != NONE))
+            options = [cursors["options"][entry] for entry in entries.tolist()]
+            if load_episodes(adapter, recorder, cursors["saved"], entries, envs[entries], options):
+                collector.episode_options[envs[entries]] = options
+                restored.update(envs[entries].tolist())
+    return restored
 
 
 def _replay(

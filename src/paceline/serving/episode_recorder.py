@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
-from paceline.experience.tables import ACT
+from paceline.experience.tables import ACT, SEGMENTS
 from paceline.serving.episodes import Agent, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Acted
@@ -53,7 +53,8 @@ class EpisodeRecorder:
 
     @property
     def closed_decisions(self) -> int:
-        segments = self._recorder.storage.segments
+        storage = self._recorder.storage
+        segments = storage.segments[: storage.counts[SEGMENTS]]
         return int(segments["length"][self._recorded[segments["policy"]]].sum())
 
     def play(self, ticks: Sequence[Tick]) -> None:

@@ -17,7 +17,7 @@ from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
 from paceline.training.rollout_source import RolloutResult
 from paceline.training.setup import RunSetup
-from paceline.workers.placing import default_worker_count, open_workers
+from paceline.workers.placing import compiled_worker_count, default_worker_count, open_workers
 from paceline.workers.worker import Job, WorkerSpec
 
 
@@ -38,6 +38,8 @@ class EnvRollouts:
         spec = self._worker_spec()
         count = self._worker_count(spec) if config.workers is None else config.workers
         warn_of_unused(config, unused_by_workers(config, count), self._settings_to_check)
+        if config.workers is None and self._run.env_info.compiled:  # Their kernels release the GIL.
+            config = config.replace(worker_kind="thread")
         on_device = any(backend.device != "cpu" for backend in backends.values())
         with ExitStack() as stack:
             if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):
@@ -120,9 +122,11 @@ class EnvRollouts:
             return 1 if config.ray else 0
         if config.ray:
             return min(config.num_envs or 1, usable_cores())
-        workers = default_worker_count(spec, config, config.steps - state.env_steps)
         snapshots = self._job(state).snapshots
         on_torch = any(spec.choices[name].uses_torch(each.architecture) for name, each in snapshots.items())
+        if self._run.env_info.compiled:
+            return 0 if on_torch or spec.config.policies.actors else compiled_worker_count(config)
+        workers = default_worker_count(spec, config, config.steps - state.env_steps)
         if workers and on_torch and not config.max_lag:
             logger.info(
                 f"Setting workers to {workers} would be faster. On the torch backend results depend on "

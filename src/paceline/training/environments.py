@@ -34,7 +34,7 @@ class Environments:
             env = request.checkpoint.info.env
         if is_env(env) or is_env(eval_env):
             raise InputError("Trainer makes its own environments. Pass a name, or a function that makes one.")
-        factory, findings = EnvFactory.of(env, config.env_args, config.vector, config.frame_stack), Findings()
+        factory, findings = EnvFactory.configured(env, config, config.env_args), Findings()
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         with closing(inspected.open(range(len(factory.factories)), config.seed)) as adapter:
             info = EnvInfo.of(adapter, config.roster, state=config.algo == "mappo")
@@ -46,7 +46,7 @@ class Environments:
         check_spaces(info, config, findings)
 
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
-        eval_factory = EnvFactory.of(eval_env or env, eval_args, config.vector, config.frame_stack)
+        eval_factory = EnvFactory.configured(eval_env or env, config, eval_args)
         eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
         if config.eval_every and (eval_args != config.env_args or eval_env):
             eval_factory.open(range(1), config.seed).close()
@@ -57,7 +57,9 @@ class Environments:
     def warn(self) -> None:
         """Log the findings. Two copies are checked for interference only if they will share this process."""
         config = self.config
-        side_by_side = config.num_envs != 1 and not config.workers and not self.info.batched
+        side_by_side = config.num_envs != 1 and not (
+            config.workers or self.info.batched or self.info.compiled
+        )
         if side_by_side and config.steps >= _SHORTEST_PROBED_RUN:
             with suppress(Exception):  # Training will hit a real error again, and report it.
                 check_copies(self.factory, self.info, config.seed, self.findings)

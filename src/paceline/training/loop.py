@@ -72,6 +72,8 @@ class TrainingLoop(Closeable):
             stack.callback(self._notify, "on_end")
             self._notify("on_start")
             source = None if self._finished() else stack.enter_context(rollout_source)
+            for backend in self._run.backends.values():
+                stack.enter_context(backend.training())
             stack.callback(self._save)
             self._clock = perf_counter()
             if self._state.evaluation_due and self.metrics.get("version") == self.version:

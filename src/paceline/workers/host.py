@@ -138,4 +138,5 @@ class ThreadHost(Host):
     def close(self, busy: bool) -> None:
         self._worker.cancel()
         self._calls.put(None)
-        self._thread.join(CLOSE_SECONDS)
+        # Compiled steps end within milliseconds of `cancel`, or else never.
+        self._thread.join(1.0 if busy and self._worker.compiled else CLOSE_SECONDS)

@@ -21,6 +21,7 @@ _START_SECONDS = 1.5
 _SECONDS_PER_ROLLOUT = 0.003
 _SECONDS_PER_BYTE = 3e-9
 _TIMING_SECONDS = 0.02
+_FEWEST_STEPS_A_THREAD = 8192  # Each further worker adds a millisecond of Python to a rollout.
 
 
 def _import_ray() -> ModuleType:
@@ -55,6 +56,17 @@ def default_worker_count(worker_spec: WorkerSpec, config: Config, steps_left: in
     row_bytes = 4 * max(spec.layout.observation.width for spec in worker_spec.config.policies.specs.values())
     spent = _START_SECONDS + rollouts * _SECONDS_PER_ROLLOUT + steps_left * row_bytes * _SECONDS_PER_BYTE
     return workers if saved > spent else 0
+
+
+def compiled_worker_count(config: Config) -> int:
+    """The threads that step compiled environments.
+
+    There is at least one, so that Ctrl-C and `worker_timeout` still work if the user's code loops for ever.
+    """
+    assert config.num_envs
+    assert config.rollout_steps
+    worth_a_thread = config.num_envs * config.rollout_steps // _FEWEST_STEPS_A_THREAD
+    return max(1, min(config.threads or usable_cores(), config.num_envs, worth_a_thread))
 
 
 def _time_per_step(worker_spec: WorkerSpec) -> float:

@@ -69,6 +69,10 @@ class Worker:
         """Changes whenever an environment steps. Any thread may read it."""
         return self._collector.adapter.progress + self._collector.rounds if self._collector else 0
 
+    @property
+    def compiled(self) -> bool:
+        return bool(self._collector and self._collector.adapter.compiled)
+
     def prepare(self, snapshots: Mapping[str, Snapshot]) -> None:
         """Build the networks, and load or compile the kernels by acting once on zeros."""
         self._install(snapshots)
@@ -97,7 +101,7 @@ class Worker:
         assert collector is not None
         self._install(job.snapshots)
         collector.options = job.options
-        collector.recorder.expect(2 * job.steps * collector.adapter.num_envs)
+        collector.recorder.expect((job.steps + job.steps // 8 + 4) * collector.adapter.num_envs)
         with ExitStack() as stack:
             # A client is registered only while it acts, so that an idle worker delays no batch.
             clients = {

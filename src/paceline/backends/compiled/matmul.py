@@ -8,12 +8,14 @@ instructions. They name no processor: LLVM splits each vector to fit the one tha
 
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 
-from paceline.jit import subroutine
+from paceline.jit import subroutine, summing_subroutine
+from paceline.jit.structs import array_at
 from paceline.spaces import Array
 
 LANES = 16
@@ -34,14 +36,9 @@ _WIDE = 4 * LANES if _has_wide_registers() else LANES
 
 def _matrix(context: Any, flat: Any, first: Any, rows: Any, width: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(flat)(context, builder, arguments[0]).data
-        view, size = context.make_array(signature.return_type)(context, builder), arguments[1].type(4)
-        strides = [builder.mul(arguments[3], size), size]
-        data = builder.gep(data, [arguments[1]])
-        context.populate_array(
-            view, data=data, shape=arguments[2:], strides=strides, itemsize=size, meminfo=None
-        )
-        return view._getvalue()
+        data = builder.gep(context.make_array(flat)(context, builder, arguments[0]).data, [arguments[1]])
+        address = builder.ptrtoint(data, arguments[1].type)
+        return array_at(context, builder, signature.return_type, address, list(arguments[2:]))
 
     return types.float32[:, ::1](flat, types.intp, types.intp, types.intp), generate
 
@@ -132,3 +129,51 @@ def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
             _narrow_block(out, start, a, b, i, j)
         for i in range(blocked_rows, rows):
             _narrow_row(out, start, a, b, i, j)
+
+
+@summing_subroutine
+def dot(a: Array, b: Array) -> np.float32:
+    total = np.float32(0)
+    for index in range(len(a)):
+        total += a[index] * b[index]
+    return total
+
+
+def _transposed_tile(context: Any, out: Any, a: Any, i: Any, j: Any) -> Any:
+    """Interleaving the upper and the lower half of LANES rows, log₂ LANES times over, transposes them."""
+    vector, half = ir.VectorType(ir.FloatType(), LANES), LANES // 2
+    lanes = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    interleavings = [ir.VectorType(ir.IntType(32), LANES)(each) for each in lanes]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def row_at(index: int, row: Any, column: Any, offset: int) -> Any:
+            array = context.make_array(signature.args[index])(context, builder, arguments[index])
+            place = [builder.add(row, row.type(offset)), column]
+            return builder.bitcast(
+                cgutils.get_item_pointer(context, builder, signature.args[index], array, place),
+                vector.as_pointer(),
+            )
+
+        i, j = arguments[2:]
+        rows = [builder.load(row_at(1, i, j, row), align=4) for row in range(LANES)]
+        for _ in range(LANES.bit_length() - 1):
+            rows = [
+                builder.shuffle_vector(rows[k], rows[k + half], each)
+                for k in range(half)
+                for each in interleavings
+            ]
+        for row, values in enumerate(rows):
+            builder.store(values, row_at(0, j, i, row), align=4)
+
+    return types.void(out, a, types.intp, types.intp), generate
+
+
+_transpose_tile: Any = intrinsic(_transposed_tile)
+
+
+@subroutine
+def transpose(out: Array, a: Array) -> None:
+    """out = aᵀ, where both sides are multiples of LANES."""
+    for i in range(0, a.shape[0], LANES):
+        for j in range(0, a.shape[1], LANES):
+            _transpose_tile(out, a, i, j)

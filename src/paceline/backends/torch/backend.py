@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.torch.devices import on_device, pick_device, threads_for
+from paceline.backends.torch.devices import on_device, on_threads, pick_device
 from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.loss import Loss, check_loss
 from paceline.backends.torch.model import Model
@@ -30,6 +30,7 @@ class TorchBackend(Backend):
         device: str = "auto",
         modules: Mapping[str, Any] | None = None,
         loss: Loss | None = None,
+        threads: int | None = None,
     ) -> None:
         if loss is not None:
             check_loss(loss)
@@ -40,22 +41,24 @@ class TorchBackend(Backend):
             self._template = Model(architecture, self.modules)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._template.tensors().items()}
         weights = sum(weight.numel() for weight in self._template.parameters())
-        self._large = weights >= _LARGE or bool(architecture.layout.observation.images)
-        self._device = pick_device(device, self._large)
+        large = weights >= _LARGE or bool(architecture.layout.observation.images)
+        # For small work, waking other threads saves nothing, and stalls if their cores are busy.
+        self._threads = threads or (None if large else 1)
+        self._device = pick_device(device, large)
         self.device = self._device.type
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
         if not self._architecture.first_layer_beyond([Dense]):  # The same as on the compiled backend.
             return self._architecture.initial_weights(seed, initial_std)
         model = copy.deepcopy(self._template)
-        with threads_for(large=False):  # The QR factorisation's rounding depends on the thread count.
+        with on_threads(1):  # The QR factorisation's rounding depends on the thread count.
             model.initialize(self._architecture.gains, torch.Generator().manual_seed(int(seed)), initial_std)
         return model.weights()
 
     def model(self, snapshot: Snapshot) -> Model:
         """A new module on the device, with the snapshot's weights."""
         check_snapshot(snapshot, self._shapes)
-        with threads_for(large=False):
+        with on_threads(1):
             return self._template.with_weights(snapshot.weights, self._device)
 
     def network(self, snapshot: Snapshot) -> Network:
@@ -63,24 +66,24 @@ class TorchBackend(Backend):
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
         model = self.model(snapshot)
-        return TorchUpdate(model, snapshot, optimizer, experience, self._loss, self._device, self._large)
+        return TorchUpdate(model, snapshot, optimizer, experience, self._loss, self._device, self._threads)
 
 
 class _Network(Network):
     def __init__(self, snapshot: Snapshot, backend: TorchBackend) -> None:
         super().__init__(snapshot, backend)
-        self._model, self._device, self._large = backend.model(snapshot), backend._device, backend._large
+        self._model, self._device, self._threads = backend.model(snapshot), backend._device, backend._threads
 
     @torch.inference_mode()
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
-        with threads_for(self._large):
+        with on_threads(self._threads):
             return _to_arrays(*self._model.act(*self._read(request)))
 
     @torch.inference_mode()
     def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
         inputs, memory = self._read(request)
         standard = on_device(self.snapshot.state_statistics(states), self._device)
-        with threads_for(self._large):
+        with on_threads(self._threads):
             return _to_arrays(*self._model.predict(inputs, standard, memory))
 
     def _read(self, request: Request) -> tuple[Inputs, Tensor | None]:

@@ -33,13 +33,13 @@ def on_device(array: Array, device: torch.device) -> Tensor:
 
 
 @contextmanager
-def threads_for(large: bool) -> Iterator[None]:
-    """Keep small work on one thread. Waking others saves nothing, and stalls if their cores are busy."""
+def on_threads(count: int | None) -> Iterator[None]:
+    """Run on that many threads. None leaves PyTorch's own number."""
     threads = torch.get_num_threads()
-    if large or threads == 1:
+    if count is None or count == threads:
         yield
         return
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:

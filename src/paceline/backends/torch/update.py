@@ -11,7 +11,7 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
-from paceline.backends.torch.devices import on_device, threads_for
+from paceline.backends.torch.devices import on_device, on_threads
 from paceline.backends.torch.distribution import ActionHeads
 from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.layers import Memory
@@ -53,10 +53,10 @@ class TorchUpdate(Update):
         experience: Experience,
         loss: Loss | None,
         device: torch.device,
-        large: bool,
+        threads: int | None,
     ) -> None:
         self._model, self._experience, self._loss = model, experience, loss
-        self._device, self._large = device, large
+        self._device, self._threads = device, threads
         self._optimizer = Optimizer(model.gradient_groups(), optimizer, device)
         self._heads = ActionHeads(snapshot.architecture.distribution, device)
         identities = experience.per_row("identity").astype(np.int64)
@@ -76,7 +76,7 @@ class TorchUpdate(Update):
     @torch.no_grad()
     def predictions(self, memory: Array) -> tuple[Array, Array]:
         model = self._model
-        with threads_for(self._large):
+        with on_threads(self._threads):
             blocks = torch.arange(len(self._experience.rows), device=self._device).split(self._block)
             values = (self._critic_input(rows, self._inputs.take(rows)) for rows in blocks)
             if model.critic_memory is not None:
@@ -108,7 +108,7 @@ class TorchUpdate(Update):
         log_probs = torch.zeros(len(self._experience.rows), device=self._device)
         count, per_block = len(chunks.firsts), 1 + self._block // chunks.lengths.max(initial=1)
         limits = np.append(np.arange(0, count, per_block), count)
-        with threads_for(self._large):
+        with on_threads(self._threads):
             for selection in self._select(chunks, np.arange(count), limits):
                 rows = selection.rows
                 inputs = self._inputs.take(rows)
@@ -125,7 +125,7 @@ class TorchUpdate(Update):
     @torch.enable_grad()
     def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
         history: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-        with threads_for(self._large):
+        with on_threads(self._threads):
             for selection in self._select(self._chunks, order, limits):
                 minibatch, outputs = self._forward(selection)
                 terms, metrics = ppo_terms(minibatch, outputs, self._objective)

@@ -1,0 +1,124 @@
+"""Gradient steps on a sequence of minibatches, by any number of threads, with the same bits.
+
+A minibatch is split into a fixed number of shards, each with a gradient of its own. Threads claim shards in
+order. Whoever finishes a minibatch's last shard adds the gradients up, in order, and takes the step.
+"""
+
+from paceline.backends.compiled.adam import adam_step
+from paceline.backends.compiled.loss import Loss, policy_gradient, value_gradient
+from paceline.backends.compiled.matmul import matrix, transpose
+from paceline.backends.compiled.network import (
+    BLOCK,
+    Inputs,
+    Net,
+    Workspace,
+    backward,
+    forward,
+    load_inputs,
+    target_of,
+)
+from paceline.jit import kernel, subroutine
+from paceline.jit.atomics import increment, wait_until
+from paceline.jit.pointers import prefetch
+from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct
+from paceline.spaces import Array
+
+_CLAIMED, _FINISHED, _STEPS = range(3)
+
+
+class Training(Struct):
+    """The actor or the critic during an update."""
+
+    is_actor: bool
+    net: Net
+    inputs: Inputs
+    log_std: int
+    """Its place among the weights."""
+    transposes: IntegerRows
+    """The place, rows and columns of each matrix that `net.transposed` holds."""
+    moments: FloatRows
+    gradients: FloatRows
+    """[shards, size], zero between minibatches."""
+    sums: DoubleRows
+    """[shards, ≥ SUMS]."""
+    counters: IntegerRows
+    """[3, a cache line], zero before `run_epochs`: shards claimed, shards finished, and steps taken."""
+
+
+class Schedule(Struct):
+    """The minibatches `rows[limits[i] : limits[i + 1]]`, after `step` earlier steps."""
+
+    loss: Loss
+    rows: Integers
+    limits: Integers
+    learning_rate: float
+    step: int
+
+
+@kernel
+def run_epochs(training: Training, schedule: Schedule, space: Workspace) -> None:
+    """Work on shards until all are claimed. Any threads may be in here, each with its own `space`."""
+    shards, limits, counters = len(training.gradients), schedule.limits, training.counters
+    while True:
+        task = increment(counters[_CLAIMED])
+        minibatch, shard = divmod(task, shards)
+        if minibatch >= len(limits) - 1:
+            return
+        wait_until(counters[_STEPS], minibatch)
+        begin, size = limits[minibatch], limits[minibatch + 1] - limits[minibatch]
+        rows = schedule.rows[begin + size * shard // shards : begin + size * (shard + 1) // shards]
+        _add_gradient(training, schedule.loss, rows, 1 / size, shard, space)
+        if (increment(counters[_FINISHED]) + 1) % shards == 0:
+            _take_step(training, schedule, schedule.step + minibatch + 1)
+            increment(counters[_STEPS])
+
+
+@subroutine
+def _add_gradient(
+    training: Training, loss: Loss, rows: Array, share: float, shard: int, space: Workspace
+) -> None:
+    net, gradient, sums = training.net, training.gradients[shard], training.sums[shard]
+    for first in range(0, len(rows), BLOCK):
+        block = rows[first : first + BLOCK]
+        load_inputs(net, training.inputs, block, space)
+        _prefetch_rows(training, loss, block, rows[first + BLOCK : first + 2 * BLOCK])
+        forward(net, space, len(block))
+        outputs = target_of(net.layers[-1], space.values, len(block))
+        deltas = target_of(net.layers[-1], space.deltas, len(block))
+        if training.is_actor:
+            log_std, log_std_gradient = net.weights[training.log_std :], gradient[training.log_std :]
+            policy_gradient(loss, block, share, outputs, log_std, deltas, log_std_gradient, sums)
+        else:
+            value_gradient(loss, block, share, outputs, deltas, sums)
+        backward(net, space, len(block), gradient)
+
+
+@subroutine
+def _prefetch_rows(training: Training, loss: Loss, block: Array, next_block: Array) -> None:
+    """Shuffled rows are seldom in a near cache. They arrive while the network runs."""
+    for row in block:
+        prefetch(loss.targets, row)
+        if training.is_actor:
+            prefetch(loss.actions.masks, row)
+            prefetch(loss.actions.taken, row)
+    for row in next_block:
+        prefetch(training.inputs.features, row)
+
+
+@subroutine
+def _take_step(training: Training, schedule: Schedule, step: int) -> None:
+    total, net = training.gradients[0], training.net
+    for shard in range(1, len(training.gradients)):
+        gradient = training.gradients[shard]
+        for index in range(len(total)):
+            total[index] += gradient[index]
+            gradient[index] = 0
+    adam_step(net.weights, total, training.moments, step, schedule.learning_rate, schedule.loss.max_grad_norm)
+    transpose_weights(net, training.transposes)
+
+
+@kernel
+def transpose_weights(net: Net, transposes: Array) -> None:
+    for index in range(len(transposes)):
+        first, rows, columns = transposes[index]
+        transpose(matrix(net.transposed, first, columns, rows), matrix(net.weights, first, rows, columns))

@@ -1,0 +1,199 @@
+"""The adapter that steps compiled environments, all in one call."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numba
+import numpy as np
+
+from paceline.envs.adapter import Adapter, AdapterOptions, StepError
+from paceline.envs.compiled import kernels
+from paceline.envs.compiled.declaration import Declaration, Form
+from paceline.envs.compiled.entries import ROLES, Scratch
+from paceline.envs.compiled.programs import Programs
+from paceline.envs.compiled.rng import Rng
+from paceline.envs.compiled.simulation import Simulation, declaration_of, is_compiled, own_params
+from paceline.envs.global_state import joint_state
+from paceline.errors import InputError
+from paceline.experience import Steps
+from paceline.experience.recorder import UNBOUNDED
+from paceline.experience.tables import WAIT
+from paceline.machine import require_memory
+from paceline.spaces import Array
+
+# `gymnasium.make` adds these, which change nothing but the time limit.
+_PLAIN_WRAPPERS = (
+    gymnasium.wrappers.OrderEnforcing,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.TimeLimit,
+)
+_STEPPING_METHODS = ("reset", "step", "state", "action_masks")
+
+
+def time_limit_of(env: Any) -> int | None:
+    """The lowest of a compiled environment's own limit and those of its `TimeLimit` wrappers."""
+    limits = [env.unwrapped.time_limit]
+    while isinstance(env, gymnasium.Wrapper):
+        limits.append(vars(env).get("_max_episode_steps"))
+        env = env.env
+    return min((limit for limit in limits if limit), default=None)
+
+
+def why_uncompiled(envs: Sequence[Any]) -> str | None:
+    """What Python code the compiled functions would bypass in these environments, or None."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return "NUMBA_DISABLE_JIT is set"
+    if not all(map(is_compiled, envs)):
+        return "some of the environments are not compiled ones"
+    for env in envs:
+        while type(env) in _PLAIN_WRAPPERS:
+            env = env.env
+        if not isinstance(env, Simulation):
+            return f"it has the wrapper {type(env).__name__}"
+        for name in _STEPPING_METHODS:
+            method = getattr(env, name, None)
+            if callable(method) and not str(getattr(method, "__module__", "")).startswith("paceline."):
+                return f"it has a method {name} of its own"
+    first = declaration_of(envs[0].unwrapped)
+    if any(time_limit_of(env) != time_limit_of(envs[0]) or not first.fits(env.unwrapped) for env in envs[1:]):
+        return "its copies differ in more than their parameters"
+    return None
+
+
+class CompiledAdapter(Adapter):
+    """It holds the environments' states in arrays, and leaves the objects that it is given untouched."""
+
+    batched = False
+    compiled = True
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self.declaration: Declaration = declaration_of(envs[0].unwrapped)
+        declaration, count = self.declaration, len(envs)
+        self.num_envs, self.layout, self.time_limit = count, declaration.layout, time_limit_of(envs[0])
+        self.multi_agent, self.turn_based = declaration.form != Form.SINGLE, declaration.form == Form.TURNS
+        self.roster = declaration.agents if self.multi_agent else ()
+        self.programs = Programs(declaration, [own_params(env.unwrapped) for env in envs])
+        size = declaration.state_dtype.itemsize
+        require_memory(count * size, f"The states of {count:,} environments", "Lower num_envs.")
+        self._states, self._positions = np.zeros((count, size), np.uint8), np.zeros(count, kernels.POSITION)
+        self._counters = np.zeros(4, np.int64)
+        agents = declaration.agents * count
+        self._steps = Steps(len(agents), self.layout.observation.width, self.layout.action.logits)
+        self._steps.agents = dict(enumerate(agents))
+        self.configure(AdapterOptions())
+
+    @property
+    def progress(self) -> int:  # type: ignore[override]
+        return self._counters.item(kernels.PROGRESS)
+
+    @property
+    def has_state(self) -> bool:  # type: ignore[override]
+        return "global_state" in self.declaration.functions
+
+    def configure(self, options: AdapterOptions) -> None:
+        super().configure(options)
+        declaration, steps, count = self.declaration, self._steps, self.num_envs
+        dtype, shape = declaration.observation_form
+        actions = np.zeros((len(steps.events), self.layout.action.width))
+        scratch = Scratch(
+            rng=Rng(position=np.zeros(2, np.uint64)),
+            rewards=np.zeros(len(declaration.agents)),
+            mask=np.zeros(self.layout.action.logits, bool),
+            observation=np.zeros(-(-np.empty(shape, dtype).nbytes // 8)),
+        )
+        self.batch = kernels.Batch(
+            agents=len(declaration.agents),
+            turn_based=self.turn_based,
+            time_limit=self.time_limit or UNBOUNDED,
+            horizon=options.horizon or UNBOUNDED,
+            masked=declaration.masked,
+            states=self._states,
+            positions=self._positions,
+            programs=self.programs.current,
+            upcoming=self.programs.upcoming,
+            scratch=scratch,
+            counters=self._counters,
+            action_bounds=declaration.action_bounds,
+            whole_actions=declaration.actions_form[0].kind == "i",
+            actions=actions,
+            integer_actions=actions.view(np.int64),
+            events=steps.events,
+            observations=steps.observations,
+            masks=steps.masks,
+            global_states=np.zeros((count, self._state_size(options)), np.float32),
+            infos=np.zeros((count, len(declaration.info_names) * options.infos)),
+        )
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        positions = self._positions
+        # Only an error leaves steps behind, and their episodes were abandoned.
+        positions["pending"][positions["pending"] == kernels.STEP] = kernels.IDLE
+        self.programs.follow(envs, options)
+        positions["seed"][envs], positions["pending"][envs] = seeds, kernels.RESET
+
+    def send(self, envs: Array, actions: Any) -> None:
+        """With several agents, `envs` holds their slots."""
+        rows = np.empty((len(envs), self.layout.action.width), np.float32)
+        for part in self.layout.action.parts:
+            part.view(rows)[...] = self.layout.action.find(actions, part.path)
+        kernels.take_actions(self.batch, np.ascontiguousarray(envs), rows)
+
+    def receive(self) -> Steps:
+        with self.running():
+            kernels.step_envs(self.batch)
+        return self.results()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Turn an exception in the user's compiled code into an error that names its environment."""
+        try:
+            yield
+        except Exception as error:
+            role = ROLES[self._counters[kernels.RUNNING_ROLE]]
+            raise StepError(
+                f"{self.declaration.functions[role].__qualname__} raised {type(error).__name__}: {error}. "
+                "For a traceback, turn the setting compile_env off",
+                self._counters.item(kernels.RUNNING_ENV),
+            ) from error
+
+    def results(self) -> Steps:
+        """What the latest `step_envs` wrote."""
+        steps, batch = self._steps, self.batch
+        steps.count = self._counters.item(kernels.EVENTS)
+        envs = steps.env[: steps.count : batch.agents]
+        if batch.global_states.size:
+            steps.states = dict(zip(envs.tolist(), batch.global_states[envs], strict=True))
+        if batch.infos.size:
+            steps.annotated, names = True, self.declaration.info_names
+            steps.infos = {
+                event: dict(zip(names, batch.infos[env].tolist(), strict=True))
+                for event, env in enumerate(steps.env[: steps.count].tolist())
+                if self._positions["tick"][env] and steps.events["status"][event] != WAIT
+            }
+        return steps
+
+    def save(self) -> dict[str, Any]:
+        """Each environment's state and position, as a checkpoint holds them."""
+        positions = self._positions.copy()
+        return {"state": self._states.copy()} | {name: positions[name] for name in _SAVED_POSITION}
+
+    def load(self, envs: Array, saved: dict[str, Any], options: Sequence[Any]) -> None:
+        """Put these environments where `save` found them, in episodes that were reset with `options`."""
+        self._states[envs] = saved["state"]
+        for name in _SAVED_POSITION:
+            self._positions[name][envs] = saved[name]
+        for index, each in enumerate(options):
+            self.programs.follow(envs[index : index + 1], each)
+        self.programs.current[envs] = self.programs.upcoming[envs]
+
+    def _state_size(self, options: AdapterOptions) -> int:
+        if not options.state or self.has_state:
+            return int(np.prod(self.declaration.state_shape)) * options.state
+        if options.roster != self.roster:
+            raise InputError(f"roster must be the environment's possible_agents, {list(self.roster)}.")
+        return len(joint_state(dict.fromkeys(self.roster, self.layout.observation), {}))
+
+
+_SAVED_POSITION = ("seed", "drawn", "tick", "mover")

@@ -1,0 +1,146 @@
+"""Compiling the user's functions with their helpers, and saying briefly why one cannot be compiled."""
+
+import builtins
+import dis
+import enum
+import linecache
+import random
+import re
+import sys
+from itertools import pairwise
+from pathlib import Path
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.jit.fingerprint import fingerprint, is_library, names_in
+
+# Numba passes a caller's options on to its callees, so those that differ from a kernel's are all given.
+_OPTIONS = {
+    "boundscheck": True,
+    "error_model": "numpy",
+    "fastmath": False,
+    "_nrt": True,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+_njit: Any = numba.njit
+# Numba does not check the indices of these.
+_UNCHECKED = {"flat": "ravel()", "itemset": "an index", "ctypes": "an index", "as_strided": "reshape()"}
+_ESCAPE_CODES = re.compile(r"\x1b\[[\d;]*m")
+_PLACE = re.compile(r'(?:^File "|Raised from )(.+)(?:", line | \()(\d+)[:)]', re.MULTILINE)
+_PREAMBLES = ("Failed in nopython", "During:", "Pass ")
+
+
+class UserCode:
+    """Copies of the user's functions, in which each name of a helper stands for a compiled copy of it."""
+
+    def __init__(self, argument_types: str) -> None:
+        self._argument_types = argument_types
+        self._copies: dict[FunctionType, Any] = {}
+
+    def compiled(self, function: FunctionType) -> Any:
+        """It is compiled when a kernel that calls it is."""
+        if function in self._copies:
+            return self._copies[function]
+        names = set(names_in(function.__code__))
+        for name in sorted(names & _UNCHECKED.keys()):
+            if name not in function.__globals__:
+                raise InputError(
+                    f"{_place(function)}: {name} cannot be compiled with a check of its indices. "
+                    f"Use {_UNCHECKED[name]} instead."
+                )
+        _refuse_known_faults(function)
+        # A cached kernel imports its functions' module, so they get one that is always there.
+        scope: dict[str, Any] = {"__name__": __name__}
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+        # The linker would take two functions of one name for the same, as after an edit in a notebook.
+        # Numba's part of the name does not tell apart the records of two processes.
+        copy.__qualname__ = f"{function.__name__}_{fingerprint([function, self._argument_types]).hex()[:16]}"
+        self._copies[function] = _njit(**_OPTIONS)(copy)
+        for name in names & function.__globals__.keys():
+            scope[name] = self._replacement(function.__globals__[name], names)
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self._replacement(original.cell_contents, names)
+        return self._copies[function]
+
+    def error(self, error: Exception, function: FunctionType, contract: str) -> InputError:
+        """From Numba's pages of text, the innermost line of the user's and the reason."""
+        text = _ESCAPE_CODES.sub("", str(error))
+        files = {
+            Path(each.__code__.co_filename).resolve(): each.__code__.co_filename for each in self._copies
+        }
+        for place in _PLACE.finditer(text):
+            if file := files.get(Path(place[1]).resolve()):
+                return _refusal(file, int(place[2]), _reason(text[: place.start()]))
+        mistyped = "typeinfer" in text or "Failed in nopython" in text
+        problem = contract if contract and mistyped else _reason(text)
+        return InputError(f"{_place(function)}: {function.__name__} cannot be compiled. {problem}")
+
+    def _replacement(self, value: Any, names: set[str], owners: tuple[Any, ...] = ()) -> Any:
+        """A class or a module of the user's becomes a module with the attributes that the code uses."""
+        value = getattr(value, "py_func", value)
+        if isinstance(value, FunctionType):
+            return value if is_library(sys.modules.get(value.__module__)) else self.compiled(value)
+        if _is_own_exception(value):  # A cached kernel would import its module, whose name may have changed.
+            return type(value.__name__, (Exception,), {"__module__": __name__})
+        if not _is_namespace(value) or value in owners:
+            return value
+        namespace = ModuleType(value.__name__)
+        for name in names.intersection(dir(value)):
+            setattr(namespace, name, self._replacement(getattr(value, name), names, (*owners, value)))
+        return namespace
+
+
+def _refuse_known_faults(function: FunctionType) -> None:
+    """Numba would compile these to what no seed repeats, or refuse them without a line."""
+    code = function.__code__
+    for first, second in pairwise(dis.get_instructions(code)):
+        reason, name = None, first.argval
+        if first.opname == "LOAD_GLOBAL":
+            value = function.__globals__.get(name)
+            if name not in function.__globals__ and not hasattr(builtins, name):
+                reason = f"The name {name!r} is not defined."
+            elif value is random or value is np.random or (value is np and second.argval == "random"):
+                reason = "These random numbers would not follow the seed. Draw them from rng."
+        elif name == "params" and second.opname == "STORE_ATTR":
+            reason = f"params.{second.argval} cannot be changed. Keep what changes in the state."
+        if reason:
+            line = first.positions and first.positions.lineno
+            raise _refusal(code.co_filename, line or code.co_firstlineno, reason)
+
+
+def _refusal(file: str, line: int, reason: str) -> InputError:
+    return InputError(
+        f"{file}, line {line}, cannot be compiled: {reason}\n    {linecache.getline(file, line).strip()}\n"
+        "To run it as Python, turn the setting compile_env off."
+    )
+
+
+def _is_own_exception(value: Any) -> bool:
+    is_exception = isinstance(value, type) and issubclass(value, Exception)
+    return is_exception and not is_library(sys.modules.get(value.__module__))
+
+
+def _is_namespace(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return not is_library(value)
+    if not isinstance(value, type) or issubclass(value, enum.Enum | tuple | BaseException):
+        return False
+    return not is_library(sys.modules.get(value.__module__))
+
+
+def _place(function: FunctionType) -> str:
+    return f"{function.__code__.co_filename}, line {function.__code__.co_firstlineno}"
+
+
+def _reason(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith(_PREAMBLES)]
+    if calls := [line.removeprefix(">>> ") for line in lines if line.startswith(">>> ")]:
+        return f"Numba has no {calls[0]:.200}."
+    return f"{lines[0].removesuffix('.'):.300}." if lines else "Numba gives no reason."
