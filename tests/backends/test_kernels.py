@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
+from paceline.backends.compiled.elementary import exp_into, log_into
 from paceline.backends.compiled.matmul import LANES, multiply_add, transpose
 from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import initial_snapshot
@@ -52,6 +53,20 @@ def test_the_transpose_is_numpys(shape):
     out = np.zeros(a.shape[::-1], np.float32)
     _transpose(out, a)
     np.testing.assert_array_equal(out, a.T)
+
+
+def test_exp_and_log_are_right_to_a_few_roundings():
+    @numba.njit
+    def exp_and_log(x, y):
+        exps, logs = np.empty_like(x), np.empty_like(y)
+        exp_into(exps, x)
+        log_into(logs, y)
+        return exps, logs
+
+    x, y = np.float32([*np.linspace(-40, 40, 50_001), -1e30]), np.geomspace(1, 1e7, 50_001, dtype=np.float32)
+    exps, logs = exp_and_log(x, y)
+    np.testing.assert_allclose(exps, np.exp(x.astype(float)), rtol=3e-7, atol=0)
+    np.testing.assert_allclose(logs, np.log(y.astype(float)), rtol=5e-7, atol=0)
 
 
 def test_statistics_of_some_rows_are_those_of_a_copy_of_them():

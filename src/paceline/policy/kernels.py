@@ -41,21 +41,17 @@ def encode_features(
 
 
 @inlined
-def softmax(logits: Array, mask: Array, first: int, end: int, probabilities: Array) -> np.float32:
-    """Write the probabilities of the choices from `first` up to `end`, and return log Σ exp(legal logit).
-
-    The two arrays may be one.
-    """
+def _softmax(logits: Array, mask: Array, first: int, end: int) -> None:
+    """Replace the logits from `first` up to `end` with the probabilities of their choices."""
     largest = np.float32(-np.inf)
     for choice in range(first, end):
         largest = max(largest, logits[choice] if mask[choice] else np.float32(-np.inf))
     total = np.float32(0)
     for choice in range(first, end):
-        probabilities[choice] = math.exp(logits[choice] - largest) if mask[choice] else np.float32(0)
-        total += probabilities[choice]
+        logits[choice] = math.exp(logits[choice] - largest) if mask[choice] else np.float32(0)
+        total += logits[choice]
     for choice in range(first, end):
-        probabilities[choice] /= total
-    return largest + math.log(total)
+        logits[choice] /= total
 
 
 @kernel
@@ -92,7 +88,7 @@ def sample_actions(
                 gaussian += 1
                 continue
             output, chosen, end = outputs[row], first, first + head.choices
-            softmax(output, masks[row], first, end, output)
+            _softmax(output, masks[row], first, end)
             remaining = uniform(keys[row], 2 * column)
             for choice in range(first, end):
                 if deterministic[row]:

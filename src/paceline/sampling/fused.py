@@ -54,7 +54,7 @@ from paceline.spaces import Array
 
 _NO_REQUEST, _UNRECORDED, _PAUSED = range(3)
 _SECONDS_A_CALL = 0.02  # Python handles Ctrl-C between calls.
-_STATES_A_CALL = 2**22  # In numbers.
+_STATES_A_CALL = 2**18  # In numbers.
 
 
 class _Player(Struct):

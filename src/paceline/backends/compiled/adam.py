@@ -11,7 +11,7 @@ from paceline.spaces import Array
 
 f32 = np.float32
 
-NEGLIGIBLE = f32(1e-18)
+_NEGLIGIBLE = f32(1e-18)
 """Arithmetic on denormal numbers is a hundred times slower on some processors, so smaller values become 0."""
 
 
@@ -28,10 +28,10 @@ def adam_step(
     correction = f32(1 / math.sqrt(1 - beta2 ** float(step)))
     for index in range(len(weights)):
         g = gradient[index] * scale
-        g = f32(0) if abs(g) < NEGLIGIBLE else g
+        g = f32(0) if abs(g) < _NEGLIGIBLE else g
         m = f32(beta1) * mean[index] + f32(1 - beta1) * g
         v = f32(beta2) * variance[index] + f32(1 - beta2) * g * g
-        mean[index] = f32(0) if abs(m) < NEGLIGIBLE else m
-        variance[index] = f32(0) if v < NEGLIGIBLE * NEGLIGIBLE else v
+        mean[index] = f32(0) if abs(m) < _NEGLIGIBLE else m
+        variance[index] = f32(0) if v < _NEGLIGIBLE * _NEGLIGIBLE else v
         weights[index] -= step_size * m / (math.sqrt(v) * correction + f32(ADAM_EPSILON))
         gradient[index] = 0

@@ -56,8 +56,8 @@ class Schedule(Struct):
 
 
 @kernel
-def run_epochs(training: Training, schedule: Schedule, space: Workspace) -> None:
-    """Work on shards until all are claimed. Any threads may be in here, each with its own `space`."""
+def run_epochs(training: Training, schedule: Schedule, space: Workspace, table: Array) -> None:
+    """Work on shards until all are claimed. Each thread in here has its own `space` and `loss_table`."""
     shards, limits, counters = len(training.gradients), schedule.limits, training.counters
     while True:
         task = increment(counters[_CLAIMED])
@@ -67,7 +67,7 @@ def run_epochs(training: Training, schedule: Schedule, space: Workspace) -> None
         wait_until(counters[_STEPS], minibatch)
         begin, size = limits[minibatch], limits[minibatch + 1] - limits[minibatch]
         rows = schedule.rows[begin + size * shard // shards : begin + size * (shard + 1) // shards]
-        _add_gradient(training, schedule.loss, rows, 1 / size, shard, space)
+        _add_gradient(training, schedule.loss, rows, 1 / size, shard, space, table)
         if (increment(counters[_FINISHED]) + 1) % shards == 0:
             _take_step(training, schedule, schedule.step + minibatch + 1)
             increment(counters[_STEPS])
@@ -75,7 +75,7 @@ def run_epochs(training: Training, schedule: Schedule, space: Workspace) -> None
 
 @subroutine
 def _add_gradient(
-    training: Training, loss: Loss, rows: Array, share: float, shard: int, space: Workspace
+    training: Training, loss: Loss, rows: Array, share: float, shard: int, space: Workspace, table: Array
 ) -> None:
     net, gradient, sums = training.net, training.gradients[shard], training.sums[shard]
     for first in range(0, len(rows), BLOCK):
@@ -87,7 +87,7 @@ def _add_gradient(
         deltas = target_of(net.layers[-1], space.deltas, len(block))
         if training.is_actor:
             log_std, log_std_gradient = net.weights[training.log_std :], gradient[training.log_std :]
-            policy_gradient(loss, block, share, outputs, log_std, deltas, log_std_gradient, sums)
+            policy_gradient(loss, block, share, outputs, log_std, table, deltas, log_std_gradient, sums)
         else:
             value_gradient(loss, block, share, outputs, deltas, sums)
         backward(net, space, len(block), gradient)

@@ -5,17 +5,28 @@ from typing import Annotated
 
 import numpy as np
 
-from paceline.backends.compiled.adam import NEGLIGIBLE
-from paceline.jit import inlined, kernel, subroutine
+from paceline.backends.compiled.elementary import exp_into, log_into
+from paceline.backends.compiled.matmul import dot
+from paceline.backends.compiled.network import BLOCK
+from paceline.jit import kernel, subroutine
 from paceline.jit.structs import FlagRows, FloatRows, Struct, array_type
 from paceline.policy import HEAD, LARGEST_LOG_RATIO, TARGETS
-from paceline.policy.kernels import HALF_LOG_TWO_PI, softmax
-from paceline.spaces import Array
+from paceline.policy.kernels import HALF_LOG_TWO_PI
+from paceline.spaces import ActionCodec, Array
 
 f32 = np.float32
 
 SUMS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
 _POLICY_LOSS, _ENTROPY, _KL, _CLIPPED, _VALUE_LOSS = range(len(SUMS))
+
+# The first lines of the table in which a block's loss is worked out. The last two are scratch.
+_LINES = 6
+_LOG_PROB, _SLOPE, _BONUS, _COUNTED, _FIRST, _SECOND = range(_LINES)
+_ILLEGAL = f32(-1e30)  # The logit of a masked choice. It is finite, so that 0 times it is 0.
+
+
+def loss_table(action: ActionCodec) -> Array:
+    return np.zeros((_LINES + action.outputs + action.logits, BLOCK), np.float32)
 
 
 class Actions(Struct):
@@ -36,35 +47,99 @@ class Loss(Struct):
     max_grad_norm: float
 
 
-@inlined
-def _log_prob(actions: Actions, row: int, output: Array, log_std: Array, scratch: Array) -> np.float32:
-    """log π(action). A choice's log p goes to `output` and its p to `scratch`, as does a Gaussian's ε."""
-    mask, action = actions.masks[row], actions.taken[row]
-    log_prob, first, mean = f32(0), 0, len(mask)
+@subroutine
+def _evaluate(actions: Actions, rows: Array, outputs: Array, log_std: Array, table: Array) -> None:
+    """Fill `table`, whose columns are these rows, so that every loop runs along the rows and vectorises.
+
+    Its first lines are `_LOG_PROB` and its kin. Then come a line for each output, with a choice's log p or a
+    Gaussian's ε, and a line for each choice's p.
+    """
+    count, logits = len(rows), actions.masks.shape[1]
+    log_prob, terms, chances = table[_LOG_PROB, :count], table[_LINES:], table[len(table) - logits :]
+    for index in range(count):
+        log_prob[index] = 0
+    first, mean = 0, logits
     for column in range(len(actions.heads)):
         head = actions.heads[column]
         if head.choices == 0:
-            spread = log_std[mean - len(mask)]
-            noise = ((action[column] - head.offset) / head.scale - output[mean]) * math.exp(-spread)
-            log_prob -= f32(0.5) * noise * noise + spread + head.log_scale + f32(HALF_LOG_TWO_PI)
-            scratch[mean] = noise
+            spread = log_std[mean - logits]
+            precision, constant = math.exp(-spread), spread + head.log_scale + f32(HALF_LOG_TWO_PI)
+            for index in range(count):
+                standard = (actions.taken[rows[index], column] - head.offset) / head.scale
+                terms[mean, index] = noise = (standard - outputs[index, mean]) * precision
+                log_prob[index] -= f32(0.5) * noise * noise + constant
             mean += 1
-        else:
-            partition = softmax(output, mask, first, first + head.choices, scratch)
-            for logit in range(first, first + head.choices):
-                output[logit] -= partition
-            log_prob += output[first + int(action[column] - head.offset)]
-            first += head.choices
-    return log_prob
+            continue
+        end = first + head.choices
+        for index in range(count):
+            for logit in range(first, end):
+                terms[logit, index] = outputs[index, logit] if actions.masks[rows[index], logit] else _ILLEGAL
+        _log_softmax(terms[first:end], chances[first:end], table[_FIRST, :count], table[_SECOND, :count])
+        for index in range(count):
+            log_prob[index] += terms[first + int(actions.taken[rows[index], column] - head.offset), index]
+        first = end
+
+
+@subroutine
+def _log_softmax(logits: Array, chances: Array, shift: Array, total: Array) -> None:
+    """Turn `logits` [choices, ≥ rows] into log p, and write p to `chances`. The other two are scratch."""
+    count = len(shift)
+    for index in range(count):
+        shift[index], total[index] = _ILLEGAL, 0
+    for choice in range(len(logits)):
+        for index in range(count):
+            shift[index] = max(shift[index], logits[choice, index])
+    for choice in range(len(logits)):
+        for index in range(count):
+            logits[choice, index] -= shift[index]
+        exp_into(chances[choice], logits[choice, :count])
+        for index in range(count):
+            total[index] += chances[choice, index]
+    log_into(shift, total)
+    for choice in range(len(logits)):
+        for index in range(count):
+            logits[choice, index] -= shift[index]
+            chances[choice, index] /= total[index]
 
 
 @kernel
 def action_log_probs(
-    actions: Actions, rows: Array, outputs: Array, log_std: Array, scratch: Array, log_probs: Array
+    actions: Actions, rows: Array, outputs: Array, log_std: Array, table: Array, log_probs: Array
 ) -> None:
-    """Fill `log_probs` at `rows` from their `outputs`, which are overwritten."""
-    for index in range(len(rows)):
-        log_probs[rows[index]] = _log_prob(actions, rows[index], outputs[index], log_std, scratch)
+    """Fill `log_probs` at `rows` from their `outputs`."""
+    for first in range(0, len(rows), BLOCK):
+        block = rows[first : first + BLOCK]
+        _evaluate(actions, block, outputs[first : first + BLOCK], log_std, table)
+        for index in range(len(block)):
+            log_probs[block[index]] = table[_LOG_PROB, index]
+
+
+@subroutine
+def _surrogate(loss: Loss, rows: Array, share: float, table: Array, sums: Array) -> None:
+    """From `_LOG_PROB`, fill the lines `_SLOPE` with ∂L/∂log π and `_BONUS` with ∂L/∂H."""
+    count, low, high = len(rows), f32(1 - loss.clip_range), f32(1 + loss.clip_range)
+    log_ratios, ratios = table[_FIRST, :count], table[_SECOND, :count]
+    for index in range(count):
+        target = loss.targets[rows[index]]
+        log_ratio = table[_LOG_PROB, index] - target.proximal_log_prob if target.policy_weight > 0 else f32(0)
+        log_ratios[index] = min(max(log_ratio, f32(-LARGEST_LOG_RATIO)), f32(LARGEST_LOG_RATIO))
+    exp_into(ratios, log_ratios)
+    policy_loss = kl = clipped_rows = 0.0
+    for index in range(count):
+        target, ratio = loss.targets[rows[index]], ratios[index]
+        clipped = min(max(ratio, low), high)
+        gain, clipped_gain = ratio * target.advantage, clipped * target.advantage
+        weight = f32(share) * target.policy_weight
+        is_free = (gain <= clipped_gain) & (abs(log_ratios[index]) < LARGEST_LOG_RATIO)
+        table[_SLOPE, index] = -weight * gain * f32(is_free)
+        table[_BONUS, index] = -weight * f32(loss.entropy_coef)
+        table[_COUNTED, index] = target.policy_weight > 0
+        policy_loss -= target.policy_weight * min(gain, clipped_gain)
+        kl += ratio - 1.0 - log_ratios[index]
+        clipped_rows += clipped != ratio
+    sums[_POLICY_LOSS] += policy_loss
+    sums[_KL] += kl
+    sums[_CLIPPED] += clipped_rows
 
 
 @subroutine
@@ -74,6 +149,7 @@ def policy_gradient(
     share: float,
     outputs: Array,
     log_std: Array,
+    table: Array,
     deltas: Array,
     log_std_gradient: Array,
     sums: Array,
@@ -86,45 +162,40 @@ def policy_gradient(
         a mean       s ε / σ
         a log_std    s (ε² − 1) + e
     """
-    heads, logits = loss.actions.heads, loss.actions.masks.shape[1]
-    for index in range(len(rows)):
-        row, output, delta = rows[index], outputs[index], deltas[index]
-        target = loss.targets[row]
-        if not target.policy_weight > 0:
-            for column in range(len(delta)):
-                delta[column] = 0
-            continue
-        log_ratio = _log_prob(loss.actions, row, output, log_std, delta) - target.proximal_log_prob
-        bounded = min(max(log_ratio, f32(-LARGEST_LOG_RATIO)), f32(LARGEST_LOG_RATIO))
-        ratio = math.exp(bounded)
-        clipped = min(max(ratio, f32(1 - loss.clip_range)), f32(1 + loss.clip_range))
-        gain, clipped_gain = ratio * target.advantage, clipped * target.advantage
-        weight = f32(share) * target.policy_weight
-        slope = -weight * gain if (gain <= clipped_gain) & (bounded == log_ratio) else f32(0)
-        bonus = -weight * f32(loss.entropy_coef)
-
-        first, mean = 0, logits
-        for column in range(len(heads)):
-            head = heads[column]
-            if head.choices == 0:
-                gaussian, noise = mean - logits, delta[mean]
-                delta[mean] = slope * noise * math.exp(-log_std[gaussian])
-                log_std_gradient[gaussian] += slope * (noise * noise - f32(1)) + bonus
-                sums[_ENTROPY] += log_std[gaussian] + head.log_scale + 0.5 + HALF_LOG_TWO_PI
-                mean += 1
-                continue
-            entropy = f32(0)
+    _evaluate(loss.actions, rows, outputs, log_std, table)
+    _surrogate(loss, rows, share, table, sums)
+    count, heads, logits = len(rows), loss.actions.heads, loss.actions.masks.shape[1]
+    terms, chances, entropy = table[_LINES:], table[len(table) - logits :], table[_FIRST, :count]
+    slope, bonus, counted = table[_SLOPE], table[_BONUS], table[_COUNTED]
+    first, mean = 0, logits
+    for column in range(len(heads)):
+        head = heads[column]
+        if head.choices == 0:
+            spread, total = log_std[mean - logits], f32(0)
+            precision = math.exp(-spread)
+            for index in range(count):
+                noise = terms[mean, index] if counted[index] else f32(0)
+                deltas[index, mean] = slope[index] * noise * precision
+                total += slope[index] * (noise * noise - f32(1)) + bonus[index]
+                entropy[index] = spread + head.log_scale + f32(0.5 + HALF_LOG_TWO_PI)
+            log_std_gradient[mean - logits] += total
+            mean += 1
+        else:
+            for index in range(count):
+                entropy[index] = 0
             for logit in range(first, first + head.choices):
-                entropy -= delta[logit] * output[logit]
+                for index in range(count):
+                    entropy[index] -= chances[logit, index] * terms[logit, index]
             for logit in range(first, first + head.choices):
-                p = delta[logit] if delta[logit] > NEGLIGIBLE else f32(0)
-                delta[logit] = -p * (slope + bonus * (output[logit] + entropy))
-            delta[first + int(loss.actions.taken[row, column] - head.offset)] += slope
-            sums[_ENTROPY] += entropy
+                for index in range(count):
+                    pull = slope[index] + bonus[index] * (terms[logit, index] + entropy[index])
+                    deltas[index, logit] = -chances[logit, index] * pull
+            for index in range(count):
+                deltas[index, first + int(loss.actions.taken[rows[index], column] - head.offset)] += slope[
+                    index
+                ]
             first += head.choices
-        sums[_POLICY_LOSS] -= target.policy_weight * min(gain, clipped_gain)
-        sums[_KL] += ratio - 1.0 - bounded
-        sums[_CLIPPED] += clipped != ratio
+        sums[_ENTROPY] += dot(entropy, counted)
 
 
 @subroutine

@@ -31,7 +31,8 @@ def _has_wide_registers() -> bool:
 
 
 _ROWS = 4
-_WIDE = 4 * LANES if _has_wide_registers() else LANES
+# A tile needs eight vectors of sums, or each multiply-add waits for the one before.
+_WIDE, _NARROW_ROWS = (4 * LANES, 8) if _has_wide_registers() else (LANES, _ROWS)
 
 
 def _matrix(context: Any, flat: Any, first: Any, rows: Any, width: Any) -> Any:
@@ -108,7 +109,7 @@ def _tile(rows: int, columns: int) -> Any:
 
 
 _wide_block, _wide_row = _tile(_ROWS, _WIDE), _tile(1, _WIDE)
-_narrow_block, _narrow_row = _tile(_ROWS, LANES), _tile(1, LANES)
+_narrow_block, _narrow_row = _tile(_NARROW_ROWS, LANES), _tile(1, LANES)
 
 
 @subroutine
@@ -124,8 +125,9 @@ def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
             _wide_block(out, start, a, b, i, j)
         for i in range(blocked_rows, rows):
             _wide_row(out, start, a, b, i, j)
+    blocked_rows = rows - rows % _NARROW_ROWS
     for j in range(wide_columns, columns, LANES):
-        for i in range(0, blocked_rows, _ROWS):
+        for i in range(0, blocked_rows, _NARROW_ROWS):
             _narrow_block(out, start, a, b, i, j)
         for i in range(blocked_rows, rows):
             _narrow_row(out, start, a, b, i, j)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from paceline.backends.compiled.epochs import Schedule, Training, run_epochs, transpose_weights
-from paceline.backends.compiled.loss import SUMS, Actions, Loss, action_log_probs
+from paceline.backends.compiled.loss import SUMS, Actions, Loss, action_log_probs, loss_table
 from paceline.backends.compiled.network import Inputs
 from paceline.backends.compiled.packing import aligned_zeros
 from paceline.backends.compiled.threads import Threads
@@ -69,6 +69,7 @@ class CompiledUpdate(Update):
         threads: Threads,
     ) -> None:
         architecture, self._rows = snapshot.architecture, len(experience.rows)
+        self._codec = architecture.layout.action
         identities = experience.per_row("identity").astype(np.int64)
         features = features_of(snapshot, experience.observations, identities)
         actor_inputs = critic_inputs = Inputs(features=features, states=NO_STATES, state_rows=identities[:0])
@@ -87,9 +88,7 @@ class CompiledUpdate(Update):
     def log_probs(self, chunks: Chunks) -> Array:
         outputs, log_probs = self._outputs(self._actor, chunks.firsts), np.zeros(self._rows, np.float32)
         log_std = self._actor.net.weights[self._actor.packing.log_std :]
-        action_log_probs(
-            self._actions, chunks.firsts, outputs, log_std, np.empty(outputs.shape[1], np.float32), log_probs
-        )
+        action_log_probs(self._actions, chunks.firsts, outputs, log_std, loss_table(self._codec), log_probs)
         return log_probs
 
     def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
@@ -113,7 +112,7 @@ class CompiledUpdate(Update):
             if shards == 1 and threads > 1:
                 own = own[:1]
             for network, training in own:
-                run_epochs(training, schedule, network.tower.training_space)
+                run_epochs(training, schedule, network.tower.training_space, loss_table(self._codec))
 
         self._threads.run(work, threads)
         self._step += len(limits) - 1
