@@ -12,4 +12,5 @@ import paceline
 def test_no_setting_is_needed(env, steps, threshold, seed):
     with paceline.Trainer(env, paceline.Config(steps=steps, seed=seed)) as trainer:
         trainer.train()
-        assert trainer.evaluate(30).mean_return >= threshold
+        # Returns on Pendulum have a standard deviation of 100, so a mean of few episodes is mostly noise.
+        assert trainer.evaluate(300).mean_return >= threshold
