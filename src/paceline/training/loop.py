@@ -89,6 +89,7 @@ class TrainingLoop(Closeable):
                 state, metrics = learn(self._state, batch.rollouts, self._run.backends, self.config)
                 metrics |= batch.metrics(collected - started, perf_counter() - collected)
                 self._commit(state.replace(cursors=batch.cursors), metrics | {"queue_depth": source.waiting})
+                del batch  # Or it would be held while the next one is collected.
                 self._report(evaluate)
             self._watch.finish()
 
