@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from paceline.experience.moving import spanning_view
 from paceline.experience.tables import CUT, NONE, joined_tables, ranges
 from paceline.spaces import Array, Layout
 
@@ -152,7 +153,10 @@ class Experience:
 
     @staticmethod
     def concatenate(parts: Sequence["Experience"]) -> "Experience":
-        """One after the other. Only the extras that all parts have are kept."""
+        """One after the other. Only the extras that all parts have are kept.
+
+        Observations that already lie end to end in one array are shared with the parts, and not copied.
+        """
         parts = [part for part in parts if len(part.segments)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
@@ -165,10 +169,12 @@ class Experience:
             sizes = [len(getattr(part, name)) for part in parts]
             return np.repeat(np.cumsum(sizes) - sizes, [len(part.rows) for part in parts])
 
-        names = ("observations", "masks", "actions", "rows", "segments", "agents", "states", "memories")
+        observations = spanning_view([part.observations for part in parts])
+        names = ("masks", "actions", "rows", "segments", "agents", "states", "memories")
         shared = [name for name in parts[0].extras if all(name in part.extras for part in parts)]
         whole = Experience(
             layout=parts[0].layout,
+            observations=join("observations") if observations is None else observations,
             extras={name: np.concatenate([part.extras[name] for part in parts]) for name in shared},
             **{name: join(name) for name in names},
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from paceline.experience.episodes import Episode, EpisodeTable
 from paceline.experience.experience import Experience
+from paceline.experience.moving import PIECE_BYTES, moved_together
 from paceline.experience.segment import Segment
 
 
@@ -28,6 +29,23 @@ class RolloutData:
             name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self.experiences.items()
         }
         return dataclasses.replace(self, experiences=copies)
+
+    @staticmethod
+    def side_by_side(parts: Sequence["RolloutData"]) -> list["RolloutData"]:
+        """The same rollouts, with large observations moved so that concatenating them needs no copy.
+
+        This destroys the observations of `parts`, so nobody else may hold them.
+        """
+        tables = [dict(part.experiences) for part in parts]
+        for policy in {policy for table in tables for policy in table}:
+            holders = [table for table in tables if policy in table]
+            observations = [table[policy].observations for table in holders]
+            if len(holders) > 1 and sum(each.nbytes for each in observations) >= PIECE_BYTES:
+                for table, moved in zip(holders, moved_together(observations), strict=True):
+                    table[policy] = dataclasses.replace(table[policy], observations=moved)
+        return [
+            dataclasses.replace(part, experiences=table) for part, table in zip(parts, tables, strict=True)
+        ]
 
     @staticmethod
     def join(parts: Sequence["RolloutData"]) -> "RolloutData":

@@ -36,8 +36,7 @@ def estimate(
     rows = steps * agents
     workers = 0 if config.ray or config.worker_kind == "thread" else config.workers or 0
     weights = sum(math.prod(shape) for each in architectures for shape in each.shapes.values())
-    # With lag a second batch is queued, and a worker process holds its own copy.
-    copies = 2 if config.max_lag or workers else 1
+    copies = 2 if config.max_lag else 1  # With lag a second batch is queued.
     per_row = max(copies * row_bytes(each.layout) + _input_bytes(each) for each in architectures)
     per_step = 28 * max(each.state_size for each in architectures)  # Standardised in float64.
     minibatch = min(config.minibatch_size or 1, rows)

@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
+from paceline.workers.messages import encode
 from paceline.workers.process import kill_group, lead_group
-from paceline.workers.worker import Worker
+from paceline.workers.worker import Worker, WorkerResult
 
 
 def main(calls: BinaryIO, results: BinaryIO) -> None:
@@ -45,7 +48,7 @@ class _Child:
         for method, arguments in iter(self._calls.get, None):
             try:
                 self._worker = self._worker or Worker(pickle.loads(self._worker_spec))
-                self._send((getattr(self._worker, method)(*arguments),))
+                self._send_result(getattr(self._worker, method)(*arguments))
             except Exception as error:
                 self._send(Failure.of(error))
         if self._worker:
@@ -69,8 +72,12 @@ class _Child:
             if self._worker and (progress := self._worker.progress) != reported:
                 self._send(reported := progress)
 
-    def _send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    def _send_result(self, result: Any) -> None:
+        experiences = result.rollout.experiences if isinstance(result, WorkerResult) else {}
+        self._send((result,), given_up=[each.observations for each in experiences.values()])
+
+    def _send(self, message: Any, given_up: Sequence[Array] = ()) -> None:
+        pieces = encode(message, given_up)
         with self._sending, suppress(OSError):
-            self._output.write(data)
+            self._output.writelines(pieces)
             self._output.flush()

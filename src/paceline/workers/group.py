@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paceline.config import Config
 from paceline.errors import WorkerError, logger
-from paceline.experience import is_fresh
+from paceline.experience import RolloutData, is_fresh
 from paceline.policy import Snapshot
 from paceline.sampling import Cursors
 from paceline.workers.host import Host, WorkerLostError
@@ -129,7 +129,11 @@ class WorkerGroup:
             self._changed.notify_all()
         for arrival in batch:
             arrival.shard.cursors = [arrival.result.cursors]
-        return [arrival.result for arrival in batch]
+        rollouts = RolloutData.side_by_side([arrival.result.rollout for arrival in batch])
+        return [
+            dataclasses.replace(arrival.result, rollout=rollout)
+            for arrival, rollout in zip(batch, rollouts, strict=True)
+        ]
 
     def close(self) -> None:
         with self._changed:
@@ -238,16 +242,8 @@ class WorkerGroup:
                 logger.warning(warning)
             with self._changed:
                 shard.sent, shard.present = dict(snapshots), True
-            while job := self._next_job(shard):
-                result = host.call("collect", job, timeout=self._timeout)
-                with self._changed:
-                    self._arrived.append(_Arrival(shard, job.version, result))
-                    shard.pending, shard.seconds_per_step = 0, result.stats.seconds / job.steps
-                    if result.exhausted:
-                        shard.present, shard.envs = False, range(0)
-                    self._changed.notify_all()
-                if result.exhausted:
-                    break
+            while shard.envs and (job := self._next_job(shard)):
+                self._deliver(shard, job, host.call("collect", job, timeout=self._timeout))
             busy = False
         except WorkerLostError:
             with self._changed:
@@ -256,3 +252,11 @@ class WorkerGroup:
             raise
         finally:
             host.close(busy)
+
+    def _deliver(self, shard: _Shard, job: Job, result: WorkerResult) -> None:
+        with self._changed:
+            self._arrived.append(_Arrival(shard, job.version, result))
+            shard.pending, shard.seconds_per_step = 0, result.stats.seconds / job.steps
+            if result.exhausted:
+                shard.present, shard.envs = False, range(0)
+            self._changed.notify_all()

@@ -6,6 +6,7 @@ worker is free to start processes itself.
 """
 
 import ctypes
+import io
 import os
 import pickle
 import queue
@@ -18,6 +19,7 @@ from contextlib import suppress
 from typing import Any
 
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
+from paceline.workers.messages import read_message
 
 # Multithreaded maths in every worker would oversubscribe the cores.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -45,7 +47,8 @@ class ProcessHost(Host):
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        assert self._process.stdin
+        assert isinstance(self._process.stdout, io.BufferedReader)
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
         self._last_progress = 0
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -56,15 +59,17 @@ class ProcessHost(Host):
     def _listen(self) -> None:
         try:
             while True:
-                message = pickle.load(self._stdout)
-                if isinstance(message, int):
-                    self._last_progress = message
-                else:
-                    self._results.put(message)
+                self._deliver(read_message(self._stdout))
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self._results.put(None)
         except Exception as error:
             self._results.put(Failure.of(error))
+
+    def _deliver(self, message: Any) -> None:
+        if isinstance(message, int):
+            self._last_progress = message
+        else:
+            self._results.put(message)
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
         messages, self._first_messages = [*self._first_messages, (method, arguments)], []
