@@ -2,6 +2,7 @@
 
 from paceline.sampling.actors import RandomActor
 from paceline.sampling.collector import Collector, CollectorConfig, CollectStats, check_horizon
+from paceline.sampling.cursors import Cursors, policies_in_play, restore, take_cursors
 from paceline.sampling.mapping import (
     SHARED_POLICY,
     SOLO_POLICY,
@@ -14,5 +15,5 @@ from paceline.sampling.mapping import (
 )
 from paceline.sampling.policy_set import PolicySet, frames_expected, spec_of
 from paceline.sampling.postprocess import as_postprocess, postprocess_rollout
-from paceline.sampling.replay import HISTORY_LENGTH, Cursors, policies_in_play, restore, take_cursors
+from paceline.sampling.replay import HISTORY_LENGTH
 from paceline.sampling.warm_up import warm_up

@@ -3,10 +3,11 @@
 import dataclasses
 import numbers
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,6 +47,7 @@ class Collector:
 
     def __init__(self, adapter: Adapter, config: CollectorConfig, first_env: int = 0) -> None:
         self.adapter, self.config = adapter, config
+        self.compiled_adapter = cast(CompiledAdapter, adapter) if adapter.compiled else None
         self.actors = dict(config.policies.actors)
         self.options: dict[str, Any] | None = None
         """The `options` for each environment's next reset."""
@@ -66,8 +68,8 @@ class Collector:
             first_env=first_env,
             horizon=check_horizon(adapter, config.adapter_options.horizon),
         )
-        if isinstance(adapter, CompiledAdapter):
-            agents, rule = adapter.declaration.agents, config.policies.rule
+        if self.compiled_adapter:
+            agents, rule = self.compiled_adapter.declaration.agents, config.policies.rule
             self.recorder.fix_slots(agents, assign_once=isinstance(rule, AgentRule))
             self._plan = empty_plan(adapter.num_envs, len(agents), isinstance(rule, EpisodeRule))
 
@@ -128,16 +130,20 @@ class Collector:
 
     def _record(self, steps: Steps) -> None:
         """Resets are received at once, so that their first observations join the next batch of requests."""
-        while self.recorder.record(steps) and self._begin_episodes():
+        while True:
+            if steps.infos and self.config.log_info:
+                self._count_infos(_numbers_in_infos(steps, self.config.log_info))
+            if not (self.recorder.record(steps) and self._begin_episodes()):
+                return
             steps = self._receive()
 
     def _fused_loop(self) -> FusedLoop | None:
         actors = [self.actors[spec.name] for spec in self.recorder.specs]
         networks = [actor for actor in actors if isinstance(actor, CompiledNetwork)]
-        if not isinstance(self.adapter, CompiledAdapter) or networks != actors or self.config.record_infos:
+        if not self.compiled_adapter or networks != actors or self.config.record_infos:
             return None
-        self.adapter.programs.follow(slice(None), self.options)
-        return FusedLoop(self.adapter, self.recorder, networks, self._plan)
+        self.compiled_adapter.programs.follow(slice(None), self.options)
+        return FusedLoop(self.compiled_adapter, self.recorder, networks, self._plan)
 
     def _run_fused(self, fused: FusedLoop) -> Steps | None:
         """Returns the results that it has left for Python to record."""
@@ -150,12 +156,7 @@ class Collector:
         finally:
             self.episode_options[self.recorder.envs["episode"] != episodes] = self.options
         self.stats.env_seconds += perf_counter() - started
-        for name, (total, count) in fused.take_infos().items():
-            if count and name in self.config.log_info:
-                self.stats.info_sums[name] += total  # type: ignore[assignment]
-                self.stats.info_counts[name] += int(count)
-        if steps:
-            self._count_infos(steps)
+        self._count_infos(fused.take_infos().items())
         return steps
 
     def _begin_episodes(self) -> int:
@@ -173,25 +174,31 @@ class Collector:
             raise self.recorder.fault(error.env, error.agent, str(error)) from None
         self.rounds += 1
         self.stats.env_seconds += perf_counter() - started
-        if steps.infos and self.config.log_info:
-            self._count_infos(steps)
         return steps
 
-    def _count_infos(self, steps: Steps) -> None:
-        for info in steps.infos.values():
-            for name in self.config.log_info:
-                value = info.get(name)
-                if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-                    value = value.item()
-                if isinstance(value, numbers.Real) and np.isfinite(float(value)):
-                    self.stats.info_sums[name] += float(value)  # type: ignore[assignment]
-                    self.stats.info_counts[name] += 1
+    def _count_infos(self, totals: Iterable[tuple[str, Sequence[float]]]) -> None:
+        """Each is a name, with the sum and the count of some of its values."""
+        for name, (total, count) in totals:
+            if count and name in self.config.log_info:
+                self.stats.info_sums[name] += total  # type: ignore[assignment]
+                self.stats.info_counts[name] += int(count)
 
     def _assign(self, agent: str, env: int, episode: int) -> tuple[int, int]:
         policies = self.config.policies
         name = self.fixed_policies.get((env, agent)) or policies.rule(agent, EpisodeId(env, episode))
         policies.check(name, agent, self.adapter.layout_of(agent))
         return policies.assign(agent, name)
+
+
+def _numbers_in_infos(steps: Steps, names: Sequence[str]) -> Iterator[tuple[str, Sequence[float]]]:
+    """Each finite number that an info has under one of `names`, as a sum of one value."""
+    for info in steps.infos.values():
+        for name in names:
+            value = info.get(name)
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, numbers.Real) and np.isfinite(float(value)):
+                yield name, (float(value), 1)
 
 
 def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:

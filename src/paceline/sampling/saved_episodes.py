@@ -10,6 +10,7 @@ import numpy as np
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.experience import Recorder
 from paceline.experience.tables import NONE, READY, ROWS, SEGMENTS
+from paceline.sampling.collector import Collector
 from paceline.spaces import Array
 
 _ENV_FIELDS = ("key", "tick", "decisions")
@@ -46,22 +47,23 @@ def save_episodes(adapter: CompiledAdapter, recorder: Recorder) -> dict[str, Any
     }
 
 
-def load_episodes(
-    adapter: CompiledAdapter,
-    recorder: Recorder,
-    saved: dict[str, Any],
-    entries: Array,
-    envs: Array,
-    options: list[Any],
-) -> bool:
-    """Bring idle `envs` to those `entries` of what was saved. False if they are of another kind by now."""
-    if saved["kind"] != _kind(adapter, recorder):
-        return False
+def load_episodes(collector: Collector, cursors: dict[str, Any], entries: Array) -> set[int]:
+    """Load the episodes in progress among those entries of the cursors. Returns the environments restored.
+
+    There are none unless the environments were compiled, still are, and are of the same kind.
+    """
+    adapter, recorder, saved = collector.compiled_adapter, collector.recorder, cursors.get("saved")
+    if adapter is None or saved is None or saved["kind"] != _kind(adapter, recorder):
+        return set()
+    entries = entries[cursors["tick"][entries] != NONE]
+    envs = cursors["env"][entries] - recorder.first_env
+    options = [cursors["options"][entry] for entry in entries.tolist()]
     simulation, env, agent, row = (
         {name: values[entries] for name, values in saved[table].items()}
         for table in ("simulation", "env", "agent", "row")
     )
     adapter.load(envs, simulation, options)
+    collector.episode_options[envs] = options
     for name in _ENV_FIELDS:
         recorder.envs[name][envs] = env[name]
     slots = _seat_all(adapter, recorder, envs, agent["policy"])
@@ -70,7 +72,7 @@ def load_episodes(
     recorder.memories.states[slots] = agent["memory"]
     playing = agent["playing"]
     _open_rows(recorder, slots[playing], {name: values[playing] for name, values in row.items()})
-    return True
+    return set(envs.tolist())
 
 
 def _kind(adapter: CompiledAdapter, recorder: Recorder) -> str:
