@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from paceline.checking.compiled_speed import compiled_steps_per_s
 from paceline.checking.probes import ProbedEnvFactory
 from paceline.checking.random_rollout import LONGEST_EPISODE, RandomRollout
 from paceline.checking.standards import check_standards
@@ -117,7 +118,10 @@ def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings:
     first.play(ProbedEnvFactory(**vars(env_factory), findings=findings), num_envs)
     again.play(env_factory, num_envs, used=True)
 
-    result.steps_per_s = again.steps / again.seconds  # This rollout has no probes to slow it.
+    if env_info.compiled:
+        result.steps_per_s = compiled_steps_per_s(env_factory, env_info, adapter_options, config.seed)
+    else:
+        result.steps_per_s = again.steps / again.seconds  # This rollout has no probes to slow it.
     result.random_play = {"steps": first.steps, "episodes": len(first.returns)}
     if first.returns:
         result.random_play |= {

@@ -1,6 +1,7 @@
 """Compiled environments give the episodes of their Python form, however they are run."""
 
 import functools
+import itertools
 import json
 
 import gymnasium
@@ -11,6 +12,7 @@ from PIL import Image
 
 import paceline
 from paceline.cli import main
+from paceline.runs.folder import RunFolder
 from tests.envs.compiled import samples
 from tests.envs.compiled.samples import Camera, Corridor, Echo, Shop, Stones, Team, transitions
 from tests.games import Watcher, bits, tiny, trained
@@ -188,6 +190,28 @@ def test_a_file_trains_evaluates_and_is_checked_from_the_command_line(tmp_path, 
 @pytest.mark.parametrize("name", ["Shop", "Team", "Stones"])
 def test_check_passes_each_form(name):
     assert main(["check", f"{samples.__file__}:{name}"]) == 0
+
+
+@pytest.mark.parametrize("name", ["Shop", "Team", "Stones"])
+def test_checks_speed_spreads_the_cost_of_a_call_over_many_copies(name, monkeypatch, capfd):
+    for module in ("sampling.collector", "checking.random_rollout"):  # Each call takes a second.
+        monkeypatch.setattr(f"paceline.{module}.perf_counter", itertools.count().__next__)
+    assert main(["check", f"{samples.__file__}:{name}", "--json"]) == 0
+    assert 256 <= json.loads(capfd.readouterr().out)["steps_per_s"] <= 1024
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_checkpoint_names_the_policies_that_a_function_chose(workers, tmp_path):
+    def policy_map(agent, episode):
+        return "leader" if agent == "scout" else "porter"
+
+    config, policies = tiny(1, workers=workers, worker_kind="thread"), {"leader": None, "porter": None}
+    trained(Team, config, tmp_path, policies=policies, policy_map=policy_map)
+    assert RunFolder(tmp_path).read()["seats"] == {
+        "scout": "leader",
+        "porter_0": "porter",
+        "porter_1": "porter",
+    }
 
 
 class Drawn(Corridor):

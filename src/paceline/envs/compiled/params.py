@@ -42,6 +42,8 @@ def with_options(params: Params, options: Mapping[str, Any] | None) -> Params:
 
 
 def same_params(first: Params, second: Params) -> bool:
+    if first is second:
+        return True
     return _field_kinds(first) == _field_kinds(second) and all(
         map(np.array_equal, vars(first).values(), vars(second).values())
     )
