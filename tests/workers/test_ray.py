@@ -25,9 +25,11 @@ from ray.cluster_utils import Cluster
 
 import paceline
 from paceline.cli import main
+from paceline.runs.folder import RunFolder
 from paceline.workers.ray import cluster as joining
 from paceline.workers.ray import host
 from paceline.workers.ray.actor import compiling_once
+from tests.envs.compiled.samples import Shop, Stones, Team
 from tests.games import Secret, Watcher, bits, tiny, trained
 
 ENV = "CartPole-v1"
@@ -90,6 +92,30 @@ def test_weights_equal_inline_ones_across_a_resume(cluster, tmp_path, monkeypatc
     with paceline.Trainer.resume(tmp_path, workers=1, callbacks=[halfway], **code) as resumed:
         resumed.train()
     assert bits(resumed.policy()) == bits(trained(config=tiny(6), **code).policy())
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [(Shop, {"algo": "mappo"}), (Team, {}), (Stones, {"self_play": True, "pool_every": 1})],
+    ids=["one agent", "together", "self-play"],
+)
+def test_a_compiled_environment_gives_the_inline_weights_across_a_resume(
+    env, settings, cluster, tmp_path, caplog
+):
+    on_ray = tiny(6, workers=2, ray=cluster.address, **settings)
+    halfway = OnUpdate(lambda trainer, metrics: metrics["version"] == 3 and trainer.stop())
+    stopped = trained(env, on_ray, tmp_path, callbacks=[halfway])
+    assert stopped.version == 3
+    assert ["saved" in cursors for cursors in RunFolder(tmp_path).read()["cursors"]] == [True, True]
+
+    with paceline.Trainer.resume(tmp_path, env, workers=1, callbacks=[halfway]) as resumed:
+        resumed.train()
+    assert resumed.config.ray == cluster.address
+    inline = trained(env, tiny(6, workers=0, **settings))
+    assert bits(*map(resumed.policy, resumed._state.policies)) == bits(
+        *map(inline.policy, inline._state.policies)
+    )
+    assert "fresh episodes" not in caplog.text
 
 
 def test_a_scripts_own_ray_runs_lagged_agents_on_torch(cluster):
