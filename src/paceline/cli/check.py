@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from paceline.checking import CheckResult
 
 _SETTINGS = (
-    *("algo", "seed", "env_args", "vector", "horizon", "frame_stack"),
+    *("algo", "seed", "env_args", "vector", "compile_env", "horizon", "frame_stack"),
     *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
     *("hidden", "activation", "recurrent", "recurrent_size", "backend", "device"),
     *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play"),

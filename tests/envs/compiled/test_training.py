@@ -192,6 +192,18 @@ def test_check_passes_each_form(name):
     assert main(["check", f"{samples.__file__}:{name}"]) == 0
 
 
+class Uncompilable(Corridor):
+    @staticmethod
+    def start(state, params, rng):
+        state["position"] = json.loads("1")
+
+
+def test_check_can_run_what_does_not_compile(capfd):
+    assert main(["check", f"{__file__}:Uncompilable"]) == 1
+    assert "turn the setting compile_env off" in capfd.readouterr().out
+    assert main(["check", f"{__file__}:Uncompilable", "--no-compile-env"]) == 0
+
+
 @pytest.mark.parametrize("name", ["Shop", "Team", "Stones"])
 def test_checks_speed_spreads_the_cost_of_a_call_over_many_copies(name, monkeypatch, capfd):
     for module in ("sampling.collector", "checking.random_rollout"):  # Each call takes a second.
