@@ -1,15 +1,18 @@
 """A digest of a compiled function's inputs: its code, and the constants and helpers that it refers to."""
 
+import enum
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 # Their code changes only with their versions, which the cache checks.
-_LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"llvmlite", "numba", "numpy"}
+_STANDARD_FOLDER = str(Path(enum.__file__).parent)
 
 
 def fingerprint(function: Any) -> bytes:
@@ -25,6 +28,8 @@ def _pieces(value: Any, names: set[str], seen: set[Any]) -> Iterator[str | bytes
     """`names` are those that the surrounding code uses, and so the attributes that it may read."""
     if isinstance(value, np.ndarray | np.generic):
         yield from (str(value.dtype), str(value.shape), value.tobytes())
+    elif isinstance(value, enum.Enum):
+        yield from _pieces([type(value).__name__, value.name, value.value], names, seen)
     elif isinstance(value, tuple | list):
         yield f"{getattr(value, '_fields', '')}{len(value)}"
         for each in value:
@@ -76,4 +81,8 @@ def names_in(code: CodeType) -> Iterator[str]:
 
 
 def is_library(module: ModuleType | None) -> bool:
-    return module is not None and module.__name__.partition(".")[0] in _LIBRARIES
+    package = "" if module is None else module.__name__.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    file = getattr(module, "__file__", None) or ""  # A file of the user's may have such a name, as queue.py.
+    return not file.endswith(".py") or file.startswith(_STANDARD_FOLDER)
