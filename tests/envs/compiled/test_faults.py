@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import random
 import re
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import paceline
-from tests.envs.compiled.samples import Corridor, Stones
+from tests.envs.compiled.samples import Corridor, Stones, Team
 from tests.games import tiny, trained
 
 TABLE = np.arange(3.0)
@@ -217,6 +218,34 @@ def draws_from_numpy(state, params, action, rng):
     return np.random.normal(), False  # here
 
 
+RANDOM, RAND, GENERATOR = random.random, np.random.rand, np.random.default_rng(0)
+
+
+def draws_by_an_imported_name(state, params, action, rng):
+    return RANDOM(), False  # here
+
+
+def draws_by_a_name_from_numpy(state, params, action, rng):
+    return RAND(), False  # here
+
+
+def draws_from_a_generator(state, params, action, rng):
+    return GENERATOR.random(), False  # here
+
+
+def draws_several(state, params, action, rng):
+    return rng.normal(0, 1, 3).sum(), False  # here
+
+
+def clips_a_number(state, params, action, rng):
+    return np.clip(rng.random(), 0.1, 0.9), False  # here
+
+
+def assigns_text(state, params, action, rng):
+    state["position"] = "far"  # here
+    return 0.0, False
+
+
 def returns_array(state, params, action, rng):  # here
     return TABLE, False
 
@@ -236,6 +265,12 @@ def returns_array(state, params, action, rng):  # here
         (returns_nothing, None, "must return two values"),
         (returns_five, None, "must return two values"),
         (draws_from_numpy, None, "Draw them from rng"),
+        (draws_by_an_imported_name, None, "Draw them from rng"),
+        (draws_by_a_name_from_numpy, None, "Draw them from rng"),
+        (draws_from_a_generator, None, "Draw them from rng"),
+        (draws_several, None, "draws one number"),
+        (clips_a_number, None, r"min\(max"),
+        (assigns_text, None, r"setitem\(record, position, far\)"),
         (returns_array, None, "must return two values"),
     ],
 )
@@ -248,6 +283,52 @@ def test_what_cannot_be_compiled_is_named_briefly_with_its_line(advance, culprit
     assert re.match(rf"FILE, line {line}\b", message)
     assert re.search(words, message.splitlines()[0])
     assert len(message) < 400
+
+
+def returns_observation(state, params, out):
+    return np.array([state["position"]])
+
+
+def replaces_observation(state, params, observation):
+    observation = np.array([state["position"]])
+    return observation / params.length
+
+
+def replaces_state(state, params, rng):
+    state = {"position": 3}  # noqa: F841
+
+
+def replaces_rewards(state, params, actions, rewards, rng):
+    rewards = actions * 2.0
+    return rewards[0] > 0
+
+
+@pytest.mark.parametrize("compile_env", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "role", "function", "words"),
+    [
+        (Corridor, "observe", returns_observation, "returns its result and leaves out as it is"),
+        (Corridor, "observe", replaces_observation, "assigns to the name observation"),
+        (Corridor, "start", replaces_state, "assigns to the name state"),
+        (Team, "advance", replaces_rewards, "assigns to the name rewards"),
+    ],
+)
+def test_a_result_that_would_be_lost_is_refused(kind, role, function, words, compile_env):
+    line = function.__code__.co_firstlineno
+    with pytest.raises(paceline.InputError, match=f"line {line}: {function.__name__} {words}"):
+        trained(type("Wrong", (kind,), {role: staticmethod(function)}), tiny(1, compile_env=compile_env))
+
+
+def test_an_output_may_be_changed_in_place_reshaped_and_returned():
+    class Fine(Corridor):
+        @staticmethod
+        def observe(state, params, out):
+            out += 0.25
+            out = out.reshape(1, 1)
+            out[0, 0] *= 2
+            return out
+
+    assert Fine().reset()[0].tolist() == [0.5]
 
 
 def test_an_array_parameter_cannot_be_written():

@@ -106,6 +106,37 @@ def test_a_whole_field_is_assigned_as_in_numpy():
         assert {key: value.tolist() for key, value in observation.items()} == expected
 
 
+MOVES, PRICES = [[0, 1], [2, 3], [4, 5]], [1, 2.5]
+
+
+def test_a_list_of_the_module_is_a_constant():
+    def advance(state, params, action, rng):
+        total = PRICES[params.length % 11] + MOVES[params.length // 6][1]
+        for rows, columns in MOVES:
+            total += 10 * rows * columns
+        return total, False
+
+    assert first_reward(with_advance(advance)) == 2.5 + 5 + 260
+
+
+def test_a_field_takes_a_tuple_of_whole_and_real_numbers():
+    class Mixed(Assigning):
+        @staticmethod
+        def advance(state, params, action, rng):
+            state["pair"] = 3, state["pair"][1] / 4
+            return state["pair"][0] + 100 * state["pair"][1], False
+
+    assert first_reward(Mixed) == 53
+
+
+def test_an_edit_of_an_enums_value_is_not_missed():
+    def make(value):
+        pay = enum.Enum("Pay", {"WIN": value})
+        return with_advance(lambda state, params, action, rng: (pay.WIN.value, False))
+
+    assert [first_reward(make(value)) for value in (1, 2, 1)] == [1, 2, 1]
+
+
 def test_closures_of_one_function_keep_their_own_values():
     def make(reward):
         def helper():
@@ -175,6 +206,19 @@ def test_no_edit_in_a_notebook_is_missed(tariffs):
     assert first_reward(cells["Edited"]) == 202222
     exec("def helper(): return 0", cells)
     assert first_reward(cells["Edited"]) == 2022
+
+
+def test_a_module_named_like_a_standard_one_is_still_the_users(tmp_path, monkeypatch):
+    (tmp_path / "turtle.py").write_text("PACE = 1\ndef pace():\n    return PACE\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "turtle", raising=False)
+    turtle = importlib.import_module("turtle")
+    try:
+        env = with_advance(lambda state, params, action, rng: (turtle.pace(), False))
+        before, turtle.PACE = first_reward(env), 2
+        assert (before, first_reward(env)) == (1, 2)
+    finally:
+        del sys.modules["turtle"]
 
 
 PLAY = """

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.config.values import checked, count
+from paceline.envs.compiled.outputs import check_writes_in_place
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, Layout, Space
 
@@ -131,6 +132,7 @@ def _functions(env: Any, form: Form) -> dict[str, FunctionType]:
             raise InputError(
                 f"{type(env).__name__} needs `{role}({arguments})` as a @staticmethod, without self."
             )
+        check_writes_in_place(function, arguments.split(", "))
         functions[role.removesuffix("_agent")] = function  # In PettingZoo, `observe` is taken.
     return functions
 

@@ -54,7 +54,7 @@ class _SetArrayField(templates.AbstractTemplate):
         record, name, value = arguments
         if not isinstance(record, _Record) or name not in record.fields:
             return None
-        numbers = types.Number | types.Boolean | types.Array | types.UniTuple | types.List
+        numbers = types.Number | types.Boolean | types.Array | types.BaseTuple | types.List
         if isinstance(record.typeof(name), types.NestedArray) and isinstance(value, numbers):
             return types.void(record, types.literal(name), value)
         return None
@@ -67,13 +67,16 @@ def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: st
     if not isinstance(field, types.NestedArray):
         return record_setattr(context, builder, signature, values, name)
     target = context.get_getattr(record, name)(context, builder, record, values[0], name)
-    assign = _broadcast
+    assign, assigned = _broadcast, values[1]
+    if isinstance(value, types.Tuple):  # Its numbers differ in type, as in (0, 1.5).
+        uniform = types.UniTuple(field.dtype, len(value))
+        value, assigned = uniform, context.cast(builder, assigned, value, uniform)
     if isinstance(value, types.Array):
         value = types.Array(value.dtype, value.ndim, value.layout, not value.mutable, aligned=value.aligned)
         if (value.ndim, value.layout) == (field.ndim, "C"):
             assign = _copy
     given = types.void(types.Array(field.dtype, field.ndim, "C"), value)
-    return context.compile_internal(builder, assign, given, [target, values[1]])
+    return context.compile_internal(builder, assign, given, [target, assigned])
 
 
 def _broadcast(field: Array, value: Any) -> None:

@@ -30,8 +30,15 @@ _OPTIONS = {
 _njit: Any = numba.njit
 # Numba does not check the indices of these.
 _UNCHECKED = {"flat": "ravel()", "itemset": "an index", "ctypes": "an index", "as_strided": "reshape()"}
+_ADVICE = {
+    "clip": " For one number, write min(max(x, low), high).",
+    "normal": " rng.normal(mean, std) draws one number.",
+    "uniform": " rng.uniform(low, high) draws one number.",
+}
 _ESCAPE_CODES = re.compile(r"\x1b\[[\d;]*m")
 _PLACE = re.compile(r'(?:^File "|Raised from )(.+)(?:", line | \()(\d+)[:)]', re.MULTILINE)
+_RECORD_TYPE = re.compile(r"Record\(.*;\d+;(?:True|False)\)")
+_LITERAL_TYPE = re.compile(r"Literal\[\w+\]\((.*?)\)")
 _PREAMBLES = ("Failed in nopython", "During:", "Pass ")
 
 
@@ -86,6 +93,8 @@ class UserCode:
         value = getattr(value, "py_func", value)
         if isinstance(value, FunctionType):
             return value if is_library(sys.modules.get(value.__module__)) else self.compiled(value)
+        if isinstance(value, list):
+            return _as_tuple(value)
         if _is_own_exception(value):  # A cached kernel would import its module, whose name may have changed.
             return type(value.__name__, (Exception,), {"__module__": __name__})
         if not _is_namespace(value) or value in owners:
@@ -105,13 +114,26 @@ def _refuse_known_faults(function: FunctionType) -> None:
             value = function.__globals__.get(name)
             if name not in function.__globals__ and not hasattr(builtins, name):
                 reason = f"The name {name!r} is not defined."
-            elif value is random or value is np.random or (value is np and second.argval == "random"):
+            elif _is_unseeded(value) or (value is np and second.argval == "random"):
                 reason = "These random numbers would not follow the seed. Draw them from rng."
         elif name == "params" and second.opname == "STORE_ATTR":
             reason = f"params.{second.argval} cannot be changed. Keep what changes in the state."
         if reason:
             line = first.positions and first.positions.lineno
             raise _refusal(code.co_filename, line or code.co_firstlineno, reason)
+
+
+def _is_unseeded(value: Any) -> bool:
+    """Whether it is a module of random numbers, a generator, or a function imported from either."""
+    generators = random.Random, np.random.RandomState, np.random.Generator
+    return value is random or value is np.random or isinstance(getattr(value, "__self__", value), generators)
+
+
+def _as_tuple(values: list[Any]) -> tuple[Any, ...]:
+    """Numba takes no list as a constant, and indexes only a tuple whose items have one type."""
+    if {type(each) for each in values} == {int, float}:
+        return tuple(map(float, values))
+    return tuple(_as_tuple(each) if isinstance(each, list) else each for each in values)
 
 
 def _refusal(file: str, line: int, reason: str) -> InputError:
@@ -139,8 +161,9 @@ def _place(function: FunctionType) -> str:
 
 
 def _reason(text: str) -> str:
+    text = _RECORD_TYPE.sub("record", _LITERAL_TYPE.sub(r"\1", text))
     lines = [line.strip() for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith(_PREAMBLES)]
     if calls := [line.removeprefix(">>> ") for line in lines if line.startswith(">>> ")]:
-        return f"Numba has no {calls[0]:.200}."
+        return f"Numba has no {calls[0]:.200}.{_ADVICE.get(calls[0].partition('(')[0], '')}"
     return f"{lines[0].removesuffix('.'):.300}." if lines else "Numba gives no reason."

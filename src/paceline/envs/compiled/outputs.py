@@ -1,0 +1,47 @@
+"""Finding a function that drops its result, because it does not write into the argument that is for it."""
+
+import dis
+import re
+from itertools import pairwise
+from types import CodeType, FunctionType
+
+from paceline.errors import InputError
+
+_VARIABLE_OPCODES = {*dis.haslocal, *dis.hasfree}
+
+
+def check_writes_in_place(function: FunctionType, arguments: list[str]) -> None:
+    """`arguments` are the documented names. Both faults would leave all zeros, and raise nothing."""
+    code = function.__code__
+    for argument, name in zip(arguments, code.co_varnames[: code.co_argcount], strict=False):
+        if argument not in ("state", "out", "rewards"):
+            continue
+        use = _first_use(code, name)
+        if use == "STORE":
+            fault = f"assigns to the name {name}"
+        elif use is None and argument == "out" and _returns_a_value(code):
+            fault = f"returns its result and leaves {name} as it is"
+        else:
+            continue
+        raise InputError(
+            f"{code.co_filename}, line {code.co_firstlineno}: {function.__name__} {fault}, which has no "
+            f'effect. Write into it, as in {name}[:] = values for an array, or {name}["key"] = values.'
+        )
+
+
+def _first_use(code: CodeType, name: str) -> str | None:
+    """LOAD or STORE. From Python 3.13 one instruction may do two of these, on a variable each."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in _VARIABLE_OPCODES:
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            for use, each in zip(re.findall("LOAD|STORE", instruction.opname), names, strict=False):
+                if each == name:
+                    return str(use)
+    return None
+
+
+def _returns_a_value(code: CodeType) -> bool:
+    return any(
+        second.opname == "RETURN_VALUE" and (first.opname, first.argval) != ("LOAD_CONST", None)
+        for first, second in pairwise(dis.get_instructions(code))
+    )
