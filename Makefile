@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # These run a second time, with every index in every kernel checked.
 KERNEL_TESTS := tests/experience tests/policy tests/backends/test_kernels.py tests/backends/test_agreement.py \
-	tests/envs/test_agents.py tests/sampling/test_sampler.py
+	tests/backends/test_layers.py tests/envs/test_agents.py tests/sampling/test_sampler.py
 
 .PHONY: demo test lint wheel programs
 

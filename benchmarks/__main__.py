@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    grids,
     growth,
     images,
     inference,
@@ -33,6 +34,7 @@ COMMANDS = {
     "ray": ray,
     "growth": growth,
     "recurrent": recurrent,
+    "grids": grids,
     "images": images,
     "inference": inference,
     "serve": serve,

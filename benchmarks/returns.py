@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from scipy import stats
@@ -34,7 +35,9 @@ class Task:
 
 
 _SPREAD, _SPEAKER = "mpe/simple_spread-v4", "mpe/simple_speaker_listener-v4"
-_POSITION_ONLY = "popgym-PositionOnlyCartPoleEasy-v0"
+_EASY, _HARD = (f"popgym-PositionOnlyCartPole{level}-v0" for level in ("Easy", "Hard"))
+_DOOR_KEY, _MEMORY = "MiniGrid-DoorKey-5x5-v0", "MiniGrid-MemoryS7-v0"
+_GRU, _FLAT, _NO_MISSION = ("--recurrent", "gru"), ("--grid", "flat"), ("--drop-keys", "mission")
 TASKS = {
     "cartpole": Task("CartPole-v1", "100k", 5, 495),
     "pendulum": Task("Pendulum-v1", "200k", 5, -180),
@@ -51,8 +54,14 @@ TASKS = {
     "spread-compiled-mappo": Task(COMPILED_IDS[_SPREAD], "400k", 3, -12, ("--algo", "mappo"), 200, _SPREAD),
     "speaker-listener": Task(_SPEAKER, "200k", 3, None, ("--algo", "mappo"), 200),
     "tictactoe": Task("classic/tictactoe-v3", "300k", 3, None, ("--self-play",), 1000),
-    "popgym-gru": Task(_POSITION_ONLY, "150k", 3, None, ("--recurrent", "gru")),
-    "popgym-mlp": Task(_POSITION_ONLY, "150k", 3, None),
+    "popgym-gru": Task(_EASY, "150k", 3, 0.98, _GRU),
+    "popgym-mlp": Task(_EASY, "150k", 3, None),
+    "popgym-hard-gru": Task(_HARD, "300k", 3, 0.98, _GRU),
+    "popgym-hard-mlp": Task(_HARD, "300k", 3, None),
+    "door-key": Task(_DOOR_KEY, "50k", 3, 0.9, _NO_MISSION),
+    "door-key-flat": Task(_DOOR_KEY, "50k", 3, None, _NO_MISSION + _FLAT),
+    "memory": Task(_MEMORY, "500k", 3, 0.9, _NO_MISSION + _GRU),
+    "memory-flat": Task(_MEMORY, "500k", 3, None, _NO_MISSION + _FLAT),
 }
 
 
@@ -96,12 +105,19 @@ def _paceline(*arguments: object) -> dict:
     return json.loads(done.stdout)
 
 
+def _without_mission(name: str) -> object:
+    import gymnasium
+
+    return gymnasium.wrappers.FilterObservation(gymnasium.make(f"minigrid:{name}"), ["direction", "image"])
+
+
 def _row(task: Task, runs: list[dict]) -> list[str]:
     import paceline
 
     returns = [each["mean_return"] for each in runs]
     margin = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-    chance = paceline.evaluate("random", task.eval_env or task.env, task.episodes).mean_return
+    env = partial(_without_mission, task.env) if "mission" in task.flags else task.eval_env or task.env
+    chance = paceline.evaluate("random", env, task.episodes).mean_return
     form = ",.0f" if abs(returns[0]) >= 50 else ".2f"
     return [
         f"{task.env}, evaluated on {task.eval_env}" if task.eval_env else task.env,

@@ -61,6 +61,7 @@ WORKLOADS = {
 NETWORK_WORKLOADS = {
     "lstm": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="lstm"),
     "gru": Workload("CartPole-v1", 8, 256, 256, 10, recurrent="gru"),
+    "board": Workload("paceline/ConnectFour-v0", 8, 256, 256, 10, multi_agent=True),
     "images": Workload(FRAMES_ID, 8, 128, 256, 4),
     "sleepy": Workload("CartPole-v1", 16, 64, 256, 4),
     "uneven": Workload("CartPole-v1", 4, 64, 64, 4),

@@ -10,6 +10,7 @@ from paceline.experience.experience import Experience
 from paceline.experience.tables import NONE, ROW, SEGMENT
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import TARGETS, Chunks, Objective
+from paceline.policy.grids import choose_grids
 from paceline.policy.snapshot import Snapshot, initial_snapshot
 from paceline.spaces import Layout
 
@@ -22,8 +23,10 @@ def image(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
 
 
-def architecture(observation=VECTOR, action=CHOICE, **settings):
-    return Architecture(Layout.of(observation, action), **{"hidden": (8,), "recurrent_size": 6} | settings)
+def architecture(observation=VECTOR, action=CHOICE, grid="flat", **settings):
+    layout = Layout.of(observation, action)
+    grids = choose_grids(layout.observation, grid, settings.get("frame_stack", 1))
+    return Architecture(layout, grids=grids, **{"hidden": (8,), "recurrent_size": 6} | settings)
 
 
 def shaken(backend, shape, seed=0, spread=0.1):
@@ -49,12 +52,27 @@ def request(observations, masks, memory=None, identities=None, seed=0, determini
     )
 
 
+def in_sixteenths(values):
+    """Products of a few such numbers have exact sums, in whatever order they are added."""
+    return np.round(16 * values) / 16
+
+
 def random_observations(codec, count, generator):
     rows = np.zeros((count, codec.width), np.float32)
     choices = codec.starts + generator.integers(np.maximum(codec.categories, 1), size=(count, codec.numbers))
     rows[:, : codec.numbers] = np.where(codec.categories, choices, generator.standard_normal(choices.shape))
     for part in codec.images:
         part.view(rows)[...] = generator.integers(256, size=(count, *part.shape))
+    for part in codec.parts:
+        if part.is_box and not part.image and part.space.dtype.kind != "f":
+            low, high = (bound.astype(np.int64) for bound in (part.space.low, part.space.high))
+            part.view(rows)[...] = generator.integers(low, high + 1, (count, *part.shape))
+        elif part.is_box and not part.image and len(part.shape) > 1:
+            part.view(rows)[...] = in_sixteenths(part.view(rows))
+    for part in codec.sequences:
+        entities, present = part.entities(rows)
+        present[:] = np.arange(part.capacity) < generator.integers(part.capacity + 1, size=(count, 1))
+        entities[present == 0] = 0
     return rows
 
 

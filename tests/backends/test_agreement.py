@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
-from paceline.backends.compiled.update import shard_count
+from paceline.backends.compiled.blocks import shard_count
 from paceline.backends.torch import TorchBackend
 from paceline.policy.backend import ADAM_EPSILON, Objective
 from tests.backends.batches import OBJECTIVE, VECTOR, architecture, assert_close, gradients, play, shaken
@@ -37,7 +37,7 @@ networks = st.fixed_dictionaries(
     {
         "observation": st.sampled_from(OBSERVATIONS),
         "hidden": st.lists(st.sampled_from([1, 5, 16, 17, 64, 70]), max_size=3).map(tuple),
-        "activation": st.sampled_from(["tanh", "relu"]),
+        "activation": st.sampled_from(["tanh", "relu", "elu"]),
         "roster": st.sampled_from([(), ("a", "b", "c")]),
         "actor_identity": st.booleans(),
         "state_size": st.sampled_from([0, 6]),

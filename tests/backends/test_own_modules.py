@@ -183,7 +183,6 @@ def test_a_module_that_does_not_fit_is_refused(role, module, message):
 @pytest.mark.parametrize(
     ("choice", "settings", "reason"),
     [
-        ({}, {"recurrent": "gru"}, "a recurrent network"),
         ({}, {"observation": image(16, 16)}, "a CNN"),
         ({"modules": {"actor": nn.Linear(5, 3)}}, {"custom": ("actor",)}, "your own actor"),
         ({"loss": lambda minibatch, outputs, terms: terms}, {}, "your own loss"),

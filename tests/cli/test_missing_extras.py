@@ -22,7 +22,7 @@ def test_the_package_can_be_listed_without_the_server(tmp_path):
     ("package", "extra", "command"),
     [
         ("ray", "ray", "train CartPole-v1 --ray local --workers 1"),
-        ("torch", "torch", "train CartPole-v1 --recurrent gru"),
+        ("torch", "torch", "train CartPole-v1 --backend torch"),
         ("msgspec", "serve", "serve --spaces spaces.json"),
         ("msgspec", "serve", "serve run"),
     ],

@@ -96,7 +96,7 @@ def test_a_run_is_never_overwritten_unasked(folder, capsys):
         ("train CartPole-v1 --config absent.toml", "Cannot read absent.toml"),
         ("train CartPole-v1 --out noisy.py", "Cannot write to noisy.py"),
         ("train CartPole-v1 --workers 9", "9 workers cannot share 8"),
-        ("train CartPole-v1 --backend compiled --recurrent gru", "recurrent"),
+        ("train CartPole-v1 --backend compiled --device cuda", "cannot run on the device cuda"),
         ("train Pendulum-v1 --vector", "no native vector form"),
         ("eval absent", "no run folder absent"),
         ("eval .", "not a run folder"),

@@ -18,7 +18,7 @@ from paceline.backends import BackendChoice
 from paceline.cli import main
 from paceline.exporting import building, to_onnx
 from paceline.policy.normalizer import Statistics
-from tests.backends.batches import architecture, image, random_masks, shaken
+from tests.backends.batches import architecture, image, random_masks, random_observations, shaken
 
 MIXED = spaces.Dict(
     gear=spaces.Discrete(3, start=-1),
@@ -35,9 +35,15 @@ def make_policy(*layout, backend="auto", modules=None, masked=False, spread=0.5,
     def statistics(size):
         return Statistics(9.0, generator.normal(size=size), generator.uniform(0.2, 2, size), clip=1.5)
 
+    codec = network.layout.observation
+    observed = statistics(codec.numbers)
+    if codec.sequences:  # Their statistics are worked out from those of real, padded rows.
+        observed = Statistics.initial(codec.numbers).merged(
+            random_observations(codec, 9, generator)[:, : codec.numbers]
+        )
     choice = BackendChoice(backend, "cpu", modules)
     snapshot = shaken(choice.build(network), network, spread=spread).replace(
-        observation_statistics=statistics(network.layout.observation.numbers),
+        observation_statistics=observed,
         state_statistics=statistics(network.state_size),
         return_statistics=Statistics(9.0, np.array(40.0), np.array(25.0), np.inf),
         masked=masked,
@@ -61,8 +67,19 @@ class File:
     def run(self, observations, **others):
         parts = self.metadata["observation_parts"]
         inputs = others | {name: [leaf(each, path) for each in observations] for name, path in parts.items()}
+        for name in parts.keys() & {name.removesuffix("_mask") for name in self.inputs if "_mask" in name}:
+            inputs[name], inputs[f"{name}_mask"] = self.padded(name, inputs[name])
         feed = {name: np.array(inputs[name], np.float32) for name in self.inputs}
         return dict(zip(self.outputs, self.session.run(None, feed), strict=True))
+
+    def padded(self, name, lists):
+        """The entities last, after padding that would spoil everything if it were read."""
+        (shape,) = (port.shape[1:] for port in self.session.get_inputs() if port.name == name)
+        entities, mask = np.full((len(lists), *shape), np.nan), np.zeros((len(lists), shape[0]))
+        for row, each in enumerate(lists):
+            first = shape[0] - len(each)
+            entities[row, first:], mask[row, first:] = np.reshape(each, (-1, *shape[1:])), 1
+        return entities, mask
 
     def assert_action(self, outputs, row, policy, expected):
         for name, path in self.metadata["action_parts"].items():
@@ -136,7 +153,7 @@ SPACES = st.recursive(
 
 @pytest.mark.parametrize("backend", ["compiled", "torch"])
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(SPACES, SPACES, st.booleans(), st.sampled_from(["tanh", "relu"]))
+@given(SPACES, SPACES, st.booleans(), st.sampled_from(["tanh", "relu", "elu"]))
 def test_mlps_agree_over_generated_spaces(backend, observation, action, masked, activation):
     assert_same_episode(
         make_policy(observation, action, backend=backend, masked=masked, activation=activation)
@@ -168,6 +185,32 @@ def test_identities_and_the_global_state(recurrent, actor_identity):
 )
 def test_images(space, shape):
     assert_same_episode(make_policy(space, MIXED, **shape))
+
+
+BOARD, TILES = spaces.Box(-2, 2, (3, 4, 5)), spaces.Box(-1, 3, (4, 3), np.int8)
+FOES = spaces.Sequence(spaces.Box(-2, 2, (2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("space", "shape"),
+    [
+        (MIXED, {"layer_norm": True, "activation": "elu", "critic_hidden": (5, 7)}),
+        (BOARD, {}),
+        (TILES, {"recurrent": "gru"}),
+        (spaces.MultiDiscrete(np.full((3, 3), 4)), {}),
+        (spaces.MultiBinary((3, 3, 2)), {}),
+        (spaces.Box(0, 7, (17, 16), np.uint8), {}),
+        (FOES, {}),
+        (
+            spaces.Dict(a=MIXED, b=FOES, c=TILES, d=BOARD),
+            {"recurrent": "lstm", "roster": ("a",), "state_size": 2},
+        ),
+        (spaces.Dict(a=image(50, 50), b=FOES, c=image(16, 16, 2), d=BOARD), {}),
+    ],
+)
+def test_grids_entities_and_the_other_layers(space, shape):
+    policy = make_policy(space, MIXED, grid="conv", spread=0.2, **shape)
+    assert_same_episode(policy, "a" if "roster" in shape else None, steps=12)
 
 
 def test_stacked_frames_go_in_oldest_first():

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import paceline
-from paceline.backends.torch.update import TorchUpdate
+from paceline.backends.compiled.update import CompiledUpdate
 from tests.games import bits, tiny
 from tests.probes import LINE, TWO, Probe, collect
 
@@ -224,7 +224,7 @@ def recurrent_update(segments_of, **settings):
 
 
 def test_a_samplers_segments_train_a_recurrent_learner_through_time(monkeypatch):
-    lengths, prepare = [], TorchUpdate.prepare
+    lengths, prepare = [], CompiledUpdate.prepare
 
     def watched(update, targets, chunks, objective):
         lengths.append(chunks.lengths.tolist())
@@ -240,7 +240,7 @@ def test_a_samplers_segments_train_a_recurrent_learner_through_time(monkeypatch)
             second.collect(steps=3)  # Its next segment has the numbers that the first's next would have.
             return [*first, *second.collect(steps=2)]
 
-    monkeypatch.setattr(TorchUpdate, "prepare", watched)
+    monkeypatch.setattr(CompiledUpdate, "prepare", watched)
     recurrent_update(in_pieces, chunk_length=4)
     recurrent_update(from_two_samplers, chunk_length=8)
     assert lengths == [[4, 4, 2, 2], [3, 2]]

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from gymnasium.wrappers import TransformReward
 
 import paceline
 from paceline.config import read_settings
@@ -28,6 +29,9 @@ CHANGES = {
     "vector": True,
     "compile_env": False,
     "horizon": 2,
+    "wrapper": [f"{__file__}:negated"],
+    "drop_keys": ["missing"],
+    "max_entities": 4,
     "frame_stack": 2,
     "num_envs": 3,
     "rollout_steps": 5,
@@ -50,7 +54,10 @@ CHANGES = {
     "normalize_observations": False,
     "observation_clip": 0.1,
     "hidden": [3],
+    "critic_hidden": [3],
     "activation": "relu",
+    "layer_norm": True,
+    "grid": "conv",
     "initial_std": 0.1,
     "recurrent": "gru",
     "recurrent_size": 3,
@@ -76,6 +83,10 @@ CHANGES = {
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode"}
 TEAMS = {"bot": "red", "boss": "blue"}
+
+
+def negated(env):
+    return TransformReward(env, lambda reward: -reward)
 
 
 def outcome(**settings):
@@ -134,6 +145,10 @@ def test_a_resume_warns_only_of_what_it_changes(tmp_path, caplog):
         (lambda: paceline.Learner(LINE, TWO, paceline.Config(policy_map={"bot": "red"})), "policy_map"),
         (lambda: paceline.Trainer(Crowd, tiny(sharing="all", policy_map=TEAMS)), "sharing"),
         (lambda: paceline.Trainer(Crowd, tiny(sharing="none"), policy_map=TEAMS), "sharing"),
+        (lambda: paceline.Learner(LINE, TWO, paceline.Config(wrapper="my:Wrapper")), "wrapper"),
+        (lambda: paceline.Learner(LINE, TWO, paceline.Config(max_entities=4)), "max_entities"),
+        (lambda: paceline.Learner(LINE, TWO, paceline.Config(algo="ippo", max_entities=4)), "max_entities"),
+        (lambda: paceline.Learner(LINE, TWO, paceline.Config(algo="ippo", drop_keys="name")), "drop_keys"),
         (lambda: paceline.Learner(LINE, TWO, state_space=LINE), "state_space"),
         (lambda: paceline.Learner(LINE, TWO, update_steps=9, update_episodes=2), "update_steps"),
         (lambda: paceline.Sampler(Probe, "random", deterministic=True), "deterministic"),
@@ -150,6 +165,28 @@ def test_the_parts_name_what_they_cannot_use(make, name, caplog):
 def test_a_server_names_what_it_cannot_use(caplog):
     paceline.Server({"observation": LINE, "action": TWO}, paceline.Config(pool_size=2), port=0).close()
     assert caplog.messages == ["The setting pool_size has no effect without self_play."]
+
+
+@pytest.mark.parametrize(("name", "value"), [("wrapper", "my:Wrapper"), ("drop_keys", "missing")])
+def test_a_server_refuses_what_would_change_its_observations_in_vain(name, value):
+    with pytest.raises(paceline.InputError, match=name):
+        paceline.Server({"observation": LINE, "action": TWO}, paceline.Config(**{name: value}), port=0)
+
+
+@pytest.mark.parametrize(
+    ("observation", "reason"),
+    [
+        (LINE, "without a Sequence in the observations"),
+        ({"type": "Sequence", "space": {"type": "Box", "shape": [1]}, "max_entities": 2}, "of its own"),
+    ],
+)
+def test_a_server_names_a_max_entities_that_bounds_nothing(observation, reason, caplog):
+    paceline.Server(
+        {"observation": observation, "action": TWO}, paceline.Config(max_entities=4), port=0
+    ).close()
+    (message,) = caplog.messages
+    assert "max_entities has no effect" in message
+    assert reason in message
 
 
 @pytest.mark.parametrize("normalized", [True, False])

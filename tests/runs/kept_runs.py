@@ -19,6 +19,7 @@ from tests.probes import Probe
 from tests.serving.harness import LINE, Caller
 
 SMALL = {"num_envs": 2, "hidden": [2], "keep_checkpoints": 1, "learning_rate": 0.03}
+LAYERS = {"grid": "conv", "activation": "elu", "layer_norm": True, "hidden": [4], "critic_hidden": [3, 3]}
 
 
 def stripes(step):
@@ -47,6 +48,23 @@ def masked():
         "action_mask": spaces.MultiBinary(3),
     }
     return Probe(4, "truncated", spaces.Dict(parts), spaces.Discrete(3), with_mask, lambda _, action: action)
+
+
+def scene_at(step):
+    return {
+        "foes": [[step, index] for index in range(step % 3)],
+        "heights": [[step, 1.5], [0, -step]],
+        "tiles": [[[step % 4, 0], [1, 2]], [[3, 1], [0, step % 2]]],
+    }
+
+
+def scene():
+    parts = {
+        "foes": spaces.Sequence(spaces.Box(0, 9, (2,))),
+        "heights": spaces.Box(-9, 9, (2, 2)),
+        "tiles": spaces.Box(0, 3, (2, 2, 2), np.int8),
+    }
+    return Probe(4, observation_space=spaces.Dict(parts), observe=scene_at, reward=lambda _, action: action)
 
 
 def on(env, **settings):
@@ -92,8 +110,14 @@ RUNS = {
     "frozen": (train_with_frozen, *NIM, {}),
     "served": (serve, [[0], [9]], {}, {}),
     "compiled": (on("paceline/Pendulum-v1"), [[1, 0, 0.5], [0, 1, -2]], {}, {}),
+    "layers": (
+        on("tests.runs.kept_runs:scene", learning_rate=1e-3, max_entities=2, **LAYERS),
+        [scene_at(2), scene_at(3)],
+        {},
+        {},
+    ),
 }
-FIRST_FORMATS = {"compiled": 2}
+FIRST_FORMATS = {"compiled": 2, "layers": 2}
 
 
 def make(folder, train, observations, for_act, for_value):

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import paceline
+from paceline.config import read_settings
+from paceline.config.settings import ADDED_SETTINGS
 from paceline.runs.checkpoint import FORMAT
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import ADDED_SETTINGS, read_checkpoint
+from paceline.runs.format import read_checkpoint
 from tests.runs import kept_runs
 
 RUNS = [
@@ -53,6 +57,14 @@ def test_a_kept_run_resumes(run, caplog):
     assert [line["version"] for line in RunFolder(run).metrics()] == [1, 2, 3, 4, 5, 6]
     # On another CPU, an environment with real numbers may not replay to the same bits.
     assert run.name not in ("multi-agent", "compiled") or not caplog.records
+
+
+def test_a_released_recurrent_run_acts_resumes_and_exports_without_torch(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "format-1" / "recurrent", tmp_path / "run")
+    program = "import sys; sys.modules['torch'] = None; from paceline.cli import main; sys.exit(main())"
+    for command in (["eval"], ["resume", "--steps", "84"], ["export", "--out", tmp_path / "policy.onnx"]):
+        subprocess.run([sys.executable, "-c", program, command[0], run, *command[1:]], check=True)
+    assert paceline.load(run).version == 6
 
 
 def test_the_formats_page_has_every_entry(run):
@@ -99,3 +111,9 @@ def test_every_setting_that_format_1_lacks_has_the_value_of_that_release():
     lacking = paceline.Config.__dataclass_fields__.keys() - RunFolder(run).read()["config"].keys()
     assert lacking == ADDED_SETTINGS.keys()
     assert {name: getattr(read_checkpoint(run).config, name) for name in lacking} == ADDED_SETTINGS
+
+
+def test_a_released_runs_config_still_describes_the_same_network():
+    settings = read_settings(Path(__file__).parent / "format-1" / "mlp" / "config.toml")
+    assert paceline.Config(**settings).grid == "flat"
+    assert paceline.Config(hidden=settings["hidden"]).grid == "auto"

@@ -39,7 +39,9 @@ def test_processes_give_the_same_bits(name):
     assert outcome(name, workers=2) == outcome(name)
 
 
-@pytest.mark.parametrize(("settings", "separate"), [({}, True), ({"recurrent": "gru"}, False)])
+@pytest.mark.parametrize(
+    ("settings", "separate"), [({}, True), ({"recurrent": "gru"}, True), ({"backend": "torch"}, False)]
+)
 def test_a_timing_chooses_workers_only_where_their_number_cannot_change_the_result(settings, separate):
     """The environment is so slow that workers would pay."""
     if usable_cores() < 2:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.backends.compiled import COMPILED_LAYERS, CompiledBackend
+from paceline.backends.compiled import CompiledBackend
 from paceline.errors import InputError, import_extra
-from paceline.policy import Architecture, Backend, Policy, Snapshot, describe
+from paceline.policy import Architecture, Backend, Policy, Snapshot
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class BackendChoice:
         needs_torch = self._needs_torch(architecture)
         if self.backend == "compiled" and needs_torch:
             raise InputError(
-                f"The compiled backend runs MLPs with PPO's loss on the CPU. It cannot run {needs_torch}. "
-                "Use the backend auto or torch."
+                "The compiled backend runs the built-in layers with PPO's loss on the CPU. "
+                f"It cannot run {needs_torch}. Use the backend auto or torch."
             )
         if self.uses_torch(architecture):
             purpose = f"Running {needs_torch}" if needs_torch else "The torch backend"
@@ -46,8 +46,8 @@ class BackendChoice:
 
     def _needs_torch(self, architecture: Architecture) -> str | None:
         """What the compiled backend cannot run, in words."""
-        if layer := architecture.first_layer_beyond(COMPILED_LAYERS):
-            return describe(layer)
+        if architecture.torch_only:
+            return architecture.torch_only
         if self.loss:
             return "your own loss function"
         return f"on the device {self.device}" if self.device in ("cuda", "mps") else None

@@ -16,6 +16,7 @@ from paceline.config import Config
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
 from paceline.errors import InputError
 from paceline.policy import Architecture, Dense
+from paceline.spaces import BoundedSequence
 from paceline.training.diagnostics.copies import check_copies
 from paceline.training.diagnostics.findings import Finding, Findings
 from paceline.training.environments import Environments
@@ -89,6 +90,12 @@ def _describe(run: RunSetup, result: CheckResult) -> None:
 
 def _layers(architecture: Architecture) -> str:
     parts = ["CNN"] if architecture.encoder() else []
+    for block in architecture.feature_map.blocks.values():
+        if block.grid:
+            kind = "category codes" if block.codes else "numbers"
+            parts.append(f"convolutions on {'×'.join(map(str, block.grid))} {kind}")
+        elif block.part.capacity:
+            parts.append("pooled entities")
     if architecture.recurrent:
         parts.append(f"{architecture.recurrent.upper()} {architecture.recurrent_size}")
     for role in ("actor", "critic"):
@@ -103,6 +110,8 @@ def _brief(space: Any) -> str:
         return f"Dict({', '.join(f'{key}: {_brief(each)}' for key, each in space.items())})"
     if isinstance(space, spaces.Tuple):
         return f"Tuple({', '.join(map(_brief, space))})"
+    if isinstance(space, BoundedSequence):
+        return f"Sequence(up to {space.max_entities} of {_brief(space.feature_space)})"
     if isinstance(space, spaces.Box) and space.low.size:
         return f"Box({space.low.min():g}, {space.high.max():g}, {space.shape}, {space.dtype})"
     return " ".join(str(space).split())

@@ -5,7 +5,6 @@ from contextlib import closing
 from time import perf_counter
 
 import numpy as np
-from gymnasium import spaces
 
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
 from paceline.experience import SOLO_AGENT, Steps
@@ -95,10 +94,15 @@ class RandomRollout:
 
     def _check_bounds(self, rows: Array, layout: Layout, whose: str) -> None:
         for part in layout.observation.parts:
-            if not isinstance(part.space, spaces.Box) or not len(rows):
+            if part.capacity:
+                entities, present = part.entities(rows)
+                box, values = part.space.feature_space, entities[present > 0]
+            elif part.is_box:
+                box, values = part.space, part.view(rows)
+            else:
                 continue
-            values = part.view(rows).reshape(len(rows), -1)
-            low, high = part.space.low.ravel(), part.space.high.ravel()
+            low, high = box.low.ravel(), box.high.ravel()
+            values = values.reshape(len(values), low.size)
             outside = (values < low) | (values > high)
             for row, index in np.argwhere(outside & np.isfinite(values)):
                 value, bounds = float(values[row, index]), (float(low[index]), float(high[index]))

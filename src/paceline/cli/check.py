@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     *("algo", "seed", "env_args", "vector", "compile_env", "horizon", "frame_stack"),
+    *("wrapper", "drop_keys", "max_entities"),
     *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
-    *("hidden", "activation", "recurrent", "recurrent_size", "backend", "device"),
+    *("hidden", "critic_hidden", "activation", "layer_norm", "grid"),
+    *("recurrent", "recurrent_size", "backend", "device"),
     *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play"),
 )
 _AGENTS_NAMED = 6

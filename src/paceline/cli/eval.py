@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--video", metavar="FILE.gif", help="Record the first episode.")
     parser.add_argument("--render", action="store_true", help="Show the episodes as they are played.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_settings(parser, ("seed", "env_args", "horizon"))
+    add_settings(parser, ("seed", "env_args", "wrapper", "horizon"))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,7 +41,9 @@ def _evaluate(path: Path, arguments: argparse.Namespace, first: bool) -> dict[st
 
     saved, settings = SavedRun.open(path, arguments.checkpoint), given_settings(arguments)
     episodes = checked("--episodes", count(), arguments.episodes)
-    env_factory = saved.env_factory(arguments.env, settings.pop("env_args", None))
+    env_factory = saved.env_factory(
+        arguments.env, settings.pop("env_args", None), settings.pop("wrapper", None)
+    )
     settings.update(deterministic=not arguments.stochastic, opponent=arguments.opponent)
     if arguments.video and first:
         play_one = partial(saved.evaluate, episodes=1, **settings)

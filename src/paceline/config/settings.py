@@ -37,6 +37,19 @@ CHANGEABLE = (
 )
 """The settings that may differ after a resume. None of them changes what is learned from a batch."""
 
+ADDED_SETTINGS: dict[str, Any] = {
+    "seed_each_episode": True,
+    "compile_env": True,
+    "threads": None,
+    "wrapper": (),
+    "drop_keys": (),
+    "max_entities": 32,
+    "critic_hidden": None,
+    "layer_norm": False,
+    "grid": "flat",
+}
+"""The settings that the first release lacked, each with the value that trains as it did."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
@@ -68,6 +81,15 @@ class Config:
     eval_env_args: Mapping[str, Any] = _env(None, table(DATA), "Overrides of env_args for evaluation.")
     vector: bool = _env(False, SWITCH, "Use the Gymnasium id's native vector environment.")
     horizon: int | None = _env(None, count(), "Time limit in steps. Default: the environment's own limit.")
+    wrapper: tuple[str, ...] = _env(
+        (),
+        several(TEXT),
+        "Wrappers around the environment, as module:Class or file.py:Class, innermost first.",
+    )
+    drop_keys: tuple[str, ...] = _env(
+        (), several(TEXT), "Keys of a Dict observation that the policy ignores."
+    )
+    max_entities: int = _env(32, count(), "Most entries of a Sequence in an observation.")
     frame_stack: int = _env(1, count(), "Number of recent observations stacked as the policy's input.")
     seed_each_episode: bool | None = _env(
         None, SWITCH, "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE."
@@ -79,9 +101,11 @@ class Config:
     minibatch_size: int | None = _ppo(
         None,
         count(),
-        "Most transitions per minibatch. Default: 64; 256 for images, recurrent networks or several agents.",
+        "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence or several agents.",
     )
-    epochs: int | None = _ppo(None, count(), "Passes over each batch. Default: 10; 4 for images.")
+    epochs: int | None = _ppo(
+        None, count(), "Passes over each batch. Default: 10; 4 for images, and for grids with several agents."
+    )
     learning_rate: float | None = _ppo(
         None,
         number(0),
@@ -101,8 +125,8 @@ class Config:
     entropy_coef: float | None = _ppo(
         None,
         number(0),
-        "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with images or several agents "
-        "and 0.1 in self-play.",
+        "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with convolutions or several "
+        "agents and 0.1 in self-play.",
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
@@ -117,7 +141,16 @@ class Config:
     observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
 
     hidden: tuple[int, ...] = _network((64, 64), several(count()), "Hidden layer sizes of actor and critic.")
-    activation: str = _network("tanh", choice("tanh", "relu"), "The hidden layers' activation.")
+    critic_hidden: tuple[int, ...] | None = _network(
+        None, several(count()), "Hidden layer sizes of the critic. Default: the same as hidden."
+    )
+    activation: str = _network("tanh", choice("tanh", "relu", "elu"), "The hidden layers' activation.")
+    layer_norm: bool = _network(False, SWITCH, "Layer normalisation before each hidden layer's activation.")
+    grid: str = _network(
+        "auto",
+        choice("auto", "conv", "flat"),
+        "Read boards and tile maps with 3×3 convolutions, or flattened. auto: by their shape and dtype.",
+    )
     initial_std: float = _network(
         0.6,
         number(positive=True),
@@ -204,8 +237,8 @@ class Config:
 
 
 _NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
-_ALWAYS_WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
-_ALWAYS_WRITTEN -= {"compile_env"}  # The first release lacked it.
+_WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
+_ALWAYS_WRITTEN = _WRITTEN - ADDED_SETTINGS.keys()
 _dataclass_init = Config.__init__
 
 
@@ -214,9 +247,12 @@ def _checked_init(config: Config, **settings: Any) -> None:
     if unknown := [name for name in settings if name not in _NAMES]:
         hint = advice_for(unknown[0], _NAMES) or suggest(unknown[0], _NAMES)
         raise InputError(f"There is no setting {unknown[0]!r}.{hint}")
-    _dataclass_init(config, **settings)
     # A run's config.toml lists every setting with a value, so it does not show which ones the user chose.
-    object.__setattr__(config, "_given", frozenset(() if settings.keys() >= _ALWAYS_WRITTEN else settings))
+    is_of_a_run = settings.keys() >= _ALWAYS_WRITTEN
+    if is_of_a_run:  # Then a missing setting is newer than the run.
+        settings = {name: value for name, value in ADDED_SETTINGS.items() if name in _WRITTEN} | settings
+    _dataclass_init(config, **settings)
+    object.__setattr__(config, "_given", frozenset(() if is_of_a_run else settings))
 
 
 Config.__init__ = _checked_init  # type: ignore[assignment]

@@ -6,4 +6,4 @@ from paceline.envs.factory import EnvFactory, is_env
 from paceline.envs.global_state import joint_state
 from paceline.envs.seeding import seeding_is_slow
 from paceline.envs.source import SourceAdapter
-from paceline.envs.stacking import stacked_layout
+from paceline.envs.stacking import check_stackable, stacked_layout

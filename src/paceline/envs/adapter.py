@@ -7,7 +7,7 @@ from typing import Any
 from paceline.envs.claims import Claim
 from paceline.errors import EnvError
 from paceline.experience import Steps
-from paceline.spaces import Array, Layout, Space
+from paceline.spaces import Array, Layout, ObservationOptions, Space
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,10 @@ class Adapter(ABC):
         self.adapter_options, self._steps.keeps_infos = options, options.infos
         self._seeded_envs: set[int] = set()
 
-    def _set_spaces(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
-        self.num_envs, self.layout = num_envs, Layout.of(observation_space, action_space)
+    def _set_spaces(
+        self, num_envs: int, observation_space: Space, action_space: Space, options: ObservationOptions
+    ) -> None:
+        self.num_envs, self.layout = num_envs, Layout.of(observation_space, action_space, options)
         self._steps = Steps(num_envs, self.layout.observation.width, self.layout.action.logits)
 
     def _reset_seed(self, env: int, seed: int) -> int | None:

@@ -14,7 +14,7 @@ from paceline.envs.infos import read_info
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, WAIT
-from paceline.spaces import Array, Layout
+from paceline.spaces import Array, Layout, ObservationOptions
 
 _MOST_KNOWN_AGENTS = 4096
 # A rollout ends only when an agent must act, so an environment that never asks for an action would hang it.
@@ -83,8 +83,8 @@ class MultiAgentAdapter(Adapter):
     batched = False
     multi_agent = True
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        self.num_envs = len(envs)
+    def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
+        self.num_envs, self._observation_options = len(envs), options
         self._games = [Game(index, env, _turn_based_env(env)) for index, env in enumerate(envs)]
         possible = getattr(envs[0], "possible_agents", None)
         self._keys = {} if possible is None else {str(agent): agent for agent in possible}
@@ -115,11 +115,14 @@ class MultiAgentAdapter(Adapter):
             env = (game or self._games[0]).env
             key = self._keys.get(agent, agent) if key is None else key
             try:
-                self._layouts[agent] = layout = Layout.of(env.observation_space(key), env.action_space(key))
+                layout = Layout.of(
+                    env.observation_space(key), env.action_space(key), self._observation_options
+                )
             except KeyError:
                 raise InputError(f"The environment has no spaces for the agent {agent!r}.") from None
             except InputError as error:
                 raise InputError(f"Agent {agent!r}: {error}") from None
+            self._layouts[agent] = layout
             self._steps.reserve(0, layout.observation.width, layout.action.logits)
         return self._layouts[agent]
 

@@ -23,6 +23,8 @@ def blame(error: Exception, envs: Sequence[int], layout: Layout, **columns: Any)
         "truncated": partial(as_flag, name="truncated"),
         "masks": layout.action.encode_masks,
     }
+    if isinstance(columns.get("observations"), tuple) and not layout.observation.nested:
+        columns["observations"] = list(columns["observations"])  # As Gymnasium batches a Sequence.
     for name, values in columns.items():
         for env, entry in zip(envs, _entries(values, len(envs)), strict=False):
             try:

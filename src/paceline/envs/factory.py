@@ -34,9 +34,10 @@ from paceline.envs.single import GymnasiumAdapter
 from paceline.envs.source import Source, SourceAdapter
 from paceline.envs.stacking import FrameStack
 from paceline.envs.vector import VectorAdapter
+from paceline.envs.wrappers import NamedWrapper
 from paceline.errors import InputError, logger, suggest
 from paceline.machine import require_memory, resident_memory
-from paceline.spaces import MASK_KEY
+from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
 
 _COPIES_BETWEEN_ESTIMATES = 128
 
@@ -59,6 +60,9 @@ class EnvFactory:
     """The setting `vector`."""
     compile_env: bool = True
     """The setting `compile_env`."""
+    wrappers: tuple[NamedWrapper, ...] = ()
+    """The setting `wrapper`, innermost first."""
+    observations: ObservationOptions = DEFAULT_OPTIONS
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
 
@@ -90,7 +94,12 @@ class EnvFactory:
     def configured(env: Any, config: Config, arguments: Mapping[str, Any]) -> "EnvFactory":
         """With a run's settings."""
         factory = EnvFactory.of(env, arguments, config.vector, config.frame_stack)
-        return replace(factory, compile_env=config.compile_env)
+        return replace(
+            factory,
+            compile_env=config.compile_env,
+            wrappers=tuple(map(NamedWrapper.find, config.wrapper)),
+            observations=ObservationOptions(config.drop_keys, config.max_entities),
+        )
 
     @property
     def sized(self) -> bool:
@@ -98,7 +107,7 @@ class EnvFactory:
         return "num_envs" in _parameters(self.factories[0]) and "num_envs" not in self.arguments
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
-        """Call factory `index` once. `count` and `seed` are for a factory that makes a batch."""
+        """Call factory `index` once, and wrap the result. `count` and `seed` are for a batch's factory."""
         factory, arguments = self.factories[index % len(self.factories)], dict(self.arguments)
         if self.sized:
             arguments["num_envs"] = count
@@ -127,6 +136,19 @@ class EnvFactory:
         refuse_foreign(env)
         if not is_env(env):
             raise InputError(f"The factory must return an environment, but returned {env!r:.60}.")
+        return self._wrapped(env)
+
+    def _wrapped(self, env: Any) -> Any:
+        with ExitStack() as on_failure:
+            on_failure.callback(getattr(env, "close", lambda: None))
+            for wrapper in self.wrappers:
+                env = wrapper.wrap(env)
+                refuse_foreign(env)
+                if not is_env(env):
+                    raise InputError(
+                        f"The wrapper {wrapper.name} must return an environment, but returned {env!r:.60}."
+                    )
+            on_failure.pop_all()
         return env
 
     def open(self, envs: range, seed: int) -> Adapter:
@@ -141,9 +163,9 @@ class EnvFactory:
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
             elif isinstance(first, Source):
-                adapter = SourceAdapter(first)
+                adapter = SourceAdapter(first, self.observations)
             else:
-                adapter = VectorAdapter(first, self._warn_once)
+                adapter = VectorAdapter(first, self.observations, self._warn_once)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
             adapter.claim, adapter.compilable = claim, is_compiled(first)
@@ -167,18 +189,31 @@ class EnvFactory:
                 size = (resident_memory() - resident) / len(copies) * len(envs)
                 require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
         if tuple_of_agents:
-            return ParallelAdapter(list(map(TupleAgents, copies)))
-        return self._compiled_adapter(copies) if is_compiled(copies[0]) else _python_adapter(copies)
+            return ParallelAdapter(list(map(TupleAgents, copies)), self.observations)
+        return self._compiled_adapter(copies) if is_compiled(copies[0]) else self._python_adapter(copies)
 
     def _compiled_adapter(self, copies: list[Any]) -> Adapter:
         reason = why_uncompiled(copies) if self.compile_env else None
+        if self.compile_env and self._drops_keys_of(copies[0]):
+            reason = "drop_keys leaves out a part of its observation"
         if self.compile_env and not reason:
             return CompiledAdapter(copies)
         if reason:
             self._warn_once(f"{type(copies[0].unwrapped).__name__} runs uncompiled, because {reason}.")
-        adapter = _python_adapter(copies)
+        adapter = self._python_adapter(copies)
         adapter.time_limit = time_limit_of(copies[0])
         return adapter
+
+    def _drops_keys_of(self, compiled: Any) -> bool:
+        space = declaration_of(compiled.unwrapped).layout.observation.space
+        return any(key in self.observations.drop_keys for key in keys_of(space))
+
+    def _python_adapter(self, copies: list[Any]) -> Adapter:
+        if not callable(copies[0].action_space):
+            return GymnasiumAdapter(copies, self.observations)
+        if hasattr(copies[0], "agent_iter"):
+            return AECAdapter(copies, self.observations)
+        return ParallelAdapter(copies, self.observations)
 
     def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
         try:
@@ -206,12 +241,6 @@ class EnvFactory:
         if message not in self.warned:
             self.warned.add(message)
             logger.warning(message)
-
-
-def _python_adapter(copies: list[Any]) -> Adapter:
-    if callable(copies[0].action_space):
-        return AECAdapter(copies) if hasattr(copies[0], "agent_iter") else ParallelAdapter(copies)
-    return GymnasiumAdapter(copies)
 
 
 def _has_paired_tuples(env: Any) -> bool:

@@ -1,4 +1,4 @@
-"""From an environment's name to a factory that any worker can call."""
+"""From the name of an environment or a wrapper to a factory that any worker can call."""
 
 import difflib
 import hashlib
@@ -71,6 +71,18 @@ def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
         if hasattr(module, attribute) or (attribute.isidentifier() and attribute not in gymnasium.registry):
             return _callable_in(module, attribute, place), name
     return _find_id(attribute, vector, place), name
+
+
+def find_wrapper(name: str) -> tuple[Factory, str]:
+    """The class or function, and a name that finds it again from any folder."""
+    place, colon, attribute = name.rpartition(":")
+    if not colon or not attribute.isidentifier():
+        raise InputError(
+            f"A wrapper is module:Class or file.py:Class, as in gymnasium.wrappers:ClipAction, not {name!r}."
+        )
+    if place.endswith(".py"):
+        return find_factory(name)
+    return _callable_in(_import(place), attribute, place), name
 
 
 def is_vector_form(factory: Factory) -> bool:

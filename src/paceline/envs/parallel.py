@@ -14,7 +14,7 @@ from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.values import unpack
 from paceline.errors import InputError
 from paceline.experience.tables import ACT, TERMINATED, WAIT
-from paceline.spaces import MASK_KEY
+from paceline.spaces import MASK_KEY, ObservationOptions
 
 _CONVERSION = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
 # PettingZoo's wrappers that check calls, and only pass on the attributes of what they wrap.
@@ -30,8 +30,8 @@ _PURE_OBSERVERS = ("mpe2.simple", "mpe2.collect_treasure.", "pettingzoo.butterfl
 class ParallelAdapter(MultiAgentAdapter):
     """An agent in `agents` that is given no observation skips that step, so agents can act at any rate."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        super().__init__(envs)
+    def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
+        super().__init__(envs, options)
         self._step_functions = [_step_function(env) for env in envs]
         self._converted = [any(map(_is_conversion, wrappers_of(env))) for env in envs]
         self._restarting = [_restarting_env(env) for env in envs]

@@ -17,7 +17,7 @@ from paceline.envs.values import as_reward, as_status, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT
-from paceline.spaces import MASK_KEY, Array, Layout
+from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 
 STEP_RESULT = "observation, reward, terminated, truncated, info"
 _NUMPY_FALSE = np.False_
@@ -26,10 +26,10 @@ _NUMPY_FALSE = np.False_
 class GymnasiumAdapter(Adapter):
     batched = False
 
-    def __init__(self, envs: Sequence[Any]) -> None:
-        self._set_spaces(len(envs), envs[0].observation_space, envs[0].action_space)
+    def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
+        self._set_spaces(len(envs), envs[0].observation_space, envs[0].action_space, options)
         for env in envs[1:]:
-            layout = Layout.of(env.observation_space, env.action_space)
+            layout = Layout.of(env.observation_space, env.action_space, options)
             if not layout.fits(self.layout):
                 raise InputError(f"The environments' spaces differ: one has {self.layout}, another {layout}.")
         self._envs = list(envs)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from time import monotonic, sleep
 from typing import Any
 
@@ -15,7 +16,7 @@ from paceline.envs.values import as_columns
 from paceline.errors import EnvError, InputError, logger
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, RETIRED, TRUNCATED
-from paceline.spaces import Array, Codec, Layout, Space
+from paceline.spaces import Array, Codec, Layout, ObservationOptions, Space
 
 # A source that reports no environment is polled again at once, and after a while once a millisecond.
 _SPIN_SECONDS, _POLL_SECONDS = 0.005, 0.001
@@ -49,8 +50,16 @@ class Source(ABC):
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
             raise InputError(f"num_envs must be a whole number of at least 1, not {num_envs!r:.60}.")
         self.num_envs: int = num_envs
-        self._layout = Layout.of(observation_space, action_space)
-        self._steps = Steps(num_envs, self._layout.observation.width, self._layout.action.logits)
+        self._space_pair = observation_space, action_space
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """An adapter sets it, with the run's options. This one is for a source that is used alone."""
+        return Layout.of(*self._space_pair)
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self.num_envs, self._layout.observation.width, self._layout.action.logits)
 
     @abstractmethod
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
@@ -149,9 +158,9 @@ class Source(ABC):
 
 
 class SourceAdapter(Adapter):
-    def __init__(self, inner: Source) -> None:
+    def __init__(self, inner: Source, options: ObservationOptions) -> None:
         self._inner, self._name = inner, type(inner).__name__
-        if not hasattr(inner, "_layout"):
+        if not hasattr(inner, "_space_pair"):
             raise InputError(
                 f"{self._name}.__init__ must call "
                 "super().__init__(num_envs, observation_space, action_space)."
@@ -159,6 +168,10 @@ class SourceAdapter(Adapter):
         limit = inner.time_limit
         if limit is not None and not (isinstance(limit, int | float | np.number) and limit >= 0):
             raise InputError(f"{self._name}.time_limit must be a number of steps or None, not {limit!r:.60}.")
+        layout = Layout.of(*inner._space_pair, options)
+        if vars(inner).get("_layout") != layout:
+            inner._layout = layout
+            vars(inner).pop("_steps", None)
         self.num_envs, self.layout, self._steps = inner.num_envs, inner._layout, inner._steps
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
         self.time_limit = math.ceil(limit) if limit and limit < math.inf else None

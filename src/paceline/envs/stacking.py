@@ -7,10 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.envs.adapter import Adapter, AdapterOptions
+from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, RETIRED, WAIT
 from paceline.machine import require_memory
-from paceline.spaces import MASK_KEY, Array, Layout, Path, Space
+from paceline.spaces import MASK_KEY, Array, Layout, Path, Space, field_name
 
 
 class FrameStack(Adapter):
@@ -76,9 +77,17 @@ class FrameStack(Adapter):
 
 @lru_cache(maxsize=64)
 def stacked_layout(layout: Layout, frames: int) -> Layout:
+    check_stackable(layout)
     size = 100 * frames * layout.observation.width  # The bounds and statistics of each number.
     require_memory(size, f"A stack of {frames:,} frames", "Lower frame_stack.")
-    return Layout.of(_stacked_space(layout.observation.space, frames), layout.action.space)
+    space = _stacked_space(layout.observation.space, frames)
+    return Layout.of_reduced(space, layout.action.space, layout.dropped)
+
+
+def check_stackable(layout: Layout) -> None:
+    if sequences := layout.observation.sequences:
+        name = field_name("observation", sequences[0].path)
+        raise InputError(f"frame_stack cannot stack {name}, which is a Sequence. Use recurrent instead.")
 
 
 def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:

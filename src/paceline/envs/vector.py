@@ -13,7 +13,7 @@ from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.values import as_columns, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
-from paceline.spaces import MASK_KEY, Array
+from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
@@ -29,12 +29,12 @@ class VectorAdapter(Adapter):
 
     lockstep = True
 
-    def __init__(self, env: Any, warn_once: Callable[[str], None]) -> None:
+    def __init__(self, env: Any, options: ObservationOptions, warn_once: Callable[[str], None]) -> None:
         self._envpool = any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
         prefix = "" if self._envpool else "single_"
         count = env.config["num_envs"] if self._envpool else env.num_envs
         self._set_spaces(
-            count, getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")
+            count, getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space"), options
         )
         self._env, self._warn_once = env, warn_once
         self._inner = inner = env if self._envpool else env.unwrapped

@@ -14,7 +14,7 @@ from paceline.config.values import as_env_args, checked, count
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.errors import InputError, logger
 from paceline.experience import EpisodeTable
-from paceline.sampling import Collector, CollectorConfig, EpisodeId, PolicySet, frames_expected, sides
+from paceline.sampling import Collector, CollectorConfig, EpisodeId, PolicySet, env_factory_for, sides
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.
@@ -101,8 +101,8 @@ def evaluate(
     seed_once = False
     if isinstance(env, RunEnv):
         env, seed_once = env.factory, env.config.seed_each_episode is False
-    frames, env_args = frames_expected(policy), as_env_args(env_args)
-    env_factory = env if isinstance(env, EnvFactory) else EnvFactory.of(env, env_args, frame_stack=frames)
+    env_args = as_env_args(env_args)
+    env_factory = env if isinstance(env, EnvFactory) else env_factory_for(policy, env, env_args)
     episodes, seed = checked("episodes", count(), episodes), checked("seed", count(0), seed)
     horizon = None if horizon is None else checked("horizon", count(), horizon)
     adapter = env_factory.open(

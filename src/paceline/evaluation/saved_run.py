@@ -1,7 +1,7 @@
 """A saved run's policies and environment, with agents mapped to policies as in training."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.envs import EnvFactory
-from paceline.errors import InputError, suggest
+from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
@@ -48,13 +48,25 @@ class SavedRun:
             )
         return name
 
-    def env_factory(self, env: str | None = None, env_args: Mapping[str, Any] | None = None) -> EnvFactory:
-        """The run's environment as it was evaluated, or `env`, which gets none of the run's arguments."""
+    def env_factory(
+        self,
+        env: str | None = None,
+        env_args: Mapping[str, Any] | None = None,
+        wrappers: Sequence[str] | None = None,
+    ) -> EnvFactory:
+        """The run's environment as it was evaluated, or `env`, which gets none of its arguments or wrappers.
+
+        `wrappers` take the place of the run's.
+        """
         config, own = self.config, env in (None, self.env)
         if own and self.env is None:
             raise InputError(f"{self.path} does not know its environment by name. Give one with --env.")
         arguments = {**config.env_args, **config.eval_env_args} if own else {}
-        config = config if own else config.replace(vector=False)
+        if config.wrapper and not own and wrappers is None:
+            names = " ".join(config.wrapper)
+            logger.warning(f"The run's wrappers are not put around {env}. To use them, add --wrapper {names}")
+        config = config if own else config.replace(vector=False, wrapper=())
+        config = config if wrappers is None else config.replace(wrapper=wrappers)
         return EnvFactory.configured(env or self.env, config, arguments | dict(env_args or {}))
 
     def evaluate(

@@ -11,7 +11,7 @@ from paceline.errors import EnvError, InputError
 from paceline.experience.episodes import EpisodeTable
 from paceline.experience.exchange import Request, Response, extras_of
 from paceline.experience.experience import Experience
-from paceline.experience.memory import RecurrentStates
+from paceline.experience.memory import RecurrentStates, recall_states, store_states
 from paceline.experience.recorder_kernels import (
     begin_episodes,
     commit_response,
@@ -24,6 +24,7 @@ from paceline.experience.steps import Steps
 from paceline.experience.storage import PolicySpec, RolloutStorage
 from paceline.experience.tables import (
     BUSY,
+    COUNTS,
     ENV,
     ENV_STEPS,
     GONE,
@@ -47,6 +48,7 @@ _LAST_VERSION = 2**31 - 1
 _FIRST_ROWS = 256
 
 _record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
+_recall, _store = map(Pinned, (recall_states, store_states))
 
 Assign = Callable[[str, int, int], tuple[int, int]]
 """From an agent's name, environment and episode to its policy's index and its index in the roster."""
@@ -85,7 +87,7 @@ class Recorder:
     ) -> None:
         self.specs, self.first_env, self.config = list(specs), first_env, config
         self._assign, self.solo, self.horizon = assign, solo, horizon or UNBOUNDED
-        self._counts = np.zeros(6, np.int64)
+        self._counts = np.zeros(COUNTS, np.int64)
         self._room = 0
         _check_memory(self.specs, num_envs)
         self.storage = RolloutStorage(self.specs, _FIRST_ROWS, self._counts)
@@ -93,7 +95,7 @@ class Recorder:
         self.slots = np.zeros(0, SLOT)
         self.agents = [] if assign else [SOLO_AGENT]
         """The names that slots, segments and outcomes refer to by index."""
-        self.memories = RecurrentStates(max(spec.memory_size for spec in self.specs), config.chunk_length)
+        self.memories = RecurrentStates(max(spec.memory_size for spec in self.specs))
         self.action_history = np.zeros((0, config.history_length, self.storage.actions.shape[1]), np.float32)
         """Per environment, the actions since its reset, as far as they fit."""
         self.add_envs(num_envs)
@@ -227,7 +229,8 @@ class Recorder:
             buffer.narrow(count)
         if spec.memory_size:
             slots, request = buffer.filled
-            request.memory = self.memories.recall(slots, self.slots["fresh"][slots], spec.memory_size)
+            request.memory = np.empty((count, spec.memory_size), np.float32)
+            _recall.call(slots, self.slots, self.memories.states, self.memories.chunks, request.memory)
         return buffer.filled
 
     def requested_envs(self, policy: int) -> Array:
@@ -273,7 +276,18 @@ class Recorder:
             memory = response_column(response.memory, (len(slots), spec.memory_size), spec, "memory")
             if not np.isfinite(memory).all():
                 raise InputError(f"The policy {spec.name!r} returned a memory with NaN or infinity.")
-            self.memories.store(slots, self.slots["row"][slots], memory, version, storage)
+            _store.call(
+                slots,
+                memory,
+                version,
+                self.config.chunk_length,
+                self.slots,
+                self.memories.states,
+                self.memories.chunks,
+                storage.rows,
+                storage.memories,
+                self._counts,
+            )
         if self.config.record_extras:
             for name, values in extras_of(response).items():
                 if np.shape(values)[:1] != slots.shape:

@@ -8,7 +8,18 @@ import numpy as np
 
 from paceline.experience.experience import Experience
 from paceline.experience.recorder_kernels import permute_rows, trajectory_order
-from paceline.experience.tables import CUT, NONE, OUTCOME, OUTCOMES, ROW, ROWS, SEGMENT, SEGMENTS, grown
+from paceline.experience.tables import (
+    CUT,
+    MEMORIES,
+    NONE,
+    OUTCOME,
+    OUTCOMES,
+    ROW,
+    ROWS,
+    SEGMENT,
+    SEGMENTS,
+    grown,
+)
 from paceline.spaces import Array, Layout
 
 _WIDEST_COPIED_ROW = 32  # Wider observations are sorted in place, which is slower but needs no copy.
@@ -34,7 +45,7 @@ def row_bytes(layout: Layout) -> int:
 
 
 class SharedTable:
-    """Vectors that rows refer to by index: global states and recurrent states."""
+    """Global states, which rows refer to by index."""
 
     def __init__(self) -> None:
         self._blocks: list[Array] = []
@@ -57,7 +68,7 @@ class SharedTable:
 class RolloutStorage:
     """The rows of all policies since the last cut, padded to the widest. `counts` has the sizes in use."""
 
-    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes")
+    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes", "memories")
 
     def __init__(
         self,
@@ -69,7 +80,7 @@ class RolloutStorage:
         """`reused` is a table of segments and one of outcomes, of that capacity, which need not be clear."""
         self.specs = specs
         self.counts = counts
-        counts[[ROWS, SEGMENTS, OUTCOMES]] = 0
+        counts[[ROWS, SEGMENTS, OUTCOMES, MEMORIES]] = 0
         layouts = [spec.layout for spec in specs]
         self.observations = np.zeros((capacity, max(each.observation.width for each in layouts)), np.float32)
         self.masks = np.zeros((capacity, max(each.action.logits for each in layouts)), bool)
@@ -78,7 +89,8 @@ class RolloutStorage:
         self.segments: Array = reused[0] if reused else np.zeros(capacity, SEGMENT)
         self.outcomes: Array = reused[1] if reused else np.zeros(capacity, OUTCOME)
         self.states = SharedTable()
-        self.memories = SharedTable()
+        self.memories = np.empty((capacity, max(spec.memory_size for spec in specs)), np.float32)
+        """The recurrent states with which chunks begin. No row has more than one."""
         self._extras: dict[tuple[int, str], list[tuple[Array, Array]]] = defaultdict(list)
 
     def reserve(self, entries: int) -> int:
@@ -159,7 +171,7 @@ class RolloutStorage:
             segments=segments,
             agents=agents[segments["agent"]],
             states=self.states.array(),
-            memories=self.memories.array()[:, : spec.memory_size],
+            memories=self.memories[: self.counts[MEMORIES], : spec.memory_size].copy(),
             extras={name: values[indices] for name, values in extras.items()},
         )
 

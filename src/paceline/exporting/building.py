@@ -7,20 +7,19 @@ recurrent states. They give `actor` [batch, outputs], `critic` [batch] and the n
 import json
 import math
 from itertools import groupby
-from typing import cast
 
 import numpy as np
 import onnx
 from gymnasium import spaces
 from onnx import helper
 
+from paceline.experience.tables import ranges
 from paceline.exporting.graph import FLOAT, INT64, OPSET, Graph
+from paceline.exporting.layers import add_networks
 from paceline.exporting.ports import Ports
-from paceline.policy import Dense, Network, Snapshot, Statistics, describe
+from paceline.policy import Network, Snapshot, feature_sources
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Part, describe_space
 from paceline.version import __version__
-
-_ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu"}
 
 
 def build(network: Network, critic: bool) -> onnx.ModelProto:
@@ -28,12 +27,12 @@ def build(network: Network, critic: bool) -> onnx.ModelProto:
     ports = Ports.of(snapshot, critic)
     graph = Graph(ports.inputs | ports.outputs)
     inputs = _network_inputs(graph, snapshot, ports)
-    if layer := snapshot.architecture.first_layer_beyond([Dense]):
+    if subject := snapshot.architecture.torch_only:
         from paceline.exporting.tracing import trace
 
-        outputs = graph.include(trace(network, list(inputs), critic, describe(layer)), inputs)
+        outputs = graph.include(trace(network, list(inputs), critic, subject), inputs)
     else:
-        outputs = _mlps(graph, snapshot, inputs, critic)
+        outputs = add_networks(graph, snapshot, inputs, critic)
     _discrete_actions(graph, snapshot.architecture.layout.action, ports, outputs["actor"])
     _box_actions(graph, network, ports, outputs["actor"])
     if critic:
@@ -45,63 +44,55 @@ def build(network: Network, critic: bool) -> onnx.ModelProto:
 
 
 def _network_inputs(graph: Graph, snapshot: Snapshot, ports: Ports) -> dict[str, str]:
-    architecture = snapshot.architecture
-    features = [_features(graph, snapshot, ports)] if architecture.layout.observation.numbers else []
+    architecture, blocks = snapshot.architecture, snapshot.architecture.feature_map.blocks
+    features = [_features(graph, snapshot, ports)] if architecture.feature_map.width else []
     if "agent_index" in ports.extras:
         roster = np.arange(len(architecture.roster), dtype=float)
         features.append(_one_hot(graph, graph.reshape("agent_index", 1), roster))
     inputs = {"features": graph.join(features)} if features else {}
-    images = [name for name, part in ports.observations.items() if part.image]
+    images = [name for name, part in ports.observations.items() if part.image and part.path not in blocks]
     inputs |= {f"image{index}": name for index, name in enumerate(images)}
     if "global_state" in ports.extras:
         # The policy subtracts this mean in float64, so its float32 rounding error is subtracted separately.
         statistics = snapshot.state_statistics
         shifted = graph.add("Sub", "global_state", statistics.table[0])
-        inputs["global_state"] = _standardized(
-            graph, shifted, statistics, statistics.mean - statistics.table[0]
-        )
+        rounded_mean, scale, clips = statistics.table
+        scaled = graph.add("Mul", graph.add("Sub", shifted, statistics.mean - rounded_mean), scale)
+        inputs["global_state"] = graph.add("Clip", scaled, -clips[0], clips[0])
     return inputs | {name: name for name in ("state_in", "critic_state_in") if name in ports.extras}
 
 
 def _features(graph: Graph, snapshot: Snapshot, ports: Ports) -> str:
-    """Box columns standardised and choices one-hot, as `encode_features` makes them."""
-    codec, statistics = snapshot.architecture.layout.observation, snapshot.observation_statistics
-    parts = {name: part for name, part in ports.observations.items() if not part.image}
-    numbers = graph.join([graph.reshape(name, math.prod(part.shape)) for name, part in parts.items()])
-    standard = _standardized(graph, numbers, statistics, statistics.mean)
-    if not codec.categories.any():
+    """As `encode_features` makes them."""
+    sources = feature_sources(snapshot)
+    widths = np.maximum(sources["choices"], 1)
+    sources = np.repeat(sources, widths)
+    numbers, firsts = _joined_parts(graph, snapshot, ports)
+    places = firsts[sources["column"]] + np.maximum(sources["byte"], 0)
+    in_order = np.array_equal(places, np.arange(len(places)))
+    values = numbers if in_order else graph.add("Gather", numbers, places, axis=1)
+    scaled = graph.add("Mul", graph.add("Sub", values, sources["offset"]), sources["scale"])
+    standard = graph.add("Min", graph.add("Max", scaled, sources["low"]), sources["high"])
+    if not sources["choices"].any():
         return standard
-    widths = np.maximum(codec.categories, 1)
-    columns = np.repeat(np.arange(codec.numbers), widths)
-    choices = codec.starts[columns] + np.arange(codec.features) - (np.cumsum(widths) - widths)[columns]
-    one_hot = _one_hot(graph, graph.add("Gather", numbers, columns, axis=1), choices.astype(float))
-    spread = graph.add("Gather", standard, columns, axis=1)
-    return graph.add("Where", codec.categories[columns] > 0, one_hot, spread)
+    choices = sources["offset"] + ranges(np.zeros_like(widths), widths)
+    return graph.add("Where", sources["choices"] > 0, _one_hot(graph, values, choices), standard)
 
 
-def _standardized(graph: Graph, values: str, statistics: Statistics, mean: Array) -> str:
-    _, scale, clips = statistics.table
-    return graph.add("Clip", graph.add("Mul", graph.add("Sub", values, mean), scale), -clips[0], clips[0])
+def _joined_parts(graph: Graph, snapshot: Snapshot, ports: Ports) -> tuple[str, Array]:
+    """The inputs that have features, flat and joined, and where each observation column begins there."""
+    architecture, names, end = snapshot.architecture, list[str](), 0
+    firsts = np.zeros(architecture.layout.observation.width, np.int64)
+    for name, part in ports.observations.items():
+        if part.path in architecture.feature_map.blocks:
+            names += [ports.presence[name], name] if part.capacity else [name]
+            firsts[part.columns] = np.arange(end, end + math.prod(part.shape), 4 if part.image else 1)
+            end += math.prod(part.shape)
+    return graph.join([graph.reshape(name, math.prod(ports.inputs[name])) for name in names]), firsts
 
 
 def _one_hot(graph: Graph, values: str, choices: Array) -> str:
     return graph.add("Cast", graph.add("Equal", values, choices), to=FLOAT)
-
-
-def _mlps(graph: Graph, snapshot: Snapshot, inputs: dict[str, str], critic: bool) -> dict[str, str]:
-    architecture = snapshot.architecture
-
-    def run(role: str, values: str) -> str:
-        for layer in cast(list[Dense], architecture.layers(role)):
-            values = graph.add("Gemm", values, *(snapshot.weights[name] for name in layer.shapes), transB=1)
-            if layer.activation:
-                values = graph.add(_ACTIVATIONS[layer.activation], values)
-        return values
-
-    outputs = {"actor": run("actor", graph.columns(inputs["features"], 0, architecture.actor_inputs))}
-    if critic:
-        outputs["critic"] = graph.reshape(run("critic", graph.join(list(inputs.values()))))
-    return outputs
 
 
 def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: str) -> None:

@@ -89,6 +89,8 @@ def _example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str
         predictions, expected["critic_state_out"] = network.predictions(request, states)
         expected["value"] = snapshot.return_statistics.unstandardize(predictions)
     inputs |= {name: part.view(request.observations) for name, part in ports.observations.items()}
+    for name, flags in ports.presence.items():
+        inputs[name], inputs[flags] = ports.observations[name].entities(request.observations)
     expected |= {name: codec.find(actions, part.path) for name, part in ports.actions.items()}
     return inputs, {name: each for name, each in expected.items() if each is not None}
 
@@ -103,6 +105,10 @@ def _request(snapshot: Snapshot, masked: bool, generator: np.random.Generator) -
     for part in codec.images:
         part.view(rows)[...] = generator.integers(
             part.space.low, part.space.high, (_ROWS, *part.shape), endpoint=True
+        )
+    for part in codec.sequences:
+        part.entities(rows)[1][:] = np.arange(part.capacity) < generator.integers(
+            part.capacity + 1, size=(_ROWS, 1)
         )
     masks = generator.random((_ROWS, action.logits)) < (0.5 if masked else 1)
     sizes = action.categories[action.categories > 0]

@@ -11,6 +11,8 @@ Shapes = dict[str, tuple[int, ...]]
 @dataclass(frozen=True)
 class Ports:
     observations: dict[str, Part]
+    presence: dict[str, str]
+    """For each list of entities, the input that holds 1 for each entity that is there."""
     actions: dict[str, Part]
     inputs: Shapes
     """Every input's shape after the batch axis, the observation's parts first. Likewise `outputs`."""
@@ -42,10 +44,17 @@ class Ports:
         extras = frozenset(inputs | outputs)
         taken = {"", *extras, *(codec.role for codec in (observation, action) if not codec.nested)}
         observations, actions = _named(observation, taken), _named(action, taken)
+        presence, shapes = {}, Shapes()
+        for name, part in observations.items():
+            shapes[name] = (part.capacity, *part.entity_shape) if part.capacity else part.shape
+            if part.capacity:
+                presence[name] = _free_name(f"{name}_mask", observation, taken)
+                shapes[presence[name]] = (part.capacity,)
         return Ports(
             observations,
+            presence,
             actions,
-            {name: part.shape for name, part in observations.items()} | inputs,
+            shapes | inputs,
             {name: part.shape for name, part in actions.items()} | outputs,
             extras,
         )
@@ -62,9 +71,14 @@ def _named(codec: Codec, taken: set[str]) -> dict[str, Part]:
     parts = {}
     for part in codec.parts:
         name = ".".join(map(str, part.path if isinstance(part.path[0], str) else (codec.role, *part.path)))
-        while name in taken:
-            name = f"{codec.role}.{name}"
-        taken.add(name)
+        name = _free_name(name, codec, taken)
         if all(part.shape):
             parts[name] = part
     return parts
+
+
+def _free_name(name: str, codec: Codec, taken: set[str]) -> str:
+    while name in taken:
+        name = f"{codec.role}.{name}"
+    taken.add(name)
+    return name

@@ -43,13 +43,13 @@ def trace(network: Network, inputs: list[str], critic: bool, subject: str) -> on
     """The graph from these inputs. It is traced on images of bytes, and takes floats of 0 to 255 too."""
     architecture = network.snapshot.architecture
     widths = {
-        "features": architecture.features if critic else architecture.actor_inputs,
+        "features": architecture.features if critic else architecture.inputs("actor"),
         "global_state": architecture.state_size,
         "state_in": architecture.memory_size,
         "critic_state_in": architecture.memory_size,
     }
     examples = {name: torch.zeros(_ROWS, width) for name, width in widths.items()}
-    for index, part in enumerate(architecture.layout.observation.images):
+    for index, part in enumerate(architecture.feature_map.images):
         examples[f"image{index}"] = torch.zeros(_ROWS, *part.shape, dtype=torch.uint8)
     outputs = ["actor", "critic"] if critic else ["actor"]
     outputs += [name.replace("_in", "_out") for name in inputs if name.endswith("state_in")]

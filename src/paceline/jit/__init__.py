@@ -27,14 +27,19 @@ _OPTIONS: dict[str, Any] = {
 _njit: Any = numba.njit  # Its declared types lack some of those options.
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **options: Any) -> Function:
     """Compile a function that Python calls, and cache it on disk."""
-    compiled = _njit(**_OPTIONS)(function)
+    compiled = _njit(**_OPTIONS | options)(function)
     if compiled is not function:  # NUMBA_DISABLE_JIT returns the function itself.
         compiled._cache = KernelCache(compiled)
         # LLVM calls back into Python, where an exception from a signal would be lost and leave no code.
         compiled.compile = uninterrupted()(compiled.compile)
     return cast(Function, compiled)
+
+
+def called_by_address(function: Function) -> Function:
+    """A kernel that only other kernels call, through a `Callee`."""
+    return kernel(function, no_cpython_wrapper=True)
 
 
 class Pinned:

@@ -3,6 +3,8 @@
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
+from paceline.learning.networks import UserNetworks
+from paceline.policy import FeatureMap
 
 # A discount horizon longer than the episode only adds noise to the advantages.
 _SHORT_EPISODE = 50
@@ -10,26 +12,31 @@ DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
 
 
-def with_defaults(config: Config, env_info: EnvInfo, max_lag: int) -> Config:
+def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: UserNetworks) -> Config:
     """Fill in every hyperparameter that the user left as None."""
     layouts, multi_agent = env_info.layouts.values(), env_info.multi_agent
     if multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
     limits = [limit for limit in (env_info.time_limit, config.horizon) if limit]
     short = bool(limits) and min(limits) <= _SHORT_EPISODE
-    images = any(layout.observation.images for layout in layouts)
+    inputs = [
+        FeatureMap(each.observation, networks.grids(each, config), config.frame_stack) for each in layouts
+    ]
+    images = any(each.images for each in inputs)
+    convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
     # The KL divergence sums over an action's Gaussians, so more of them need a lower learning rate.
     gaussians = max(layout.action.gaussians for layout in layouts)
     defaults = {
         "algo": "ippo" if multi_agent else "ppo",
         "num_envs": 8,
         "rollout_steps": 256,
-        "minibatch_size": 256 if images or multi_agent or config.recurrent else 64,
-        "epochs": 4 if images else 10,
+        "minibatch_size": 256 if convolved or multi_agent or config.recurrent else 64,
+        # With more passes, convolutions memorise the noisy outcomes of a few games.
+        "epochs": 4 if images or (convolved and multi_agent) else 10,
         "learning_rate": 3e-4 if images else 2e-3 / min(max(gaussians, 2), 20),
         "gamma": 0.95 if short else 0.99,
         "gae_lambda": 0.8 if short else 0.95,
-        "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, images or multi_agent),
+        "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.backends import BackendChoice
-from paceline.backends.compiled.update import shard_count
+from paceline.backends.compiled.blocks import block_rows, shard_count
+from paceline.backends.compiled.packing import Packing
 from paceline.config import Config
 from paceline.errors import logger
 from paceline.experience import row_bytes
-from paceline.machine import in_bytes, require_memory, usable_memory
-from paceline.policy import Architecture
+from paceline.machine import in_bytes, require_memory, usable_cores, usable_memory
+from paceline.policy import Architecture, GridEncoder
 
 OPPONENT_BYTES = 50e3
 """The memory of one opponent in the self-play pool, apart from its weights."""
@@ -54,6 +55,9 @@ def estimate(
     if any(map(BackendChoice(config.backend).uses_torch, architectures)):
         size: float = minibatch * max(map(_activation_bytes, architectures))
         uses.append(MemoryUse(f"a minibatch of {minibatch:,} transitions", size, "minibatch_size"))
+    else:
+        size = sum(_workspace_bytes(config, each, minibatch) for each in architectures)
+        uses.append(MemoryUse("the layers' activations", size, "max_entities, chunk_length or threads"))
     if config.self_play:
         size = config.pool_size * (16 * weights + OPPONENT_BYTES)
         uses.append(MemoryUse(f"a pool of {config.pool_size:,} opponents", size, "pool_size"))
@@ -79,8 +83,21 @@ def _input_bytes(architecture: Architecture) -> int:
     return _TARGET_BYTES + 4 * architecture.features + 12 * numbers + 12 * architecture.memory_size
 
 
+def _workspace_bytes(config: Config, architecture: Architecture, minibatch: int) -> int:
+    """The compiled backend keeps a block's values and their gradients, for each network and thread."""
+    chunk = min(config.chunk_length, config.rollout_steps or 1) if config.recurrent else 1
+    rows, shards = min(block_rows(chunk), minibatch) + chunk, shard_count(minibatch)
+    threads = min(config.threads or usable_cores(), 2 * shards) if shards > 1 else 1
+    return 8 * rows * threads * sum(Packing(architecture, role).row_size for role in ("actor", "critic"))
+
+
 def _activation_bytes(architecture: Architecture) -> int:
     """Bytes that autograd keeps per transition."""
-    pixels = sum(math.prod(part.shape) for part in architecture.layout.observation.images)
+    pixels = sum(math.prod(part.shape) for part in architecture.feature_map.images)
     outputs = sum(each.outputs for each in architecture.all_layers)
+    for branch in architecture.branches("actor") + architecture.branches("critic"):
+        if isinstance(branch, GridEncoder):
+            outputs += sum(layer.height * layer.width * layer.outputs for layer in branch.cell_layers)
+        else:
+            outputs += branch.capacity * sum(layer.outputs for layer in branch.layers)
     return 12 * (pixels + architecture.features + outputs + 8 * architecture.memory_size)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,29 +14,49 @@ from paceline.learning.networks import check_same_network
 from paceline.learning.state import PolicyState
 from paceline.policy import Architecture, Policy, Snapshot
 from paceline.runs.format import read_checkpoint
+from paceline.spaces import Layout, field_name
+from paceline.spaces.entities import with_room
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What `init_from` names."""
+
+    name: str
+    snapshots: Mapping[str, Snapshot]
+    config: Config
+
+    @staticmethod
+    def of(source: str | os.PathLike[str] | Policy) -> "Parent":
+        if isinstance(source, Policy):
+            return Parent(str(source), {"": source.snapshot}, Config())
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"init_from must be a run folder or a Policy, not {source!r:.60}.")
+        checkpoint = read_checkpoint(source)
+        return Parent(str(source), checkpoint.snapshots, checkpoint.config)
+
+    def with_its_grid(self, config: Config) -> Config:
+        """A flat parent makes `auto` flat, so that the other defaults suit the network."""
+        is_flat = not any(each.architecture.grids for each in self.snapshots.values())
+        return config.replace(grid="flat") if is_flat and config.grid == "auto" else config
 
 
 def inherited_policies(
-    parent: str | os.PathLike[str] | Policy, wanted: Mapping[str, Architecture], config: Config
+    parent: Parent, wanted: Mapping[str, Architecture], config: Config
 ) -> dict[str, PolicyState]:
     """Give each policy the weights and statistics of the parent's policy of that name, or of its only one."""
-    if isinstance(parent, Policy):
-        inherited, parent_config = {"": parent.snapshot}, Config()
-    elif isinstance(parent, str | os.PathLike):
-        checkpoint = read_checkpoint(parent)
-        inherited, parent_config = checkpoint.snapshots, checkpoint.config
-    else:
-        raise InputError(f"init_from must be a run folder or a Policy, not {parent!r:.60}.")
+    inherited = parent.snapshots
     states = {}
     for name, own in wanted.items():
         if name not in inherited and len(inherited) > 1:
-            raise InputError(f"{parent} has no policy {name!r}.{suggest(name, inherited)}")
+            raise InputError(f"{parent.name} has no policy {name!r}.{suggest(name, inherited)}")
         snapshot = inherited.get(name) or next(iter(inherited.values()))
-        check_same_network(name, snapshot.architecture, own)
-        if not snapshot.architecture.scales_images:  # Else the network depends on the bounds that it had.
-            architecture = dataclasses.replace(snapshot.architecture, layout=own.layout)
-            snapshot = snapshot.replace(architecture=architecture)
-        snapshot = _with_settings(snapshot, config, parent_config)
+        if not snapshot.architecture.layout.fits(own.layout):
+            snapshot = _with_longer_lists(snapshot, config.max_entities)
+        check_same_network(name, snapshot.architecture, own, config)
+        _warn_of_new_codes(name, snapshot.architecture, own.layout)
+        snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, own.layout))
+        snapshot = _with_settings(snapshot, config, parent.config)
         if not config.normalize_observations and _standardises(snapshot):
             logger.warning(
                 f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
@@ -45,8 +66,44 @@ def inherited_policies(
     return states
 
 
+def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
+    """No weight depends on a list's limit. The added places were always empty, so their moments are 0."""
+    old, statistics = snapshot.architecture.layout, snapshot.observation_statistics
+    new = Layout.of_reduced(with_room(old.observation.space, max_entities), old.action.space, old.dropped)
+    known, moments = np.array([statistics.mean, statistics.variance]), np.zeros((2, new.observation.numbers))
+    for before, after in zip(old.observation.parts, new.observation.parts, strict=True):
+        if before.capacity:
+            for source, target in zip(before.entities(known), after.entities(moments), strict=True):
+                target[:, : before.capacity] = source
+        elif not before.image:
+            moments[:, after.columns] = known[:, before.columns]
+    return snapshot.replace(
+        architecture=dataclasses.replace(snapshot.architecture, layout=new),
+        observation_statistics=dataclasses.replace(statistics, mean=moments[0], variance=moments[1]),
+    )
+
+
+def _with_layout(parent: Architecture, layout: Layout) -> Architecture:
+    """Scaled images and grids depend on the observations' bounds, so a network with those keeps its own."""
+    if parent.scales_images or parent.grids:
+        layout = Layout.of_reduced(parent.layout.observation.space, layout.action.space, layout.dropped)
+    return dataclasses.replace(parent, layout=layout)
+
+
+def _warn_of_new_codes(name: str, parent: Architecture, layout: Layout) -> None:
+    for index in parent.grids:
+        old, new = parent.layout.observation.parts[index], layout.observation.parts[index]
+        if not (old.is_box and parent.feature_map.blocks[old.path].codes):
+            continue
+        if (new.space.low < old.space.low).any() or (new.space.high > old.space.high).any():
+            logger.warning(
+                f"{field_name('observation', old.path)} has wider bounds than in init_from. The policy "
+                f"{name!r} knows only the category codes of {old.space}, and reads any other as the nearest."
+            )
+
+
 def _standardises(snapshot: Snapshot) -> bool:
-    has_box = not snapshot.architecture.layout.observation.categories.all()
+    has_box = snapshot.architecture.feature_map.standardizes
     return bool((has_box and snapshot.observation_statistics.count) or snapshot.state_statistics.count)
 
 

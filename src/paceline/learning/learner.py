@@ -13,7 +13,7 @@ from paceline.closing import Closeable
 from paceline.config import Config
 from paceline.config.settings import as_config
 from paceline.config.values import checked, count
-from paceline.envs import EnvInfo
+from paceline.envs import EnvInfo, check_stackable
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
 from paceline.experience import (
     SOLO_AGENT,
@@ -34,12 +34,13 @@ from paceline.learning.unused_settings import (
     SPACE_SETTINGS,
     unused_by_learner,
     unused_by_networks,
+    unused_by_spaces,
     warn_of_unused,
 )
 from paceline.learning.update import learn
 from paceline.policy import Architecture, Backend, Policy, Snapshot
 from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
-from paceline.spaces import Layout, Space
+from paceline.spaces import Layout, ObservationOptions, Space, unknown_key
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,17 @@ class Learner(Closeable):
         critic: Any = None,
         loss: Callable[..., Any] | None = None,
     ) -> None:
-        given, self._layout = as_config(config), Layout.of(observation_space, action_space)
+        given, self._observation_space = as_config(config), observation_space
+        self._options = ObservationOptions(given.drop_keys, given.max_entities)
+        self._layout = Layout.of(observation_space, action_space, self._options)
         multi_agent = given.algo not in (None, "ppo")
-        config = with_defaults(given, EnvInfo({SOLO_AGENT: self._layout}, multi_agent), DEFAULT_LAG)
+        if typo := unknown_key(self._options, [self._layout]):
+            if not multi_agent:
+                raise InputError(typo)
+            logger.warning(f"{typo} It applies only to agents that are registered with that key.")
+        self._networks = UserNetworks(encoder, actor, critic, loss)
+        env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
+        config = with_defaults(given, env_info, DEFAULT_LAG, self._networks)
         self.config = config
         """The settings, with defaults filled in."""
         if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
@@ -108,7 +117,7 @@ class Learner(Closeable):
         self._update_episodes = (
             None if update_episodes is None else checked("update_episodes", count(), update_episodes)
         )
-        self._networks, self._state = UserNetworks(encoder, actor, critic, loss), TrainState({})
+        self._state = TrainState({})
         self._backends: dict[str, Backend] = {}
         self._buffers: dict[str, Buffer] = {}
         self._agent_policies: dict[str, str] = {}
@@ -131,6 +140,10 @@ class Learner(Closeable):
         reasons = {
             name: each for name, each in reasons.items() if not multi_agent or name not in SPACE_SETTINGS
         }
+        if not multi_agent:
+            reasons |= unused_by_spaces(config, [self._layout])
+        elif "max_entities" in unused_by_spaces(config, [self._layout]):
+            reasons["max_entities"] = "unless an agent is registered with a Sequence in its observations"
         warn_of_unused(given, reasons | unused_by_learner(given, bool(update_steps or update_episodes)))
         if update_steps and update_episodes:
             logger.warning("update_steps has no effect with update_episodes.")
@@ -176,8 +189,9 @@ class Learner(Closeable):
                 a second policy.
         """
         layout = Layout.of(
-            self._layout.observation.space if observation_space is None else observation_space,
+            self._observation_space if observation_space is None else observation_space,
             self._layout.action.space if action_space is None else action_space,
+            self._options,
         )
         config, agent = self.config, str(agent)
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
@@ -352,6 +366,8 @@ class Learner(Closeable):
 
 def _check_frames(architecture: Architecture) -> None:
     frames = architecture.frame_stack
+    if frames > 1:
+        check_stackable(architecture.layout)
     if frames > 1 and any(part.shape[:1] != (frames,) for part in architecture.layout.observation.parts):
         logger.warning(
             f"The setting frame_stack has no effect on a Learner, which stacks nothing. Give it the space "

@@ -10,7 +10,7 @@ from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.errors import InputError, suggest
 from paceline.learning.state import PolicyState
-from paceline.policy import SCALINGS, Architecture, Backend, initial_snapshot
+from paceline.policy import SCALINGS, Architecture, Backend, choose_grids, initial_snapshot
 from paceline.spaces import Layout
 
 _ROLES = ("encoder", "actor", "critic")
@@ -56,7 +56,20 @@ class UserNetworks:
             actor_identity=config.agent_identity,
             state_size=state_size,
             frame_stack=config.frame_stack,
+            critic_hidden=None if config.critic_hidden == config.hidden else config.critic_hidden,
+            layer_norm=config.layer_norm,
+            grids=self.grids(layout, config),
         ).with_scaling()
+
+    def grids(self, layout: Layout, config: Config) -> tuple[int, ...]:
+        """A run with the user's own modules or loss gets flat inputs, unless it asks for convolutions."""
+        if config.grid == "conv" and self.encoder is not None:
+            raise InputError(
+                "grid conv cannot be combined with your own encoder, which reads the grids itself."
+            )
+        if config.grid == "auto" and any(each is not None for each in vars(self).values()):
+            return ()
+        return choose_grids(layout.observation, config.grid, config.frame_stack)
 
     def backend(self, policy: str, architecture: Architecture, config: Config) -> Backend:
         """Raises InputError if the modules or the chosen backend do not fit."""
@@ -72,8 +85,15 @@ def new_policy(architecture: Architecture, backend: Backend, config: Config, ind
     return PolicyState(initial_snapshot(architecture, weights, config.observation_clip))
 
 
-def check_same_network(name: str, saved: Architecture, wanted: Architecture) -> None:
-    """A saved network keeps the scaling that it was trained with, so that is not compared."""
-    if key := saved.first_difference(wanted, ignoring=SCALINGS):
+def check_same_network(name: str, saved: Architecture, wanted: Architecture, config: Config) -> None:
+    """A saved network keeps its scaling and, under grid auto, its way of reading grids."""
+    if config.grid != "auto" and saved.grids != wanted.grids and saved.layout.fits(wanted.layout):
+        raise InputError(
+            f"The saved policy {name!r} was not trained with grid {config.grid}. Leave grid at auto."
+        )
+    if key := saved.first_difference(wanted, ignoring=(*SCALINGS, "grids")):
         found, value = getattr(saved, key), getattr(wanted, key)
-        raise InputError(f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}.")
+        raise InputError(
+            f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."
+            + saved.layout.max_entities_hint(wanted.layout)
+        )

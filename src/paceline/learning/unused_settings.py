@@ -9,6 +9,7 @@ from paceline.errors import logger
 from paceline.experience import SOLO_AGENT
 from paceline.policy import Architecture
 from paceline.sampling import look_up
+from paceline.spaces import Layout
 
 Reasons = dict[str, str]
 """From a setting to why it has no effect, in words that follow "has no effect"."""
@@ -17,7 +18,7 @@ WORKER_SETTINGS = (
     *("workers", "worker_kind", "worker_timeout", "max_restarts"),
     *("inference", "ray", "worker_cpus", "worker_gpus"),
 )
-SPACE_SETTINGS = ("initial_std", "normalize_observations", "observation_clip", "share_encoder")
+SPACE_SETTINGS = ("initial_std", "normalize_observations", "observation_clip", "share_encoder", "grid")
 """The settings whose effect depends on the spaces."""
 _POOL_SETTINGS = ("pool_size", "pool_every", "pool_share")
 _DEFAULTS = Config()
@@ -34,22 +35,41 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
     networks, reasons = list(architectures), Reasons()
     if not any(each.layout.action.gaussians for each in networks):
         reasons["initial_std"] = "without Box actions"
-    if not any(each.state_size or not each.layout.observation.categories.all() for each in networks):
-        reasons |= _each("without Box observations", "normalize_observations", "observation_clip")
+    if not any(each.state_size or each.feature_map.standardizes for each in networks):
+        reasons |= _each(
+            "without Box observations, other than images and category codes",
+            "normalize_observations",
+            "observation_clip",
+        )
     if not config.recurrent:
         reasons |= _each("without recurrent", "recurrent_size", "chunk_length")
-    if not any(each.layout.observation.images or "encoder" in each.custom for each in networks):
+    if not any(each.feature_map.images or "encoder" in each.custom for each in networks):
         reasons["share_encoder"] = "without images or an encoder of your own"
     if all({"actor", "critic"} <= set(each.custom) for each in networks):
-        reasons |= _each("with your own actor and critic", "hidden", "activation")
+        reasons |= _each("with your own actor and critic", "hidden", "activation", "layer_norm")
+    elif not any(each.hidden or each.critic_hidden for each in networks):
+        reasons |= _each("without hidden layers", "activation", "layer_norm")
+    if all("critic" in each.custom for each in networks):
+        reasons["critic_hidden"] = "with your own critic"
+    if config.grid == "conv" and not any(each.grids for each in networks):
+        reasons["grid"] = "without a grid: 2 or 3 axes, with sides of 2 or more, and at most 32 for an image"
     if config.epochs == 1:
         reasons["target_kl"] = "with one epoch, since it is checked between epochs"
     return reasons
 
 
+def unused_by_spaces(config: Config, layouts: Iterable[Layout]) -> Reasons:
+    capacities = {part.capacity for layout in layouts for part in layout.observation.sequences}
+    if not capacities:
+        return {"max_entities": "without a Sequence in the observations"}
+    if config.max_entities not in capacities:
+        return {"max_entities": "on a Sequence that has a max_entities of its own"}
+    return {}
+
+
 def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy_map: Any) -> Reasons:
     """`policy_map` is the argument from Python, if there is one."""
-    reasons, multi_agent = Reasons(), env_info.multi_agent
+    reasons, multi_agent = unused_by_spaces(config, env_info.layouts.values()), env_info.multi_agent
     if config.seed_each_episode is False and env_info.batched:
         reasons["seed_each_episode"] = "unless Paceline resets separate environments"
     if config.seed_each_episode is False and env_info.compiled:
@@ -90,6 +110,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
         "on a Learner, which steps no environment",
         *("env_args", "eval_env_args", "vector", "horizon", "log_info", "eval_every", "eval_episodes"),
         *(
+            "wrapper",
             "seed_each_episode",
             "compile_env",
             "frozen",

@@ -35,9 +35,10 @@ def learn(
         by_policy[name] = {"rows": 0.0}
         if fresh:
             generator = np.random.default_rng([config.seed, state.version, index])
-            policy, by_policy[name] = update_policy(
-                policy, Experience.concatenate(fresh), backends[name], config, learning_rate, generator
-            )
+            with backends[name].training():
+                policy, by_policy[name] = update_policy(
+                    policy, Experience.concatenate(fresh), backends[name], config, learning_rate, generator
+                )
             by_policy[name]["learning_rate"] = learning_rate
         policies[name] = policy.at_version(state.version + 1)
 

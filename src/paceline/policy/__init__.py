@@ -14,8 +14,23 @@ from paceline.policy.backend import (
     Update,
 )
 from paceline.policy.distribution import HEAD, ActionDistribution, Distribution
-from paceline.policy.layers import Cnn, Dense, OwnModule, Recurrent, describe
+from paceline.policy.features import Block, FeatureMap
+from paceline.policy.grids import choose_grids
+from paceline.policy.layers import (
+    LAYER_NORM_EPSILON,
+    Branch,
+    Cnn,
+    Dense,
+    Embedding,
+    EntityEncoder,
+    GridConvolution,
+    GridEncoder,
+    Layer,
+    OwnModule,
+    Recurrent,
+    initial_value,
+)
 from paceline.policy.normalizer import Normalizer, Statistics
 from paceline.policy.policy import Policy, PolicyEpisode, network_of, stack_frames
 from paceline.policy.requests import RequestForm, check_replacement, columns_of
-from paceline.policy.snapshot import Snapshot, check_snapshot, features_of, initial_snapshot
+from paceline.policy.snapshot import Snapshot, check_snapshot, feature_sources, features_of, initial_snapshot

@@ -1,6 +1,7 @@
 """The shape of a policy's networks: all that is needed, besides weights, to build them again."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,20 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from paceline.policy.distribution import ActionDistribution
-from paceline.policy.layers import Cnn, Dense, Layer, OwnModule, Recurrent, Shapes
+from paceline.policy.features import FeatureMap
+from paceline.policy.grids import grid_cells
+from paceline.policy.layers import (
+    Branch,
+    Cnn,
+    Dense,
+    EntityEncoder,
+    GridEncoder,
+    Layer,
+    OwnModule,
+    Recurrent,
+    Shapes,
+    initial_value,
+)
 from paceline.spaces import Array, Layout
 
 _WIDE_BOUND = 1e6
@@ -19,9 +33,9 @@ SCALINGS = ("scales_images", "scales_wide_actions")
 
 @dataclass(frozen=True)
 class Architecture:
-    """The actor's input is the observation's features, then the agent's identity if `actor_identity`.
+    """The actor's input is its branches' outputs, the flat features, and the identity if `actor_identity`.
 
-    The critic's is the features, the identity if there is a roster, and then the global state.
+    The critic's has the identity if there is a roster, and then the global state.
 
     Besides its layers' weights, a policy has `log_std` [gaussians] if the action has Box parts.
     """
@@ -44,10 +58,15 @@ class Architecture:
     """Whether the CNN scales pixels by their bounds, where those are not 0 and 255."""
     scales_wide_actions: bool = False
     """Whether Box actions are also scaled to real bounds that exceed a million."""
+    critic_hidden: tuple[int, ...] | None = None
+    """None means the same as `hidden`."""
+    layer_norm: bool = False
+    grids: tuple[int, ...] = ()
+    """The indices of the observation's parts that get convolutions."""
 
     def with_scaling(self) -> "Architecture":
         """A copy with each scaling on if it matters for these spaces. Format 1 networks have neither."""
-        images, action = self.layout.observation.images, self.layout.action
+        images, action = self.feature_map.images, self.layout.action
         unusual = any(part.space.low.any() or (part.space.high != 255).any() for part in images)
         return dataclasses.replace(
             self,
@@ -64,54 +83,83 @@ class Architecture:
         """The width of the actor's recurrent state, and of the critic's. An LSTM's is h and then c."""
         return {None: 0, "gru": 1, "lstm": 2}[self.recurrent] * self.recurrent_size
 
+    @cached_property
+    def feature_map(self) -> FeatureMap:
+        return FeatureMap(self.layout.observation, self.grids, self.frame_stack)
+
     @property
     def features(self) -> int:
         """The width of the observation's features with the identity."""
-        return self.layout.observation.features + len(self.roster)
+        return self.feature_map.width + len(self.roster)
 
-    @property
-    def actor_inputs(self) -> int:
-        return self.features if self.actor_identity else self.layout.observation.features
+    def inputs(self, role: str) -> int:
+        """How many features and numbers of the global state the actor or the critic reads."""
+        if role == "critic":
+            return self.features + self.state_size
+        return self.features if self.actor_identity else self.feature_map.width
 
     def encoder(self, name: str = "encoder") -> list[Layer]:
-        """The layers whose outputs are appended to the features. A custom encoder replaces both."""
+        """The layers whose outputs are appended to the flat features. A custom encoder replaces both."""
         if "encoder" in self.custom:
             return [OwnModule("encoder")]
-        images = self.layout.observation.images
+        images = self.feature_map.images
         return [Cnn.of(f"{name}.cnns.{index}", part.shape) for index, part in enumerate(images)]
 
+    def branches(self, role: str) -> list[Branch]:
+        """The actor's or critic's layers for each grid and list of entities, unless the encoder is custom."""
+        if "encoder" in self.custom:
+            return []
+        blocks = [block for block in self.feature_map.blocks.values() if block.grid or block.part.capacity]
+        return [
+            (GridEncoder if block.grid else EntityEncoder).of(f"{role}_branches.{index}", block)
+            for index, block in enumerate(blocks)
+        ]
+
     def layers(self, role: str, encoding: int | None = None) -> list[Layer]:
-        """The actor's or critic's layers after the encoder. `encoding` is a custom encoder's width."""
-        inputs, outputs, last_gain = {
+        """The actor's or critic's layers after those. `encoding` is the width of the encoder's output."""
+        hidden, outputs, last_gain = {
             # The actor's last layer is small, so that it starts close to uniform.
-            "actor": (self.actor_inputs, self.layout.action.outputs, 0.01),
-            "critic": (self.features + self.state_size, 1, 1.0),
+            "actor": (self.hidden, self.layout.action.outputs, 0.01),
+            "critic": (self.hidden if self.critic_hidden is None else self.critic_hidden, 1, 1.0),
         }[role]
         if encoding is None:
-            inputs += sum(layer.outputs for layer in self.encoder())
-        else:
-            inputs += encoding - self.layout.observation.features
+            flat = self.feature_map.width - self.feature_map.structured
+            encoding = flat + sum(layer.outputs for layer in self.encoder())
+        identity_and_state = self.inputs(role) - self.feature_map.width
+        inputs = sum(branch.outputs for branch in self.branches(role)) + encoding + identity_and_state
         layers: list[Layer] = []
         if self.recurrent:
             layers.append(Recurrent(f"{role}_memory", inputs, self.recurrent_size, self.recurrent))
             inputs = self.recurrent_size
         if role in self.custom:
             return [*layers, OwnModule(role, inputs, outputs)]
-        for index, width in enumerate(self.hidden):
-            layers.append(Dense(f"{role}.{index}", inputs, width, self.activation))
+        for index, width in enumerate(hidden):
+            layers.append(
+                Dense(f"{role}.{index}", inputs, width, self.activation, normalized=self.layer_norm)
+            )
             inputs = width
-        return [*layers, Dense(f"{role}.{len(self.hidden)}", inputs, outputs, None, last_gain)]
+        return [*layers, Dense(f"{role}.{len(hidden)}", inputs, outputs, None, last_gain)]
 
-    @property
+    @cached_property
     def all_layers(self) -> list[Layer]:
-        second_encoder = [] if self.share_encoder else self.encoder("critic_encoder")
-        return [*self.encoder(), *second_encoder, *self.layers("actor"), *self.layers("critic")]
-
-    def first_layer_beyond(self, kinds: Collection[type]) -> Layer | None:
-        """The first layer that is of none of these kinds."""
-        return next((layer for layer in self.all_layers if type(layer) not in kinds), None)
+        layers = self.encoder() + ([] if self.share_encoder else self.encoder("critic_encoder"))
+        for role in ("actor", "critic"):
+            layers += [layer for branch in self.branches(role) for layer in branch.layers]
+            layers += self.layers(role)
+        return layers
 
     @property
+    def torch_only(self) -> str | None:
+        """In words, a layer that only the torch backend has. None if there is none."""
+        if self.custom:
+            return f"your own {self.custom[0]} module"
+        if not self.feature_map.images:
+            return None
+        if all(grid_cells(part, self.frame_stack) is not None for part in self.feature_map.images):
+            return "a CNN for image observations (if they are tile maps, set grid to conv)"
+        return "a CNN for image observations (flatten them in the environment to use an MLP)"
+
+    @cached_property
     def shapes(self) -> Shapes:
         """The name and shape of each weight, except those of custom modules."""
         shapes = {name: shape for layer in self.all_layers for name, shape in layer.shapes.items()}
@@ -128,9 +176,12 @@ class Architecture:
         with threadpool_limits(1):  # The QR factorisation's rounding depends on the thread count.
             for name, shape in self.shapes.items():
                 if len(shape) > 1:
-                    weights[name] = gains[name] * _orthogonal(generator, *shape)
+                    matrix = _orthogonal(generator, shape[0], math.prod(shape[1:]))
+                    weights[name] = gains[name] * matrix.reshape(shape)
+                elif name == "log_std":
+                    weights[name] = np.full(shape, np.log(initial_std))
                 else:
-                    weights[name] = np.full(shape, np.log(initial_std) if name == "log_std" else 0.0)
+                    weights[name] = np.full(shape, initial_value(name))
         return {name: np.ascontiguousarray(weight, np.float32) for name, weight in weights.items()}
 
     def first_difference(self, other: "Architecture", ignoring: Collection[str] = ()) -> str | None:

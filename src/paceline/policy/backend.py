@@ -157,8 +157,8 @@ class Backend(ABC):
     modules: Mapping[str, Any] = MappingProxyType({})
     """The custom modules, by role."""
 
-    def training(self) -> AbstractContextManager[None]:
-        """Within this, the backend may keep its threads from one update to the next."""
+    def training(self) -> AbstractContextManager[object]:
+        """Within this, the backend may keep its threads from one call to the next. It may be nested."""
         return nullcontext()
 
     @abstractmethod

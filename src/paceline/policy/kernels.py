@@ -8,33 +8,37 @@ from paceline.jit import inlined, kernel, uniform
 from paceline.spaces import Array
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+WHOLE_COLUMN = -1
+
+# Where a feature comes from: a column of the observation, or one `byte` of it. With `choices`, it stands for
+# that many one-hot features, of which the first is for the choice `offset`.
+SOURCE = np.dtype(
+    [(name, "i4") for name in ("column", "byte", "choices")]
+    + [(name, "f4") for name in ("offset", "scale", "low", "high")]
+)
 
 
 @kernel
 def encode_features(
-    observations: Array,
-    identities: Array,
-    categories: Array,
-    starts: Array,
-    statistics: Array,
-    width: int,
-    features: Array,
+    observations: Array, identities: Array, sources: Array, width: int, features: Array
 ) -> None:
-    """Fill the first `width` columns of `features` from `observations` [rows, ≥ numbers].
+    """Fill the first `width` columns of `features` from `observations`.
 
-    A Box column becomes clip((x − mean) × scale) by `statistics` [3, numbers], and a choice becomes
-    one-hot. Any columns that remain are the one-hot identity.
+    A number becomes clip((x − offset) × scale, low, high), and a choice becomes one-hot. Any columns that
+    remain are the one-hot identity.
     """
     for row in range(len(features)):
         feature = 0
-        for column in range(len(categories)):
-            value = observations[row, column]
-            if categories[column] == 0:
-                standard = (value - statistics[0, column]) * statistics[1, column]
-                features[row, feature] = min(max(standard, -statistics[2, column]), statistics[2, column])
+        for source in sources:
+            value = observations[row, source.column]
+            if source.byte != WHOLE_COLUMN:
+                value = np.float32(np.float32(value).view(np.int32) >> 8 * source.byte & 255)
+            if source.choices == 0:
+                standard = (value - source.offset) * source.scale
+                features[row, feature] = min(max(standard, source.low), source.high)
                 feature += 1
-            for choice in range(categories[column]):
-                features[row, feature] = value == starts[column] + choice
+            for choice in range(source.choices):
+                features[row, feature] = value == source.offset + choice
                 feature += 1
         for identity in range(width - feature):
             features[row, feature + identity] = identity == identities[row]

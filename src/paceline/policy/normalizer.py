@@ -47,6 +47,20 @@ class Statistics:
         clip = np.full(self.mean.shape, min(self.clip, FLOAT32_MAX))
         return np.array([self.mean, 1 / self.std, clip], np.float32)
 
+    def pooled(self, columns: Array, flags: Array | None) -> "Statistics":
+        """The statistics of a vector, from those of its copies in `columns` [copies, size].
+
+        The columns `flags` [copies], if given, hold 1 where a copy is present. An absent one is all zeros.
+        """
+        present = len(columns) if flags is None else self.mean[flags].sum()
+        if not present:
+            return Statistics.initial(columns.shape[1], self.clip)
+        means = self.mean[columns]
+        mean = means.sum(axis=0) / present
+        squares = (self.variance[columns] + (means - mean) ** 2).sum(axis=0)
+        variance = np.maximum(squares - (len(columns) - present) * mean**2, 0) / present
+        return Statistics(self.count, mean, variance, self.clip)
+
     def check_width(self, values: Any) -> None:
         if self.mean.ndim and np.shape(values)[-1:] != self.mean.shape:
             raise InputError(

@@ -15,7 +15,7 @@ from paceline.policy.backend import Network
 from paceline.policy.quick_actor import QuickActor
 from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
-from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble
+from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble, is_list
 
 
 class Policy:
@@ -33,7 +33,8 @@ class Policy:
         self._layout = self._architecture.layout
         self._form = RequestForm(self._architecture)
         self.memory_size = network.memory_size
-        is_quick = hasattr(network, "bind") and not self.memory_size and not self._layout.observation.images
+        codec = self._layout.observation
+        is_quick = hasattr(network, "bind") and not (self.memory_size or codec.images or codec.sequences)
         self._local = threading.local() if is_quick else None
 
     @property
@@ -95,7 +96,7 @@ class Policy:
 
         Args:
             observations: Values of the observation space, stacked along a first axis. For a Dict or a Tuple,
-                each leaf is stacked.
+                each leaf is stacked. For a Sequence, that is a list with one value for each observation.
             deterministic: Take the most likely actions. If False, sample each one.
             action_masks: A row for each observation, True for each legal choice. Defaults to the
                 observations' `action_mask` entry. Required if the policy was trained with masks.
@@ -273,7 +274,10 @@ class Policy:
             if codec.nested and isinstance(observations, list):
                 return codec.encode_many(observations, len(observations))
             part = codec.parts[0]
-            leaf = codec.as_numbers(codec.find(observations, part.path), "observations")
+            found = codec.find(observations, part.path)
+            if part.capacity:
+                return codec.encode_many(observations, len(found) if is_list(found) else 1)
+            leaf = codec.as_numbers(found, "observations")
             if leaf.shape != part.shape or part.shape == (1,):
                 return codec.encode_many(observations, len(leaf) if leaf.ndim else 1)
         except InputError as error:
@@ -343,7 +347,7 @@ def network_of(policy: Policy) -> Network:
     return policy._network
 
 
-def warm_up(policy: Policy) -> None:
+def load_kernels(policy: Policy) -> None:
     """Load the kernels that `act` needs, so that its first call is quick. Never runs a user's module."""
     if not policy._quick_actor() and not policy.snapshot.architecture.custom:
         policy._network.decide(policy._form.blank(1))

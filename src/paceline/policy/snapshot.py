@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -44,6 +45,10 @@ class Snapshot:
         for view in views.values():
             view.flags.writeable = False
         object.__setattr__(self, "weights", MappingProxyType(views))
+
+    @cached_property
+    def _sources(self) -> Array:
+        return self.architecture.feature_map.sources(self.observation_statistics)
 
     def replace(self, **changes: Any) -> "Snapshot":
         """Return a copy with some fields changed.
@@ -94,12 +99,13 @@ def check_snapshot(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) ->
             raise InputError(f"The weight {name!r} holds NaN or infinity.")
 
 
+def feature_sources(snapshot: Snapshot) -> Array:
+    """The table for `encode_features`."""
+    return snapshot._sources
+
+
 def features_of(snapshot: Snapshot, observations: Array, identities: Array) -> Array:
     """The networks' input [rows, architecture.features] for observations, without their images."""
-    codec = snapshot.architecture.layout.observation
     features = np.empty((len(observations), snapshot.architecture.features), np.float32)
-    table = snapshot.observation_statistics.table
-    encode_features(
-        observations, identities, codec.categories, codec.starts, table, features.shape[1], features
-    )
+    encode_features(observations, identities, feature_sources(snapshot), features.shape[1], features)
     return features

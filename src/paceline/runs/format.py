@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
+from paceline.config.settings import ADDED_SETTINGS
 from paceline.policy import Architecture, Snapshot, Statistics
 from paceline.runs import checkpoint
 from paceline.runs.folder import RunFolder, Which
@@ -20,9 +21,13 @@ from paceline.spaces import Layout
 
 Entries = Mapping[str, Any]
 
-ADDED_SETTINGS = {"seed_each_episode": True, "compile_env": True, "threads": None}
-"""The settings that format 1 lacks, each with the value that trains as that release did."""
-_ADDED_TO_ARCHITECTURE = {"scales_images": False, "scales_wide_actions": False}
+_ADDED_TO_ARCHITECTURE: dict[str, Any] = {
+    "scales_images": False,
+    "scales_wide_actions": False,
+    "critic_hidden": None,
+    "layer_norm": False,
+    "grids": (),
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,13 @@ def _read_config(entries: Entries) -> Config:
 
 def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
     network = snapshot.architecture
-    added = {"scales_images": network.scales_images, "scales_wide_actions": network.scales_wide_actions}
+    added = {
+        "scales_images": network.scales_images,
+        "scales_wide_actions": network.scales_wide_actions,
+        "critic_hidden": network.critic_hidden,
+        "layer_norm": network.layer_norm,
+        "grids": network.grids,
+    }
     return {
         "architecture": {
             "layout": network.layout.description,
@@ -124,6 +135,9 @@ def read_snapshot(entries: Entries) -> Snapshot:
             frame_stack=network["frame_stack"],
             scales_images=network["scales_images"],
             scales_wide_actions=network["scales_wide_actions"],
+            critic_hidden=None if network["critic_hidden"] is None else tuple(network["critic_hidden"]),
+            layer_norm=network["layer_norm"],
+            grids=tuple(network["grids"]),
         ),
         weights=entries["weights"],
         observation_statistics=_read_statistics(entries["observation_statistics"]),
@@ -137,7 +151,9 @@ def read_snapshot(entries: Entries) -> Snapshot:
 def encode_snapshot(snapshot: Snapshot) -> bytes:
     """Serialise one policy, in format 1 where possible, so that older clients can still read it."""
     entries = snapshot_entries(snapshot)
-    needs_newer = entries["architecture"].keys() & _ADDED_TO_ARCHITECTURE
+    network = snapshot.architecture
+    has_newer_layers = network.activation == "elu" or network.layout.observation.sequences
+    needs_newer = has_newer_layers or entries["architecture"].keys() & _ADDED_TO_ARCHITECTURE
     return checkpoint.encode(entries if needs_newer else entries | {"format": 1})
 
 

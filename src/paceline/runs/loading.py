@@ -7,7 +7,7 @@ from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.errors import InputError, suggest
 from paceline.policy import Policy, Snapshot
-from paceline.policy.policy import warm_up
+from paceline.policy.policy import load_kernels
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, read_checkpoint
 
@@ -46,7 +46,7 @@ def load(
     modules = {role: module for role, module in given.items() if module is not None}
     snapshot = _pick_snapshot(read_checkpoint(run, checkpoint), policy, run)
     loaded = BackendChoice(settings.backend, settings.device, modules).policy(snapshot)
-    warm_up(loaded)
+    load_kernels(loaded)
     return loaded
 
 

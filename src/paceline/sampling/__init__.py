@@ -13,7 +13,7 @@ from paceline.sampling.mapping import (
     sides,
     stem,
 )
-from paceline.sampling.policy_set import PolicySet, frames_expected, spec_of
+from paceline.sampling.policy_set import PolicySet, env_factory_for, spec_of
 from paceline.sampling.postprocess import as_postprocess, postprocess_rollout
 from paceline.sampling.replay import HISTORY_LENGTH
 from paceline.sampling.warm_up import warm_up

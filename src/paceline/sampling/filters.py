@@ -24,6 +24,8 @@ class FilteredActor:
     def __init__(self, actor: Actor, function: Filter, codec: Codec) -> None:
         if not codec.numbers:
             raise InputError("observation_filter is not for images. Change those in a wrapper.")
+        if codec.sequences:
+            raise InputError("observation_filter is not for a Sequence. Change its entities in a wrapper.")
         self._actor = dataclasses.replace(actor, filtered=True) if isinstance(actor, ScriptedActor) else actor
         self._original, self._numbers = function, codec.numbers
         self._any_width = not (isinstance(actor, ScriptedActor) or architecture_of(actor))

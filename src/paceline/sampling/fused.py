@@ -16,6 +16,7 @@ from paceline.backends.compiled.backend import CompiledNetwork
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.compiled.kernels import RESET, Batch, step_envs, take_actions
 from paceline.experience import Recorder, Steps
+from paceline.experience.memory import recall_states, store_states
 from paceline.experience.recorder_kernels import (
     begin_episodes,
     commit_response,
@@ -68,6 +69,7 @@ class _Player(Struct):
     keys: Keys
     deterministic: Flags
     identities: Integers
+    memory: FloatRows
     actions: FloatRows
     log_probs: Floats
     observation_range: FloatRows
@@ -86,6 +88,10 @@ class _Tables(Struct):
     actions: FloatRows
     segments: Annotated[Array, array_type(SEGMENT)]
     outcomes: Annotated[Array, array_type(OUTCOME)]
+    memories: FloatRows
+    recurrent_states: Annotated[Array, array_type(np.float32, 3)]
+    chunks: IntegerRows
+    chunk_length: int
     action_history: Annotated[Array, array_type(np.float32, 3)]
     counts: Integers
     seed: int
@@ -153,6 +159,8 @@ def _decide(batch: Batch, tables: _Tables, policy: int, player: _Player) -> bool
     if count <= 0:
         return count == 0
     slots, actions, log_probs = player.slots[:count], player.actions[:count], player.log_probs[:count]
+    if len(player.memory):
+        recall_states(slots, tables.slots, tables.recurrent_states, tables.chunks, player.memory)
     act(
         player.acting,
         player.observations,
@@ -160,6 +168,7 @@ def _decide(batch: Batch, tables: _Tables, policy: int, player: _Player) -> bool
         player.masks,
         player.keys,
         player.deterministic,
+        player.memory,
         actions,
         log_probs,
     )
@@ -179,6 +188,19 @@ def _decide(batch: Batch, tables: _Tables, policy: int, player: _Player) -> bool
         for slot in slots:
             tables.slots[slot].due = True
         return False
+    if len(player.memory):
+        store_states(
+            slots,
+            player.memory,
+            player.version,
+            tables.chunk_length,
+            tables.slots,
+            tables.recurrent_states,
+            tables.chunks,
+            tables.rows,
+            tables.memories,
+            tables.counts,
+        )
     take_actions(batch, slots, actions)
     return True
 
@@ -190,7 +212,7 @@ def _record(loop: _Loop, count: int) -> int:
     used = max(counts[ROWS], counts[SEGMENTS], counts[OUTCOMES])
     if used + 2 * count + len(tables.slots) > len(tables.rows):
         return -1
-    if loop.states.shape[1] and not _store_states(loop, count):
+    if loop.states.shape[1] and not _store_global_states(loop, count):
         return -1
     if batch.infos.shape[1]:
         _count_infos(batch, count, loop.info_totals)
@@ -214,7 +236,7 @@ def _record(loop: _Loop, count: int) -> int:
 
 
 @subroutine
-def _store_states(loop: _Loop, count: int) -> bool:
+def _store_global_states(loop: _Loop, count: int) -> bool:
     """False if there is no room, or a state is not finite."""
     batch, (first, written) = loop.batch, loop.state_numbers
     if written + count // batch.agents > len(loop.states):
@@ -303,6 +325,9 @@ class FusedLoop:
             slots=recorder.slots,
             action_history=recorder.action_history,
             **{name: getattr(storage, name) for name in storage.TABLES},
+            recurrent_states=recorder.memories.states,
+            chunks=recorder.memories.chunks,
+            chunk_length=recorder.config.chunk_length,
             counts=storage.counts,
             seed=recorder.config.seed,
             first_env=recorder.first_env,
@@ -337,6 +362,7 @@ def _player(recorder: Recorder, policy: int, network: CompiledNetwork) -> _Playe
         keys=buffer.whole.keys,
         deterministic=buffer.whole.deterministic,
         identities=buffer.whole.identities,
+        memory=np.empty((len(buffer.slots) if network.memory_size else 0, network.memory_size), np.float32),
         actions=actions,
         log_probs=log_probs,
         observation_range=layout.observation.valid_range,

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.envs import EnvInfo
+from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.experience import Actor, PolicySpec
 from paceline.policy import Architecture
 from paceline.sampling.actors import architecture_of, as_actor
 from paceline.sampling.mapping import SOLO_POLICY, AgentRule, EpisodeId, Rule, as_rule, look_up
-from paceline.spaces import Layout
+from paceline.spaces import Layout, options_of
 
 _SAMPLED_EPISODES = 64
 
@@ -139,10 +139,12 @@ def spec_of(name: str, layout: Layout, actor: Actor | None) -> PolicySpec:
     return PolicySpec(name, layout, getattr(actor, "memory_size", 0), recorded=actor is None)
 
 
-def frames_expected(policies: Any) -> int:
-    """The `frame_stack` that the trained policies among these expect."""
+def env_factory_for(policies: Any, env: Any, arguments: Mapping[str, Any]) -> EnvFactory:
+    """A factory whose observations are stacked and reduced as the trained policies among these expect."""
     each = policies.values() if isinstance(policies, Mapping) else [policies]
-    return max((found.frame_stack for found in map(architecture_of, each) if found), default=1)
+    trained = [found for found in map(architecture_of, each) if found]
+    factory = EnvFactory.of(env, arguments, frame_stack=max((one.frame_stack for one in trained), default=1))
+    return dataclasses.replace(factory, observations=options_of(one.layout for one in trained))
 
 
 def _network_spec(name: str, architecture: Architecture, learns: bool) -> PolicySpec:
@@ -171,7 +173,10 @@ def _check_fit(agent: str, layout: Layout, name: str, wanted: Layout, members: C
     if layout != wanted and not layout.fits(wanted):
         others = [other for other in members if other != agent]
         whose = f", which {others[0]!r} has," if others else ""
-        raise InputError(f"The agent {agent!r} has {layout}, but the policy {name!r}{whose} is for {wanted}.")
+        raise InputError(
+            f"The agent {agent!r} has {layout}, but the policy {name!r}{whose} is for {wanted}."
+            + wanted.max_entities_hint(layout)
+        )
 
 
 def _unknown(agent: str, name: Any, known: Collection[str]) -> InputError:

@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.closing import Closeable
 from paceline.config.values import as_env_args, check_function, checked, count
-from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, SourceAdapter
+from paceline.envs import AdapterOptions, EnvInfo, SourceAdapter
 from paceline.errors import ClosedError, InputError, logger
 from paceline.experience import Episode, Rollout, RolloutData, row_bytes
 from paceline.machine import require_memory
@@ -16,7 +16,7 @@ from paceline.sampling.actors import RandomActor, ScriptedActor
 from paceline.sampling.collector import Collector, CollectorConfig
 from paceline.sampling.filters import Filter, FilteredActor
 from paceline.sampling.fragments import Fragmenter, episode_ticks
-from paceline.sampling.policy_set import PolicySet, frames_expected
+from paceline.sampling.policy_set import PolicySet, env_factory_for
 from paceline.sampling.postprocess import as_postprocess, postprocess_rollout
 
 _MOST_UNDRAINED_EPISODES = 100_000
@@ -98,7 +98,7 @@ class Sampler(Closeable):
         horizon = None if horizon is None else checked("horizon", count(), horizon)
         check_function("hook", hook or None)
         self._hook, self._postprocess = hook, as_postprocess(postprocess)
-        env_factory = EnvFactory.of(env, as_env_args(env_args), frame_stack=frames_expected(policy))
+        env_factory = env_factory_for(policy, env, as_env_args(env_args))
         factories = len(env_factory.factories)
         wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
         require_memory(wanted * _BYTES_PER_ENV, f"{wanted:,} environments", "Lower num_envs.")

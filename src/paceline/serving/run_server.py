@@ -36,6 +36,11 @@ class RunServer(Closeable):
             """The address that clients connect to."""
             seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
             saved = SavedRun.open(run, which)
+            if saved.config.wrapper:
+                logger.warning(
+                    f"{run} was trained inside {', '.join(saved.config.wrapper)}. A server runs no wrappers, "
+                    "so its clients must apply them."
+                )
             networks = _networks(saved)
             specs = {
                 name: spec_of(name, each.snapshot.architecture.layout, each)

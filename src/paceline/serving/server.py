@@ -30,7 +30,14 @@ from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
 
 _NOT_FOR_SERVERS = {
-    "The simulators run the episodes": ("env_args", "eval_env_args", "vector", "horizon", "log_info"),
+    "The simulators run the episodes": (
+        "env_args",
+        "eval_env_args",
+        "vector",
+        "wrapper",
+        "horizon",
+        "log_info",
+    ),
     'Episodes opened with "training": false are the evaluation': ("eval_every", "eval_episodes"),
     "The clients are the workers": WORKER_SETTINGS,
 }
@@ -84,7 +91,7 @@ class Server(TrainingLoop):
     ) -> None:
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
         request = RunRequest.new(config, code, out, overwrite, init_from)
-        parsed = Spaces.of(spaces)
+        parsed = Spaces.of(spaces, request.config)
         self._start(request, parsed, ServerSettings.of(settings), token, progress)
         self._warn_about(parsed)
 
@@ -117,7 +124,11 @@ class Server(TrainingLoop):
             )
         server, kept = cls.__new__(cls), _saved_part(ServerSettings.of(saved["settings"]))
         server._start(
-            request, Spaces.of(saved["spaces"]), ServerSettings.of(kept | settings), token, progress
+            request,
+            Spaces.of(saved["spaces"], request.config),
+            ServerSettings.of(kept | settings),
+            token,
+            progress,
         )
         return server
 

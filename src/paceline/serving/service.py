@@ -1,7 +1,6 @@
 """The protocol's operations, for both HTTP and the WebSocket. They run in the event loop's thread."""
 
 import asyncio
-import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -121,9 +120,7 @@ class Service:
 
     def spaces(self, agent: str | None) -> messages.AgentSpaces:
         spec = self.policies.spec_of(agent)
-        return messages.AgentSpaces(
-            spec.name, memory_size=spec.memory_size, **json.loads(spec.layout.description)
-        )
+        return messages.AgentSpaces(spec.name, memory_size=spec.memory_size, **spec.layout.described_spaces())
 
     async def _play_one(self, episode: str, message: messages.Message) -> Any:
         fields = {name: getattr(message, name) for name in message.__struct_fields__}

@@ -14,7 +14,7 @@ from paceline.envs import EnvInfo, joint_state, stacked_layout
 from paceline.errors import InputError, suggest
 from paceline.experience import SOLO_AGENT
 from paceline.sampling import look_up
-from paceline.spaces import Codec, Layout, Space, describe_space, leaves, parse_space
+from paceline.spaces import Codec, Layout, ObservationOptions, Space, describe_space, leaves, parse_space
 
 _PAIR = ("observation", "action")
 _EXAMPLE = '{"observation": {"type": "Box", "shape": [4]}, "action": {"type": "Discrete", "n": 2}}'
@@ -29,13 +29,14 @@ class Spaces:
     state: Codec | None
 
     @staticmethod
-    def of(spaces: str | os.PathLike[str] | Mapping[str, Any]) -> "Spaces":
+    def of(spaces: str | os.PathLike[str] | Mapping[str, Any], config: Config) -> "Spaces":
         """Read a file, or its content as a dict, in which a Gymnasium space may replace a description."""
+        options = ObservationOptions(config.drop_keys, config.max_entities)
         if not isinstance(spaces, str | os.PathLike):
-            return _parse(spaces)
+            return _parse(spaces, options)
         text = read_text(spaces)
         try:
-            return _parse(json.loads(text, object_pairs_hook=_without_repeats))
+            return _parse(json.loads(text, object_pairs_hook=_without_repeats), options)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{spaces} is not JSON. {error.msg}: line {error.lineno}, column {error.colno}."
@@ -44,7 +45,7 @@ class Spaces:
             raise InputError(f"{spaces}: {error}") from None
 
     def to_data(self) -> dict[str, Any]:
-        pairs = {key: json.loads(layout.description) for key, layout in self.layouts.items()}
+        pairs = {key: layout.described_spaces() for key, layout in self.layouts.items()}
         state = {"state": describe_space(self.state.space)} if self.state else {}
         return ({"agents": pairs} if self.keyed else pairs[SOLO_AGENT]) | state
 
@@ -86,7 +87,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _parse(data: Any) -> Spaces:
+def _parse(data: Any, options: ObservationOptions) -> Spaces:
     if not isinstance(data, Mapping) or not data.keys() - {"state"}:
         raise InputError(f"The spaces must be an object such as {_EXAMPLE}.")
     data, state = dict(data), None
@@ -94,21 +95,22 @@ def _parse(data: Any) -> Spaces:
         space = _space(data.pop("state"), "state")
         state = Codec(space, "state", [(path, leaf, False) for path, leaf in leaves(space, "state")])
     if any(key in _PAIR or _is_space(each) for key, each in data.items()):
-        return Spaces({SOLO_AGENT: _layout(data, "")}, False, state)
+        return Spaces({SOLO_AGENT: _layout(data, "", options)}, False, state)
     agents = data["agents"] if data.keys() == {"agents"} else data
     if not isinstance(agents, Mapping) or not agents or not all(isinstance(key, str) for key in agents):
         raise InputError(f'agents must be an object such as {{"bot": {_EXAMPLE}}}.')
-    return Spaces({key: _layout(each, f"{key}.") for key, each in agents.items()}, True, state)
+    return Spaces({key: _layout(each, f"{key}.", options) for key, each in agents.items()}, True, state)
 
 
-def _layout(data: Any, prefix: str) -> Layout:
+def _layout(data: Any, prefix: str, options: ObservationOptions) -> Layout:
     if not isinstance(data, Mapping):
         raise InputError(f"{prefix[:-1]} must be an object such as {_EXAMPLE}.")
     if unknown := [key for key in data if key not in _PAIR]:
         raise InputError(f"There is no key {prefix + str(unknown[0])!r}.{suggest(unknown[0], _PAIR)}")
     if missing := [key for key in _PAIR if key not in data]:
         raise InputError(f"{prefix}{missing[0]} is missing.")
-    return Layout.of(*(_space(data[key], prefix + key) for key in _PAIR))
+    observation, action = (_space(data[key], prefix + key) for key in _PAIR)
+    return Layout.of(observation, action, options)
 
 
 def _is_space(data: Any) -> bool:

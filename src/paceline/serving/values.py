@@ -131,6 +131,8 @@ def _unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
     if isinstance(value, bytes) and space.shape is not None:
         array, shape = np.frombuffer(value, np.uint8), space.shape[leading_axes:]
         return array.reshape(shape) if array.size == math.prod(shape) else array
+    if isinstance(value, dict) and not value and isinstance(space, spaces.Sequence):
+        return []  # Lua cannot tell an empty list from an empty object.
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
         return {
             key: _unpacked(value[key], each, leading_axes)

@@ -1,6 +1,7 @@
 """A value of any supported space as one row of float32 numbers, in the environment's own units."""
 
 import math
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from gymnasium import spaces
 
 from paceline.errors import InputError
 from paceline.machine import require_memory
+from paceline.spaces.entities import capacity_of
 
 Array = np.ndarray[Any, Any]
 Space = spaces.Space[Any]
@@ -24,7 +26,10 @@ _BYTES_PER_COLUMN = 80  # For its bounds, choices and statistics, before any dat
 
 @dataclass(frozen=True)
 class Part:
-    """One leaf of a space, and the columns of the row that hold it."""
+    """One leaf of a space, and the columns of the row that hold it.
+
+    A Sequence's columns are `capacity` presence flags, then its entities in order, with zeros for the absent.
+    """
 
     path: Path
     space: Any
@@ -34,7 +39,18 @@ class Part:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return self.space.shape
+        """The leaf's shape. For a Sequence, the number of its columns."""
+        return _stored_shape(self.space)
+
+    @cached_property
+    def capacity(self) -> int:
+        """The most entities that a Sequence holds, and 0 for any other part."""
+        return capacity_of(self.space)
+
+    @cached_property
+    def entity_shape(self) -> tuple[int, ...]:
+        """The shape of a Sequence's Box."""
+        return self.space.feature_space.shape
 
     @cached_property
     def is_box(self) -> bool:
@@ -49,6 +65,18 @@ class Part:
             block = block.view(np.uint8)[:, : math.prod(self.shape)]
         return block if len(self.shape) == 1 else block.reshape(len(rows), *self.shape)
 
+    def entities(self, rows: Array) -> tuple[Array, Array]:
+        """A Sequence in `rows` as views: values [n, capacity, *entity_shape], and present [n, capacity]."""
+        block = rows[:, self.columns]
+        values = block[:, self.capacity :].reshape(len(rows), self.capacity, *self.entity_shape)
+        return values, block[:, : self.capacity]
+
+
+def _stored_shape(leaf: Any) -> tuple[int, ...]:
+    if capacity := capacity_of(leaf):
+        return (capacity * (1 + math.prod(leaf.feature_space.shape)),)
+    return leaf.shape
+
 
 def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The leaves of a space in order. Raises InputError for an unsupported space."""
@@ -58,13 +86,35 @@ def leaves(space: Space, role: str, path: Path = ()) -> Iterator[tuple[Path, Any
     elif isinstance(space, spaces.Tuple):
         for index, child in enumerate(space.spaces):
             yield from leaves(child, role, (*path, index))
-    elif isinstance(space, _LEAVES):
+    elif isinstance(space, _LEAVES) or (role == "observation" and _is_sequence_of_boxes(space)):
         yield path, space
     else:
-        raise InputError(
-            f"{field_name(role, path)} has the space {type(space).__name__}, which is not supported. Use "
-            "Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or a Dict (with text keys) of them."
+        raise InputError(_unsupported(space, role, path))
+
+
+def _is_sequence_of_boxes(space: Space) -> bool:
+    return isinstance(space, spaces.Sequence) and isinstance(space.feature_space, spaces.Box)
+
+
+def _unsupported(space: Space, role: str, path: Path) -> str:
+    kind, lists = type(space).__name__, ""
+    if isinstance(space, spaces.Sequence):
+        kind = f"Sequence of {type(space.feature_space).__name__}"
+        lists = " Only an observation may hold a Sequence, and only of a Box."
+    message = (
+        f"{field_name(role, path)} has the space {kind}, which is not supported. Use Box, Discrete, "
+        f"MultiDiscrete or MultiBinary, or a Tuple or a Dict (with text keys) of them.{lists}"
+    )
+    if role == "observation" and path and isinstance(path[-1], str):
+        message += (
+            f" To train without it, add --drop-keys {shlex.quote(dotted(path))} (the setting drop_keys)."
         )
+    return message
+
+
+def dotted(path: Path) -> str:
+    """A path as `drop_keys` spells it."""
+    return ".".join(map(str, path))
 
 
 def field_name(role: str, path: Path) -> str:
@@ -94,18 +144,19 @@ class Codec:
         self.parts: list[Part] = []
         self.width = 0
         for path, leaf, image in sorted(parts, key=lambda part: part[2]):
-            size = math.ceil(math.prod(leaf.shape) / (4 if image else 1))
+            size = math.ceil(math.prod(_stored_shape(leaf)) / (4 if image else 1))
             self.parts.append(Part(path, leaf, slice(self.width, self.width + size), image))
             self.width += size
         if not self.width:
             raise InputError(f"The {role} space {space} holds no numbers.")
         require_memory(_BYTES_PER_COLUMN * self.width, f"The {role} space, with its {self.width:,} numbers,")
         self.images = [part for part in self.parts if part.image]
+        self.sequences = [part for part in self.parts if part.capacity]
         self.numbers = self.images[0].columns.start if self.images else self.width
         self.categories = np.zeros(self.numbers, np.int64)
         self.starts = np.zeros(self.numbers, np.int64)
         for part in self.parts:
-            if not part.is_box:
+            if not part.is_box and not part.capacity:
                 choices = getattr(part.space, "nvec", part.space.n if not part.shape else 2)
                 self.categories[part.columns] = np.ravel(choices)
                 self.starts[part.columns] = np.ravel(getattr(part.space, "start", 0))
@@ -170,22 +221,31 @@ class Codec:
             return None
         row, column = np.argwhere(~valid)[0]
         part = next(part for part in self.parts if column < part.columns.stop)
-        place = f" at index {column - part.columns.start}" if part.shape else ""
+        place = _place_in(part, column - part.columns.start)
         choices = f"a whole number from {low[column]:.0f} to {high[column]:.0f}"
         wanted = choices if self.categories[column] else "finite as a float32"
         name = field_name(self.role, part.path)
         return int(row), f"{name} is {numbers[row, column]:g}{place}, but must be {wanted}"
 
     def read_batch(self, rows: Array) -> Any:
-        """The values in `rows` as an environment takes or gives them, stacked leaf by leaf."""
+        """The values in `rows` as an environment takes or gives them, stacked leaf by leaf.
+
+        Sequences differ in length, so they are stacked as an array of objects, one for each row.
+        """
         if not self.nested:
             return self._read(self.parts[0], rows)
         return assemble(self.space, {part.path: self._read(part, rows) for part in self.parts}.get)
 
     def read_raw(self, rows: Array, writable: bool = False) -> Any:
-        """Like `read_batch`, but a Box is a view of what is stored: float32 or an image, and unclipped."""
+        """Like `read_batch`, but a Box is a view of what is stored: float32 or an image, and unclipped.
+
+        So is each Sequence, as an array [length, *entity_shape].
+        """
         values = {}
         for part in self.parts:
+            if part.capacity:
+                values[part.path] = _entity_views(part, rows, writable)
+                continue
             values[part.path] = part.view(rows) if part.is_box else self._read(part, rows)
             values[part.path].flags.writeable = writable and part.is_box
         return assemble(self.space, values.get)
@@ -202,10 +262,20 @@ class Codec:
         ]
 
     def _read(self, part: Part, rows: Array) -> Array:
-        return part.view(rows).astype(part.space.dtype, copy=False)
+        if not part.capacity:
+            return part.view(rows).astype(part.space.dtype, copy=False)
+        lists = _entity_views(part, rows, writable=False)
+        for index, view in enumerate(lists):
+            entities = view.astype(part.space.feature_space.dtype)
+            lists[index] = entities if part.space.stack else tuple(map(np.asarray, entities))
+        return lists
 
     def _write(self, value: Any, rows: Array, batch: tuple[int, ...]) -> None:
         for part in self.parts:
+            if part.capacity:
+                leaf = self.find(value, part.path)
+                self._write_sequences(leaf if batch else [leaf], part, rows)
+                continue
             array = self.as_numbers(self.find(value, part.path), field_name(self.role, part.path))
             if array.shape != batch + part.shape:
                 # A scalar may come with or without its axis of length 1.
@@ -218,6 +288,35 @@ class Codec:
             self._check_castable(array, part)
             with np.errstate(over="ignore"):  # Too large for float32 becomes infinity, which `check` reports.
                 part.view(rows)[...] = array
+
+    def _write_sequences(self, lists: Any, part: Part, rows: Array) -> None:
+        name = field_name(self.role, part.path)
+        if not is_list(lists) or len(lists) != len(rows):
+            raise InputError(f"{name} must be {len(rows)} lists of entities, one for each row.")
+        values, present = part.entities(rows)
+        rows[:, part.columns] = 0
+        with np.errstate(over="ignore"):
+            for row, entities in enumerate(lists):
+                array = self._as_entities(entities, part, name)
+                values[row, : len(array)], present[row, : len(array)] = array, 1
+
+    def _as_entities(self, entities: Any, part: Part, name: str) -> Array:
+        """One value of a Sequence as an array [length, *entity_shape]."""
+        if not is_list(entities):
+            raise InputError(f"{name} must be a list of entities, not {entities!r:.60}.")
+        count, shape = len(entities), part.entity_shape
+        if count > part.capacity:
+            raise InputError(
+                f"{name} has {count} entities, but max_entities is {part.capacity}. "
+                "Train with a larger max_entities (--max-entities), or send fewer."
+            )
+        array = self.as_numbers(entities, name)
+        scalars = math.prod(shape) == 1 and array.shape[1:] in ((), (1,))
+        if count and array.shape[1:] != shape and not scalars:
+            raise InputError(
+                f"{name} has entities of the shape {array.shape[1:]}, but its space needs {shape}."
+            )
+        return array.reshape(count, *shape)
 
     def _check_castable(self, array: Array, part: Part) -> None:
         if part.image and array.dtype != np.uint8:
@@ -262,6 +361,30 @@ def raise_if_fault(fault: tuple[int, str] | None, rows: int) -> None:
     """Raise InputError for a (row, problem) pair. The row is named only if there are several."""
     if fault:
         raise InputError(fault[1] + (f" (row {fault[0]})." if rows > 1 else "."))
+
+
+def is_list(value: Any) -> bool:
+    """Whether it is a list, a tuple or an array with an axis."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _place_in(part: Part, index: int) -> str:
+    """Where a column lies in its part, for an error message."""
+    if 0 < part.capacity <= index:
+        entity, index = divmod(index - part.capacity, math.prod(part.entity_shape))
+        return f" at index {index} of entity {entity}"
+    return f" at index {index}" if part.shape else ""
+
+
+def _entity_views(part: Part, rows: Array, writable: bool) -> Array:
+    """An array of objects [n]: each row's entities, as a view [length, *entity_shape]."""
+    values, present = part.entities(rows)
+    if not writable:
+        values.flags.writeable = False
+    lists = np.empty(len(rows), object)
+    for row, length in enumerate(np.count_nonzero(present, axis=1)):
+        lists[row] = values[row, :length]
+    return lists
 
 
 def _unstack_leaf(part: Part, batch: Array) -> Any:

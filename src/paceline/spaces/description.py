@@ -10,6 +10,7 @@ from gymnasium import spaces
 from paceline.errors import InputError, suggest
 from paceline.machine import require_memory
 from paceline.spaces.codec import Array, Space, leaves
+from paceline.spaces.entities import BoundedSequence, own_capacity
 
 # The keys of each type; the first is required.
 _KEYS = {
@@ -17,6 +18,7 @@ _KEYS = {
     "Discrete": ("n", "start", "dtype"),
     "MultiDiscrete": ("nvec", "start", "dtype"),
     "MultiBinary": ("n",),
+    "Sequence": ("space", "stack", "max_entities"),
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
 }
@@ -25,11 +27,18 @@ _BYTES_PER_BOUND = 64  # Gymnasium keeps and checks several arrays of a Box's sh
 
 def describe_space(space: Any) -> dict[str, Any]:
     """Plain JSON data that `parse_space` turns back into an equal space."""
-    list(leaves(space, "The value"))  # Raises for an unsupported space.
+    list(leaves(space, "observation"))  # Raises for an unsupported space.
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": {key: describe_space(each) for key, each in space.spaces.items()}}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [describe_space(each) for each in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        bound = {"max_entities": own_capacity(space)} if own_capacity(space) else {}
+        return {
+            "type": "Sequence",
+            "space": describe_space(space.feature_space),
+            "stack": space.stack,
+        } | bound
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": list(space.shape)}
     if isinstance(space, spaces.Box):
@@ -71,6 +80,8 @@ def parse_space(data: Any, where: str = "space") -> Space:
         raise InputError(f"{where} is a {kind}, so it needs {_KEYS[kind][0]!r}.")
     if kind in ("Dict", "Tuple"):
         return _parse_nested(kind, data["spaces"], where)
+    if kind == "Sequence":
+        return _parse_sequence(data, where)
     try:
         return _parse_leaf(kind, data)
     except (AssertionError, OverflowError, TypeError, ValueError) as error:
@@ -83,6 +94,20 @@ def _parse_nested(kind: str, children: Any, where: str) -> Space:
     if kind == "Tuple" and isinstance(children, list):
         return spaces.Tuple([parse_space(each, f"{where}[{index}]") for index, each in enumerate(children)])
     raise InputError(f"{where}.spaces must be {'an object' if kind == 'Dict' else 'a list'} of spaces.")
+
+
+def _parse_sequence(data: Mapping[str, Any], where: str) -> Space:
+    entity, stack = parse_space(data["space"], f"{where}.space"), data.get("stack", False)
+    if not isinstance(entity, spaces.Box):
+        raise InputError(f"{where} is a Sequence of {type(entity).__name__}, but must be one of a Box.")
+    if not isinstance(stack, bool):
+        raise InputError(f"{where}.stack must be true or false, not {stack!r}.")
+    if "max_entities" not in data:
+        return spaces.Sequence(entity, stack=stack)
+    most = data["max_entities"]
+    if type(most) not in (int, float) or most < 1 or most % 1 != 0:
+        raise InputError(f"{where}.max_entities must be a whole number of at least 1, not {most!r}.")
+    return BoundedSequence(entity, int(most), stack)
 
 
 def _parse_leaf(kind: str, data: Mapping[str, Any]) -> Space:

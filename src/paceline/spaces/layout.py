@@ -1,14 +1,19 @@
 """The pair of spaces that an agent or a policy has."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from paceline.errors import InputError
 from paceline.spaces.actions import ActionCodec
 from paceline.spaces.codec import Space
 from paceline.spaces.description import describe_space, parse_space
 from paceline.spaces.observations import ObservationCodec
+from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, keys_of
+
+_ROLES = ("observation", "action")
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,28 +23,59 @@ class Layout:
     description: str
     observation: ObservationCodec = field(compare=False)
     action: ActionCodec = field(compare=False)
+    dropped: tuple[str, ...] = field(default=(), compare=False)
+    """The keys that the environment's observations have, and `observation` has not."""
 
     @staticmethod
-    def of(observation_space: Space, action_space: Space) -> "Layout":
+    def of(
+        observation_space: Space, action_space: Space, options: ObservationOptions = DEFAULT_OPTIONS
+    ) -> "Layout":
+        keys = list(keys_of(observation_space))
+        dropped = tuple(key for key in keys if key in options.drop_keys)
+        try:
+            return Layout.of_reduced(options.apply(observation_space), action_space, dropped)
+        except InputError as error:
+            if typo := options.unknown_key(keys):
+                raise InputError(f"{typo} {error}") from None
+            if dropped:
+                raise InputError(f"{error} drop_keys leaves out {', '.join(map(repr, dropped))}.") from None
+            raise
+
+    @staticmethod
+    def of_reduced(observation_space: Space, action_space: Space, dropped: tuple[str, ...]) -> "Layout":
+        """For an observation space that the options have been applied to."""
         observation, action = ObservationCodec(observation_space), ActionCodec(action_space)
         data = {"observation": describe_space(observation_space), "action": describe_space(action_space)}
-        return Layout(json.dumps(data), observation, action)
+        description = json.dumps(data | {"dropped": dropped} if dropped else data)
+        return Layout(description, observation, action, dropped)
 
     @staticmethod
     @lru_cache(maxsize=64)
     def parse(description: str) -> "Layout":
         data = json.loads(description)
-        return Layout.of(
-            parse_space(data["observation"], "observation"), parse_space(data["action"], "action")
-        )
+        observation, action = (parse_space(data[role], role) for role in _ROLES)
+        return Layout.of_reduced(observation, action, tuple(data.get("dropped", ())))
+
+    def described_spaces(self) -> dict[str, Any]:
+        """The two spaces, as the spaces file and the protocol give them."""
+        data = json.loads(self.description)
+        return {role: data[role] for role in _ROLES}
 
     def fits(self, other: "Layout") -> bool:
         """Whether a policy of one layout can act in the other: only observations' bounds may differ."""
         return self._signature() == other._signature()
 
+    def max_entities_hint(self, other: "Layout") -> str:
+        """A sentence for an error, if this policy's lists have another limit than the other layout's."""
+        for own, given in zip(self.observation.sequences, other.observation.sequences, strict=False):
+            if own.capacity != given.capacity:
+                return f" The policy needs max_entities {own.capacity}, not {given.capacity}."
+        return ""
+
     def _signature(self) -> Any:
         codec = self.observation
-        parts = [(part.path, part.shape, part.image) for part in codec.parts]
+        parts: list[Any] = [(part.path, part.shape, part.image) for part in codec.parts]
+        parts += [(part.path, part.entity_shape, part.capacity) for part in codec.sequences]
         return parts, codec.categories.tolist(), codec.starts.tolist(), json.loads(self.description)["action"]
 
     def __reduce__(self) -> Any:
@@ -48,3 +84,20 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"observations {self.observation.space} and actions {self.action.space}"
+
+
+def options_of(layouts: Iterable[Layout]) -> ObservationOptions:
+    """The options under which an environment has these layouts, such as those of trained policies."""
+    keys, capacities = list[str](), list[int]()
+    for layout in layouts:
+        keys += layout.dropped
+        capacities += [part.capacity for part in layout.observation.sequences]
+    return ObservationOptions(
+        tuple(dict.fromkeys(keys)), max(capacities, default=DEFAULT_OPTIONS.max_entities)
+    )
+
+
+def unknown_key(options: ObservationOptions, layouts: Iterable[Layout]) -> str | None:
+    """A message about a key in `drop_keys` that none of the layouts' observations had, or None."""
+    known = [key for layout in layouts for key in (*layout.dropped, *keys_of(layout.observation.space))]
+    return options.unknown_key(known)

@@ -32,8 +32,6 @@ class ObservationCodec(Codec):
         parts = [(path, leaf, is_image(leaf)) for path, leaf in found if path[:1] != (MASK_KEY,)]
         super().__init__(space, "observation", parts)
         self.has_mask = len(parts) < len(found)
-        self.features = int(np.maximum(self.categories, 1).sum())
-        """The width of the numbers once each choice is one-hot."""
 
     def mask_in(self, observation: Any) -> Any:
         """The mask that an observation carries, or None."""

@@ -23,7 +23,7 @@ class Environments:
     eval_factory: EnvFactory
     info: EnvInfo
     config: Config
-    """With `num_envs` and `seed_each_episode` as the environments require."""
+    """With `num_envs` and `seed_each_episode` as the environments require, and wrappers' full names."""
     findings: Findings
 
     @staticmethod
@@ -40,6 +40,7 @@ class Environments:
             info = EnvInfo.of(adapter, config.roster, state=config.algo == "mappo")
             check_horizon(adapter, config.horizon)
             config = config.replace(
+                wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
                 seed_each_episode=_seeds_each_episode(config, adapter),
             )

@@ -8,6 +8,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
 
+import numpy as np
+
 from paceline.closing import Closeable
 from paceline.config.values import DATA, checked, table
 from paceline.errors import ClosedError, InputError, import_extra, suggest
@@ -168,8 +170,13 @@ class TrainingLoop(Closeable):
         """Set the `options` that environments get at their resets, starting with the next rollout.
 
         Args:
-            options: A dict of plain data (numbers, strings, lists and dicts), or None for no options.
+            options: A dict of plain data (numbers, strings, lists and dicts), or None for no options. An
+                array among its values becomes a list.
         """
+        if isinstance(options, Mapping):
+            options = {
+                key: each.tolist() if isinstance(each, np.ndarray) else each for key, each in options.items()
+            }
         plain = None if options is None else checked("options", table(DATA), options)
         self._state = self._state.replace(reset_options=plain)
 

@@ -7,6 +7,7 @@ from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
 from paceline.learning import (
+    Parent,
     Reasons,
     TrainState,
     check_fits,
@@ -23,6 +24,7 @@ from paceline.learning import (
 )
 from paceline.policy import Architecture, Backend, Network
 from paceline.sampling import EpisodeId, PolicySet
+from paceline.spaces import ObservationOptions, unknown_key
 from paceline.training.request import RunRequest
 
 
@@ -48,7 +50,13 @@ class RunSetup:
 
 def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: int = 0) -> RunSetup:
     """This writes nothing, and estimates the memory before it reserves any."""
-    config = with_defaults(config, env_info, default_lag)
+    parent = None if request.init_from is None else Parent.of(request.init_from)
+    config = parent.with_its_grid(config) if parent else config
+    config = with_defaults(config, env_info, default_lag, request.networks)
+    # A served run saves its spaces without the dropped keys, so a resume would not find them.
+    typo = unknown_key(ObservationOptions(config.drop_keys), env_info.layouts.values())
+    if typo and not request.checkpoint:
+        raise InputError(typo)
     policy_map, networks, checkpoint = request.code.get("policy_map"), request.networks, request.checkpoint
     saved_frozen = checkpoint.info.frozen if checkpoint else {}
     policies = training_policies(env_info, config, policy_map, request.code.get("policies"), saved_frozen)
@@ -63,7 +71,7 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     memory_bytes = check_fits(
         estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
     )
-    state, backends = _first_state(request, config, architectures)
+    state, backends = _first_state(request, parent, config, architectures)
 
     past = {name: snapshot.architecture for name, snapshot in past_snapshots(state.pool).items()}
     if config.self_play:
@@ -80,7 +88,7 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
 
 
 def _first_state(
-    request: RunRequest, config: Config, architectures: Mapping[str, Architecture]
+    request: RunRequest, parent: Parent | None, config: Config, architectures: Mapping[str, Architecture]
 ) -> tuple[TrainState, dict[str, Backend]]:
     """Start from the checkpoint, `init_from` or new weights. Saved weights keep their own architecture."""
     state = TrainState({})
@@ -91,9 +99,9 @@ def _first_state(
                 f"The saved policies are {sorted(state.policies)}, but these are {sorted(architectures)}."
             )
         for name, snapshot in state.snapshots.items():
-            check_same_network(name, snapshot.architecture, architectures[name])
-    elif request.init_from is not None:
-        state = TrainState(inherited_policies(request.init_from, architectures, config))
+            check_same_network(name, snapshot.architecture, architectures[name], config)
+    elif parent:
+        state = TrainState(inherited_policies(parent, architectures, config))
     architectures = {name: each.architecture for name, each in state.snapshots.items()} or architectures
     backends = {name: request.networks.backend(name, each, config) for name, each in architectures.items()}
     for name, snapshot in state.snapshots.items():

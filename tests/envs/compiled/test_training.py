@@ -32,7 +32,7 @@ def learned(trainer):
     return bits(*(trainer.policy(name) for name in trainer._state.policies))
 
 
-FEES = Curriculum({"fee": 1}, {"fee": 0.5, "prices": [3.0, 7.0]}, None)
+FEES = Curriculum({"fee": 1}, {"fee": 0.5, "prices": np.array([3.0, 7.0])}, None)
 CASES = {
     "one agent": (Corridor, {"env_args": {"length": 4}}, {}),
     "every function": (Shop, {"algo": "mappo", "log_info": ("stock",)}, {}),
@@ -82,10 +82,9 @@ def test_training_is_the_same_compiled_and_uncompiled(case, caplog):
 def test_a_resume_changes_no_bit(case, tmp_path, caplog):
     env, settings, arguments = CASES[case]
     settings = settings | {"schedule": "constant"}
-    before, after = (0, 0) if "recurrent" in settings else (3, 2)  # Torch's bits depend on the workers.
     whole = trained(env, tiny(4, **settings), **arguments)
-    trained(env, tiny(2, workers=before, worker_kind="thread", **settings), tmp_path, **arguments)
-    with paceline.Trainer.resume(tmp_path, env, steps=4 * 28, workers=after, **arguments) as resumed:
+    trained(env, tiny(2, workers=3, worker_kind="thread", **settings), tmp_path, **arguments)
+    with paceline.Trainer.resume(tmp_path, env, steps=4 * 28, workers=2, **arguments) as resumed:
         resumed.train()
     assert learned(resumed) == learned(whole)
     assert "fresh episodes" not in caplog.text

@@ -1,3 +1,3 @@
-"""MLPs in Numba kernels. With small networks a framework's per-call overhead dominates."""
+"""Networks in Numba kernels. With small networks a framework's per-call overhead dominates."""
 
-from paceline.backends.compiled.backend import COMPILED_LAYERS, CompiledBackend
+from paceline.backends.compiled.backend import CompiledBackend

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from paceline.backends.compiled.network import BLOCK, Net, Workspace, forward, source_of, target_of
+from paceline.backends.compiled.network import BLOCK, Net, Workspace, copy_row, forward, inputs_in, target_of
 from paceline.jit import kernel
-from paceline.jit.structs import FloatRows, Floats, Integers, Struct, array_type
+from paceline.jit.structs import Floats, Struct, array_type
 from paceline.policy import HEAD
-from paceline.policy.kernels import encode_features, sample_actions
+from paceline.policy.kernels import SOURCE, encode_features, sample_actions
 from paceline.spaces import Array
 
 
@@ -15,9 +15,7 @@ class Acting(Struct):
 
     net: Net
     space: Workspace
-    categories: Integers
-    starts: Integers
-    statistics: FloatRows
+    sources: Annotated[Array, array_type(SOURCE)]
     heads: Annotated[Array, array_type(HEAD)]
     log_std: Floats
 
@@ -30,26 +28,23 @@ def act(
     masks: Array,
     keys: Array,
     deterministic: Array,
+    memory: Array,
     actions: Array,
     log_probs: Array,
 ) -> None:
-    """Fill `actions` and `log_probs` for as many rows as `actions` has."""
-    first_layer = actor.net.layers[0]
+    """Fill `actions` and `log_probs` for as many rows as `actions` has, and advance `memory` in place."""
+    net, space = actor.net, actor.space
     for first in range(0, len(actions), BLOCK):
         block = slice(first, min(first + BLOCK, len(actions)))
-        rows = len(actions[block])
-        features = source_of(first_layer, actor.space.values, rows)
-        encode_features(
-            observations[block],
-            identities[block],
-            actor.categories,
-            actor.starts,
-            actor.statistics,
-            first_layer.inputs,
-            features,
-        )
-        forward(actor.net, actor.space, rows)
-        outputs = target_of(actor.net.layers[-1], actor.space.values, rows)
+        rows, states = len(actions[block]), memory[block]
+        features = inputs_in(net, space, rows)
+        encode_features(observations[block], identities[block], actor.sources, net.inputs, features)
+        for row in range(len(states)):
+            copy_row(space.memory[row], states[row])
+        forward(net, space, rows)
+        for row in range(len(states)):
+            copy_row(states[row], space.next_memory[row])
+        outputs = target_of(net.layers[-1], space, rows)
         sample_actions(
             outputs,
             masks[block],

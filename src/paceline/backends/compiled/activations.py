@@ -1,43 +1,70 @@
-"""Each activation function and its derivative."""
+"""Activation functions, as layers that work in place. Each derivative is worked out from the output y."""
+
+from typing import Any
 
 import numpy as np
 
-from paceline.jit import subroutine
+from paceline.backends.compiled.elementary import exp, tanh
+from paceline.backends.compiled.network import Net, Workspace
+from paceline.jit import called_by_address, view
 from paceline.spaces import Array
 
 f32 = np.float32
 
-_NONE, _TANH, _RELU = range(3)
-ACTIVATIONS = {None: _NONE, "tanh": _TANH, "relu": _RELU}
 
-# tanh x ≈ x P(x²) / Q(x²) on [−9, 9], a minimax fit with a relative error of 2e-8. Unlike a call to the
-# system's tanh, it lets the loop vectorise.
-_P1, _P2, _P3, _P4 = map(f32, (0.1338398271, 0.003498998982, 2.066131059e-05, 1.341988886e-08))
-_Q1, _Q2, _Q3, _Q4 = map(f32, (0.467173042, 0.02589021741, 0.0003291043134, 7.804756689e-07))
+@view
+def _numbers(layer: Any, space: Workspace, flat: Array, rows: int) -> Array:
+    first = layer.target * space.block
+    return flat[first : first + rows * layer.width]
 
 
-@subroutine
-def activate(values: Array, activation: int) -> None:
-    """In place."""
-    if activation == _RELU:
-        for index in range(len(values)):
-            values[index] = f32(0) if values[index] < 0 else values[index]
-    elif activation == _TANH:
-        for index in range(len(values)):
-            x = values[index]
-            x = f32(9) if x > f32(9) else x
-            x = f32(-9) if x < f32(-9) else x
-            z = x * x
-            numerator = x * (f32(1) + z * (_P1 + z * (_P2 + z * (_P3 + z * _P4))))
-            values[index] = numerator / (f32(1) + z * (_Q1 + z * (_Q2 + z * (_Q3 + z * _Q4))))
+@called_by_address
+def _tanh_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+    y = _numbers(layer, space, space.values, rows)
+    for index in range(len(y)):
+        y[index] = tanh(y[index])
 
 
-@subroutine
-def scale_by_slope(deltas: Array, outputs: Array, activation: int) -> None:
-    """Multiply `deltas` by the derivative, which is worked out from the activation's `outputs`."""
-    if activation == _RELU:
-        for index in range(len(deltas)):
-            deltas[index] = deltas[index] if outputs[index] > 0 else f32(0)
-    elif activation == _TANH:
-        for index in range(len(deltas)):
-            deltas[index] *= f32(1) - outputs[index] * outputs[index]
+@called_by_address
+def _tanh_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+    """tanh′ = 1 − y²."""
+    y, delta = _numbers(layer, space, space.values, rows), _numbers(layer, space, space.deltas, rows)
+    for index in range(len(y)):
+        delta[index] *= f32(1) - y[index] * y[index]
+
+
+@called_by_address
+def _relu_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+    y = _numbers(layer, space, space.values, rows)
+    for index in range(len(y)):
+        y[index] = f32(0) if y[index] < 0 else y[index]
+
+
+@called_by_address
+def _relu_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+    y, delta = _numbers(layer, space, space.values, rows), _numbers(layer, space, space.deltas, rows)
+    for index in range(len(y)):
+        delta[index] = delta[index] if y[index] > 0 else f32(0)
+
+
+@called_by_address
+def _elu_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+    """y = x above 0, and exp x − 1 below (Clevert, Unterthiner and Hochreiter, 2016)."""
+    y = _numbers(layer, space, space.values, rows)
+    for index in range(len(y)):
+        y[index] = exp(y[index]) - f32(1) if y[index] < 0 else y[index]
+
+
+@called_by_address
+def _elu_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+    """ELU′ = 1 above 0, and y + 1 below."""
+    y, delta = _numbers(layer, space, space.values, rows), _numbers(layer, space, space.deltas, rows)
+    for index in range(len(y)):
+        delta[index] *= y[index] + f32(1) if y[index] < 0 else f32(1)
+
+
+ACTIVATIONS = {
+    "tanh": (_tanh_forward, _tanh_backward),
+    "relu": (_relu_forward, _relu_backward),
+    "elu": (_elu_forward, _elu_backward),
+}

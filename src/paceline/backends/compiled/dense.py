@@ -1,6 +1,6 @@
 """The dense layer:
 
-    y = activation(x W + b)      δ = ∂L/∂y ⊙ activation′      ∂L/∂W = xᵀ δ      ∂L/∂b = Σ δ      ∂L/∂x = δ Wᵀ
+    y = x W + b      δ = ∂L/∂y      ∂L/∂W = xᵀ δ      ∂L/∂b = Σ δ      ∂L/∂x = δ Wᵀ
 
 W is held as [inputs, width]. A layer of a few outputs would be mostly padding that way, so the narrow
 form holds Wᵀ, as [outputs, source_width], and takes a dot product for each output.
@@ -8,40 +8,40 @@ form holds Wᵀ, as [outputs, source_width], and takes a dot product for each ou
 
 from typing import Any
 
-from paceline.backends.compiled.activations import activate, scale_by_slope
 from paceline.backends.compiled.matmul import dot, matrix, multiply_add
-from paceline.backends.compiled.network import Net, Workspace, source_of, target_of
-from paceline.jit import kernel, subroutine
+from paceline.backends.compiled.network import (
+    Net,
+    Workspace,
+    source_deltas,
+    source_of,
+    target_deltas,
+    target_of,
+)
+from paceline.jit import called_by_address, subroutine
 from paceline.spaces import Array
 
 MOST_NARROW_OUTPUTS = 3
 
 
-@kernel
+@called_by_address
 def dense_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    x = source_of(layer, space.values, rows)[:, : layer.inputs]
+    x = source_of(layer, space, rows)[:, : layer.inputs]
     weights = matrix(net.weights, layer.weights, layer.inputs, layer.width)
-    multiply_add(
-        target_of(layer, space.values, rows), matrix(net.weights, layer.bias, 1, layer.width), x, weights
-    )
-    activate(space.values[layer.target : layer.target + rows * layer.width], layer.activation)
+    multiply_add(target_of(layer, space, rows), matrix(net.weights, layer.bias, 1, layer.width), x, weights)
 
 
-@kernel
+@called_by_address
 def dense_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
-    end = layer.target + rows * layer.width
-    scale_by_slope(space.deltas[layer.target : end], space.values[layer.target : end], layer.activation)
-    x, delta = source_of(layer, space.values, rows)[:, : layer.inputs], target_of(layer, space.deltas, rows)
+    x, delta = source_of(layer, space, rows)[:, : layer.inputs], target_deltas(layer, space, rows)
     weights = matrix(gradient, layer.weights, layer.inputs, layer.width)
     multiply_add(weights, weights, x.T, delta)
-    _finish_backward(
-        layer, space, delta, matrix(net.transposed, layer.weights, layer.width, layer.source_width), gradient
-    )
+    transposed = matrix(net.transposed, layer.weights, layer.width, layer.source_width)
+    _finish_backward(layer, space, delta, transposed, gradient)
 
 
-@kernel
+@called_by_address
 def narrow_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    x, y = source_of(layer, space.values, rows), target_of(layer, space.values, rows)
+    x, y = source_of(layer, space, rows), target_of(layer, space, rows)
     weights = matrix(net.weights, layer.weights, layer.outputs, layer.source_width)
     for output in range(layer.outputs):
         bias = net.weights[layer.bias + output]
@@ -49,14 +49,13 @@ def narrow_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
             y[row, output] = bias + dot(x[row], weights[output])
 
 
-@kernel
+@called_by_address
 def narrow_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
-    x, delta = source_of(layer, space.values, rows), target_of(layer, space.deltas, rows)
+    x, delta = source_of(layer, space, rows), target_deltas(layer, space, rows)
     weights = matrix(gradient, layer.weights, layer.outputs, layer.source_width)
     multiply_add(weights, weights, delta[:, : layer.outputs].T, x)
-    _finish_backward(
-        layer, space, delta, matrix(net.weights, layer.weights, layer.outputs, layer.source_width), gradient
-    )
+    transposed = matrix(net.weights, layer.weights, layer.outputs, layer.source_width)
+    _finish_backward(layer, space, delta, transposed, gradient)
 
 
 @subroutine
@@ -66,5 +65,5 @@ def _finish_backward(layer: Any, space: Workspace, delta: Array, transposed: Arr
     multiply_add(bias, bias, space.ones[:, : len(delta)], delta)
     if layer.passes_gradient:
         multiply_add(
-            source_of(layer, space.deltas, len(delta)), space.zeros, delta[:, : layer.outputs], transposed
+            source_deltas(layer, space, len(delta)), space.zeros, delta[:, : layer.outputs], transposed
         )

@@ -15,6 +15,7 @@ from paceline.backends.compiled.network import (
     backward,
     forward,
     load_inputs,
+    target_deltas,
     target_of,
 )
 from paceline.jit import kernel, subroutine
@@ -46,11 +47,12 @@ class Training(Struct):
 
 
 class Schedule(Struct):
-    """The minibatches `rows[limits[i] : limits[i + 1]]`, after `step` earlier steps."""
+    """Some `Minibatches`, after `step` earlier steps."""
 
     loss: Loss
     rows: Integers
-    limits: Integers
+    blocks: Integers
+    shards: Integers
     learning_rate: float
     step: int
 
@@ -58,16 +60,20 @@ class Schedule(Struct):
 @kernel
 def run_epochs(training: Training, schedule: Schedule, space: Workspace, table: Array) -> None:
     """Work on shards until all are claimed. Each thread in here has its own `space` and `loss_table`."""
-    shards, limits, counters = len(training.gradients), schedule.limits, training.counters
+    shards, counters = len(training.gradients), training.counters
     while True:
         task = increment(counters[_CLAIMED])
-        minibatch, shard = divmod(task, shards)
-        if minibatch >= len(limits) - 1:
+        if task >= len(schedule.shards) - 1:
             return
+        minibatch, shard = divmod(task, shards)
         wait_until(counters[_STEPS], minibatch)
-        begin, size = limits[minibatch], limits[minibatch + 1] - limits[minibatch]
-        rows = schedule.rows[begin + size * shard // shards : begin + size * (shard + 1) // shards]
-        _add_gradient(training, schedule.loss, rows, 1 / size, shard, space, table)
+        first_block, end_block = (
+            schedule.shards[minibatch * shards],
+            schedule.shards[(minibatch + 1) * shards],
+        )
+        share = 1 / (schedule.blocks[end_block] - schedule.blocks[first_block])
+        for block in range(schedule.shards[task], schedule.shards[task + 1]):
+            _add_gradient(training, schedule, block, share, shard, space, table)
         if (increment(counters[_FINISHED]) + 1) % shards == 0:
             _take_step(training, schedule, schedule.step + minibatch + 1)
             increment(counters[_STEPS])
@@ -75,22 +81,30 @@ def run_epochs(training: Training, schedule: Schedule, space: Workspace, table: 
 
 @subroutine
 def _add_gradient(
-    training: Training, loss: Loss, rows: Array, share: float, shard: int, space: Workspace, table: Array
+    training: Training,
+    schedule: Schedule,
+    block: int,
+    share: float,
+    shard: int,
+    space: Workspace,
+    table: Array,
 ) -> None:
-    net, gradient, sums = training.net, training.gradients[shard], training.sums[shard]
-    for first in range(0, len(rows), BLOCK):
-        block = rows[first : first + BLOCK]
-        load_inputs(net, training.inputs, block, space)
-        _prefetch_rows(training, loss, block, rows[first + BLOCK : first + 2 * BLOCK])
-        forward(net, space, len(block))
-        outputs = target_of(net.layers[-1], space.values, len(block))
-        deltas = target_of(net.layers[-1], space.deltas, len(block))
-        if training.is_actor:
-            log_std, log_std_gradient = net.weights[training.log_std :], gradient[training.log_std :]
-            policy_gradient(loss, block, share, outputs, log_std, table, deltas, log_std_gradient, sums)
-        else:
-            value_gradient(loss, block, share, outputs, deltas, sums)
-        backward(net, space, len(block), gradient)
+    net, loss, gradient, sums = training.net, schedule.loss, training.gradients[shard], training.sums[shard]
+    end = schedule.blocks[block + 1]
+    rows = schedule.rows[schedule.blocks[block] : end]
+    load_inputs(net, training.inputs, rows, space)
+    _prefetch_rows(training, loss, rows, schedule.rows[end : end + BLOCK])
+    forward(net, space, len(rows))
+    outputs, deltas = (
+        target_of(net.layers[-1], space, len(rows)),
+        target_deltas(net.layers[-1], space, len(rows)),
+    )
+    if training.is_actor:
+        log_std, log_std_gradient = net.weights[training.log_std :], gradient[training.log_std :]
+        policy_gradient(loss, rows, share, outputs, log_std, table, deltas, log_std_gradient, sums)
+    else:
+        value_gradient(loss, rows, share, outputs, deltas, sums)
+    backward(net, space, gradient)
 
 
 @subroutine

@@ -25,8 +25,8 @@ _LOG_PROB, _SLOPE, _BONUS, _COUNTED, _FIRST, _SECOND = range(_LINES)
 _ILLEGAL = f32(-1e30)  # The logit of a masked choice. It is finite, so that 0 times it is 0.
 
 
-def loss_table(action: ActionCodec) -> Array:
-    return np.zeros((_LINES + action.outputs + action.logits, BLOCK), np.float32)
+def loss_table(action: ActionCodec, block: int = BLOCK) -> Array:
+    return np.zeros((_LINES + action.outputs + action.logits, block), np.float32)
 
 
 class Actions(Struct):

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 
-from paceline.jit import subroutine, summing_subroutine
+from paceline.jit import inlined, subroutine, summing_subroutine
 from paceline.jit.structs import array_at
 from paceline.spaces import Array
 
@@ -131,6 +131,29 @@ def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
             _narrow_block(out, start, a, b, i, j)
         for i in range(blocked_rows, rows):
             _narrow_row(out, start, a, b, i, j)
+
+
+def _add_vector(context: Any, out: Any, a: Any, b: Any, first: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def vector_in(index: int) -> Any:
+            data = context.make_array(signature.args[index])(context, builder, arguments[index]).data
+            kind = ir.VectorType(ir.FloatType(), LANES)
+            return builder.bitcast(builder.gep(data, [arguments[3]]), kind.as_pointer())
+
+        total = builder.fadd(builder.load(vector_in(1), align=4), builder.load(vector_in(2), align=4))
+        builder.store(total, vector_in(0), align=4)
+
+    return types.void(out, a, b, types.intp), generate
+
+
+_add_lanes: Any = intrinsic(_add_vector)
+
+
+@inlined
+def add(out: Array, a: Array, b: Array) -> None:
+    """out = a + b, for a multiple of LANES numbers. Numba does not vectorise a loop this short."""
+    for first in range(0, len(out), LANES):
+        _add_lanes(out, a, b, first)
 
 
 @summing_subroutine

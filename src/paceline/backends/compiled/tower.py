@@ -5,11 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from paceline.backends.compiled.network import Inputs, Net, Workspace, run_network
-from paceline.backends.compiled.packing import Packing, aligned_zeros
+from paceline.backends.compiled.network import BLOCK, Net, Workspace
+from paceline.backends.compiled.packing import Packing
+from paceline.backends.compiled.weights import aligned_zeros
 from paceline.spaces import Array
 
-NO_STATES, _NO_WEIGHTS = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
+NO_VECTORS, NO_INDICES = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
+_NO_WEIGHTS = np.zeros(0, np.float32)
 
 
 class Tower:
@@ -21,22 +23,21 @@ class Tower:
     @property
     def space(self) -> Workspace:
         if not hasattr(self._local, "space"):
-            self._local.space = self.packing.workspace(training=False)
+            self._local.space = self.packing.workspace(BLOCK, training=False)
         return self._local.space
 
-    @property
-    def training_space(self) -> Workspace:
-        if not hasattr(self._local, "training_space"):
-            self._local.training_space = self.packing.workspace(training=True)
+    def training_space(self, rows: int) -> Workspace:
+        """With room for a block of that many rows."""
+        if not hasattr(self._local, "training_space") or self._local.training_space.block < rows:
+            self._local.training_space = self.packing.workspace(max(rows, BLOCK), training=True)
         return self._local.training_space
 
     def net(self, weights: Mapping[str, Array], training: bool = False) -> Net:
-        transposed = aligned_zeros(self.packing.size) if training else _NO_WEIGHTS
+        packing = self.packing
         return Net(
-            layers=self.packing.layers(training), weights=self.packing.pack(weights), transposed=transposed
+            layers=packing.layers(training),
+            inputs=packing.inputs,
+            input_width=packing.input_width,
+            weights=packing.weights.pack(weights),
+            transposed=aligned_zeros(packing.weights.size) if training else _NO_WEIGHTS,
         )
-
-    def run(self, net: Net, inputs: Inputs, rows: Array) -> Array:
-        outputs = np.empty((len(rows), self.packing.outputs), np.float32)
-        run_network(net, inputs, rows, self.space, outputs)
-        return outputs

@@ -14,7 +14,7 @@ from paceline.backends.torch.loss import Loss, check_loss
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.update import TorchUpdate
 from paceline.experience import Experience, Request
-from paceline.policy import Architecture, Backend, Dense, Network, Snapshot, Update, check_snapshot
+from paceline.policy import Architecture, Backend, Network, Snapshot, Update, check_snapshot
 from paceline.spaces import Array
 
 # From this many weights on, or with a CNN, a network gains from more threads and from a GPU.
@@ -41,14 +41,14 @@ class TorchBackend(Backend):
             self._template = Model(architecture, self.modules)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._template.tensors().items()}
         weights = sum(weight.numel() for weight in self._template.parameters())
-        large = weights >= _LARGE or bool(architecture.layout.observation.images)
+        large = weights >= _LARGE or bool(architecture.feature_map.images or architecture.grids)
         # For small work, waking other threads saves nothing, and stalls if their cores are busy.
         self._threads = threads or (None if large else 1)
         self._device = pick_device(device, large)
         self.device = self._device.type
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
-        if not self._architecture.first_layer_beyond([Dense]):  # The same as on the compiled backend.
+        if not self._architecture.torch_only:  # The same as on the compiled backend.
             return self._architecture.initial_weights(seed, initial_std)
         model = copy.deepcopy(self._template)
         with on_threads(1):  # The QR factorisation's rounding depends on the thread count.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from paceline.backends.torch.inputs import Inputs
 from paceline.errors import InputError
-from paceline.spaces import ObservationCodec
+from paceline.policy import Architecture
 
 _ROWS = 3
 
@@ -40,11 +40,14 @@ def own_copies(modules: Mapping[str, Any]) -> dict[str, nn.Module]:
     return copies
 
 
-def check_encoder(module: nn.Module, codec: ObservationCodec) -> int:
+def check_encoder(module: nn.Module, architecture: Architecture) -> int:
     """Run the encoder on example input, and return the width of its output."""
-    images = [torch.randint(256, (_ROWS, *part.shape), dtype=torch.uint8) for part in codec.images]
-    inputs = Inputs(torch.rand(_ROWS, codec.features), images)
-    output = _checked_output("encoder", module, lambda rows: inputs.take(torch.arange(rows)).nested(codec))
+    features = architecture.feature_map
+    images = [torch.randint(256, (_ROWS, *part.shape), dtype=torch.uint8) for part in features.images]
+    inputs = Inputs(torch.rand(_ROWS, features.width), images)
+    output = _checked_output(
+        "encoder", module, lambda rows: inputs.take(torch.arange(rows)).nested(architecture)
+    )
     if output.dim() != 2 or not output.shape[1]:
         raise InputError(f"Your encoder returned {_describe(output)}, but must return [rows, features].")
     return output.shape[1]

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
 from paceline.backends.torch.devices import on_device
-from paceline.policy import Snapshot, features_of
-from paceline.spaces import Array, ObservationCodec, Path, assemble
+from paceline.policy import Architecture, Block, Snapshot, features_of
+from paceline.spaces import Array, Path, assemble
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Inputs:
 
     @staticmethod
     def of(snapshot: Snapshot, observations: Array, identities: Array, device: torch.device) -> "Inputs":
-        parts = snapshot.architecture.layout.observation.images
+        parts = snapshot.architecture.feature_map.images
         return Inputs(
             on_device(features_of(snapshot, observations, identities), device),
             [on_device(part.view(observations), device) for part in parts],
@@ -35,22 +34,34 @@ class Inputs:
             self.features.index_select(0, rows), [each.index_select(0, rows) for each in self.images]
         )
 
-    def nested(self, codec: ObservationCodec) -> Any:
+    def nested(self, architecture: Architecture) -> Any:
         """float32 tensors with the nesting of the space, as the user's code gets them."""
-        leaves: dict[Path, Tensor] = {
-            part.path: scale_pixels(image) for part, image in zip(codec.images, self.images, strict=True)
-        }
-        end = 0
-        for part in codec.parts[: len(codec.parts) - len(codec.images)]:
-            first, end = end, end + int(np.maximum(codec.categories[part.columns], 1).sum())
-            block = self.features[:, first:end]
-            if isinstance(part.space, spaces.MultiBinary):
-                block = block[:, 1::2]
-            if isinstance(part.space, spaces.Box | spaces.MultiBinary):
-                block = block.unflatten(1, part.shape or (1,))
-            # A copy, because the user's code may work in place.
-            leaves[part.path] = block.clone(memory_format=torch.contiguous_format)
-        return assemble(codec.space, leaves.get)
+        feature_map = architecture.feature_map
+        images = zip(feature_map.images, self.images, strict=True)
+        leaves: dict[Path, Any] = {part.path: scale_pixels(image) for part, image in images}
+        for path, block in feature_map.blocks.items():
+            leaves[path] = _leaf(block, self.features[:, block.first : block.first + block.count])
+        return assemble(architecture.layout.observation.space, leaves.get)
+
+
+def _leaf(block: Block, values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    """Copies, because the user's code may work in place. A list is its padded entities and their flags."""
+    part = block.part
+    if part.capacity:
+        present = values[:, : part.capacity]
+        entities = values[:, part.capacity :].unflatten(1, (part.capacity, -1)) * present.unsqueeze(2)
+        return entities.reshape(-1, part.capacity, *(part.entity_shape or (1,))), _copy(present)
+    if block.grid:
+        return _copy(values.unflatten(1, block.grid))
+    if isinstance(part.space, spaces.MultiBinary):
+        values = values[:, 1::2]
+    if isinstance(part.space, spaces.Box | spaces.MultiBinary):
+        values = values.unflatten(1, part.shape or (1,))
+    return _copy(values)
+
+
+def _copy(values: Tensor) -> Tensor:
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def scale_pixels(image: Tensor) -> Tensor:

@@ -9,21 +9,84 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from paceline.backends.torch.inputs import Inputs, scale_pixels
-from paceline.policy import Architecture, Cnn, Recurrent
-from paceline.spaces import ObservationCodec
+from paceline.policy import (
+    LAYER_NORM_EPSILON,
+    Architecture,
+    Branch,
+    Cnn,
+    Dense,
+    Embedding,
+    EntityEncoder,
+    GridConvolution,
+    GridEncoder,
+    Recurrent,
+)
 
-_ACTIVATIONS: dict[str | None, Any] = {"tanh": torch.tanh, "relu": torch.relu, None: nn.Identity()}
+_ACTIVATIONS: dict[str | None, Any] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    None: nn.Identity(),
+}
 
 
-class Mlp(nn.ModuleList):
-    def __init__(self, dense: Sequence[Any]) -> None:
-        super().__init__(nn.Linear(layer.inputs, layer.outputs) for layer in dense)
-        self._activations = [_ACTIVATIONS[layer.activation] for layer in dense]
+class DenseLayer(nn.Linear):
+    def __init__(self, layer: Dense) -> None:
+        super().__init__(layer.inputs, layer.outputs)
+        self.norm = nn.LayerNorm(layer.outputs, LAYER_NORM_EPSILON) if layer.normalized else None
+        self._activate = _ACTIVATIONS[layer.activation]
 
     def forward(self, values: Tensor) -> Tensor:
-        for linear, activate in zip(self, self._activations, strict=True):
-            values = activate(linear(values))
-        return values
+        values = nn.functional.linear(values, self.weight, self.bias)
+        return self._activate(values if self.norm is None else self.norm(values))
+
+
+class Mlp(nn.Sequential):
+    def __init__(self, layers: Sequence[Dense]) -> None:
+        super().__init__(*map(DenseLayer, layers))
+
+
+class GridBranch(nn.ModuleList):
+    def __init__(self, branch: GridEncoder) -> None:
+        super().__init__([*map(_cell_layer, branch.cell_layers), DenseLayer(branch.dense)])
+        first = branch.cell_layers[0]
+        self._columns = slice(branch.first, branch.first + branch.count)
+        self._shape = first.height, first.width, first.inputs
+
+    def forward(self, features: Tensor) -> Tensor:
+        *cell_layers, dense = self
+        values = features[:, self._columns].reshape(-1, *self._shape)
+        for layer in cell_layers:
+            if isinstance(layer, nn.Embedding):
+                values = layer(values.long()).sum(3)
+            else:
+                values = layer(values.permute(0, 3, 1, 2)).relu_().permute(0, 2, 3, 1)
+        return dense(values.flatten(1))
+
+
+def _cell_layer(layer: Embedding | GridConvolution) -> nn.Module:
+    if isinstance(layer, Embedding):
+        return nn.Embedding(layer.codes, layer.outputs)
+    return nn.Conv2d(layer.inputs, layer.outputs, 3, padding=1)
+
+
+class EntityBranch(Mlp):
+    def __init__(self, branch: EntityEncoder) -> None:
+        super().__init__(branch.layers)
+        self._branch = branch
+
+    def forward(self, features: Tensor) -> Tensor:
+        first, capacity, size = self._branch.first, self._branch.capacity, self._branch.layers[0].inputs
+        present = features[:, first : first + capacity].unsqueeze(2) > 0
+        entities = features[:, first + capacity : first + self._branch.count].reshape(-1, capacity, size)
+        values, count = super().forward(entities).where(present, 0.0), present.float().sum(1)
+        return torch.cat([values.sum(1) / count.clamp(min=1), values.amax(1), (1 + count).log()], 1)
+
+
+def branch_modules(branches: Sequence[Branch]) -> nn.ModuleList:
+    return nn.ModuleList(
+        GridBranch(each) if isinstance(each, GridEncoder) else EntityBranch(each) for each in branches
+    )
 
 
 class ImageEncoder(nn.Module):
@@ -53,17 +116,18 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """The observation's features, and then a CNN's for each image."""
+    """The observation's flat features, and then a CNN's for each image."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        codec, cnns = architecture.layout.observation, cast(list[Cnn], architecture.encoder())
-        bounds = [part.space if architecture.scales_images else None for part in codec.images]
+        features, cnns = architecture.feature_map, cast(list[Cnn], architecture.encoder())
+        bounds = [part.space if architecture.scales_images else None for part in features.images]
         self.cnns = nn.ModuleList(map(ImageEncoder, cnns, bounds))
-        self._features, self.width = codec.features, codec.features + sum(cnn.outputs for cnn in cnns)
+        self._flat = slice(features.structured, features.width)
+        self.width = features.width - features.structured + sum(cnn.outputs for cnn in cnns)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features = inputs.features[:, : self._features]
+        features = inputs.features[:, self._flat]
         if not inputs.images:
             return features
         return torch.cat(
@@ -74,9 +138,9 @@ class Encoder(nn.Module):
 class OwnEncoder(nn.Module):
     """A custom module in place of `Encoder`."""
 
-    def __init__(self, codec: ObservationCodec, module: nn.Module, width: int) -> None:
+    def __init__(self, architecture: Architecture, module: nn.Module, width: int) -> None:
         super().__init__()
-        self._nested = lambda inputs: inputs.nested(codec)  # A closure, so that copies share the codec.
+        self._nested = lambda inputs: inputs.nested(architecture)  # A closure, so that copies share it.
         self.module, self.width = module, width
 
     def forward(self, inputs: Inputs) -> Tensor:

@@ -10,38 +10,40 @@ from torch import Tensor, nn
 
 from paceline.backends.torch.contract import check_encoder, check_head, own_copies
 from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.layers import Encoder, Memory, Mlp, OwnEncoder
-from paceline.policy import Architecture, Dense, OwnModule, Recurrent
+from paceline.backends.torch.layers import Encoder, Memory, Mlp, OwnEncoder, branch_modules
+from paceline.policy import Architecture, Dense, OwnModule, Recurrent, initial_value
 from paceline.spaces import Array
 
 
 class Model(nn.Module):
     """Every network that the torch backend runs:
 
-        observation ─► encoder ─┬─► + identity ────────► actor_memory ──► actor
-                                └─► + identity, state ─► critic_memory ─► critic
+        observation ─► encoder ─┬─► + actor_branches, identity ─────────► actor_memory ──► actor
+                                └─► + critic_branches, identity, state ─► critic_memory ─► critic
 
-    The critic has its own `critic_encoder` unless it shares the actor's. Without recurrence and images,
-    this is the two MLPs of `Architecture`, under the same names.
+    The critic has its own `critic_encoder` unless it shares the actor's. Weights have the names that
+    `Architecture` gives them.
     """
 
     def __init__(self, architecture: Architecture, modules: Mapping[str, Any]) -> None:
         super().__init__()
         own = own_copies(modules)
-        observation, action = architecture.layout.observation, architecture.layout.action
+        action = architecture.layout.action
         self._identities, self._actor_identity = len(architecture.roster), architecture.actor_identity
         self.encoder: Encoder | OwnEncoder = (
-            OwnEncoder(observation, own["encoder"], check_encoder(own["encoder"], observation))
+            OwnEncoder(architecture, own["encoder"], check_encoder(own["encoder"], architecture))
             if "encoder" in own
             else Encoder(architecture)
         )
         self.critic_encoder = None if architecture.share_encoder else copy.deepcopy(self.encoder)
+        self.actor_branches = branch_modules(architecture.branches("actor"))
+        self.critic_branches = branch_modules(architecture.branches("critic"))
 
         def network(role: str, meaning: str) -> tuple[Memory | None, nn.Module]:
             layers = architecture.layers(role, self.encoder.width)
             memory = Memory(layers[0]) if isinstance(layers[0], Recurrent) else None
             if role not in own:
-                return memory, Mlp([layer for layer in layers if isinstance(layer, Dense)])
+                return memory, Mlp(cast(list[Dense], layers if memory is None else layers[1:]))
             check_head(role, own[role], cast(OwnModule, layers[-1]).inputs, layers[-1].outputs, meaning)
             return memory, own[role]
 
@@ -53,13 +55,17 @@ class Model(nn.Module):
         self._constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
 
     def actor_input(self, inputs: Inputs, encoding: Tensor) -> Tensor:
-        return torch.cat([encoding, self._identity(inputs)], 1) if self._actor_identity else encoding
+        parts = [*(branch(inputs.features) for branch in self.actor_branches), encoding]
+        if self._actor_identity:
+            parts.append(self._identity(inputs))
+        return torch.cat(parts, 1) if len(parts) > 1 else encoding
 
     def critic_input(self, inputs: Inputs, states: Tensor, encoding: Tensor | None = None) -> Tensor:
         """`states` are standardised. `encoding` is the actor's, if it was computed already."""
         if encoding is None or self.critic_encoder is not None:
             encoding = (self.encoder if self.critic_encoder is None else self.critic_encoder)(inputs)
-        return torch.cat([encoding, self._identity(inputs), states], 1)
+        branches = [branch(inputs.features) for branch in self.critic_branches]
+        return torch.cat([*branches, encoding, self._identity(inputs), states], 1)
 
     def _identity(self, inputs: Inputs) -> Tensor:
         return inputs.features[:, inputs.features.shape[1] - self._identities :]
@@ -88,8 +94,8 @@ class Model(nn.Module):
     def gradient_groups(self) -> list[dict[str, nn.Parameter]]:
         """The trainable weights, by name: the actor's and the critic's, or one group if they share any."""
         encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
-        critic = set(nn.ModuleList([encoder, self.critic_memory, self.critic]).parameters())  # type: ignore[list-item]
-        actor = set(nn.ModuleList([self.encoder, self.actor_memory, self.actor]).parameters())  # type: ignore[list-item]
+        critic = _parameters(encoder, self.critic_branches, self.critic_memory, self.critic)
+        actor = _parameters(self.encoder, self.actor_branches, self.actor_memory, self.actor)
         trainable = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         if any(weight.requires_grad for weight in actor & critic):
             return [trainable]
@@ -119,6 +125,10 @@ class Model(nn.Module):
             if name in gains and weight.dim() > 1:
                 nn.init.orthogonal_(weight, gains[name], generator)
             elif name in gains:
-                weight.zero_()
+                weight.fill_(initial_value(name))
         if self.log_std is not None:
             self.log_std.fill_(math.log(initial_std))
+
+
+def _parameters(*modules: nn.Module | None) -> set[nn.Parameter]:
+    return {weight for module in modules if module is not None for weight in module.parameters()}

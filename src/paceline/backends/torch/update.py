@@ -56,7 +56,7 @@ class TorchUpdate(Update):
         threads: int | None,
     ) -> None:
         self._model, self._experience, self._loss = model, experience, loss
-        self._device, self._threads = device, threads
+        self._architecture, self._device, self._threads = snapshot.architecture, device, threads
         self._optimizer = Optimizer(model.gradient_groups(), optimizer, device)
         self._heads = ActionHeads(snapshot.architecture.distribution, device)
         identities = experience.per_row("identity").astype(np.int64)
@@ -67,7 +67,7 @@ class TorchUpdate(Update):
         if snapshot.architecture.state_size:
             states, state_rows = snapshot.state_statistics(experience.states), experience.rows["state"]
         self._states, self._state_rows = self._send(states), self._send(state_rows.astype(np.int64))
-        pixels = sum(math.prod(part.shape) for part in experience.layout.observation.images)
+        pixels = sum(math.prod(part.shape) for part in snapshot.architecture.feature_map.images)
         self._block = min(_LARGEST_BLOCK, 1 + _BLOCK_NUMBERS // (snapshot.architecture.features + pixels))
 
     def _send(self, array: Array) -> Tensor:
@@ -158,7 +158,7 @@ class TorchUpdate(Update):
         model, rows = self._model, selection.rows
         inputs = self._inputs.take(rows)
         minibatch = Minibatch(
-            None if self._loss is None else inputs.nested(self._experience.layout.observation),
+            None if self._loss is None else inputs.nested(self._architecture),
             self._actions.index_select(0, rows),
             self._masks.index_select(0, rows),
             **dict(zip(TARGET_NAMES, self._targets.index_select(0, rows).unbind(1), strict=True)),

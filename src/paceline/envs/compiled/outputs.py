@@ -14,19 +14,20 @@ def check_writes_in_place(function: FunctionType, arguments: list[str]) -> None:
     """`arguments` are the documented names. Both faults would leave all zeros, and raise nothing."""
     code = function.__code__
     for argument, name in zip(arguments, code.co_varnames[: code.co_argcount], strict=False):
-        if argument not in ("state", "out", "rewards"):
-            continue
-        use = _first_use(code, name)
-        if use == "STORE":
-            fault = f"assigns to the name {name}"
-        elif use is None and argument == "out" and _returns_a_value(code):
-            fault = f"returns its result and leaves {name} as it is"
-        else:
-            continue
-        raise InputError(
-            f"{code.co_filename}, line {code.co_firstlineno}: {function.__name__} {fault}, which has no "
-            f'effect. Write into it, as in {name}[:] = values for an array, or {name}["key"] = values.'
-        )
+        if argument in ("state", "out", "rewards") and (fault := _fault(code, argument, name)):
+            raise InputError(
+                f"{code.co_filename}, line {code.co_firstlineno}: {function.__name__} {fault}, which has no "
+                f'effect. Write into it, as in {name}[:] = values for an array, or {name}["key"] = values.'
+            )
+
+
+def _fault(code: CodeType, argument: str, name: str) -> str | None:
+    use = _first_use(code, name)
+    if use == "STORE":
+        return f"assigns to the name {name}"
+    if use is None and argument == "out" and _returns_a_value(code):
+        return f"returns its result and leaves {name} as it is"
+    return None
 
 
 def _first_use(code: CodeType, name: str) -> str | None:

@@ -14,7 +14,10 @@ Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$(?!\n)", max_len
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 LogProb = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
-Value = Annotated[Any, Meta(description="A value of the space: numbers in lists and objects.")]
+_VALUE = (
+    "A value of the space: numbers in lists and objects. A Sequence is a list of up to max_entities values."
+)
+Value = Annotated[Any, Meta(description=_VALUE)]
 
 _ID = "a whole number, or up to 128 letters, digits and _.:- that start with a letter or digit"
 _WHOLE = "a whole number from 0 on"
@@ -167,6 +170,8 @@ class Health(Struct):
 
 
 class AgentSpaces(Struct):
+    """As in the spaces file, without the dropped keys. Each Sequence gives its `max_entities`."""
+
     policy: str
     observation: dict[str, Any]
     action: dict[str, Any]

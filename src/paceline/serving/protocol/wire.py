@@ -30,11 +30,14 @@ def _plain(value: Any) -> Any:
 
 
 def packed(value: Any, space: Any) -> Any:
-    """An observation with its images as bytes. Bytes have no shape, so a misshapen one stays an array."""
+    """An observation with its images as bytes, and only the keys that the policy reads.
+
+    Bytes have no shape, so a misshapen image stays an array.
+    """
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1 and space.shape:
         return value.tobytes() if value.shape in (space.shape, space.shape[1:]) else value  # Or one frame.
     if isinstance(value, Mapping) and isinstance(space, spaces.Dict):
-        return {key: packed(each, space[key]) if key in space.spaces else each for key, each in value.items()}
+        return {key: packed(each, space[key]) for key, each in value.items() if key in space.spaces}
     if isinstance(value, tuple | list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
         return list(map(packed, value, space))
     return value

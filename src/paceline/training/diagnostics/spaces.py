@@ -24,7 +24,7 @@ def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
                     "±1 and nothing is clipped. Give the Box the bounds that make sense.",
                 )
         for part in layout.observation.parts:
-            if part.is_box and not part.image:
+            if part.capacity or (part.is_box and not part.image):
                 _check_observation(part, field_name("observation", part.path) + whose, config, findings)
 
 
@@ -38,15 +38,15 @@ def check_mask_keys(keys: Collection[Any], findings: Findings) -> None:
 
 
 def _check_observation(part: Part, name: str, config: Config, findings: Findings) -> None:
-    space, frame = part.space, part.shape[config.frame_stack > 1 :]
+    space = part.space.feature_space if part.capacity else part.space
+    frame = part.shape[config.frame_stack > 1 :]
     # A table of features may be as large as a picture, but has other bounds.
-    if has_image_shape(frame) and (
-        len(frame) > 2 or ((space.low == 0) & np.isin(space.high, (1, 255))).all()
-    ):
+    has_pixels = len(frame) > 2 or ((space.low == 0) & np.isin(space.high, (1, 255))).all()
+    if has_image_shape(frame) and has_pixels and config.grid != "conv":
         findings.warn(
             "image_not_uint8",
             f"{name} has the shape of an image, {frame}, but the dtype {space.dtype}, so it is flattened "
-            "into an MLP. If it is an image, make it uint8 to get a CNN.",
+            "into an MLP. If it is an image, make it uint8 to get a CNN. If it is a map, set grid to conv.",
         )
     beyond = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float))) > config.observation_clip
     if not config.normalize_observations and (beyond & has_real_bounds(space)).any():

@@ -1,0 +1,79 @@
+"""Which rows pass through a network together, and in what order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.backends.compiled.network import BLOCK
+from paceline.experience.tables import ranges
+from paceline.policy import Chunks
+from paceline.spaces import Array
+
+_SHARD_ROWS, _MOST_SHARDS = 256, 16
+_CHUNKS_A_BLOCK = 8  # A step through time multiplies this many rows at once.
+_LARGEST_BLOCK = 512
+
+
+class Minibatches(NamedTuple):
+    """Block i is `rows[blocks[i] : blocks[i + 1]]`, and `shards` divides the blocks likewise."""
+
+    rows: Array
+    blocks: Array
+    shards: Array
+    shards_each: int
+
+
+def shard_count(minibatch_size: int) -> int:
+    """The split of a minibatch decides the bits, so it follows the minibatch's size alone."""
+    return min(max(minibatch_size // _SHARD_ROWS, 1), _MOST_SHARDS)
+
+
+def block_rows(chunk_length: int) -> int:
+    """The rows of a block in training. Since a block has whole chunks, it may have up to one chunk more."""
+    return min(max(BLOCK, _CHUNKS_A_BLOCK * chunk_length), _LARGEST_BLOCK)
+
+
+def split_rows(rows: Array, limits: Array, block: int = BLOCK) -> Minibatches:
+    """The minibatches `rows[limits[i] : limits[i + 1]]`."""
+    sizes = np.diff(limits)
+    count = shard_count(int(sizes.max()))
+    firsts = limits[:-1, np.newaxis] + sizes[:, np.newaxis] * np.arange(count) // count
+    return Minibatches(rows, *_split(np.append(firsts, limits[-1]), block), count)
+
+
+def split_chunks(chunks: Chunks, order: Array, limits: Array, steps: Array) -> Minibatches:
+    """The minibatches `order[limits[i] : limits[i + 1]]`, in blocks as `recurrent.py` describes them."""
+    minibatches = np.repeat(np.arange(len(limits) - 1), np.diff(limits))
+    order = order[np.lexsort([-chunks.lengths[order[: limits[-1]]], minibatches])]
+    lengths, longest = chunks.lengths[order], int(chunks.lengths.max())
+    rows, bounds = ranges(chunks.firsts[order], lengths), np.append(0, np.cumsum(lengths))
+    even = split_rows(rows, bounds[limits], block_rows(longest))
+    blocks = bounds[np.searchsorted(bounds, even.blocks)]  # A block has whole chunks, or nothing.
+    numbers = np.repeat(np.arange(len(blocks) - 1), np.diff(blocks))
+    by_step = rows[np.argsort(numbers * longest + steps[rows], kind="stable")]
+    return Minibatches(by_step, blocks, even.shards, even.shards_each)
+
+
+def steps_in(chunks: Chunks, rows: int) -> Array:
+    """For each of that many rows, its step in its chunk."""
+    steps = np.zeros(rows, np.int64)
+    steps[ranges(chunks.firsts, chunks.lengths)] = ranges(np.zeros_like(chunks.firsts), chunks.lengths)
+    return steps
+
+
+def step_by_step(chunks: Chunks) -> tuple[Array, Array]:
+    """The chunks' rows and the limits of blocks, which have rows of one step only and come in its order."""
+    steps = ranges(np.zeros_like(chunks.firsts), chunks.lengths)
+    rows = ranges(chunks.firsts, chunks.lengths)[np.argsort(steps, kind="stable")]
+    return rows, _split(np.append(0, np.cumsum(np.bincount(steps))), BLOCK)[0]
+
+
+def even_blocks(rows: int) -> Array:
+    return np.minimum(np.arange(0, rows + BLOCK, BLOCK), rows)
+
+
+def _split(limits: Array, block: int) -> tuple[Array, Array]:
+    """The limits of blocks that cross none of `limits`, and the index of each of those among them."""
+    counts = -(-np.diff(limits) // block)
+    firsts = np.repeat(limits[:-1], counts) + block * ranges(np.zeros_like(counts), counts)
+    return np.append(firsts, limits[-1]), np.append(0, np.cumsum(counts))

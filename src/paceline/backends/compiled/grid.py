@@ -1,0 +1,101 @@
+"""The layers of a grid. A row holds its cells line by line, with each cell's channels together.
+
+The embedding, with a table E:      y[cell] = Σ over channels of E[x[cell, channel]]
+
+The 3×3 convolution, with a matrix W[i, j] for each neighbour that is on the grid:
+
+    y[line, column] = b + Σᵢⱼ x[line + i − 1, column + j − 1] W[i, j]
+
+The neighbours in one line lie side by side, and so do their matrices. So one matrix product takes them for
+all rows of the block, with no padding and no copy. Each product's gradients are those of a dense layer.
+"""
+
+from typing import Any
+
+from paceline.backends.compiled.matmul import add, matrix, multiply_add
+from paceline.backends.compiled.network import (
+    Net,
+    Workspace,
+    source_deltas,
+    source_of,
+    target_deltas,
+    target_of,
+)
+from paceline.jit import called_by_address, inlined
+from paceline.spaces import Array
+
+
+@inlined
+def _entry_of(layer: Any, code: float) -> int:
+    """The place of a code's embedding. `encode_features` has clipped any code but NaN to the table."""
+    return layer.weights + int(code if code > 0 else 0) * layer.outputs
+
+
+@called_by_address
+def embedding_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+    cells = layer.grid_height * layer.grid_width
+    for row in range(rows):
+        codes = matrix(source_of(layer, space, rows)[row], layer.source_column, cells, layer.inputs)
+        y = matrix(target_of(layer, space, rows)[row], 0, cells, layer.outputs)
+        for cell in range(cells):
+            start = space.zeros[0]
+            for code in codes[cell]:
+                add(y[cell], start, net.weights[_entry_of(layer, code) :])
+                start = y[cell]
+
+
+@called_by_address
+def embedding_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+    cells = layer.grid_height * layer.grid_width
+    for row in range(rows):
+        codes = matrix(source_of(layer, space, rows)[row], layer.source_column, cells, layer.inputs)
+        delta = matrix(target_deltas(layer, space, rows)[row], 0, cells, layer.outputs)
+        for cell in range(cells):
+            for code in codes[cell]:
+                entry = matrix(gradient, _entry_of(layer, code), 1, layer.outputs)[0]
+                add(entry, entry, delta[cell])
+
+
+@inlined
+def _neighbours(layer: Any, cell: int, i: int) -> tuple[slice, slice]:
+    """A cell's neighbours in the kernel's line i: their columns in the source, and their rows in W."""
+    line, column = divmod(cell, layer.grid_width)
+    if not 0 <= line + i - 1 < layer.grid_height:
+        return slice(0, 0), slice(0, 0)
+    left, right = max(column - 1, 0), min(column + 2, layer.grid_width)
+    count = (right - left) * layer.inputs
+    first_column = layer.source_column + ((line + i - 1) * layer.grid_width + left) * layer.inputs
+    first_row = (3 * i + left - column + 1) * layer.inputs
+    return slice(first_column, first_column + count), slice(first_row, first_row + count)
+
+
+@called_by_address
+def convolution_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+    x, size = source_of(layer, space, rows), layer.outputs
+    weights = matrix(net.weights, layer.weights, 9 * layer.inputs, size)
+    for cell in range(layer.grid_height * layer.grid_width):
+        y = target_of(layer, space, rows)[:, cell * size : (cell + 1) * size]
+        start = matrix(net.weights, layer.bias, 1, size)[:, :size]
+        for i in range(3):
+            columns, weight_rows = _neighbours(layer, cell, i)
+            if columns.stop:
+                multiply_add(y, start, x[:, columns], weights[weight_rows])
+                start = y
+
+
+@called_by_address
+def convolution_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+    x, size, passed = source_of(layer, space, rows), layer.outputs, source_deltas(layer, space, rows)
+    weights = matrix(gradient, layer.weights, 9 * layer.inputs, size)
+    bias = matrix(gradient, layer.bias, 1, size)
+    transposed = matrix(net.transposed, layer.weights, size, 9 * layer.inputs)
+    if layer.passes_gradient:
+        passed[:] = 0
+    for cell in range(layer.grid_height * layer.grid_width):
+        delta = target_deltas(layer, space, rows)[:, cell * size : (cell + 1) * size]
+        multiply_add(bias, bias, space.ones[:, :rows], delta)
+        for i in range(3):
+            columns, weight_rows = _neighbours(layer, cell, i)
+            multiply_add(weights[weight_rows], weights[weight_rows], x[:, columns].T, delta)
+            if layer.passes_gradient:
+                multiply_add(passed[:, columns], passed[:, columns], delta, transposed[:, weight_rows])
