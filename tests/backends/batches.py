@@ -1,10 +1,14 @@
 """Random batches that a network has acted on step by step, and updates on them."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from hypothesis import assume
 
+from paceline.backends.torch.layers import DenseLayer
 from paceline.experience.exchange import Request
 from paceline.experience.experience import Experience
 from paceline.experience.tables import NONE, ROW, SEGMENT
@@ -72,6 +76,7 @@ def random_observations(codec, count, generator):
     for part in codec.sequences:
         entities, present = part.entities(rows)
         present[:] = np.arange(part.capacity) < generator.integers(part.capacity + 1, size=(count, 1))
+        entities[:] = in_sixteenths(entities)
         entities[present == 0] = 0
     return rows
 
@@ -156,6 +161,23 @@ def play(network, lengths=(7, 1, 12, 4), masked=True, chunk_length=5, seed=0):
     targets["advantage"], targets["returns"] = generator.standard_normal((2, count))
     targets["policy_weight"][decisions] = targets["value_weight"][decisions] = 1
     return Batch(network.snapshot, experience, chunks, targets, first_memory, critic_memory)
+
+
+@contextmanager
+def away_from_kinks():
+    """Rejects a generated case in which a dense layer on torch gives a result within rounding of 0.
+
+    A ReLU there could be on at one backend and off at the other, and both gradients would be right.
+    """
+
+    def check(module, inputs, _):
+        if isinstance(module, DenseLayer) and module._activate is torch.relu:
+            values = torch.nn.functional.linear(inputs[0], module.weight, module.bias)
+            values = values if module.norm is None else module.norm(values)
+            assume(not ((values != 0) & (values.abs() < 3e-6)).any())
+
+    with torch.nn.modules.module.register_module_forward_hook(check):
+        yield
 
 
 def gradients(optimizer):

@@ -13,7 +13,16 @@ from paceline.backends.compiled import CompiledBackend
 from paceline.backends.compiled.blocks import shard_count
 from paceline.backends.torch import TorchBackend
 from paceline.policy.backend import ADAM_EPSILON, Objective
-from tests.backends.batches import OBJECTIVE, VECTOR, architecture, assert_close, gradients, play, shaken
+from tests.backends.batches import (
+    OBJECTIVE,
+    VECTOR,
+    architecture,
+    assert_close,
+    away_from_kinks,
+    gradients,
+    play,
+    shaken,
+)
 
 BOX = spaces.Box(np.float32([-0.1, 2, -np.inf]), np.float32([0.1, 10, np.inf]))
 ACTIONS = {
@@ -91,9 +100,9 @@ def test_log_probabilities_and_values_agree(action, network, batch_settings):
 @given(networks, batches, objectives)
 def test_gradients_and_sums_agree(action, network, batch_settings, objective):
     compiled, oracle, batch = stale_batch(action, network, **batch_settings)
-    (sums, _, optimizer), (true_sums, _, true_optimizer) = (
-        batch.train(backend, objective) for backend in (compiled, oracle)
-    )
+    sums, _, optimizer = batch.train(compiled, objective)
+    with away_from_kinks():
+        true_sums, _, true_optimizer = batch.train(oracle, objective)
     assert_close(gradients(optimizer), gradients(true_optimizer))
     assert sums == pytest.approx(true_sums, rel=1e-4, abs=2e-4)
 

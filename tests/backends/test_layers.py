@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.torch import TorchBackend
-from paceline.policy import Embedding, GridConvolution
+from paceline.policy import GridEncoder
 from paceline.spaces.entities import BoundedSequence
 from tests.backends.batches import (
     CHOICE,
     VECTOR,
     architecture,
     assert_close,
+    away_from_kinks,
     gradients,
     in_sixteenths,
     play,
@@ -82,9 +83,13 @@ def backends_of(kind, data):
     shape = architecture(**data.draw(st.fixed_dictionaries(COMMON | KINDS[kind])))
     compiled = CompiledBackend(shape)
     snapshot = shaken(compiled, shape)
-    # Among a grid's many ReLUs, rounding would leave one on at one backend and off at the other.
-    of_cells = [layer for layer in shape.all_layers if isinstance(layer, Embedding | GridConvolution)]
-    exact = {name: in_sixteenths(snapshot.weights[name]) for layer in of_cells for name in layer.shapes}
+    # So many ReLUs and maxima would seldom all be `away_from_kinks`, so they get exact arithmetic instead.
+    repeated = [
+        layer
+        for branch in shape.branches("actor") + shape.branches("critic")
+        for layer in (branch.cell_layers if isinstance(branch, GridEncoder) else branch.layers)
+    ]
+    exact = {name: in_sixteenths(snapshot.weights[name]) for layer in repeated for name in layer.shapes}
     return compiled, TorchBackend(shape, "cpu", threads=1), snapshot.replace(weights=snapshot.weights | exact)
 
 
@@ -132,8 +137,9 @@ def test_unrolling_gives_what_acting_gave_and_the_gradients_agree(kind, data, ba
     log_probs = update.log_probs(batch.chunks)[decisions]
     np.testing.assert_allclose(log_probs, experience.rows["log_prob"][decisions], rtol=1e-5, atol=5e-5)
 
-    (sums, _, optimizer), (true_sums, _, true_optimizer) = map(batch.train, (compiled, oracle))
-    assert_close(gradients(optimizer), gradients(true_optimizer), tolerance=3e-4)
+    with away_from_kinks():
+        (sums, _, optimizer), (true_sums, _, true_optimizer) = map(batch.train, (compiled, oracle))
+    assert_close(gradients(optimizer), gradients(true_optimizer))
     assert sums == pytest.approx(true_sums, rel=1e-4, abs=2e-4)
 
 

@@ -80,7 +80,7 @@ class EntityBranch(Mlp):
         present = features[:, first : first + capacity].unsqueeze(2) > 0
         entities = features[:, first + capacity : first + self._branch.count].reshape(-1, capacity, size)
         values, count = super().forward(entities).where(present, 0.0), present.float().sum(1)
-        return torch.cat([values.sum(1) / count.clamp(min=1), values.amax(1), (1 + count).log()], 1)
+        return torch.cat([values.sum(1) / count.clamp(min=1), values.max(1).values, (1 + count).log()], 1)
 
 
 def branch_modules(branches: Sequence[Branch]) -> nn.ModuleList:
