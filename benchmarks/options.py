@@ -10,7 +10,7 @@ from benchmarks.workloads import WORKLOADS
 
 def add_repeats(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument(
-        "--repeats", type=_positive(int), default=default, help="runs behind each median (%(default)s)"
+        "--repeats", type=positive(int), default=default, help="runs behind each median (%(default)s)"
     )
 
 
@@ -30,11 +30,11 @@ def add_parts(parser: argparse.ArgumentParser, *parts: str) -> None:
 
 def add_seconds(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--seconds", type=_positive(float), default=4.0, help="least time measured in a run (%(default)s)"
+        "--seconds", type=positive(float), default=4.0, help="least time measured in a run (%(default)s)"
     )
 
 
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
         value = kind(text)
         if not 0 < value < math.inf:
