@@ -43,6 +43,9 @@ def train(
         recurrent=workload.recurrent,
         recurrent_size=RECURRENT_SIZE,
         target_kl=0,
+        outlier_clip=0,
+        bounds_coef=0,
+        novelty_coef=0,
         vector=workload.native_vector,
     )
     env_id = COMPILED_IDS[workload.env_id] if compiled else workload.env_id

@@ -59,6 +59,7 @@ objectives = st.builds(
     entropy_coef=st.sampled_from([0.0, 0.3]),
     value_coef=st.sampled_from([0.5, 2.0]),
     max_grad_norm=st.sampled_from([0.0, 0.01, 100.0]),
+    bounds_coef=st.sampled_from([0.0, 0.7]),
 )
 batches = st.fixed_dictionaries(
     {
@@ -131,6 +132,17 @@ def test_a_minibatch_in_shards_agrees_and_has_the_same_bits_on_any_threads(actio
     alone, *others = (batch.train(CompiledBackend(shape, threads), minibatches=3) for threads in (1, 2, 3, 8))
     for other in others:
         np.testing.assert_equal(other, alone)
+
+
+def test_only_means_beyond_real_bounds_are_pulled_back():
+    *backends, batch = stale_batch(BOX, {"hidden": ()})
+    batch.targets["advantage"] = 0
+    means = {"actor.0.weight": np.zeros((3, 5), np.float32), "actor.0.bias": np.float32([-3, 0.9, 3])}
+    batch.snapshot = batch.snapshot.replace(weights=batch.snapshot.weights | means)
+    weight = batch.targets["policy_weight"][batch.experience.decision_rows].mean()
+    for backend in backends:
+        found = gradients(batch.train(backend, dataclasses.replace(OBJECTIVE, bounds_coef=0.5))[2])
+        np.testing.assert_allclose(found["actor.0.bias"], [-2 * weight, 0, 0], atol=1e-6)
 
 
 def test_adams_first_step_has_the_length_of_the_learning_rate():

@@ -44,6 +44,8 @@ CHANGES = {
     "clip_range": 1e-5,
     "value_clip": 1e-5,
     "entropy_coef": 0.5,
+    "bounds_coef": 0.5,
+    "outlier_clip": 0.5,
     "value_coef": 0.0,
     "max_grad_norm": 1e-6,
     "target_kl": 1e-12,
@@ -82,6 +84,7 @@ CHANGES = {
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode"}
+ELSEWHERE |= {"novelty_coef"}  # Whether it applies depends on the rewards, and a metric shows that.
 TEAMS = {"bot": "red", "boss": "blue"}
 
 

@@ -47,6 +47,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "critic_hidden": None,
     "layer_norm": False,
     "grid": "flat",
+    "outlier_clip": 0.0,
+    "bounds_coef": 0.0,
+    "novelty_coef": 0.0,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -96,12 +99,17 @@ class Config:
     )
     compile_env: bool = _env(True, SWITCH, "Compile a CompiledEnv. Turn it off to debug one as plain Python.")
     num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.")
-    rollout_steps: int | None = _env(None, count(), "Steps per environment between updates. Default: 256.")
+    rollout_steps: int | None = _env(
+        None,
+        count(),
+        "Steps per environment between updates. Default: for a batch of 2,048, or less on a small budget.",
+    )
 
     minibatch_size: int | None = _ppo(
         None,
         count(),
-        "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence or several agents.",
+        "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence or several agents; "
+        "more in a large batch.",
     )
     epochs: int | None = _ppo(
         None, count(), "Passes over each batch. Default: 10; 4 for images, and for grids with several agents."
@@ -128,6 +136,12 @@ class Config:
         "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with convolutions or several "
         "agents and 0.1 in self-play.",
     )
+    bounds_coef: float = _ppo(
+        0.03, number(0), "Weight of the penalty on Box means beyond their bounds. 0 is off."
+    )
+    novelty_coef: float = _ppo(
+        1.0, number(0), "Weight of the novelty bonus, while the reward shows nothing to aim for. 0 is off."
+    )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
     target_kl: float = _ppo(0.0, number(0), "Skip the remaining epochs once the KL exceeds this. 0 is off.")
@@ -139,6 +153,11 @@ class Config:
     normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
     normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
     observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
+    outlier_clip: float = _ppo(
+        30.0,
+        number(0),
+        "Standard deviations at which rewards and the running statistics clip outliers. 0 is off.",
+    )
 
     hidden: tuple[int, ...] = _network((64, 64), several(count()), "Hidden layer sizes of actor and critic.")
     critic_hidden: tuple[int, ...] | None = _network(

@@ -13,6 +13,7 @@ def state_entries(state: TrainState) -> dict[str, Any]:
                 "snapshot": snapshot_entries(policy.snapshot),
                 "optimizer": policy.optimizer,
                 "critic_memory": policy.critic_memory,
+                "finds": policy.finds,
             }
             for name, policy in state.policies.items()
         },
@@ -33,7 +34,12 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
     entries = checkpoint.entries
     return TrainState(
         policies={
-            name: PolicyState(checkpoint.learning[name], policy["optimizer"], policy["critic_memory"])
+            name: PolicyState(
+                checkpoint.learning[name],
+                policy["optimizer"],
+                policy["critic_memory"],
+                policy.get("finds", 0),
+            )
             for name, policy in entries["policies"].items()
         },
         version=entries["version"],

@@ -1,8 +1,9 @@
-"""Default hyperparameters. They depend on the task's spaces, agents and time limit, never on its name."""
+"""Default hyperparameters. They follow the task's spaces, agents, time limit and budget, never its name."""
 
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
+from paceline.learning.batch_sizes import DEFAULT_ENVS, default_minibatch_size, default_rollout_steps
 from paceline.learning.networks import UserNetworks
 from paceline.policy import FeatureMap
 
@@ -26,11 +27,14 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
     convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
     # The KL divergence sums over an action's Gaussians, so more of them need a lower learning rate.
     gaussians = max(layout.action.gaussians for layout in layouts)
+    num_envs = config.num_envs or DEFAULT_ENVS
+    rollout_steps = config.rollout_steps or default_rollout_steps(config)
+    smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64
     defaults = {
         "algo": "ippo" if multi_agent else "ppo",
-        "num_envs": 8,
-        "rollout_steps": 256,
-        "minibatch_size": 256 if convolved or multi_agent or config.recurrent else 64,
+        "num_envs": num_envs,
+        "rollout_steps": rollout_steps,
+        "minibatch_size": default_minibatch_size(num_envs * rollout_steps, config.steps, smallest_minibatch),
         # With more passes, convolutions memorise the noisy outcomes of a few games.
         "epochs": 4 if images or (convolved and multi_agent) else 10,
         "learning_rate": 3e-4 if images else 2e-3 / min(max(gaussians, 2), 20),

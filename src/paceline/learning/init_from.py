@@ -11,6 +11,7 @@ from paceline.config import Config
 from paceline.config.settings import was_given
 from paceline.errors import InputError, logger, suggest
 from paceline.learning.networks import check_same_network
+from paceline.learning.novelty import ENOUGH_FINDS
 from paceline.learning.state import PolicyState
 from paceline.policy import Architecture, Policy, Snapshot
 from paceline.runs.format import read_checkpoint
@@ -62,7 +63,8 @@ def inherited_policies(
                 f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
                 "the statistics from init_from, which its weights need. They are no longer updated."
             )
-        states[name] = PolicyState(snapshot.replace(version=0, masked=False))
+        # A policy that has mastered its task may see the same reward at every step, and needs no novelty.
+        states[name] = PolicyState(snapshot.replace(version=0, masked=False), finds=ENOUGH_FINDS)
     return states
 
 

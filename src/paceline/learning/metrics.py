@@ -27,6 +27,7 @@ def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: Epi
     rows = sum(int(metrics["rows"]) for metrics in trained)
     names = dict.fromkeys(name for metrics in trained for name in metrics)
     means = {name: sum(each.get(name, 0) * each["rows"] for each in trained) / rows for name in names}
+    means["outliers"] = sum(int(metrics["outliers"]) for metrics in trained)
     policies = {name: dict(metrics) for name, metrics in by_policy.items()}
     # All opponents in the self-play pool are reported as one policy.
     labels = np.array(["past" if name.startswith("past/") else name for name in finished.policies], object)

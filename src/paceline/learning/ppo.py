@@ -9,6 +9,8 @@ from paceline.config import Config
 from paceline.errors import PacelineError
 from paceline.experience import AdvantageEstimator, Experience
 from paceline.experience.tables import CUT, NONE
+from paceline.learning.novelty import count_finds, novelty_advantages, novelty_weight
+from paceline.learning.outliers import Outliers
 from paceline.learning.state import PolicyState
 from paceline.policy import TARGETS, Backend, Chunks, Objective, Snapshot, Update
 from paceline.spaces import Array
@@ -26,6 +28,7 @@ def update_policy(
     backend: Backend,
     config: Config,
     learning_rate: float,
+    novelty_left: float,
     generator: np.random.Generator,
 ) -> tuple[PolicyState, dict[str, float]]:
     """The next state, still with the old version, and the update's metrics."""
@@ -37,6 +40,8 @@ def update_policy(
     if not len(trained):
         return state, {"rows": 0}
 
+    outliers = Outliers(snapshot, config, state.reported_outliers)
+    experience = outliers.in_rewards(experience)
     update = backend.begin(snapshot, state.optimizer, experience)
     predictions, last_memory = update.predictions(_first_memory(state, experience))
     if config.normalize_returns and not snapshot.return_statistics.varied:
@@ -44,6 +49,11 @@ def update_policy(
         predictions = np.zeros_like(predictions)
     values = snapshot.return_statistics.unstandardize(predictions)
     advantages, returns = AdvantageEstimator.of(config).targets(experience, values)
+    finds = state.finds
+    if novelty_weight(config, finds, novelty_left):
+        finds += count_finds(experience)
+    if novelty := novelty_weight(config, finds, novelty_left):
+        advantages += novelty * (advantages[trained].std() or 1) * novelty_advantages(snapshot, experience)
     scale = snapshot.return_statistics
     trained_returns = returns[trained]
     scale = scale.merged(trained_returns) if config.normalize_returns else scale
@@ -68,7 +78,7 @@ def update_policy(
         weights=weights,
         return_statistics=scale,
         masked=snapshot.masked or bool(experience.segments["masked"].any()),
-        **(_merged_statistics(snapshot, experience) if config.normalize_observations else {}),
+        **(_merged_statistics(snapshot, experience, outliers) if config.normalize_observations else {}),
     )
     closed_at = np.maximum(rows["version"], experience.per_row("version"))[trained]
     var = trained_returns.var()
@@ -76,8 +86,11 @@ def update_policy(
         "explained_variance": float(1 - (returns - values)[trained].var() / var) if var > 0 else 0.0,
         "lag": float(snapshot.version - closed_at.mean()),
         "rows": len(trained),
+        "outliers": outliers.count,
+        "novelty_weight": novelty,
     }
-    return PolicyState(snapshot, optimizer, _kept_memory(state, experience, last_memory)), metrics
+    critic_memory = _kept_memory(state, experience, last_memory)
+    return PolicyState(snapshot, optimizer, critic_memory, finds, outliers.reported), metrics
 
 
 def _set_policy_weights(
@@ -147,16 +160,16 @@ def _chunks(experience: Experience, chunk_length: int) -> Chunks:
     return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
 
 
-def _merged_statistics(snapshot: Snapshot, experience: Experience) -> dict[str, Any]:
+def _merged_statistics(snapshot: Snapshot, experience: Experience, outliers: Outliers) -> dict[str, Any]:
     decisions, statistics = experience.decision_rows, snapshot.observation_statistics
-    merged = {"observation_statistics": statistics.merged(experience.observations, decisions)}
+    numbers = np.ascontiguousarray(experience.observations[:, : len(statistics.mean)])
+    observations = outliers.in_observations(numbers.take(decisions, axis=0))
+    merged = {"observation_statistics": statistics.merged(observations, np.arange(len(decisions)))}
     if snapshot.architecture.state_size:
         # Each state once, in the order of the rows: the table's order depends on the workers.
         used = experience.rows["state"][decisions]
-        firsts = np.sort(np.unique(used, return_index=True)[1])
-        merged["state_statistics"] = snapshot.state_statistics.merged(
-            experience.states, used[firsts].astype(np.int64)
-        )
+        states = outliers.in_states(experience.states[used[np.sort(np.unique(used, return_index=True)[1])]])
+        merged["state_statistics"] = snapshot.state_statistics.merged(states, np.arange(len(states)))
     return merged
 
 

@@ -16,6 +16,10 @@ class PolicyState:
     optimizer: Mapping[str, Array] = field(default_factory=dict)
     critic_memory: Mapping[str, Array] = field(default_factory=dict)
     """The critic's recurrent state where each unfinished segment was cut."""
+    finds: int = 0
+    """How many transitions have shown something to aim for, until the novelty bonus has ended."""
+    reported_outliers: frozenset[str] = frozenset()
+    """The kinds of outlier that have had their warning. A checkpoint does not keep this."""
 
     def at_version(self, version: int) -> "PolicyState":
         return dataclasses.replace(self, snapshot=self.snapshot.replace(version=version))

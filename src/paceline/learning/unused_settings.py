@@ -18,7 +18,14 @@ WORKER_SETTINGS = (
     *("workers", "worker_kind", "worker_timeout", "max_restarts"),
     *("inference", "ray", "worker_cpus", "worker_gpus"),
 )
-SPACE_SETTINGS = ("initial_std", "normalize_observations", "observation_clip", "share_encoder", "grid")
+SPACE_SETTINGS = (
+    "initial_std",
+    "normalize_observations",
+    "observation_clip",
+    "share_encoder",
+    "grid",
+    "bounds_coef",
+)
 """The settings whose effect depends on the spaces."""
 _POOL_SETTINGS = ("pool_size", "pool_every", "pool_share")
 _DEFAULTS = Config()
@@ -35,6 +42,10 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
     networks, reasons = list(architectures), Reasons()
     if not any(each.layout.action.gaussians for each in networks):
         reasons["initial_std"] = "without Box actions"
+    if config.bounds_coef and not any(each.distribution.heads["bounded"].any() for each in networks):
+        reasons["bounds_coef"] = "without Box actions that have bounds"
+    if config.outlier_clip and not config.normalize_observations and not config.normalize_returns:
+        reasons["outlier_clip"] = "with normalize_observations and normalize_returns off"
     if not any(each.state_size or each.feature_map.standardizes for each in networks):
         reasons |= _each(
             "without Box observations, other than images and category codes",

@@ -8,6 +8,7 @@ import numpy as np
 from paceline.config import Config
 from paceline.experience import EpisodeTable, Experience, RolloutData, is_fresh
 from paceline.learning.metrics import episode_metrics, learning_metrics
+from paceline.learning.novelty import novelty_left
 from paceline.learning.ppo import update_policy
 from paceline.learning.self_play import next_pool
 from paceline.learning.state import TrainState
@@ -21,6 +22,7 @@ def learn(
     assert config.learning_rate is not None
     remaining = max(0.0, 1 - state.env_steps / config.steps) if config.schedule == "linear" else 1.0
     learning_rate = config.learning_rate * remaining
+    novelty = novelty_left(config, state.env_steps, state.version)
     policies, by_policy, dropped_rows = {}, {}, 0
     for index, (name, policy) in enumerate(state.policies.items()):
         fresh = []
@@ -37,7 +39,13 @@ def learn(
             generator = np.random.default_rng([config.seed, state.version, index])
             with backends[name].training():
                 policy, by_policy[name] = update_policy(
-                    policy, Experience.concatenate(fresh), backends[name], config, learning_rate, generator
+                    policy,
+                    Experience.concatenate(fresh),
+                    backends[name],
+                    config,
+                    learning_rate,
+                    novelty,
+                    generator,
                 )
             by_policy[name]["learning_rate"] = learning_rate
         policies[name] = policy.at_version(state.version + 1)

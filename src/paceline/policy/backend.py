@@ -84,7 +84,8 @@ class Objective:
         policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
         value  = value_weight × ½ (V − return)², with `value_clip` the larger of that and the same for
                  V clipped to prediction ± value_clip
-        loss   = policy − entropy_coef × policy_weight × entropy + value_coef × value
+        excess = Σ max(|mean| − 1, 0)² over the Box numbers that have bounds, which are at ±1
+        loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
 
     A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
     `log_std`) and the critic's are clipped to `max_grad_norm` separately, unless they share weights.
@@ -95,6 +96,7 @@ class Objective:
     entropy_coef: float
     value_coef: float
     max_grad_norm: float
+    bounds_coef: float = 0.0
 
     @staticmethod
     def of(config: Config) -> "Objective":

@@ -6,7 +6,9 @@ import numpy as np
 
 from paceline.spaces import ActionCodec, Array
 
-HEAD = np.dtype([("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4")])
+HEAD = np.dtype(
+    [("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4"), ("bounded", "i4")]
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class ActionDistribution:
         """Each column for kernels. `offset` is a Gaussian's center or a categorical's first choice."""
         self.heads["choices"], self.heads["offset"] = codec.categories, center + codec.starts
         self.heads["scale"], self.heads["log_scale"] = scale, np.log(scale)
+        self.heads["bounded"] = codec.bounded(widest_bound)
 
     def std(self, log_std: Array) -> Array:
         """[gaussians], in the environment's units."""

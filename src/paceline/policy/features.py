@@ -66,6 +66,21 @@ class FeatureMap:
             _standardize(sources, shared, pooled.table)
         return sources
 
+    def scales(self, statistics: Statistics) -> tuple[Array, Array]:
+        """For each column of an observation, a center and a standard deviation that cover its usual values.
+
+        The deviation is infinite unless the column is standardised and has varied.
+        """
+        center, std = statistics.mean.copy(), np.full(len(statistics.mean), np.inf)
+        own = self._sources["column"][self._standardized]
+        std[own] = np.where(statistics.varied, statistics.std, np.inf)[own]
+        for shared, flags in self._pooled:
+            columns = self._sources["column"][shared]
+            pooled = statistics.pooled(columns, flags)
+            padding = 0 if flags is None else abs(pooled.mean)  # An absent entity's zeros are usual too.
+            center[columns], std[columns] = pooled.mean, np.where(pooled.varied, pooled.std + padding, np.inf)
+        return center, std
+
     def _add_flat(self, part: Part, codec: Codec) -> None:
         choices = codec.categories[part.columns]
         added = self._add(Block(part, self.width, int(np.maximum(choices, 1).sum())), np.arange(len(choices)))

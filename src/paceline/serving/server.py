@@ -23,6 +23,7 @@ from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSet
 from paceline.serving.spaces_file import Spaces
 from paceline.serving.ticks import ItemRules
 from paceline.training.callbacks import Callback
+from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_spaces
 from paceline.training.loop import TrainingLoop
@@ -239,6 +240,7 @@ class Server(TrainingLoop):
     def _warn_about(self, spaces: Spaces) -> None:
         findings = Findings()
         check_spaces(self._run.env_info, self.config, findings)
+        check_budget(self.config, findings)
         findings.log()
         if spaces.state and self.config.algo != "mappo":
             logger.warning('"state" in the spaces has no effect: only the critic of algo mappo uses it.')

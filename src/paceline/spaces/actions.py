@@ -39,15 +39,24 @@ class ActionCodec(Codec):
     def box_ranges(self, widest_bound: float = np.inf) -> tuple[Array, Array]:
         """Each column's center and half-width. Without real bounds: the allowed value nearest 0, and 1."""
         center, scale = np.zeros(self.width, np.float32), np.ones(self.width, np.float32)
+        bounded = self.bounded(widest_bound)
+        for part in self.parts:
+            if part.is_box:
+                low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
+                inner, own = np.clip(0.0, low, high), bounded[part.columns]
+                low, high = np.where(own, low, inner - 1), np.where(own, high, inner + 1)
+                center[part.columns], scale[part.columns] = (high + low) / 2, (high - low) / 2
+        return center, scale
+
+    def bounded(self, widest_bound: float = np.inf) -> Array:
+        """For each column, whether it is a Box number with two different, real bounds within that."""
+        flags = np.zeros(self.width, bool)
         for part in self.parts:
             if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
                 within = np.maximum(abs(low), abs(high)) <= widest_bound
-                bounded = has_real_bounds(part.space).ravel() & within & (low < high)
-                inner = np.clip(0.0, low, high)
-                low, high = np.where(bounded, low, inner - 1), np.where(bounded, high, inner + 1)
-                center[part.columns], scale[part.columns] = (high + low) / 2, (high - low) / 2
-        return center, scale
+                flags[part.columns] = has_real_bounds(part.space).ravel() & within & (low < high)
+        return flags
 
     def _read(self, part: Part, rows: Array) -> Array:
         dtype = part.space.dtype

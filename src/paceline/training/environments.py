@@ -8,6 +8,7 @@ from paceline.config import Config
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.errors import InputError, logger
 from paceline.sampling import check_horizon
+from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.copies import InspectedEnvFactory, check_copies
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_spaces
@@ -45,6 +46,7 @@ class Environments:
                 seed_each_episode=_seeds_each_episode(config, adapter),
             )
         check_spaces(info, config, findings)
+        check_budget(config, findings)
 
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
         eval_factory = EnvFactory.configured(eval_env or env, config, eval_args)

@@ -21,7 +21,7 @@ _POLICY_LOSS, _ENTROPY, _KL, _CLIPPED, _VALUE_LOSS = range(len(SUMS))
 
 # The first lines of the table in which a block's loss is worked out. The last two are scratch.
 _LINES = 6
-_LOG_PROB, _SLOPE, _BONUS, _COUNTED, _FIRST, _SECOND = range(_LINES)
+_LOG_PROB, _SLOPE, _WEIGHT, _COUNTED, _FIRST, _SECOND = range(_LINES)
 _ILLEGAL = f32(-1e30)  # The logit of a masked choice. It is finite, so that 0 times it is 0.
 
 
@@ -45,6 +45,7 @@ class Loss(Struct):
     entropy_coef: float
     value_coef: float
     max_grad_norm: float
+    bounds_coef: float
 
 
 @subroutine
@@ -116,7 +117,7 @@ def action_log_probs(
 
 @subroutine
 def _surrogate(loss: Loss, rows: Array, share: float, table: Array, sums: Array) -> None:
-    """From `_LOG_PROB`, fill the lines `_SLOPE` with ∂L/∂log π and `_BONUS` with ∂L/∂H."""
+    """From `_LOG_PROB`, fill the lines `_SLOPE` with ∂L/∂log π and `_WEIGHT` with the row's weight in L."""
     count, low, high = len(rows), f32(1 - loss.clip_range), f32(1 + loss.clip_range)
     log_ratios, ratios = table[_FIRST, :count], table[_SECOND, :count]
     for index in range(count):
@@ -132,7 +133,7 @@ def _surrogate(loss: Loss, rows: Array, share: float, table: Array, sums: Array)
         weight = f32(share) * target.policy_weight
         is_free = (gain <= clipped_gain) & (abs(log_ratios[index]) < LARGEST_LOG_RATIO)
         table[_SLOPE, index] = -weight * gain * f32(is_free)
-        table[_BONUS, index] = -weight * f32(loss.entropy_coef)
+        table[_WEIGHT, index] = weight
         table[_COUNTED, index] = target.policy_weight > 0
         policy_loss -= target.policy_weight * min(gain, clipped_gain)
         kl += ratio - 1.0 - log_ratios[index]
@@ -159,24 +160,25 @@ def policy_gradient(
     With s = ∂L/∂log π and e = ∂L/∂H:
 
         a logit      s (1[chosen] − p) − e p (log p + H)
-        a mean       s ε / σ
+        a mean       s ε / σ, and the gradient of the penalty beyond its bounds
         a log_std    s (ε² − 1) + e
     """
     _evaluate(loss.actions, rows, outputs, log_std, table)
     _surrogate(loss, rows, share, table, sums)
     count, heads, logits = len(rows), loss.actions.heads, loss.actions.masks.shape[1]
     terms, chances, entropy = table[_LINES:], table[len(table) - logits :], table[_FIRST, :count]
-    slope, bonus, counted = table[_SLOPE], table[_BONUS], table[_COUNTED]
+    slope, weight, counted, bonus = table[_SLOPE], table[_WEIGHT], table[_COUNTED], f32(-loss.entropy_coef)
     first, mean = 0, logits
     for column in range(len(heads)):
         head = heads[column]
         if head.choices == 0:
             spread, total = log_std[mean - logits], f32(0)
-            precision = math.exp(-spread)
+            precision, penalty = math.exp(-spread), f32(2 * loss.bounds_coef * head.bounded)
             for index in range(count):
                 noise = terms[mean, index] if counted[index] else f32(0)
-                deltas[index, mean] = slope[index] * noise * precision
-                total += slope[index] * (noise * noise - f32(1)) + bonus[index]
+                excess = outputs[index, mean] - min(max(outputs[index, mean], f32(-1)), f32(1))
+                deltas[index, mean] = slope[index] * noise * precision + weight[index] * penalty * excess
+                total += slope[index] * (noise * noise - f32(1)) + weight[index] * bonus
                 entropy[index] = spread + head.log_scale + f32(0.5 + HALF_LOG_TWO_PI)
             log_std_gradient[mean - logits] += total
             mean += 1
@@ -188,7 +190,7 @@ def policy_gradient(
                     entropy[index] -= chances[logit, index] * terms[logit, index]
             for logit in range(first, first + head.choices):
                 for index in range(count):
-                    pull = slope[index] + bonus[index] * (terms[logit, index] + entropy[index])
+                    pull = slope[index] + weight[index] * bonus * (terms[logit, index] + entropy[index])
                     deltas[index, logit] = -chances[logit, index] * pull
             for index in range(count):
                 deltas[index, first + int(loss.actions.taken[rows[index], column] - head.offset)] += slope[

@@ -69,7 +69,7 @@ Loss = Callable[[Minibatch, Outputs, dict[str, Tensor]], Mapping[str, Tensor]]
 
 
 def ppo_terms(
-    minibatch: Minibatch, outputs: Outputs, objective: Objective
+    minibatch: Minibatch, outputs: Outputs, excess: Tensor, objective: Objective
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The terms that add up to the loss, and the metrics that `Update.epoch` reports, as means over rows."""
     trained = minibatch.policy_weight > 0
@@ -88,7 +88,7 @@ def ppo_terms(
     value_loss = 0.5 * (minibatch.value_weight * error).mean()
 
     terms = {
-        "policy": policy_loss,
+        "policy": policy_loss + objective.bounds_coef * (minibatch.policy_weight * excess).mean(),
         "entropy": -objective.entropy_coef * (minibatch.policy_weight * outputs.entropy).mean(),
         "value": objective.value_coef * value_loss,
     }

@@ -127,8 +127,8 @@ class TorchUpdate(Update):
         history: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
         with on_threads(self._threads):
             for selection in self._select(self._chunks, order, limits):
-                minibatch, outputs = self._forward(selection)
-                terms, metrics = ppo_terms(minibatch, outputs, self._objective)
+                minibatch, outputs, excess = self._forward(selection)
+                terms, metrics = ppo_terms(minibatch, outputs, excess, self._objective)
                 if self._loss is not None:
                     terms = checked_terms(self._loss(minibatch, outputs, terms))
                     metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
@@ -154,7 +154,7 @@ class TorchUpdate(Update):
             own_firsts, memories = per_chunk[:, first:end]
             yield _Selection(own_rows, own_firsts, memories, int(lengths[first:end].max()), own_places)
 
-    def _forward(self, selection: _Selection) -> tuple[Minibatch, Outputs]:
+    def _forward(self, selection: _Selection) -> tuple[Minibatch, Outputs, Tensor]:
         model, rows = self._model, selection.rows
         inputs = self._inputs.take(rows)
         minibatch = Minibatch(
@@ -171,7 +171,8 @@ class TorchUpdate(Update):
             )
         actor_outputs = self._run_actor(selection, inputs, encoding)
         distribution = self._heads.evaluate(actor_outputs, model.log_std, minibatch.masks, minibatch.actions)
-        return minibatch, Outputs(**distribution, value=model.run_critic(values), encoding=encoding)
+        outputs = Outputs(**distribution, value=model.run_critic(values), encoding=encoding)
+        return minibatch, outputs, self._heads.excess(actor_outputs)
 
     def _run_actor(self, selection: _Selection, inputs: Inputs, encoding: Tensor) -> Tensor:
         model = self._model

@@ -1,0 +1,34 @@
+"""The default rollout and minibatch, which follow the number of environments and the budget of steps."""
+
+from paceline.config import Config
+
+DEFAULT_ENVS = 8
+_USUAL_BATCH, _SMALLEST_BATCH = 2048, 256
+_FEWEST_UPDATES, _AMPLE_UPDATES = 24, 500
+# Advantages look no further ahead than the rollout, so it is longer where the budget allows.
+_SHORTEST_ROLLOUT, _SHORT_ROLLOUT, _AMPLE_ROLLOUT = 2, 16, 32
+_MINIBATCHES_A_BATCH, _MINIBATCHES_A_RUN = 32, 8000
+
+
+def default_rollout_steps(config: Config) -> int:
+    num_envs = config.num_envs or DEFAULT_ENVS
+
+    def leaving(updates: int) -> int:
+        return _power_of_two(config.steps / updates) // num_envs
+
+    wanted = max(
+        _power_of_two(_USUAL_BATCH / num_envs),
+        _SHORT_ROLLOUT,
+        config.chunk_length if config.recurrent else 0,
+        min(_AMPLE_ROLLOUT, leaving(_AMPLE_UPDATES)),
+    )
+    return max(min(wanted, leaving(_FEWEST_UPDATES)), _SMALLEST_BATCH // num_envs, _SHORTEST_ROLLOUT)
+
+
+def default_minibatch_size(batch: int, steps: int, smallest: int) -> int:
+    """A large batch gets larger minibatches, as far as that leaves the run enough gradient steps."""
+    return max(smallest, _power_of_two(min(batch / _MINIBATCHES_A_BATCH, steps / _MINIBATCHES_A_RUN)))
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << max(int(most).bit_length() - 1, 0)

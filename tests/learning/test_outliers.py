@@ -1,0 +1,108 @@
+"""One freak value leaves the running statistics sound, and a real change of scale is followed."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import paceline
+from tests.games import Crowd, Watcher, bits, tiny, trained
+from tests.probes import Probe, Sign
+
+SIZES = {"num_envs": 1, "rollout_steps": 500, "minibatch_size": 100}
+
+
+def noise(changed):
+    """A function that gives standard normal numbers, which `changed(call, number)` may replace."""
+    generator, calls = np.random.default_rng(0), count()
+    return lambda *_: changed(next(calls), generator.standard_normal())
+
+
+def freak_at(moment):
+    return noise(lambda call, number: 1e6 if call == moment else number)
+
+
+def after(env, updates=4, **settings):
+    watcher = Watcher()
+    trainer = trained(lambda: env, tiny(updates, **SIZES | settings), callbacks=[watcher])
+    return trainer.policy().snapshot, sum(line["outliers"] for line in watcher.lines)
+
+
+def seeing(number, **others):
+    return Probe(50, observe=lambda step: np.float32([number()]), **others)
+
+
+@pytest.mark.parametrize("moment", [3, 1203])
+def test_one_observation_leaves_the_statistics_sound_and_is_named(moment, caplog):
+    snapshot, outliers = after(seeing(freak_at(moment)))
+    assert (snapshot.observation_statistics.std < 1.3, outliers) == (True, 1)
+    assert caplog.text.count("The observation at index 0 was 1e+06") == 1
+    assert after(seeing(freak_at(moment)), outlier_clip=0)[0].observation_statistics.std > 1e4
+
+
+@pytest.mark.parametrize("moment", [3, 1203])
+def test_one_reward_leaves_the_scale_of_returns_sound_and_is_named(moment, caplog):
+    usual = after(Probe(50, reward=freak_at(None)))[0].return_statistics.std
+    snapshot, outliers = after(Probe(50, reward=freak_at(moment)))
+    assert (snapshot.return_statistics.std < 3 * usual, outliers) == (True, 1)
+    assert caplog.text.count("A reward was 1e+06") == 1
+    assert after(Probe(50, reward=freak_at(moment)), outlier_clip=0)[0].return_statistics.std > 1e4
+
+
+def test_a_real_change_of_scale_is_followed_with_one_warning(caplog):
+    def growing():
+        return noise(lambda call, number: number * (1e4 if call > 1000 else 1))
+
+    snapshot, _ = after(seeing(growing(), reward=growing()), 10)
+    assert 7e3 < snapshot.observation_statistics.std < 1e4
+    assert snapshot.return_statistics.std > 1e4
+    assert len(caplog.records) == 2
+
+
+def test_the_first_reward_of_a_sparse_task_is_kept_whole(caplog):
+    reward = noise(lambda call, _: 1e6 * (call == 1203))
+    assert after(Probe(50, reward=reward))[1] == 0
+    assert not caplog.records
+
+
+def test_a_global_state_is_guarded_too(caplog):
+    number = freak_at(1203)
+
+    class Glitchy(Crowd):
+        def state(self):
+            return np.array([number(), 0])
+
+    trainer = trained(Glitchy, tiny(4, algo="mappo", sharing="all", **SIZES))
+    assert trainer.policy().snapshot.state_statistics.std[0] < 1.3
+    assert "The global state at index 0 was 1e+06" in caplog.text
+
+
+def test_a_rare_choice_and_a_rare_long_list_are_no_outliers():
+    is_rare, place = noise(lambda call, _: call % 1500 == 3), noise(lambda _, number: 1000 + number)
+
+    def observe(step):
+        rare = is_rare()
+        return {"choice": 99 * rare, "foes": [[place()] for _ in range(1 + rare)]}
+
+    space = spaces.Dict(choice=spaces.Discrete(100), foes=spaces.Sequence(spaces.Box(0, 2000, (1,))))
+    assert after(Probe(50, observation_space=space, observe=observe))[1] == 0
+
+
+def test_a_run_without_outliers_has_the_same_bits_and_the_users_rollout_is_untouched():
+    assert bits(trained(Sign, tiny()).policy()) == bits(trained(Sign, tiny(outlier_clip=0)).policy())
+    watcher = Watcher()
+    trained(lambda: Probe(50, reward=freak_at(703)), tiny(2, **SIZES), callbacks=[watcher])
+    assert max(segment.rewards.max() for segment in watcher.segments) == 1e6
+
+
+def test_a_solved_task_stays_solved():
+    steps = count()
+
+    class Glitchy(Sign):
+        def step(self, action):
+            observation, *rest = super().step(action)
+            return (np.float32([1e6]) if next(steps) == 4001 else observation), *rest
+
+    policy = trained(Glitchy, paceline.Config(steps=5000, num_envs=1, workers=0)).policy()
+    assert paceline.evaluate(policy, Sign, 100).mean_return > 3.8
