@@ -52,7 +52,7 @@ def novelty_weight(config: Config, finds: int, left: float) -> float:
 def novelty_advantages(snapshot: Snapshot, experience: Experience) -> Array:
     """How much more unusual the next few observations are than each row's own, standardised.
 
-    An observation's novelty is the root mean square of its features, standardised over the batch. For a
+    An observation's novelty is the length of its feature vector, standardised over the batch. For a
     one-hot choice, that grows as 1 / √count.
     """
     features = features_of(snapshot, experience.observations, np.zeros(len(experience.rows), np.int64))
