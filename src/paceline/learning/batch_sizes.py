@@ -2,7 +2,7 @@
 
 from paceline.config import Config
 
-DEFAULT_ENVS = 8
+_DEFAULT_ENVS = 8
 _USUAL_BATCH, _SMALLEST_BATCH = 2048, 256
 _FEWEST_UPDATES, _AMPLE_UPDATES = 24, 500
 # Advantages look no further ahead than the rollout, so it is longer where the budget allows.
@@ -10,8 +10,13 @@ _SHORTEST_ROLLOUT, _SHORT_ROLLOUT, _AMPLE_ROLLOUT = 2, 16, 32
 _MINIBATCHES_A_BATCH, _MINIBATCHES_A_RUN = 32, 8000
 
 
+def batch_shape(config: Config) -> tuple[int, int]:
+    """`num_envs` and `rollout_steps`, as they were given or else by default."""
+    return config.num_envs or _DEFAULT_ENVS, config.rollout_steps or default_rollout_steps(config)
+
+
 def default_rollout_steps(config: Config) -> int:
-    num_envs = config.num_envs or DEFAULT_ENVS
+    num_envs = config.num_envs or _DEFAULT_ENVS
 
     def leaving(updates: int) -> int:
         return _power_of_two(config.steps / updates) // num_envs

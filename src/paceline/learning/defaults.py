@@ -3,7 +3,7 @@
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
-from paceline.learning.batch_sizes import DEFAULT_ENVS, default_minibatch_size, default_rollout_steps
+from paceline.learning.batch_sizes import batch_shape, default_minibatch_size
 from paceline.learning.networks import UserNetworks
 from paceline.policy import FeatureMap
 
@@ -27,8 +27,7 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
     convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
     # The KL divergence sums over an action's Gaussians, so more of them need a lower learning rate.
     gaussians = max(layout.action.gaussians for layout in layouts)
-    num_envs = config.num_envs or DEFAULT_ENVS
-    rollout_steps = config.rollout_steps or default_rollout_steps(config)
+    num_envs, rollout_steps = batch_shape(config)
     smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64
     defaults = {
         "algo": "ippo" if multi_agent else "ppo",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.backends import BackendChoice
-from paceline.backends.compiled.blocks import block_rows, shard_count
+from paceline.backends.compiled.blocks import block_rows, shard_count, threads_for
 from paceline.backends.compiled.packing import Packing
 from paceline.config import Config
 from paceline.errors import logger
@@ -87,7 +87,7 @@ def _workspace_bytes(config: Config, architecture: Architecture, minibatch: int)
     """The compiled backend keeps a block's values and their gradients, for each network and thread."""
     chunk = min(config.chunk_length, config.rollout_steps or 1) if config.recurrent else 1
     rows, shards = min(block_rows(chunk), minibatch) + chunk, shard_count(minibatch)
-    threads = min(config.threads or usable_cores(), 2 * shards) if shards > 1 else 1
+    threads = threads_for(shards, config.threads or usable_cores()) if shards > 1 else 1
     return 8 * rows * threads * sum(Packing(architecture, role).row_size for role in ("actor", "critic"))
 
 

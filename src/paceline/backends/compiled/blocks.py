@@ -33,6 +33,11 @@ def block_rows(chunk_length: int) -> int:
     return min(max(BLOCK, _CHUNKS_A_BLOCK * chunk_length), _LARGEST_BLOCK)
 
 
+def threads_for(shards: int, most: int) -> int:
+    """How many threads can work on the actor's and the critic's shards at once."""
+    return min(most, 2 * shards)
+
+
 def split_rows(rows: Array, limits: Array, block: int = BLOCK) -> Minibatches:
     """The minibatches `rows[limits[i] : limits[i + 1]]`."""
     sizes = np.diff(limits)

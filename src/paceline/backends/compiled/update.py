@@ -4,7 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from paceline.backends.compiled.blocks import even_blocks, split_chunks, split_rows, step_by_step, steps_in
+from paceline.backends.compiled.blocks import (
+    even_blocks,
+    split_chunks,
+    split_rows,
+    step_by_step,
+    steps_in,
+    threads_for,
+)
 from paceline.backends.compiled.epochs import Schedule, Training, run_epochs, transpose_weights
 from paceline.backends.compiled.loss import SUMS, Actions, Loss, action_log_probs, loss_table
 from paceline.backends.compiled.network import Inputs, run_network
@@ -125,7 +132,7 @@ class CompiledUpdate(Update):
             (each, each.training(shards_each, each is self._actor, self._steps))
             for each in (self._actor, self._critic)
         ]
-        threads, block = min(self._threads.count, 2 * shards_each), int(np.diff(blocks).max())
+        threads, block = threads_for(shards_each, self._threads.count), int(np.diff(blocks).max())
 
         def work(thread: int) -> None:
             """Each thread begins with one network, and then helps with the other if there is room."""

@@ -1,7 +1,7 @@
 """Detecting a budget that leaves too few updates to learn from."""
 
 from paceline.config import Config
-from paceline.learning.batch_sizes import DEFAULT_ENVS, default_rollout_steps
+from paceline.learning.batch_sizes import batch_shape
 from paceline.training.diagnostics.findings import Findings
 
 _FEW_UPDATES = 8
@@ -9,8 +9,7 @@ _SHORTEST_JUDGED_RUN = 20_000  # A shorter one only tries whether things work.
 
 
 def check_budget(config: Config, findings: Findings) -> None:
-    num_envs = config.num_envs or DEFAULT_ENVS
-    rollout_steps = config.rollout_steps or default_rollout_steps(config)
+    num_envs, rollout_steps = batch_shape(config)
     updates = -(-config.steps // (num_envs * rollout_steps))
     if updates < _FEW_UPDATES and config.steps >= _SHORTEST_JUDGED_RUN:
         findings.warn(
