@@ -46,6 +46,9 @@ def train(
         outlier_clip=0,
         bounds_coef=0,
         novelty_coef=0,
+        center_values=False,
+        adapt_discount=False,
+        stagger_episodes=False,
         vector=workload.native_vector,
     )
     env_id = COMPILED_IDS[workload.env_id] if compiled else workload.env_id

@@ -48,6 +48,22 @@ def test_targets_match_the_naive_sums(envs, steps, data):
     assert first == len(values)
 
 
+@given(st.lists(shapes, min_size=1, max_size=3), st.integers(1, 12), st.floats(0, 0.999), st.booleans())
+def test_the_value_offset_makes_the_mean_td_error_zero(envs, steps, gamma, bootstrap):
+    _, experience = recorded(envs, steps)
+    generator = np.random.default_rng(steps)
+    experience.rows["trainable"][1:] = generator.random(len(experience.rows) - 1) < 0.8
+    values = generator.normal(size=len(experience.rows))
+    estimator = AdvantageEstimator(gamma, 0.0, "lambda", bootstrap)
+    errors, _ = estimator.targets(experience, values + estimator.value_offset(experience, values))
+    assert errors[experience.is_trained].mean() == pytest.approx(0, abs=1e-9)
+
+
+def test_undiscounted_values_that_never_end_get_no_offset():
+    _, experience = recorded([(3, "truncated")], 6)
+    assert AdvantageEstimator(1.0, 0.9).value_offset(experience, np.zeros(len(experience.rows))) == 0
+
+
 @pytest.mark.parametrize(("ending", "future"), [("truncated", 0.5 * 103), ("terminated", 0), ("both", 0)])
 def test_only_a_truncation_bootstraps_and_from_the_final_observation(ending, future):
     _, experience = recorded([(3, ending)], steps=5)

@@ -53,6 +53,7 @@ CHANGES = {
     "bootstrap_truncated": False,
     "normalize_advantages": False,
     "normalize_returns": False,
+    "center_values": False,
     "normalize_observations": False,
     "observation_clip": 0.1,
     "hidden": [3],
@@ -84,7 +85,8 @@ CHANGES = {
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode"}
-ELSEWHERE |= {"novelty_coef"}  # Whether it applies depends on the rewards, and a metric shows that.
+# Whether these apply depends on the rewards and the episodes.
+ELSEWHERE |= {"novelty_coef", "adapt_discount", "stagger_episodes"}
 TEAMS = {"bot": "red", "boss": "blue"}
 
 

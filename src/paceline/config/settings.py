@@ -50,6 +50,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "outlier_clip": 0.0,
     "bounds_coef": 0.0,
     "novelty_coef": 0.0,
+    "center_values": False,
+    "adapt_discount": False,
+    "stagger_episodes": False,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -97,6 +100,9 @@ class Config:
     seed_each_episode: bool | None = _env(
         None, SWITCH, "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE."
     )
+    stagger_episodes: bool = _env(
+        True, SWITCH, "Truncate first episodes at different steps, so that a batch covers a whole episode."
+    )
     compile_env: bool = _env(True, SWITCH, "Compile a CompiledEnv. Turn it off to debug one as plain Python.")
     num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.")
     rollout_steps: int | None = _env(
@@ -128,6 +134,11 @@ class Config:
     gae_lambda: float | None = _ppo(
         None, number(0, 1), "GAE's λ. Default: 0.95; 0.8 for a time limit of 50 steps or fewer."
     )
+    adapt_discount: bool | None = _ppo(
+        None,
+        SWITCH,
+        "Raise gamma and gae_lambda while no episode terminates early. Default: on, unless you set either.",
+    )
     clip_range: float = _ppo(0.2, number(positive=True), "PPO clips the probability ratio to 1 ± this.")
     value_clip: float = _ppo(0.0, number(0), "Clip range of the normalised value in an update. 0 is off.")
     entropy_coef: float | None = _ppo(
@@ -151,6 +162,7 @@ class Config:
     bootstrap_truncated: bool = _ppo(True, SWITCH, "Bootstrap from the final observation on truncation.")
     normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.")
     normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
+    center_values: bool = _ppo(True, SWITCH, "Shift the values so that a batch's mean TD error is 0.")
     normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
     observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
     outlier_clip: float = _ppo(

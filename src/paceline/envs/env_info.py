@@ -26,6 +26,7 @@ class EnvInfo:
     batched: bool = False
     compiled: bool = False
     compilable: bool = False
+    restartable: bool = False
 
     @property
     def knows_all_agents(self) -> bool:
@@ -34,6 +35,10 @@ class EnvInfo:
     @property
     def agents_a_step(self) -> int:
         return 1 if self.turn_based else len(self.layouts)
+
+    def episode_limit(self, horizon: int | None) -> int:
+        """The most steps of an episode, or 0 if no limit is known."""
+        return min((limit for limit in (self.time_limit, horizon) if limit), default=0)
 
     @staticmethod
     def of(adapter: Adapter, roster: tuple[str, ...] = (), state: bool = False) -> "EnvInfo":
@@ -48,6 +53,7 @@ class EnvInfo:
                 compilable=adapter.compilable,
                 time_limit=adapter.time_limit,
                 batched=adapter.batched,
+                restartable=adapter.restartable,
             )
         roster = roster or adapter.roster
         seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
@@ -66,6 +72,7 @@ class EnvInfo:
             adapter.turn_based,
             compiled=adapter.compiled,
             compilable=adapter.compilable,
+            restartable=adapter.restartable,
         )
 
 

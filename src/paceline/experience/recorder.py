@@ -46,6 +46,7 @@ SOLO_AGENT = "agent"
 UNBOUNDED = 2**62
 _LAST_VERSION = 2**31 - 1
 _FIRST_ROWS = 256
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractions of its multiples are spread evenly, however many there are.
 
 _record, _gather, _commit = map(Pinned, (record_events, gather_request, commit_response))
 _recall, _store = map(Pinned, (recall_states, store_states))
@@ -61,6 +62,8 @@ class RecorderConfig:
     chunk_length: int = 1
     history_length: int = 0
     """How many of an episode's actions are kept for replay."""
+    stagger: int = 0
+    """The number of steps over which the ends of first episodes are spread."""
     deterministic: bool = False
     record_extras: bool = False
     record_infos: bool = False
@@ -138,6 +141,8 @@ class Recorder:
         added = np.zeros(count, ENV)
         added["episode"] = added["first"] = NONE
         added["steps_left"] = added["episodes_left"] = UNBOUNDED
+        numbers = self.first_env + len(self.envs) + np.arange(count)
+        added["first_length"] = (numbers * _GOLDEN_RATIO % 1 * self.config.stagger).astype(np.int64)
         self.envs = np.concatenate([self.envs, added], dtype=ENV)
         self.action_history = grown(self.action_history, len(self.envs))
         self._reserve_slots(len(self.envs))

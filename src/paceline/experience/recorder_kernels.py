@@ -91,6 +91,7 @@ def record_events(
             _advance(env, counts, event.status != RETIRED, horizon)
         env.team_reward += event.reward
         env.over |= event.episode_over
+        env.cut_short &= not event.episode_over
         if event.status != RETIRED and not slots[event.slot].seated:
             _seat(slots, event.slot, env, event.env)
 
@@ -146,7 +147,8 @@ def _advance(env: Any, counts: Array, stepped: bool, horizon: int) -> None:
         counts[ENV_STEPS] += 1
     env.phase = BUSY
     env.team_reward = 0.0
-    env.over = env.tick >= horizon or not stepped
+    env.cut_short = env.episode == 0 and 0 < env.first_length == env.tick
+    env.over = env.tick >= horizon or env.cut_short or not stepped
 
 
 @subroutine
@@ -234,7 +236,7 @@ def _end_episode(
                 _append_row(slot, env, rows, observations, segments, counts, slot.acted)
                 segments[rows[slot.row].segment].ending = TRUNCATED
             slot.row, slot.due = NONE, False
-        if env.phase != GONE:
+        if env.phase != GONE and not env.cut_short:
             outcome = outcomes[counts[OUTCOMES]]
             counts[OUTCOMES] += 1
             outcome.env, outcome.episode, outcome.seat = slot.env, env.episode, slot.seat

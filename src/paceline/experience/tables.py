@@ -110,6 +110,7 @@ ENV = _table(
     team_reward="f8",
     episode="i8",
     tick="i8",
+    first_length="i8",  # The step at which the first episode is cut short, or 0.
     steps_left="i8",
     episodes_left="i8",
     first="i8",  # The slot in the first seat.
@@ -120,6 +121,7 @@ ENV = _table(
     stamp="i8",
     phase="i1",
     over="?",
+    cut_short="?",  # Only `first_length` ends this episode, so its return is not reported.
 )
 
 

@@ -1,5 +1,6 @@
 """The state of training, and the update that gives the next one. Nothing here steps an environment."""
 
+from paceline.learning.batch_sizes import stagger_steps
 from paceline.learning.checkpoints import read_state, state_entries
 from paceline.learning.defaults import DEFAULT_LAG, with_defaults
 from paceline.learning.footprint import check_fits, estimate

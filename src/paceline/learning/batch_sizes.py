@@ -1,6 +1,7 @@
 """The default rollout and minibatch, which follow the number of environments and the budget of steps."""
 
 from paceline.config import Config
+from paceline.envs import EnvInfo
 
 _DEFAULT_ENVS = 8
 _USUAL_BATCH, _SMALLEST_BATCH = 2048, 256
@@ -37,3 +38,13 @@ def default_minibatch_size(batch: int, steps: int, smallest: int) -> int:
 
 def _power_of_two(most: float) -> int:
     return 1 << max(int(most).bit_length() - 1, 0)
+
+
+def stagger_steps(config: Config, env_info: EnvInfo) -> int:
+    """The number of steps over which first episodes should end, or 0.
+
+    Environments that reach their time limit together give batches that each show one phase of the episode.
+    """
+    limit = env_info.episode_limit(config.horizon)
+    is_needed = (config.num_envs or 1) > 1 and (config.rollout_steps or 1) < limit
+    return limit if is_needed and env_info.restartable else 0

@@ -1,7 +1,9 @@
 """A `TrainState` as the entries of a checkpoint. `runs/format.py` has the rules, and the other entries."""
 
+import dataclasses
 from typing import Any
 
+from paceline.learning.discount import EpisodeLengths
 from paceline.learning.state import PolicyState, TrainState
 from paceline.runs.format import Checkpoint, read_snapshot, snapshot_entries
 
@@ -14,6 +16,7 @@ def state_entries(state: TrainState) -> dict[str, Any]:
                 "optimizer": policy.optimizer,
                 "critic_memory": policy.critic_memory,
                 "finds": policy.finds,
+                "lengths": dataclasses.asdict(policy.lengths),
             }
             for name, policy in state.policies.items()
         },
@@ -39,6 +42,7 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
                 policy["optimizer"],
                 policy["critic_memory"],
                 policy.get("finds", 0),
+                EpisodeLengths(**policy.get("lengths", {})),
             )
             for name, policy in entries["policies"].items()
         },

@@ -18,8 +18,7 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
     layouts, multi_agent = env_info.layouts.values(), env_info.multi_agent
     if multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
-    limits = [limit for limit in (env_info.time_limit, config.horizon) if limit]
-    short = bool(limits) and min(limits) <= _SHORT_EPISODE
+    short = 0 < env_info.episode_limit(config.horizon) <= _SHORT_EPISODE
     inputs = [
         FeatureMap(each.observation, networks.grids(each, config), config.frame_stack) for each in layouts
     ]
@@ -39,6 +38,7 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
         "learning_rate": 3e-4 if images else 2e-3 / min(max(gaussians, 2), 20),
         "gamma": 0.95 if short else 0.99,
         "gae_lambda": 0.8 if short else 0.95,
+        "adapt_discount": config.gamma is None and config.gae_lambda is None and not short,
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }

@@ -7,8 +7,9 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.errors import PacelineError
-from paceline.experience import AdvantageEstimator, Experience
+from paceline.experience import Experience
 from paceline.experience.tables import CUT, NONE
+from paceline.learning.discount import adapted_estimator
 from paceline.learning.novelty import count_finds, novelty_advantages, novelty_weight
 from paceline.learning.outliers import Outliers
 from paceline.learning.state import PolicyState
@@ -47,14 +48,18 @@ def update_policy(
     if config.normalize_returns and not snapshot.return_statistics.varied:
         # The return scale is unknown yet. Unscaled predictions would swamp tiny rewards for the whole run.
         predictions = np.zeros_like(predictions)
-    values = snapshot.return_statistics.unstandardize(predictions)
-    advantages, returns = AdvantageEstimator.of(config).targets(experience, values)
+    lengths = state.lengths.merged(experience)
+    estimator = adapted_estimator(config, lengths, experience.layout.action.gaussians)
+    scale = snapshot.return_statistics
+    if config.center_values and config.normalize_returns:
+        scale = scale.shifted(estimator.value_offset(experience, scale.unstandardize(predictions)))
+    values = scale.unstandardize(predictions)
+    advantages, returns = estimator.targets(experience, values)
     finds = state.finds
     if novelty_weight(config, finds, novelty_left):
         finds += count_finds(experience)
     if novelty := novelty_weight(config, finds, novelty_left):
         advantages += novelty * (advantages[trained].std() or 1) * novelty_advantages(snapshot, experience)
-    scale = snapshot.return_statistics
     trained_returns = returns[trained]
     scale = scale.merged(trained_returns) if config.normalize_returns else scale
 
@@ -88,9 +93,11 @@ def update_policy(
         "rows": len(trained),
         "outliers": outliers.count,
         "novelty_weight": novelty,
+        "gamma": estimator.gamma,
+        "gae_lambda": estimator.gae_lambda,
     }
     critic_memory = _kept_memory(state, experience, last_memory)
-    return PolicyState(snapshot, optimizer, critic_memory, finds, outliers.reported), metrics
+    return PolicyState(snapshot, optimizer, critic_memory, finds, lengths, outliers.reported), metrics
 
 
 def _set_policy_weights(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.learning.discount import EpisodeLengths
 from paceline.policy import Snapshot
 from paceline.sampling import Cursors
 from paceline.spaces import Array
@@ -18,6 +19,7 @@ class PolicyState:
     """The critic's recurrent state where each unfinished segment was cut."""
     finds: int = 0
     """How many transitions have shown something to aim for, until the novelty bonus has ended."""
+    lengths: EpisodeLengths = field(default_factory=EpisodeLengths)
     reported_outliers: frozenset[str] = frozenset()
     """The kinds of outlier that have had their warning. A checkpoint does not keep this."""
 
@@ -52,6 +54,14 @@ class TrainState:
 
     def replace(self, **changes: Any) -> "TrainState":
         return dataclasses.replace(self, **changes)
+
+    def with_episode_limit(self, limit: int) -> "TrainState":
+        lengths = EpisodeLengths(longest=limit)
+        return self.replace(
+            policies={
+                name: dataclasses.replace(each, lengths=lengths) for name, each in self.policies.items()
+            }
+        )
 
     def passed(self, every: int, since: "TrainState") -> bool:
         """Whether `env_steps` has reached another multiple of `every` since an earlier state."""

@@ -74,6 +74,10 @@ class Statistics:
     def unstandardize(self, values: Array) -> Array:
         return values * self.std + self.mean
 
+    def shifted(self, offset: float) -> "Statistics":
+        """The statistics of the same samples with `offset` added to each."""
+        return Statistics(self.count, np.asarray(self.mean + offset), self.variance, self.clip)
+
     def __reduce__(self) -> Any:
         return Statistics, (self.count, self.mean, self.variance, self.clip)
 

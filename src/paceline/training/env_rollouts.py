@@ -8,7 +8,7 @@ from typing import Any, Self
 from paceline.backends import BackendChoice
 from paceline.envs import AdapterOptions
 from paceline.errors import logger
-from paceline.learning import TrainState, past_snapshots, unused_by_workers, warn_of_unused
+from paceline.learning import TrainState, past_snapshots, stagger_steps, unused_by_workers, warn_of_unused
 from paceline.machine import usable_cores
 from paceline.policy import Policy
 from paceline.sampling import HISTORY_LENGTH, CollectorConfig, postprocess_rollout
@@ -111,6 +111,7 @@ class EnvRollouts:
             team_reward=config.team_reward,
             chunk_length=config.chunk_length,
             history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
+            stagger=stagger_steps(config, info) if config.stagger_episodes else 0,
             log_info=config.log_info,
         )
         return WorkerSpec(self._envs.factory, collector, choices)

@@ -72,6 +72,8 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
         estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
     )
     state, backends = _first_state(request, parent, config, architectures)
+    if not checkpoint:
+        state = state.with_episode_limit(env_info.episode_limit(config.horizon))
 
     past = {name: snapshot.architecture for name, snapshot in past_snapshots(state.pool).items()}
     if config.self_play:

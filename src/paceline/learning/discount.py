@@ -1,0 +1,51 @@
+"""Looks as far ahead as an episode lasts, in tasks whose episodes never terminate early.
+
+A fall or a goal says within a few steps what went wrong or right, and a long horizon only adds noise to that.
+Without them, what an action is worth may show only hundreds of steps later.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from paceline.config import Config
+from paceline.experience import AdvantageEstimator, Experience
+from paceline.experience.tables import CUT, TERMINATED
+
+_LONGEST_HORIZON = 1000
+_TRACES_A_HORIZON = 10
+
+
+@dataclass(frozen=True)
+class EpisodeLengths:
+    """What a policy has seen of its episodes, counted in an agent's own transitions."""
+
+    longest: int = 0
+    """The time limit or the longest finished episode, or 0 while neither is known."""
+    shortest_terminated: int | None = None
+
+    def merged(self, experience: Experience) -> "EpisodeLengths":
+        segments = experience.segments
+        lengths = segments["start"] + segments["length"]
+        terminated = lengths[segments["ending"] == TERMINATED].tolist()
+        if self.shortest_terminated is not None:
+            terminated.append(self.shortest_terminated)
+        longest = int(lengths[segments["ending"] != CUT].max(initial=self.longest))
+        return EpisodeLengths(longest, min(terminated, default=None))
+
+    @property
+    def end_early(self) -> bool:
+        return self.shortest_terminated is not None and self.shortest_terminated < self.longest
+
+
+def adapted_estimator(config: Config, lengths: EpisodeLengths, gaussians: int) -> AdvantageEstimator:
+    """Each Gaussian's noise blurs what the others did, so more of them get a shorter trace."""
+    estimator = AdvantageEstimator.of(config)
+    if not config.adapt_discount or lengths.end_early:
+        return estimator
+    horizon = min(lengths.longest or _LONGEST_HORIZON, _LONGEST_HORIZON)
+    trace = horizon / (_TRACES_A_HORIZON * max(1, gaussians / 2) ** 2)
+    return dataclasses.replace(
+        estimator,
+        gamma=max(estimator.gamma, 1 - 1 / horizon),
+        gae_lambda=max(estimator.gae_lambda, 1 - 1 / trace),
+    )

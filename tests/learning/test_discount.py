@@ -1,0 +1,79 @@
+"""γ and λ follow the episodes until one terminates early, and centred values let the critic keep up."""
+
+from functools import partial
+
+import pytest
+from gymnasium import spaces
+
+import paceline
+from tests.games import Watcher, bits, tiny, trained
+from tests.probes import Probe
+
+SIZES = {"num_envs": 1, "rollout_steps": 250, "minibatch_size": 125, "epochs": 1}
+
+
+def logged(env, name, updates=5, **settings):
+    watcher = Watcher()
+    trained(env, tiny(updates, **SIZES | settings), callbacks=[watcher])
+    return [line[name] for line in watcher.lines]
+
+
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_they_follow_the_longest_episode(ending):
+    env = partial(Probe, 500, ending)
+    assert logged(env, "gamma") == pytest.approx([0.999, 0.998, 0.998, 0.998, 0.998])
+    assert logged(env, "gae_lambda") == pytest.approx([0.99, 0.98, 0.98, 0.98, 0.98])
+
+
+def test_a_time_limit_counts_from_the_first_update():
+    assert logged(partial(Probe, 10**9), "gamma", horizon=400) == pytest.approx([0.9975] * 5)
+
+
+def test_an_endless_episode_counts_as_a_thousand_steps():
+    assert logged(partial(Probe, 10**9), "gamma") == pytest.approx([0.999] * 5)
+
+
+def test_many_box_actions_keep_the_short_trace():
+    env = partial(Probe, 1000, action_space=spaces.Box(-1, 1, (6,)))
+    assert logged(env, "gae_lambda") == pytest.approx([0.95] * 5)
+
+
+def test_an_early_termination_ends_it():
+    envs = [partial(Probe, 500), partial(Probe, 1000, "truncated")]
+    assert logged(envs, "gamma", num_envs=2) == pytest.approx([0.999, 0.998, 0.998, 0.99, 0.99])
+
+
+@pytest.mark.parametrize("setting", [{"gamma": 0.99}, {"gae_lambda": 0.95}, {"adapt_discount": False}])
+def test_explicit_values_do_not_adapt(setting):
+    assert logged(partial(Probe, 500), "gamma", **setting) == pytest.approx([0.99] * 5)
+
+
+def test_a_resume_remembers_an_early_termination(tmp_path):
+    lengths = iter([20] + [400] * 99)
+
+    class ShortOnce(Probe):
+        def reset(self, **arguments):
+            self.length = next(lengths)
+            return super().reset(**arguments)
+
+    trained(ShortOnce, tiny(2, **SIZES, schedule="constant"), tmp_path)
+    with paceline.Trainer.resume(tmp_path, env=partial(Probe, 400), steps=1000) as trainer:
+        trainer.train()
+    assert trainer.metrics["gamma"] == pytest.approx(0.99)
+
+
+def test_a_resume_is_exact_with_an_adapted_discount(tmp_path):
+    config = tiny(9, rollout_steps=24, schedule="constant")
+    whole = trained("Pendulum-v1", config)
+    trained("Pendulum-v1", config.replace(steps=4 * 24 * 5), tmp_path)
+    with paceline.Trainer.resume(tmp_path, steps=config.steps) as resumed:
+        resumed.train()
+    assert resumed.metrics["gamma"] == pytest.approx(0.995)
+    assert bits(resumed.policy()) == bits(whole.policy())
+
+
+@pytest.mark.parametrize(("center_values", "found"), [(True, True), (False, False)])
+def test_centred_values_find_a_long_horizons_constant_at_once(center_values, found):
+    env = partial(Probe, 500, "truncated", observe=lambda step: [0.0])
+    trainer = trained(env, tiny(2, **SIZES, gamma=0.999, center_values=center_values))
+    assert (trainer.policy().snapshot.return_statistics.mean == pytest.approx(1000, rel=0.01)) == found
