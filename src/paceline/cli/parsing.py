@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
 
 def flag_of(field: dataclasses.Field[Any]) -> str:
     """A table is filled an entry at a time, so its flag is singular."""
-    return "--" + field.name.replace("_args", "_arg").replace("_", "-")
+    return "--" + re.sub(r"(_arg|_option)s$", r"\1", field.name).replace("_", "-")
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from paceline.config.values import (
     choice,
     count,
     number,
+    optional,
     setting,
     several,
     table,
@@ -31,7 +32,7 @@ _workers = partial(setting, group="workers")
 
 CHANGEABLE = (
     *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "tensorboard", "label", "device", "threads", "compile_env"),
+    *("eval_every", "eval_episodes", "test_seed", "tensorboard", "label", "device", "threads", "compile_env"),
     *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
     *("ray", "worker_cpus", "worker_gpus"),
 )
@@ -53,6 +54,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "center_values": False,
     "adapt_discount": False,
     "stagger_episodes": False,
+    "eval_seed": None,
+    "eval_stochastic": False,
+    "eval_reset_options": {},
+    "test_seed": 0,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -79,12 +84,18 @@ class Config:
     keep_checkpoints: int = _run(3, count(), "Number of recent checkpoints to keep, besides the best.")
     eval_every: int | None = _run(None, count(), "Steps between evaluations on separate environments.")
     eval_episodes: int = _run(10, count(), "Episodes per evaluation.")
+    eval_seed: int | None = _run(
+        1_000_000, optional(count(0)), "Seed of the validation episodes, which choose the best checkpoint."
+    )
+    eval_stochastic: bool = _run(False, SWITCH, "Sample actions in the validation episodes.")
+    test_seed: int = _run(0, count(0), "Seed of the test episodes, which `paceline eval` plays.")
     log_info: tuple[str, ...] = _run((), several(TEXT), "Keys of `info` whose mean value is logged.")
     tensorboard: bool = _run(False, SWITCH, "Also write the metrics for TensorBoard.")
     label: str | None = _run(None, TEXT, "The run's name in reports.")
 
     env_args: Mapping[str, Any] = _env(None, table(DATA), "Keyword arguments of the environment.")
     eval_env_args: Mapping[str, Any] = _env(None, table(DATA), "Overrides of env_args for evaluation.")
+    eval_reset_options: Mapping[str, Any] = _env(None, table(DATA), "The `options` of resets in evaluation.")
     vector: bool = _env(False, SWITCH, "Use the Gymnasium id's native vector environment.")
     horizon: int | None = _env(None, count(), "Time limit in steps. Default: the environment's own limit.")
     wrapper: tuple[str, ...] = _env(
@@ -297,6 +308,11 @@ def as_config(config: object) -> Config:
     if not isinstance(config, Config | None):
         raise InputError(f"config must be a paceline.Config, not {config!r:.60}.")
     return config or Config()
+
+
+def validation_seed(config: Config) -> int:
+    """Without `eval_seed`, as in the first release, each training seed has its own validation episodes."""
+    return config.seed if config.eval_seed is None else config.eval_seed
 
 
 def was_given(config: Config, name: str) -> bool:

@@ -111,6 +111,11 @@ def choice(*options: str) -> Kind:
     return Kind(parse, "|".join(options))
 
 
+def optional(kind: Kind) -> Kind:
+    """Also None, for a setting whose default is something else."""
+    return dataclasses.replace(kind, parse=lambda value: None if value is None else kind.parse(value))
+
+
 def several(item: Kind) -> Kind:
     """A tuple of values. A lone value counts as a list of one."""
 

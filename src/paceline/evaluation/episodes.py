@@ -82,6 +82,7 @@ def evaluate(
     policy_map: Any = None,
     opponent: Any = None,
     horizon: int | None = None,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Measure a policy's return over a fixed number of episodes.
 
@@ -97,7 +98,10 @@ def evaluate(
             opponent the others. The policy wins an episode if its agents get the higher mean return.
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
             cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
+        reset_options: The `options` of every reset.
     """
+    if not isinstance(reset_options, Mapping | None):
+        raise InputError(f"reset_options must be a dict, not {reset_options!r:.60}.")
     seed_once = False
     if isinstance(env, RunEnv):
         env, seed_once = env.factory, env.config.seed_each_episode is False
@@ -123,6 +127,7 @@ def evaluate(
             policies.recording(False), options, seed=seed + _SEED_OFFSET, deterministic=deterministic
         )
         collector = Collector(adapter, config)
+        collector.options = dict(reset_options) if reset_options else None
         played = _play(collector, episodes, usual_steps + _SUSPICIOUS_STEPS)
     return _summary(played, matched=opponent is not None)
 

@@ -73,7 +73,13 @@ class SavedRun:
         self, env_factory: EnvFactory, episodes: int, *, opponent: str | None = None, **options: Any
     ) -> Evaluation:
         """`opponent` is "random", `RUN` or `RUN#POLICY`. `options` are those of `evaluate`."""
-        options = {"horizon": self.config.horizon, "opponent": _opponent(opponent), **options}
+        options = {
+            "seed": self.config.test_seed,
+            "reset_options": self.config.eval_reset_options,
+            "horizon": self.config.horizon,
+            "opponent": _opponent(opponent),
+            **options,
+        }
         env = RunEnv(env_factory, self.config)
         return evaluate(self.policies, env, episodes, policy_map=self.policy_of, **options)
 

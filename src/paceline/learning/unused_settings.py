@@ -28,13 +28,14 @@ SPACE_SETTINGS = (
 )
 """The settings whose effect depends on the spaces."""
 _POOL_SETTINGS = ("pool_size", "pool_every", "pool_share")
+EVALUATION_SETTINGS = ("eval_episodes", "eval_seed", "eval_stochastic", "eval_env_args", "eval_reset_options")
 _DEFAULTS = Config()
 
 
 def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | None = None) -> None:
     """`only` narrows it to some settings, such as those that a resume changes."""
     for name, reason in reasons.items():
-        if getattr(config, name) != getattr(_DEFAULTS, name) and (only is None or name in only):
+        if getattr(config, name) not in (getattr(_DEFAULTS, name), None) and (only is None or name in only):
             logger.warning(f"The setting {name} has no effect {reason}.")
 
 
@@ -88,9 +89,11 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
     if not env_info.compilable:
         reasons["compile_env"] = "unless the environment is a CompiledEnv"
     if not has_folder:
-        reasons |= _each("without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label")
+        reasons |= _each(
+            "without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label", "test_seed"
+        )
     if not config.eval_every:
-        reasons |= _each("on training without eval_every", "eval_episodes", "eval_env_args")
+        reasons |= _each("on training without eval_every", *EVALUATION_SETTINGS)
     if not config.self_play:
         reasons |= _each("without self_play", *_POOL_SETTINGS)
     if not multi_agent:
@@ -119,7 +122,7 @@ def unused_by_workers(config: Config, workers: int) -> Reasons:
 def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons = _each(
         "on a Learner, which steps no environment",
-        *("env_args", "eval_env_args", "vector", "horizon", "log_info", "eval_every", "eval_episodes"),
+        *("env_args", "vector", "horizon", "log_info", "eval_every", *EVALUATION_SETTINGS),
         *(
             "wrapper",
             "seed_each_episode",
@@ -134,7 +137,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
     reasons |= _each(
         "on a Learner, which writes no run folder",
-        *("checkpoint_every", "keep_checkpoints", "tensorboard", "label"),
+        *("checkpoint_every", "keep_checkpoints", "test_seed", "tensorboard", "label"),
     )
     if config.schedule == "constant":
         reasons["steps"] = "on a Learner with a constant learning rate"

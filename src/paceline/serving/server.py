@@ -39,7 +39,13 @@ _NOT_FOR_SERVERS = {
         "horizon",
         "log_info",
     ),
-    'Episodes opened with "training": false are the evaluation': ("eval_every", "eval_episodes"),
+    'Episodes opened with "training": false are the evaluation': (
+        "eval_every",
+        "eval_episodes",
+        "eval_seed",
+        "eval_stochastic",
+        "eval_reset_options",
+    ),
     "The clients are the workers": WORKER_SETTINGS,
 }
 
@@ -299,5 +305,5 @@ def _saved_part(settings: ServerSettings) -> dict[str, Any]:
 def _check_settings(config: Config) -> None:
     defaults = Config()
     for reason, names in _NOT_FOR_SERVERS.items():
-        if given := [name for name in names if getattr(config, name) != getattr(defaults, name)]:
+        if given := [name for name in names if getattr(config, name) not in (getattr(defaults, name), None)]:
             raise InputError(f"{given[0]} does not apply to a server. {reason}.")

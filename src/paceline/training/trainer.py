@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from paceline.config import Config
+from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
@@ -116,16 +117,24 @@ class Trainer(TrainingLoop):
         return self.metrics
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
-        """Evaluate the current policies on separate environments. In self-play, the opponent is random.
+        """Evaluate the current policies on the validation episodes. In self-play, the opponent is random.
 
         Args:
             episodes: The number of episodes. Default: `config.eval_episodes`.
-            **options: Keyword arguments of `paceline.evaluate`. `seed` and `horizon` default to the run's.
+            **options: Keyword arguments of `paceline.evaluate`. `seed`, `deterministic`, `reset_options` and
+                `horizon` default to `eval_seed`, not `eval_stochastic`, `eval_reset_options` and the run's.
         """
         config, factory = self.config, self._envs.eval_factory
         policies = {name: self.policy(name) for name in self._state.policies} | self._run.policies.actors
         mapping = {"opponent": "random"} if config.self_play else {"policy_map": self._run.policies.rule}
-        options = {"seed": config.seed, "horizon": config.horizon, **mapping, **options}
+        options = {
+            "seed": validation_seed(config),
+            "deterministic": not config.eval_stochastic,
+            "reset_options": config.eval_reset_options,
+            "horizon": config.horizon,
+            **mapping,
+            **options,
+        }
         arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
         factory = dataclasses.replace(factory, arguments=arguments)
         if episodes == 0:
