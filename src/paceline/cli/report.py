@@ -11,22 +11,36 @@ from paceline.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, or folders of seeds.")
     parser.add_argument(
-        "--out", metavar="FILE.html", help="Default: report.html, in RUN if only one is given, else here."
+        "--out",
+        metavar="FILE.html|FILE.csv",
+        help="The page, or its table. Default: report.html, in RUN if only one is given, else here.",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline.reporting import is_report, write_report
+    from paceline.reporting import is_report, read_groups, runs_page, score_rows, to_csv
 
     runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
     home = runs[0] if len(runs) == 1 else "."
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out must name a file that ends in .html, not {arguments.out!r}.")
+    if out.suffix.lower() not in (".html", ".htm", ".csv"):
+        raise InputError(f"--out must name a file that ends in .html or .csv, not {arguments.out!r}.")
     if not arguments.out and out.exists() and not is_report(out):
         raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
-    count = write_report(runs, out)
+    groups = read_groups(runs)
+    count = sum(len(group.runs) for group in groups)
+    _write(out, to_csv(score_rows(groups)) if out.suffix.lower() == ".csv" else runs_page(groups))
     show(f"Wrote {out}, with {count} run{'s' * (count > 1)}.")
+
+
+def _write(out: Path, text: str) -> None:
+    from paceline.runs.checkpoint import write_atomically
+
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, text.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
 
 
 def _matching_runs(pattern: str) -> list[str]:

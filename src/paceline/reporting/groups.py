@@ -66,19 +66,19 @@ class Run:
         return float(values[-1]) if len(values) else None
 
     @property
-    def settings(self) -> dict[str, str]:
-        """The settings that affect the run's curves, as text. A table gives one item per entry."""
+    def setting_values(self) -> dict[str, Any]:
+        """The settings that affect the run's curves. A table gives one item per entry."""
         settings: dict[str, Any] = {"env": self.env or None}
         for name, value in dataclasses.asdict(self.config).items():
             if isinstance(value, Mapping):
                 settings |= {f"{name}.{key}": each for key, each in value.items()}
             elif name not in _NO_EFFECT_ON_CURVES:
                 settings[name] = value
-        return {
-            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
-            for name, value in settings.items()
-            if value not in (None, ())
-        }
+        return {name: value for name, value in settings.items() if value not in (None, ())}
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: as_text(value) for name, value in self.setting_values.items()}
 
 
 @dataclass(frozen=True)
@@ -97,16 +97,24 @@ class Group:
         return list(dict.fromkeys(key for run in self.runs for key in run.columns))
 
 
-def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
-    """Each path is a run, or a folder of seeds."""
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolder]:
+    """Each path is a run, or a folder of seeds. A name leaves out the parents that all runs share."""
     folders = {run.path.resolve(): run for path in paths for run in RunFolder(path).runs()}
     shared = min(len(path.parts) for path in folders) - 1
     while len({path.parts[:shared] for path in folders}) > 1:
         shared -= 1
+    return {"/".join(path.parts[shared:]): folder for path, folder in folders.items()}
+
+
+def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
     alike: dict[Any, list[Run]] = defaultdict(list)
     repeats: Counter[Any] = Counter()
-    for path, folder in folders.items():
-        run = Run.read(folder, "/".join(path.parts[shared:]))
+    for name, folder in named_folders(paths).items():
+        run = Run.read(folder, name)
         experiment = run.config.label, frozenset(run.settings.items())
         # A second run of one seed is not an independent sample, so it must not narrow the interval.
         repeats[experiment, run.config.seed] += 1

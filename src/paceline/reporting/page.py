@@ -1,18 +1,15 @@
 """The report's sections, and the page that holds them."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from importlib.resources import files
 from pathlib import Path
 
-from paceline.errors import InputError
 from paceline.reporting import tables
 from paceline.reporting.charts import LARGE, SMALL, Line, chart, colour
 from paceline.reporting.curves import MOST_POINTS, curve_of
-from paceline.reporting.groups import SECONDS, STEPS, Group, read_groups
+from paceline.reporting.groups import SECONDS, STEPS, Group
 from paceline.reporting.markup import Markup, element, join
-from paceline.runs.checkpoint import write_atomically
 from paceline.runs.scalars import Key
 from paceline.version import __version__
 
@@ -40,22 +37,11 @@ LineSpec = tuple[str, str, Group, Key]
 """A line's name and colour, and the runs and the metric that it shows."""
 
 
-def write_report(runs: Iterable[str | os.PathLike[str]], out: Path) -> int:
-    """Each of `runs` is a run folder or a folder of seeds. Returns how many runs the page shows."""
-    groups = read_groups(runs)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, _page(groups).encode(errors="replace"))
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
-    return sum(len(group.runs) for group in groups)
-
-
 def is_report(path: Path) -> bool:
     return path.is_file() and not path.is_symlink() and f"{_TITLE_END}</title>".encode() in path.read_bytes()
 
 
-def _page(groups: Sequence[Group]) -> str:
+def runs_page(groups: Sequence[Group]) -> str:
     envs = list(dict.fromkeys(group.env for group in groups))
     title = ", ".join(envs) if all(envs) and len(envs) <= 3 else "Training report"
     count = sum(len(group.runs) for group in groups)

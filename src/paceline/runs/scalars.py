@@ -15,3 +15,8 @@ def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, f
             yield from scalars(value, (*parents, name))
         elif isinstance(value, int | float) and math.isfinite(value):
             yield (*parents, name), value
+
+
+def flat(line: Mapping[str, Any]) -> dict[str, float]:
+    """Every finite number in the line, under a name such as "policies/player/kl"."""
+    return {"/".join(key): value for key, value in scalars(line)}

@@ -1,0 +1,70 @@
+"""The report's numbers as rows of plain data, for pandas and for CSV."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import InputError
+from paceline.reporting.curves import interval
+from paceline.reporting.groups import SECONDS, STEPS, Group, differing, named_folders, read_groups
+from paceline.runs.scalars import flat
+
+Row = dict[str, Any]
+
+
+def load_metrics(*runs: str | os.PathLike[str]) -> list[Row]:
+    """Load the metrics of runs as flat rows, one per update, ready for `pandas.DataFrame`.
+
+    Nested metrics get names such as "info/success". A row lacks those that its update did not measure.
+
+    Args:
+        *runs: Run folders, or folders of seeds. The column "run" says which run a row is from.
+    """
+    folders = named_folders(_some(runs))
+    return [{"run": name} | flat(line) for name, folder in folders.items() for line in folder.metrics()]
+
+
+def load_scores(*runs: str | os.PathLike[str]) -> list[Row]:
+    """Load the table of a report, unrounded and ready for `pandas.DataFrame`.
+
+    Runs that differ only by seed share a row, which ends with the settings that tell the rows apart.
+
+    Args:
+        *runs: Run folders, or folders of seeds.
+    """
+    return score_rows(read_groups(_some(runs)))
+
+
+def score_rows(groups: Sequence[Group]) -> list[Row]:
+    names = differing([group.runs[0] for group in groups])
+    return [_scores(group) | _settings(group, names) for group in groups]
+
+
+def _some(runs: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[str]]:
+    if not runs:
+        raise InputError("Name at least one run folder.")
+    return runs
+
+
+def _scores(group: Group) -> Row:
+    started = [run for run in group.runs if run.columns]
+    row: Row = {"name": group.name, "env": group.env, "seeds": len(started)}
+    for name in ("episode_return", "eval_return"):
+        values = [value for run in started if (value := run.last((name,))) is not None]
+        mean, low, high = map(float, interval(np.array(values))) if values else (None, None, None)
+        if len(values) < 2:
+            low = high = None
+        row |= {name: mean, f"{name}_low": low, f"{name}_high": high}
+    steps, seconds = (sum(run.last(key) or 0 for run in started) for key in (STEPS, SECONDS))
+    return row | {
+        "env_steps": steps / len(started) if started else None,
+        "elapsed_s": seconds / len(started) if started else None,
+        "steps_per_s": steps / seconds if seconds else None,
+    }
+
+
+def _settings(group: Group, names: Sequence[str]) -> Row:
+    values = group.runs[0].setting_values
+    return {name: values.get(name) for name in names}
