@@ -98,9 +98,9 @@ def test_only_runs_of_one_label_that_differ_by_seed_alone_are_grouped(tmp_path):
     paths = [run_with(tmp_path / name, [1], **each) for name, each in settings.items()]
     groups = read_groups([*paths, paths[0]])
     assert {group.name: [run.name for run in group.runs] for group in groups} == {
-        "CartPole-v1 · gamma=0.99 (a)": ["a", "b"],
-        "CartPole-v1 · gamma=0.99 (again)": ["again"],
-        "CartPole-v1 · gamma=0.5": ["c"],
+        "CartPole-v1 · gamma=0.99, adapt_discount=true (a)": ["a", "b"],
+        "CartPole-v1 · gamma=0.99, adapt_discount=true (again)": ["again"],
+        "CartPole-v1 · gamma=0.5, adapt_discount=false": ["c"],
         "mine": ["d", "e"],
     }
 
