@@ -162,6 +162,19 @@ def test_each_network_is_clipped_to_the_norm_apart():
             assert np.linalg.norm(joined) == pytest.approx(0.01, rel=1e-3)
 
 
+def test_the_logged_norms_are_those_before_clipping():
+    *backends, batch = stale_batch(BOX, {})
+    for backend in backends:
+        unclipped = gradients(batch.train(backend)[2])
+        sums = batch.train(backend, dataclasses.replace(OBJECTIVE, max_grad_norm=0.01))[0]
+        for network, prefixes in (("actor", ("actor", "log_std")), ("critic", ("critic",))):
+            joined = np.hstack(
+                [each.ravel() for name, each in unclipped.items() if name.startswith(prefixes)]
+            )
+            mean = sums[f"{network}_grad_norm"] / batch.experience.steps
+            assert mean == pytest.approx(np.linalg.norm(joined), rel=1e-3)
+
+
 @pytest.mark.parametrize("proximal", [-np.inf, np.nan, 0.0])
 def test_a_row_without_policy_weight_may_hold_anything(proximal):
     *backends, batch = stale_batch(spaces.Discrete(3), {})

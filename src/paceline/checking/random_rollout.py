@@ -6,13 +6,13 @@ from time import perf_counter
 
 import numpy as np
 
+from paceline.checking.rewards import RewardWatch
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
 from paceline.experience import SOLO_AGENT, Steps
 from paceline.experience.tables import ACT, RETIRED
 from paceline.sampling import Collector, CollectorConfig, PolicySet
 from paceline.spaces import Array, Layout, field_name
 from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.rewards import RewardWatch
 
 LONGEST_EPISODE = 10_000
 _EPISODES, _STEPS, _SECONDS = 5, 1000, 10.0

@@ -26,7 +26,10 @@ def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: Epi
     trained = [metrics for metrics in by_policy.values() if metrics["rows"]]
     rows = sum(int(metrics["rows"]) for metrics in trained)
     names = dict.fromkeys(name for metrics in trained for name in metrics)
-    means = {name: sum(each.get(name, 0) * each["rows"] for each in trained) / rows for name in names}
+    means = {name: _mean(name, trained) for name in names}
+    if trained:
+        means["reward_min"] = min(metrics["reward_min"] for metrics in trained)
+        means["reward_max"] = max(metrics["reward_max"] for metrics in trained)
     means["outliers"] = sum(int(metrics["outliers"]) for metrics in trained)
     policies = {name: dict(metrics) for name, metrics in by_policy.items()}
     # All opponents in the self-play pool are reported as one policy.
@@ -36,3 +39,9 @@ def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: Epi
     by_agent = finished.returns_by(finished.agents)
     agents = {name: {"episode_return": float(returns.mean())} for name, returns in by_agent.items()}
     return {"lag": 0.0} | means | {"rows": rows, "policies": policies, "agents": agents}
+
+
+def _mean(name: str, by_policy: list[Mapping[str, float]]) -> float:
+    """Over the transitions of the policies that have this metric."""
+    having = [metrics for metrics in by_policy if name in metrics]
+    return sum(each[name] * each["rows"] for each in having) / sum(each["rows"] for each in having)

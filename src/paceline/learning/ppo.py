@@ -10,6 +10,7 @@ from paceline.errors import PacelineError
 from paceline.experience import Experience
 from paceline.experience.tables import CUT, NONE
 from paceline.learning.discount import adapted_estimator
+from paceline.learning.exploration import exploration_metrics
 from paceline.learning.novelty import count_finds, novelty_advantages, novelty_weight
 from paceline.learning.outliers import Outliers
 from paceline.learning.state import PolicyState
@@ -86,11 +87,14 @@ def update_policy(
         **(_merged_statistics(snapshot, experience, outliers) if config.normalize_observations else {}),
     )
     closed_at = np.maximum(rows["version"], experience.per_row("version"))[trained]
-    var = trained_returns.var()
+    var, rewards = trained_returns.var(), rows["reward"][trained]
+    metrics |= exploration_metrics(experience, state.snapshot, snapshot, metrics["entropy"])
     metrics |= {
         "explained_variance": float(1 - (returns - values)[trained].var() / var) if var > 0 else 0.0,
         "lag": float(snapshot.version - closed_at.mean()),
         "rows": len(trained),
+        "reward_min": float(rewards.min()),
+        "reward_max": float(rewards.max()),
         "outliers": outliers.count,
         "novelty_weight": novelty,
         "gamma": estimator.gamma,

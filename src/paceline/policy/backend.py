@@ -144,8 +144,9 @@ class Update(ABC):
 
         `order` may hold several epochs. Returns sums over its rows: `policy_loss` and `value_loss` as in
         `Objective`, and, over rows with a policy weight, `entropy`, `kl` as (r − 1) − log r, and
-        `clip_fraction` as 1 where r is outside the clip range. Further keys are terms of the user's loss,
-        also summed over rows.
+        `clip_fraction` as 1 where r is outside the clip range. Each row also adds its step's
+        `actor_grad_norm` and `critic_grad_norm`, or `shared_grad_norm`. Further keys are terms of the user's
+        loss, also summed over rows.
         """
 
     @abstractmethod

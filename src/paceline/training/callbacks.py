@@ -1,7 +1,10 @@
 """Where the user's code joins the training loop."""
 
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from paceline.errors import InputError
 from paceline.experience import Rollout
 
 
@@ -26,8 +29,20 @@ class Callback:
             rollout: The batch, read-only.
         """
 
+    def on_metrics(self, trainer: Any, metrics: dict[str, Any]) -> Mapping[str, float | None] | None:
+        """Called after an update and its evaluation, before its metrics are logged.
+
+        Args:
+            trainer: The Trainer or Server.
+            metrics: The update's metrics.
+
+        Returns:
+            Your own numbers by name, which are logged under `custom`, or None.
+        """
+        return None
+
     def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        """Called after an update and its evaluation, before its checkpoint.
+        """Called after an update is logged, before its checkpoint.
 
         Args:
             trainer: The Trainer or Server.
@@ -40,3 +55,24 @@ class Callback:
         Args:
             trainer: The Trainer or Server.
         """
+
+
+def custom_metrics(
+    callbacks: Iterable[Callback], trainer: Any, metrics: dict[str, Any]
+) -> dict[str, float | None]:
+    """What the callbacks add to a line of metrics. JSON has no NaN or infinity, so those become None."""
+    custom: dict[str, float | None] = {}
+    for callback in callbacks:
+        returned, hook = callback.on_metrics(trainer, dict(metrics)), f"{type(callback).__name__}.on_metrics"
+        if returned is None:
+            continue
+        if not isinstance(returned, Mapping):
+            raise InputError(f"{hook} must return a dict of numbers or None, not {returned!r:.60}.")
+        for name, value in returned.items():
+            if not isinstance(name, str) or name in custom:
+                raise InputError(f"{hook} returned the name {name!r}. Each must be a string, used once.")
+            try:
+                custom[name] = float(value) if value is not None and math.isfinite(value) else None
+            except (TypeError, ValueError):
+                raise InputError(f"{hook} returned {value!r:.60} for {name!r}, which is no number.") from None
+    return custom

@@ -21,7 +21,7 @@ from paceline.runs.format import RunInfo, run_entries
 from paceline.runs.writer import RunWriter
 from paceline.sampling import policies_in_play
 from paceline.signals import sigterm_raises
-from paceline.training.callbacks import Callback
+from paceline.training.callbacks import Callback, custom_metrics
 from paceline.training.diagnostics.watch import RunWatch
 from paceline.training.progress import Progress
 from paceline.training.request import RunRequest
@@ -50,15 +50,13 @@ class TrainingLoop(Closeable):
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
         self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve)
         self._callbacks = _callbacks(request, progress)
-        self._watch = RunWatch(
-            self.config.log_info, from_scratch=request.init_from is None and not self.version
-        )
         self._stopping = self._closed = False
         self._writer = None if request.out is None else self._open_folder(request, request.out)
         history = self._writer.folder.metrics() if self._writer else []
         self.metrics: dict[str, Any] = history[-1] if history else {}
         """The metrics of the latest update."""
         self._logged = self.metrics
+        self._watch = RunWatch(self.config, history, inherited=request.init_from is not None)
         warn_of_unused(self.config, run.unused_settings, request.changed)
 
     def _train(
@@ -96,7 +94,6 @@ class TrainingLoop(Closeable):
             self._watch.finish()
 
     def _inspect(self, batch: RolloutResult) -> None:
-        self._watch.add(batch.rollouts, batch.stats)
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
             self._notify("on_rollout", Rollout(RolloutData.join(batch.rollouts)))
 
@@ -126,6 +123,8 @@ class TrainingLoop(Closeable):
                 if self._writer:
                     self._writer.save_best(self._entries(state))
             self._state, self.metrics = state, metrics
+        if custom := custom_metrics(self._callbacks, self, self.metrics):
+            self.metrics = self.metrics | {"custom": custom}
         self._log()
         self._notify("on_update", self.metrics)
         if self._state.passed(self.config.checkpoint_every, since=self._saved):
@@ -151,6 +150,11 @@ class TrainingLoop(Closeable):
     def env_steps(self) -> int:
         """The number of environment steps collected for those updates."""
         return self._state.env_steps
+
+    @property
+    def findings(self) -> dict[str, str]:
+        """What the metrics so far show to be wrong: a message for each kind of finding."""
+        return self._watch.findings
 
     @property
     def out(self) -> Path | None:
@@ -223,9 +227,12 @@ class TrainingLoop(Closeable):
         return run_entries(self.config, info) | state_entries(state)
 
     def _log(self) -> None:
-        if self._writer and self.metrics is not self._logged:
+        if self.metrics is self._logged:
+            return
+        if self._writer:
             self._writer.log(self.metrics)
         self._logged = self.metrics
+        self._watch.add(self.metrics)
 
     def _save(self) -> None:
         """Save a checkpoint, after logging, so that no checkpoint is ahead of metrics.jsonl."""

@@ -18,11 +18,15 @@ _NEGLIGIBLE = f32(1e-18)
 @subroutine
 def adam_step(
     weights: Array, gradient: Array, moments: Array, step: int, learning_rate: float, max_grad_norm: float
-) -> None:
-    """Clip the gradient, take Adam's step with its two `moments` [2, size], and zero the gradient."""
+) -> float:
+    """Clip the gradient, take Adam's step with its two `moments` [2, size], and zero the gradient.
+
+    Returns the gradient's norm before clipping.
+    """
     mean, variance, scale = moments[0], moments[1], f32(1)
+    norm = math.sqrt(dot(gradient, gradient))
     if max_grad_norm > 0:
-        scale = f32(min(1.0, max_grad_norm / (math.sqrt(dot(gradient, gradient)) + 1e-6)))
+        scale = f32(min(1.0, max_grad_norm / (norm + 1e-6)))
     beta1, beta2 = ADAM_BETAS
     step_size = f32(learning_rate / (1 - beta1 ** float(step)))
     correction = f32(1 / math.sqrt(1 - beta2 ** float(step)))
@@ -35,3 +39,4 @@ def adam_step(
         variance[index] = f32(0) if v < _NEGLIGIBLE * _NEGLIGIBLE else v
         weights[index] -= step_size * m / (math.sqrt(v) * correction + f32(ADAM_EPSILON))
         gradient[index] = 0
+    return norm

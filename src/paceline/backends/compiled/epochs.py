@@ -5,7 +5,7 @@ order. Whoever finishes a minibatch's last shard adds the gradients up, in order
 """
 
 from paceline.backends.compiled.adam import adam_step
-from paceline.backends.compiled.loss import Loss, policy_gradient, value_gradient
+from paceline.backends.compiled.loss import ACTOR_NORM, CRITIC_NORM, Loss, policy_gradient, value_gradient
 from paceline.backends.compiled.matmul import matrix, transpose
 from paceline.backends.compiled.network import (
     BLOCK,
@@ -75,7 +75,8 @@ def run_epochs(training: Training, schedule: Schedule, space: Workspace, table: 
         for block in range(schedule.shards[task], schedule.shards[task + 1]):
             _add_gradient(training, schedule, block, share, shard, space, table)
         if (increment(counters[_FINISHED]) + 1) % shards == 0:
-            _take_step(training, schedule, schedule.step + minibatch + 1)
+            norm = _take_step(training, schedule, schedule.step + minibatch + 1)
+            training.sums[0, ACTOR_NORM if training.is_actor else CRITIC_NORM] += norm / share
             increment(counters[_STEPS])
 
 
@@ -120,15 +121,19 @@ def _prefetch_rows(training: Training, loss: Loss, block: Array, next_block: Arr
 
 
 @subroutine
-def _take_step(training: Training, schedule: Schedule, step: int) -> None:
+def _take_step(training: Training, schedule: Schedule, step: int) -> float:
+    """Returns the gradient's norm."""
     total, net = training.gradients[0], training.net
     for shard in range(1, len(training.gradients)):
         gradient = training.gradients[shard]
         for index in range(len(total)):
             total[index] += gradient[index]
             gradient[index] = 0
-    adam_step(net.weights, total, training.moments, step, schedule.learning_rate, schedule.loss.max_grad_norm)
+    norm = adam_step(
+        net.weights, total, training.moments, step, schedule.learning_rate, schedule.loss.max_grad_norm
+    )
     transpose_weights(net, training.transposes)
+    return norm
 
 
 @kernel

@@ -16,8 +16,8 @@ from paceline.spaces import ActionCodec, Array
 
 f32 = np.float32
 
-SUMS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
-_POLICY_LOSS, _ENTROPY, _KL, _CLIPPED, _VALUE_LOSS = range(len(SUMS))
+SUMS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss", "actor_grad_norm", "critic_grad_norm")
+_POLICY_LOSS, _ENTROPY, _KL, _CLIPPED, _VALUE_LOSS, ACTOR_NORM, CRITIC_NORM = range(len(SUMS))
 
 # The first lines of the table in which a block's loss is worked out. The last two are scratch.
 _LINES = 6

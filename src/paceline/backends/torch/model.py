@@ -91,17 +91,17 @@ class Model(nn.Module):
     def run_critic(self, values: Tensor) -> Tensor:
         return self.critic(values).flatten()
 
-    def gradient_groups(self) -> list[dict[str, nn.Parameter]]:
+    def gradient_groups(self) -> dict[str, dict[str, nn.Parameter]]:
         """The trainable weights, by name: the actor's and the critic's, or one group if they share any."""
         encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
         critic = _parameters(encoder, self.critic_branches, self.critic_memory, self.critic)
         actor = _parameters(self.encoder, self.actor_branches, self.actor_memory, self.actor)
         trainable = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         if any(weight.requires_grad for weight in actor & critic):
-            return [trainable]
+            return {"shared": trainable}
         actor_group = {name: weight for name, weight in trainable.items() if weight not in critic}
         critic_group = {name: weight for name, weight in trainable.items() if weight in critic}
-        return [group for group in (actor_group, critic_group) if group]
+        return {name: group for name, group in (("actor", actor_group), ("critic", critic_group)) if group}
 
     def tensors(self) -> dict[str, Tensor]:
         """What a snapshot holds: each parameter and buffer, once."""

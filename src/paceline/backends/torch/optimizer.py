@@ -1,6 +1,6 @@
 """Gradient clipping and Adam, with a state that the compiled backend can take over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -18,9 +18,12 @@ class Optimizer:
     """Calls torch's fused Adam directly: `torch.optim.Adam` takes seconds to import its compiler."""
 
     def __init__(
-        self, groups: Sequence[Mapping[str, nn.Parameter]], state: Mapping[str, Array], device: torch.device
+        self,
+        groups: Mapping[str, Mapping[str, nn.Parameter]],
+        state: Mapping[str, Array],
+        device: torch.device,
     ) -> None:
-        self._weights = {name: weight for group in groups for name, weight in group.items()}
+        self._weights = {name: weight for group in groups.values() for name, weight in group.items()}
         self._step = int(state.get("step", 0))
         self._steps = [torch.tensor(float(self._step), device=device) for _ in self._weights]
         self._moments = {
@@ -33,19 +36,20 @@ class Optimizer:
             for moment in _NEGLIGIBLE
         }
         # A group's gradients are views of one tensor, which is clipped and cleared as a whole.
-        self._flat_gradients = []
-        for group in groups:
+        self._flat_gradients = {}
+        for name, group in groups.items():
             sizes = [weight.numel() for weight in group.values()]
-            self._flat_gradients.append(flat := torch.zeros(sum(sizes), device=device))
+            self._flat_gradients[name] = flat = torch.zeros(sum(sizes), device=device)
             for weight, gradient in zip(group.values(), flat.split(sizes), strict=True):
                 weight.grad = gradient.view_as(weight)
 
     @torch.no_grad()
-    def step(self, learning_rate: float, max_grad_norm: float) -> None:
-        """Clip each group's gradient, take Adam's step, and zero the gradients."""
+    def step(self, learning_rate: float, max_grad_norm: float) -> dict[str, torch.Tensor]:
+        """Clip each group's gradient, take Adam's step, and zero the gradients. Returns their norms."""
+        norms = {name: flat.dot(flat).sqrt() for name, flat in self._flat_gradients.items()}
         if max_grad_norm:
-            for flat in self._flat_gradients:
-                flat *= (max_grad_norm / (flat.dot(flat).sqrt() + 1e-6)).clamp(max=1)
+            for name, flat in self._flat_gradients.items():
+                flat *= (max_grad_norm / (norms[name] + 1e-6)).clamp(max=1)
         adam(
             list(self._weights.values()),
             [weight.grad for weight in self._weights.values()],  # type: ignore[misc]
@@ -63,8 +67,9 @@ class Optimizer:
             maximize=False,
         )
         self._step += 1
-        for flat in self._flat_gradients:
+        for flat in self._flat_gradients.values():
             flat.zero_()
+        return norms
 
     def state(self) -> dict[str, Array]:
         state = {"step": np.array(self._step)}

@@ -133,7 +133,8 @@ class TorchUpdate(Update):
                     terms = checked_terms(self._loss(minibatch, outputs, terms))
                     metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
                 torch.stack(list(terms.values())).sum().backward()
-                self._optimizer.step(learning_rate, self._objective.max_grad_norm)
+                norms = self._optimizer.step(learning_rate, self._objective.max_grad_norm)
+                metrics |= {f"{group}_grad_norm": norm for group, norm in norms.items()}
                 for name, mean in metrics.items():
                     history[name].append((mean.detach(), len(selection.rows)))
         return {name: _total(name, entries) for name, entries in history.items()}

@@ -1,57 +1,65 @@
-"""Checks that need some thousands of training steps."""
+"""Warnings that need some thousands of training steps."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from paceline.config import Config
 from paceline.errors import logger
-from paceline.experience import RolloutData
-from paceline.sampling import CollectStats
-from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.rewards import RewardWatch
+from paceline.runs.health import judge
+from paceline.runs.history import History
 
 _STEPS_BEFORE_INFO_CHECK = 10_000
 # Exploration may need tens of thousands of steps to reach a goal once, as on Acrobot-v1.
 _STEPS_BEFORE_REWARD_CHECK = 100_000
-_FEWEST_STEPS_TO_JUDGE = 2_000
 
 
 class RunWatch:
-    """Warns once if rewards never varied, or if a name in `log_info` never appeared.
+    """Warns once of each finding about a run's metrics, and of each name in `log_info` that never appeared.
 
-    Rewards are judged only in a run `from_scratch`: a policy that has mastered its task may earn the same
-    at every step.
+    A policy that is `inherited` may have mastered its task, so that its return neither varies nor rises.
     """
 
-    def __init__(self, log_info: Collection[str], from_scratch: bool) -> None:
-        self._missing = list(log_info)
-        self._rewards, self._judges_rewards = RewardWatch(), from_scratch
-        self._episodes = 0
+    def __init__(self, config: Config, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
+        self._config, self._history = config, History()
+        self._missing = list(config.log_info)
+        self._ruled_out = {"constant_reward", "exploration_ended", "small_updates"} if inherited else set()
+        self._warned = {"few_updates"}  # Before training began.
+        for line in earlier:
+            self._history.add(line)
+        self._first_step = self._history.steps
 
-    def add(self, rollouts: Sequence[RolloutData], stats: Sequence[CollectStats]) -> None:
-        if not self._missing and not self._judges_rewards:
+    @property
+    def findings(self) -> dict[str, str]:
+        found = judge(self._config, self._history)
+        return {kind: message for kind, message in found.items() if kind not in self._ruled_out}
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        self._history.add(line)
+        self._missing = [name for name in self._missing if line.get("info", {}).get(name) is None]
+        if not line["episodes"]:
             return
-        for rollout in rollouts:
-            self._rewards.add(rollout)
-            self._episodes += len(rollout.episodes)
-        self._missing = [name for name in self._missing if not any(name in s.info_counts for s in stats)]
-        if self._episodes and self._rewards.steps >= _STEPS_BEFORE_INFO_CHECK:
-            self._check_info()
-        if self._episodes and self._rewards.steps >= _STEPS_BEFORE_REWARD_CHECK:
-            self._check_rewards()
+        if self._steps >= _STEPS_BEFORE_INFO_CHECK:
+            self._warn_of_info()
+        if self._steps >= _STEPS_BEFORE_REWARD_CHECK and self._history.constant_reward is not None:
+            self._warn_of_findings()
 
     def finish(self) -> None:
-        if self._rewards.steps:
-            self._check_rewards()
-            self._check_info()
+        if self._steps:
+            self._warn_of_findings()
+            self._warn_of_info()
 
-    def _check_rewards(self) -> None:
-        if self._judges_rewards and self._rewards.steps >= _FEWEST_STEPS_TO_JUDGE:
-            findings = Findings()
-            self._rewards.check(findings)
-            findings.log()
-        self._judges_rewards = False
+    @property
+    def _steps(self) -> int:
+        return self._history.steps - self._first_step
 
-    def _check_info(self) -> None:
-        steps = self._rewards.steps
+    def _warn_of_findings(self) -> None:
+        for kind, message in self.findings.items():
+            if kind not in self._warned:
+                logger.warning(message)
+                self._warned.add(kind)
+
+    def _warn_of_info(self) -> None:
+        steps = self._steps
         for name in self._missing:
             logger.warning(
                 f"log_info names {name!r}, but no info has had a number of that name in {steps:,} steps."

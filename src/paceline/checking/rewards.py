@@ -3,6 +3,7 @@
 import numpy as np
 
 from paceline.experience import RolloutData
+from paceline.runs.health import constant_reward
 from paceline.training.diagnostics.findings import Findings
 
 
@@ -29,9 +30,4 @@ class RewardWatch:
     def check(self, findings: Findings) -> None:
         if self._rewards and not self.varied:
             (reward,) = self._rewards
-            findings.warn(
-                "constant_reward",
-                f"The reward was {reward:g} in each of {self.steps:,} steps, so no action looks better than "
-                "another yet. Learning starts once exploration finds another reward. If it finds none, add "
-                "one for progress or begin episodes nearer the goal.",
-            )
+            findings.warn("constant_reward", constant_reward(reward, self.steps))

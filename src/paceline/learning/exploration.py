@@ -1,0 +1,39 @@
+"""How widely a policy explores, in numbers that mean the same in every action space."""
+
+import numpy as np
+
+from paceline.experience import Experience
+from paceline.policy import Snapshot
+from paceline.policy.kernels import HALF_LOG_TWO_PI
+from paceline.spaces import ActionCodec, Array
+
+_MOST_ROWS = 1024  # An even sample of these estimates a share to within a few percent.
+
+
+def exploration_metrics(
+    experience: Experience, before: Snapshot, after: Snapshot, entropy: float
+) -> dict[str, float]:
+    """`entropy` is the mean over the update that led from `before` to `after`."""
+    rows = np.flatnonzero(experience.is_trained & ~experience.rows["foreign"])
+    if not len(rows):
+        return {}
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS), dtype=int)]
+    codec, heads = experience.layout.action, after.architecture.distribution.heads
+    metrics = {}
+    if codec.gaussians:
+        metrics["action_std"] = float(np.exp(after.weights["log_std"]).mean())
+        log_std = (before.weights["log_std"] + after.weights["log_std"]) / 2
+        entropy -= float((log_std + heads["log_scale"][heads["choices"] == 0] + HALF_LOG_TWO_PI + 0.5).sum())
+    bounded = np.flatnonzero(heads["bounded"])
+    if len(bounded):
+        distances = abs(experience.actions[np.ix_(rows, bounded)] - heads["offset"][bounded])
+        metrics["saturated_fraction"] = float((distances >= heads["scale"][bounded]).mean())
+    if codec.logits and (largest := _largest_entropy(codec, experience.masks[rows])):
+        metrics["entropy_fraction"] = min(max(entropy / largest, 0.0), 1.0)
+    return metrics
+
+
+def _largest_entropy(codec: ActionCodec, masks: Array) -> float:
+    """The mean entropy of uniform play among the legal choices."""
+    legal = np.add.reduceat(masks[:, : codec.logits], codec.first_logits, axis=1, dtype=np.float64)
+    return float(np.log(np.maximum(legal, 1)).sum(axis=1).mean())

@@ -1,0 +1,147 @@
+"""Why a run may not have learned, read from its metrics. docs/troubleshooting.md explains each finding."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paceline.config import Config
+from paceline.runs.history import History, Trend
+
+_FEWEST_STEPS = 2_000
+_FEW_UPDATES = 8
+_SHORTEST_JUDGED_BUDGET = 20_000  # A shorter run only tries whether things work.
+_COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
+_FLAT_REWARDS = 0.05  # Of their spread at the start.
+_SATURATED = 0.8
+_LARGE_KL, _SMALL_KL = 0.1, 1e-5
+_RISE, _FALL = 0.1, 0.3  # Of all that the return has gained.
+
+
+def run_findings(config: Config, lines: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """What the lines of a run's metrics show to be wrong: a message for each kind of finding."""
+    history = History()
+    for line in lines:
+        history.add(line)
+    return judge(config, history)
+
+
+def judge(config: Config, history: History) -> dict[str, str]:
+    if history.steps < _FEWEST_STEPS:
+        return {}
+    if history.constant_reward is not None:  # Every other symptom would only follow from this.
+        return {"constant_reward": constant_reward(history.constant_reward, history.steps)}
+    assert config.num_envs and config.rollout_steps  # noqa: PT018
+    # In self-play the opponents improve too, so the return says nothing about progress.
+    trend = None if config.self_play else history.trend()
+    messages = {
+        "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
+        "large_updates": _large_updates(history),
+        "small_updates": _small_updates(history, trend),
+        "exploration_ended": _exploration_ended(history, trend),
+        "actions_at_bounds": _actions_at_bounds(history),
+        "return_fell": _return_fell(trend),
+        "still_rising": _still_rising(trend) if history.steps >= config.steps else None,
+    }
+    return {kind: message for kind, message in messages.items() if message}
+
+
+def constant_reward(reward: float, steps: int) -> str:
+    return (
+        f"The reward was {reward:g} in each of {steps:,} steps, so no action looks better than another yet. "
+        "Learning starts once exploration finds another reward. If it finds none, add one for progress or "
+        "begin episodes nearer the goal."
+    )
+
+
+def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
+    updates = -(-steps // (num_envs * rollout_steps))
+    if updates >= _FEW_UPDATES or steps < _SHORTEST_JUDGED_BUDGET:
+        return None
+    return (
+        f"With {num_envs:,} environments and rollouts of {rollout_steps:,} steps, {steps:,} steps end at "
+        f"update {updates}, and PPO needs dozens. Lower num_envs or rollout_steps, or raise steps."
+    )
+
+
+def _large_updates(history: History) -> str | None:
+    """The first fifth counts alone: a policy that large steps have made deterministic stops moving."""
+    early = history.values("kl", end=0.2)
+    kl = max(early.mean() if len(early) else 0.0, history.median("kl"))
+    if not kl > _LARGE_KL:
+        return None
+    return (
+        f"Updates were too large: the KL divergence of one was about {kl:.2g}, where 0.01 is usual. "
+        "Lower learning_rate or epochs, or set target_kl to 0.02."
+    )
+
+
+def _small_updates(history: History, trend: Trend | None) -> str | None:
+    kl = history.values("kl")
+    if len(kl) < _FEW_UPDATES or kl.max() > _SMALL_KL or not _stalled(trend):
+        return None
+    return (
+        f"Updates were too small: the KL divergence of one was at most {kl.max():.1g}, where 0.01 is usual, "
+        "and the return did not rise. Raise learning_rate or epochs, or lower minibatch_size."
+    )
+
+
+def _exploration_ended(history: History, trend: Trend | None) -> str | None:
+    """A policy that has solved its task stops exploring too, so there must be a sign that it has not."""
+    if not _stalled(trend) and not _idles(history):
+        return None
+    for name, limit in _COLLAPSED.items():
+        if (value := history.median(name, 0.4, 0.6)) < limit:
+            remedy = "initial_std" if name == "action_std" else "entropy_coef"
+            return (
+                f"Exploration ended early: {name} was {value:.2g} halfway through the run, and the return "
+                f"stopped rising. Raise {remedy} or novelty_coef, or lower learning_rate."
+            )
+    return None
+
+
+def _stalled(trend: Trend | None) -> bool:
+    return trend is not None and trend.means[-1] - trend.first <= trend.noise
+
+
+def _idles(history: History) -> bool:
+    """Whether the policy only avoids costs: it sits out its longest episodes on flat rewards of 0 or less."""
+    lengths, highs, lows = map(history.values, ("episode_length", "reward_max", "reward_min"))
+    if not len(lengths) or not len(highs):
+        return False
+    late_high, late_low = history.median("reward_max", 0.8), history.median("reward_min", 0.8)
+    is_flat = late_high <= 0 and late_high - late_low <= _FLAT_REWARDS * (highs[0] - lows[0])
+    return bool(is_flat and lengths[-1] == lengths.max() > 1)
+
+
+def _actions_at_bounds(history: History) -> str | None:
+    share = history.median("saturated_fraction", 0.8)
+    if not share > _SATURATED:
+        return None
+    return (
+        f"Actions sat at their bounds: {share:.0%} of them were clipped at the end of the run. If the best "
+        "actions lie beyond the bounds, widen the Box. If not, add a cost for large actions, raise "
+        "bounds_coef, or lower initial_std and entropy_coef."
+    )
+
+
+def _return_fell(trend: Trend | None) -> str | None:
+    if trend is None:
+        return None
+    best, last = trend.means.max(), trend.means[-1]
+    if best - last <= max(trend.noise, _FALL * (best - trend.first)):
+        return None
+    return (
+        f"The return fell from its best, {best:.4g}, to {last:.4g} in the last fifth of the run. Unless the "
+        "task became harder, lower learning_rate, and set eval_every to keep the best checkpoint."
+    )
+
+
+def _still_rising(trend: Trend | None) -> str | None:
+    if trend is None:
+        return None
+    *_, before, last = trend.means
+    if last < trend.means.max() or last - before <= max(trend.noise, _RISE * (last - trend.first)):
+        return None
+    return (
+        f"The return was still rising, from {before:.4g} to {last:.4g} over the last two fifths of the run. "
+        "Train for more steps."
+    )
