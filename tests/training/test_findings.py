@@ -43,7 +43,7 @@ CAUSES = {
     "large_updates": ("paceline/Pendulum-v1", {"steps": 30_000, "learning_rate": 0.05}),
     "small_updates": ("paceline/CartPole-v1", {"steps": 30_000, "learning_rate": 1e-7}),
     "few_updates": ("paceline/CartPole-v1", {"steps": 30_000, "rollout_steps": 1024}),
-    "still_rising": ("paceline/CartPole-v1", {"steps": 20_000}),
+    "still_rising": ("paceline/Pendulum-v1", {"steps": 30_000}),
     "return_fell": (Fading, {"steps": 20_000}),
 }
 
