@@ -25,6 +25,7 @@ def test_the_package_can_be_listed_without_the_server(tmp_path):
         ("torch", "torch", "train CartPole-v1 --backend torch"),
         ("msgspec", "serve", "serve --spaces spaces.json"),
         ("msgspec", "serve", "serve run"),
+        ("optuna", "tune", "tune CartPole-v1 --out search"),
     ],
 )
 def test_a_missing_extra_leaves_no_folder_in_the_way(package, extra, command, tmp_path):

@@ -9,7 +9,9 @@ from paceline.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="Run folders, or folders of seeds.")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="Run folders, folders of seeds, or one search."
+    )
     parser.add_argument(
         "--out",
         metavar="FILE.html|FILE.csv",
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline.reporting import is_report, read_groups, runs_page, score_rows, to_csv
+    from paceline.reporting import is_report
 
     runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
     home = runs[0] if len(runs) == 1 else "."
@@ -27,10 +29,21 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--out must name a file that ends in .html or .csv, not {arguments.out!r}.")
     if not arguments.out and out.exists() and not is_report(out):
         raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
-    groups = read_groups(runs)
-    count = sum(len(group.runs) for group in groups)
-    _write(out, to_csv(score_rows(groups)) if out.suffix.lower() == ".csv" else runs_page(groups))
-    show(f"Wrote {out}, with {count} run{'s' * (count > 1)}.")
+    text, count, noun = _content(runs, as_csv=out.suffix.lower() == ".csv")
+    _write(out, text)
+    show(f"Wrote {out}, with {count} {noun}{'s' * (count > 1)}.")
+
+
+def _content(runs: list[str], as_csv: bool) -> tuple[str, int, str]:
+    """The file's text, and how many of what it shows."""
+    from paceline import reporting
+
+    if search := reporting.lone_search(runs):
+        text = reporting.to_csv(reporting.trial_rows(search)) if as_csv else reporting.search_page(search)
+        return text, len(search.trials), "trial"
+    groups = reporting.read_groups(runs)
+    text = reporting.to_csv(reporting.score_rows(groups)) if as_csv else reporting.runs_page(groups)
+    return text, sum(len(group.runs) for group in groups), "run"
 
 
 def _write(out: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Line charts as inline SVG."""
+"""Line charts and scatter plots as inline SVG."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from paceline.reporting.curves import Curve
 from paceline.reporting.markup import Markup, element
 from paceline.spaces import Array
 
-LARGE, SMALL = (520, 300), (336, 190)
+WIDE, LARGE, SMALL = (1080, 260), (520, 300), (336, 190)
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 16, 8, 38
 _MOST_DOTS = 12
@@ -23,6 +23,17 @@ class Line:
     name: str
     colour: str
     curve: Curve
+
+
+@dataclass(frozen=True)
+class Dot:
+    x: float
+    """From 0 to 1."""
+    y: float
+    kind: str
+    """Its class in the style sheet."""
+    label: str
+    marked: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,21 +64,55 @@ def chart(title: str, x_label: str, lines: Sequence[Line], size: tuple[int, int]
     width, height = size
     low = min(float(min(line.curve.low.min(), line.curve.mean.min())) for line in lines)
     high = max(float(max(line.curve.high.max(), line.curve.mean.max())) for line in lines)
+    x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
+    y = _y_scale(low, high, height - _BOTTOM)
+    parts = _axes(x, y, x.ticks(width // 65), x_label, height)
+    parts += [_drawn(line, x(line.curve.x / unit), y) for line in lines]
+    return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def scatter(
+    title: str,
+    x_label: str,
+    dots: Sequence[Dot],
+    ticks: Sequence[tuple[float, str]],
+    size: tuple[int, int],
+    stairs: Sequence[Dot] = (),
+) -> Markup:
+    """An SVG chart of the dots, the marked ones on top, and of a line that steps through `stairs`."""
+    width, height = size
+    x = _Scale(-0.02, 1.02, _LEFT, width - _RIGHT)
+    bottom = height - (_BOTTOM if x_label else _BOTTOM // 2)
+    y = _y_scale(min(dot.y for dot in dots), max(dot.y for dot in dots), bottom)
+    parts = _axes(x, y, [(round(float(x(place)), 1), label) for place, label in ticks], x_label, height)
+    if stairs:
+        across = np.append(np.repeat([dot.x for dot in stairs], 2)[1:], 1)
+        down = np.repeat([dot.y for dot in stairs], 2)
+        parts.append(element("polyline", points=_points(x(across), y(down)), class_="record"))
+    for dot in sorted(dots, key=lambda dot: dot.marked):
+        place = {"cx": x(dot.x).round(1), "cy": y(dot.y).round(1), "r": 4.5 if dot.marked else 3}
+        parts.append(element("circle", element("title", dot.label), **place, class_=f"dot {dot.kind}"))
+    return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+
+
+def _y_scale(low: float, high: float, bottom: int) -> _Scale:
     flat = high - low <= 1e-6 * abs(high) + 1e-30
     margin = (abs(high) / 10 or 1.0) if flat else (high - low) / 20
-    x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
-    y = _Scale(0 if low == high == 0 else low - margin, high + margin, height - _BOTTOM, _TOP)
+    return _Scale(0 if low == high == 0 else low - margin, high + margin, bottom, _TOP)
 
+
+def _axes(
+    x: _Scale, y: _Scale, ticks: Sequence[tuple[float, str]], x_label: str, height: int
+) -> list[Markup]:
     parts = [element("line", x1=x.start, x2=x.end, y1=y.start, y2=y.start, class_="axis")]
     for place, label in y.ticks(height // 40 + 1):
         parts.append(element("line", x1=x.start, x2=x.end, y1=place, y2=place, class_="grid"))
         parts.append(element("text", label, x=x.start - 6, y=place, dy=4, text_anchor="end"))
-    for place, label in x.ticks(width // 65):
+    for place, label in ticks:
         parts.append(element("line", x1=place, x2=place, y1=y.start, y2=y.start + 4, class_="axis"))
         parts.append(element("text", label, x=place, y=y.start + 16, text_anchor="middle"))
     parts.append(element("text", x_label, x=(x.start + x.end) / 2, y=height - 4, text_anchor="middle"))
-    parts += [_drawn(line, x(line.curve.x / unit), y) for line in lines]
-    return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+    return parts
 
 
 def _drawn(line: Line, across: Array, y: _Scale) -> Markup:

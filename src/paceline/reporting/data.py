@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from paceline.errors import InputError
 from paceline.reporting.curves import interval
 from paceline.reporting.groups import SECONDS, STEPS, Group, differing, named_folders, read_groups
 from paceline.runs.scalars import flat
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search, is_search, read_search
 
 Row = dict[str, Any]
 
@@ -29,12 +31,39 @@ def load_metrics(*runs: str | os.PathLike[str]) -> list[Row]:
 def load_scores(*runs: str | os.PathLike[str]) -> list[Row]:
     """Load the table of a report, unrounded and ready for `pandas.DataFrame`.
 
-    Runs that differ only by seed share a row, which ends with the settings that tell the rows apart.
+    Runs that differ only by seed share a row, which ends with the settings that tell the rows apart. A
+    search has a row for each trial, the best first.
 
     Args:
-        *runs: Run folders, or folders of seeds.
+        *runs: Run folders or folders of seeds, or the folder of one search.
     """
+    if search := lone_search(runs):
+        return trial_rows(search)
     return score_rows(read_groups(_some(runs)))
+
+
+def lone_search(paths: Sequence[str | os.PathLike[str]]) -> Search | None:
+    """The search, if that is all that the paths name."""
+    return read_search(paths[0]) if len(paths) == 1 and is_search(paths[0]) else None
+
+
+def trial_rows(search: Search) -> list[Row]:
+    verdict = search.verdict
+    finalists = {each.number: each.scores for each in verdict.finalists} if verdict else {}
+    return [
+        {
+            "trial": trial.number,
+            "state": trial.outcome.state,
+            "winner": bool(verdict and verdict.winner == trial.number),
+            "score": trial.outcome.score,
+            "final_score": fmean(scores) if (scores := finalists.get(trial.number)) else None,
+            **trial.values,
+            "env_steps": trial.outcome.env_steps,
+            "elapsed_s": trial.outcome.seconds,
+            "error": trial.outcome.error,
+        }
+        for trial in search.ranked(COMPLETE, PRUNED, FAILED, UNFINISHED)
+    ]
 
 
 def score_rows(groups: Sequence[Group]) -> list[Row]:

@@ -6,7 +6,7 @@ import os
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
 from paceline.runs.scalars import Key, scalars
+from paceline.runs.search import is_search
 from paceline.spaces import Array
 
 STEPS: Key = ("env_steps",)
@@ -50,8 +51,7 @@ class Run:
                 columns[key][index] = value
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
-        # Drop the folder of `file.py:factory`, which means nothing to the reader of a shared page.
-        short = re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) if isinstance(env, str) else ""
+        short = short_env_name(env) if isinstance(env, str) else ""
         return Run(name, short, config, {key: np.asarray(column) for key, column in columns.items()})
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
@@ -97,12 +97,21 @@ class Group:
         return list(dict.fromkeys(key for run in self.runs for key in run.columns))
 
 
+def short_env_name(env: str) -> str:
+    """Drop the folder of `file.py:factory`, which means nothing to the reader of a shared page."""
+    return re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env)
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolder]:
+def named_folders(paths: Sequence[str | os.PathLike[str]]) -> dict[str, RunFolder]:
     """Each path is a run, or a folder of seeds. A name leaves out the parents that all runs share."""
+    if searches := [path for path in paths if is_search(path)]:
+        raise InputError(
+            f"{searches[0]} holds a search, and not a run. Name it alone for the table of its trials."
+        )
     folders = {run.path.resolve(): run for path in paths for run in RunFolder(path).runs()}
     shared = min(len(path.parts) for path in folders) - 1
     while len({path.parts[:shared] for path in folders}) > 1:
@@ -110,7 +119,7 @@ def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolde
     return {"/".join(path.parts[shared:]): folder for path, folder in folders.items()}
 
 
-def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
+def read_groups(paths: Sequence[str | os.PathLike[str]]) -> list[Group]:
     alike: dict[Any, list[Run]] = defaultdict(list)
     repeats: Counter[Any] = Counter()
     for name, folder in named_folders(paths).items():

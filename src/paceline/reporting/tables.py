@@ -7,9 +7,10 @@ import numpy as np
 from paceline.reporting.charts import colour
 from paceline.reporting.curves import interval
 from paceline.reporting.groups import SECONDS, STEPS, Group, Run, differing
+from paceline.reporting.layout import definitions
 from paceline.reporting.markup import Markup, element, join, table
+from paceline.reporting.numbers import NOTHING, duration, rounded
 
-_NOTHING = "–"
 _PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learning"}
 
 
@@ -43,7 +44,7 @@ def every_run(groups: Sequence[Group]) -> Markup:
             swatch(run.name, colour(index)),
             run.config.seed,
             _with_interval([run.last(("episode_return",))]),
-            _number(max(run.series(("eval_return",))[1], default=None)),
+            rounded(max(run.series(("eval_return",))[1], default=None)),
             *_steps_and_time([run]),
             f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
         ]
@@ -74,22 +75,16 @@ def time_spent(groups: Sequence[Group]) -> Markup:
 def settings(groups: Sequence[Group]) -> Markup:
     tables, names = [group.runs[0].settings for group in groups], differing([each.runs[0] for each in groups])
     rows = [["", *names]] + [
-        [label, *(each.get(name, _NOTHING) for name in names)]
+        [label, *(each.get(name, NOTHING) for name in names)]
         for label, each in zip(swatches(groups), tables, strict=True)
     ]
     if len(names) > len(groups):  # The longer side goes down the page.
         rows = [list(column) for column in zip(*rows, strict=True)]
-    shared = (
-        element("div", element("dt", name), element("dd", value))
-        for name, value in tables[0].items()
-        if name not in names
-    )
+    shared = definitions((name, value) for name, value in tables[0].items() if name not in names)
     return join(
         [
             table(rows[0], rows[1:], "words") if names else "",
-            element(
-                "details", element("summary", "Shared by all runs"), element("dl", *shared, class_="card")
-            ),
+            element("details", element("summary", "Shared by all runs"), shared),
         ]
     )
 
@@ -103,32 +98,18 @@ def _steps_and_time(runs: Sequence[Run]) -> list[str]:
     """Mean steps and mean time per seed, and steps per second."""
     started = [(run.last(STEPS), run.last(SECONDS)) for run in runs if run.columns]
     if not started:
-        return [_NOTHING] * 3
+        return [NOTHING] * 3
     steps, seconds = np.array(started).mean(axis=0)
-    unit, size = time_unit(seconds)
     return [
         f"{steps:,.0f}",
-        f"{seconds / size:.1f} {unit}",
-        f"{steps / seconds:,.0f}" if seconds else _NOTHING,
+        duration(seconds),
+        f"{steps / seconds:,.0f}" if seconds else NOTHING,
     ]
-
-
-def time_unit(seconds: float) -> tuple[str, int]:
-    """The unit that suits this much time, and its length in seconds."""
-    if seconds < 300:
-        return "s", 1
-    return ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
 
 
 def _with_interval(seeds: Iterable[float | None]) -> Markup:
     values = np.array([value for value in seeds if value is not None])
     if not len(values):
-        return join(_NOTHING)
-    mean, low, high = (_number(float(each)) for each in interval(values))
+        return join(NOTHING)
+    mean, low, high = (rounded(float(each)) for each in interval(values))
     return join([element("b", mean), element("small", f" [{low}, {high}]") if len(values) > 1 else ""])
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return _NOTHING
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -27,10 +27,10 @@ class DamagedError(InputError):
     """A file of a run does not hold what was written."""
 
 
-def check_format(found: object, path: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
+def check_format(found: object, path: object, newest: int = FORMAT) -> None:
+    if isinstance(found, int) and found > newest:
         raise InputError(
-            f"{path} has format {found}, and this Paceline reads up to {FORMAT}. Upgrade Paceline."
+            f"{path} has format {found}, and this Paceline reads up to {newest}. Upgrade Paceline."
         )
 
 

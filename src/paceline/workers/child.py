@@ -1,4 +1,7 @@
-"""The main program of a worker's process."""
+"""The main program of a worker's process.
+
+It serves what its spec's `build` returns: a `Worker`, or anything else with `progress`, `cancel` and `close`.
+"""
 
 import io
 import os
@@ -47,7 +50,7 @@ class _Child:
             threading.Thread(target=task, daemon=True).start()
         for method, arguments in iter(self._calls.get, None):
             try:
-                self._worker = self._worker or Worker(pickle.loads(self._worker_spec))
+                self._worker = self._worker or pickle.loads(self._worker_spec).build()
                 self._send_result(getattr(self._worker, method)(*arguments))
             except Exception as error:
                 self._send(Failure.of(error))

@@ -51,13 +51,13 @@ class Failure:
         return error
 
 
-def pickled(worker_spec: WorkerSpec) -> bytes:
+def pickled(worker_spec: object, advice: str = ", or use thread workers or none") -> bytes:
     try:
         return cloudpickle.dumps(worker_spec)
     except Exception as error:
         raise InputError(
             f"The environment's factory or a policy cannot be sent to another process ({error}). "
-            "Let the factory create what it needs, or use thread workers or none."
+            f"Let the factory create what it needs{advice}."
         ) from None
 
 

@@ -34,6 +34,9 @@ class WorkerSpec:
     servers: Mapping[str, Any] = field(default_factory=dict)
     """Handles of the inference servers that act for policies instead of a local copy."""
 
+    def build(self) -> "Worker":
+        return Worker(self)
+
 
 @dataclass(frozen=True)
 class Job:

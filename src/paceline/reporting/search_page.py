@@ -1,0 +1,220 @@
+"""The report of a search: its verdict, which settings mattered, and every trial."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from paceline.reporting.charts import SMALL, WIDE, Dot, scatter
+from paceline.reporting.groups import as_text, short_env_name
+from paceline.reporting.layout import definitions, document, grid, section
+from paceline.reporting.markup import Markup, element, join, table
+from paceline.reporting.numbers import NOTHING, duration, rounded
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Search, Trial
+from paceline.runs.search_space import Choice, Range
+
+_KINDS = {"winner": "winner", "first": "trial 0", COMPLETE: "complete", PRUNED: "pruned, at its last score"}
+
+
+def search_page(search: Search) -> str:
+    ended = len(search.ranked(COMPLETE, PRUNED, FAILED))
+    extent = f"{ended} trial{'s' * (ended != 1)} of {search.steps:,} steps in {duration(search.elapsed_s)}"
+    return document(
+        f"Search on {short_env_name(search.env)}",
+        extent,
+        _verdict(search),
+        section(
+            "Finalists",
+            f"The best trials and {search.baseline}, trained again on fresh seeds and scored on other "
+            "episodes. A bracket is the 95% confidence interval.",
+            _finalists(search),
+        ),
+        section("The winner's settings", _adapted_note(search), _winner(search)),
+        section(
+            "Which settings mattered",
+            "Each dot is a trial's score. A percentage is the setting's share in what sets the best quarter "
+            "of the trials apart (PED-ANOVA). It holds for these ranges only, and is rough with few trials.",
+            _settings_figures(search),
+        ),
+        section("Course of the search", "The line is the best score so far.", _course(search)),
+        section(
+            "Complete trials",
+            f"The score is the mean return of {search.episodes} episodes, the same for all trials. It comes "
+            f"from one seed, so the highest are partly luck. {_adapted_note(search)}",
+            _trials(search, COMPLETE),
+        ),
+        section(
+            "Pruned trials",
+            "Each was stopped when it scored below the median of earlier trials at that point.",
+            _trials(search, PRUNED),
+        ),
+        section("Failed trials", "", _trials(search, FAILED), _errors(search)),
+        section("Given settings", "", _given(search)),
+    )
+
+
+def _verdict(search: Search) -> Markup:
+    if search.verdict:
+        kind = "improved" if search.verdict.improved else ""
+        return element("p", search.verdict.text, class_=f"card verdict {kind}")
+    running = len(search.ranked(UNFINISHED))
+    text = f"This search has not finished{f', nor have {running} of its trials' if running else ''}."
+    return element("p", f"{text} It names a winner once the finalists have run.", class_="card verdict")
+
+
+def _finalists(search: Search) -> Markup:
+    finalists = search.verdict.finalists if search.verdict else []
+    rows = [[_name(search, each.number), *_finalist(search.trials[each.number], each)] for each in finalists]
+    header = ["", "On fresh seeds", f"Gain over {search.baseline}", "Each seed", "In the search"]
+    return table(header, rows) if rows else Markup()
+
+
+def _finalist(trial: Trial, finalist: Finalist) -> list[object]:
+    gain: object = NOTHING
+    if finalist.difference:
+        mean, low, high = map(rounded, finalist.difference)
+        gain = join([mean, element("small", f" [{low}, {high}]")])
+    return [
+        element("b", rounded(fmean(finalist.scores))) if finalist.scores else "failed",
+        gain,
+        element("small", " · ".join(map(rounded, finalist.scores))),
+        rounded(trial.outcome.score),
+    ]
+
+
+def _winner(search: Search) -> Markup:
+    if not search.verdict:
+        return Markup()
+    shown = [search.trials[number] for number in dict.fromkeys((search.verdict.winner, 0))]
+    rows = [
+        [name, *(_cell(search, trial, name) for trial in shown), _described(values)]
+        for name, values in search.space.items()
+    ]
+    return table(["", *(_name(search, trial.number) for trial in shown), "Searched"], rows)
+
+
+def _settings_figures(search: Search) -> Markup:
+    trials, figures = search.ranked(COMPLETE, PRUNED), []
+    for name in sorted(search.space, key=lambda name: -search.importances.get(name, 0)):
+        values, share = search.space[name], search.importances.get(name)
+        dots = [
+            _dot(search, trial, position)
+            for trial in trials
+            if trial.values[name] in values and (position := values.position(trial.values[name])) is not None
+        ]
+        if dots:
+            bar = element("div", element("span", style=f"width:{share or 0:.1%}"), class_="share")
+            caption = element("figcaption", name, "" if share is None else element("span", f"{share:.0%}"))
+            drawing = scatter(f"Score by {name}", "", dots, _ticks(values), SMALL)
+            figures.append(element("figure", caption, "" if share is None else bar, drawing, class_="card"))
+    return join([_legend(search), grid(figures, "small")] if figures else [])
+
+
+def _course(search: Search) -> Markup:
+    trials, count = search.ranked(COMPLETE, PRUNED), len(search.trials)
+    if not trials:
+        return Markup()
+    dots = {trial.number: _dot(search, trial, (trial.number + 0.5) / count) for trial in trials}
+    records: list[Dot] = []
+    for trial in search.trials:
+        if trial.outcome.state == COMPLETE and (not records or dots[trial.number].y > records[-1].y):
+            records.append(dots[trial.number])
+    step = 1 if count <= 20 else 5 * -(-count // 100)
+    ticks = [((number + 0.5) / count, str(number)) for number in range(0, count, step)]
+    drawing = scatter("Score by trial", "trial", list(dots.values()), ticks, WIDE, records)
+    return element("figure", drawing, class_="card")
+
+
+def _dot(search: Search, trial: Trial, position: float) -> Dot:
+    assert trial.outcome.score is not None
+    label = f"Trial {trial.number}: {rounded(trial.outcome.score)}"
+    kind = _kind(search, trial)
+    return Dot(position, trial.outcome.score, kind, label, marked=kind in ("winner", "first"))
+
+
+def _kind(search: Search, trial: Trial) -> str:
+    if search.verdict and trial.number == search.verdict.winner:
+        return "winner"
+    return trial.outcome.state if trial.number else "first"
+
+
+def _legend(search: Search) -> Markup:
+    present = {_kind(search, trial) for trial in search.trials}
+    words = _KINDS | {"first": search.baseline}
+    keys = (
+        element("span", element("i", class_=kind), words[kind], class_="name")
+        for kind in _KINDS
+        if kind in present
+    )
+    return element("div", *keys, class_="legend dots")
+
+
+def _ticks(values: Range | Choice) -> list[tuple[float, str]]:
+    marks: Sequence[Any]
+    if isinstance(values, Choice):
+        marks = values.options[:: -(-len(values.options) // 6)]
+    else:
+        middle = values.value_at(0.5)
+        marks = list(dict.fromkeys((values.low, middle, values.high)))
+    return [(values.position(mark) or 0, _value(mark)) for mark in marks]
+
+
+def _trials(search: Search, state: str) -> Markup:
+    trials = search.ranked(state)
+    header = ["", *(["Score"] * (state != FAILED)), *(["Steps"] * (state != COMPLETE)), *search.space, "Time"]
+    rows = []
+    for trial in trials:
+        row: list[object] = [_name(search, trial.number)]
+        if state != FAILED:
+            row.append(element("b", rounded(trial.outcome.score)))
+        if state != COMPLETE:
+            row.append(f"{trial.outcome.env_steps:,}" if trial.outcome.env_steps else NOTHING)
+        rows.append(
+            [*row, *(_cell(search, trial, name) for name in search.space), duration(trial.outcome.seconds)]
+        )
+    return table(header, rows, "numbers trials") if rows else Markup()
+
+
+def _errors(search: Search) -> Markup:
+    """Each error once, with the runs that it ended."""
+    runs: dict[str, list[str]] = {}
+    for trial in search.trials:
+        outcomes = {f"{trial.number} on seed {seed}": each for seed, each in trial.reruns.items()}
+        for name, outcome in ({str(trial.number): trial.outcome} | outcomes).items():
+            if outcome.error:
+                runs.setdefault(outcome.error, []).append(name)
+    rows = [[", ".join(names), error] for error, names in runs.items()]
+    return table(["Trials", "Error"], rows, "words") if rows else Markup()
+
+
+def _given(search: Search) -> Markup:
+    entries = [(name, _value(value)) for name, value in search.fixed.items()]
+    entries += [(f"{name} (start)", _value(value)) for name, value in search.start.items()]
+    entries += [(name, "from Python") for name in search.code]
+    return definitions(entries) if entries else Markup()
+
+
+def _name(search: Search, number: int) -> Markup:
+    tags = [] if number else [element("span", "start" if search.start else "defaults", class_="tag first")]
+    if search.verdict and number == search.verdict.winner:
+        tags.append(element("span", "winner", class_="tag winner"))
+    return join([f"Trial {number}", *tags])
+
+
+def _cell(search: Search, trial: Trial, name: str) -> str:
+    return _value(trial.values[name]) + "*" * (not trial.number and name in search.adapted)
+
+
+def _adapted_note(search: Search) -> str:
+    return "A value marked * adapts during training, and is shown as it ended." if search.adapted else ""
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "none" if value is None else as_text(value)
+
+
+def _described(values: Range | Choice) -> str:
+    if isinstance(values, Choice):
+        return ", ".join(map(_value, values.options))
+    return f"{_value(values.low)} to {_value(values.high)}{'' if values.scale == 'linear' else ', log scale'}"

@@ -1,0 +1,143 @@
+"""A search's record, and its file search.json. The names of the fields are the file's keys."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.runs.checkpoint import check_format
+from paceline.runs.folder import RunFolder
+from paceline.runs.search_space import Choice, Range, Space
+from paceline.version import __version__
+
+COMPLETE, PRUNED, FAILED, UNFINISHED = "complete", "pruned", "failed", "unfinished"
+_FORMAT = 1
+
+
+@dataclass
+class Outcome:
+    """How training with one trial's settings and one seed went."""
+
+    state: str = UNFINISHED
+    score: float | None = None
+    """The mean return in the last evaluation."""
+    returns: list[float] = field(default_factory=list)
+    """That evaluation's episodes. Only a finalist's fresh seeds keep them."""
+    checks: list[float] = field(default_factory=list)
+    """The scores at the points where the trial could have been pruned."""
+    env_steps: int = 0
+    seconds: float = 0.0
+    error: str | None = None
+
+
+@dataclass
+class Trial:
+    number: int
+    values: dict[str, Any]
+    """Of the searched settings. Trial 0 sets none of them, so these are the values that it came to use."""
+    outcome: Outcome = field(default_factory=Outcome)
+    reruns: dict[int, Outcome] = field(default_factory=dict)
+    """A finalist's runs on fresh seeds, by seed."""
+
+
+@dataclass
+class Finalist:
+    number: int
+    scores: list[float]
+    """On the fresh seeds that all finalists have run. Empty if one of its runs failed."""
+    difference: list[float] | None = None
+    """Its mean less trial 0's, and the ends of that difference's 95% confidence interval."""
+
+
+@dataclass
+class Verdict:
+    winner: int
+    improved: bool
+    text: str
+    finalists: list[Finalist]
+
+
+@dataclass
+class Search:
+    env: str
+    fixed: dict[str, Any]
+    start: dict[str, Any]
+    space: Space
+    code: list[str]
+    """The names of the arguments from Python, which a folder cannot hold."""
+    steps: int
+    episodes: int
+    adapted: list[str]
+    """The searched settings that trial 0 adapts while it trains."""
+    trials: list[Trial] = field(default_factory=list)
+    elapsed_s: float = 0.0
+    importances: dict[str, float] = field(default_factory=dict)
+    verdict: Verdict | None = None
+    best_toml: str | None = None
+    """What was last written to best.toml."""
+
+    @property
+    def baseline(self) -> str:
+        """What trial 0 is called in a sentence."""
+        return "the starting settings" if self.start else "the defaults"
+
+    def settings(self, trial: Trial) -> dict[str, Any]:
+        return self.start | self.fixed | (trial.values if trial.number else {})
+
+    def ranked(self, *states: str) -> list[Trial]:
+        """The trials in these states, best first. Of two with one score, the faster learner is the better."""
+
+        def merit(trial: Trial) -> tuple[float, ...]:
+            outcome = trial.outcome
+            if outcome.score is None:
+                return (0,)
+            reached = float("inf") if outcome.state == COMPLETE else len(outcome.checks)
+            return reached, outcome.score, sum(outcome.checks)
+
+        return sorted((each for each in self.trials if each.outcome.state in states), key=merit, reverse=True)
+
+
+def search_file(folder: str | os.PathLike[str]) -> Path:
+    return RunFolder(folder).path / "search.json"
+
+
+def is_search(folder: str | os.PathLike[str]) -> bool:
+    return search_file(folder).is_file() and not RunFolder(folder).exists
+
+
+def encode_search(search: Search) -> bytes:
+    return json.dumps({"format": _FORMAT, "paceline": __version__} | dataclasses.asdict(search)).encode()
+
+
+def read_search(folder: str | os.PathLike[str]) -> Search:
+    file = search_file(folder)
+    try:
+        data = dict(json.loads(file.read_bytes()))
+        check_format(data.pop("format"), file, _FORMAT)
+        del data["paceline"]
+        return _search(**data)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f"{file} is damaged, or Paceline did not write it.") from None
+
+
+def _search(space: dict[str, Any], trials: list[Any], verdict: Any, **rest: Any) -> Search:
+    if verdict:
+        verdict = Verdict(**verdict | {"finalists": [Finalist(**each) for each in verdict["finalists"]]})
+    return Search(
+        space={name: Choice(**each) if "options" in each else Range(**each) for name, each in space.items()},
+        trials=[_trial(**each) for each in trials],
+        verdict=verdict,
+        **rest,
+    )
+
+
+def _trial(number: int, values: dict[str, Any], outcome: Any, reruns: dict[str, Any]) -> Trial:
+    by_seed = {int(seed): Outcome(**each) for seed, each in reruns.items()}
+    return Trial(number, values, Outcome(**outcome), by_seed)

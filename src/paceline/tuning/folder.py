@@ -1,0 +1,99 @@
+"""Writing a search's folder: search.json after every change, and best.toml at the end."""
+
+import dataclasses
+import os
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from paceline.closing import Closeable
+from paceline.config import Config, to_toml
+from paceline.errors import InputError, PacelineError
+from paceline.learning import WORKER_SETTINGS
+from paceline.runs.checkpoint import write_atomically
+from paceline.runs.folder import RunFolder
+from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search, search_file
+from paceline.runs.writer import RunWriter
+from paceline.tuning.task import FOR_A_RUN_FOLDER
+
+_MAY_CHANGE = {*WORKER_SETTINGS, *FOR_A_RUN_FOLDER, "threads", "device", "compile_env"}
+
+
+class SearchFolder(Closeable):
+    """Holds the folder's lock. `search` is the one that was there, or else the new one."""
+
+    def __init__(self, path: str | os.PathLike[str], new: Search) -> None:
+        folder = RunFolder(path)
+        if folder.exists or folder.seed_runs():
+            raise InputError(f"{folder.path} holds a run. Choose another folder for the search.")
+        self.path, self._best_file = folder.path, folder.path / "best.toml"
+        with ExitStack() as stack:
+            writer = RunWriter(path)
+            stack.callback(writer.close)
+            stack.enter_context(writer.in_use())
+            self.search = self._continued(new) if os.path.lexists(search_file(path)) else new
+            self._check_best_is_own()
+            self._lock = stack.pop_all()
+
+    def save(self) -> None:
+        self._write(search_file(self.path), encode_search(self.search))
+
+    def write_best(self, settings: dict[str, Any], comment: str) -> None:
+        """Only the settings that were given or searched, so that the rest still follow the task."""
+        every = tomllib.loads(to_toml(Config(**settings)))
+        text = f"# {comment}\n" + tomli_w.dumps({name: every[name] for name in settings if name in every})
+        self._check_best_is_own()
+        if text != self.search.best_toml:
+            # In this order, a crash never leaves a best.toml that the record does not know as its own.
+            self._best_file.unlink(missing_ok=True)
+            self.search.best_toml = text
+        self.save()
+        self._write(self._best_file, text.encode())
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _continued(self, new: Search) -> Search:
+        old = read_search(self.path)
+        if not old.ranked(COMPLETE, PRUNED):  # Nothing is lost, and what made its trials fail may be mended.
+            return new
+        if difference := _difference(old, new):
+            raise InputError(
+                f"{self.path} holds a search with {difference}. "
+                "To continue it, give what it had. To start a new one, choose another folder."
+            )
+        return dataclasses.replace(old, fixed=new.fixed, start=new.start)
+
+    def _check_best_is_own(self) -> None:
+        file, written = self._best_file, self.search.best_toml
+        if os.path.lexists(file) and not (
+            written and file.is_file() and file.read_bytes() == written.encode()
+        ):
+            raise InputError(f"{file} is not as a search here wrote it. Move it, and run the search again.")
+
+    def _write(self, file: Path, content: bytes) -> None:
+        try:
+            write_atomically(file, content)
+        except OSError as error:
+            raise PacelineError(
+                f"Cannot write {file}: {error.strerror}. Earlier trials are intact."
+            ) from None
+
+
+def _difference(old: Search, new: Search) -> str | None:
+    """The first thing that keeps the two searches' trials from being compared."""
+    if old.env != new.env:
+        return f"the environment {old.env}, not {new.env}"
+    for kind, before, now in (("setting", old.fixed, new.fixed), ("starting value", old.start, new.start)):
+        for name in before | now:
+            if name not in _MAY_CHANGE and before.get(name) != now.get(name):
+                had, has = (repr(each[name]) if name in each else "not given" for each in (before, now))
+                return f"another {kind}: {name} was {had}, and is now {has}"
+    if changed := [name for name in old.space | new.space if old.space.get(name) != new.space.get(name)]:
+        return f"another space, which differs in {', '.join(changed)}"
+    if old.code != new.code:
+        return f"other arguments from Python: {', '.join(sorted({*old.code} ^ {*new.code}))}"
+    return None

@@ -1,0 +1,172 @@
+"""Checking what a search is asked to do, before any trial: its settings, its space and its score."""
+
+import dataclasses
+import inspect
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.config import Config, read_settings
+from paceline.config.settings import as_config, was_given
+from paceline.errors import InputError, logger, suggest
+from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.learning import warn_of_unused, with_defaults
+from paceline.learning.unused_settings import EVALUATION_SETTINGS
+from paceline.runs.search import Search, Trial
+from paceline.runs.search_space import Space
+from paceline.training.environments import Environments
+from paceline.training.request import RunRequest
+from paceline.training.setup import RunSetup, set_up
+from paceline.training.trainer import Trainer
+from paceline.tuning.space import as_space, default_space
+
+FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "track", "label")
+"""The settings that trials lack, since they write no run folder."""
+
+_ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"env", "config", "out", "overwrite", "progress"}
+_DEFAULTS = Config()
+_FEWEST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 10, 20, 100
+_TRAINING_STEPS_AN_EVALUATION_STEP = 25
+
+
+@dataclass(frozen=True)
+class Task:
+    search: Search
+    """With trial 0, not yet run."""
+    config: Config
+    """Trial 0's, with defaults filled in."""
+    memory_bytes: int
+    code: dict[str, Any]
+    """The arguments of `Trainer`, with factories for names, which another process may not know."""
+
+
+def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: Mapping[str, Any]) -> Task:
+    if unknown := [name for name in code if name not in _ARGUMENTS]:
+        hint = (
+            " A setting goes in config."
+            if hasattr(_DEFAULTS, unknown[0])
+            else suggest(unknown[0], _ARGUMENTS)
+        )
+        raise InputError(f"tune has no argument {unknown[0]!r}.{hint}")
+    own_space = None if space is None else as_space(space)
+    fixed = _given(as_config(config))
+    start = {name: value for name, value in _given(_as_start(start)).items() if name not in fixed}
+    first = Config(**start | fixed)
+    if first.ray:
+        raise InputError("A search runs its trials on this machine. Leave ray out.")
+
+    request = RunRequest.new(first, {"env": env, **code}, None, False, code.get("init_from"))
+    envs = Environments.inspect(request)
+    run = set_up(request, envs.config, envs.info)
+    searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
+    _check_score(run, envs)
+    envs.warn()
+    _warn_of_unused(run, searched)
+
+    search = Search(
+        env=envs.factory.name or _name_of(env),
+        fixed=fixed,
+        start=start,
+        space=searched,
+        code=sorted(name for name in request.needs if name != "env"),
+        steps=first.steps,
+        episodes=first.eval_episodes if "eval_episodes" in start | fixed else _default_episodes(run),
+        adapted=[name for name in ("gamma", "gae_lambda") if name in searched and run.config.adapt_discount],
+        trials=[Trial(0, _plain({name: getattr(run.config, name) for name in searched}))],
+    )
+    factories = {"env": envs.factory.factories}
+    if code.get("eval_env") is not None:
+        factories["eval_env"] = envs.eval_factory.factories
+    return Task(search, run.config, run.memory_bytes, {**code, **factories})
+
+
+def _as_start(start: Any) -> Config:
+    if isinstance(start, str | os.PathLike):
+        return Config(**read_settings(start))
+    if not isinstance(start, Config | None):
+        raise InputError(f"start must be a paceline.Config or the path of a TOML file, not {start!r:.60}.")
+    return start or _DEFAULTS
+
+
+def _given(config: Config) -> dict[str, Any]:
+    """The settings that were named or that differ from their defaults. None leaves the choice open."""
+    return _plain(
+        {
+            name: value
+            for name, value in dataclasses.asdict(config).items()
+            if value is not None and (was_given(config, name) or value != getattr(_DEFAULTS, name))
+        }
+    )
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    """As they are once read back from the search's file, with lists for tuples."""
+    return json.loads(json.dumps(settings))
+
+
+def _name_of(env: Any) -> str:
+    if isinstance(env, list | tuple):
+        return ", ".join(map(_name_of, env))
+    env = getattr(env, "func", env)  # Of a functools.partial.
+    return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+
+def _default_space(request: RunRequest, envs: Environments) -> Space:
+    """It surrounds the task's defaults, however far from them the search starts."""
+    open_choices = dict.fromkeys(("learning_rate", "gamma", "rollout_steps", "minibatch_size"))
+    usual = with_defaults(envs.config.replace(**open_choices), envs.info, 0, request.networks)
+    space = default_space(usual, envs.info)
+    if request.init_from is not None:  # The parent's own deviation carries over.
+        space.pop("initial_std", None)
+    return space
+
+
+def _unfixed(space: Space, fixed: Mapping[str, Any], is_own: bool) -> Space:
+    left = {name: each for name, each in space.items() if name not in fixed}
+    advice = "To start from a value and still search it, give it with --start."
+    if not left:
+        raise InputError(f"Nothing is left to search, since you have fixed {', '.join(space)}. {advice}")
+    if is_own and (both := [name for name in space if name in fixed]):
+        logger.warning(f"Not searching {', '.join(both)}: a setting that you give stays fixed. {advice}")
+    return left
+
+
+def _warn_of_unused(run: RunSetup, searched: Space) -> None:
+    used = {*EVALUATION_SETTINGS, "test_seed", *FOR_A_RUN_FOLDER}
+    warn_of_unused(run.config, {name: why for name, why in run.unused_settings.items() if name not in used})
+    for name in searched:
+        if name in run.unused_settings:
+            logger.warning(f"The space has {name}, which has no effect {run.unused_settings[name]}.")
+    for name in FOR_A_RUN_FOLDER:
+        if getattr(run.config, name, None) != getattr(_DEFAULTS, name, None):
+            logger.warning(f"The setting {name} has no effect on trials. It is passed on to best.toml.")
+
+
+def _check_score(run: RunSetup, envs: Environments) -> None:
+    """Where all agents learn, the score is their mean return, which says nothing if they compete."""
+    config = run.config
+    if len(envs.info.layouts) < 2 or config.self_play or run.policies.actors:
+        return
+    advice = "use --self-play, or fix one side with --frozen NAME=random."
+    played = evaluate("random", RunEnv(envs.eval_factory, config), _FEWEST_EPISODES, horizon=config.horizon)
+    spread = max(each["std_return"] for each in played.agents.values())
+    if played.std_return < 1e-6 * spread:
+        raise InputError(
+            f"What one agent wins here another loses, so their mean return is no score. Instead, {advice}"
+        )
+    common_reward = len({each["mean_return"] for each in played.agents.values()}) == 1
+    if len(run.backends) > 1 and not common_reward and not config.team_reward:
+        logger.warning(
+            f"The score is all agents' mean return, which misleads if they compete. In that case, {advice}"
+        )
+
+
+def _default_episodes(run: RunSetup) -> int:
+    """As many as cost little beside the training."""
+    limit = run.env_info.episode_limit(run.config.horizon)
+    if not limit:
+        return _MOST_EPISODES if run.env_info.turn_based else _USUAL_EPISODES
+    affordable = run.config.steps // (_TRAINING_STEPS_AN_EVALUATION_STEP * limit)
+    return min(max(affordable, _FEWEST_EPISODES), _MOST_EPISODES)

@@ -1,0 +1,144 @@
+"""Training and scoring one trial, in a process that runs many."""
+
+import dataclasses
+import logging
+import pickle
+import queue
+import statistics
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from logging.handlers import QueueHandler
+from time import perf_counter
+from typing import Any
+
+from paceline.config import Config
+from paceline.envs.names import register_missing
+from paceline.errors import PacelineError, logger
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
+from paceline.training.callbacks import Callback
+from paceline.training.diagnostics.findings import described
+from paceline.training.trainer import Trainer
+
+CHECKS = (0.25, 0.5)
+"""The shares of its steps after which a trial may be pruned."""
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    settings: dict[str, Any]
+    episodes: int
+    cutoffs: tuple[float, ...] = ()
+    """For each of `CHECKS`, the score below which the trial is pruned."""
+    fresh_seed: int | None = None
+    """Set for a finalist, which trains with this seed and plays the test episodes."""
+
+
+@dataclass(frozen=True)
+class JobResult:
+    outcome: Outcome
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunnerSpec:
+    code: bytes
+    """The pickled arguments of `Trainer`, so that each trial gets its own copy of modules and callbacks."""
+    registered: Mapping[str, bytes]
+
+    def build(self) -> "TrialRunner":
+        register_missing(self.registered)
+        return TrialRunner(self.code)
+
+
+class TrialRunner(Callback):
+    """What a `ProcessHost` calls. It is also each trainer's callback, which prunes."""
+
+    def __init__(self, code: bytes) -> None:
+        self._code, self.progress = code, 0
+        self._trainer: Trainer | None = None
+
+    def run(self, job: Job) -> JobResult:
+        self._job, self._outcome, started = job, Outcome(COMPLETE), perf_counter()
+        result = JobResult(self._outcome)
+        try:
+            with _logged_warnings() as logged:
+                result = self._train(logged)
+        except Exception as error:
+            self._outcome.state, self._outcome.score = FAILED, None
+            self._outcome.error = " ".join([described(error), *getattr(error, "__notes__", ())])
+        self._outcome.seconds, self._trainer = perf_counter() - started, None
+        return result
+
+    def _train(self, logged: "queue.SimpleQueue[logging.LogRecord]") -> JobResult:
+        job, outcome, code = self._job, self._outcome, pickle.loads(self._code)
+        config = Config(**job.settings)
+        if job.fresh_seed is not None:
+            config = config.replace(seed=job.fresh_seed)
+        theirs = code.get("callbacks") or ()
+        code["callbacks"] = [theirs, self] if isinstance(theirs, Callback) else [*theirs, self]
+        with Trainer(config=config, **code) as self._trainer:
+            _drain(logged)  # The search has given the warnings about the set-up already.
+            metrics = self._trainer.train()
+            if job.fresh_seed is not None:
+                outcome.returns = self._returns(seed=config.test_seed)
+                outcome.score = statistics.fmean(outcome.returns)
+            elif outcome.state == COMPLETE:
+                outcome.score = statistics.fmean(self._returns())
+        return JobResult(outcome, metrics, _drain(logged))
+
+    def on_start(self, trainer: Any) -> None:
+        self.progress += 1
+
+    def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        self.progress += 1
+        outcome, done = self._outcome, trainer.env_steps / trainer.config.steps
+        outcome.env_steps = trainer.env_steps
+        due = [cutoff for share, cutoff in zip(CHECKS, self._job.cutoffs, strict=False) if share <= done < 1]
+        if len(due) > len(outcome.checks):
+            outcome.score = statistics.fmean(self._returns())
+            outcome.checks += [outcome.score] * (len(due) - len(outcome.checks))
+            if outcome.score < due[-1]:
+                outcome.state = PRUNED
+                trainer.stop()
+
+    def _returns(self, **options: Any) -> list[float]:
+        """Each episode's return or, beside frozen policies, just the mean of those that learn."""
+        trainer = self._trainer
+        assert trainer
+        result = trainer.evaluate(self._job.episodes, **options)
+        self.progress += 1
+        if trainer.config.self_play:
+            return result.returns
+        learners = {name for name, each in trainer.metrics.get("policies", {}).items() if "rows" in each}
+        if not learners or learners >= result.policies.keys():
+            return result.returns
+        own = [each["mean_return"] for name, each in result.policies.items() if name in learners]
+        if not own:
+            raise PacelineError("No policy that learns played in the evaluation.")
+        return [statistics.fmean(own)]
+
+    def cancel(self) -> None:
+        if trainer := self._trainer:
+            trainer.stop()
+
+    def close(self) -> None:
+        """Nothing stays open between trials."""
+
+
+@contextmanager
+def _logged_warnings() -> Iterator["queue.SimpleQueue[logging.LogRecord]"]:
+    """Collect the log, which every trial would otherwise repeat on the terminal."""
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    handler = QueueHandler(records)
+    logger.addHandler(handler)
+    try:
+        yield records
+    finally:
+        logger.removeHandler(handler)
+
+
+def _drain(records: "queue.SimpleQueue[logging.LogRecord]") -> list[str]:
+    return [records.get().getMessage() for _ in range(records.qsize())]

@@ -1,0 +1,218 @@
+"""`tune`, and the loop of a search."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from paceline.config import Config
+from paceline.config.values import SWITCH, checked, count, number
+from paceline.envs.names import registered_ids
+from paceline.errors import PacelineError, import_extra, logger
+from paceline.machine import require_memory, usable_cores
+from paceline.reporting.numbers import rounded
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
+from paceline.signals import sigterm_raises
+from paceline.tuning.folder import SearchFolder
+from paceline.tuning.processes import TrialProcesses
+from paceline.tuning.schedule import Schedule
+from paceline.tuning.task import inspect_task
+from paceline.tuning.trial import Job, JobResult, RunnerSpec
+from paceline.tuning.verdict import judge
+from paceline.workers.host import pickled
+
+_DEFAULT_TRIALS = 50
+_HOPELESS_FAILURES = 10
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """The result of `tune`. `paceline.reporting.load_scores(out)` has every trial.
+
+    Args:
+        config: The winner's settings, as in best.toml.
+        trial: The winner's number. Trial 0 has the defaults, or the settings of `start`.
+        improved: Whether the winner beat trial 0 on fresh seeds by more than chance explains.
+        summary: The verdict, in a few sentences.
+        out: The search's folder.
+    """
+
+    config: Config
+    trial: int
+    improved: bool
+    summary: str
+    out: Path
+
+
+def tune(
+    env: Any,
+    config: Config | None = None,
+    *,
+    out: str | os.PathLike[str],
+    space: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    start: Config | str | os.PathLike[str] | None = None,
+    trials: int | None = None,
+    max_seconds: float | None = None,
+    jobs: int | None = None,
+    prune: bool = True,
+    finalists: int = 3,
+    final_seeds: int = 4,
+    progress: bool = False,
+    **arguments: Any,
+) -> TuneResult:
+    """Search for the best hyperparameters, and write them to best.toml. This needs the `tune` extra.
+
+    Args:
+        env: A name, a factory, or a list of those, as for `Trainer`.
+        config: Settings that stay fixed. Its `steps` are those of each trial.
+        out: The search's folder. If it holds the same search, that one continues.
+        space: What to search: a dict, or a TOML file, from a setting to a list of values or to a dict with
+            `low`, `high` and optionally `log`. Default: a space for the task's kind.
+        start: Settings for the first trial, or a TOML file of them. Unlike those of `config`, they may be
+            searched. Default: the defaults.
+        trials: The number of trials, earlier ones included. Default: 50, or no limit with `max_seconds`.
+        max_seconds: The time for the whole search, the finalists and earlier calls included.
+        jobs: The number of trials that run at once. Default: as many as there are cores for.
+        prune: Stop weak trials early.
+        finalists: The number of best trials that are run again, beside the first.
+        final_seeds: The number of fresh seeds for each of those.
+        progress: Print a line for each trial.
+        **arguments: Other arguments of `Trainer`, such as `policies` or `encoder`. Each trial gets a copy.
+
+    Raises:
+        InputError: A setting or the space is invalid, or `out` holds something else.
+        PacelineError: No trial was completed.
+    """
+    began = perf_counter()
+    sampler = import_extra("paceline.tuning.sampler", "tune", "Searching for settings")
+    if trials is None and max_seconds is None:
+        trials = _DEFAULT_TRIALS
+    limits = {
+        "trials": math.inf if trials is None else checked("trials", count(2), trials),
+        "max_seconds": math.inf
+        if max_seconds is None
+        else checked("max_seconds", number(positive=True), max_seconds),
+        "prune": checked("prune", SWITCH, prune),
+        "most_finalists": checked("finalists", count(), finalists),
+    }
+    final_seeds = checked("final_seeds", count(2), final_seeds)
+    jobs = None if jobs is None else checked("jobs", count(), jobs)
+
+    task = inspect_task(env, config, start, space, arguments)
+    first = task.config
+    jobs = jobs or max(1, usable_cores() // max(first.workers or 1, first.threads or 1))
+    require_memory(jobs * task.memory_bytes, f"{jobs} trials at once", "Lower jobs.")
+    runner_spec = pickled(RunnerSpec(pickled(task.code, advice=""), registered_ids()))
+
+    with SearchFolder(out, task.search) as folder:
+        search = folder.search
+        search.elapsed_s += perf_counter() - began
+        schedule = Schedule(
+            search,
+            partial(sampler.propose, seed=first.seed),
+            _placement(first, jobs),
+            jobs=jobs,
+            fresh_seeds=range(first.seed + 1, first.seed + 1 + final_seeds),
+            **limits,
+        )
+        say = partial(print, file=sys.stderr, flush=True) if progress else logger.debug
+        say(_opening(search, jobs))
+        with sigterm_raises(), TrialProcesses(runner_spec, jobs, first.worker_timeout) as processes:
+            _run(schedule, processes, folder, sampler.importances, say)
+        _require_a_complete_trial(search)
+        search.verdict = verdict = judge(search, schedule.finalists(), schedule.fresh_seeds)
+        settings = search.settings(search.trials[verdict.winner])
+        folder.write_best(settings, f"Trial {verdict.winner} of a search by paceline tune.")
+    return TuneResult(Config(**settings), verdict.winner, verdict.improved, verdict.text, folder.path)
+
+
+def _placement(config: Config, jobs: int) -> dict[str, Any]:
+    """By default a trial samples in its own process, and `worker_timeout` is then that process's."""
+    threads = {"threads": config.threads or max(1, usable_cores() // jobs)}
+    return threads if config.workers else threads | {"workers": 0, "worker_timeout": None}
+
+
+def _run(
+    schedule: Schedule,
+    processes: TrialProcesses,
+    folder: SearchFolder,
+    importances: Callable[[Search], dict[str, float]],
+    say: Callable[[str], None],
+) -> None:
+    search = schedule.search
+    origin = perf_counter() - search.elapsed_s
+    try:
+        while search.elapsed_s < schedule.max_seconds and not _is_hopeless(search):
+            while processes.has_room and (job := schedule.next_job(processes.running)):
+                search.verdict = None
+                folder.save()
+                processes.start(job)
+            if not processes.running:
+                break
+            finished = processes.take_finished()
+            search.elapsed_s = perf_counter() - origin
+            if finished:
+                _record(search, *finished)
+                search.importances = importances(search)
+                folder.save()
+                _announce(search, *finished, say)
+    finally:
+        folder.save()
+
+
+def _record(search: Search, job: Job, result: JobResult) -> None:
+    trial = search.trials[job.number]
+    if job.fresh_seed is not None:
+        trial.reruns[job.fresh_seed] = result.outcome
+        return
+    trial.outcome = result.outcome
+    if not trial.number:
+        trial.values |= {
+            name: round(result.metrics[name], 6) for name in search.adapted if name in result.metrics
+        }
+
+
+def _opening(search: Search, jobs: int) -> str:
+    ended = len(search.ranked(COMPLETE, PRUNED, FAILED))
+    return (
+        f"Searching {', '.join(search.space)}, with trials of {search.steps:,} steps, {jobs} at a time."
+        + (f" Continuing after {ended} trial{'s' * (ended > 1)}." if ended else "")
+    )
+
+
+def _announce(search: Search, job: Job, result: JobResult, say: Callable[[str], None]) -> None:
+    outcome, is_trial = result.outcome, job.fresh_seed is None
+    name = f"Trial {job.number}" if is_trial else f"Finalist {job.number} on seed {job.fresh_seed}"
+    if outcome.state == FAILED:
+        logger.warning(f"{name} failed. {outcome.error}")
+        return
+    if is_trial and not job.number:
+        name += f" ({search.baseline})"
+        for warning in result.warnings:
+            logger.warning(f"Trial 0: {warning}")
+    text = f"{name}: {rounded(outcome.score)} in {outcome.seconds:.1f} s"
+    if outcome.state == PRUNED:
+        text += f", pruned at {outcome.env_steps / search.steps:.0%}"
+    if is_trial and (complete := search.ranked(COMPLETE)):
+        text += f". Best: {rounded(complete[0].outcome.score)} (trial {complete[0].number})"
+    say(f"{text}.")
+
+
+def _is_hopeless(search: Search) -> bool:
+    return not search.ranked(COMPLETE, PRUNED) and len(search.ranked(FAILED)) >= _HOPELESS_FAILURES
+
+
+def _require_a_complete_trial(search: Search) -> None:
+    if search.ranked(COMPLETE):
+        return
+    if failed := search.ranked(FAILED):
+        raise PacelineError(
+            f"No trial was completed, and {len(failed)} failed. "
+            f"Trial {failed[0].number}: {failed[0].outcome.error}"
+        )
+    raise PacelineError("Time ran out before any trial was completed. Raise max_seconds, or lower steps.")
