@@ -13,6 +13,7 @@ from pathlib import Path
 import paceline
 from paceline.backends import torch as torch_backend
 from paceline.cli import build_parser
+from paceline.evaluation.comparison import Difference
 from paceline.experience.buffer import Receipt
 from paceline.learning.learner import UpdateResult
 from paceline.policy.distribution import Distribution
@@ -29,6 +30,7 @@ LIST = Path(__file__).with_name("public_surface.txt")
 NOT_CONSTRUCTED = {"Actor", "Policy", "Rollout", "Segment"}
 # Users never import these, but are handed them.
 HANDED_OUT = [
+    Difference,
     Distribution,
     EpisodeId,
     InferenceHandle,

@@ -33,7 +33,9 @@ _EXPORTS = {
     "sampling.sampler": ["Bound", "Sampler"],
     "serving": ["Client", "Server"],
     "training.callbacks": ["Callback"],
-    "evaluation.episodes": ["Evaluation", "evaluate"],
+    "evaluation.comparison": ["Comparison", "compare"],
+    "evaluation.episodes": ["evaluate"],
+    "evaluation.results": ["Evaluation"],
     "learning.learner": ["Learner"],
     "training.trainer": ["Trainer"],
 }
@@ -53,8 +55,10 @@ if TYPE_CHECKING:
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import WaitTimeoutError as WaitTimeoutError
     from paceline.errors import WorkerError as WorkerError
-    from paceline.evaluation.episodes import Evaluation as Evaluation
+    from paceline.evaluation.comparison import Comparison as Comparison
+    from paceline.evaluation.comparison import compare as compare
     from paceline.evaluation.episodes import evaluate as evaluate
+    from paceline.evaluation.results import Evaluation as Evaluation
     from paceline.experience.batch import Batch as Batch
     from paceline.experience.buffer import Buffer as Buffer
     from paceline.experience.episodes import Episode as Episode

@@ -44,6 +44,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return ""
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name cannot send commands to a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import a module that an extra provides, or say how to install the extra."""
     try:

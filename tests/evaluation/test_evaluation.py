@@ -7,6 +7,7 @@ import pytest
 
 import paceline
 from paceline.envs import EnvFactory
+from paceline.evaluation.episodes import play
 from paceline.evaluation.saved_run import SavedRun
 from tests.probes import Arrivals, Probe, trained
 
@@ -93,5 +94,5 @@ def test_a_runs_evaluation_is_seeded_as_its_training_is(each_episode, tmp_path):
     trainer = trained(Noting, tmp_path, seed_each_episode=each_episode)
     seeded.clear()
     trainer.evaluate(3)
-    SavedRun.open(tmp_path).evaluate(EnvFactory.of(Noting), 3)
+    play(SavedRun.open(tmp_path).spec(EnvFactory.of(Noting)).replace(episodes=3))
     assert seeded == [True, each_episode, each_episode] * 2

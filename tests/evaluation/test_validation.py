@@ -65,3 +65,17 @@ def test_scheduled_evaluation_can_sample_actions():
 
     assert trained(env, eval_every=64).metrics["eval_return"] in (0, 30)
     assert 5 < trained(env, eval_every=64, eval_stochastic=True).metrics["eval_return"] < 25
+
+
+def test_the_command_adds_reset_options_to_the_runs(tmp_path, capsys):
+    trained(LOTTERY, tmp_path, eval_every=64, eval_reset_options={"bonus": 10})
+    assert 20 < score_of(tmp_path, capsys, "--reset-option", "bonus=20") < 21
+    assert 10 < score_of(tmp_path, capsys, "--reset-option", "other=20") < 11
+
+
+def test_testing_the_best_checkpoint_on_the_episodes_that_chose_it_draws_a_warning(tmp_path, capsys, caplog):
+    validated(tmp_path, eval_seed=4)
+    score_of(tmp_path, capsys, "--checkpoint", "best")
+    assert not caplog.records
+    score_of(tmp_path, capsys, "--checkpoint", "best", "--seed", "4")
+    assert "chose the best checkpoint" in caplog.text

@@ -212,7 +212,7 @@ def test_the_command_maps_agents_as_a_mapping_function_did(tmp_path, capsys):
     trainer = trained(
         "tests.games:Nim", tiny(), tmp_path, policy_map=lambda agent: ["red", "blue"][int(agent[-1])]
     )
-    assert evaluated(capsys, tmp_path)["policies"] == trainer.evaluate().policies
+    assert evaluated(capsys, tmp_path)["policies"] == trainer.evaluate(seed=trainer.config.test_seed).policies
     assert bits(paceline.load(tmp_path, "player_1")) == bits(trainer.policy("blue"))
 
 

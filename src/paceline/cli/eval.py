@@ -1,87 +1,131 @@
 """paceline eval"""
 
 import argparse
-from functools import partial
+import dataclasses
 from pathlib import Path
-from statistics import fmean, pvariance
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.cli.output import say, show_result, stdout_to_stderr
-from paceline.cli.parsing import add_checkpoint_argument, add_settings, given_settings
-from paceline.config.values import checked, count
+from paceline.cli.parsing import add_checkpoint_argument, add_settings, given_settings, table_entries
+from paceline.config.values import DATA, checked, count, table
+from paceline.errors import printable
+
+if TYPE_CHECKING:
+    from paceline.evaluation.contestants import Entry
+    from paceline.evaluation.results import Evaluation
+
+_EPISODES, _EPISODES_TO_COMPARE = 10, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="The run folder, or a folder of seeds.")
-    parser.add_argument("--env", metavar="ENV", help="Evaluate in this environment instead of the run's.")
-    parser.add_argument("--episodes", metavar="N", default=10, help="Number of episodes. Default: 10.")
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs="+", help="A run folder or a folder of seeds. Several are compared.")
+    add(
+        "--baseline",
+        metavar="random|FILE.py:FUNCTION",
+        action="append",
+        default=[],
+        help="Also compare with random play, or with a function from an observation to an action.",
+    )
+    add("--env", metavar="ENV", help="Evaluate in this environment instead of the run's.")
+    add(
+        "--episodes",
+        metavar="N",
+        help=f"Episodes for each policy. Default: {_EPISODES}, or {_EPISODES_TO_COMPARE} in a comparison.",
+    )
+    add(
+        "--seed",
+        metavar="N",
+        default=argparse.SUPPRESS,
+        help="Seed of the episodes. Default: the run's test_seed.",
+    )
     add_checkpoint_argument(parser)
-    parser.add_argument("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
-    parser.add_argument("--opponent", metavar="random|RUN", help="Play each side in turn and count wins.")
-    parser.add_argument("--video", metavar="FILE.gif", help="Record the first episode.")
-    parser.add_argument("--render", action="store_true", help="Show the episodes as they are played.")
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_settings(parser, ("seed", "env_args", "wrapper", "horizon"))
+    add("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
+    add("--opponent", metavar="random|RUN|FILE.py:FUNCTION", help="Play each side in turn and count wins.")
+    add("--reset-option", metavar="KEY=VALUE", action="append", default=[], help="An option of every reset.")
+    add("--episodes-csv", metavar="FILE.csv", help="Write a row for each episode.")
+    add("--steps-csv", metavar="FILE.csv", help="Write a row for each step of each agent.")
+    add("--video", metavar="FILE.gif", help="Record the first episode.")
+    add("--render", action="store_true", help="Show the episodes as they are played.")
+    add("--json", action="store_true", help="Print the result as JSON.")
+    add_settings(parser, ("env_args", "wrapper", "horizon"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
-        from paceline.runs.folder import RunFolder
+        from paceline.evaluation.comparison import compare_results
+        from paceline.evaluation.contestants import check_sampled_play, play_entries
 
-        folder = RunFolder(arguments.run)
-        runs = folder.runs()
-        results = {each.path.name: _evaluate(each.path, arguments, each is runs[0]) for each in runs}
-    result = results[folder.path.name] if runs == [folder] else _over_seeds(results)
-    show_result(_as_text(result), result, arguments.json)
+        entries = _entries(arguments)
+        if arguments.video:
+            _record(entries[0], arguments.video)
+        shown = [_on_screen(each) for each in entries] if arguments.render else entries
+        results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv)
+        for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
+            say(f"Wrote {path}.")
+        check_sampled_play(entries, results)
+    if len(results) > 1:
+        comparison = compare_results(results)
+        show_result(str(comparison), comparison.to_dict(), arguments.json)
+    else:
+        (result,) = results.values()
+        show_result(_as_text(result), result.to_dict(), arguments.json)
 
 
-def _evaluate(path: Path, arguments: argparse.Namespace, first: bool) -> dict[str, Any]:
-    from paceline.evaluation import video
-    from paceline.evaluation.saved_run import SavedRun
+def _entries(arguments: argparse.Namespace) -> list["Entry"]:
+    from paceline.envs.names import find_function
+    from paceline.evaluation.contestants import Conditions, entries_for
 
-    saved, settings = SavedRun.open(path, arguments.checkpoint), given_settings(arguments)
-    episodes = checked("--episodes", count(), arguments.episodes)
-    env_factory = saved.env_factory(
-        arguments.env, settings.pop("env_args", None), settings.pop("wrapper", None)
+    given: list[tuple[str, Any]] = [(name, Path(name)) for name in arguments.runs]
+    for name in arguments.baseline:
+        given.append((name, name if name == "random" else find_function(name, "A baseline")))
+    contestants: dict[str, Any] = {}
+    for place, (name, contestant) in enumerate(given, 1):
+        contestants[f"{name} ({place})" if name in contestants else name] = contestant
+    least, usual = (2, _EPISODES_TO_COMPARE) if len(contestants) > 1 else (1, _EPISODES)
+    conditions = Conditions(
+        usual if arguments.episodes is None else checked("--episodes", count(least), arguments.episodes),
+        arguments.env,
+        checkpoint=arguments.checkpoint,
+        deterministic=not arguments.stochastic,
+        opponent=arguments.opponent,
+        reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
+        **given_settings(arguments),
     )
-    settings.update(deterministic=not arguments.stochastic, opponent=arguments.opponent)
-    if arguments.video and first:
-        play_one = partial(saved.evaluate, episodes=1, **settings)
-        frames = video.record(env_factory, Path(arguments.video).expanduser(), play_one)
-        say(f"Wrote {arguments.video}: {frames:,} frames of {path}.")
-    env_factory = video.on_screen(env_factory) if arguments.render else env_factory
-    return saved.evaluate(env_factory, episodes, **settings).to_dict()
+    return entries_for(contestants, conditions)
 
 
-def _over_seeds(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Combine the results of all seeds. Each has played the same number of episodes."""
-    runs = list(results.values())
+def _record(entry: "Entry", file: str) -> None:
+    from paceline.evaluation import video
+    from paceline.evaluation.episodes import play
 
-    def merged(parts: list[dict[str, Any]]) -> dict[str, float]:
-        means = [part["mean_return"] for part in parts]
-        variance = fmean(part["std_return"] ** 2 for part in parts) + pvariance(means)
-        return {"mean_return": fmean(means), "std_return": variance**0.5}
-
-    total: dict[str, Any] = merged(runs) | {"mean_length": fmean(run["mean_length"] for run in runs)}
-    total["returns"] = [each for run in runs for each in run["returns"]]
-    for name in ("episodes", "wins", "draws", "losses"):
-        if name in runs[0]:
-            total[name] = sum(run[name] for run in runs)
-    for kind in ("policies", "agents"):
-        names = dict.fromkeys(name for run in runs for name in run[kind])
-        total[kind] = {name: merged([run[kind][name] for run in runs if name in run[kind]]) for name in names}
-    return total | {"runs": results}
+    spec = entry.spec.replace(episodes=1)
+    frames = video.record(
+        spec.env_factory, Path(file).expanduser(), lambda factory: play(spec.replace(env_factory=factory))
+    )
+    say(f"Wrote {file}: {frames:,} frames of {Path(entry.contestant, entry.run or '')}.")
 
 
-def _as_text(result: dict[str, Any]) -> str:
+def _on_screen(entry: "Entry") -> "Entry":
+    from paceline.evaluation import video
+
+    spec = entry.spec.replace(env_factory=video.on_screen(entry.spec.env_factory))
+    return dataclasses.replace(entry, spec=spec)
+
+
+def _as_text(result: "Evaluation") -> str:
     lines = [
-        f"Mean return {result['mean_return']:.6g}, standard deviation {result['std_return']:.3g}, "
-        f"over {result['episodes']} episodes of {result['mean_length']:.6g} steps on average."
+        f"Mean return {result.mean_return:.6g}, standard deviation {result.std_return:.3g}, "
+        f"over {result.episodes} episodes of {result.mean_length:.6g} steps on average."
     ]
-    if "wins" in result:
-        lines.append(f"{result['wins']} wins, {result['draws']} draws, {result['losses']} losses.")
-    for kind, entries in (("policy", result["policies"]), ("agent", result["agents"])):
+    if result.wins is not None:
+        lines.append(f"{result.wins} wins, {result.draws} draws, {result.losses} losses.")
+    if result.success_rate is not None:
+        lines.append(f"Success rate {result.success_rate:.1%}.")
+    for kind, entries in (("policy", result.policies), ("agent", result.agents)):
         if len(entries) > 1:
             lines += [f"  {kind} {name}: {each['mean_return']:.6g}" for name, each in entries.items()]
-    lines += [f"  {name}: {each['mean_return']:.6g}" for name, each in result.get("runs", {}).items()]
-    return "\n".join(lines)
+    lines += [f"  {name}: {each.mean_return:.6g}" for name, each in (result.runs or {}).items()]
+    for name, numbers in result.info.items():
+        lines.append(f"  info {name}: mean {numbers['mean']:.4g}, final {numbers['final']:.4g}")
+    return "\n".join(map(printable, lines))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
+from paceline.errors import printable
+
 
 def quoted(path: object) -> str:
     """A path as it must be typed in a command."""
@@ -17,8 +19,7 @@ def quoted(path: object) -> str:
 
 
 def _print(text: object, stream: TextIO) -> None:
-    """Control characters are escaped, so that a name cannot send commands to the terminal."""
-    safe = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
+    safe = "\n".join(map(printable, str(text).split("\n")))
     encoding = stream.encoding or "utf-8"
     try:
         print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

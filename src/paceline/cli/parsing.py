@@ -97,7 +97,7 @@ def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str,
         if field.name in arguments:
             kind, value = field.metadata["kind"], getattr(arguments, field.name)
             if kind.shape == "table":
-                value = settings.get(field.name, {}) | _entries(flag_of(field), value, kind)
+                value = settings.get(field.name, {}) | table_entries(flag_of(field), value, kind)
             settings[field.name] = checked(flag_of(field), kind, value)
     return settings
 
@@ -110,7 +110,7 @@ def given_config(arguments: argparse.Namespace) -> Config:
     return Config(**settings).replace(**flags)
 
 
-def _entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
+def table_entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
     entries = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")

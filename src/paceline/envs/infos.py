@@ -1,6 +1,9 @@
 """The forms that `info` takes: a dict for one environment, and for a batch a list or a dict of columns."""
 
-from collections.abc import Iterable, Mapping
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,27 @@ def as_info(info: Any) -> Mapping[str, Any] | None:
     if isinstance(info, (dict, Mapping)):
         return info
     return dict(info.items()) if callable(getattr(info, "items", None)) else None
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, a flag or an array of one of those as a float. Otherwise None."""
+    if isinstance(value, float):  # The usual case, in a hot path.
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if isinstance(value, numbers.Real):
+        with suppress(OverflowError):
+            return as_number(float(value))
+    return None
+
+
+def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Every finite number with its name. The names of nested dicts are joined with dots."""
+    for key, value in info.items():
+        if (number := as_number(value)) is not None:
+            yield f"{prefix}{key}", number
+        elif isinstance(value, Mapping):
+            yield from numbers_in(value, f"{prefix}{key}.")
 
 
 def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:

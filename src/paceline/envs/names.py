@@ -85,6 +85,16 @@ def find_wrapper(name: str) -> tuple[Factory, str]:
     return _callable_in(_import(place), attribute, place), name
 
 
+def find_function(name: str, role: str) -> Factory:
+    """The function that `file.py:function` or `module:function` names. `role` begins the error's sentence."""
+    place, colon, attribute = name.rpartition(":")
+    if not colon or not attribute.isidentifier():
+        raise InputError(f"{role} is random, file.py:function or module:function, not {name!r}.")
+    if place.endswith(".py"):
+        return FileFactory.read(place, attribute).load()
+    return _callable_in(_import(place), attribute, place)
+
+
 def is_vector_form(factory: Factory) -> bool:
     """Whether the setting vector chose this factory."""
     return getattr(factory, "func", None) is _make_vector

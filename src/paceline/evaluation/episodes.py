@@ -1,66 +1,37 @@
 """Playing episodes to measure a policy."""
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from paceline.config import Config
 from paceline.config.values import as_env_args, checked, count
-from paceline.envs import AdapterOptions, EnvFactory, EnvInfo, is_env
+from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, is_env
+from paceline.envs.compiled.adapter import CompiledAdapter
+from paceline.envs.infos import numbers_in
 from paceline.errors import InputError, logger
-from paceline.experience import EpisodeTable
+from paceline.evaluation.infos import InfoTotals
+from paceline.evaluation.log import EvalLog, open_log
+from paceline.evaluation.results import Evaluation, summarize
+from paceline.evaluation.rows import episode_row, infos_of, step_rows
+from paceline.experience import EpisodeTable, RolloutData
 from paceline.sampling import Collector, CollectorConfig, EpisodeId, PolicySet, env_factory_for, sides
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.
 _LAST_RESORT_STEPS = 100_000
 _SUSPICIOUS_STEPS = 20_000
-_STEPS_BETWEEN_CUTS = 1000
-_SECONDS_BETWEEN_PROGRESS = 5.0
+# Progress shows at a cut, and a simulator in Python may be slow.
+_STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS = 100, 1000
 # Keeps evaluation's episodes apart from those that training played with the same seed.
 _SEED_OFFSET = 2**63
 _SELF, _OPPONENT = "policy", "opponent"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The result of `evaluate`.
-
-    With several agents, an episode's return is the mean over agents. Against an opponent, it is the mean over
-    the policy's own agents.
-
-    Args:
-        mean_return: The mean episode return.
-        std_return: The standard deviation of the episode returns.
-        mean_length: The mean episode length, in environment steps.
-        episodes: The number of episodes played.
-        returns: The return of each episode.
-        policies: `mean_return` and `std_return` by policy.
-        agents: `mean_return` and `std_return` by agent.
-        wins: The episodes in which the policy's return was above the opponent's. None without an opponent.
-        draws: The episodes in which the two were equal. None without an opponent.
-        losses: The episodes in which it was below. None without an opponent.
-    """
-
-    mean_return: float
-    std_return: float
-    mean_length: float
-    episodes: int
-    returns: list[float]
-    policies: dict[str, dict[str, float]]
-    agents: dict[str, dict[str, float]]
-    wins: int | None = None
-    draws: int | None = None
-    losses: int | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields that are not None, as JSON-compatible data."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -69,6 +40,36 @@ class RunEnv:
 
     factory: EnvFactory
     config: Config
+
+
+@dataclass(frozen=True)
+class EvalSpec:
+    """Who plays which episodes. The fields without a description are as the arguments of `evaluate`."""
+
+    policy: Any
+    env_factory: EnvFactory
+    episodes: int = 10
+    deterministic: bool = True
+    seed: int = 0
+    policy_map: Any = None
+    opponent: Any = None
+    horizon: int | None = None
+    reset_options: Mapping[str, Any] | None = None
+    seed_once: bool = False
+    """Whether only an environment's first reset gets a seed."""
+    scored: Collection[str] | None = None
+    """The policies whose agents' returns count, if there is no opponent. None is all of them."""
+    keep_open: bool = False
+    """Whether the environment is the caller's, who closes it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "episodes", checked("episodes", count(), self.episodes))
+        object.__setattr__(self, "seed", checked("seed", count(0), self.seed))
+        if self.horizon is not None:
+            object.__setattr__(self, "horizon", checked("horizon", count(), self.horizon))
+
+    def replace(self, **changes: Any) -> "EvalSpec":
+        return dataclasses.replace(self, **changes)
 
 
 def evaluate(
@@ -83,6 +84,8 @@ def evaluate(
     opponent: Any = None,
     horizon: int | None = None,
     reset_options: Mapping[str, Any] | None = None,
+    episodes_csv: str | os.PathLike[str] | None = None,
+    steps_csv: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Measure a policy's return over a fixed number of episodes.
 
@@ -99,63 +102,77 @@ def evaluate(
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
             cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
         reset_options: The `options` of every reset.
+        episodes_csv: A CSV file to write, with a row for each episode.
+        steps_csv: A CSV file to write, with a row for each step of each agent.
     """
-    if not isinstance(reset_options, Mapping | None):
-        raise InputError(f"reset_options must be a dict, not {reset_options!r:.60}.")
     seed_once = False
     if isinstance(env, RunEnv):
         env, seed_once = env.factory, env.config.seed_each_episode is False
     env_args = as_env_args(env_args)
-    env_factory = env if isinstance(env, EnvFactory) else env_factory_for(policy, env, env_args)
-    episodes, seed = checked("episodes", count(), episodes), checked("seed", count(0), seed)
-    horizon = None if horizon is None else checked("horizon", count(), horizon)
-    adapter = env_factory.open(
-        range(min(episodes, 8) if env_factory.sized else len(env_factory.factories)), seed
+    spec = EvalSpec(
+        policy,
+        env if isinstance(env, EnvFactory) else env_factory_for(policy, env, env_args),
+        episodes=episodes,
+        deterministic=deterministic,
+        seed=seed,
+        policy_map=policy_map,
+        opponent=opponent,
+        horizon=horizon,
+        reset_options=as_reset_options(reset_options),
+        seed_once=seed_once,
+        keep_open=is_env(env),
     )
-    with nullcontext() if is_env(env) else closing(adapter):  # The caller closes its own environment.
+    with open_log(spec.episodes, episodes_csv, steps_csv) as log:
+        return play(spec, log)
+
+
+def as_reset_options(value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise InputError(f"reset_options must be a dict, not {value!r:.60}.")
+    return value or {}
+
+
+def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
+    log, factory = log or EvalLog(spec.episodes), spec.env_factory
+    envs = min(spec.episodes, 8) if factory.sized else len(factory.factories)
+    adapter = factory.open(range(envs), spec.seed)
+    with nullcontext() if spec.keep_open else closing(adapter):
         env_info = EnvInfo.of(adapter)
-        policies = PolicySet.for_playing(policy, policy_map, env_info)
-        if opponent is not None:
-            policies = _match(policies, PolicySet.for_playing(opponent, None, env_info), env_info)
+        policies, scored = _policies(spec, env_info)
         # A time limit in the spec does not itself truncate, and in a turn-based game it counts rounds.
-        usual_steps = horizon or (adapter.time_limit or 0) * len(env_info.layouts)
-        keeps_own_limit = adapter.batched and adapter.time_limit
-        if horizon is None and adapter.restartable and not keeps_own_limit:
-            horizon = usual_steps + _LAST_RESORT_STEPS
-        options = AdapterOptions(horizon=horizon, seed_once=seed_once)
-        config = CollectorConfig(
-            policies.recording(False), options, seed=seed + _SEED_OFFSET, deterministic=deterministic
-        )
-        collector = Collector(adapter, config)
-        collector.options = dict(reset_options) if reset_options else None
-        played = _play(collector, episodes, usual_steps + _SUSPICIOUS_STEPS)
-    return _summary(played, matched=opponent is not None)
-
-
-def _play(collector: Collector, episodes: int, too_long: float) -> EpisodeTable:
-    """Each environment has its quota in advance. Taking the first to finish would favour short episodes."""
-    count = collector.adapter.num_envs
-    quotas = (episodes + count - 1 - np.arange(count)) // count
-    parts, finished, steps, shown_at = [], np.zeros(count, np.int64), 0, monotonic()
-    while (finished < quotas).any() and not collector.exhausted:
-        collector.run(_STEPS_BETWEEN_CUTS, quotas - finished)
-        rollout = collector.cut()[0]
-        parts.append(rollout.episodes)
-        finished += np.bincount(parts[-1].column("env"), minlength=count)
-        steps += rollout.env_steps
-        if (longest := collector.recorder.envs["tick"].max()) >= too_long:
-            too_long, horizon = np.inf, collector.config.adapter_options.horizon
-            cut_off = f" It is cut off at {horizon:,}." if horizon else ""
-            logger.warning(
-                f"An evaluation episode has not ended after {longest:,} steps, and may be stuck in a "
-                f"loop.{cut_off} Set horizon, or give the environment a time limit."
-            )
-        if monotonic() - shown_at >= _SECONDS_BETWEEN_PROGRESS:
-            shown_at = monotonic()
-            logger.info(f"Evaluating: {finished.sum()} of {episodes} episodes, {steps:,} steps")
-    if not finished.any():
+        usual_steps = spec.horizon or (adapter.time_limit or 0) * len(env_info.layouts)
+        collector = _collector(spec, adapter, policies, usual_steps, records_steps=log.add_step is not None)
+        # Each environment has its quota in advance. Taking the first to finish would favour short episodes.
+        quotas = (spec.episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
+        first_episodes = np.cumsum(quotas) - quotas
+        parts, totals = [], defaultdict[int, InfoTotals](InfoTotals)
+        for rollout in _rollouts(collector, quotas, usual_steps + _SUSPICIOUS_STEPS):
+            parts.append(rollout.episodes)
+            _count_infos(rollout, scored, first_episodes, totals)
+            if log.add_step:
+                for row in step_rows(rollout, first_episodes, adapter.multi_agent):
+                    log.add_step(log.labels | row)
+            log.advance(len(rollout.episodes), rollout.env_steps)
+    played = EpisodeTable.concatenate(parts).in_order()
+    if not len(played):
         raise InputError("The environments retired before any episode ended.")
-    return EpisodeTable.concatenate(parts)
+    numbers = (first_episodes[played.column("env")] + played.column("episode")).tolist()
+    is_scored = np.array([name in scored for name in played.policies])
+    result = summarize(played, is_scored, [totals[each] for each in numbers], spec.opponent is not None)
+    if log.add_episode:
+        for number, episode, score in zip(numbers, played, result.returns, strict=True):
+            row = episode_row(number, episode, score, totals[number], adapter.multi_agent)
+            log.add_episode(log.labels | row)
+    return result
+
+
+def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[str]]:
+    """All that play, and the names of those whose returns count."""
+    policies = PolicySet.for_playing(spec.policy, spec.policy_map, env_info)
+    if spec.opponent is None:
+        return policies, spec.scored or policies.specs
+    policies = _match(policies, PolicySet.for_playing(spec.opponent, None, env_info), env_info)
+    return policies, [name for name in policies.specs if name.startswith(_SELF)]
 
 
 def _match(own: PolicySet, opponent: PolicySet, env_info: EnvInfo) -> PolicySet:
@@ -177,27 +194,53 @@ def _match(own: PolicySet, opponent: PolicySet, env_info: EnvInfo) -> PolicySet:
     return PolicySet.for_playing(named, rule, env_info)
 
 
-def _summary(played: EpisodeTable, matched: bool) -> Evaluation:
-    def described(labels: Array) -> dict[str, dict[str, float]]:
-        groups = played.returns_by(labels)
-        return {
-            name: {"mean_return": float(each.mean()), "std_return": float(each.std())}
-            for name, each in groups.items()
-        }
-
-    returns, record = played.returns, {}
-    if matched:
-        ours = np.array([name.startswith(_SELF) for name in played.policies])
-        returns, theirs = played.mean_returns(ours), played.mean_returns(~ours)
-        record = {"wins": int((returns > theirs).sum()), "losses": int((returns < theirs).sum())}
-        record["draws"] = len(returns) - sum(record.values())
-    return Evaluation(
-        float(returns.mean()),
-        float(returns.std()),
-        float(played.column("length").mean()),
-        len(returns),
-        returns.tolist(),
-        described(played.policies),
-        described(played.agents),
-        **record,
+def _collector(
+    spec: EvalSpec, adapter: Adapter, policies: PolicySet, usual_steps: int, records_steps: bool
+) -> Collector:
+    horizon, keeps_own_limit = spec.horizon, adapter.batched and adapter.time_limit
+    if horizon is None and adapter.restartable and not keeps_own_limit:
+        horizon = usual_steps + _LAST_RESORT_STEPS
+    # Recording infos keeps a compiled environment out of the fused loop.
+    infos = not adapter.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
+    config = CollectorConfig(
+        policies.recording(infos or records_steps),
+        AdapterOptions(infos=infos, horizon=horizon, seed_once=spec.seed_once),
+        seed=spec.seed + _SEED_OFFSET,
+        deterministic=spec.deterministic,
+        record_infos=infos,
     )
+    collector = Collector(adapter, config)
+    collector.options = dict(spec.reset_options) if spec.reset_options else None
+    return collector
+
+
+def _rollouts(collector: Collector, quotas: Array, too_long: float) -> Iterator[RolloutData]:
+    """Play until each environment has finished its quota of episodes."""
+    steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.compiled else _STEPS_BETWEEN_CUTS
+    finished = np.zeros_like(quotas)
+    while (finished < quotas).any() and not collector.exhausted:
+        collector.run(steps, quotas - finished)
+        rollout = collector.cut()[0]
+        finished += np.bincount(rollout.episodes.column("env"), minlength=len(quotas))
+        if (longest := collector.recorder.envs["tick"].max()) >= too_long:
+            too_long, horizon = np.inf, collector.config.adapter_options.horizon
+            cut_off = f" It is cut off at {horizon:,}." if horizon else ""
+            logger.warning(
+                f"An evaluation episode has not ended after {longest:,} steps, and may be stuck in a "
+                f"loop.{cut_off} Set horizon, or give the environment a time limit."
+            )
+        yield rollout
+
+
+def _count_infos(
+    rollout: RolloutData, scored: Collection[str], first_episodes: Array, totals: Mapping[int, InfoTotals]
+) -> None:
+    """Add the numbers that the scored policies' agents got to the totals of their episodes."""
+    for experience in (each for policy, each in rollout.experiences.items() if policy in scored):
+        infos = infos_of(experience)
+        segments = experience.segments[["env", "episode", "offset", "length"]].tolist()
+        for agent, (env, episode, offset, length) in zip(experience.agents, segments, strict=True):
+            own = totals[int(first_episodes[env]) + episode]
+            own.add(agent, {})
+            for info in filter(None, infos[offset : offset + length]):
+                own.add(agent, dict(numbers_in(info)))

@@ -3,17 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
-from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
+from paceline.evaluation.episodes import EvalSpec
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
-from paceline.runs.loading import load_named
 from paceline.sampling import look_up, stem
 
 
@@ -25,14 +24,27 @@ class SavedRun:
     env: str | None
     policies: dict[str, Any]
     agent_policies: dict[str, str]
+    learning: tuple[str, ...]
+    """The names of the policies that were not frozen."""
+    training_return: float | None
+    """The mean return of the last training episodes before the checkpoint."""
 
     @staticmethod
     def open(path: str | os.PathLike[str], which: Which = "latest") -> "SavedRun":
         checkpoint, choice = read_checkpoint(path, which), BackendChoice(device="cpu")
         policies: dict[str, Any] = {name: choice.policy(each) for name, each in checkpoint.snapshots.items()}
         policies |= {name: "random" for name, each in checkpoint.config.frozen.items() if each == "random"}
-        info = checkpoint.info
-        return SavedRun(path, checkpoint.config, checkpoint.version, info.env, policies, info.agent_policies)
+        info, recent = checkpoint.info, [each for each, _ in checkpoint.entries["recent"]]
+        return SavedRun(
+            path,
+            checkpoint.config,
+            checkpoint.version,
+            info.env,
+            policies,
+            info.agent_policies,
+            tuple(checkpoint.learning),
+            fmean(recent) if recent else None,
+        )
 
     def policy_of(self, agent: str) -> str:
         saved = look_up(self.agent_policies, agent)
@@ -50,7 +62,7 @@ class SavedRun:
 
     def env_factory(
         self,
-        env: str | None = None,
+        env: Any = None,
         env_args: Mapping[str, Any] | None = None,
         wrappers: Sequence[str] | None = None,
     ) -> EnvFactory:
@@ -67,28 +79,16 @@ class SavedRun:
             logger.warning(f"The run's wrappers are not put around {env}. To use them, add --wrapper {names}")
         config = config if own else config.replace(vector=False, wrapper=())
         config = config if wrappers is None else config.replace(wrapper=wrappers)
-        return EnvFactory.configured(env or self.env, config, arguments | dict(env_args or {}))
+        return EnvFactory.configured(self.env if own else env, config, arguments | dict(env_args or {}))
 
-    def evaluate(
-        self, env_factory: EnvFactory, episodes: int, *, opponent: str | None = None, **options: Any
-    ) -> Evaluation:
-        """`opponent` is "random", `RUN` or `RUN#POLICY`. `options` are those of `evaluate`."""
-        options = {
-            "seed": self.config.test_seed,
-            "reset_options": self.config.eval_reset_options,
-            "horizon": self.config.horizon,
-            "opponent": _opponent(opponent),
-            **options,
-        }
-        env = RunEnv(env_factory, self.config)
-        return evaluate(self.policies, env, episodes, policy_map=self.policy_of, **options)
-
-
-def _opponent(name: str | None) -> Any:
-    if name is None or name == "random":
-        return name
-    if not Path(name).is_dir():
-        return load_named(name)
-    other = SavedRun.open(name)
-    by_agent = {agent: other.policies[other.policy_of(agent)] for agent in other.agent_policies}
-    return by_agent if len(other.policies) > 1 and by_agent else other.policies
+    def spec(self, env_factory: EnvFactory) -> EvalSpec:
+        """The run's test episodes. Another environment than its own gets none of its reset options."""
+        return EvalSpec(
+            self.policies,
+            env_factory,
+            seed=self.config.test_seed,
+            policy_map=self.policy_of,
+            horizon=self.config.horizon,
+            reset_options=self.config.eval_reset_options if env_factory.name == self.env else None,
+            seed_once=self.config.seed_each_episode is False,
+        )

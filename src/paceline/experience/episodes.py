@@ -53,6 +53,11 @@ class EpisodeTable:
         )
         return EpisodeTable(*map(joined_tables, columns))
 
+    def in_order(self) -> "EpisodeTable":
+        """By environment, and then by episode."""
+        order = np.lexsort([self.outcomes[name] for name in ("seat", "episode", "env")])
+        return EpisodeTable(self.outcomes[order], self.agents[order], self.policies[order])
+
     def where(self, keep: Array) -> "EpisodeTable":
         """The episodes for which `keep`, a boolean per episode, is true."""
         entries = np.repeat(keep, np.diff(self._limits))

@@ -1,7 +1,6 @@
 """The loop that steps environments: receive, record, decide, send."""
 
 import dataclasses
-import numbers
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ import numpy as np
 from paceline.backends.compiled.backend import CompiledNetwork
 from paceline.envs import Adapter, AdapterOptions, StepError
 from paceline.envs.compiled.adapter import CompiledAdapter
+from paceline.envs.infos import as_number, numbers_in
 from paceline.errors import EnvError, InputError
 from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
 from paceline.experience.tables import GONE, RESTING
@@ -194,11 +194,9 @@ def _numbers_in_infos(steps: Steps, names: Sequence[str]) -> Iterator[tuple[str,
     """Each finite number that an info has under one of `names`, as a sum of one value."""
     for info in steps.infos.values():
         for name in names:
-            value = info.get(name)
-            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-                value = value.item()
-            if isinstance(value, numbers.Real) and np.isfinite(float(value)):
-                yield name, (float(value), 1)
+            value = dict(numbers_in(info)).get(name) if "." in name else as_number(info.get(name))
+            if value is not None:
+                yield name, (value, 1)
 
 
 def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:

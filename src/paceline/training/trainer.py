@@ -8,7 +8,9 @@ from paceline.config import Config
 from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.errors import InputError, logger
-from paceline.evaluation.episodes import Evaluation, RunEnv, evaluate
+from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.evaluation.results import Evaluation
+from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.policy import Policy
 from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
@@ -148,4 +150,17 @@ class Trainer(TrainingLoop):
             result.policies[name]["mean_return"] for name in self._state.policies if name in result.policies
         ]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
-        return {"eval_return": score, "eval_length": result.mean_length}
+        metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
+        if result.success_rate is not None:
+            metrics["eval_success_rate"] = result.success_rate
+        if info := {name: each["mean"] for name, each in result.info.items() if name in self.config.log_info}:
+            metrics["eval_info"] = info
+        # Early in a run, sampled play is often the better one for no reason that lasts.
+        if self.env_steps >= self.config.steps and not self.config.eval_stochastic:
+            warn_if_sampling_is_better(
+                result,
+                self.metrics["episode_return"],
+                lambda: self.evaluate(deterministic=False),
+                "To choose the best checkpoint by sampled play, train with eval_stochastic.",
+            )
+        return metrics

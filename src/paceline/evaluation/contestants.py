@@ -1,0 +1,213 @@
+"""From runs, folders of seeds, policies and scripts to evaluations of the same episodes."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paceline.config.settings import validation_seed
+from paceline.config.values import as_env_args
+from paceline.envs import EnvFactory, EnvInfo, is_env
+from paceline.envs.names import find_function
+from paceline.errors import InputError, logger
+from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
+from paceline.evaluation.log import CsvPath, open_log
+from paceline.evaluation.results import Evaluation, pooled
+from paceline.evaluation.sampled_play import warn_if_sampling_is_better
+from paceline.evaluation.saved_run import SavedRun
+from paceline.runs.folder import RunFolder, Which
+from paceline.runs.loading import load_named
+from paceline.sampling import env_factory_for
+
+_CONDITIONS: dict[str, Callable[[EvalSpec], object]] = {
+    "environment arguments": lambda spec: spec.env_factory.arguments,
+    "wrappers": lambda spec: [each.name for each in spec.env_factory.wrappers],
+    "settings for vector": lambda spec: spec.env_factory.vector,
+    "settings for seed_each_episode": lambda spec: spec.seed_once,
+    "horizons": lambda spec: spec.horizon,
+    "reset options": lambda spec: spec.reset_options or {},
+}
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the caller asks for, as in `compare`. Where a field is None, each run has its own way."""
+
+    episodes: int
+    env: Any = None
+    checkpoint: Which = "latest"
+    deterministic: bool = True
+    seed: int | None = None
+    env_args: Mapping[str, Any] | None = None
+    wrapper: Sequence[str] | None = None
+    opponent: Any = None
+    horizon: int | None = None
+    reset_options: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One policy set of a contestant, which has one for each training seed."""
+
+    contestant: str
+    run: str | None
+    """Its name among the seeds. None if the contestant is no group of seeds."""
+    spec: EvalSpec
+    saved: SavedRun | None
+
+
+def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[Entry]:
+    members = [
+        (name, run, member)
+        for name, contestant in contestants.items()
+        for run, member in _members(name, contestant, conditions.checkpoint).items()
+    ]
+    runs = [member for _, _, member in members if isinstance(member, SavedRun)]
+    if not runs and conditions.env is None:
+        raise InputError("Give an env to play in. Only a run folder knows its own.")
+    if not runs and conditions.checkpoint != "latest":
+        raise InputError("checkpoint chooses among the checkpoints of a run folder, and none is given.")
+    common = _common_options(conditions, runs, is_comparison=len(contestants) > 1)
+    given_options, entries = as_reset_options(conditions.reset_options), []
+    for name, run, member in members:
+        saved = member if isinstance(member, SavedRun) else None
+        spec = _run_spec(saved, conditions) if saved else _policy_spec(member, conditions, runs[:1])
+        if saved and len(contestants) > 1:
+            spec = spec.replace(scored=saved.learning)
+        options = {**(spec.reset_options or {}), **given_options}
+        entries.append(Entry(name, run, spec.replace(reset_options=options, **common), saved))
+    if len(contestants) > 1:
+        _check_alike(entries)
+    return entries
+
+
+def play_entries(
+    entries: Sequence[Entry], episodes_csv: CsvPath, steps_csv: CsvPath
+) -> dict[str, Evaluation]:
+    """The result of each contestant, pooled over its seeds."""
+    results: dict[str, dict[str | None, Evaluation]] = {entry.contestant: {} for entry in entries}
+    with open_log(sum(entry.spec.episodes for entry in entries), episodes_csv, steps_csv) as log:
+        for entry in entries:
+            log.labels = {"contestant": entry.contestant} if len(results) > 1 else {}
+            if any(each.run for each in entries):
+                log.labels["run"] = entry.run or ""
+            results[entry.contestant][entry.run] = play(entry.spec, log)
+    return {
+        name: runs.get(None) or pooled({str(run): each for run, each in runs.items()})
+        for name, runs in results.items()
+    }
+
+
+def check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
+    """Warn of the first run that does far better with sampled actions."""
+    for entry in entries:
+        if entry.saved and entry.spec.deterministic:
+            result = results[entry.contestant]
+            result = result.runs[entry.run] if result.runs and entry.run else result
+            advice = (
+                f"To play {entry.saved.path} that way, use --stochastic, or deterministic=False in Python."
+            )
+            play_sampled = partial(play, entry.spec.replace(deterministic=False))
+            if warn_if_sampling_is_better(result, entry.saved.training_return, play_sampled, advice):
+                return
+
+
+def _members(name: str, contestant: Any, checkpoint: Which) -> dict[str | None, Any]:
+    """Saved runs and policies, by their names among the seeds."""
+    if isinstance(contestant, list | tuple):
+        members = [each for one in contestant for each in _members(name, one, checkpoint).values()]
+        if not members:
+            raise InputError(f"The contestant {name!r} is an empty list.")
+        return {str(index): member for index, member in enumerate(members)}
+    if not isinstance(contestant, str | os.PathLike) or contestant == "random":
+        return {None: contestant}
+    folder = RunFolder(contestant)
+    runs = folder.runs()
+    return {None if each is folder else each.path.name: SavedRun.open(each.path, checkpoint) for each in runs}
+
+
+def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_comparison: bool) -> dict[str, Any]:
+    """The fields of `EvalSpec` that are the same for all."""
+    seed, opponent = conditions.seed, conditions.opponent
+    if seed is None:
+        seed = runs[0].config.test_seed if runs else 0
+        if any(each.config.test_seed != seed for each in runs):
+            logger.warning(f"The runs differ in test_seed. All play the episodes of the first, with {seed}.")
+    if conditions.checkpoint == "best" and any(validation_seed(each.config) == seed for each in runs):
+        logger.warning(
+            f"The episodes of the seed {seed} chose the best checkpoint, so its score on them is too high. "
+            "For a fair test, give another --seed."
+        )
+    if opponent is None and is_comparison and any(each.config.self_play for each in runs):
+        logger.info("A run was trained by self-play, so all play against random play. See --opponent.")
+        opponent = "random"
+    return {
+        "episodes": conditions.episodes,
+        "deterministic": conditions.deterministic,
+        "seed": seed,
+        "opponent": _opponent(opponent),
+        "keep_open": is_env(conditions.env),
+    } | ({} if conditions.horizon is None else {"horizon": conditions.horizon})
+
+
+def _opponent(opponent: Any) -> Any:
+    if not isinstance(opponent, str | os.PathLike) or opponent == "random":
+        return opponent
+    name = os.fspath(opponent)
+    if not Path(name).is_dir():
+        return find_function(name, "An opponent") if ".py:" in name else load_named(name)
+    other = SavedRun.open(name)
+    by_agent = {agent: other.policies[other.policy_of(agent)] for agent in other.agent_policies}
+    return by_agent if len(other.policies) > 1 and by_agent else other.policies
+
+
+def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:
+    return saved.spec(saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper))
+
+
+def _policy_spec(policy: Any, conditions: Conditions, runs: Sequence[SavedRun]) -> EvalSpec:
+    """It plays in the first run's environment, if there is a run, in place of its learning policies."""
+    if not runs:
+        return EvalSpec(policy, env_factory_for(policy, conditions.env, as_env_args(conditions.env_args)))
+    saved, spec = runs[0], _run_spec(runs[0], conditions)
+    spec = spec.replace(env_factory=_as_seen_by(policy, spec.env_factory, is_env(conditions.env)))
+    if isinstance(policy, Mapping) or len(saved.learning) == len(saved.policies):
+        return spec.replace(policy=policy, policy_map=None)
+    return spec.replace(policy=saved.policies | dict.fromkeys(saved.learning, policy), scored=saved.learning)
+
+
+def _as_seen_by(policy: Any, factory: EnvFactory, keep_open: bool) -> EnvFactory:
+    """With the frame stack and the keys that this policy takes. A script gets the whole observation."""
+    own = env_factory_for(policy, factory.factories, {})
+    whole = dataclasses.replace(own.observations, max_entities=factory.observations.max_entities)
+    factory = dataclasses.replace(factory, frame_stack=own.frame_stack)
+    if whole == factory.observations:
+        return factory
+    with suppress(InputError):  # A key may have been dropped because Paceline cannot hold its space.
+        changed = dataclasses.replace(factory, observations=whole)
+        adapter = changed.open(range(1), 0)
+        with nullcontext() if keep_open else closing(adapter):
+            EnvInfo.of(adapter)
+        return changed
+    return factory
+
+
+def _check_alike(entries: Sequence[Entry]) -> None:
+    """Returns from different environments cannot be compared."""
+    names = list(dict.fromkeys(entry.spec.env_factory.name for entry in entries))
+    if len(names) > 1:
+        raise InputError(
+            f"The runs were trained on different environments, {names[0]} and {names[1]}. "
+            "Choose one for all with --env."
+        )
+    first = entries[0]
+    for what, read in _CONDITIONS.items():
+        if other := next((each for each in entries if read(each.spec) != read(first.spec)), None):
+            logger.warning(
+                f"{first.contestant} and {other.contestant} play with different {what}, {read(first.spec)} "
+                f"and {read(other.spec)}, so their episodes and returns may not be comparable."
+            )

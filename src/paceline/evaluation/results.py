@@ -1,0 +1,116 @@
+"""What an evaluation found."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, pvariance
+from typing import Any
+
+from paceline.evaluation.infos import SUCCESS_KEY, InfoTotals, over_episodes
+from paceline.experience import EpisodeTable
+from paceline.spaces import Array
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result of `evaluate`.
+
+    With several agents, an episode's return is the mean over agents. Against an opponent, it is the mean over
+    the policy's own agents.
+
+    Args:
+        mean_return: The mean episode return.
+        std_return: The standard deviation of the episode returns.
+        mean_length: The mean episode length, in environment steps.
+        episodes: The number of episodes played.
+        returns: The return of each episode.
+        policies: `mean_return` and `std_return` by policy.
+        agents: `mean_return` and `std_return` by agent.
+        wins: The episodes in which the policy's return was above the opponent's. None without an opponent.
+        draws: The episodes in which the two were equal. None without an opponent.
+        losses: The episodes in which it was below. None without an opponent.
+        info: For each number in the steps' `info`, its `mean` over an episode and its `final` value, both
+            averaged over the episodes that had it. A nested name is joined with dots.
+        success_rate: The share of episodes whose last `is_success` was true. None if no `info` had that key.
+        runs: The result of each training seed, where `compare` has pooled several. Otherwise None.
+    """
+
+    mean_return: float
+    std_return: float
+    mean_length: float
+    episodes: int
+    returns: list[float]
+    policies: dict[str, dict[str, float]]
+    agents: dict[str, dict[str, float]]
+    wins: int | None = None
+    draws: int | None = None
+    losses: int | None = None
+    info: dict[str, dict[str, float]] = field(default_factory=dict)
+    success_rate: float | None = None
+    runs: dict[str, "Evaluation"] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields that are not None, as JSON-compatible data."""
+        return dataclasses.asdict(self, dict_factory=_without_none)
+
+
+def _without_none(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value is not None}
+
+
+def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], matched: bool) -> Evaluation:
+    """`scored` marks the entries of `played` whose returns count. If `matched`, the others are opponents."""
+
+    def described(labels: Array) -> dict[str, dict[str, float]]:
+        return {
+            name: {"mean_return": float(each.mean()), "std_return": float(each.std())}
+            for name, each in played.returns_by(labels).items()
+        }
+
+    returns, theirs, record = played.mean_returns(scored), played.mean_returns(~scored), dict[str, Any]()
+    if matched:
+        record = {"wins": int((returns > theirs).sum()), "losses": int((returns < theirs).sum())}
+        record["draws"] = len(returns) - sum(record.values())
+    info = over_episodes([each.numbers() for each in infos])
+    return Evaluation(
+        float(returns.mean()),
+        float(returns.std()),
+        float(played.column("length").mean()),
+        len(returns),
+        returns.tolist(),
+        described(played.policies),
+        described(played.agents),
+        info=info,
+        success_rate=fmean(each.success() for each in infos) if SUCCESS_KEY in info else None,
+        **record,
+    )
+
+
+def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
+    """Combine the results of training seeds, each of which has played the same number of episodes."""
+    results = list(runs.values())
+
+    def merged(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        means = [part["mean_return"] for part in parts]
+        variance = fmean(part["std_return"] ** 2 for part in parts) + pvariance(means)
+        return {"mean_return": fmean(means), "std_return": variance**0.5}
+
+    def by_name(tables: Sequence[Mapping[str, Mapping[str, float]]]) -> dict[str, dict[str, float]]:
+        names = dict.fromkeys(name for table in tables for name in table)
+        return {name: merged([table[name] for table in tables if name in table]) for name in names}
+
+    fields: dict[str, Any] = merged([vars(each) for each in results])
+    for name in ("episodes", "wins", "draws", "losses"):
+        if getattr(results[0], name) is not None:
+            fields[name] = sum(getattr(each, name) for each in results)
+    info = over_episodes([each.info for each in results])
+    return Evaluation(
+        mean_length=fmean(each.mean_length for each in results),
+        returns=[value for each in results for value in each.returns],
+        policies=by_name([each.policies for each in results]),
+        agents=by_name([each.agents for each in results]),
+        info=info,
+        success_rate=fmean(each.success_rate or 0 for each in results) if SUCCESS_KEY in info else None,
+        runs=dict(runs),
+        **fields,
+    )

@@ -1,0 +1,78 @@
+"""Episodes and steps as rows of named values, for CSV files."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.envs.infos import numbers_in
+from paceline.evaluation.infos import InfoTotals
+from paceline.experience import Episode, Experience, RolloutData
+from paceline.experience.tables import TERMINATED, TRUNCATED
+from paceline.spaces import Array
+from paceline.spaces.codec import Codec, dotted
+
+Row = dict[str, Any]
+
+
+def episode_row(number: int, episode: Episode, score: float, infos: InfoTotals, multi_agent: bool) -> Row:
+    row: Row = {"episode": number, "return": score, "length": episode.length}
+    if multi_agent:
+        row |= {f"return.{agent}": each for agent, each in episode.returns.items()}
+        row |= {f"policy.{agent}": each for agent, each in episode.policies.items()}
+    for name, numbers in infos.numbers().items():
+        row |= {f"info.{name}.{kind}": value for kind, value in numbers.items()}
+    return row
+
+
+def step_rows(rollout: RolloutData, first_episodes: Array, multi_agent: bool) -> list[Row]:
+    """A row for each decision. `first_episodes` holds the number of each environment's first episode."""
+    rows = []
+    for policy, experience in rollout.experiences.items():
+        columns = _columns(experience, first_episodes, policy if multi_agent else None)
+        decisions = experience.decision_rows
+        for index, info in enumerate(infos_of(experience)[decisions]):
+            row = {name: column[index] for name, column in columns.items()}
+            rows.append(row | {f"info.{name}": value for name, value in numbers_in(info or {})})
+    return sorted(rows, key=lambda row: (row["episode"], row["step"]))
+
+
+def infos_of(experience: Experience) -> Array:
+    """For each row, the `info` that came with its result, or None."""
+    return experience.extras.get("infos", np.full(len(experience.rows), None))
+
+
+def _columns(experience: Experience, first_episodes: Array, policy: str | None) -> Mapping[str, list[Any]]:
+    decisions, segments, layout = experience.decision_rows, experience.segments, experience.layout
+    owners = np.repeat(np.arange(len(segments)), segments["length"])
+    is_last = decisions + 1 == experience.closing_rows[owners]
+    columns = {
+        "episode": (first_episodes[segments["env"]] + segments["episode"])[owners],
+        "step": experience.rows["tick"][decisions],
+    }
+    if policy:
+        columns |= {"agent": experience.agents[owners], "policy": np.full(len(decisions), policy)}
+    columns |= _leaves(layout.observation, experience.observations[decisions])
+    columns |= _leaves(layout.action, experience.actions[decisions])
+    columns["reward"] = experience.rows["reward"][decisions]
+    columns["terminated"] = is_last & (segments["ending"][owners] == TERMINATED)
+    columns["truncated"] = is_last & (segments["ending"][owners] == TRUNCATED)
+    return {name: _plain(column) for name, column in columns.items()}
+
+
+def _leaves(codec: Codec, rows: Array) -> Iterator[tuple[str, Array]]:
+    """A column for each number of a space, in the environment's units. Images are left out."""
+    batch = codec.read_batch(rows)
+    for part in codec.parts:
+        name, values = dotted((codec.role, *part.path)), codec.find(batch, part.path)
+        if part.capacity:
+            yield name, np.array([json.dumps(_plain(np.asarray(each))) for each in values], object)
+        elif not part.image:
+            for index in np.ndindex(part.shape):
+                yield dotted((name, *index)), values[(slice(None), *index)]
+
+
+def _plain(values: Array) -> list[Any]:
+    """A float32 gets the shortest digits that give it back: 0.1, and not 0.10000000149."""
+    return (values.astype(str).astype(float) if values.dtype == np.float32 else values).tolist()
