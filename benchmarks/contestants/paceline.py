@@ -44,6 +44,7 @@ def train(
         recurrent_size=RECURRENT_SIZE,
         target_kl=0,
         outlier_clip=0,
+        scale_by_nonzero=False,
         bounds_coef=0,
         novelty_coef=0,
         center_values=False,

@@ -106,3 +106,10 @@ def test_a_solved_task_stays_solved():
 
     policy = trained(Glitchy, paceline.Config(steps=5000, num_envs=1, workers=0)).policy()
     assert paceline.evaluate(policy, Sign, 100).mean_return > 3.8
+
+
+@pytest.mark.parametrize(("scale_by_nonzero", "expected"), [(True, 7 * 0.98**0.5), (False, 7 * 0.14)])
+def test_a_rare_value_is_not_magnified(scale_by_nonzero, expected, tmp_path):
+    env = Probe(50, observe=lambda step: np.array([7.0 * (step == 10)], np.float32))
+    trained(env, tiny(2, num_envs=1, rollout_steps=100, scale_by_nonzero=scale_by_nonzero), tmp_path)
+    assert paceline.load(tmp_path).snapshot.observation_statistics.std == pytest.approx([expected])

@@ -88,9 +88,9 @@ CHANGES = {
     "worker_gpus": 1,
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
-ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode"}
-# Whether these apply depends on the rewards and the episodes.
-ELSEWHERE |= {"novelty_coef", "adapt_discount", "stagger_episodes"}
+ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode", "track"}
+# Whether these apply depends on the observations, the rewards and the episodes.
+ELSEWHERE |= {"novelty_coef", "adapt_discount", "stagger_episodes", "scale_by_nonzero"}
 TEAMS = {"bot": "red", "boss": "blue"}
 
 

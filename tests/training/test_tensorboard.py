@@ -54,7 +54,7 @@ def test_each_step_shows_once_after_a_resume(tmp_path, from_the_start):
 
 
 def test_it_needs_no_torch():
-    program = "import sys; sys.modules['torch'] = None; import paceline.training.tensorboard"
+    program = "import sys; sys.modules['torch'] = None; import paceline.training.trackers.tensorboard"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 

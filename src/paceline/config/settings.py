@@ -32,7 +32,8 @@ _workers = partial(setting, group="workers")
 
 CHANGEABLE = (
     *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "test_seed", "tensorboard", "label", "device", "threads", "compile_env"),
+    *("eval_every", "eval_episodes", "test_seed", "tensorboard", "track", "label"),
+    *("device", "threads", "compile_env"),
     *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
     *("ray", "worker_cpus", "worker_gpus"),
 )
@@ -54,10 +55,12 @@ ADDED_SETTINGS: dict[str, Any] = {
     "center_values": False,
     "adapt_discount": False,
     "stagger_episodes": False,
+    "scale_by_nonzero": False,
     "eval_seed": None,
     "eval_stochastic": False,
     "eval_reset_options": {},
     "test_seed": 0,
+    "track": None,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -91,6 +94,9 @@ class Config:
     test_seed: int = _run(0, count(0), "Seed of the test episodes, which `paceline eval` plays.")
     log_info: tuple[str, ...] = _run((), several(TEXT), "Keys of `info` whose mean value is logged.")
     tensorboard: bool = _run(False, SWITCH, "Also write the metrics for TensorBoard.")
+    track: str | None = _run(
+        None, choice("wandb", "mlflow"), "Also send the settings and metrics to a tracker."
+    )
     label: str | None = _run(None, TEXT, "The run's name in reports.")
 
     env_args: Mapping[str, Any] = _env(None, table(DATA), "Keyword arguments of the environment.")
@@ -175,6 +181,9 @@ class Config:
     normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
     center_values: bool = _ppo(True, SWITCH, "Shift the values so that a batch's mean TD error is 0.")
     normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
+    scale_by_nonzero: bool = _ppo(
+        True, SWITCH, "Scale a Box observation by its nonzero values, so that rare ones are not magnified."
+    )
     observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
     outlier_clip: float = _ppo(
         30.0,

@@ -72,7 +72,9 @@ def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
     """No weight depends on a list's limit. The added places were always empty, so their moments are 0."""
     old, statistics = snapshot.architecture.layout, snapshot.observation_statistics
     new = Layout.of_reduced(with_room(old.observation.space, max_entities), old.action.space, old.dropped)
-    known, moments = np.array([statistics.mean, statistics.variance]), np.zeros((2, new.observation.numbers))
+    names = [name for name in ("mean", "variance", "nonzero") if getattr(statistics, name) is not None]
+    known = np.array([getattr(statistics, name) for name in names])
+    moments = np.zeros((len(names), new.observation.numbers))
     for before, after in zip(old.observation.parts, new.observation.parts, strict=True):
         if before.capacity:
             for source, target in zip(before.entities(known), after.entities(moments), strict=True):
@@ -81,7 +83,7 @@ def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
             moments[:, after.columns] = known[:, before.columns]
     return snapshot.replace(
         architecture=dataclasses.replace(snapshot.architecture, layout=new),
-        observation_statistics=dataclasses.replace(statistics, mean=moments[0], variance=moments[1]),
+        observation_statistics=dataclasses.replace(statistics, **dict(zip(names, moments, strict=True))),
     )
 
 

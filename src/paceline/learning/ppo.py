@@ -1,7 +1,6 @@
 """One PPO update of one policy. PPO, IPPO and MAPPO differ only in the transitions and inputs they pass."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,11 @@ from paceline.experience import Experience
 from paceline.experience.tables import CUT, NONE
 from paceline.learning.discount import adapted_estimator
 from paceline.learning.exploration import exploration_metrics
+from paceline.learning.input_statistics import merged_statistics
 from paceline.learning.novelty import count_finds, novelty_advantages, novelty_weight
 from paceline.learning.outliers import Outliers
 from paceline.learning.state import PolicyState
-from paceline.policy import TARGETS, Backend, Chunks, Objective, Snapshot, Update
+from paceline.policy import TARGETS, Backend, Chunks, Objective, Update
 from paceline.spaces import Array
 
 # A lagged transition has weight π_proximal / π_behaviour. The cap keeps one from dominating a minibatch.
@@ -84,7 +84,9 @@ def update_policy(
         weights=weights,
         return_statistics=scale,
         masked=snapshot.masked or bool(experience.segments["masked"].any()),
-        **(_merged_statistics(snapshot, experience, outliers) if config.normalize_observations else {}),
+        **(
+            merged_statistics(snapshot, experience, outliers, config) if config.normalize_observations else {}
+        ),
     )
     closed_at = np.maximum(rows["version"], experience.per_row("version"))[trained]
     var, rewards = trained_returns.var(), rows["reward"][trained]
@@ -169,19 +171,6 @@ def _chunks(experience: Experience, chunk_length: int) -> Chunks:
     firsts = decisions[begins[decisions]]
     stops = np.sort(np.concatenate([firsts, experience.closing_rows]))
     return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
-
-
-def _merged_statistics(snapshot: Snapshot, experience: Experience, outliers: Outliers) -> dict[str, Any]:
-    decisions, statistics = experience.decision_rows, snapshot.observation_statistics
-    numbers = np.ascontiguousarray(experience.observations[:, : len(statistics.mean)])
-    observations = outliers.in_observations(numbers.take(decisions, axis=0))
-    merged = {"observation_statistics": statistics.merged(observations, np.arange(len(decisions)))}
-    if snapshot.architecture.state_size:
-        # Each state once, in the order of the rows: the table's order depends on the workers.
-        used = experience.rows["state"][decisions]
-        states = outliers.in_states(experience.states[used[np.sort(np.unique(used, return_index=True)[1])]])
-        merged["state_statistics"] = snapshot.state_statistics.merged(states, np.arange(len(states)))
-    return merged
 
 
 def _env_names(segments: Array) -> list[str]:

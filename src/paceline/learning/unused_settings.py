@@ -51,6 +51,7 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
         reasons |= _each(
             "without Box observations, other than images and category codes",
             "normalize_observations",
+            "scale_by_nonzero",
             "observation_clip",
         )
     if not config.recurrent:
@@ -137,7 +138,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
     reasons |= _each(
         "on a Learner, which writes no run folder",
-        *("checkpoint_every", "keep_checkpoints", "test_seed", "tensorboard", "label"),
+        *("checkpoint_every", "keep_checkpoints", "test_seed", "tensorboard", "track", "label"),
     )
     if config.schedule == "constant":
         reasons["steps"] = "on a Learner with a constant learning rate"

@@ -107,13 +107,15 @@ def sample_actions(
 
 
 @kernel
-def column_moments(table: Array, rows: Array, mean: Array, variance: Array) -> None:
-    """Add the mean and the variance of these `rows` to two arrays of zeros, for the table's first columns."""
+def column_moments(table: Array, rows: Array, mean: Array, variance: Array, nonzero: Array) -> None:
+    """Add the mean, variance and nonzero share of these `rows`' first columns to three arrays of zeros."""
     for row in rows:
         for column in range(len(mean)):
             mean[column] += table[row, column]
+            nonzero[column] += table[row, column] != 0
     for column in range(len(mean)):
         mean[column] /= len(rows)
+        nonzero[column] /= len(rows)
     for row in rows:
         for column in range(len(mean)):
             variance[column] += (table[row, column] - mean[column]) ** 2

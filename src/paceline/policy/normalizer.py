@@ -1,7 +1,7 @@
 """Running statistics, and the clipped standardisation that uses them."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,8 @@ class Statistics:
     mean: Array
     variance: Array
     clip: float = 10.0
+    nonzero: Array | None = None
+    """The share of each column's samples that were not 0, if that is counted."""
 
     def __post_init__(self) -> None:
         self.mean.flags.writeable = self.variance.flags.writeable = False
@@ -38,8 +40,13 @@ class Statistics:
 
     @cached_property
     def std(self) -> Array:
-        """The standard deviation, or 1 for a column that has not varied."""
-        return np.where(self.varied, np.sqrt(self.variance), 1.0)
+        """The standard deviation, or 1 for a column that has not varied.
+
+        Over all samples, a column that is seldom nonzero would have its rare values magnified. So with
+        `nonzero`, the squared deviations are divided by the number of nonzero samples.
+        """
+        shares = 1.0 if self.nonzero is None else np.where(self.nonzero > 0, self.nonzero, 1.0)
+        return np.where(self.varied, np.sqrt(self.variance / shares), 1.0)
 
     @cached_property
     def table(self) -> Array:
@@ -76,10 +83,14 @@ class Statistics:
 
     def shifted(self, offset: float) -> "Statistics":
         """The statistics of the same samples with `offset` added to each."""
-        return Statistics(self.count, np.asarray(self.mean + offset), self.variance, self.clip)
+        return replace(self, mean=np.asarray(self.mean + offset))
+
+    def counting_nonzero(self) -> "Statistics":
+        """These statistics, with `nonzero` counted from now on. Earlier samples count as nonzero."""
+        return replace(self, nonzero=np.ones_like(self.mean)) if self.nonzero is None else self
 
     def __reduce__(self) -> Any:
-        return Statistics, (self.count, self.mean, self.variance, self.clip)
+        return Statistics, (self.count, self.mean, self.variance, self.clip, self.nonzero)
 
     def merged(self, batch: Array, rows: Array | None = None) -> "Statistics":
         """The statistics with a batch added (Chan, Golub and LeVeque, 1979).
@@ -91,13 +102,17 @@ class Statistics:
             return self
         if rows is None:
             mean, variance = batch.mean(axis=0, dtype=np.float64), batch.var(axis=0, dtype=np.float64)
+            nonzero = None if self.nonzero is None else np.mean(batch != 0, axis=0)
         else:
-            mean, variance = np.zeros((2, len(self.mean)))
-            column_moments(batch, rows, mean, variance)
+            mean, variance, nonzero = np.zeros((3, len(self.mean)))
+            column_moments(batch, rows, mean, variance, nonzero)
         total, shift = self.count + size, mean - self.mean
         share = size / total
         merged = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
-        return Statistics(total, np.asarray(self.mean + share * shift), np.asarray(merged), self.clip)
+        nonzero = None if self.nonzero is None else self.nonzero + share * (nonzero - self.nonzero)
+        return Statistics(
+            total, np.asarray(self.mean + share * shift), np.asarray(merged), self.clip, nonzero
+        )
 
 
 class Normalizer:

@@ -85,9 +85,12 @@ def check_snapshot(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) ->
         ("observation", snapshot.observation_statistics, (architecture.layout.observation.numbers,)),
         ("state", snapshot.state_statistics, (architecture.state_size,)),
     ):
-        if not statistics.mean.shape == statistics.variance.shape == shape:
+        moments = [
+            each for each in (statistics.mean, statistics.variance, statistics.nonzero) if each is not None
+        ]
+        if any(each.shape != shape for each in moments):
             raise InputError(f"The {role} statistics need the shape {shape}, not {statistics.mean.shape}.")
-        if not np.isfinite([statistics.mean, statistics.variance]).all():
+        if not np.isfinite(moments).all():
             raise InputError(f"The {role} statistics hold NaN or infinity.")
     for name in sorted(shapes.keys() | snapshot.weights.keys()):
         found = snapshot.weights[name].shape if name in snapshot.weights else "none"

@@ -159,8 +159,17 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 def _statistics_entries(statistics: Statistics) -> dict[str, Any]:
     clip = {"clip": statistics.clip} if statistics.clip < np.inf else {}
-    return {"count": statistics.count, "mean": statistics.mean, "variance": statistics.variance} | clip
+    nonzero = {} if statistics.nonzero is None else {"nonzero": statistics.nonzero}
+    return (
+        {"count": statistics.count, "mean": statistics.mean, "variance": statistics.variance} | clip | nonzero
+    )
 
 
 def _read_statistics(entries: Entries) -> Statistics:
-    return Statistics(entries["count"], entries["mean"], entries["variance"], entries.get("clip", np.inf))
+    return Statistics(
+        entries["count"],
+        entries["mean"],
+        entries["variance"],
+        entries.get("clip", np.inf),
+        entries.get("nonzero"),
+    )

@@ -27,6 +27,7 @@ from paceline.training.progress import Progress
 from paceline.training.request import RunRequest
 from paceline.training.rollout_source import RolloutResult, RolloutSource
 from paceline.training.setup import RunSetup
+from paceline.training.trackers.tracking import Tracking
 
 Evaluate = Callable[[], dict[str, Any]]
 """Returns metrics of the current policies. An `eval_return` among them decides the best checkpoint."""
@@ -49,7 +50,7 @@ class TrainingLoop(Closeable):
         needs = [name for name in request.needs if not (name == "env" and env_name)]
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
         self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve)
-        self._callbacks = _callbacks(request, progress)
+        self._callbacks = _callbacks(request, progress, env_name)
         self._stopping = self._closed = False
         self._writer = None if request.out is None else self._open_folder(request, request.out)
         history = self._writer.folder.metrics() if self._writer else []
@@ -247,7 +248,7 @@ class TrainingLoop(Closeable):
             getattr(callback, event)(self, *arguments)
 
 
-def _callbacks(request: RunRequest, progress: bool) -> list[Callback]:
+def _callbacks(request: RunRequest, progress: bool, env_name: str | None) -> list[Callback]:
     given = request.code.get("callbacks") or ()
     callbacks: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     for callback in callbacks:
@@ -256,6 +257,9 @@ def _callbacks(request: RunRequest, progress: bool) -> list[Callback]:
     if request.config.tensorboard:
         if request.out is None:
             raise InputError("tensorboard writes into the run folder, so it needs out.")
-        module = import_extra("paceline.training.tensorboard", "tensorboard", "TensorBoard output")
+        module = import_extra("paceline.training.trackers.tensorboard", "tensorboard", "TensorBoard output")
         callbacks.insert(0, module.TensorBoard(RunFolder(request.out)))
+    if name := request.config.track:
+        module = import_extra(f"paceline.training.trackers.{name}", name, f"track {name}")
+        callbacks.insert(0, Tracking(name, module.Tracker, env_name))
     return [*callbacks, Progress()] if progress else callbacks

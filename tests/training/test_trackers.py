@@ -1,0 +1,107 @@
+"""Weights & Biases offline, and MLflow on a local store."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import paceline
+from paceline.training.trackers import tracking
+from tests.games import tiny, trained
+from tests.probes import Probe
+
+TINY = ["--num-envs", "2", "--rollout-steps", "16", "--workers", "0"]
+
+
+def command(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "paceline", *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def logged(out, name):
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [(line["env_steps"], line[name]) for line in lines]
+
+
+def offline_records(data):
+    """The file is a LevelDB log. Within its first block, each record is whole, after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    assert len(data) < 32_768
+    place = 7
+    while place < len(data):
+        end = place + 7 + int.from_bytes(data[place + 4 : place + 6], "little")
+        yield Record.FromString(data[place + 7 : end])
+        place = end
+
+
+class OddName(paceline.Callback):
+    def on_metrics(self, trainer, metrics):
+        return {"../gain (%)": 1}
+
+
+def test_mlflow_gets_one_run_across_a_resume(tmp_path, monkeypatch, caplog):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    out, config = tmp_path / "run", tiny(2, track="mlflow", label="mine")
+    trained("CartPole-v1", config, out, callbacks=[OddName()])
+    with paceline.Trainer.resume(out, steps=2 * config.steps) as trainer:
+        trainer.train()
+    assert "failed" not in caplog.text
+
+    client = MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("paceline").experiment_id])
+    assert (run.info.status, run.data.tags["label"]) == ("FINISHED", "mine")
+    assert (run.data.params["env"], run.data.params["steps"]) == ("CartPole-v1", str(config.steps))
+    assert run.data.tags["resumed.steps"] == str(2 * config.steps)
+    assert run.data.metrics["custom/__/gain ___"] == 1
+    history = client.get_metric_history(run.info.run_id, "kl")
+    assert sorted((each.step, each.value) for each in history) == logged(out, "kl")
+
+
+def test_wandb_gets_the_settings_and_every_line(tmp_path):
+    out = tmp_path / "run"
+    arguments = ["train", "CartPole-v1", "--steps", 96, *TINY, "--out", out, "--track", "wandb"]
+    assert "failed" not in command(*arguments, WANDB_MODE="offline", WANDB_DIR=str(tmp_path))
+
+    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    records = list(offline_records(path.read_bytes()))
+    settings = {
+        each.key: json.loads(each.value_json) for record in records for each in record.run.config.update
+    }
+    assert (settings["env"], settings["steps"]) == ("CartPole-v1", 96)
+    lines = [
+        {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    assert [(line["env_steps"], line["kl"]) for line in lines] == logged(out, "kl")
+
+
+def test_a_tracker_that_fails_gets_one_warning(monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://here")
+    assert trained(Probe, tiny(5, track="mlflow")).version == 5
+    assert caplog.text.count("mlflow failed, and training goes on") == 1
+
+
+def test_a_tracker_that_hangs_does_not_hold_the_run(monkeypatch, caplog):
+    monkeypatch.setattr(tracking, "_SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert trained(Probe, tiny(5, track="mlflow")).version == 5
+        assert "mlflow did not finish" in caplog.text
+    for thread in threading.enumerate():
+        if thread.name == "mlflow":
+            thread.join()
