@@ -1,5 +1,6 @@
 """One freak value leaves the running statistics sound, and a real change of scale is followed."""
 
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_a_real_change_of_scale_is_followed_with_one_warning(caplog):
     snapshot, _ = after(seeing(growing(), reward=growing()), 10)
     assert 7e3 < snapshot.observation_statistics.std < 1e4
     assert snapshot.return_statistics.std > 1e4
-    assert len(caplog.records) == 2
+    assert caplog.text.count("far outside its usual range") == 2
 
 
 def test_the_first_reward_of_a_sparse_task_is_kept_whole(caplog):
@@ -110,6 +111,6 @@ def test_a_solved_task_stays_solved():
 
 @pytest.mark.parametrize(("scale_by_nonzero", "expected"), [(True, 7 * 0.98**0.5), (False, 7 * 0.14)])
 def test_a_rare_value_is_not_magnified(scale_by_nonzero, expected, tmp_path):
-    env = Probe(50, observe=lambda step: np.array([7.0 * (step == 10)], np.float32))
+    env = partial(Probe, 50, observe=lambda step: np.array([7.0 * (step == 10)], np.float32))
     trained(env, tiny(2, num_envs=1, rollout_steps=100, scale_by_nonzero=scale_by_nonzero), tmp_path)
     assert paceline.load(tmp_path).snapshot.observation_statistics.std == pytest.approx([expected])

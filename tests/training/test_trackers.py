@@ -56,7 +56,7 @@ def test_mlflow_gets_one_run_across_a_resume(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     out, config = tmp_path / "run", tiny(2, track="mlflow", label="mine")
     trained("CartPole-v1", config, out, callbacks=[OddName()])
-    with paceline.Trainer.resume(out, steps=2 * config.steps) as trainer:
+    with paceline.Trainer.resume(out, steps=2 * config.steps, callbacks=[OddName()]) as trainer:
         trainer.train()
     assert "failed" not in caplog.text
 
