@@ -14,6 +14,7 @@ from benchmarks import (
     learning,
     machine,
     matmul,
+    peer_settings,
     ray,
     recurrent,
     returns,
@@ -40,6 +41,7 @@ COMMANDS = {
     "serve": serve,
     "startup": startup,
     "matmul": matmul,
+    "peer-settings": peer_settings,
     "tune": tune,
 }
 

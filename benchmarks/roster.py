@@ -1,7 +1,8 @@
 """Who runs which workload, and with which setting.
 
 A setting is the keyword arguments of the contestant's `train`, whose module gives the reason for it. These
-come from short trials on two cores. `python -m benchmarks tune` shows whether others are faster on a machine.
+come from short trials on two cores. `python -m benchmarks peer-settings` shows whether others are faster on a
+machine.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ class Contestant:
     settings: dict[str, dict]
     """The setting for each workload that it runs."""
     alternatives: dict[str, tuple] = field(default_factory=dict)
-    """The values that `tune` tries for each part of a setting."""
+    """The values that `peer-settings` tries for each part of a setting."""
     time_share: float = 1.0
     """The part of `--seconds` that it is timed for."""
 

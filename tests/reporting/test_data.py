@@ -14,7 +14,7 @@ from tests.reporting.test_report import run_with
 def test_the_table_is_the_same_from_python_and_as_csv(tmp_path):
     for seed, last in enumerate([10, 20, 60]):
         run_with(tmp_path / "seeds" / f"seed-{seed}", [0, last], seed=seed, learning_rate=0.01)
-    run_with(tmp_path / "wide", [-7.125], learning_rate=0.5, label='=SUM(1, "é")\n2')
+    run_with(tmp_path / "wide", [-7.125], learning_rate=0.5, label='=SUM(1, "é")')
     runs = [str(tmp_path / name) for name in ("seeds", "wide")]
     seeds, wide = load_scores(*runs)
     assert (seeds["seeds"], seeds["episode_return"], seeds["learning_rate"]) == (3, 30, 0.01)

@@ -16,6 +16,7 @@ import pytest
 import paceline
 from paceline.cli import main
 from paceline.reporting import load_scores
+from paceline.reporting.importance import importances
 from paceline.runs.search import read_search
 from paceline.tuning import tune
 from tests.probes import Sign
@@ -57,7 +58,7 @@ def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     )
     out = tmp_path / "a search"
     files = ["--start", tmp_path / "start.toml", "--space", tmp_path / "space.toml", "--out", out]
-    flags = ["--steps", "1024", "--epochs", "5", "--trials", "16", "--jobs", "1", "--final-seeds", "6"]
+    flags = ["--steps", "1024", "--epochs", "5", "--trials", "16", "--jobs", "1"]
     assert main(["tune", "tests.tuning.test_tune:Aim", *map(str, files), *flags, "--json"]) == 0
     printed = capsys.readouterr()
     assert "Not searching epochs" in printed.err
@@ -68,8 +69,8 @@ def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     assert (trials[0]["learning_rate"], trials[0]["state"]) == (0, "complete")
     pruned = [row for row in trials if row["state"] == "pruned"]
     assert {row["env_steps"] for row in pruned} in ({256}, {256, 512})
-    assert search.importances["learning_rate"] > search.importances["clip_range"]
-    assert {seed for trial in search.trials for seed in trial.reruns} == set(range(1, 7))
+    assert importances(search)["learning_rate"] > 0.5
+    assert {seed for trial in search.trials for seed in trial.reruns} == {1, 2, 3, 4}
 
     winner = trials[result["trial"]]
     searched = {name: winner[name] for name in ("learning_rate", "clip_range")}

@@ -2,7 +2,10 @@
 
 import argparse
 import glob
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from paceline.cli.output import say, show
 from paceline.errors import InputError
@@ -20,38 +23,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from paceline.reporting import is_report
+    from paceline import reporting
 
     runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
     home = runs[0] if len(runs) == 1 else "."
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"--out must name a file that ends in .html or .csv, not {arguments.out!r}.")
-    if not arguments.out and out.exists() and not is_report(out):
+    if not arguments.out and out.exists() and not reporting.is_report(out):
         raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
-    text, count, noun = _content(runs, as_csv=out.suffix.lower() == ".csv")
-    _write(out, text)
+    if search := reporting.lone_search(runs):
+        count, noun = len(search.trials), "trial"
+        _write(out, partial(reporting.search_page, search), partial(reporting.trial_rows, search))
+    else:
+        groups = reporting.read_groups(runs)
+        count, noun = sum(len(group.runs) for group in groups), "run"
+        _write(out, partial(reporting.runs_page, groups), partial(reporting.score_rows, groups))
     show(f"Wrote {out}, with {count} {noun}{'s' * (count > 1)}.")
 
 
-def _content(runs: list[str], as_csv: bool) -> tuple[str, int, str]:
-    """The file's text, and how many of what it shows."""
-    from paceline import reporting
-
-    if search := reporting.lone_search(runs):
-        text = reporting.to_csv(reporting.trial_rows(search)) if as_csv else reporting.search_page(search)
-        return text, len(search.trials), "trial"
-    groups = reporting.read_groups(runs)
-    text = reporting.to_csv(reporting.score_rows(groups)) if as_csv else reporting.runs_page(groups)
-    return text, sum(len(group.runs) for group in groups), "run"
-
-
-def _write(out: Path, text: str) -> None:
+def _write(out: Path, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]) -> None:
+    """The page or its table, as the file's name asks."""
     from paceline.runs.checkpoint import write_atomically
+    from paceline.runs.csv_file import csv_file
 
+    if out.suffix.lower() == ".csv":
+        with csv_file(out) as add:
+            for row in rows():
+                add(row)
+        return
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, text.encode(errors="replace"))
+        write_atomically(out, page().encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
 

@@ -1,6 +1,5 @@
 """Reports: a self-contained HTML page with no scripts and no external resources, and its numbers as rows."""
 
-from paceline.reporting.csv_text import to_csv
 from paceline.reporting.data import load_metrics, load_scores, lone_search, score_rows, trial_rows
 from paceline.reporting.groups import read_groups
 from paceline.reporting.layout import is_report

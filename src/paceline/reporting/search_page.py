@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.reporting.charts import SMALL, WIDE, Dot, scatter
 from paceline.reporting.groups import as_text, short_env_name
+from paceline.reporting.importance import importances
 from paceline.reporting.layout import definitions, document, grid, section
 from paceline.reporting.markup import Markup, element, join, table
 from paceline.reporting.numbers import NOTHING, duration, rounded
@@ -31,8 +32,8 @@ def search_page(search: Search) -> str:
         section("The winner's settings", _adapted_note(search), _winner(search)),
         section(
             "Which settings mattered",
-            "Each dot is a trial's score. A percentage is the setting's share in what sets the best quarter "
-            "of the trials apart (PED-ANOVA). It holds for these ranges only, and is rough with few trials.",
+            "Each dot is a trial's score. A percentage is how much of the trials' ranking that setting "
+            "explains, beyond what the settings before it do. It holds for these ranges only.",
             _settings_figures(search),
         ),
         section("Course of the search", "The line is the best score so far.", _course(search)),
@@ -94,8 +95,9 @@ def _winner(search: Search) -> Markup:
 
 def _settings_figures(search: Search) -> Markup:
     trials, figures = search.ranked(COMPLETE, PRUNED), []
-    for name in sorted(search.space, key=lambda name: -search.importances.get(name, 0)):
-        values, share = search.space[name], search.importances.get(name)
+    shares = importances(search)
+    for name in sorted(search.space, key=lambda name: -shares.get(name, 0)):
+        values, share = search.space[name], shares.get(name)
         dots = [
             _dot(search, trial, position)
             for trial in trials
@@ -103,10 +105,14 @@ def _settings_figures(search: Search) -> Markup:
         ]
         if dots:
             bar = element("div", element("span", style=f"width:{share or 0:.1%}"), class_="share")
-            caption = element("figcaption", name, "" if share is None else element("span", f"{share:.0%}"))
+            caption = element("figcaption", name, "" if share is None else _share(share))
             drawing = scatter(f"Score by {name}", "", dots, _ticks(values), SMALL)
             figures.append(element("figure", caption, "" if share is None else bar, drawing, class_="card"))
     return join([_legend(search), grid(figures, "small")] if figures else [])
+
+
+def _share(share: float) -> Markup:
+    return element("span", f"{share:.0%}") if share else element("span", element("small", "no clear effect"))
 
 
 def _course(search: Search) -> Markup:

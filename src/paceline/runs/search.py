@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,13 @@ class Outcome:
     env_steps: int = 0
     seconds: float = 0.0
     error: str | None = None
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """A key that orders trials: by how far they got, by their score, and by how soon they learned."""
+        if self.score is None:
+            return (0,)
+        return math.inf if self.state == COMPLETE else len(self.checks), self.score, sum(self.checks)
 
 
 @dataclass
@@ -74,7 +82,6 @@ class Search:
     """The searched settings that trial 0 adapts while it trains."""
     trials: list[Trial] = field(default_factory=list)
     elapsed_s: float = 0.0
-    importances: dict[str, float] = field(default_factory=dict)
     verdict: Verdict | None = None
     best_toml: str | None = None
     """What was last written to best.toml."""
@@ -88,16 +95,9 @@ class Search:
         return self.start | self.fixed | (trial.values if trial.number else {})
 
     def ranked(self, *states: str) -> list[Trial]:
-        """The trials in these states, best first. Of two with one score, the faster learner is the better."""
-
-        def merit(trial: Trial) -> tuple[float, ...]:
-            outcome = trial.outcome
-            if outcome.score is None:
-                return (0,)
-            reached = float("inf") if outcome.state == COMPLETE else len(outcome.checks)
-            return reached, outcome.score, sum(outcome.checks)
-
-        return sorted((each for each in self.trials if each.outcome.state in states), key=merit, reverse=True)
+        """The trials in these states, best first."""
+        chosen = [trial for trial in self.trials if trial.outcome.state in states]
+        return sorted(chosen, key=lambda trial: trial.outcome.merit, reverse=True)
 
 
 def search_file(folder: str | os.PathLike[str]) -> Path:

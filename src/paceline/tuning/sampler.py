@@ -1,4 +1,4 @@
-"""What Optuna does for a search: propose the next trial, and rate the settings.
+"""Proposing the next trial with Optuna's TPE.
 
 Its study is rebuilt from the record each time, so the record is the only state. It sees each value as a
 position in its range, and each trial as its rank, so that pruned and failed trials count as bad ones.
@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search
 from paceline.runs.search_space import Choice, Range
 
 _RANDOM_TRIALS = 10
-_GOOD_SHARE = 0.25
 
 
 def propose(search: Search, seed: int) -> dict[str, Any]:
@@ -28,32 +27,21 @@ def propose(search: Search, seed: int) -> dict[str, Any]:
         sampler = optuna.samplers.TPESampler(
             n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=own_seed
         )
-        positions = _study(search, sampler).ask(_distributions(search)).params
-    return {name: each.value_at(positions[name]) for name, each in search.space.items()}
+        params = _study(search, sampler).ask(_distributions(search)).params
+    return {name: _value(each, params[name]) for name, each in search.space.items()}
 
 
-def importances(search: Search) -> dict[str, float]:
-    """Each setting's share in what sets the best trials apart (PED-ANOVA). Empty until enough is known."""
-    ended = search.ranked(COMPLETE, PRUNED, FAILED)
-    if len(ended) < _RANDOM_TRIALS or len({trial.outcome.score for trial in ended}) < 2:
-        return {}
-    with _quiet():
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_GOOD_SHARE)
-        shares = optuna.importance.get_param_importances(_study(search), evaluator=evaluator)
-    return {name: float(share) for name, share in shares.items()}
-
-
-def _study(search: Search, sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
+def _study(search: Search, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
     study = optuna.create_study(direction="minimize", sampler=sampler)
     ranks = {trial.number: rank for rank, trial in enumerate(search.ranked(COMPLETE, PRUNED, FAILED))}
     distributions = _distributions(search)
     for trial in search.trials:
-        positions = {name: each.position(trial.values[name]) for name, each in search.space.items()}
-        if None not in positions.values():  # Trial 0 may lie outside the space.
+        params = {name: _param(each, trial.values[name]) for name, each in search.space.items()}
+        if None not in params.values():  # Trial 0 may lie outside the space.
             state = TrialState.RUNNING if trial.outcome.state == UNFINISHED else TrialState.COMPLETE
             study.add_trial(
                 optuna.trial.create_trial(
-                    state=state, value=ranks.get(trial.number), params=positions, distributions=distributions
+                    state=state, value=ranks.get(trial.number), params=params, distributions=distributions
                 )
             )
     return study
@@ -64,9 +52,27 @@ def _distributions(search: Search) -> dict[str, BaseDistribution]:
 
 
 def _distribution(values: Range | Choice) -> BaseDistribution:
+    size = _size(values)
     if isinstance(values, Choice) and not values.ordered:
-        return CategoricalDistribution([values.position(option) for option in values.options])
-    return FloatDistribution(0, 1)
+        return CategoricalDistribution(range(size))
+    return IntDistribution(0, size - 1) if size else FloatDistribution(0, 1)
+
+
+def _size(values: Range | Choice) -> int:
+    """The number of values if they are evenly spaced, else 0."""
+    if isinstance(values, Choice):
+        return len(values.options)
+    return int(values.high - values.low + 1) if values.whole and values.scale == "linear" else 0
+
+
+def _param(values: Range | Choice, value: Any) -> float | None:
+    position, size = values.position(value), _size(values)
+    return int(position * size) if size and position is not None else position
+
+
+def _value(values: Range | Choice, param: float) -> Any:
+    size = _size(values)
+    return values.value_at((param + 0.5) / size if size else param)
 
 
 @contextmanager

@@ -77,7 +77,9 @@ class Schedule:
             for scores in by_check
         )
 
-    def _job(self, trial: Trial, **options: Any) -> Job:
+    def _job(self, trial: Trial, cutoffs: tuple[float, ...] = (), fresh_seed: int | None = None) -> Job:
         settings = self.search.settings(trial) | self.placement | dict.fromkeys(FOR_A_RUN_FOLDER)
         given = {name: value for name, value in settings.items() if value is not None}
-        return Job(trial.number, given, self.search.episodes, **options)
+        # The luck of the episodes widens the finalists' intervals, so they play more.
+        episodes = self.search.episodes * (1 if fresh_seed is None else 2)
+        return Job(trial.number, given, episodes, cutoffs, fresh_seed)

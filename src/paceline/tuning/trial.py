@@ -105,7 +105,7 @@ class TrialRunner(Callback):
                 trainer.stop()
 
     def _returns(self, **options: Any) -> list[float]:
-        """Each episode's return or, beside frozen policies, just the mean of those that learn."""
+        """Each episode's return. Beside frozen policies, the learners' mean return stands in for each."""
         trainer = self._trainer
         assert trainer
         result = trainer.evaluate(self._job.episodes, **options)
@@ -118,7 +118,7 @@ class TrialRunner(Callback):
         own = [each["mean_return"] for name, each in result.policies.items() if name in learners]
         if not own:
             raise PacelineError("No policy that learns played in the evaluation.")
-        return [statistics.fmean(own)]
+        return [statistics.fmean(own)] * result.episodes
 
     def cancel(self) -> None:
         if trainer := self._trainer:

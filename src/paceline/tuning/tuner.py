@@ -123,7 +123,7 @@ def tune(
         say = partial(print, file=sys.stderr, flush=True) if progress else logger.debug
         say(_opening(search, jobs))
         with sigterm_raises(), TrialProcesses(runner_spec, jobs, first.worker_timeout) as processes:
-            _run(schedule, processes, folder, sampler.importances, say)
+            _run(schedule, processes, folder, say)
         _require_a_complete_trial(search)
         search.verdict = verdict = judge(search, schedule.finalists(), schedule.fresh_seeds)
         settings = search.settings(search.trials[verdict.winner])
@@ -138,11 +138,7 @@ def _placement(config: Config, jobs: int) -> dict[str, Any]:
 
 
 def _run(
-    schedule: Schedule,
-    processes: TrialProcesses,
-    folder: SearchFolder,
-    importances: Callable[[Search], dict[str, float]],
-    say: Callable[[str], None],
+    schedule: Schedule, processes: TrialProcesses, folder: SearchFolder, say: Callable[[str], None]
 ) -> None:
     search = schedule.search
     origin = perf_counter() - search.elapsed_s
@@ -158,7 +154,6 @@ def _run(
             search.elapsed_s = perf_counter() - origin
             if finished:
                 _record(search, *finished)
-                search.importances = importances(search)
                 folder.save()
                 _announce(search, *finished, say)
     finally:

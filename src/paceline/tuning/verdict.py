@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from paceline.reporting.curves import interval
+from paceline.evaluation.intervals import paired_intervals
 from paceline.reporting.numbers import rounded
 from paceline.runs.search import COMPLETE, FAILED, Finalist, Search, Trial, Verdict
 
@@ -30,23 +30,24 @@ def judge(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Ver
         )
         return Verdict(best.number, False, text, [])
 
-    first = None if sound[0].number else sound[0]
-    ranking = sorted(
-        (_finalist(trial, first, seeds) for trial in sound), key=lambda each: -fmean(each.scores)
-    )
+    ranking = _ranking(sound, seeds)
     improved, text = _conclusion(ranking, baseline)
     if len({score for each in ranking for score in each.scores}) == 1:
         text += " Every run scored the same, so this score cannot tell the settings apart."
     return Verdict(ranking[0].number, improved, text, ranking + failed)
 
 
-def _finalist(trial: Trial, first: Trial | None, seeds: Sequence[int]) -> Finalist:
-    returns = np.array([trial.reruns[seed].returns for seed in seeds])
-    finalist = Finalist(trial.number, returns.mean(axis=1).tolist())
-    if first and trial is not first:
-        theirs = np.array([first.reruns[seed].returns for seed in seeds])
-        finalist.difference = [float(each) for each in interval((returns - theirs).mean(axis=1))]
-    return finalist
+def _ranking(trials: Sequence[Trial], seeds: Sequence[int]) -> list[Finalist]:
+    """The intervals hold for all pairs together, so picking the best of them does not flatter it."""
+    returns = [np.array([trial.reruns[seed].returns for seed in seeds]) for trial in trials]
+    finalists = [
+        Finalist(trial.number, each.mean(axis=1).tolist())
+        for trial, each in zip(trials, returns, strict=True)
+    ]
+    for (first, second), interval in paired_intervals(returns).items():
+        if trials[first].number == 0:
+            finalists[second].difference = [0 - interval.mean, 0 - interval.high, 0 - interval.low]
+    return sorted(finalists, key=lambda each: -fmean(each.scores))
 
 
 def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:

@@ -1,0 +1,114 @@
+"""What a search may try: the default spaces, and the user's own."""
+
+import numpy as np
+import pytest
+
+import paceline
+from paceline.runs.search_space import Choice, Range
+from paceline.tuning.space import as_space
+from paceline.tuning.task import inspect_task
+
+TABLE = """# My space
+learning-rate = { low = 1e-5, high = 1e-2, log = true }
+num_envs = [16, "1k", 4]
+hidden = [[64], [256, 256]]
+recurrent = [{ none = true }, "GRU"]
+
+[gamma]
+low = 0.9
+high = 0.9999
+log = true
+"""
+
+
+def space_of(env, start=None, space=None, **settings):
+    return inspect_task(env, paceline.Config(**settings), start, space, {}).search.space
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_table_is_read_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "space.toml").write_text(TABLE, encoding, newline=newline)
+    assert as_space(tmp_path / "space.toml") == {
+        "learning_rate": Range(1e-5, 1e-2, "log"),
+        "num_envs": Choice([4, 16, 1000], ordered=True),
+        "hidden": Choice([[64], [256, 256]]),
+        "recurrent": Choice([None, "gru"]),
+        "gamma": Range(0.9, 0.9999, "complement"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "The space is empty"),
+        ("gamma = [0.9,", "at end of document"),
+        ("gama = [0.9, 0.99]", "Did you mean 'gamma'"),
+        ("ent_coef = [0, 0.1]", "entropy_coef"),
+        ("seed = [1, 2]", "seed cannot be searched"),
+        ("[space]\ngamma = [0.9, 0.99]", r"Leave out the line \[space\]"),
+        ("clip-range = [0.1, 0.2]\nclip_range = [0.1, 0.3]", "clip_range is in the space twice"),
+        ("gamma = 0.9", "gamma must be a list of values, or a range"),
+        ("gamma = [0.9, 0.9]", "two values or more"),
+        ("gamma = [0.9, 1.5]", "gamma must be from 0 to 1, not 1.5"),
+        ("hidden = [64, 128]", "Each value of hidden must be a list"),
+        ("activation = { low = 1, high = 2 }", "takes a list of values and not a range"),
+        ("epochs = { low = 1.5, high = 4 }", "epochs.low must be a whole number"),
+        ("epochs = { low = 4, high = 4 }", "epochs.low must be below epochs.high"),
+        ("epochs = { low = 4 }", "needs both low and high"),
+        ("epochs = { low = 2, high = 8, step = 2 }", "has no key 'step'"),
+        ("epochs = { low = 2, high = 8, log = 1 }", "epochs.log must be true or false"),
+        ("entropy_coef = { low = 0, high = 1, log = true }", "must be above 0 on a log scale"),
+        ("gamma = { low = 0.9, high = 1, log = true }", "gamma.high must be below 1"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_file_and_cause(text, message, tmp_path):
+    (tmp_path / "space.toml").write_text(text)
+    with pytest.raises(paceline.InputError, match=rf"space\.toml: .*{message}"):
+        as_space(tmp_path / "space.toml")
+
+
+@pytest.mark.parametrize(
+    ("values", "middle"),
+    [
+        (Range(0.1, 0.4), 0.25),
+        (Range(100.1, 100.2), 100.15),
+        (Range(1e-5, 1e-1, "log"), 1e-3),
+        (Range(0.9, 0.99999, "complement"), 0.999),
+    ],
+)
+def test_a_range_is_covered_evenly_by_short_numbers(values, middle):
+    positions = np.linspace(0, 1, 201).tolist()
+    drawn = [values.value_at(each) for each in positions]
+    assert (drawn[0], drawn[100], drawn[-1]) == (values.low, middle, values.high)
+    assert [values.position(each) for each in drawn] == pytest.approx(positions, abs=0.006)
+    assert max(len(repr(each)) for each in drawn) <= 9
+
+
+def test_whole_numbers_are_equally_likely():
+    drawn = [Range(2, 5, whole=True).value_at((index + 0.5) / 12) for index in range(12)]
+    assert repr(drawn) == repr(sorted([2, 3, 4, 5] * 3))
+
+
+def test_the_default_space_follows_the_task_and_not_the_start():
+    discrete, continuous = space_of("CartPole-v1"), space_of("Pendulum-v1")
+    assert discrete.keys() - continuous.keys() == {"entropy_coef"}
+    assert continuous.keys() - discrete.keys() == {"initial_std"}
+    assert 0.9999 in continuous["gamma"]
+    assert 0.99 in continuous["gae_lambda"]
+    assert space_of("Pendulum-v1", horizon=20)["gamma"].low < continuous["gamma"].low
+    assert max(space_of("Pendulum-v1", steps=20_000)["rollout_steps"].options) == 128
+    assert space_of("Pendulum-v1", paceline.Config(learning_rate=1e-9, gamma=0.5)) == continuous
+
+
+def test_a_setting_that_is_given_is_not_searched_even_at_its_default():
+    fixed = space_of("Pendulum-v1").keys() - space_of("Pendulum-v1", clip_range=0.2, gamma=0.99, epochs=None).keys()
+    assert fixed == {"clip_range", "gamma"}
+
+
+def test_what_can_have_no_effect_gets_a_warning(caplog):
+    space_of("CartPole-v1", space={"initial_std": [0.1, 1]}, label="mine", eval_episodes=3, pool_size=2)
+    assert caplog.messages == [
+        "The setting pool_size has no effect without self_play.",
+        "The space has initial_std, which has no effect without Box actions.",
+        "The setting label has no effect on trials. It is passed on to best.toml.",
+    ]
