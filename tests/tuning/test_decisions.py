@@ -73,7 +73,9 @@ def test_time_is_kept_back_for_the_finalists_who_run_seed_by_seed():
     running = []
     while job := schedule.next_job(running):
         running.append(job)
-    assert [(job.number, job.fresh_seed) for job in running] == [(n, seed) for seed in SEEDS for n in (0, 3, 1)]
+    assert [(job.number, job.fresh_seed) for job in running] == [
+        (n, seed) for seed in SEEDS for n in (0, 3, 1)
+    ]
 
 
 def test_equal_settings_are_seldom_said_to_beat_the_defaults_and_better_ones_are():
@@ -95,7 +97,11 @@ def test_the_winner_is_the_best_on_fresh_seeds_and_not_in_the_search():
 
 @pytest.mark.parametrize(
     ("failing", "winner", "text"),
-    [([2], 1, "Trial 1 beat the defaults"), ([0], 2, "the defaults failed"), ([0, 1, 2], 0, "Every finalist failed")],
+    [
+        ([2], 1, "Trial 1 beat the defaults"),
+        ([0], 2, "the defaults failed"),
+        ([0, 1, 2], 0, "Every finalist failed"),
+    ],
 )
 def test_a_finalist_that_fails_on_a_fresh_seed_cannot_win(failing, winner, text):
     search = with_reruns(scored(0, 1, 2), [0, 20, 40], np.random.default_rng(0))
@@ -129,6 +135,8 @@ def test_only_the_settings_that_move_the_score_are_said_to_matter():
         peak = -abs(SPACE["gamma"].position(trial.values["gamma"]) - 0.6)
         trial.outcome.score = 10 * peak + (trial.values["activation"] == "relu") + random.normal(0, 0.3)
     shares = importances(search)
-    assert shares["gamma"] > 0.7 > 0.2 > shares["activation"] > 0 == shares["epochs"] == shares["minibatch_size"]
+    assert (
+        shares["gamma"] > 0.7 > 0.2 > shares["activation"] > 0 == shares["epochs"] == shares["minibatch_size"]
+    )
     assert set(importances(scored(*[500] * 20)).values()) == {0}
     assert importances(scored(1, 2, 3)) == {}

@@ -25,7 +25,9 @@ def space_of(env, start=None, space=None, **settings):
     return inspect_task(env, paceline.Config(**settings), start, space, {}).search.space
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_a_table_is_read_however_it_was_saved(encoding, newline, tmp_path):
     (tmp_path / "space.toml").write_text(TABLE, encoding, newline=newline)
     assert as_space(tmp_path / "space.toml") == {
@@ -101,7 +103,10 @@ def test_the_default_space_follows_the_task_and_not_the_start():
 
 
 def test_a_setting_that_is_given_is_not_searched_even_at_its_default():
-    fixed = space_of("Pendulum-v1").keys() - space_of("Pendulum-v1", clip_range=0.2, gamma=0.99, epochs=None).keys()
+    fixed = (
+        space_of("Pendulum-v1").keys()
+        - space_of("Pendulum-v1", clip_range=0.2, gamma=0.99, epochs=None).keys()
+    )
     assert fixed == {"clip_range", "gamma"}
 
 

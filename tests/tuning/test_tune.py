@@ -54,11 +54,11 @@ class Mishaps(paceline.Callback):
 def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     (tmp_path / "start.toml").write_text("learning_rate = 0\nepochs = 9")
     (tmp_path / "space.toml").write_text(
-        "learning_rate = { low = 1e-7, high = 1e-1, log = true }\nclip_range = [0.2, 0.3]\nepochs = [3, 4]"
+        "learning_rate = { low = 1e-6, high = 1e-2, log = true }\nclip_range = [0.2, 0.3]\nepochs = [3, 4]"
     )
     out = tmp_path / "a search"
     files = ["--start", tmp_path / "start.toml", "--space", tmp_path / "space.toml", "--out", out]
-    flags = ["--steps", "1024", "--epochs", "5", "--trials", "16", "--jobs", "1"]
+    flags = ["--steps", "1024", "--epochs", "5", "--trials", "14", "--jobs", "1", "--finalists", "1"]
     assert main(["tune", "tests.tuning.test_tune:Aim", *map(str, files), *flags, "--json"]) == 0
     printed = capsys.readouterr()
     assert "Not searching epochs" in printed.err

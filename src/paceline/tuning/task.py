@@ -140,7 +140,7 @@ def _warn_of_unused(run: RunSetup, searched: Space) -> None:
         if name in run.unused_settings:
             logger.warning(f"The space has {name}, which has no effect {run.unused_settings[name]}.")
     for name in FOR_A_RUN_FOLDER:
-        if getattr(run.config, name, None) != getattr(_DEFAULTS, name, None):
+        if getattr(run.config, name) != getattr(_DEFAULTS, name):
             logger.warning(f"The setting {name} has no effect on trials. It is passed on to best.toml.")
 
 
