@@ -1,7 +1,7 @@
 """Time `paceline tune`, and see what it finds.
 
 pendulum: 50 trials of 200k steps on paceline/Pendulum-v1, and then the finalists.
-swimmer: 15 minutes on Swimmer-v5, from gamma 0.99 without adaptation, which gets about 45. The aim is 300.
+swimmer: 15 minutes on Swimmer-v5, from gamma 0.99 without adaptation. The aim is 300.
 A score is the mean return on fresh seeds and test episodes. A time includes start-up, but not compiling.
 """
 

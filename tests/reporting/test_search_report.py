@@ -14,14 +14,13 @@ from paceline.runs.search import (
     Outcome,
     Verdict,
     encode_search,
-    search_file,
 )
 from tests.reporting.test_report import HOSTILE, report, run_with
 from tests.tuning.test_decisions import search_of
 
 
 def saved(search, folder):
-    search_file(folder).write_bytes(encode_search(search))
+    (folder / "search.json").write_bytes(encode_search(search))
     return folder
 
 
@@ -72,9 +71,13 @@ def test_the_setting_that_mattered_comes_first(tmp_path):
 
 def test_a_search_is_not_mixed_with_runs_and_damage_is_named(search, tmp_path, capsys):
     run = run_with(tmp_path / "run", [1])
-    assert main(["report", str(saved(search, tmp_path)), str(run), "--out", str(tmp_path / "a.html")]) == 2
-    assert "holds a search, and not a run" in capsys.readouterr().err
+    assert main(["report", str(saved(search, tmp_path)), str(run), "--out", str(tmp_path / "a.html")]) == 0
+    printed = capsys.readouterr()
+    assert "name a search alone" in printed.err
+    assert "with 1 run" in printed.out
+    assert main(["eval", str(tmp_path)]) == 2
+    assert "It holds a search" in capsys.readouterr().err
     for text, message in [("{", "is damaged"), ('{"format": 99}', "Upgrade Paceline")]:
-        search_file(tmp_path).write_text(text)
+        (tmp_path / "search.json").write_text(text)
         assert main(["report", str(tmp_path)]) == 2
         assert message in capsys.readouterr().err

@@ -54,11 +54,12 @@ def verdict_of(search):
     return judge(search, search.trials, SEEDS)
 
 
-def test_a_trial_must_match_the_median_once_five_have_gone_before():
+def test_a_trial_must_match_a_quantile_once_five_have_gone_before():
     assert schedule_of(scored(1, 2, 3, 4)).next_job([]).cutoffs == (-math.inf, -math.inf)
     search = scored(1, 2, 3, 4)
     search.trials.append(Trial(4, search.trials[0].values, Outcome(PRUNED, -50, checks=[-50])))
-    assert schedule_of(search).next_job([]).cutoffs == (2, -math.inf)
+    assert schedule_of(search).next_job([]).cutoffs == (1, -math.inf)
+    assert schedule_of(scored(*range(9))).next_job([]).cutoffs == (2, 8)
     assert schedule_of(scored(*range(9)), prune=False).next_job([]).cutoffs == ()
 
 
@@ -118,8 +119,8 @@ def test_without_two_fresh_seeds_the_winner_is_said_to_be_unconfirmed():
 
 
 def test_proposals_learn_from_scores_and_from_failures():
-    search = search_of()
-    for number in range(40):
+    search = scored(-9)
+    for number in range(1, 40):
         values = propose(search, seed=0)
         score = -abs(math.log10(1 - values["gamma"]) + 3.5)
         outcome = Outcome(FAILED) if values["activation"] == "relu" else Outcome(COMPLETE, score)
@@ -127,6 +128,18 @@ def test_proposals_learn_from_scores_and_from_failures():
     late = [trial.values for trial in search.trials[-15:]]
     assert 0.999 < np.median([each["gamma"] for each in late]) < 0.9999
     assert sum(each["activation"] == "relu" for each in late) <= 3
+
+
+def test_early_trials_draw_the_discount_and_two_other_settings():
+    search = scored(0)
+    search.space = {"gamma": SPACE["gamma"]} | dict.fromkeys("abcde", Range(0, 1))
+    first = search.trials[0].values = dict.fromkeys(search.space, 0.987654)
+    changes = []
+    for number in range(1, 11):
+        search.trials.append(Trial(number, propose(search, seed=0), Outcome(COMPLETE, number)))
+        changes.append({name for name, value in search.trials[-1].values.items() if value != first[name]})
+    assert [len(each - {"gamma"}) for each in changes] == [2] * 9 + [5]
+    assert set.intersection(*changes) == {"gamma"}
 
 
 def test_only_the_settings_that_move_the_score_are_said_to_matter():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import paceline
+from paceline.runs.search import Trial
 from paceline.runs.search_space import Choice, Range
 from paceline.tuning.space import as_space
 from paceline.tuning.task import inspect_task
@@ -117,3 +118,13 @@ def test_what_can_have_no_effect_gets_a_warning(caplog):
         "The space has initial_std, which has no effect without Box actions.",
         "The setting label has no effect on trials. It is passed on to best.toml.",
     ]
+
+
+def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tmp_path):
+    paceline.Trainer("Pendulum-v1", paceline.Config(env_args={"g": 5}, epochs=3), tmp_path).close()
+    config = paceline.Config(env_args={"max_episode_steps": 100})
+    search = inspect_task("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
+    first, later = search.settings(search.trials[0]), search.settings(Trial(1, {"gamma": 0.9, "epochs": 7}))
+    assert (first["epochs"], first["adapt_discount"]) == (3, True)
+    assert (later["epochs"], later["gamma"], "adapt_discount" in later) == (7, 0.9, False)
+    assert first["env_args"] == later["env_args"] == {"g": 5, "max_episode_steps": 100}

@@ -68,7 +68,7 @@ def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     assert result["summary"].startswith(f"Trial {result['trial']} beat the starting settings.")
     assert (trials[0]["learning_rate"], trials[0]["state"]) == (0, "complete")
     pruned = [row for row in trials if row["state"] == "pruned"]
-    assert {row["env_steps"] for row in pruned} in ({256}, {256, 512})
+    assert {row["env_steps"] for row in pruned} in ({256}, {512}, {256, 512})
     assert importances(search)["learning_rate"] > 0.5
     assert {seed for trial in search.trials for seed in trial.reruns} == {1, 2, 3, 4}
 

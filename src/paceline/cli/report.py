@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from paceline import reporting
 
-    runs = [run for pattern in arguments.runs for run in _matching_runs(pattern)]
+    runs = _without_searches([run for pattern in arguments.runs for run in _matching_runs(pattern)])
     home = runs[0] if len(runs) == 1 else "."
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm", ".csv"):
@@ -57,6 +57,19 @@ def _write(out: Path, page: Callable[[], str], rows: Callable[[], list[dict[str,
         write_atomically(out, page().encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def _without_searches(paths: list[str]) -> list[str]:
+    """A search has a report of its own, and must not stand in the way of `runs/*`."""
+    from paceline.runs.search import is_search
+
+    searches = [path for path in paths if is_search(path)]
+    if not searches or len(paths) == 1:
+        return paths
+    if len(searches) == len(paths):
+        raise InputError(f"A report shows one search. Name one of {', '.join(searches)}.")
+    say(f"Skipping {', '.join(searches)}: name a search alone for its report.")
+    return [path for path in paths if path not in searches]
 
 
 def _matching_runs(pattern: str) -> list[str]:

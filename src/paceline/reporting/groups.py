@@ -6,7 +6,7 @@ import os
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
 from paceline.runs.scalars import Key, scalars
-from paceline.runs.search import is_search
 from paceline.spaces import Array
 
 STEPS: Key = ("env_steps",)
@@ -106,12 +105,8 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def named_folders(paths: Sequence[str | os.PathLike[str]]) -> dict[str, RunFolder]:
+def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolder]:
     """Each path is a run, or a folder of seeds. A name leaves out the parents that all runs share."""
-    if searches := [path for path in paths if is_search(path)]:
-        raise InputError(
-            f"{searches[0]} holds a search, and not a run. Name it alone for the table of its trials."
-        )
     folders = {run.path.resolve(): run for path in paths for run in RunFolder(path).runs()}
     shared = min(len(path.parts) for path in folders) - 1
     while len({path.parts[:shared] for path in folders}) > 1:
@@ -119,7 +114,7 @@ def named_folders(paths: Sequence[str | os.PathLike[str]]) -> dict[str, RunFolde
     return {"/".join(path.parts[shared:]): folder for path, folder in folders.items()}
 
 
-def read_groups(paths: Sequence[str | os.PathLike[str]]) -> list[Group]:
+def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
     alike: dict[Any, list[Run]] = defaultdict(list)
     repeats: Counter[Any] = Counter()
     for name, folder in named_folders(paths).items():

@@ -45,7 +45,7 @@ def search_page(search: Search) -> str:
         ),
         section(
             "Pruned trials",
-            "Each was stopped when it scored below the median of earlier trials at that point.",
+            "Each was stopped because it lagged behind earlier trials at the same point.",
             _trials(search, PRUNED),
         ),
         section("Failed trials", "", _trials(search, FAILED), _errors(search)),

@@ -25,6 +25,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.best_file = self.checkpoints / "best.safetensors"
+        self.search_file = self.path / "search.json"
         self.lock_file = self.path / ".lock"
         self.tensorboard = self.path / "tensorboard"
 
@@ -39,6 +40,10 @@ class RunFolder:
         if not self.exists:
             seeds = ", ".join(each.path.name for each in self.seed_runs())
             hint = f"Name one of its runs: {seeds}." if seeds else "It has no run.json and no checkpoints."
+            if self.search_file.exists():
+                hint = (
+                    "It holds a search, which keeps no policies. Train one with --config and its best.toml."
+                )
             raise InputError(f"{self.path} is not a run folder. {hint}")
         try:
             about = dict(json.loads(self.about_file.read_bytes()))

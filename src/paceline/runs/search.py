@@ -5,7 +5,6 @@ import json
 import math
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError
@@ -92,7 +91,12 @@ class Search:
         return "the starting settings" if self.start else "the defaults"
 
     def settings(self, trial: Trial) -> dict[str, Any]:
-        return self.start | self.fixed | (trial.values if trial.number else {})
+        if not trial.number:
+            return self.start | self.fixed
+        start = dict(self.start)
+        if self.adapted:  # A run's config.toml has it on, which would override the searched discount.
+            start.pop("adapt_discount", None)
+        return start | self.fixed | trial.values
 
     def ranked(self, *states: str) -> list[Trial]:
         """The trials in these states, best first."""
@@ -100,12 +104,8 @@ class Search:
         return sorted(chosen, key=lambda trial: trial.outcome.merit, reverse=True)
 
 
-def search_file(folder: str | os.PathLike[str]) -> Path:
-    return RunFolder(folder).path / "search.json"
-
-
 def is_search(folder: str | os.PathLike[str]) -> bool:
-    return search_file(folder).is_file() and not RunFolder(folder).exists
+    return RunFolder(folder).search_file.is_file() and not RunFolder(folder).exists
 
 
 def encode_search(search: Search) -> bytes:
@@ -113,7 +113,7 @@ def encode_search(search: Search) -> bytes:
 
 
 def read_search(folder: str | os.PathLike[str]) -> Search:
-    file = search_file(folder)
+    file = RunFolder(folder).search_file
     try:
         data = dict(json.loads(file.read_bytes()))
         check_format(data.pop("format"), file, _FORMAT)

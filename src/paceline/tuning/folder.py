@@ -15,7 +15,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.learning import WORKER_SETTINGS
 from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
-from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search, search_file
+from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search
 from paceline.runs.writer import RunWriter
 from paceline.tuning.task import FOR_A_RUN_FOLDER
 
@@ -29,17 +29,18 @@ class SearchFolder(Closeable):
         folder = RunFolder(path)
         if folder.exists or folder.seed_runs():
             raise InputError(f"{folder.path} holds a run. Choose another folder for the search.")
-        self.path, self._best_file = folder.path, folder.path / "best.toml"
+        self.path = folder.path
+        self._search_file, self._best_file = folder.search_file, folder.path / "best.toml"
         with ExitStack() as stack:
             writer = RunWriter(path)
             stack.callback(writer.close)
             stack.enter_context(writer.in_use())
-            self.search = self._continued(new) if os.path.lexists(search_file(path)) else new
+            self.search = self._continued(new) if os.path.lexists(folder.search_file) else new
             self._check_best_is_own()
             self._lock = stack.pop_all()
 
     def save(self) -> None:
-        self._write(search_file(self.path), encode_search(self.search))
+        self._write(self._search_file, encode_search(self.search))
 
     def write_best(self, settings: dict[str, Any], comment: str) -> None:
         """Only the settings that were given or searched, so that the rest still follow the task."""

@@ -16,19 +16,40 @@ from optuna.trial import TrialState
 
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search
 from paceline.runs.search_space import Choice, Range
+from paceline.tuning.space import DISCOUNTS
 
 _RANDOM_TRIALS = 10
+_OTHERS_DRAWN = 2
 
 
 def propose(search: Search, seed: int) -> dict[str, Any]:
     """The values of the next trial."""
-    own_seed = int(np.random.SeedSequence([seed, len(search.trials)]).generate_state(1)[0])
+    random = np.random.default_rng([seed, len(search.trials)])
     with _quiet():
         sampler = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=own_seed
+            n_startup_trials=_RANDOM_TRIALS,
+            multivariate=True,
+            constant_liar=True,
+            seed=int(random.integers(2**32)),
         )
         params = _study(search, sampler).ask(_distributions(search)).params
-    return {name: _value(each, params[name]) for name, each in search.space.items()}
+    values = {name: _value(each, params[name]) for name, each in search.space.items()}
+    return values | _kept(search, random) if len(search.trials) < _RANDOM_TRIALS else values
+
+
+def _kept(search: Search, random: np.random.Generator) -> dict[str, Any]:
+    """The values that an early trial shares with trial 0.
+
+    With all settings drawn at once, one bad value nearly always hides what the others do. So an early trial
+    draws the discount, which depends most on the task, and only a few of the rest.
+    """
+    others = [name for name in search.space if name not in DISCOUNTS]
+    kept = {}
+    for name in random.permutation(others)[_OTHERS_DRAWN:].tolist():
+        values, first = search.space[name], search.trials[0].values[name]
+        if (position := values.position(first)) is not None:
+            kept[name] = first if first in values else values.value_at(position)
+    return kept
 
 
 def _study(search: Search, sampler: optuna.samplers.BaseSampler) -> optuna.Study:

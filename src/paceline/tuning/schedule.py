@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from paceline.runs.search import COMPLETE, UNFINISHED, Search, Trial
 from paceline.tuning.task import FOR_A_RUN_FOLDER
 from paceline.tuning.trial import CHECKS, Job
@@ -67,15 +69,15 @@ class Schedule:
         return min(needed, self.max_seconds / 2)
 
     def _cutoffs(self, trial: Trial) -> tuple[float, ...]:
-        """The median stopping rule: a trial must match the median of those that got as far before it."""
+        """A trial must match a quantile of the scores that earlier ones had at the same point."""
         if not self.prune:
             return ()
-        earlier = [each.outcome.checks for each in self.search.trials]
-        by_check = [[each[index] for each in earlier if index < len(each)] for index in range(len(CHECKS))]
-        return tuple(
-            statistics.median(scores) if trial.number and len(scores) >= _FEWEST_TO_PRUNE_BY else -math.inf
-            for scores in by_check
-        )
+        earlier, cutoffs = [each.outcome.checks for each in self.search.trials], []
+        for index, quantile in enumerate(CHECKS.values()):
+            scores = [checks[index] for checks in earlier if index < len(checks)]
+            can_prune = trial.number and len(scores) >= _FEWEST_TO_PRUNE_BY
+            cutoffs.append(float(np.quantile(scores, quantile)) if can_prune else -math.inf)
+        return tuple(cutoffs)
 
     def _job(self, trial: Trial, cutoffs: tuple[float, ...] = (), fresh_seed: int | None = None) -> Job:
         settings = self.search.settings(trial) | self.placement | dict.fromkeys(FOR_A_RUN_FOLDER)

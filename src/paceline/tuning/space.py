@@ -13,13 +13,13 @@ from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.runs.search_space import Choice, Range, Space
 
+DISCOUNTS = ("gamma", "gae_lambda")
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _SEARCHABLE = {
     *(name for name, field in _FIELDS.items() if field.metadata["group"] in ("PPO", "network")),
     *("algo", "num_envs", "rollout_steps", "frame_stack", "stagger_episodes", "max_lag"),
     *("sharing", "agent_identity", "team_reward", "pool_size", "pool_every", "pool_share"),
 } - {"backend", "device", "threads"}
-_NEAR_ONE = ("gamma", "gae_lambda")
 _FEWEST_UPDATES = 10
 _FORMS = "a list of values, or a range such as { low = 1e-4, high = 1e-2, log = true }"
 
@@ -99,7 +99,7 @@ def _range(name: str, entry: Mapping[str, Any]) -> Range:
         raise InputError(f"{name}.low must be below {name}.high, but they are {low:g} and {high:g}.")
     if not checked(f"{name}.log", SWITCH, entry.get("log", False)):
         return Range(low, high, whole=kind.metavar == "N")
-    if name in _NEAR_ONE:
+    if name in DISCOUNTS:
         if high == 1:
             raise InputError(f"{name}.high must be below 1: with log, the scale is that of 1 - {name}.")
         return Range(low, high, "complement")

@@ -20,7 +20,7 @@ from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.training.trainer import Trainer
-from paceline.tuning.space import as_space, default_space
+from paceline.tuning.space import DISCOUNTS, as_space, default_space
 
 FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "track", "label")
 """The settings that trials lack, since they write no run folder."""
@@ -51,8 +51,11 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         )
         raise InputError(f"tune has no argument {unknown[0]!r}.{hint}")
     own_space = None if space is None else as_space(space)
-    fixed = _given(as_config(config))
-    start = {name: value for name, value in _given(_as_start(start)).items() if name not in fixed}
+    fixed, start = _given(as_config(config)), _given(_as_start(start))
+    for name in fixed.keys() & start.keys():
+        overridden = start.pop(name)
+        if isinstance(overridden, dict):  # As with a flag, a table is overridden entry by entry.
+            fixed[name] = overridden | fixed[name]
     first = Config(**start | fixed)
     if first.ray:
         raise InputError("A search runs its trials on this machine. Leave ray out.")
@@ -64,6 +67,11 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     _check_score(run, envs)
     envs.warn()
     _warn_of_unused(run, searched)
+    adapted = [name for name in DISCOUNTS if name in searched and run.config.adapt_discount]
+    if adapted and "adapt_discount" in fixed:
+        logger.warning(
+            f"With adapt_discount, a trial may train with a higher {' and '.join(adapted)} than it drew."
+        )
 
     search = Search(
         env=envs.factory.name or _name_of(env),
@@ -73,7 +81,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         code=sorted(name for name in request.needs if name != "env"),
         steps=first.steps,
         episodes=first.eval_episodes if "eval_episodes" in start | fixed else _default_episodes(run),
-        adapted=[name for name in ("gamma", "gae_lambda") if name in searched and run.config.adapt_discount],
+        adapted=adapted,
         trials=[Trial(0, _plain({name: getattr(run.config, name) for name in searched}))],
     )
     factories = {"env": envs.factory.factories}

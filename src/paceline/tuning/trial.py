@@ -20,8 +20,11 @@ from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.findings import described
 from paceline.training.trainer import Trainer
 
-CHECKS = (0.25, 0.5)
-"""The shares of its steps after which a trial may be pruned."""
+CHECKS = {0.25: 0.25, 0.5: 0.5}
+"""From a share of its steps to the quantile of earlier scores below which a trial is then pruned.
+
+The first is lenient, because a long horizon or a low learning rate often starts behind and ends ahead.
+"""
 
 
 @dataclass(frozen=True)
