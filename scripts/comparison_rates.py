@@ -24,9 +24,10 @@ CASES = {
     "2 folders of 3 seeds": ((3, 3), 100),
     "2 folders of 5 seeds": ((5, 5), 100),
     "2 folders of 3 and 10 seeds": ((3, 10), 100),
+    "3 folders of 3 seeds": ((3, 3, 3), 100),
     "4 folders of 3 seeds": ((3, 3, 3, 3), 100),
 }
-GAINS = (0.25, 0.5, 1, 2, 3)
+GAINS = (0.5, 1, 2, 3)
 
 
 def rate(kind, seeds, episodes, repeats=10_000, gain=0.0):

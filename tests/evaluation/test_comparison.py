@@ -177,7 +177,8 @@ def test_runs_from_unlike_environments_are_not_compared_in_silence(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--baseline scripts.py", "A baseline is random, file.py:function"),
+        ("--baseline scripts.py", "is file.py:function or module:function"),
+        ("--opponent scripts.py", "A scripted opponent is file.py:function"),
         ("--baseline scripts.py:laen", "Did you mean 'lean'"),
         ("--baseline absent.py:lean", "Cannot read absent.py"),
         ("--baseline random --episodes 1", "--episodes must be at least 2"),

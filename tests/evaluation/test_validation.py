@@ -77,5 +77,5 @@ def test_testing_the_best_checkpoint_on_the_episodes_that_chose_it_draws_a_warni
     validated(tmp_path, eval_seed=4)
     score_of(tmp_path, capsys, "--checkpoint", "best")
     assert not caplog.records
-    score_of(tmp_path, capsys, "--checkpoint", "best", "--seed", "4")
+    score_of(tmp_path, capsys, "--checkpoint", "best", "--test-seed", "4")
     assert "chose the best checkpoint" in caplog.text

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--seed",
+        "--test-seed",
         metavar="N",
         default=argparse.SUPPRESS,
         help="Seed of the episodes. Default: the run's test_seed.",
@@ -78,7 +79,9 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
 
     given: list[tuple[str, Any]] = [(name, Path(name)) for name in arguments.runs]
     for name in arguments.baseline:
-        given.append((name, name if name == "random" else find_function(name, "A baseline")))
+        given.append(
+            (name, name if name == "random" else find_function(name, "A baseline other than random"))
+        )
     contestants: dict[str, Any] = {}
     for place, (name, contestant) in enumerate(given, 1):
         contestants[f"{name} ({place})" if name in contestants else name] = contestant

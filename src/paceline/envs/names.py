@@ -89,7 +89,7 @@ def find_function(name: str, role: str) -> Factory:
     """The function that `file.py:function` or `module:function` names. `role` begins the error's sentence."""
     place, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
-        raise InputError(f"{role} is random, file.py:function or module:function, not {name!r}.")
+        raise InputError(f"{role} is file.py:function or module:function, not {name!r}.")
     if place.endswith(".py"):
         return FileFactory.read(place, attribute).load()
     return _callable_in(_import(place), attribute, place)

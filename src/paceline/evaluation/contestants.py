@@ -159,7 +159,8 @@ def _opponent(opponent: Any) -> Any:
         return opponent
     name = os.fspath(opponent)
     if not Path(name).is_dir():
-        return find_function(name, "An opponent") if ".py:" in name else load_named(name)
+        is_function = name.endswith(".py") or (":" in name and name.rpartition(":")[2].isidentifier())
+        return find_function(name, "A scripted opponent") if is_function else load_named(name)
     other = SavedRun.open(name)
     by_agent = {agent: other.policies[other.policy_of(agent)] for agent in other.agent_policies}
     return by_agent if len(other.policies) > 1 and by_agent else other.policies

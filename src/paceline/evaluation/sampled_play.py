@@ -8,7 +8,7 @@ from paceline.errors import logger
 from paceline.evaluation.intervals import paired_intervals
 from paceline.evaluation.results import Evaluation
 
-_FAR = 0.25
+_FAR = 1 / 3
 """A gap that is large, as a share of the larger of two returns in size."""
 
 

@@ -34,7 +34,7 @@ class SavedRun:
         checkpoint, choice = read_checkpoint(path, which), BackendChoice(device="cpu")
         policies: dict[str, Any] = {name: choice.policy(each) for name, each in checkpoint.snapshots.items()}
         policies |= {name: "random" for name, each in checkpoint.config.frozen.items() if each == "random"}
-        info, recent = checkpoint.info, [each for each, _ in checkpoint.entries["recent"]]
+        info, recent = checkpoint.info, checkpoint.recent_returns
         return SavedRun(
             path,
             checkpoint.config,

@@ -56,6 +56,11 @@ class Checkpoint:
     def snapshots(self) -> dict[str, Snapshot]:
         return self.learning | self.info.frozen
 
+    @property
+    def recent_returns(self) -> list[float]:
+        """The returns of the last training episodes."""
+        return [float(episode_return) for episode_return, _ in self.entries["recent"]]
+
 
 def read_checkpoint(run: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
     entries = RunFolder(run).read(which)
