@@ -44,7 +44,8 @@ def run_with(path, returns, **settings):
     """A real run folder, whose metrics are these returns."""
     paceline.Trainer("CartPole-v1", small(**settings), path).close()
     lines = [
-        {"version": index, "env_steps": 100 * index, "elapsed_s": index / 2, "episode_return": value}
+        {"version": index, "env_steps": 100 * index, "elapsed_s": index / 2}
+        | {"episodes": 10 * index, "episode_return": value}
         for index, value in enumerate(returns, 1)
     ]
     RunFolder(path).metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -152,6 +153,28 @@ def test_a_run_in_progress(tmp_path):
     assert [text.split()[-1] for text in texts] == ["50%", "100%"]
 
 
+def test_findings_are_shown_once_for_a_group_and_not_for_a_healthy_run(tmp_path):
+    curves = [[*range(50), *[0] * 50], [*range(50), *[0] * 50], [*range(30), *[30] * 70]]
+    for seed, returns in enumerate(curves):
+        run_with(tmp_path / f"out/seed-{seed}", returns, seed=seed)
+    text = report(tmp_path / "out", out=tmp_path / "a.html")
+    assert text.count("The return fell from its best") == 1
+    assert "In 2 of 3 seeds. The figures are those of seed-0." in text
+    assert "Findings" not in report(tmp_path / "out/seed-2", out=tmp_path / "a.html")
+
+
+def test_exploration_gradients_and_a_callbacks_metrics_are_charted(tmp_path):
+    class Thermometer(paceline.Callback):
+        def on_metrics(self, trainer, metrics):
+            return {"temperature": metrics["version"]}
+
+    trained("Pendulum-v1", tmp_path, [Thermometer()])
+    text = report(tmp_path, out=tmp_path / "a.html")
+    for title in ("Action deviation", "Saturated actions", "Critic's gradient norm", "temperature"):
+        assert title in text
+    assert "Entropy fraction" not in text
+
+
 def test_a_long_run_gives_a_small_page(tmp_path):
     assert main(["report", str(run_with(tmp_path, np.arange(20_000.0).tolist()))]) == 0
     assert (tmp_path / "report.html").stat().st_size < 30_000
@@ -225,7 +248,7 @@ def test_in_a_browser_it_draws_fetches_nothing_and_shows_names_as_text(chromium,
         "stones",
     ):
         assert title in seen["text"]
-    assert len(seen["widths"]) == 15
+    assert len(seen["widths"]) == 18
     assert min(seen["widths"]) > 20
     with Image.open(picture) as image:
         pixels = np.array(image.convert("RGB"), int)[:, 200:]  # Right of the legends' swatches.

@@ -16,6 +16,7 @@ from paceline.config import Config, read_settings
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
+from paceline.runs.health import run_findings
 from paceline.runs.scalars import Key, scalars
 from paceline.spaces import Array
 
@@ -23,7 +24,7 @@ STEPS: Key = ("env_steps",)
 SECONDS: Key = ("elapsed_s",)
 
 _EXPLAINED: Key = ("explained_variance",)
-_NO_EFFECT_ON_CURVES = ("seed", "label", "tensorboard", "checkpoint_every", "keep_checkpoints")
+_NO_EFFECT_ON_CURVES = ("seed", "label", "tensorboard", "track", "checkpoint_every", "keep_checkpoints")
 _SETTINGS_IN_A_NAME = 3
 
 
@@ -34,6 +35,7 @@ class Run:
     config: Config
     columns: dict[Key, Array]
     """One entry per update, NaN where the update lacks the metric."""
+    findings: dict[str, str]
 
     @staticmethod
     def read(folder: RunFolder, name: str) -> "Run":
@@ -51,7 +53,8 @@ class Run:
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
         short = short_env_name(env) if isinstance(env, str) else ""
-        return Run(name, short, config, {key: np.asarray(column) for key, column in columns.items()})
+        arrays = {key: np.asarray(column) for key, column in columns.items()}
+        return Run(name, short, config, arrays, run_findings(config, lines))
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
         """Where on the axis the metric was measured, and its values there."""

@@ -15,6 +15,12 @@ _HEALTH: dict[Key, tuple[str, str]] = {
     ("kl",): ("KL divergence", "How far an update moved the policy."),
     ("clip_fraction",): ("Clip fraction", "The share of transitions whose ratio was clipped."),
     ("entropy",): ("Entropy", "An early collapse ends exploration."),
+    ("entropy_fraction",): ("Entropy fraction", "1 is uniform play among the legal choices."),
+    ("action_std",): ("Action deviation", "The noise of Box actions, whose bounds are ±1."),
+    ("saturated_fraction",): ("Saturated actions", "The share of actions that reached a bound."),
+    ("actor_grad_norm",): ("Actor's gradient norm", "Before clipping."),
+    ("critic_grad_norm",): ("Critic's gradient norm", "Before clipping."),
+    ("shared_grad_norm",): ("Gradient norm", "Of the shared network, before clipping."),
     ("explained_variance",): ("Explained variance", "1 is a perfect critic. Cut off at -1."),
     ("lag",): ("Lag", "Updates between acting and learning."),
     ("steps_per_s",): ("Steps per second", "Collecting and learning together."),
@@ -36,7 +42,6 @@ def runs_page(groups: Sequence[Group]) -> str:
     method = (
         f"{_SEEDS_NOTE if count > len(groups) else ''}Long runs are averaged down to {MOST_POINTS} points."
     )
-    infos = {key: (key[-1], "") for group in groups for key in group.keys if key[0] == "info"}
     return document(
         title,
         f"{count} run{'s' * (count > 1)}",
@@ -45,12 +50,14 @@ def runs_page(groups: Sequence[Group]) -> str:
             "The mean return of the latest training episodes. Evaluation uses deterministic actions.",
             tables.scores(groups),
         ),
+        section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
         section(
             "Policies", "A policy's return is the mean of its agents'.", grid(_policies(groups), "large")
         ),
         section("PPO's health", "", _small_figures(groups, _HEALTH)),
-        section("From the environment", "Means of numbers in info.", _small_figures(groups, infos)),
+        section("From the environment", "Means of numbers in info.", _figures_under(groups, "info")),
+        section("From callbacks", "", _figures_under(groups, "custom")),
         section(
             "Where the time went",
             "With workers, the wait for a batch is split in proportion to the workers' own time.",
@@ -59,6 +66,19 @@ def runs_page(groups: Sequence[Group]) -> str:
         section("Settings", "Those that differ." if len(groups) > 1 else "", tables.settings(groups)),
         section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
     )
+
+
+def _findings(group: Group) -> Markup:
+    """Each kind of finding once, in the words of the first seed that has it."""
+    items = []
+    for kind in dict.fromkeys(kind for run in group.runs for kind in run.findings):
+        runs = [run for run in group.runs if kind in run.findings]
+        where = f" In {len(runs)} of {len(group.runs)} seeds. The figures are those of {runs[0].name}."
+        note = element("small", where) if len(group.runs) > 1 else ""
+        items.append(element("li", runs[0].findings[kind], note))
+    if not items:
+        return Markup()
+    return element("div", element("b", group.name), element("ul", *items), class_="card findings")
 
 
 def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
@@ -83,6 +103,11 @@ def _policies(groups: Sequence[Group]) -> Iterator[Markup]:
                 if ("policies", name, metric) in group.keys
             ]
             yield _figure(f"{words}: {group.name}", specs, note=_legend(specs))
+
+
+def _figures_under(groups: Sequence[Group], table: str) -> Markup:
+    keys = (key for group in groups for key in group.keys if key[0] == table)
+    return _small_figures(groups, {key: (".".join(key[1:]), "") for key in keys})
 
 
 def _small_figures(groups: Sequence[Group], metrics: Mapping[Key, tuple[str, str]]) -> Markup:

@@ -73,8 +73,8 @@ class History:
     def trend(self) -> Trend | None:
         """None if too few episodes have ended to tell."""
         parts = [self.values("episode_return", part / _PARTS, (part + 1) / _PARTS) for part in range(_PARTS)]
-        logged = [(line["episodes"], line["episode_return"]) for line in self._lines if line["episodes"]]
-        if not all(len(part) for part in parts) or logged[-1][0] < _FEWEST_EPISODES:
+        logged = [(line["episodes"], line["episode_return"]) for line in self._lines if line.get("episodes")]
+        if not logged or not all(len(part) for part in parts) or logged[-1][0] < _FEWEST_EPISODES:
             return None
         episodes, returns = np.array(list(dict(logged).items())).T
         if len(returns) < _FEWEST_RETURNS:
