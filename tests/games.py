@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 
 import paceline
-from paceline.runs.format import snapshot_entries
+from paceline.policy.format import snapshot_entries
 
 TINY = {"num_envs": 4, "rollout_steps": 7, "hidden": (4,), "epochs": 2, "minibatch_size": 16, "workers": 0}
 

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 import paceline
-from paceline.runs.checkpoint import FORMAT
+from paceline.serialization import FORMAT
 from tests.games import tiny, trained
 from tests.probes import Probe
 from tests.serving.harness import LINE, Caller

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import paceline
+from paceline import serialization
 from paceline.cli import main
 from paceline.config import read_settings
-from paceline.runs import checkpoint
 from paceline.runs.folder import RunFolder
 from tests.games import Crowd, bits, tiny, trained
 
@@ -114,11 +114,11 @@ def test_an_edited_config_is_not_ignored_in_silence(run, caplog):
 @pytest.mark.parametrize("where", ["run.json", "checkpoint"])
 @pytest.mark.parametrize("opening", [paceline.load, paceline.Trainer.resume])
 def test_a_newer_format_is_refused_and_nothing_older_is_used_instead(where, opening, run):
-    newer = {"format": checkpoint.FORMAT + 1}
+    newer = {"format": serialization.FORMAT + 1}
     if where == "run.json":
         run.about_file.write_text(json.dumps(newer))
     else:
-        run.checkpoint_file(4).write_bytes(checkpoint.encode(newer))
+        run.checkpoint_file(4).write_bytes(serialization.encode(newer))
     with pytest.raises(paceline.InputError, match=rf"format {newer['format']}.*Upgrade"):
         opening(run.path)
 

@@ -12,9 +12,9 @@ import pytest
 import paceline
 from paceline.config import read_settings
 from paceline.config.settings import ADDED_SETTINGS
-from paceline.runs.checkpoint import FORMAT
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
+from paceline.serialization import FORMAT
 from tests.runs import kept_runs
 
 RUNS = [

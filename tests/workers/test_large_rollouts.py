@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import paceline
 from paceline.experience.moving import PIECE_BYTES
-from paceline.runs.format import snapshot_entries
+from paceline.policy.format import snapshot_entries
 from paceline.workers.messages import encode, read_message
 from tests.probes import Probe, small, trained
 

@@ -18,7 +18,7 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 
 import paceline
-from paceline.runs.format import snapshot_entries
+from paceline.policy.format import snapshot_entries
 from tests.probes import Arrivals, Probe, Sign, small, trained
 
 

@@ -44,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _write(out: Path, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]) -> None:
     """The page or its table, as the file's name asks."""
-    from paceline.runs.checkpoint import write_atomically
     from paceline.runs.csv_file import csv_file
+    from paceline.serialization import write_atomically
 
     if out.suffix.lower() == ".csv":
         with csv_file(out) as add:

@@ -14,7 +14,7 @@ import numpy as np
 from paceline.envs import Adapter, EnvFactory
 from paceline.errors import InputError, import_extra, logger
 from paceline.experience import Steps
-from paceline.runs.checkpoint import atomic_file
+from paceline.serialization import atomic_file
 from paceline.spaces import Array
 
 MOST_FRAMES = 10_000

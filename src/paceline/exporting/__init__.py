@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline.errors import InputError, import_extra, logger
 from paceline.policy import Policy, network_of
-from paceline.runs.checkpoint import write_atomically
+from paceline.serialization import write_atomically
 
 _OTHER_FORMATS = {
     *(".tflite", ".pb", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".pkl", ".zip"),

@@ -5,7 +5,8 @@ from typing import Any
 
 from paceline.learning.discount import EpisodeLengths
 from paceline.learning.state import PolicyState, TrainState
-from paceline.runs.format import Checkpoint, read_snapshot, snapshot_entries
+from paceline.policy.format import read_snapshot, snapshot_entries
+from paceline.runs.format import Checkpoint
 
 
 def state_entries(state: TrainState) -> dict[str, Any]:

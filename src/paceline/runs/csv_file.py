@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, printable
-from paceline.runs.checkpoint import atomic_file
+from paceline.serialization import atomic_file
 
 AddRow = Callable[[Mapping[str, Any]], None]
 

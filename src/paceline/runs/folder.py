@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paceline import serialization
 from paceline.errors import InputError, logger
-from paceline.runs import checkpoint
-from paceline.runs.checkpoint import DamagedError
+from paceline.serialization import DamagedError
 
 Which = str | int
 """`latest`, `best` or a version."""
@@ -49,7 +49,7 @@ class RunFolder:
             about = dict(json.loads(self.about_file.read_bytes()))
         except (OSError, TypeError, ValueError):
             return {}
-        checkpoint.check_format(about.get("format"), self.path)
+        serialization.check_format(about.get("format"), self.path)
         return about
 
     def seed_runs(self) -> list["RunFolder"]:
@@ -87,12 +87,12 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} has no best checkpoint. That needs evaluation during training."
                 )
-            return checkpoint.read(self.best_file)
+            return serialization.read(self.best_file)
         if not str(which).isdecimal():
             raise InputError(f"checkpoint must be latest, best or a version, not {which!r}.")
         if int(which) in self.versions():
             return self._read_version(int(which))
-        if self.best_file.exists() and (best := checkpoint.read(self.best_file))["version"] == int(which):
+        if self.best_file.exists() and (best := serialization.read(self.best_file))["version"] == int(which):
             return best
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {self.versions()}.")
 
@@ -110,7 +110,7 @@ class RunFolder:
         return lines
 
     def _read_version(self, version: int) -> dict[str, Any]:
-        data = checkpoint.read(self.checkpoint_file(version))
+        data = serialization.read(self.checkpoint_file(version))
         if data["version"] != version:
             raise DamagedError(
                 f"{self.checkpoint_file(version)} is misnamed: it holds version {data['version']}."

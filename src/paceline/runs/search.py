@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.errors import InputError
-from paceline.runs.checkpoint import check_format
 from paceline.runs.folder import RunFolder
 from paceline.runs.search_space import Choice, Range, Space
+from paceline.serialization import check_format
 from paceline.version import __version__
 
 COMPLETE, PRUNED, FAILED, UNFINISHED = "complete", "pruned", "failed", "unfinished"

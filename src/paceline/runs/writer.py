@@ -13,10 +13,9 @@ from weakref import WeakValueDictionary
 
 import filelock
 
+from paceline import serialization
 from paceline.config import Config, to_toml
 from paceline.errors import ClosedError, InputError, PacelineError, logger
-from paceline.runs import checkpoint
-from paceline.runs.checkpoint import write_atomically
 from paceline.runs.folder import RunFolder
 from paceline.runs.ownership import (
     foreign_files,
@@ -26,6 +25,7 @@ from paceline.runs.ownership import (
     own_files,
     was_reached,
 )
+from paceline.serialization import write_atomically
 from paceline.version import __version__
 
 _writers: WeakValueDictionary[Path, "RunWriter"] = WeakValueDictionary()
@@ -122,7 +122,7 @@ class RunWriter:
 
     def save(self, data: Mapping[str, Any], keep: int) -> None:
         about = {
-            "format": checkpoint.FORMAT,
+            "format": serialization.FORMAT,
             "paceline": __version__,
             "env": data["env"],
             "latest": data["version"],
@@ -145,7 +145,7 @@ class RunWriter:
 
     def _write_checkpoint(self, file: Path, data: Mapping[str, Any]) -> None:
         self._copy_if_foreign(file)
-        write_atomically(file, checkpoint.encode(data))
+        write_atomically(file, serialization.encode(data))
 
     def _copy_if_foreign(self, file: Path) -> None:
         """Call this before replacing a file. A damaged file cannot be told from one of the user's."""

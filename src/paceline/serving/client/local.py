@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline import serialization
 from paceline.backends import BackendChoice
 from paceline.experience import SOLO_AGENT, Trajectory, to_experience
 from paceline.experience.tables import Ending
 from paceline.policy import Policy, network_of, stack_frames
-from paceline.runs import checkpoint
-from paceline.runs.format import read_snapshot
+from paceline.policy.format import read_snapshot
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.protocol.wire import packed
 from paceline.spaces import Array, Codec, Layout
@@ -20,7 +20,7 @@ _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within th
 
 
 def read_policy(content: bytes, known: Policy | None) -> Policy:
-    snapshot = read_snapshot(checkpoint.decode(content, "The server's policy"))
+    snapshot = read_snapshot(serialization.decode(content, "The server's policy"))
     if known and known.snapshot.architecture == snapshot.architecture:
         return Policy(network_of(known).rebuild(snapshot))
     return BackendChoice(device="cpu").policy(snapshot)

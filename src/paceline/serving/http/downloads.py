@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from paceline.errors import PacelineError
 from paceline.exporting import to_onnx
 from paceline.policy import Network, Policy
-from paceline.runs.format import encode_snapshot
+from paceline.policy.format import encode_snapshot
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.refusals import RequestError
 

@@ -1,4 +1,4 @@
-"""A checkpoint: nested dicts and lists of arrays and JSON values, in one checksummed safetensors file."""
+"""Nested dicts and lists of arrays and JSON values, in one checksummed safetensors file."""
 
 import hashlib
 import json
