@@ -14,42 +14,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import paceline
-from paceline.backends import BackendChoice
 from paceline.cli import main
 from paceline.exporting import building, to_onnx
-from paceline.policy.normalizer import Statistics
-from tests.backends.batches import architecture, image, random_masks, random_observations, shaken
-
-MIXED = spaces.Dict(
-    gear=spaces.Discrete(3, start=-1),
-    steer=spaces.Box(-0.1, 0.3, (2,), np.float64),
-    tools=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 9, (), np.int32)]),
-)
-
-
-def make_policy(*layout, backend="auto", modules=None, masked=False, spread=0.5, **shape):
-    """An untrained policy whose weights and statistics are all far from their initial values."""
-    modules, generator = modules or {}, np.random.default_rng(0)
-    network = architecture(*layout, custom=tuple(modules), **shape)
-
-    def statistics(size):
-        return Statistics(9.0, generator.normal(size=size), generator.uniform(0.2, 2, size), clip=1.5)
-
-    codec = network.layout.observation
-    observed = statistics(codec.numbers)
-    if codec.sequences:  # Their statistics are worked out from those of real, padded rows.
-        observed = Statistics.initial(codec.numbers).merged(
-            random_observations(codec, 9, generator)[:, : codec.numbers]
-        )
-    choice = BackendChoice(backend, "cpu", modules)
-    snapshot = shaken(choice.build(network), network, spread=spread).replace(
-        observation_statistics=observed,
-        state_statistics=statistics(network.state_size),
-        return_statistics=Statistics(9.0, np.array(40.0), np.array(25.0), np.inf),
-        masked=masked,
-        version=7,
-    )
-    return choice.policy(snapshot)
+from tests.backends.batches import image
+from tests.exporting.policies import BOARD, FOES, MIXED, TILES, leaf, make_policy, masks_for, samples
 
 
 class File:
@@ -88,19 +56,6 @@ class File:
             np.testing.assert_allclose(found, leaf(expected, path), rtol=1e-4, atol=1e-4)
             if isinstance(space, spaces.Box):
                 assert np.all((space.low <= found) & (found <= space.high))
-
-
-def leaf(value, path):
-    return leaf(value[path[0]], path[1:]) if path else value
-
-
-def samples(space, count):
-    space.seed(0)
-    return [space.sample() for _ in range(count)]
-
-
-def masks_for(policy, count):
-    return random_masks(policy.snapshot.architecture.layout.action, count, np.random.default_rng(1))
 
 
 def assert_same_episode(policy, agent=None, steps=6):
@@ -185,10 +140,6 @@ def test_identities_and_the_global_state(recurrent, actor_identity):
 )
 def test_images(space, shape):
     assert_same_episode(make_policy(space, MIXED, **shape))
-
-
-BOARD, TILES = spaces.Box(-2, 2, (3, 4, 5)), spaces.Box(-1, 3, (4, 3), np.int8)
-FOES = spaces.Sequence(spaces.Box(-2, 2, (2, 3)))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ COMMANDS = {
     "tune": "Search for the settings that give the best return.",
     "check": "Check an environment for problems that would hurt training.",
     "report": "Write an HTML or CSV report of runs or of a search.",
-    "export": "Export a policy as an ONNX file.",
+    "export": "Export a policy as ONNX, C, JavaScript, C# or GDScript.",
 }
 
 

@@ -1,6 +1,7 @@
 """paceline export"""
 
 import argparse
+from pathlib import Path
 
 import paceline
 from paceline.cli.output import show
@@ -9,13 +10,29 @@ from paceline.cli.parsing import add_checkpoint_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="The run folder.")
-    parser.add_argument("--out", metavar="FILE.onnx", required=True, help="The file to write.")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        required=True,
+        help="The file to write: .onnx, .h (C), .js or .mjs (JavaScript), .cs (C#) or .gd (GDScript).",
+    )
+    parser.add_argument(
+        "--target",
+        choices=("onnx", "godot-rl"),
+        help="Write ONNX whatever the suffix: the usual graph, or one for the Godot RL Agents plugin.",
+    )
     parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
-    parser.add_argument("--critic", action="store_true", help="Also export the critic, as the output value.")
+    parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")
     add_checkpoint_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from paceline.exporting import write_policy
+
     policy = paceline.load(arguments.run, arguments.policy, checkpoint=arguments.checkpoint)
-    paceline.export(policy, arguments.out, critic=arguments.critic)
-    show(f"Wrote version {policy.version} to {arguments.out}. Its outputs in onnxruntime match the policy.")
+    title = write_policy(policy, Path(arguments.out), arguments.target, critic=arguments.critic)
+    if title == "ONNX":
+        note = "Its outputs in onnxruntime match the policy."
+    else:
+        note = f"The comment at its top says how to call it from {title}."
+    show(f"Wrote version {policy.version} to {arguments.out}. {note}")

@@ -1,57 +1,114 @@
-"""A policy as one ONNX file: raw observations in, the environment's actions out."""
+"""A policy as one file of ONNX or source code: raw observations in, the environment's actions out."""
 
 import os
 from pathlib import Path
+from types import ModuleType
 
 from paceline.errors import InputError, import_extra, logger
-from paceline.policy import Policy, network_of
+from paceline.exporting.source import LANGUAGES, is_exported, to_source
+from paceline.policy import Network, Policy, network_of
 from paceline.serialization import write_atomically
 
+# Besides .onnx, these name no format. Unity reads a model from a .bytes file.
+_ONNX_SUFFIXES = (".onnx", ".bytes", ".bin", "")
 _OTHER_FORMATS = {
     *(".tflite", ".pb", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".pkl", ".zip"),
-    *(".mlmodel", ".mlpackage", ".engine", ".json", ".c", ".cpp", ".h", ".cs", ".gd", ".js", ".mjs", ".py"),
+    *(".mlmodel", ".mlpackage", ".engine", ".json", ".c", ".cpp", ".hpp", ".ts", ".py"),
 }
+_ONNX_PRODUCER = b"\x12\x08paceline"  # It follows the first two bytes of a model that Paceline wrote.
 
 
 def export(policy: Policy, path: str | os.PathLike[str], *, critic: bool = False) -> None:
-    """Export a policy as an ONNX file. Needs the `onnx` extra.
+    """Export a policy as ONNX or as source code, by the file's suffix.
 
-    The graph is first run in onnxruntime, and is written only if its outputs match the policy's.
+    `.h` is C, `.js` and `.mjs` JavaScript, `.cs` C# and `.gd` GDScript. `.onnx` needs the `onnx` extra: the
+    graph is first run in onnxruntime, and is written only if its outputs match the policy's. A suffix that
+    names no known format also gets ONNX, with a warning.
 
     Args:
         policy: The policy, from `paceline.load` or `Trainer.policy`.
-        path: The file to write, normally ending in `.onnx`. An existing file is replaced.
-        critic: Also export the critic, as the output `value`.
+        path: The file to write. ONNX replaces any file there, and source code only an earlier export.
+        critic: Also export the critic, as the output `value`. Only ONNX can hold it.
 
     Raises:
-        InputError: The path cannot be written or names another format, the extra is missing, or your own
-            module cannot be traced.
+        InputError: The path cannot be written or names another format, the extra is missing, the format
+            cannot hold the network, or your own module cannot be traced.
         PacelineError: The graph's outputs differ from the policy's.
     """
-    target = Path(path)
-    if target.is_dir():
-        raise InputError(f"{target} is a folder. Name a file, such as {target / 'policy.onnx'}.")
-    if target.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(
-            f"Export writes ONNX, and cannot write {target.suffix}. Name a file that ends in .onnx."
-        )
-    if target.suffix.lower() != ".onnx":
-        logger.warning(f"{target} will hold ONNX, whatever its name says.")
-    content = to_onnx(policy, critic=critic)
+    write_policy(policy, Path(path), critic=critic, any_suffix=True)
+
+
+def write_policy(
+    policy: Policy, path: Path, target: str | None = None, *, critic: bool = False, any_suffix: bool = False
+) -> str:
+    """Write the file, and return the name of its format.
+
+    `target` is "onnx" or "godot-rl", or None to go by the suffix. With `any_suffix`, an unknown one gets
+    ONNX, as in the first release.
+    """
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, content)
+        if language := LANGUAGES.get(path.suffix.lower()):
+            if target or critic:
+                option = f"The target {target}" if target else "The critic"
+                raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
+            _check_replaceable(path)
+            title, content = language.title, to_source(_network(policy), language, path)
+        else:
+            if not target:
+                _check_onnx_suffix(path, any_suffix)
+            title = "ONNX"
+            content = _to_godot_rl(policy, critic) if target == "godot-rl" else to_onnx(policy, critic=critic)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
     except OSError as error:
-        raise InputError(f"{target} cannot be written: {error.strerror}.") from error
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+    return title
 
 
 def to_onnx(policy: Policy, *, critic: bool = False) -> bytes:
     """The content of the ONNX file, verified against the policy in onnxruntime."""
+    network = _network(policy)
+    building, checking = _onnx_module("building"), _onnx_module("checking")
+    content = building.build(network, critic).SerializeToString()
+    checking.check(content, network, critic)
+    return content
+
+
+def _to_godot_rl(policy: Policy, critic: bool) -> bytes:
+    if critic:
+        raise InputError("The target godot-rl has no output for the critic.")
+    return _onnx_module("godot_rl").to_godot_rl(_network(policy))
+
+
+def _network(policy: Policy) -> Network:
     if not isinstance(policy, Policy):
         raise InputError(f"Export takes a policy, such as paceline.load(run) gives, not {policy!r:.80}.")
+    return network_of(policy)
+
+
+def _onnx_module(name: str) -> ModuleType:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Else onnxruntime reports its use to Microsoft.
-    building = import_extra("paceline.exporting.building", "onnx", "Export")
-    checking = import_extra("paceline.exporting.checking", "onnx", "Export")
-    content = building.build(network_of(policy), critic).SerializeToString()
-    checking.check(content, network_of(policy), critic)
-    return content
+    return import_extra(f"paceline.exporting.{name}", "onnx", "Export to ONNX")
+
+
+def _check_onnx_suffix(path: Path, any_suffix: bool) -> None:
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS or not (any_suffix or suffix in _ONNX_SUFFIXES):
+        hint = "" if any_suffix else " To write ONNX under this name, add --target onnx."
+        known = ", ".join(LANGUAGES)
+        raise InputError(f"Export cannot write {path.suffix}. Name a file ending in {known} or .onnx.{hint}")
+    if suffix != ".onnx":
+        logger.warning(f"{path} will hold ONNX, whatever its name says.")
+
+
+def _check_replaceable(path: Path) -> None:
+    """The user's own work has the same suffixes, and a slip such as player.gd must not destroy it."""
+    if path.is_symlink():
+        raise InputError(f"{path} is a link, which export does not replace. Name the file that it leads to.")
+    content = path.read_bytes() if path.is_file() else b""
+    if content and not is_exported(content) and not content[2:].startswith(_ONNX_PRODUCER):
+        raise InputError(
+            f"{path} was not written by Paceline, or has been edited since. Delete it, or name another file."
+        )

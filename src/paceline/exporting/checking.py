@@ -16,15 +16,20 @@ _GPU_TOLERANCE = 2e-2  # A GPU may multiply with 10 bits of mantissa.
 
 
 def check(content: bytes, network: Network, critic: bool) -> None:
-    """Raises unless every output agrees with the network, in batches of two sizes."""
+    """Raises unless every output of `building.build`'s model agrees with the network."""
     ports = Ports.of(network.snapshot, critic)
-    inputs, expected = _example(network, ports)
+    inputs, expected = example(network, ports)
+    verify(content, network, {name: inputs[name] for name in ports.inputs}, expected)
+
+
+def verify(content: bytes, network: Network, inputs: dict[str, Array], expected: dict[str, Array]) -> None:
+    """Raises unless each output of the model is as expected, in batches of two sizes."""
     try:
-        found = _run(content, {name: inputs[name].astype(np.float32) for name in ports.inputs})
+        found = _run(content, {name: array.astype(np.float32) for name, array in inputs.items()})
     except Exception as error:  # onnxruntime's errors have no common base class.
         raise _failure(network, f"onnxruntime cannot run it ({error!s:.400})") from error
     tolerance = _TOLERANCE if network.backend.device == "cpu" else _GPU_TOLERANCE
-    for name in ports.outputs:
+    for name in found:
         if not _agree(found[name], expected[name], tolerance):
             raise _failure(network, f"its output {name!r} differs from the policy's")
 
@@ -63,7 +68,7 @@ def _failure(network: Network, problem: str) -> PacelineError:
     return PacelineError(message)
 
 
-def _example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str, Array]]:
+def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str, Array]]:
     """Inputs like those that the policy was trained on, and the policy's outputs for them."""
     snapshot, generator = network.snapshot, np.random.default_rng(0)
     codec = snapshot.architecture.layout.action

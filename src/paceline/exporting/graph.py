@@ -1,35 +1,43 @@
-"""An ONNX graph under construction. Values are referred to by name."""
+"""A computation on tensors, from which every target is written. Values are referred to by name.
+
+Its operators are ONNX's, and the first axis of every value is the batch. `model.py` makes it an ONNX model,
+and `source/operators.py` makes it loops.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
 
 from paceline.spaces import Array
 
-# Game engines lag years behind ONNX, and this opset has all that the networks need.
-OPSET = 15
-FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
+FLOAT, INT64 = 1, 7  # ONNX's numbers for these types.
+TRACED = "Traced"
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    inputs: list[str]
+    output: str
+    attributes: dict[str, Any]
 
 
 class Graph:
     def __init__(self, reserved: Iterable[str]) -> None:
         """`reserved` are the names of the inputs and outputs."""
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self.nodes: list[Node] = []
+        self.constants: dict[str, Array] = {}
         self._prefix = "_" * (1 + max(len(name) - len(name.lstrip("_")) for name in reserved))
         self._numbers = count()
 
     def add(self, operator: str, *inputs: str | Array | float, out: str = "", **attributes: Any) -> str:
         """Add a node and return its output. Numbers among the inputs become float32 or int64 constants."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        out = out or self._fresh(operator)
-        # Some releases of onnxruntime reject their own fusions of nodes that have no names.
-        self.nodes.append(helper.make_node(operator, names, [out], name=out, **attributes))
-        return out
+        self.nodes.append(Node(operator, names, out or self._fresh(operator), attributes))
+        return self.nodes[-1].output
 
     def reshape(self, value: str, *shape: int) -> str:
         """Keep the batch axis, and give the rest this shape."""
@@ -41,20 +49,17 @@ class Graph:
     def join(self, values: Sequence[str]) -> str:
         return values[0] if len(values) == 1 else self.add("Concat", *values, axis=1)
 
-    def include(self, other: onnx.GraphProto, inputs: Mapping[str, str]) -> dict[str, str]:
-        """Add a whole graph, with these values for its inputs. Returns the values of its outputs."""
+    def include(self, traced: Any, inputs: Mapping[str, str]) -> dict[str, str]:
+        """Add a whole ONNX graph, with these values for its inputs. Returns the values of its outputs."""
         prefix = self._fresh("network") + "/"
-        renamed = onnx.compose.add_prefix_graph(other, prefix)
-        for port in other.input:
+        for port in traced.input:
             self.add("Identity", inputs[port.name], out=prefix + port.name)
-        self.nodes += renamed.node
-        self.constants += renamed.initializer
-        return {port.name: prefix + port.name for port in other.output}
+        self.add(TRACED, out=prefix, graph=traced)
+        return {port.name: prefix + port.name for port in traced.output}
 
     def _constant(self, numbers: Array | float) -> str:
         array, name = np.asarray(numbers), self._fresh("constant")
-        dtype = {"f": np.float32, "i": np.int64, "b": bool}[array.dtype.kind]
-        self.constants.append(numpy_helper.from_array(array.astype(dtype), name))
+        self.constants[name] = array.astype({"f": np.float32, "i": np.int64, "b": bool}[array.dtype.kind])
         return name
 
     def _fresh(self, stem: str) -> str:

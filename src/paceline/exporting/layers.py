@@ -1,4 +1,4 @@
-"""The built-in layers as ONNX nodes, from their description and their weights."""
+"""The built-in layers as nodes of a graph, from their description and their weights."""
 
 from collections.abc import Mapping
 
@@ -21,7 +21,7 @@ _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}
 
 
 def add_networks(graph: Graph, snapshot: Snapshot, inputs: dict[str, str], critic: bool) -> dict[str, str]:
-    """Takes and returns the values that `building.py` lists."""
+    """From `network_inputs` to `actor` [batch, outputs], `critic` [batch] and the next recurrent states."""
     actor, state = _network(graph, snapshot, "actor", inputs["features"], inputs.get("state_in", ""))
     outputs = {"actor": actor, "state_out": state}
     if critic:

@@ -13,7 +13,7 @@ from paceline.backends.torch import TorchBackend
 from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.model import Model
 from paceline.errors import InputError
-from paceline.exporting.graph import OPSET
+from paceline.exporting.model import OPSET
 from paceline.policy import Network
 
 _ROWS = 3

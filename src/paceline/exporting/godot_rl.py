@@ -1,0 +1,131 @@
+"""ONNX with the inputs and outputs that the Godot RL Agents plugin's own inference expects.
+
+It gives each key of the observation as a flat input, and `state_ins`. It reads `output` in the order of the
+action's keys, and also asks for `state_outs`.
+"""
+
+import math
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import onnx
+
+from paceline.errors import InputError
+from paceline.exporting.boxes import box_means, inner_bounds
+from paceline.exporting.building import network_outputs
+from paceline.exporting.checking import example, verify
+from paceline.exporting.graph import Graph
+from paceline.exporting.model import make_model, port
+from paceline.exporting.ports import Ports, Shapes
+from paceline.policy import Network
+from paceline.spaces import MASK_KEY, Array, Part, field_name
+
+_FIXED_NAMES = ("state_ins", "state_outs", "output")
+
+
+def to_godot_rl(network: Network) -> bytes:
+    """The content of the file, verified against the policy in onnxruntime."""
+    ports = Ports.of(network.snapshot, critic=False)
+    if problem := _obstacle(network, ports):
+        hint = "" if network.snapshot.architecture.torch_only else " Export it as .gd or .cs instead."
+        raise InputError(f"The inference of Godot RL Agents cannot run this policy: {problem}.{hint}")
+    keys = {name: _key(part) for name, part in ports.observations.items()}
+    # The plugin gives every key, and onnxruntime refuses an input that the model lacks.
+    dropped = network.snapshot.architecture.layout.dropped
+    content = _build(network, ports, keys, dropped).SerializeToString()
+
+    given, found = example(network, ports)
+    inputs: dict[str, Array] = {key: given[name].reshape(len(given[name]), -1) for name, key in keys.items()}
+    ones = np.ones(len(next(iter(inputs.values()))))
+    inputs |= {"state_ins": ones} | dict.fromkeys(dropped, ones[:, np.newaxis])
+    verify(content, network, inputs, {"output": _expected(network, ports, found), "state_outs": ones})
+    return content
+
+
+def _key(part: Part) -> str:
+    return str(part.path[0]) if part.path else "obs"
+
+
+def _obstacle(network: Network, ports: Ports) -> str | None:
+    architecture = network.snapshot.architecture
+    if architecture.recurrent:
+        return "it keeps no recurrent state"
+    if architecture.frame_stack > 1:
+        return "it does not stack frames"
+    if MASK_KEY in ports.extras:
+        return "it has no action masks"
+    if "agent_index" in ports.extras:
+        return "it does not say which agent acts, and the policy was trained with agent_identity"
+    for part in ports.observations.values():
+        name = field_name("observation", part.path)
+        if part.image or part.capacity:
+            return (
+                f"it takes only lists of numbers, and {name} is {'an image' if part.image else 'a Sequence'}"
+            )
+        if len(part.path) > 1 or not all(isinstance(key, str) for key in part.path):
+            return f"it takes one level of keys, and not {name}"
+        if _key(part) in ("", *_FIXED_NAMES):
+            return f"an input cannot have the name of {name}"
+    for part in ports.actions.values():
+        name, space = field_name("action", part.path), part.space
+        if architecture.layout.action.starts[part.columns].any():
+            return f"its choices begin at 0, and those of {name} do not"
+        if part.is_box and (space.dtype.kind != "f" or (space.low < -1).any() or (space.high > 1).any()):
+            return f"its continuous actions are real numbers from -1 to 1, and {name} is {space}"
+    return None
+
+
+def _build(network: Network, ports: Ports, keys: dict[str, str], dropped: tuple[str, ...]) -> onnx.ModelProto:
+    parts = {key: ports.observations[name] for name, key in keys.items()}
+    shapes: Shapes = {key: (math.prod(part.shape),) for key, part in parts.items()}
+    graph = Graph([*parts, *dropped, *_FIXED_NAMES])
+    flat = replace(ports, observations=parts, inputs=shapes)
+    output, width = _output(graph, network, ports, network_outputs(graph, network, flat, False)["actor"])
+    graph.add("Identity", output, out="output")
+    graph.add("Identity", "state_ins", out="state_outs")
+    inputs = [port(key, shape) for key, shape in shapes.items()] + [port(key, [None]) for key in dropped]
+    outputs = [port("output", [width]), port("state_outs", [])]
+    return make_model(graph, [*inputs, port("state_ins", [])], outputs, {"version": network.snapshot.version})
+
+
+def _output(graph: Graph, network: Network, ports: Ports, actor: str) -> tuple[str, int]:
+    """The logits of each choice and the means of each Box in order, and how many numbers that is.
+
+    Unless all parts are continuous, the plugin skips as many numbers as a Box has after its means.
+    """
+    distribution = network.snapshot.architecture.distribution
+    codec = distribution.codec
+    means = box_means(graph, distribution, actor) if codec.gaussians else ""
+    pieces, logit, gaussian = [], 0, 0
+    for part in ports.actions.values():
+        if part.is_box:
+            low, high = map(np.ravel, inner_bounds(part.space))
+            own = graph.add("Min", graph.add("Max", graph.columns(means, gaussian, len(low)), low), high)
+            pieces += [own, graph.add("Sub", own, own)] if codec.logits else [own]
+            gaussian += len(low)
+            continue
+        for choices in codec.categories[part.columns].tolist():
+            # Some releases of the plugin take the first choice unless a logit exceeds 0, so the largest is 1.
+            logits = graph.columns(actor, logit, choices)
+            pieces.append(
+                graph.add("Add", graph.add("Sub", logits, graph.add("ReduceMax", logits, axes=[1])), 1.0)
+            )
+            logit += choices
+    return graph.join(pieces), codec.logits + codec.gaussians * (2 if codec.logits else 1)
+
+
+def _expected(network: Network, ports: Ports, found: dict[str, Array]) -> Array:
+    """`output`, from the policy's own actions and log-probabilities."""
+    codec = network.snapshot.architecture.layout.action
+    log_probs = iter(np.split(found["action_log_probs"], codec.first_logits[1:], axis=1))
+    pieces = []
+    for name, part in ports.actions.items():
+        actions = found[name].reshape(len(found[name]), -1)
+        if part.is_box:
+            pieces += [actions, np.zeros_like(actions)] if codec.logits else [actions]
+        else:
+            pieces += [
+                each - each.max(axis=1, keepdims=True) + 1 for each in islice(log_probs, actions.shape[1])
+            ]
+    return np.hstack(pieces)

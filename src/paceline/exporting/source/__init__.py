@@ -1,0 +1,72 @@
+"""A policy as one file of source code that needs no library.
+
+`program.py` writes the function once, through `Code`. A `Language` holds only syntax.
+"""
+
+import hashlib
+import re
+from pathlib import Path
+
+from paceline.errors import InputError
+from paceline.exporting.source.c import C
+from paceline.exporting.source.code import Code, fill, quoted
+from paceline.exporting.source.csharp import CSHARP
+from paceline.exporting.source.gdscript import GDSCRIPT
+from paceline.exporting.source.interface import Interface
+from paceline.exporting.source.javascript import JAVASCRIPT
+from paceline.exporting.source.language import Language
+from paceline.exporting.source.program import write_body
+from paceline.policy import Network
+
+LANGUAGES = {".h": C, ".js": JAVASCRIPT, ".mjs": JAVASCRIPT, ".cs": CSHARP, ".gd": GDSCRIPT}
+_MARK = "Written by paceline export, checksum"
+
+
+def to_source(network: Network, language: Language, path: Path) -> bytes:
+    """The content of the file at `path`, after whose name its functions or its class are named."""
+    if subject := network.snapshot.architecture.torch_only:
+        raise InputError(f"{language.title} cannot hold {subject}. Export this policy as .onnx.")
+    interface, name = Interface(network.snapshot), language.name(path.stem)
+    code = Code(language, name)
+    write_body(code, network, interface)
+    facts = {f"{array}_size": size for array, size in interface.sizes.items()} | {"name": name}
+    has_memory = bool(interface.sizes["memory"])
+    new_memory = f"\n{fill(language.new_memory, **facts)}  {language.comment} Once for each episode."
+    usage = fill(
+        language.usage,
+        **facts,
+        file=quoted(path.name),
+        relative_file=quoted(f"./{path.name}"),
+        mask="mask" if interface.needs_mask else language.null,
+        memory="memory" if has_memory else language.null,
+        new_memory=new_memory if has_memory else "",
+    )
+    lines = [
+        f"Version {network.snapshot.version} of a policy, with its normalisation inside.",
+        "",
+        *interface.describe(language.null),
+        "",
+        *usage.splitlines(),
+        "A temperature of 1 samples as in training, and 0 takes the most likely action.",
+    ]
+    comment = "".join(f"{language.comment} {line}".rstrip() + "\n" for line in lines)
+    rest = fill(
+        language.file,
+        **facts,
+        NAME=name.upper(),
+        array_bytes=4 * code.array_numbers,
+        definitions=code.definitions,
+        body=code.body,
+    )
+    content = f"{comment}\n{rest}".encode("ascii")
+    return f"{language.comment} {_MARK} {_checksum(content)}.\n".encode() + content
+
+
+def is_exported(content: bytes) -> bool:
+    """Whether it is what `to_source` wrote, apart from the white space that editors and git change."""
+    first_line, _, rest = content.partition(b"\n")
+    return f"{_MARK} {_checksum(rest)}.".encode() in first_line
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(re.sub(rb"\s", b"", content)).hexdigest()[:8]

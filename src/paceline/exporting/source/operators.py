@@ -1,0 +1,194 @@
+"""A graph's operators as loops, for a batch of one. Every value is a real number, and a truth is 0 or 1."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from paceline.exporting.graph import Graph
+from paceline.exporting.source.code import Code, fill
+from paceline.exporting.source.tensors import Constant, Formula, Indices, Stored, Tensor, stored
+
+
+def compute(code: Code, graph: Graph, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> list[Stored]:
+    """Write the statements that the outputs need, and return where each is stored."""
+    readers = Counter(outputs)
+    for node in reversed(graph.nodes):
+        if readers[node.output]:
+            readers.update(node.inputs)
+    values = dict(inputs) | {name: Constant(code, array) for name, array in graph.constants.items()}
+    for node in graph.nodes:
+        if readers[node.output]:
+            value = _OPERATORS[node.operator](code, *map(values.get, node.inputs), **node.attributes)
+            is_shared = readers[node.output] > 1
+            values[node.output] = replace(stored(code, value), temporary=False) if is_shared else value
+    return [stored(code, values[name]) for name in outputs]
+
+
+def _entrywise(formula: Callable[..., str], code: Code, *operands: Tensor) -> Tensor:
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    # A smaller operand is read many times, so it is computed first.
+    ready = [
+        stored(code, each) if isinstance(each, Formula) and each.shape != shape else each for each in operands
+    ]
+    spare = next((each.spare for each in ready if each.spare and each.shape == shape), None)
+    return Formula(
+        shape, lambda indices: formula(code, *(each.broadcast_at(indices) for each in ready)), spare
+    )
+
+
+def _infix(operator: str) -> Callable[..., Tensor]:
+    return partial(_entrywise, lambda _, left, right: f"({left} {operator} {right})")
+
+
+def _function(name: str) -> Callable[..., Tensor]:
+    return partial(_entrywise, lambda code, *arguments: code.call(name, *arguments))
+
+
+def _equal(code: Code, left: str, right: str) -> str:
+    return code.choose(f"{left} == {right}", code.number(1), code.number(0))
+
+
+def _greater(code: Code, left: str, right: str) -> str:
+    return code.choose(f"{left} > {right}", code.number(1), code.number(0))
+
+
+def _where(code: Code, truth: str, yes: str, no: str) -> str:
+    return code.choose(f"{truth} > {code.number(0)}", yes, no)
+
+
+def _cast(code: Code, tensor: Tensor, to: int) -> Tensor:
+    """Graphs cast only truths and whole numbers, which stay as they are."""
+    return tensor
+
+
+def _reshape(code: Code, tensor: Tensor, sizes: Constant) -> Tensor:
+    shape = [tensor.shape[axis] if size == 0 else size for axis, size in enumerate(sizes.values.tolist())]
+    rest = math.prod(tensor.shape) // abs(math.prod(shape))
+    source = stored(code, tensor)
+    if not source.is_row_major:
+        source = Stored.new(code, source.shape).write(code, source)
+    return source.reshaped(tuple(rest if size == -1 else size for size in shape))
+
+
+def _transpose(code: Code, tensor: Tensor, perm: Sequence[int]) -> Tensor:
+    return stored(code, tensor).transposed(perm)
+
+
+def _slice(code: Code, tensor: Tensor, *limits: Constant) -> Tensor:
+    first, end, axis = (each.values.item() for each in limits)
+    return stored(code, tensor).sliced(axis, first, end - first)
+
+
+def _concat(code: Code, *tensors: Tensor, axis: int) -> Tensor:
+    shape, first = list(tensors[0].shape), 0
+    shape[axis] = sum(each.shape[axis] for each in tensors)
+    result = Stored.new(code, tuple(shape))
+    for each in tensors:
+        result.sliced(axis, first, each.shape[axis]).write(code, each)
+        first += each.shape[axis]
+    return result
+
+
+def _gather(code: Code, tensor: Tensor, places: Tensor, axis: int = 0) -> Tensor:
+    source = tensor if isinstance(tensor, Constant) else stored(code, tensor)
+    end = axis + len(places.shape)
+
+    def entry(indices: Indices) -> str:
+        place = places.at(indices[axis:end])
+        if not isinstance(places, Constant):
+            place = fill(code.language.to_integer, value=place)
+        return source.at([*indices[:axis], place, *indices[end:]])
+
+    return Formula((*source.shape[:axis], *places.shape, *source.shape[axis + 1 :]), entry)
+
+
+def _reduce(code: Code, tensor: Tensor, axis: int, keepdims: int, largest: bool = False) -> Tensor:
+    """The sum along an axis, or the maximum."""
+    before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
+    result = Stored.new(code, before + after)
+    with code.loops(result.shape) as indices:
+        total = code.let("total", code.number(-math.inf if largest else 0))
+        with code.loop(tensor.shape[axis]) as index:
+            entry = tensor.at([*indices[:axis], index, *indices[axis:]])
+            code.assign(total, code.call("max", total, entry) if largest else f"{total} + {entry}")
+        code.assign(result.at(indices), total)
+    return result.reshaped((*before, 1, *after)) if keepdims else result
+
+
+def _reduce_sum(code: Code, tensor: Tensor, axes: Constant, keepdims: int = 1) -> Tensor:
+    return _reduce(code, tensor, axes.values.item(), keepdims)
+
+
+def _reduce_max(code: Code, tensor: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
+    (axis,) = axes
+    return _reduce(code, tensor, axis, keepdims, largest=True)
+
+
+def _reduce_mean(code: Code, tensor: Tensor, axes: list[int], keepdims: int = 1) -> Tensor:
+    (axis,) = axes
+    count = Constant(code, np.array(float(tensor.shape[axis])))
+    return _infix("/")(code, _reduce(code, tensor, axis, keepdims), count)
+
+
+def _gemm(code: Code, tensor: Tensor, weight: Constant, bias: Constant, transB: int) -> Tensor:
+    """x Wᵀ + b."""
+    assert transB
+    source, matrix = stored(code, tensor), Constant(code, weight.values.T, "weight")
+    result = Stored.new(code, (source.shape[0], *bias.shape))
+    result.write(code, Constant(code, bias.values, "bias"))
+    with code.loops(source.shape) as (row, column):
+        _add_multiple(code, result, [row], source.at([row, column]), matrix, [column])
+    return result
+
+
+def _conv(code: Code, tensor: Tensor, weight: Constant, bias: Constant, pads: list[int]) -> Tensor:
+    """With a stride of 1, and padding that keeps the size. The result is stored with its channels last."""
+    source = stored(code, tensor)
+    kernel = Constant(code, weight.values.transpose(2, 3, 1, 0), "weight")
+    _, channels, height, width = source.shape
+    assert [2 * pad + 1 for pad in pads] == 2 * list(kernel.shape[:2])
+    result = Stored.new(code, (1, height, width, *bias.shape))
+    result.write(code, Constant(code, bias.values, "bias"))
+    with code.loops((height, width, *kernel.shape[:2])) as (y, x, dy, dx):
+        row = code.let("row", f"{y} + {dy} - {pads[0]}", integer=True)
+        column = code.let("column", f"{x} + {dx} - {pads[1]}", integer=True)
+        inside = code.all_of(f"{row} >= 0", f"{row} < {height}", f"{column} >= 0", f"{column} < {width}")
+        with code.when(inside), code.loop(channels) as channel:
+            entry = source.at(["0", channel, row, column])
+            _add_multiple(code, result, ["0", y, x], entry, kernel, [dy, dx, channel])
+    return result.transposed((0, 3, 1, 2))
+
+
+def _add_multiple(code: Code, result: Stored, to: Indices, factor: str, weight: Tensor, row: Indices) -> None:
+    """result[to, :] += factor × weight[row, :]. Compilers vectorise this, as it reorders no sum."""
+    value = code.let("value", factor)
+    with code.loop(result.shape[-1]) as index:
+        code.assign(result.at([*to, index]), f"{value} * {weight.at([*row, index])}", "+=")
+
+
+_OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "Add": _infix("+"),
+    "Sub": _infix("-"),
+    "Mul": _infix("*"),
+    "Div": _infix("/"),
+    **{name: _function(name.lower()) for name in ("Min", "Max", "Sqrt", "Log")},
+    **{name: _function(name.lower()) for name in ("Tanh", "Relu", "Elu", "Sigmoid")},
+    "Equal": partial(_entrywise, _equal),
+    "Greater": partial(_entrywise, _greater),
+    "Where": partial(_entrywise, _where),
+    "Cast": _cast,
+    "Reshape": _reshape,
+    "Transpose": _transpose,
+    "Slice": _slice,
+    "Concat": _concat,
+    "Gather": _gather,
+    "ReduceSum": _reduce_sum,
+    "ReduceMax": _reduce_max,
+    "ReduceMean": _reduce_mean,
+    "Gemm": _gemm,
+    "Conv": _conv,
+}

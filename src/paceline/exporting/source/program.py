@@ -1,0 +1,137 @@
+"""The body of an exported function, for every language: stack frames, run the actor, choose the action."""
+
+import math
+
+import numpy as np
+
+from paceline.exporting.boxes import box_means, inner_bounds
+from paceline.exporting.graph import Graph
+from paceline.exporting.inputs import network_inputs
+from paceline.exporting.layers import add_networks
+from paceline.exporting.source.checks import check_arguments, is_missing
+from paceline.exporting.source.code import Code, fill
+from paceline.exporting.source.interface import Choices, Field, Interface
+from paceline.exporting.source.operators import compute
+from paceline.exporting.source.tensors import Constant, Stored, Tensor
+from paceline.policy import Network
+from paceline.spaces import Array
+
+_SMALLEST_UNIFORM = 2.0**-24
+
+
+def write_body(code: Code, network: Network, interface: Interface) -> None:
+    if code.language.length:
+        check_arguments(code, interface)
+    inputs = _inputs(code, interface)
+    snapshot, ports = network.snapshot, interface.ports
+    distribution = snapshot.architecture.distribution
+    graph = Graph(ports.inputs)
+    outputs = add_networks(graph, snapshot, network_inputs(graph, snapshot, ports), critic=False)
+    wanted = {"actor": outputs["actor"]}
+    if distribution.codec.gaussians:
+        wanted["means"] = box_means(graph, distribution, outputs["actor"])
+    if interface.state_size:
+        wanted["state"] = outputs["state_out"]
+
+    code.section("Normalise the observation, and run the network.")
+    results = dict(zip(wanted, compute(code, graph, inputs, list(wanted.values())), strict=True))
+    if interface.state_size:
+        Stored.of("memory", (1, interface.state_size)).write(code, results["state"])
+
+    code.section("Choose the action.")
+    for group in interface.choices:
+        _choose(code, group, results["actor"])
+    first, std = 0, distribution.std(network.log_std)
+    for field in interface.actions:
+        if field.part.is_box:
+            _box(code, field, results["means"].sliced(1, first, field.size), std[first : first + field.size])
+            first += field.size
+
+
+def _inputs(code: Code, interface: Interface) -> dict[str, Tensor]:
+    """The graph's inputs, as views of the arguments."""
+    ports = interface.ports
+    inputs: dict[str, Tensor] = {}
+    if interface.agents:
+        inputs["agent_index"] = Stored.of("observation", (1,), interface.frame_size)
+    if interface.state_size:
+        inputs["state_in"] = Stored.of("memory", (1, interface.state_size))
+    if interface.frames > 1:
+        return inputs | _stack_frames(code, interface)
+    for field in interface.observations:
+        capacity = field.part.capacity
+        inputs[field.port] = Stored.of("observation", (1, *ports.inputs[field.port]), field.first + capacity)
+        if capacity:
+            inputs[ports.presence[field.port]] = Stored.of("observation", (1, capacity), field.first)
+    return inputs
+
+
+def _stack_frames(code: Code, interface: Interface) -> dict[str, Stored]:
+    code.section("Keep the latest observations, oldest first. An episode's first one fills the stack.")
+    frames, started, stacks = interface.frames, f"memory[{interface.state_size}]", {}
+    for field in interface.observations:
+        stack = Stored.of("memory", (frames, field.size), interface.state_size + 1 + frames * field.first)
+        newest = Stored.of("observation", (field.size,), field.first)
+        with code.loops((frames - 1, field.size)) as (frame, index):
+            later = stack.sliced(0, 1, frames - 1).at([frame, index])
+            kept = code.choose(f"{started} > {code.number(0)}", later, newest.at([index]))
+            code.assign(stack.at([frame, index]), kept)
+        stack.sliced(0, frames - 1, 1).write(code, newest)
+        stacks[field.port] = stack.reshaped((1, *field.part.shape))
+    code.assign(started, code.number(1))
+    return stacks
+
+
+def _choose(code: Code, group: Choices, outputs: Stored) -> None:
+    """The legal choice with the largest logit + temperature × Gumbel noise.
+
+    That is a draw from softmax(logits / temperature).
+    """
+    logits, mask = group.view(outputs.array, outputs.first), group.view("mask")
+    with code.loop(group.columns) as column:
+        best, chosen = code.let("best", code.number(-math.inf)), code.let("chosen", "0", integer=True)
+        with (
+            code.loop(group.choices) as choice,
+            code.when(code.any_of(is_missing(code, "mask"), mask.at([column, choice]))),
+        ):
+            score = code.let("score", logits.at([column, choice]))
+            with code.when(f"temperature > {code.number(0)}"):
+                noise = code.call("log", f"-{code.call('log', _uniform(code))}")
+                code.assign(score, f"temperature * {noise}", "-=")
+            with code.when(f"{score} > {best}"):
+                code.assign(best, score)
+                code.assign(chosen, choice)
+        value = fill(code.language.to_real, value=chosen)
+        if group.starts.any():
+            value += f" + {Constant(code, group.starts.astype(np.float32), 'start').at([column])}"
+        action = Stored.of("action", (group.columns,), group.first_column)
+        code.assign(action.at([column]), fill(code.language.whole_action, value=value))
+
+
+def _box(code: Code, field: Field, means: Stored, std: Array) -> None:
+    """mean + temperature × std × ε within the bounds, with ε from Box and Muller's transform."""
+    with code.loop(field.size) as index:
+        value = code.let("value", means.at(["0", index]))
+        with code.when(f"temperature > {code.number(0)}"):
+            radius = code.let(
+                "radius", code.call("sqrt", f"{code.number(-2)} * {code.call('log', _uniform(code))}")
+            )
+            cosine = code.call("cos", f"{code.number(2 * math.pi)} * {code.random()}")
+            code.assign(
+                value, f"temperature * {Constant(code, std, 'std').at([index])} * {radius} * {cosine}", "+="
+            )
+        is_whole = field.part.space.dtype.kind != "f"
+        low, high = (
+            Constant(code, np.ravel(each), "bound").at([index]) for each in inner_bounds(field.part.space)
+        )
+        action = code.call(
+            "min", code.call("max", code.call("round", value) if is_whole else value, low), high
+        )
+        target = Stored.of("action", (field.size,), field.first).at([index])
+        code.assign(target, fill(code.language.whole_action, value=action) if is_whole else action)
+
+
+def _uniform(code: Code) -> str:
+    """Strictly between 0 and 1, so that its logarithm is finite and not 0."""
+    above_zero = code.call("max", code.random(), code.number(_SMALLEST_UNIFORM))
+    return code.call("min", above_zero, code.number(1 - _SMALLEST_UNIFORM))
