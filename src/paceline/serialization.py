@@ -20,6 +20,8 @@ FORMAT = 2
 """The version of the run folder's format, checkpoints included."""
 
 _TENSOR = "$tensor"
+# The header begins with the metadata, which holds this key before or after the checksum.
+_MARK, _MARK_WITHIN_BYTES = b'"paceline":"{', 256
 _RETRY_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 2)
 
 
@@ -67,6 +69,16 @@ def _replace_with_retries(partial: Path, target: Path) -> None:
 
 def encode(data: Mapping[str, Any]) -> bytes:
     """Serialise `data`, in the current format unless it has its own `format` entry."""
+    tree, tensors = _split({"format": FORMAT, **data})
+    return safetensors.numpy.save(tensors, {"paceline": tree, "sha256": _checksum(tree, tensors)})
+
+
+def checksum_of(data: Mapping[str, Any]) -> str:
+    return _checksum(*_split(data))
+
+
+def _split(data: Mapping[str, Any]) -> tuple[str, dict[str, Array]]:
+    """JSON text with a name in the place of each array, and the arrays by name."""
     tensors: dict[str, Array] = {}
 
     def lift(value: Any, path: str) -> Any:
@@ -80,8 +92,13 @@ def encode(data: Mapping[str, Any]) -> bytes:
             return [lift(each, f"{path}/{index}") for index, each in enumerate(value)]
         return value.item() if isinstance(value, np.generic) else value
 
-    tree = json.dumps({"format": FORMAT} | lift(data, ""))
-    return safetensors.numpy.save(tensors, {"paceline": tree, "sha256": _checksum(tree, tensors)})
+    return json.dumps(lift(data, "")), tensors
+
+
+def has_mark(path: Path) -> bool:
+    """Whether a file begins as those do that `encode` gives. It may still be damaged."""
+    with path.open("rb") as file:
+        return _MARK in file.read(_MARK_WITHIN_BYTES)
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.errors import InputError, import_extra
-from paceline.policy import Architecture, Backend, Policy, Snapshot
+from paceline.policy import Architecture, Backend, Origin, Policy, Snapshot
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,5 @@ class BackendChoice:
             return "your own loss function"
         return f"on the device {self.device}" if self.device in ("cuda", "mps") else None
 
-    def policy(self, snapshot: Snapshot) -> Policy:
-        return Policy(self.build(snapshot.architecture).network(snapshot))
+    def policy(self, snapshot: Snapshot, origin: Origin | None = None) -> Policy:
+        return Policy(self.build(snapshot.architecture).network(snapshot), origin)

@@ -19,7 +19,12 @@ _EPISODES, _EPISODES_TO_COMPARE = 10, 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", help="A run folder or a folder of seeds. Several are compared.")
+    add(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        help="A run, a folder of seeds or a policy file. Several are compared.",
+    )
     add(
         "--baseline",
         metavar="random|FILE.py:FUNCTION",

@@ -16,6 +16,7 @@ from typing import IO, Any
 from paceline.cli.output import quoted, say, show, stdout_to_stderr
 from paceline.config import Config, read_settings
 from paceline.errors import InputError, PacelineError
+from paceline.learning import Parent
 from paceline.machine import usable_cores
 from paceline.runs.folder import RunFolder
 from paceline.runs.writer import RunWriter
@@ -37,6 +38,9 @@ def create_seeds(
     folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
     for folder in folders:
         RunWriter.check_free(folder.path, options["overwrite"])
+    # Read once, so that all seeds start alike, even if the parent is still training or is one of them.
+    parent = Parent.of(options.pop("init_from", None), options.pop("init_checkpoint", "latest"))
+    options["init_from"] = parent
     with stdout_to_stderr():
         for seed, folder in zip(seeds, folders, strict=True):
             Trainer(env, config.replace(seed=seed), folder.path, **options).close()

@@ -8,16 +8,18 @@ from typing import Any
 import paceline
 from paceline.cli.output import quoted, say, show_result
 from paceline.cli.parsing import add_checkpoint_argument, add_settings, flag_of, given_config, given_settings
-from paceline.cli.train import add_run_arguments, out_folder
+from paceline.cli.train import add_run_arguments, out_folder, parent_options
 from paceline.errors import InputError
 from paceline.serving.settings import ServerSettings
 from paceline.signals import sigterm_raises
 
-_TRAINING_FLAGS = ("out", "overwrite", "config", "init_from", "exit_when_done", "json")
+_TRAINING_FLAGS = ("out", "overwrite", "config", "init_from", "init_checkpoint", "exit_when_done", "json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", nargs="?", help="Serve this run's policies, without training.")
+    parser.add_argument(
+        "run", metavar="RUN", nargs="?", help="Serve this run or policy file, without training."
+    )
     add_checkpoint_argument(parser)
     parser.add_argument("--watch", action="store_true", help="Load each new checkpoint of RUN.")
     parser.add_argument("--spaces", metavar="FILE.json", help="Train on simulators with these spaces.")
@@ -36,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check_mode(arguments)
     if arguments.spaces:
         out = out_folder(arguments, Path(arguments.spaces).stem)
-        options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from, "progress": True}
+        options = {"overwrite": arguments.overwrite, "progress": True, **parent_options(arguments)}
         _train(
             paceline.Server(arguments.spaces, given_config(arguments), out, **options, **settings),
             arguments,

@@ -30,14 +30,26 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one under runs/.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is in that folder.")
     parser.add_argument("--config", metavar="FILE.toml", help="A settings file. Flags override it.")
-    parser.add_argument("--init-from", metavar="RUN", help="Start from that run's weights and statistics.")
+    add_parent_arguments(parser)
     parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
+
+
+def add_parent_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--init-from", metavar="RUN|FILE", help="Start from its network, weights and statistics.")
+    add("--init-checkpoint", metavar="latest|best|N", help="Which checkpoint of that run. Default: latest.")
+
+
+def parent_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `Trainer` for those flags that were given."""
+    given = {"init_from": arguments.init_from, "init_checkpoint": arguments.init_checkpoint}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = given_config(arguments)
     out = out_folder(arguments, arguments.env)
-    options = {"overwrite": arguments.overwrite, "init_from": arguments.init_from}
+    options = {"overwrite": arguments.overwrite, **parent_options(arguments)}
     if arguments.seeds:
         _run_seeds(arguments, config, Path(out).expanduser(), options)
         return

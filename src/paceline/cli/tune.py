@@ -5,6 +5,7 @@ import dataclasses
 
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_config, given_settings
+from paceline.cli.train import add_parent_arguments, parent_options
 from paceline.config import Config
 
 _OPTIONS = ("space", "start", "trials", "jobs", "prune", "finalists", "final_seeds")
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prune", action=argparse.BooleanOptionalAction, help="Stop weak trials early. Default: on.")
     add("--finalists", metavar="N", help="Best trials that are run again, beside the first. Default: 3.")
     add("--final-seeds", metavar="N", help="Fresh seeds for each finalist. Default: 4.")
+    add_parent_arguments(parser)
     add("--json", action="store_true", help="Print the result as JSON.")
     add_settings(parser, {field.name for field in dataclasses.fields(Config)} - {"max_seconds"})
 
@@ -43,12 +45,15 @@ def run(arguments: argparse.Namespace) -> None:
                 max_seconds=arguments.search_seconds,
                 progress=True,
                 **options,
+                **parent_options(arguments),
             )
     except (KeyboardInterrupt, SystemExit):
         say("Stopped. The finished trials are saved, and the same command continues the search.")
         raise
     best = result.out / "best.toml"
     train = f"paceline train {quoted(arguments.env)} --config {quoted(best)}"
+    for name, value in parent_options(arguments).items():
+        train += f" --{name.replace('_', '-')} {quoted(value)}"
     text = (
         f"{result.summary}\n"
         f"To train with trial {result.trial}'s settings: {train}\n"

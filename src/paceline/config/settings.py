@@ -319,6 +319,17 @@ def as_config(config: object) -> Config:
     return config or Config()
 
 
+def with_resume_changes(saved: Config, changes: Mapping[str, Any]) -> Config:
+    """A saved run's settings with the changes, each of which must be `CHANGEABLE` or change nothing."""
+    config = saved.replace(**changes)
+    differing = [name for name in changes if getattr(config, name) != getattr(saved, name)]
+    if fixed := [name for name in differing if name not in CHANGEABLE]:
+        raise InputError(
+            f"{fixed[0]} cannot change in a resumed run. Start a new run from its weights with init_from."
+        )
+    return config
+
+
 def validation_seed(config: Config) -> int:
     """Without `eval_seed`, as in the first release, each training seed has its own validation episodes."""
     return config.seed if config.eval_seed is None else config.eval_seed

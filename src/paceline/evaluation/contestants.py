@@ -126,7 +126,7 @@ def _members(name: str, contestant: Any, checkpoint: Which) -> dict[str | None, 
     if not isinstance(contestant, str | os.PathLike) or contestant == "random":
         return {None: contestant}
     folder = RunFolder(contestant)
-    runs = folder.runs()
+    runs = [folder] if folder.path.is_file() else folder.runs()
     return {None if each is folder else each.path.name: SavedRun.open(each.path, checkpoint) for each in runs}
 
 

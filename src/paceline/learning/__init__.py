@@ -4,9 +4,10 @@ from paceline.learning.batch_sizes import stagger_steps
 from paceline.learning.checkpoints import read_state, state_entries
 from paceline.learning.defaults import DEFAULT_LAG, with_defaults
 from paceline.learning.footprint import check_fits, estimate
-from paceline.learning.init_from import Parent, inherited_policies
+from paceline.learning.init_from import inherited_policies
 from paceline.learning.metrics import RECENT_EPISODES
 from paceline.learning.networks import UserNetworks, check_same_network, new_policy
+from paceline.learning.parent import Parent
 from paceline.learning.policies import training_policies
 from paceline.learning.self_play import past_snapshots
 from paceline.learning.state import TrainState

@@ -1,9 +1,7 @@
 """A new run's first weights, taken from an earlier run or a policy."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,34 +10,11 @@ from paceline.config.settings import was_given
 from paceline.errors import InputError, logger, suggest
 from paceline.learning.networks import check_same_network
 from paceline.learning.novelty import ENOUGH_FINDS
+from paceline.learning.parent import Parent
 from paceline.learning.state import PolicyState
-from paceline.policy import Architecture, Policy, Snapshot
-from paceline.runs.format import read_checkpoint
+from paceline.policy import Architecture, Snapshot
 from paceline.spaces import Layout, field_name
 from paceline.spaces.entities import with_room
-
-
-@dataclass(frozen=True)
-class Parent:
-    """What `init_from` names."""
-
-    name: str
-    snapshots: Mapping[str, Snapshot]
-    config: Config
-
-    @staticmethod
-    def of(source: str | os.PathLike[str] | Policy) -> "Parent":
-        if isinstance(source, Policy):
-            return Parent(str(source), {"": source.snapshot}, Config())
-        if not isinstance(source, str | os.PathLike):
-            raise InputError(f"init_from must be a run folder or a Policy, not {source!r:.60}.")
-        checkpoint = read_checkpoint(source)
-        return Parent(str(source), checkpoint.snapshots, checkpoint.config)
-
-    def with_its_grid(self, config: Config) -> Config:
-        """A flat parent makes `auto` flat, so that the other defaults suit the network."""
-        is_flat = not any(each.architecture.grids for each in self.snapshots.values())
-        return config.replace(grid="flat") if is_flat and config.grid == "auto" else config
 
 
 def inherited_policies(
@@ -50,14 +25,18 @@ def inherited_policies(
     states = {}
     for name, own in wanted.items():
         if name not in inherited and len(inherited) > 1:
-            raise InputError(f"{parent.name} has no policy {name!r}.{suggest(name, inherited)}")
-        snapshot = inherited.get(name) or next(iter(inherited.values()))
+            raise InputError(
+                f"{parent.name} has no policy {name!r}.{suggest(name, inherited)} "
+                "The settings sharing and policy_map name this run's policies."
+            )
+        source = name if name in inherited else next(iter(inherited))
+        snapshot = inherited[source]
         if not snapshot.architecture.layout.fits(own.layout):
             snapshot = _with_longer_lists(snapshot, config.max_entities)
         check_same_network(name, snapshot.architecture, own, config)
         _warn_of_new_codes(name, snapshot.architecture, own.layout)
         snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, own.layout))
-        snapshot = _with_settings(snapshot, config, parent.config)
+        snapshot = _with_settings(snapshot, config, parent.configs[source])
         if not config.normalize_observations and _standardises(snapshot):
             logger.warning(
                 f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "

@@ -1,17 +1,21 @@
 """`Learner`: training on trajectories that were collected elsewhere."""
 
+import copy
+import dataclasses
 import math
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from time import perf_counter
+from typing import Any, Self
 
 from gymnasium import spaces
 
 from paceline.closing import Closeable
 from paceline.config import Config
-from paceline.config.settings import as_config
+from paceline.config.settings import as_config, with_resume_changes
 from paceline.config.values import checked, count
 from paceline.envs import EnvInfo, check_stackable
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
@@ -26,9 +30,13 @@ from paceline.experience import (
     put_experience,
     take_experience,
 )
+from paceline.learning.checkpoints import read_state, state_entries
 from paceline.learning.defaults import DEFAULT_LAG, with_defaults
 from paceline.learning.footprint import check_fits, estimate
+from paceline.learning.init_from import inherited_policies
+from paceline.learning.learner_run import LearnerRun
 from paceline.learning.networks import UserNetworks, new_policy
+from paceline.learning.parent import Parent
 from paceline.learning.state import TrainState
 from paceline.learning.unused_settings import (
     SPACE_SETTINGS,
@@ -38,9 +46,13 @@ from paceline.learning.unused_settings import (
     warn_of_unused,
 )
 from paceline.learning.update import learn
-from paceline.policy import Architecture, Backend, Policy, Snapshot
+from paceline.policy import Architecture, Backend, Origin, Policy, Snapshot
+from paceline.runs.folder import Which
+from paceline.runs.format import Checkpoint, RunInfo, run_entries
 from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.spaces import Layout, ObservationOptions, Space, unknown_key
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class UpdateResult:
     version: int
     metrics: dict[str, dict[str, float]]
     _state: TrainState = field(repr=False)
+    _line: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Learner(Closeable):
@@ -72,6 +85,8 @@ class Learner(Closeable):
         update_steps: An update is due at this many steps over all policies.
             Default: num_envs × rollout_steps.
         update_episodes: If given, an update is due at this many episodes instead.
+        init_from: What to start from, as for `Trainer`: a run folder, a file or a `Policy`.
+        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
         encoder: Your own torch module for the encoder, or a dict of them by policy.
         actor: Your own torch module for the actor, or a dict of them by policy.
         critic: Your own torch module for the critic, or a dict of them by policy.
@@ -87,20 +102,29 @@ class Learner(Closeable):
         state_space: spaces.Box | None = None,
         update_steps: int | None = None,
         update_episodes: int | None = None,
+        init_from: PathLike | Policy | None = None,
+        init_checkpoint: Which = "latest",
         encoder: Any = None,
         actor: Any = None,
         critic: Any = None,
         loss: Callable[..., Any] | None = None,
     ) -> None:
         given, self._observation_space = as_config(config), observation_space
+        code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss}
+        self._parent = parent = Parent.of(init_from, init_checkpoint)
+        if parent:
+            given, code = parent.fill_in(given), parent.with_modules(code)
         self._options = ObservationOptions(given.drop_keys, given.max_entities)
         self._layout = Layout.of(observation_space, action_space, self._options)
         multi_agent = given.algo not in (None, "ppo")
+        if parent and not multi_agent:
+            given = parent.without_absent_keys(given, [self._layout])
+            self._options = dataclasses.replace(self._options, drop_keys=given.drop_keys)
         if typo := unknown_key(self._options, [self._layout]):
             if not multi_agent:
                 raise InputError(typo)
             logger.warning(f"{typo} It applies only to agents that are registered with that key.")
-        self._networks = UserNetworks(encoder, actor, critic, loss)
+        self._networks = UserNetworks(**code)
         env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
         config = with_defaults(given, env_info, DEFAULT_LAG, self._networks)
         self.config = config
@@ -117,16 +141,7 @@ class Learner(Closeable):
         self._update_episodes = (
             None if update_episodes is None else checked("update_episodes", count(), update_episodes)
         )
-        self._state = TrainState({})
-        self._backends: dict[str, Backend] = {}
-        self._buffers: dict[str, Buffer] = {}
-        self._agent_policies: dict[str, str] = {}
-        self._lock = threading.RLock()
-        self._background = ThreadPoolExecutor(1, "paceline-learner")
-        self._running: Future[UpdateResult] | None = None
-        self._closed = False
-        self.metrics: dict[str, dict[str, float]] = {}
-        """The metrics of the last applied update, by policy."""
+        self._start(TrainState({}), LearnerRun(), parent.entry if parent else None)
         architecture = self._architecture(SHARED_POLICY if multi_agent else SOLO_POLICY, self._layout)
         _check_frames(architecture)
         if multi_agent:
@@ -149,6 +164,57 @@ class Learner(Closeable):
             logger.warning("update_steps has no effect with update_episodes.")
         if state_space is not None and not self._state_size:
             logger.warning("state_space has no effect unless the setting algo is mappo.")
+
+    @classmethod
+    def resume(cls, run: PathLike, **arguments: Any) -> Self:
+        """Continue exactly from a learner's last `save`, with its agents registered and its buffers empty.
+
+        Args:
+            run: The run folder.
+            **arguments: The modules and the loss that the learner had, and any settings to change, such as
+                `steps` or `device`.
+
+        Raises:
+            InputError: No learner saved the run, a module or the loss is missing, or a setting cannot change.
+        """
+        learner, folder = cls.__new__(cls), LearnerRun()
+        checkpoint = folder.read(run)
+        code = {each.name: arguments.pop(each.name, None) for each in dataclasses.fields(UserNetworks)}
+        checkpoint.info.check_needs(run, code)
+        learner._networks = UserNetworks(**code)
+        learner.config = with_resume_changes(checkpoint.config, arguments)
+        learner._restore(checkpoint, folder)
+        warn_of_unused(learner.config, unused_by_learner(learner.config, False), only=arguments)
+        return learner
+
+    def _start(self, state: TrainState, run: LearnerRun, parent_entry: Mapping[str, Any] | None) -> None:
+        self._state, self._run, self._parent_entry = state, run, parent_entry
+        self._clock_origin = perf_counter() - state.elapsed_s
+        self._backends: dict[str, Backend] = {}
+        self._buffers: dict[str, Buffer] = {}
+        self._agent_policies: dict[str, str] = {}
+        self._lock = threading.RLock()
+        self._background = ThreadPoolExecutor(1, "paceline-learner")
+        self._running: Future[UpdateResult] | None = None
+        self._closed = False
+        self.metrics: dict[str, dict[str, float]] = {}
+        """The metrics of the last applied update, by policy."""
+
+    def _restore(self, checkpoint: Checkpoint, run: LearnerRun) -> None:
+        config, info, saved = self.config, checkpoint.info, checkpoint.entries["learner"]
+        self._layout, self._state_size, self._parent = (
+            Layout.parse(saved["layout"]),
+            saved["state_size"],
+            None,
+        )
+        self._observation_space = self._layout.observation.space
+        self._options = ObservationOptions(config.drop_keys, config.max_entities)
+        self._update_steps, self._update_episodes = saved["update_steps"], saved["update_episodes"]
+        self._start(read_state(checkpoint), run, info.parent)
+        self._agent_policies |= info.agent_policies
+        for name, snapshot in self._state.snapshots.items():
+            self._backends[name] = self._backend_for(name, snapshot)
+            self._buffers[name] = self._new_buffer(snapshot.architecture.layout)
 
     @property
     def version(self) -> int:
@@ -194,6 +260,8 @@ class Learner(Closeable):
             self._options,
         )
         config, agent = self.config, str(agent)
+        if observation_space is None and action_space is None:
+            layout = self._layout  # After a resume, only this knows the keys that were left out.
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
         default = SOLO_POLICY if config.algo == "ppo" else by_sharing
         name = policy or look_up(config.policy_map, agent) or default
@@ -288,7 +356,11 @@ class Learner(Closeable):
                 buffer.purge()
             # Policies that were registered during the update join at its version.
             policies = {name: each.at_version(result.version) for name, each in self._state.policies.items()}
-            self._state = result._state.replace(policies={**policies, **result._state.policies})
+            elapsed_s = perf_counter() - self._clock_origin
+            self._state = result._state.replace(
+                policies={**policies, **result._state.policies}, elapsed_s=elapsed_s
+            )
+            self._run.lines.append(result._line | {"elapsed_s": elapsed_s})
             self._running, self.metrics = None, result.metrics
         return result.metrics
 
@@ -306,7 +378,9 @@ class Learner(Closeable):
         Args:
             agent: A registered agent. Required if there are several policies.
         """
-        return Policy(self._backends[self._policy_of(agent)].network(self.snapshot(agent)))
+        return Policy(
+            self._backends[self._policy_of(agent)].network(self.snapshot(agent)), Origin(self.config)
+        )
 
     def buffer(self, agent: str | int | None = None) -> Buffer:
         """Return the buffer of an agent's policy.
@@ -315,6 +389,33 @@ class Learner(Closeable):
             agent: A registered agent. Required if there are several policies.
         """
         return self._buffers[self._policy_of(agent)]
+
+    def save(self, out: PathLike, *, overwrite: bool = False) -> None:
+        """Add a checkpoint of the last applied update to a run folder. Buffered trajectories are not saved.
+
+        Args:
+            out: The run folder: a new one, or one that this learner saved to or was resumed from.
+            overwrite: Replace another run that is in `out`.
+
+        Raises:
+            InputError: The folder holds another run or a file that is in the way, or no agent is registered.
+        """
+        with self._lock:
+            if not self._state.policies:
+                raise InputError("There is no policy to save yet. Register an agent first.")
+            needs = [name for name, each in vars(self._networks).items() if each not in (None, {})]
+            arguments = {
+                "layout": self._layout.description,
+                "state_size": self._state_size,
+                "update_steps": self._update_steps,
+                "update_episodes": self._update_episodes,
+            }
+            info = RunInfo(
+                None, needs, self._agent_policies, {}, parent=self._parent_entry, learner=arguments
+            )
+            self._run.save(
+                out, self.config, run_entries(self.config, info) | state_entries(self._state), overwrite
+            )
 
     def close(self) -> None:
         """Wait for an update in progress. Waiting and later calls of `receive` raise ClosedError."""
@@ -330,13 +431,26 @@ class Learner(Closeable):
     def _add_policy(self, name: str, layout: Layout) -> None:
         config, state, architecture = self.config, self._state, self._architecture(name, layout)
         self._check_memory(architecture)
-        self._backends[name] = backend = self._networks.backend(name, architecture, config)
-        policy = new_policy(architecture, backend, config, len(state.policies)).at_version(state.version)
-        max_lag = config.max_lag or 0
+        if self._parent:
+            policy = inherited_policies(self._parent, {name: architecture}, config)[name]
+            backend = self._backend_for(name, policy.snapshot)
+        else:
+            backend = self._networks.backend(name, architecture, config)
+            policy = new_policy(architecture, backend, config, len(state.policies))
+        self._backends[name], self._buffers[name] = backend, self._new_buffer(layout)
+        self._state = state.replace(policies={**state.policies, name: policy.at_version(state.version)})
+
+    def _backend_for(self, name: str, snapshot: Snapshot) -> Backend:
+        backend = self._networks.backend(name, snapshot.architecture, self.config)
+        backend.network(snapshot)  # This rejects weights that do not fit the user's modules.
+        return backend
+
+    def _new_buffer(self, layout: Layout) -> Buffer:
+        max_lag = self.config.max_lag or 0
         capacity = 1_000_000 if self._update_episodes else self._update_steps * (max_lag + 2)
         buffer = Buffer(layout.observation.space, layout.action.space, capacity=capacity, max_lag=max_lag)
-        buffer.version = state.version
-        self._buffers[name], self._state = buffer, state.replace(policies={**state.policies, name: policy})
+        buffer.version = self.version
+        return buffer
 
     def _check_memory(self, added: Architecture) -> None:
         """With update_episodes, update_steps says nothing of a batch's size."""
@@ -347,7 +461,9 @@ class Learner(Closeable):
     def _learn(self, state: TrainState, rollouts: list[RolloutData]) -> UpdateResult:
         try:
             state, metrics = learn(state, rollouts, self._backends, self.config)
-            return UpdateResult(state.version, metrics["policies"], state)
+            left_out = ("agents", "policies") if self.config.algo == "ppo" else ("agents",)
+            line = {key: value for key, value in copy.deepcopy(metrics).items() if key not in left_out}
+            return UpdateResult(state.version, metrics["policies"], state, line)
         except BaseException:
             with self._lock:
                 self._running = None

@@ -91,6 +91,11 @@ def check_same_network(name: str, saved: Architecture, wanted: Architecture, con
         raise InputError(
             f"The saved policy {name!r} was not trained with grid {config.grid}. Leave grid at auto."
         )
+    if missing := [role for role in saved.custom if role not in wanted.custom]:
+        raise InputError(
+            f"The saved policy {name!r} has your own {missing[0]} module. "
+            f"From Python, pass one of the same shape as {missing[0]}=."
+        )
     if key := saved.first_difference(wanted, ignoring=(*SCALINGS, "grids")):
         found, value = getattr(saved, key), getattr(wanted, key)
         raise InputError(

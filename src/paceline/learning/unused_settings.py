@@ -136,10 +136,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
         ),
     )
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
-    reasons |= _each(
-        "on a Learner, which writes no run folder",
-        *("checkpoint_every", "keep_checkpoints", "test_seed", "tensorboard", "track", "label"),
-    )
+    reasons |= _each("on a Learner, which writes only in save()", "checkpoint_every", "tensorboard", "track")
     if config.schedule == "constant":
         reasons["steps"] = "on a Learner with a constant learning rate"
     if own_batch_size:

@@ -75,6 +75,9 @@ class Network(ABC):
     def blank_answer(self, rows: int) -> tuple[Array, Array]:
         return np.empty((rows, len(self._heads)), np.float32), np.empty(rows, np.float32)
 
+    def __reduce__(self) -> Any:
+        return self.backend.network, (self.snapshot,)
+
 
 @dataclass(frozen=True)
 class Objective:

@@ -12,6 +12,8 @@ import numpy as np
 from paceline.errors import InputError, suggest
 from paceline.experience import Request, Response
 from paceline.policy.backend import Network
+from paceline.policy.origin import Origin
+from paceline.policy.policy_file import write_policy_file
 from paceline.policy.quick_actor import QuickActor
 from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
@@ -21,14 +23,15 @@ from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, ass
 class Policy:
     """Maps raw observations to the environment's actions. It is immutable and thread-safe.
 
-    Get one from `paceline.load`, or from the `policy` method of a trainer, learner or server.
+    Get one from `paceline.load`, or from the `policy` method of a trainer, learner or server. It can be
+    pickled and copied.
 
     Attributes:
         memory_size: The width of the recurrent state, or 0 if the policy is not recurrent.
     """
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, origin: Origin | None = None) -> None:
+        self._network, self._origin = network, origin
         self._architecture = network.snapshot.architecture
         self._layout = self._architecture.layout
         self._form = RequestForm(self._architecture)
@@ -215,6 +218,19 @@ class Policy:
             raise fault
         return self._network.decide(request)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy to one file, which `paceline.load` and the commands take in place of a run folder.
+
+        The file holds the actor, the critic, their statistics, and the run's settings and environment name.
+
+        Args:
+            path: A file name that ends in `.safetensors`. An earlier policy file there is replaced.
+
+        Raises:
+            InputError: The path cannot be written, or another kind of file is there.
+        """
+        write_policy_file(path, self.snapshot, origin_of(self))
+
     def _quick_actor(self) -> QuickActor | None:
         """This thread's, if the network allows one."""
         if self._local is None:
@@ -294,6 +310,9 @@ class Policy:
                 f"This policy is recurrent. Call policy.episode() at each reset, and {method}() on that."
             )
 
+    def __reduce__(self) -> Any:
+        return Policy, (self._network, self._origin)
+
     def __repr__(self) -> str:
         return f"<Policy version {self.version} for {self._layout}>"
 
@@ -345,6 +364,10 @@ class PolicyEpisode:
 def network_of(policy: Policy) -> Network:
     """The policy's network, which does not validate its input."""
     return policy._network
+
+
+def origin_of(policy: Policy) -> Origin:
+    return policy._origin or Origin.inferred(policy.snapshot)
 
 
 def load_kernels(policy: Policy) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from paceline.config import Config, read_settings
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import read_checkpoint
+from paceline.runs.format import parent_text, read_checkpoint
 from paceline.runs.health import run_findings
 from paceline.runs.scalars import Key, scalars
 from paceline.spaces import Array
@@ -36,10 +36,14 @@ class Run:
     columns: dict[Key, Array]
     """One entry per update, NaN where the update lacks the metric."""
     findings: dict[str, str]
+    parent: Mapping[str, Any] | None
 
     @staticmethod
     def read(folder: RunFolder, name: str) -> "Run":
-        env = folder.about().get("env")
+        about = folder.about()
+        env, parent = about.get("env"), about.get("parent")
+        if not isinstance(parent, dict) or not {"path", "version"} <= parent.keys():
+            parent = None
         try:
             config = Config(**read_settings(folder.config_file))
         except InputError:
@@ -54,7 +58,7 @@ class Run:
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
         short = short_env_name(env) if isinstance(env, str) else ""
         arrays = {key: np.asarray(column) for key, column in columns.items()}
-        return Run(name, short, config, arrays, run_findings(config, lines))
+        return Run(name, short, config, arrays, run_findings(config, lines, inherited=bool(parent)), parent)
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
         """Where on the axis the metric was measured, and its values there."""
@@ -71,6 +75,10 @@ class Run:
     def setting_values(self) -> dict[str, Any]:
         """The settings that affect the run's curves. A table gives one item per entry."""
         settings: dict[str, Any] = {"env": self.env or None}
+        if self.parent:
+            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
+            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
+            settings["init_from"] = path if seeds else parent_text(self.parent)
         for name, value in dataclasses.asdict(self.config).items():
             if isinstance(value, Mapping):
                 settings |= {f"{name}.{key}": each for key, each in value.items()}

@@ -10,6 +10,7 @@ from paceline.reporting.importance import importances
 from paceline.reporting.layout import definitions, document, grid, section
 from paceline.reporting.markup import Markup, element, join, table
 from paceline.reporting.numbers import NOTHING, duration, rounded
+from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Search, Trial
 from paceline.runs.search_space import Choice, Range
 
@@ -196,6 +197,8 @@ def _given(search: Search) -> Markup:
     entries = [(name, _value(value)) for name, value in search.fixed.items()]
     entries += [(f"{name} (start)", _value(value)) for name, value in search.start.items()]
     entries += [(name, "from Python") for name in search.code]
+    if search.parent:
+        entries.append(("init_from", parent_text(search.parent)))
     return definitions(entries) if entries else Markup()
 
 

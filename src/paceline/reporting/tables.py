@@ -10,6 +10,7 @@ from paceline.reporting.groups import SECONDS, STEPS, Group, Run, differing
 from paceline.reporting.layout import definitions
 from paceline.reporting.markup import Markup, element, join, table
 from paceline.reporting.numbers import NOTHING, duration, rounded
+from paceline.runs.format import parent_text
 
 _PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learning"}
 
@@ -39,6 +40,7 @@ def scores(groups: Sequence[Group]) -> Markup:
 
 
 def every_run(groups: Sequence[Group]) -> Markup:
+    has_parents = any(run.parent for group in groups for run in group.runs)
     rows = [
         [
             swatch(run.name, colour(index)),
@@ -47,12 +49,13 @@ def every_run(groups: Sequence[Group]) -> Markup:
             rounded(max(run.series(("eval_return",))[1], default=None)),
             *_steps_and_time([run]),
             f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
+            *([parent_text(run.parent) if run.parent else NOTHING] if has_parents else []),
         ]
         for index, group in enumerate(groups)
         for run in group.runs
     ]
     header = ["Folder", "Seed", "Final return", "Best evaluation", "Steps", "Time", "Steps/s", "Done"]
-    return table(header, rows)
+    return table([*header, "Parent"] if has_parents else header, rows)
 
 
 def time_spent(groups: Sequence[Group]) -> Markup:

@@ -7,6 +7,7 @@ from typing import Any
 
 from paceline import serialization
 from paceline.errors import InputError, logger
+from paceline.policy.policy_file import SUFFIX, is_policy
 from paceline.serialization import DamagedError
 
 Which = str | int
@@ -36,7 +37,10 @@ class RunFolder:
     def about(self) -> dict[str, Any]:
         """The format, the environment's name and the latest version. Empty if run.json is damaged."""
         if not self.path.exists():
-            raise InputError(f"There is no run folder {self.path}.")
+            kind = "file" if self.path.suffix.lower() == SUFFIX else "run folder"
+            raise InputError(f"There is no {kind} {self.path}.")
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, and this needs a run folder.")
         if not self.exists:
             seeds = ", ".join(each.path.name for each in self.seed_runs())
             hint = f"Name one of its runs: {seeds}." if seeds else "It has no run.json and no checkpoints."
@@ -87,12 +91,12 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} has no best checkpoint. That needs evaluation during training."
                 )
-            return serialization.read(self.best_file)
+            return _read_whole_run(self.best_file)
         if not str(which).isdecimal():
             raise InputError(f"checkpoint must be latest, best or a version, not {which!r}.")
         if int(which) in self.versions():
             return self._read_version(int(which))
-        if self.best_file.exists() and (best := serialization.read(self.best_file))["version"] == int(which):
+        if self.best_file.exists() and (best := _read_whole_run(self.best_file))["version"] == int(which):
             return best
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {self.versions()}.")
 
@@ -110,7 +114,7 @@ class RunFolder:
         return lines
 
     def _read_version(self, version: int) -> dict[str, Any]:
-        data = serialization.read(self.checkpoint_file(version))
+        data = _read_whole_run(self.checkpoint_file(version))
         if data["version"] != version:
             raise DamagedError(
                 f"{self.checkpoint_file(version)} is misnamed: it holds version {data['version']}."
@@ -134,3 +138,10 @@ class RunFolder:
                 logger.warning(f"{' '.join(damage)} Using version {version} instead.")
             return data
         raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage]))
+
+
+def _read_whole_run(file: Path) -> dict[str, Any]:
+    data = serialization.read(file)
+    if is_policy(data):
+        raise DamagedError(f"{file} is a policy file, not a checkpoint.")
+    return data

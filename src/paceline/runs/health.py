@@ -16,27 +16,31 @@ _LARGE_KL, _SMALL_KL = 0.1, 1e-5
 _RISE, _FALL = 0.1, 0.3  # Of all that the return has gained.
 
 
-def run_findings(config: Config, lines: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+def run_findings(
+    config: Config, lines: Iterable[Mapping[str, Any]], inherited: bool = False
+) -> dict[str, str]:
     """What the lines of a run's metrics show to be wrong: a message for each kind of finding."""
     history = History()
     for line in lines:
         history.add(line)
-    return judge(config, history)
+    return judge(config, history, inherited)
 
 
-def judge(config: Config, history: History) -> dict[str, str]:
+def judge(config: Config, history: History, inherited: bool = False) -> dict[str, str]:
+    """A policy that is `inherited` may have mastered its task, so its return need not vary or rise."""
     if history.steps < _FEWEST_STEPS:
         return {}
     if history.constant_reward is not None:  # Every other symptom would only follow from this.
-        return {"constant_reward": constant_reward(history.constant_reward, history.steps)}
+        message = constant_reward(history.constant_reward, history.steps)
+        return {} if inherited else {"constant_reward": message}
     assert config.num_envs and config.rollout_steps  # noqa: PT018
     # In self-play the opponents improve too, so the return says nothing about progress.
     trend = None if config.self_play else history.trend()
     messages = {
         "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
         "large_updates": _large_updates(history),
-        "small_updates": _small_updates(history, trend),
-        "exploration_ended": _exploration_ended(history, trend),
+        "small_updates": None if inherited else _small_updates(history, trend),
+        "exploration_ended": None if inherited else _exploration_ended(history, trend),
         "actions_at_bounds": _actions_at_bounds(history),
         "return_fell": _return_fell(trend),
         "still_rising": _still_rising(trend) if history.steps >= config.steps else None,

@@ -1,4 +1,4 @@
-"""Loading policies from a run folder. No module that the run names is imported."""
+"""Loading policies from a run folder or a file. No module that the run names is imported."""
 
 import os
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from paceline.backends import BackendChoice
 from paceline.config import Config
 from paceline.errors import InputError, suggest
-from paceline.policy import Policy, Snapshot
+from paceline.policy import Policy
 from paceline.policy.policy import load_kernels
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, read_checkpoint
@@ -23,15 +23,15 @@ def load(
     actor: Any = None,
     critic: Any = None,
 ) -> Policy:
-    """Load a policy from a run folder, with the kernels that it acts with.
+    """Load a policy from a run folder or a file, with the kernels that it acts with.
 
     A policy that was trained with your own torch modules needs modules of the same shape again. The saved
     weights go into copies of them.
 
     Args:
-        run: The run folder.
+        run: A run folder, one of its checkpoint files, or a file that `Policy.save` wrote.
         policy: The name of the policy, or of one of its agents. Required if several policies were trained.
-        checkpoint: "latest", "best" or a version number.
+        checkpoint: For a run folder: "latest", "best" or a version number.
         backend: "auto", "compiled" or "torch". With "auto", the compiled one is used where possible.
         device: The device of the torch backend: "cpu", "cuda", "mps" or "auto".
         encoder: Your own encoder module, if the policy was trained with one.
@@ -44,8 +44,11 @@ def load(
     settings = Config(backend=backend, device=device)
     given = {"encoder": encoder, "actor": actor, "critic": critic}
     modules = {role: module for role, module in given.items() if module is not None}
-    snapshot = _pick_snapshot(read_checkpoint(run, checkpoint), policy, run)
-    loaded = BackendChoice(settings.backend, settings.device, modules).policy(snapshot)
+    saved = read_checkpoint(run, checkpoint)
+    name = _pick_policy(saved, policy, run)
+    loaded = BackendChoice(settings.backend, settings.device, modules).policy(
+        saved.snapshots[name], saved.origin(name)
+    )
     load_kernels(loaded)
     return loaded
 
@@ -53,16 +56,16 @@ def load(
 def load_named(text: str) -> Policy:
     """The policy that `RUN` or `RUN#POLICY` stands for."""
     run, mark, name = text.rpartition("#")
-    return load(run, name) if mark and not os.path.isdir(text) else load(text)  # noqa: PTH112
+    return load(run, name) if mark and not os.path.lexists(text) else load(text)
 
 
-def _pick_snapshot(checkpoint: Checkpoint, name: str | None, run: object) -> Snapshot:
+def _pick_policy(checkpoint: Checkpoint, name: str | None, run: object) -> str:
     snapshots, learning = checkpoint.snapshots, checkpoint.learning
     if name is None:
         if len(learning) > 1:
             raise InputError(f"{run} has several policies. Name one of {', '.join(map(repr, learning))}.")
-        return next(iter(learning.values()))
+        return next(iter(learning))
     chosen = name if name in snapshots else checkpoint.info.agent_policies.get(name)
     if chosen not in snapshots:
         raise InputError(f"{run} has no policy {name!r}.{suggest(name, snapshots)}")
-    return snapshots[chosen]
+    return chosen

@@ -8,9 +8,8 @@ from pathlib import Path
 import tomli_w
 
 from paceline.runs.folder import RunFolder
+from paceline.serialization import has_mark
 
-# A checkpoint's header begins with its metadata, which holds this key before or after the checksum.
-_CHECKPOINT_MARK, _MARK_WITHIN_BYTES = b'"paceline":"{', 256
 # Every release writes all settings, these among them. A user's settings file has only a few.
 _ALWAYS_WRITTEN = {"algo", "keep_checkpoints", "gae_lambda", "pool_share", "worker_gpus", "env_args"}
 _METRICS_LINE = re.compile(rb'\{"version": \d+, "env_steps": \d+, "')
@@ -53,10 +52,10 @@ def is_own(folder: RunFolder, path: Path) -> bool:
             return latest_version(folder) is not None
         if path == folder.config_file:
             return _is_written_config(path.read_bytes().decode())
-        with path.open("rb") as file:
-            if path == folder.metrics_file:
+        if path == folder.metrics_file:
+            with path.open("rb") as file:
                 return all(map(_is_metrics_line, file))
-            return _CHECKPOINT_MARK in file.read(_MARK_WITHIN_BYTES)
+        return has_mark(path)
     except (OSError, ValueError):
         return False
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +85,8 @@ class Search:
     verdict: Verdict | None = None
     best_toml: str | None = None
     """What was last written to best.toml."""
+    parent: Mapping[str, Any] | None = None
+    """What every trial starts from, as in run.json."""
 
     @property
     def baseline(self) -> str:

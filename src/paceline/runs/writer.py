@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -89,8 +89,11 @@ class RunWriter:
             for file in own_files(self.folder):
                 file.unlink()
 
-    def begin(self, config: Config, data: Mapping[str, Any]) -> None:
-        """Reset the folder to the checkpoint `data`: drop later metrics, and set later checkpoints aside."""
+    def begin(self, config: Config, data: Mapping[str, Any], lines: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Reset the folder to the checkpoint `data`: drop later metrics, and set later checkpoints aside.
+
+        `lines` are the metrics of updates up to that one which the folder lacks.
+        """
         folder, version = self.folder, data["version"]
         with self._writing():
             folder.checkpoints.mkdir(exist_ok=True)
@@ -109,7 +112,7 @@ class RunWriter:
                 self._copy_if_foreign(file)
             self.save(data, config.keep_checkpoints)
             write_atomically(folder.config_file, to_toml(config).encode())
-            self._keep_metrics(version)
+            self._keep_metrics(version, lines)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Append a line. After an interrupted evaluation, an update's second line replaces its first."""
@@ -126,7 +129,7 @@ class RunWriter:
             "paceline": __version__,
             "env": data["env"],
             "latest": data["version"],
-        }
+        } | ({"parent": data["parent"]} if "parent" in data else {})
         with self._writing():
             self._write_checkpoint(self.folder.checkpoint_file(data["version"]), data)
             write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
@@ -154,10 +157,10 @@ class RunWriter:
             shutil.copy2(file, copy, follow_symlinks=False)
             logger.warning(f"{file} is not as Paceline writes it, and is replaced. It is kept as {copy}.")
 
-    def _keep_metrics(self, version: int) -> None:
+    def _keep_metrics(self, version: int, added: Sequence[Mapping[str, Any]] = ()) -> None:
         """Rewrite metrics.jsonl with one line for each update up to `version`."""
         lines = [line for line in self.folder.metrics() if {"env_steps", "elapsed_s"} <= line.keys()]
-        kept = {line["version"]: line for line in lines if line["version"] <= version}
+        kept = {line["version"]: line for line in (*lines, *added) if line["version"] <= version}
         write_atomically(self.folder.metrics_file, b"".join(map(_line, kept.values())))
         self._last_logged = version
 

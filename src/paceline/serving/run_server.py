@@ -76,11 +76,11 @@ class RunServer(Closeable):
 
     def _stamp(self) -> Any:
         """A value that changes when the checkpoint does. Checkpoints are written atomically."""
-        folder = self._folder
+        folder, path = self._folder, self._folder.path
         try:
-            path = (
-                folder.best_file if self._which == "best" else folder.checkpoint_file(folder.versions()[-1])
-            )
+            if not path.is_file():
+                is_best = self._which == "best"
+                path = folder.best_file if is_best else folder.checkpoint_file(folder.versions()[-1])
             return path, path.stat().st_mtime_ns
         except (OSError, IndexError):
             return None

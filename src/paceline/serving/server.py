@@ -10,7 +10,7 @@ from typing import Any, Self
 from paceline.config import Config
 from paceline.errors import InputError, logger, suggest
 from paceline.experience import RolloutData
-from paceline.learning import DEFAULT_LAG, WORKER_SETTINGS, TrainState, learn, past_snapshots
+from paceline.learning import DEFAULT_LAG, WORKER_SETTINGS, Parent, TrainState, learn, past_snapshots
 from paceline.policy import Network, Policy
 from paceline.runs.folder import Which
 from paceline.sampling import PolicySet, look_up, warm_up
@@ -60,7 +60,8 @@ class Server(TrainingLoop):
         config: The settings. None gives the defaults.
         out: The run folder. With None, nothing is saved.
         overwrite: Replace a run that is already in `out`.
-        init_from: A run folder or a `Policy` whose weights and statistics to start from.
+        init_from: What to start from, as for `Trainer`: a run folder, a file or a `Policy`.
+        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
         progress: Show training progress.
         callbacks: `Callback` instances to notify during training.
         encoder: Your own torch encoder, or a dict of them by policy name, as for `Trainer`.
@@ -87,6 +88,7 @@ class Server(TrainingLoop):
         *,
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
+        init_checkpoint: Which = "latest",
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         encoder: Any = None,
@@ -97,7 +99,7 @@ class Server(TrainingLoop):
         **settings: Any,
     ) -> None:
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
-        request = RunRequest.new(config, code, out, overwrite, init_from)
+        request = RunRequest.new(config, code, out, overwrite, Parent.of(init_from, init_checkpoint))
         parsed = Spaces.of(spaces, request.config)
         self._start(request, parsed, ServerSettings.of(settings), token, progress)
         self._warn_about(parsed)
@@ -151,9 +153,9 @@ class Server(TrainingLoop):
         """Serve any run's policies, without training.
 
         Args:
-            run: The run folder.
+            run: A run folder, a checkpoint file or a policy file.
             checkpoint: "latest", "best" or a version number.
-            watch: Load each new latest or best checkpoint as it appears.
+            watch: Load each new latest or best checkpoint as it appears, or the file when it is replaced.
             token: The bearer token, as for `Server`.
             **settings: Server settings, as for `Server`.
 

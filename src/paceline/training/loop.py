@@ -49,7 +49,7 @@ class TrainingLoop(Closeable):
         self._run, self._state, self._saved = run, run.first_state, run.first_state
         needs = [name for name in request.needs if not (name == "env" and env_name)]
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
-        self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve)
+        self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve, request.parent_entry)
         self._callbacks = _callbacks(request, progress, env_name)
         self._stopping = self._closed = False
         self._writer = None if request.out is None else self._open_folder(request, request.out)
@@ -57,7 +57,7 @@ class TrainingLoop(Closeable):
         self.metrics: dict[str, Any] = history[-1] if history else {}
         """The metrics of the latest update."""
         self._logged = self.metrics
-        self._watch = RunWatch(self.config, history, inherited=request.init_from is not None)
+        self._watch = RunWatch(self.config, history, inherited=self._info.parent is not None)
         warn_of_unused(self.config, run.unused_settings, request.changed)
 
     def _train(
@@ -196,7 +196,8 @@ class TrainingLoop(Closeable):
             (name,) = snapshots
         if name is None or name not in snapshots:
             raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, snapshots)}")
-        return Policy(self._run.backends[name].network(snapshots[name]))
+        origin = self._info.origin(self.config, snapshots)
+        return Policy(self._run.backends[name].network(snapshots[name]), origin)
 
     def close(self) -> None:
         """Release the run folder's lock. `train` cannot be called afterwards."""

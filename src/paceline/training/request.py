@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import Config, read_settings
-from paceline.config.settings import CHANGEABLE, as_config
+from paceline.config.settings import as_config, with_resume_changes
 from paceline.errors import InputError, logger
-from paceline.learning import UserNetworks
-from paceline.policy import Policy
+from paceline.learning import Parent, UserNetworks
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import Checkpoint, read_checkpoint
 from paceline.runs.writer import RunWriter
@@ -26,7 +25,7 @@ class RunRequest:
     """The arguments that a run folder cannot hold, by name: factories, modules, callbacks and so on."""
     out: PathLike | None = None
     overwrite: bool = False
-    init_from: PathLike | Policy | None = None
+    parent: Parent | None = None
     checkpoint: Checkpoint | None = None
     changed: Collection[str] | None = None
     """The settings that a resume changes."""
@@ -39,12 +38,14 @@ class RunRequest:
         code: Mapping[str, Any],
         out: PathLike | None,
         overwrite: bool,
-        init_from: PathLike | Policy | None,
+        parent: Parent | None,
     ) -> "RunRequest":
-        request = RunRequest(as_config(config), code, out, overwrite, init_from)
+        config = as_config(config)
+        if parent:
+            config, code = parent.fill_in(config), parent.with_modules(code)
         if out is not None:
             RunWriter.check_free(out, overwrite)
-        return request
+        return RunRequest(config, code, out, overwrite, parent)
 
     @staticmethod
     def resume(run: PathLike, arguments: Mapping[str, Any], code_names: Collection[str]) -> "RunRequest":
@@ -52,19 +53,15 @@ class RunRequest:
         code = {name: arguments.get(name) for name in code_names}
         changes = {name: value for name, value in arguments.items() if name not in code}
         folder = RunFolder(run)
+        folder.about()  # A lone checkpoint file has no folder to go on in.
         versions, checkpoint = folder.versions(), read_checkpoint(run)
-        config = checkpoint.config.replace(**changes)
-        if fixed := [
-            name for name in _differing(config, checkpoint.config, changes) if name not in CHANGEABLE
-        ]:
+        if checkpoint.info.learner:
             raise InputError(
-                f"{fixed[0]} cannot change in a resumed run. Start a new run from its weights with init_from."
+                f"{run} was saved by a Learner. Resume it with paceline.Learner.resume, or start a new run "
+                "from its weights with init_from."
             )
-        if missing := [name for name in checkpoint.info.needs if code.get(name) is None]:
-            raise InputError(
-                f"{run} was trained with {', '.join(missing)} from Python, and a run folder holds no code. "
-                f"Resume it from Python, passing {'it' if len(missing) == 1 else 'them'} again."
-            )
+        config = with_resume_changes(checkpoint.config, changes)
+        checkpoint.info.check_needs(run, code)
         with suppress(InputError):
             written, saved = Config(**read_settings(folder.config_file)), checkpoint.entries["config"]
             if edited := _differing(
@@ -75,6 +72,13 @@ class RunRequest:
                     "The checkpoint's settings apply: to change one, pass it to resume."
                 )
         return RunRequest(config, code, run, checkpoint=checkpoint, changed=changes.keys(), versions=versions)
+
+    @property
+    def parent_entry(self) -> Mapping[str, Any] | None:
+        """What the run records of the policies that it started from."""
+        if self.checkpoint:
+            return self.checkpoint.info.parent
+        return self.parent.entry if self.parent else None
 
     @property
     def networks(self) -> UserNetworks:

@@ -50,8 +50,8 @@ class RunSetup:
 
 def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: int = 0) -> RunSetup:
     """This writes nothing, and estimates the memory before it reserves any."""
-    parent = None if request.init_from is None else Parent.of(request.init_from)
-    config = parent.with_its_grid(config) if parent else config
+    parent = request.parent
+    config = parent.without_absent_keys(config, env_info.layouts.values()) if parent else config
     config = with_defaults(config, env_info, default_lag, request.networks)
     # A served run saves its spaces without the dropped keys, so a resume would not find them.
     typo = unknown_key(ObservationOptions(config.drop_keys), env_info.layouts.values())

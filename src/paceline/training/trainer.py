@@ -11,7 +11,9 @@ from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.results import Evaluation
 from paceline.evaluation.sampled_play import warn_if_sampling_is_better
+from paceline.learning import Parent
 from paceline.policy import Policy
+from paceline.runs.folder import Which
 from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
 from paceline.training.env_rollouts import EnvRollouts
@@ -32,7 +34,9 @@ class Trainer(TrainingLoop):
         config: The hyperparameters and other settings. Default: `Config()`.
         out: The run folder, for checkpoints and metrics. With None, nothing is written.
         overwrite: Replace a run that is already in `out`.
-        init_from: A run folder or a Policy whose weights and statistics to start from.
+        init_from: A run folder, a checkpoint file, a policy file or a Policy, whose weights and statistics to
+            start from. The network's settings that `config` leaves out are taken from it too.
+        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
         progress: Show progress while training.
         callbacks: `Callback` instances, called in order.
         eval_env: The environment for evaluation, in the same forms as `env`. Default: `env`.
@@ -56,6 +60,7 @@ class Trainer(TrainingLoop):
         *,
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
+        init_checkpoint: Which = "latest",
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         eval_env: Any = None,
@@ -69,7 +74,8 @@ class Trainer(TrainingLoop):
     ) -> None:
         arguments = locals()
         code = {name: arguments[name] for name in _CODE}
-        self._start(RunRequest.new(config, code, out, overwrite, init_from), progress)
+        parent = Parent.of(init_from, init_checkpoint)
+        self._start(RunRequest.new(config, code, out, overwrite, parent), progress)
         self._envs.warn()
 
     @classmethod

@@ -14,6 +14,7 @@ from paceline.config import Config, to_toml
 from paceline.errors import InputError, PacelineError
 from paceline.learning import WORKER_SETTINGS
 from paceline.runs.folder import RunFolder
+from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search
 from paceline.runs.writer import RunWriter
 from paceline.serialization import write_atomically
@@ -95,6 +96,9 @@ def _difference(old: Search, new: Search) -> str | None:
                 return f"another {kind}: {name} was {had}, and is now {has}"
     if changed := [name for name in old.space | new.space if old.space.get(name) != new.space.get(name)]:
         return f"another space, which differs in {', '.join(changed)}"
+    if (old.parent or {}).get("sha256") != (new.parent or {}).get("sha256"):
+        had, has = parent_text(old.parent), parent_text(new.parent)
+        return f"other first weights: init_from was {had}, and is now {has}"
     if old.code != new.code:
         return f"other arguments from Python: {', '.join(sorted({*old.code} ^ {*new.code}))}"
     return None

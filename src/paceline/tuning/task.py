@@ -12,7 +12,8 @@ from paceline.config import Config, read_settings
 from paceline.config.settings import as_config, was_given
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
-from paceline.learning import warn_of_unused, with_defaults
+from paceline.learning import Parent, warn_of_unused, with_defaults
+from paceline.learning.parent import SHAPE_SETTINGS
 from paceline.learning.unused_settings import EVALUATION_SETTINGS
 from paceline.runs.search import Search, Trial
 from paceline.runs.search_space import Space
@@ -60,10 +61,15 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     if first.ray:
         raise InputError("A search runs its trials on this machine. Leave ray out.")
 
-    request = RunRequest.new(first, {"env": env, **code}, None, False, code.get("init_from"))
+    # Read once, so that all trials start alike, even if the parent is still training.
+    code = dict(code)
+    parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", "latest"))
+    request = RunRequest.new(first, {"env": env, **code}, None, False, parent)
     envs = Environments.inspect(request)
     run = set_up(request, envs.config, envs.info)
     searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
+    if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
+        raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
     _check_score(run, envs)
     envs.warn()
     _warn_of_unused(run, searched)
@@ -83,11 +89,12 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         episodes=first.eval_episodes if "eval_episodes" in start | fixed else _default_episodes(run),
         adapted=adapted,
         trials=[Trial(0, _plain({name: getattr(run.config, name) for name in searched}))],
+        parent=request.parent_entry,
     )
     factories = {"env": envs.factory.factories}
     if code.get("eval_env") is not None:
         factories["eval_env"] = envs.eval_factory.factories
-    return Task(search, run.config, run.memory_bytes, {**code, **factories})
+    return Task(search, run.config, run.memory_bytes, {**code, **factories, "init_from": parent})
 
 
 def _as_start(start: Any) -> Config:
@@ -126,7 +133,7 @@ def _default_space(request: RunRequest, envs: Environments) -> Space:
     open_choices = dict.fromkeys(("learning_rate", "gamma", "rollout_steps", "minibatch_size"))
     usual = with_defaults(envs.config.replace(**open_choices), envs.info, 0, request.networks)
     space = default_space(usual, envs.info)
-    if request.init_from is not None:  # The parent's own deviation carries over.
+    if request.parent:  # The parent's own deviation carries over.
         space.pop("initial_std", None)
     return space
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,9 @@ class CompiledBackend(Backend):
 
     def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
         return CompiledUpdate(snapshot, optimizer, experience, self.actor, self.critic, self.threads)
+
+    def __reduce__(self) -> Any:
+        return CompiledBackend, (self._architecture, self._thread_count)
 
 
 class CompiledNetwork(Network):

@@ -68,6 +68,10 @@ class TorchBackend(Backend):
         model = self.model(snapshot)
         return TorchUpdate(model, snapshot, optimizer, experience, self._loss, self._device, self._threads)
 
+    def __reduce__(self) -> Any:
+        """A pickle is for acting, so it leaves out the loss, which may be a lambda."""
+        return TorchBackend, (self._architecture, self.device, self.modules, None, self._threads)
+
 
 class _Network(Network):
     def __init__(self, snapshot: Snapshot, backend: TorchBackend) -> None:

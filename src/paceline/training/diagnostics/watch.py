@@ -14,15 +14,12 @@ _STEPS_BEFORE_REWARD_CHECK = 100_000
 
 
 class RunWatch:
-    """Warns once of each finding about a run's metrics, and of each name in `log_info` that never appeared.
-
-    A policy that is `inherited` may have mastered its task, so that its return neither varies nor rises.
-    """
+    """Warns once of each finding about a run's metrics, and of each name in `log_info` that never came."""
 
     def __init__(self, config: Config, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
         self._config, self._history = config, History()
         self._missing = list(config.log_info)
-        self._ruled_out = {"constant_reward", "exploration_ended", "small_updates"} if inherited else set()
+        self._inherited = inherited
         self._warned = {"few_updates"}  # Before training began.
         for line in earlier:
             self._history.add(line)
@@ -30,8 +27,7 @@ class RunWatch:
 
     @property
     def findings(self) -> dict[str, str]:
-        found = judge(self._config, self._history)
-        return {kind: message for kind, message in found.items() if kind not in self._ruled_out}
+        return judge(self._config, self._history, self._inherited)
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._history.add(line)

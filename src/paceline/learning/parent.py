@@ -1,0 +1,114 @@
+"""What `init_from` names, and the settings that a new run takes from it."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paceline.config import Config
+from paceline.config.settings import was_given
+from paceline.errors import InputError, logger
+from paceline.policy import Policy, Snapshot, network_of, origin_of
+from paceline.policy.format import snapshot_entries
+from paceline.runs.folder import Which
+from paceline.runs.format import read_checkpoint
+from paceline.sampling import SOLO_POLICY
+from paceline.serialization import checksum_of
+from paceline.spaces import Layout
+
+SHAPE_SETTINGS = (
+    *("hidden", "critic_hidden", "activation", "layer_norm", "recurrent", "recurrent_size"),
+    *("share_encoder", "agent_identity", "frame_stack", "drop_keys"),
+)
+"""The settings that shape a network, so that its weights fit no other value."""
+_INPUT_SETTINGS = ("max_entities", "normalize_observations", "scale_by_nonzero")
+_DEFAULTS = Config()
+
+
+@dataclass(frozen=True)
+class Parent:
+    path: str | None
+    """None for a Policy."""
+    version: int
+    snapshots: Mapping[str, Snapshot]
+    configs: Mapping[str, Config]
+    """The settings that each policy was trained with."""
+    modules: Mapping[str, Any] = field(default_factory=dict)
+    """The user's own modules, which only a Policy has."""
+
+    @staticmethod
+    def of(source: Any, which: Which = "latest") -> "Parent | None":
+        """From the arguments `init_from` and `init_checkpoint`."""
+        if isinstance(source, str | os.PathLike):
+            saved = read_checkpoint(source, which)
+            configs = {name: saved.origin(name).config for name in saved.snapshots}
+            return Parent(Path(source).as_posix(), saved.version, saved.snapshots, configs)
+        if not isinstance(source, Policy | Parent | None):
+            raise InputError(f"init_from must be a run folder, a file or a Policy, not {source!r:.60}.")
+        if which != "latest":
+            raise InputError("init_checkpoint chooses a checkpoint of the run folder in init_from. Give one.")
+        if not isinstance(source, Policy):
+            return source
+        snapshots, configs = {SOLO_POLICY: source.snapshot}, {SOLO_POLICY: origin_of(source).config}
+        return Parent(None, source.version, snapshots, configs, dict(network_of(source).backend.modules))
+
+    @property
+    def name(self) -> str:
+        return self.path or "The policy in init_from"
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """What a run records of its parent. The hash is the same wherever the weights were read from."""
+        sums = sorted(checksum_of(snapshot_entries(each)) for each in self.snapshots.values())
+        digest = hashlib.sha256("".join(sums).encode()).hexdigest()
+        return {"path": self.path, "version": self.version, "sha256": digest}
+
+    def fill_in(self, config: Config) -> Config:
+        """Each network setting that the user left out gets the value that the parent's policies agree on."""
+        learning = [name for name in self.snapshots if name not in config.frozen] or list(self.snapshots)
+        networks = [_network_settings(self.snapshots[name], self.configs[name]) for name in learning]
+        taken = {
+            name: value
+            for name, value in networks[0].items()
+            if _is_left_out(config, name)
+            and value != getattr(config, name)
+            and all(each[name] == value for each in networks)
+        }
+        if shown := [f"{name}={value}" for name, value in taken.items() if name != "grid"]:
+            logger.info(f"Taken from init_from: {', '.join(shown)}.")
+        wrappers = self.configs[learning[0]].wrapper
+        if wrappers and _is_left_out(config, "wrapper"):
+            logger.warning(
+                f"{self.name} was trained inside {', '.join(wrappers)}, and this run has no wrapper. "
+                "A wrapper belongs to the environment, so it is not inherited."
+            )
+        return config.replace(**taken)
+
+    def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A Policy's own modules take the place of those that the arguments leave out."""
+        inherited = {role: each for role, each in self.modules.items() if arguments.get(role) is None}
+        return {**arguments, **inherited}
+
+    def without_absent_keys(self, config: Config, layouts: Iterable[Layout]) -> Config:
+        """A key that the parent dropped need not be in the new observations."""
+        inherited = {key for each in self.configs.values() for key in each.drop_keys}
+        absent = inherited - {key for layout in layouts for key in layout.dropped}
+        return config.replace(drop_keys=[key for key in config.drop_keys if key not in absent])
+
+
+def _network_settings(snapshot: Snapshot, config: Config) -> dict[str, Any]:
+    network = snapshot.architecture
+    return {name: getattr(config, name) for name in (*SHAPE_SETTINGS, *_INPUT_SETTINGS)} | {
+        # A flat parent makes `auto` flat, so that the other defaults suit the network.
+        "grid": config.grid if network.grids else "flat",
+        "algo": "mappo" if config.algo == "mappo" and network.state_size else None,
+        "roster": config.roster if network.roster else (),
+    }
+
+
+def _is_left_out(config: Config, name: str) -> bool:
+    """`grid="auto"` and `algo=None` leave the choice open even when they are given."""
+    is_default = getattr(config, name) == getattr(_DEFAULTS, name)
+    return is_default and (name in ("grid", "algo") or not was_given(config, name))
