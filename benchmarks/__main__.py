@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    export,
     grids,
     growth,
     images,
@@ -38,6 +39,7 @@ COMMANDS = {
     "grids": grids,
     "images": images,
     "inference": inference,
+    "export": export,
     "serve": serve,
     "startup": startup,
     "matmul": matmul,

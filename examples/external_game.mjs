@@ -1,14 +1,18 @@
-// A game in JavaScript that learns over HTTP and JSON: move the paddle under the falling ball.
+// A game in JavaScript that learns over HTTP and JSON, and then plays from its exported module with no server:
+// move the paddle under the falling ball.
 //
-//   node external_game.mjs            starts `paceline serve` itself (set PACELINE to the command's path)
-//   node external_game.mjs URL        uses a server that was started with the spaces from --spaces
+//   node external_game.mjs             does both, and runs `paceline` itself (set PACELINE to the command's path)
+//   node external_game.mjs URL         learns on a server that was started with the spaces from --spaces
+//   node external_game.mjs policy.mjs  plays from the module that `paceline export RUN --out policy.mjs` wrote
 
-import { spawn } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { pathToFileURL } from "node:url";
 
+const PACELINE = process.env.PACELINE ?? "paceline";
 const WIDTH = 7, HEIGHT = 7, GAMES = 64, ROUNDS = 30;
 const SPACES = { observation: { type: "Box", shape: [2] }, action: { type: "Discrete", n: 3 } };
 
@@ -56,11 +60,21 @@ async function learn(server) {
   console.log(`Balls caught after training: ${Math.round(100 * (await play(server, false)))}%.`);
 }
 
-async function withOwnServer(use) {
-  const folder = mkdtempSync(join(tmpdir(), "paceline-"));
+async function playExported(file) {
+  const { act } = await import(pathToFileURL(file));
+  let caught = 0;
+  for (let round = 0; round < GAMES; round++) {
+    const game = new Game();
+    while (!game.report().terminated) game.move(act(game.report().observation)[0]);
+    caught += game.report().reward;
+  }
+  console.log(`Balls caught by the exported module: ${Math.round((100 * caught) / GAMES)}%.`);
+}
+
+async function withOwnServer(folder, use) {
   writeFileSync(join(folder, "spaces.json"), JSON.stringify(SPACES));
   const flags = ["--spaces", join(folder, "spaces.json"), "--out", join(folder, "run"), "--port", "0"];
-  const child = spawn(process.env.PACELINE ?? "paceline", ["serve", ...flags, "--rollout-steps", "64"]);
+  const child = spawn(PACELINE, ["serve", ...flags, "--rollout-steps", "64"]);
   const closed = once(child, "close");
   try {
     let log = "";
@@ -73,10 +87,22 @@ async function withOwnServer(use) {
     await use(await Promise.race([address, closed.then(() => Promise.reject(new Error(log)))]));
   } finally {
     child.kill();
-    await closed.finally(() => rmSync(folder, { recursive: true }));
+    await closed;
+  }
+}
+
+async function learnAndExport() {
+  const folder = mkdtempSync(join(tmpdir(), "paceline-"));
+  try {
+    await withOwnServer(folder, learn);
+    execFileSync(PACELINE, ["export", join(folder, "run"), "--out", join(folder, "policy.mjs")]);
+    await playExported(join(folder, "policy.mjs"));
+  } finally {
+    rmSync(folder, { recursive: true });
   }
 }
 
 const argument = process.argv[2];
 if (argument === "--spaces") console.log(JSON.stringify(SPACES));
-else await (argument ? learn(argument) : withOwnServer(learn));
+else if (!argument) await learnAndExport();
+else await (/^https?:/.test(argument) ? learn(argument) : playExported(argument));

@@ -173,16 +173,19 @@ def test_mistakes_are_named_and_leave_no_run(spaces, flags, message, tmp_path, c
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="The example needs Node.")
-def test_the_javascript_example_learns_its_game():
+def test_the_javascript_example_learns_its_game_and_plays_from_its_exported_module(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "external_game.mjs"
     spaces = json.loads(subprocess.run(["node", example, "--spaces"], capture_output=True, check=True).stdout)
     with served(spaces, batch=512, config={"epochs": 10}) as (server, _, _):
         output = subprocess.run(
             ["node", example, server.url], capture_output=True, text=True, check=True
         ).stdout
-    before, after = (int(line.split()[-1].rstrip("%.")) for line in output.splitlines())
+        paceline.export(server.policy(), tmp_path / "policy.mjs")
+    output += subprocess.check_output(["node", example, "policy.mjs"], cwd=tmp_path, text=True)
+    before, after, exported = (int(line.split()[-1].rstrip("%.")) for line in output.splitlines())
     assert before < 60
     assert after > 90
+    assert exported > 90
 
 
 def test_a_run_that_only_answers_names_the_nearest_agent(tmp_path):
