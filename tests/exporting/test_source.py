@@ -12,7 +12,7 @@ import paceline
 from paceline.envs.stacking import stacked_layout
 from paceline.policy import network_of
 from paceline.spaces import MASK_KEY, Layout, leaves
-from tests.exporting.engines import ENGINES, Call, answers
+from tests.exporting.engines import ENGINES, Call, answers, run
 from tests.exporting.policies import BOARD, FOES, MIXED, TILES, leaf, make_policy, masks_for, samples
 
 VECTOR, CHOICE = spaces.Box(-3, 3, (5,)), spaces.Discrete(3)
@@ -155,6 +155,14 @@ def test_bad_arguments_are_named_and_leave_the_memory_alone(engine, tmp_path):
         assert expected in message
     assert disturbed == undisturbed
     assert "memory must have the length 11" in without_memory
+
+
+def test_javascript_refuses_a_memory_that_was_never_filled(tmp_path):
+    paceline.export(make_policy(recurrent="gru"), tmp_path / "policy.mjs")
+    call = "p.act([0, 0, 0, 0, 0], null, new Array(p.MEMORY_SIZE))"
+    program = f"import * as p from './policy.mjs'; try {{ {call} }} catch (e) {{ console.log(e) }}"
+    (tmp_path / "main.mjs").write_text(program)
+    assert "memory must hold finite numbers" in run("node", "main.mjs", cwd=tmp_path).stdout
 
 
 def test_c_stays_within_its_arrays_and_bounds_whatever_it_is_given(tmp_path):

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         choices=("onnx", "godot-rl"),
-        help="Write ONNX whatever the suffix: the usual graph, or one for the Godot RL Agents plugin.",
+        help="Write ONNX, also under an unknown suffix: the usual graph, or one for Godot RL Agents.",
     )
     parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
     parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")

@@ -96,7 +96,7 @@ def _onnx_module(name: str) -> ModuleType:
 def _check_onnx_suffix(path: Path, any_suffix: bool) -> None:
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS or not (any_suffix or suffix in _ONNX_SUFFIXES):
-        hint = "" if any_suffix else " To write ONNX under this name, add --target onnx."
+        hint = "" if suffix in _OTHER_FORMATS else " To write ONNX under this name, add --target onnx."
         known = ", ".join(LANGUAGES)
         raise InputError(f"Export cannot write {path.suffix}. Name a file ending in {known} or .onnx.{hint}")
     if suffix != ".onnx":

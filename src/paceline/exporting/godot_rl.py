@@ -108,9 +108,8 @@ def _output(graph: Graph, network: Network, ports: Ports, actor: str) -> tuple[s
         for choices in codec.categories[part.columns].tolist():
             # Some releases of the plugin take the first choice unless a logit exceeds 0, so the largest is 1.
             logits = graph.columns(actor, logit, choices)
-            pieces.append(
-                graph.add("Add", graph.add("Sub", logits, graph.add("ReduceMax", logits, axes=[1])), 1.0)
-            )
+            largest = graph.add("ReduceMax", logits, axes=[1])
+            pieces.append(graph.add("Add", graph.add("Sub", logits, largest), 1.0))
             logit += choices
     return graph.join(pieces), codec.logits + codec.gaussians * (2 if codec.logits else 1)
 
@@ -125,7 +124,6 @@ def _expected(network: Network, ports: Ports, found: dict[str, Array]) -> Array:
         if part.is_box:
             pieces += [actions, np.zeros_like(actions)] if codec.logits else [actions]
         else:
-            pieces += [
-                each - each.max(axis=1, keepdims=True) + 1 for each in islice(log_probs, actions.shape[1])
-            ]
+            own = islice(log_probs, actions.shape[1])
+            pieces += [each - each.max(axis=1, keepdims=True) + 1 for each in own]
     return np.hstack(pieces)

@@ -17,6 +17,8 @@ def check_arguments(code: Code, interface: Interface) -> None:
             # A memory may be longer, so that one buffer serves several policies.
             wrong = f"{_length(code, array)} {'<' if array == 'memory' else '!='} {size}"
             code.fail_if(code.any_of(is_missing(code, array), wrong), f"{array} must have the length {size}.")
+    if size := interface.sizes["memory"]:
+        _check_finite(code, "memory", 0, size)
     _check_observation(code, interface)
     _check_mask(code, interface)
     valid = _within(code, "temperature", code.number(0), code.number(math.inf))
@@ -32,14 +34,18 @@ def _check_observation(code: Code, interface: Interface) -> None:
     for field in interface.observations:
         part = field.part
         if part.is_box or part.capacity:
-            with code.loop(field.size) as index:
-                entry = Stored.of("observation", (field.size,), field.first).at([index])
-                finite = _within(code, entry, code.number(-math.inf), code.number(math.inf))
-                code.fail_if(code.negated(finite), "observation must hold finite numbers.")
+            _check_finite(code, "observation", field.first, field.size)
         else:
             _check_choices(code, field.first, *codec.valid_range[:, part.columns][:, : field.size])
     if interface.agents:
         _check_choices(code, interface.frame_size, np.zeros(1), np.full(1, len(interface.agents) - 1.0))
+
+
+def _check_finite(code: Code, array: str, first: int, size: int) -> None:
+    with code.loop(size) as index:
+        entry = Stored.of(array, (size,), first).at([index])
+        finite = _within(code, entry, code.number(-math.inf), code.number(math.inf))
+        code.fail_if(code.negated(finite), f"{array} must hold finite numbers.")
 
 
 def _check_choices(code: Code, first: int, lowest: Array, highest: Array) -> None:

@@ -35,9 +35,11 @@ def _entrywise(formula: Callable[..., str], code: Code, *operands: Tensor) -> Te
         stored(code, each) if isinstance(each, Formula) and each.shape != shape else each for each in operands
     ]
     spare = next((each.spare for each in ready if each.spare and each.shape == shape), None)
-    return Formula(
-        shape, lambda indices: formula(code, *(each.broadcast_at(indices) for each in ready)), spare
-    )
+
+    def entry(indices: Indices) -> str:
+        return formula(code, *(each.broadcast_at(indices) for each in ready))
+
+    return Formula(shape, entry, spare)
 
 
 def _infix(operator: str) -> Callable[..., Tensor]:

@@ -109,26 +109,25 @@ def _choose(code: Code, group: Choices, outputs: Stored) -> None:
 
 
 def _box(code: Code, field: Field, means: Stored, std: Array) -> None:
-    """mean + temperature × std × ε within the bounds, with ε from Box and Muller's transform."""
+    """mean + temperature × std × ε, within the bounds."""
+    is_whole = field.part.space.dtype.kind != "f"
+    low, high = (Constant(code, np.ravel(each), "bound") for each in inner_bounds(field.part.space))
+    action, deviation = Stored.of("action", (field.size,), field.first), Constant(code, std, "std")
     with code.loop(field.size) as index:
         value = code.let("value", means.at(["0", index]))
         with code.when(f"temperature > {code.number(0)}"):
-            radius = code.let(
-                "radius", code.call("sqrt", f"{code.number(-2)} * {code.call('log', _uniform(code))}")
-            )
-            cosine = code.call("cos", f"{code.number(2 * math.pi)} * {code.random()}")
-            code.assign(
-                value, f"temperature * {Constant(code, std, 'std').at([index])} * {radius} * {cosine}", "+="
-            )
-        is_whole = field.part.space.dtype.kind != "f"
-        low, high = (
-            Constant(code, np.ravel(each), "bound").at([index]) for each in inner_bounds(field.part.space)
-        )
-        action = code.call(
-            "min", code.call("max", code.call("round", value) if is_whole else value, low), high
-        )
-        target = Stored.of("action", (field.size,), field.first).at([index])
-        code.assign(target, fill(code.language.whole_action, value=action) if is_whole else action)
+            code.assign(value, f"temperature * {deviation.at([index])} * {_normal(code)}", "+=")
+        raised = code.call("max", code.call("round", value) if is_whole else value, low.at([index]))
+        entry = code.call("min", raised, high.at([index]))
+        code.assign(action.at([index]), fill(code.language.whole_action, value=entry) if is_whole else entry)
+
+
+def _normal(code: Code) -> str:
+    """A standard normal number, by Box and Muller's transform."""
+    square = f"{code.number(-2)} * {code.call('log', _uniform(code))}"
+    radius = code.let("radius", code.call("sqrt", square))
+    angle = f"{code.number(2 * math.pi)} * {code.random()}"
+    return f"{radius} * {code.call('cos', angle)}"
 
 
 def _uniform(code: Code) -> str:
