@@ -36,6 +36,7 @@ _EXPORTS = {
     "evaluation.comparison": ["Comparison", "compare"],
     "evaluation.episodes": ["evaluate"],
     "evaluation.results": ["Evaluation"],
+    "imitation": ["Imitation", "imitate"],
     "learning.learner": ["Learner"],
     "training.trainer": ["Trainer"],
 }
@@ -69,6 +70,8 @@ if TYPE_CHECKING:
     from paceline.experience.segment import Segment as Segment
     from paceline.experience.trajectory import Trajectory as Trajectory
     from paceline.exporting import export as export
+    from paceline.imitation import Imitation as Imitation
+    from paceline.imitation import imitate as imitate
     from paceline.learning.learner import Learner as Learner
     from paceline.policy.normalizer import Normalizer as Normalizer
     from paceline.policy.policy import Policy as Policy

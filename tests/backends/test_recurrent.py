@@ -78,7 +78,8 @@ def test_the_gradient_is_that_of_a_loop_over_steps(played):
 def test_minibatches_of_any_chunks_give_the_same_sums(played):
     backend, batch = played
     whole, pieces = (batch.train(backend, minibatches=count, learning_rate=0)[0] for count in (1, 4))
-    assert_close(pieces, whole)
+    sums = [name for name in whole if not name.endswith("_grad_norm")]  # A norm is its minibatch's own.
+    assert_close({name: pieces[name] for name in sums}, {name: whole[name] for name in sums})
     assert whole["kl"] < 1e-5
 
 

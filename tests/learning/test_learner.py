@@ -115,7 +115,7 @@ def test_stale_data_is_dropped_and_counted():
 def test_rows_of_another_policy_are_weighed_by_its_probabilities(probabilities, drifts):
     """Both actions are equally good. That one was taken four times as often must not make it likelier."""
     settings = {"epochs": 1, "minibatch_size": 100, "normalize_advantages": False, "max_grad_norm": 0}
-    with make_learner(**settings) as learner:
+    with make_learner(center_values=False, **settings) as learner:  # Centring would leave no advantage.
         learner.receive(episode(learner, observations=np.zeros((16, 1)), rewards=np.zeros(16)))
         learner.apply(learner.update())  # Nothing to learn: the policy is still uniform, and a version on.
         actions = np.repeat([0, 1], [80, 20])

@@ -262,7 +262,7 @@ def test_agents_that_come_and_go_add_no_columns(tmp_path):
         line["agents"] = {f"bot_{line['version']}": {"episode_return": 1}}
     file.write_text("".join(json.dumps(line) + "\n" for line in lines))
     (group,) = read_groups([tmp_path])
-    assert group.keys == [("version",), ("env_steps",), ("elapsed_s",), ("episode_return",)]
+    assert group.keys == [("version",), ("env_steps",), ("elapsed_s",), ("episodes",), ("episode_return",)]
 
 
 def test_a_pattern_skips_folders_that_are_not_runs(tmp_path, capsys):

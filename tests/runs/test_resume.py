@@ -19,6 +19,8 @@ from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from paceline.sampling import replay
 from tests.games import Crowd, Shifts, TurnCrowd, bits, tiny, trained
+from tests.learning.constrained import Offers, Throttle
+from tests.learning.test_privileged_critic import InInfo, Lotteries
 from tests.probes import Probe, Sign
 from tests.runs import killer
 
@@ -102,14 +104,21 @@ def stepwise(env, config, folder, **arguments):
         (lambda: Shifts({"a": (0, 9, "truncated")}, every={"a": 4}), {"rollout_steps": 2}),
         ("mpe/simple_speaker_listener-v4", {"env_args": {"continuous_actions": True}, "num_envs": 2}),
         ("classic/tictactoe-v3", {"self_play": True, "rollout_steps": 3}),
+        (Lotteries, {"critic_keys": "secret", "algo": "mappo", "frame_stack": 2}),
+        (InInfo, {"algo": "mappo", "rollout_steps": 3, "schedules": {"clip_range": "0:0.3,100:0.1"}}),
+        (Offers, {"cost_limit": 2, "recurrent": "gru", "recurrent_size": 2, "critic_warmup": 2}),
+        (Throttle, {"cost_limit": 2, "horizon": 7, "eval_every": 1}),
     ],
-    ids=["lstm", "gru self-play", "frames", "no roster", "slow agent", "unlike agents", "tictactoe"],
+    ids=[
+        *("lstm", "gru self-play", "frames", "no roster", "slow agent", "unlike agents", "tictactoe"),
+        *("critic keys", "state and schedule", "cost and warm-up", "compiled cost"),
+    ],
 )
 def test_a_resume_after_every_update_changes_nothing(env, settings, tmp_path, caplog):
     config = tiny(5, **settings)
     trained(env, config, tmp_path / "alone", callbacks=[paceline.Callback()])
     stepwise(env, config, tmp_path / "stopped")
-    assert not caplog.records
+    assert not [message for message in caplog.messages if not message.startswith("The cost limit")]
     assert record(tmp_path / "stopped") == record(tmp_path / "alone")
 
 

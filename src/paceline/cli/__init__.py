@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": "Evaluate a run's policies.",
     "resume": "Resume training from the latest checkpoint.",
     "serve": "Train on simulators over the network, or serve a run's policies to them.",
+    "imitate": "Clone a controller or a dataset, as a start for training.",
     "tune": "Search for the settings that give the best return.",
     "check": "Check an environment for problems that would hurt training.",
     "report": "Write an HTML or CSV report of runs or of a search.",

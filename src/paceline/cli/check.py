@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     *("algo", "seed", "env_args", "vector", "compile_env", "horizon", "frame_stack"),
-    *("wrapper", "drop_keys", "max_entities"),
+    *("wrapper", "drop_keys", "critic_keys", "max_entities"),
     *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
     *("hidden", "critic_hidden", "activation", "layer_norm", "grid"),
     *("recurrent", "recurrent_size", "backend", "device"),

@@ -128,6 +128,8 @@ def _as_text(result: "Evaluation") -> str:
     ]
     if result.wins is not None:
         lines.append(f"{result.wins} wins, {result.draws} draws, {result.losses} losses.")
+    if result.mean_cost is not None:
+        lines.append(f"Mean cost {result.mean_cost:.6g}.")
     if result.success_rate is not None:
         lines.append(f"Success rate {result.success_rate:.1%}.")
     for kind, entries in (("policy", result.policies), ("agent", result.agents)):

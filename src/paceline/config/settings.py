@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Any
 
 from paceline.config.other_libraries import advice_for
+from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import (
     ADDRESS,
     DATA,
@@ -39,6 +40,17 @@ CHANGEABLE = (
 )
 """The settings that may differ after a resume. None of them changes what is learned from a batch."""
 
+IMITATION_SETTINGS = (
+    *("steps", "seed", "eval_episodes", "eval_seed", "test_seed", "label"),
+    *("env_args", "vector", "horizon", "wrapper", "drop_keys", "critic_keys", "max_entities", "frame_stack"),
+    *("seed_each_episode", "compile_env", "minibatch_size", "epochs", "learning_rate", "max_grad_norm"),
+    *("normalize_observations", "scale_by_nonzero", "observation_clip", "outlier_clip"),
+    *("hidden", "critic_hidden", "activation", "layer_norm", "grid", "initial_std"),
+    *("recurrent", "recurrent_size", "chunk_length", "share_encoder", "backend", "device", "threads"),
+    *("sharing", "policy_map", "roster", "agent_identity"),
+)
+"""The settings that `imitate` takes."""
+
 ADDED_SETTINGS: dict[str, Any] = {
     "seed_each_episode": True,
     "compile_env": True,
@@ -61,6 +73,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "eval_reset_options": {},
     "test_seed": 0,
     "track": None,
+    "critic_keys": (),
+    "schedules": {},
+    "cost_limit": None,
+    "critic_warmup": None,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -112,6 +128,9 @@ class Config:
     drop_keys: tuple[str, ...] = _env(
         (), several(TEXT), "Keys of a Dict observation that the policy ignores."
     )
+    critic_keys: tuple[str, ...] = _env(
+        (), several(TEXT), "Keys of a Dict observation that only the critic sees."
+    )
     max_entities: int = _env(32, count(), "Most entries of a Sequence in an observation.")
     frame_stack: int = _env(1, count(), "Number of recent observations stacked as the policy's input.")
     seed_each_episode: bool | None = _env(
@@ -145,6 +164,12 @@ class Config:
     schedule: str = _ppo(
         "linear", choice("linear", "constant"), "Learning-rate schedule: linear decay to 0, or constant."
     )
+    schedules: Mapping[str, Points] = _ppo(
+        None,
+        SCHEDULES,
+        "Values of learning_rate, clip_range or entropy_coef by steps, joined by lines: "
+        "entropy_coef=0:0.02,500k:0.",
+    )
     gamma: float | None = _ppo(
         None, number(0, 1), "Discount factor. Default: 0.99; 0.95 for a time limit of 50 steps or fewer."
     )
@@ -169,6 +194,12 @@ class Config:
     )
     novelty_coef: float = _ppo(
         1.0, number(0), "Weight of the novelty bonus, while the reward shows nothing to aim for. 0 is off."
+    )
+    cost_limit: float | None = _ppo(None, number(), "Keep the mean episode sum of info['cost'] under this.")
+    critic_warmup: int | None = _ppo(
+        None,
+        count(0),
+        "First updates in which only the critic learns. Default: 0; up to 10 if init_from has no critic.",
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
     max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
@@ -270,6 +301,8 @@ class Config:
             )
         if self.ray and self.workers == 0:
             raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
+        if both := [key for key in self.critic_keys if key in self.drop_keys]:
+            raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
         if self.self_play and (self.policy_map or self.frozen or self.sharing == "none"):
             raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 

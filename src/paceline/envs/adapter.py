@@ -49,8 +49,6 @@ class Adapter(ABC):
     """True for `CompiledEnv` and its kin, even where they run as Python."""
     multi_agent = False
     turn_based = False
-    has_state = False
-    """True if it has one agent, and yet a global state for the critic."""
     roster: tuple[str, ...] = ()
     progress = 0
     """Counts environment steps, so that a slow `receive` is not mistaken for a hang."""
@@ -79,7 +77,8 @@ class Adapter(ABC):
 
     def configure(self, options: AdapterOptions) -> None:
         """Call this before the first reset."""
-        self.adapter_options, self._steps.keeps_infos = options, options.infos
+        self.adapter_options = options
+        self._steps.keeps_infos = options.infos or (options.state and not self.multi_agent)
         self._seeded_envs: set[int] = set()
 
     def _set_spaces(
@@ -95,3 +94,32 @@ class Adapter(ABC):
         first = env not in self._seeded_envs
         self._seeded_envs.add(env)
         return seed if first else None
+
+
+class AdapterWrapper(Adapter):
+    """Changes the observations of another adapter. A subclass has its own `layout_of` and `receive`."""
+
+    def __init__(self, inner: Adapter) -> None:
+        self._inner, self._steps = inner, Steps(0, 0, 0)
+        self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
+        self.lockstep, self.restartable = inner.lockstep, inner.restartable
+        self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
+        self.turn_based = inner.turn_based
+
+    @property
+    def progress(self) -> int:  # type: ignore[override]
+        return self._inner.progress
+
+    def configure(self, options: AdapterOptions) -> None:
+        self._inner.configure(options)
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        self._inner.reset(envs, seeds, options)
+
+    def send(self, envs: Array, actions: Any) -> None:
+        self._inner.send(envs, actions)
+
+    def _with_own_observations(self, inner: Steps) -> Steps:
+        """The inner adapter's events, with this one's array of observations to fill."""
+        vars(self._steps).update(vars(inner), observations=self._steps.observations)
+        return self._steps

@@ -190,7 +190,18 @@ class MultiAgentAdapter(Adapter):
         game.due += status == ACT
         observed = observation is not None
         try:
-            steps.events[event] = reward, game.index, game.slots[agent], 0, status, observed, False, False
+            steps.events[event] = (
+                reward,
+                game.index,
+                game.slots[agent],
+                0,
+                status,
+                observed,
+                False,
+                False,
+                False,
+                0,
+            )
             if observed or status == ACT:
                 layout.observation.write(observation, steps.observations[event])
                 if self.adapter_options.state and not self._state_size:

@@ -8,10 +8,9 @@ from paceline.envs.adapter import Adapter, AdapterOptions, StepError
 from paceline.errors import EnvError, InputError
 from paceline.experience import SOLO_AGENT
 from paceline.experience.tables import ACT
-from paceline.spaces import Layout
+from paceline.spaces import LARGEST_STATE, Layout
 
 _DISCOVERY_STEPS = 200
-_LARGEST_STATE = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,7 @@ class EnvInfo:
         if not adapter.multi_agent:
             return EnvInfo(
                 {SOLO_AGENT: adapter.layout_of(SOLO_AGENT)},
-                state_size=_discover_agents(adapter, (SOLO_AGENT,), True)[1]
-                if state and adapter.has_state
-                else 0,
+                state_size=_discover_agents(adapter, (SOLO_AGENT,), True)[1] if state else 0,
                 compiled=adapter.compiled,
                 compilable=adapter.compilable,
                 time_limit=adapter.time_limit,
@@ -57,11 +54,6 @@ class EnvInfo:
             )
         roster = roster or adapter.roster
         seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
-        if state_size > _LARGEST_STATE:
-            raise InputError(
-                f"state() has {state_size} numbers, and mappo's critic takes at most {_LARGEST_STATE}. "
-                "Return a smaller state from a wrapper, or use ippo."
-            )
         layouts = {agent: adapter.layout_of(agent) for agent in roster or seen}
         return EnvInfo(
             layouts,
@@ -83,6 +75,8 @@ def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> 
     for step in range(1 if roster else _DISCOVERY_STEPS):
         try:
             steps = adapter.receive()
+            while not steps.count and not adapter.multi_agent:  # A `Source` may not be ready yet.
+                steps = adapter.receive()
         except StepError as error:
             who = f", agent {error.agent!r}" if error.agent else ""
             raise (EnvError if step else InputError)(f"Environment 0{who}, step {step}: {error}.") from None
@@ -94,4 +88,10 @@ def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> 
             codec = adapter.layout_of(steps.agents[events["slot"][event]]).action
             masks = steps.masks[event : event + 1, : codec.logits] | ~events["masked"][event]
             adapter.send(events["slot"][event : event + 1], codec.read_batch(codec.first_legal(masks)))
-    return tuple(seen), len(steps.states[0]) if state else 0
+    state_size = len(steps.states.get(0, ()))
+    if state_size > LARGEST_STATE:
+        raise InputError(
+            f"state() has {state_size} numbers, and mappo's critic takes at most {LARGEST_STATE}. "
+            "Return a smaller state from a wrapper, or use ippo."
+        )
+    return tuple(seen), state_size

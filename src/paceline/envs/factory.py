@@ -3,7 +3,7 @@
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,7 @@ from paceline.envs.aec import AECAdapter
 from paceline.envs.claims import Claim, note_second_copy
 from paceline.envs.compiled.adapter import CompiledAdapter, time_limit_of, why_uncompiled
 from paceline.envs.compiled.simulation import declaration_of, is_compiled
+from paceline.envs.critic_keys import CriticKeys
 from paceline.envs.foreign import refuse_foreign
 from paceline.envs.names import (
     Factory,
@@ -63,6 +64,10 @@ class EnvFactory:
     wrappers: tuple[NamedWrapper, ...] = ()
     """The setting `wrapper`, innermost first."""
     observations: ObservationOptions = DEFAULT_OPTIONS
+    critic_keys: tuple[str, ...] = ()
+    """The setting `critic_keys`."""
+    inspector: Callable[[Adapter], Adapter] | None = None
+    """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
 
@@ -99,7 +104,13 @@ class EnvFactory:
             compile_env=config.compile_env,
             wrappers=tuple(map(NamedWrapper.find, config.wrapper)),
             observations=ObservationOptions(config.drop_keys, config.max_entities),
+            critic_keys=config.critic_keys,
         )
+
+    def for_acting(self) -> "EnvFactory":
+        """Where no critic runs, its keys are dropped unread, and may be missing."""
+        observations = replace(self.observations, drop_keys=(*self.observations.drop_keys, *self.critic_keys))
+        return replace(self, observations=observations, critic_keys=())
 
     @property
     def sized(self) -> bool:
@@ -166,6 +177,10 @@ class EnvFactory:
                 adapter = SourceAdapter(first, self.observations)
             else:
                 adapter = VectorAdapter(first, self.observations, self._warn_once)
+            if self.inspector:
+                adapter = self.inspector(adapter)
+            if self.critic_keys:
+                adapter = CriticKeys(adapter, self.critic_keys)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
             adapter.claim, adapter.compilable = claim, is_compiled(first)

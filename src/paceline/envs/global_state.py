@@ -1,12 +1,18 @@
 """The global state that MAPPO's critic sees: the environment's own, or one made of observations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from paceline.envs.adapter import StepError
+from paceline.envs.values import outermost_method
 from paceline.errors import InputError, logger
+from paceline.experience import Steps
+from paceline.experience.tables import RETIRED
 from paceline.spaces import Array, Codec
+
+STATE_KEY = "state"
 
 
 def joint_state(codecs: Mapping[str, Codec], seen: Mapping[str, Array]) -> Array:
@@ -40,6 +46,53 @@ def state_size(env: Any) -> int:
             raise
         return 0
     return 0 if state is None else len(flattened(state))
+
+
+def state_method(env: Any) -> Callable[[], Any] | None:
+    """A single-agent environment's `state`, if that is a method. In classic control it is an array."""
+    method = outermost_method(env, "state")
+    try:
+        return method if method and method() is not None else None
+    except NotImplementedError:
+        return None
+
+
+class SoloStates:
+    """Flattens single-agent environments' states. The first decides if there are any, and their size."""
+
+    def __init__(self) -> None:
+        self._size: int | None = None
+
+    def read(self, value: Any, env: int) -> Array | None:
+        if self._size is None:
+            try:
+                self._size = len(flattened(value))
+            except InputError:  # There is none, or `state` means something else there, such as "running".
+                self._size = 0
+        if not self._size:
+            return None
+        if value is None:
+            raise StepError(
+                f"The state is missing, which the first reset gave in state() or info[{STATE_KEY!r}]", env
+            )
+        try:
+            state = flattened(value)
+        except InputError as error:
+            raise StepError(error, env) from None
+        if len(state) != self._size:
+            raise StepError(f"The state has {len(state)} numbers, but had {self._size} before", env)
+        return state
+
+    def write(self, steps: Steps, values: Iterable[Any]) -> None:
+        """`values` has a state for each event."""
+        for event, value in zip(steps.events[: steps.count], values, strict=True):
+            env = int(event["env"])
+            if event["status"] != RETIRED and (state := self.read(value, env)) is not None:
+                steps.set_state(env, state)
+
+
+def states_in_infos(steps: Steps) -> list[Any]:
+    return [steps.infos.get(event, {}).get(STATE_KEY) for event in range(steps.count)]
 
 
 def flattened(state: Any) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from paceline.envs.values import as_flag
 from paceline.errors import InputError
 from paceline.experience import Steps
-from paceline.experience.tables import ACT
+from paceline.experience.tables import ACT, COST_KEY
 from paceline.spaces import MASK_KEY, Layout
 
 TRAINING_KEY = "training_enabled"
@@ -56,8 +56,17 @@ def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, ma
             steps.set_untrained(event)
         if steps.keeps_infos:
             steps.set_info(event, info)
+            _read_cost(steps, event, info.get(COST_KEY))
     if mask is not None and layout.action.logits and steps.status[event] == ACT:
         steps.set_masks(event, layout.action.encode_masks(mask))
+
+
+def _read_cost(steps: Steps, event: int, cost: Any) -> None:
+    """One that is not finite is kept. It is refused only where there is a `cost_limit`."""
+    if isinstance(cost, np.ndarray | np.generic) and cost.size == 1:
+        cost = cost.item()
+    if isinstance(cost, numbers.Real):
+        steps.set_cost(event, float(cost))
 
 
 def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:

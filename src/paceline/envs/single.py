@@ -10,10 +10,10 @@ import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.claims import note_second_copy
-from paceline.envs.compiled.simulation import is_compiled
 from paceline.envs.foreign import FOREIGN_BATCH
+from paceline.envs.global_state import SoloStates, state_method, states_in_infos
 from paceline.envs.infos import TRAINING_KEY, read_info
-from paceline.envs.values import as_reward, as_status, unpack
+from paceline.envs.values import as_reward, as_status, outermost_method, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT
@@ -33,11 +33,12 @@ class GymnasiumAdapter(Adapter):
             if not layout.fits(self.layout):
                 raise InputError(f"The environments' spaces differ: one has {self.layout}, another {layout}.")
         self._envs = list(envs)
-        self._mask_methods = [_mask_method(env) for env in envs]
+        self._mask_methods = [outermost_method(env, "action_masks") for env in envs]
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
         limits = {getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in envs}
         self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
-        self.has_state = all(is_compiled(env) and hasattr(env.unwrapped, "global_state") for env in envs)
+        self._states = SoloStates()
+        self._state_methods: dict[int, Any] = {}
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._sent: Any = ()
         # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
@@ -82,9 +83,7 @@ class GymnasiumAdapter(Adapter):
                 plain = (
                     observation.shape == shape
                     and observation.dtype in dtypes
-                    and not (
-                        info and (self.adapter_options.infos or MASK_KEY in info or TRAINING_KEY in info)
-                    )
+                    and not (info and (steps.keeps_infos or MASK_KEY in info or TRAINING_KEY in info))
                 )
             except Exception:  # `_read` handles anything unusual, or raises a clear error.
                 plain = False
@@ -111,9 +110,14 @@ class GymnasiumAdapter(Adapter):
             event += 1
         steps.count = event
         if self.adapter_options.state:
-            for index in env_column[:event]:
-                steps.set_state(index, envs[index].unwrapped.state().ravel())
+            self._states.write(steps, map(self._state, env_column[:event], states_in_infos(steps)))
         return steps
+
+    def _state(self, index: int, in_info: Any) -> Any:
+        if index not in self._state_methods:  # Only after a reset can it be called.
+            self._state_methods[index] = state_method(self._envs[index])
+        method = self._state_methods[index]
+        return method() if method else in_info
 
     def _read(self, event: int, index: int, result: Any, method: str) -> None:
         steps, codec = self._steps, self.layout.observation
@@ -131,7 +135,7 @@ class GymnasiumAdapter(Adapter):
             mask, ask = codec.mask_in(observation), self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
-            if type(info) is not dict or info or mask is not None or self.adapter_options.infos:
+            if type(info) is not dict or info or mask is not None or steps.keeps_infos:
                 read_info(self._steps, event, self.layout, mask, info)
         except InputError as error:
             raise self._fault(str(error), index) from None
@@ -146,11 +150,3 @@ class GymnasiumAdapter(Adapter):
 def reset_keywords(options: dict[str, Any] | None) -> dict[str, Any]:
     """Each environment gets its own copy of the options, since some change them."""
     return {} if options is None else {"options": copy.deepcopy(options)}
-
-
-def _mask_method(env: Any) -> Any:
-    """The outermost `action_masks` method among the wrappers."""
-    while not hasattr(env, "action_masks") and isinstance(env, gymnasium.Wrapper):
-        env = env.env
-    method = getattr(env, "action_masks", None)
-    return method if callable(method) else None

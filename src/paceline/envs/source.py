@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.blame import blame
+from paceline.envs.global_state import SoloStates, states_in_infos
 from paceline.envs.infos import read_info, split_infos
 from paceline.envs.values import as_columns
 from paceline.errors import EnvError, InputError, logger
@@ -114,7 +115,8 @@ class Source(ABC):
             truncated: Like `terminated`, for episodes that a time limit ended.
             masks: An action mask for each environment, True where a choice is legal. Defaults to the
                 `action_mask` entry of the observations or infos.
-            infos: A dict for each environment, or one dict of arrays.
+            infos: A dict for each environment, or one dict of arrays. It may hold a `cost`, and a `state`
+                for mappo's critic.
             actions_taken: By environment number, an action that was taken in place of the policy's. That
                 transition trains only the critic.
             retired: Environments, not in `envs`, that have stopped for good and will never be reset again.
@@ -177,7 +179,7 @@ class SourceAdapter(Adapter):
         self.time_limit = math.ceil(limit) if limit and limit < math.inf else None
         self._ticks = np.zeros(self.num_envs, np.int64)
         self._empty_since: float | None = None
-        self._warned = False
+        self._warned, self._states = False, SoloStates()
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         self._ticks[envs], self._empty_since = -1, None
@@ -200,6 +202,8 @@ class SourceAdapter(Adapter):
             raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))
         if self.time_limit and self.restartable and not self.adapter_options.horizon:
             status[(ticks >= self.time_limit) & (status == ACT)] = TRUNCATED
+        if self.adapter_options.state:
+            self._states.write(steps, states_in_infos(steps))
         return steps
 
     def _wait(self) -> None:

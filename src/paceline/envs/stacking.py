@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.envs.adapter import Adapter, AdapterOptions
+from paceline.envs.adapter import Adapter, AdapterWrapper
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, RETIRED, WAIT
@@ -14,42 +14,28 @@ from paceline.machine import require_memory
 from paceline.spaces import MASK_KEY, Array, Layout, Path, Space, field_name
 
 
-class FrameStack(Adapter):
+class FrameStack(AdapterWrapper):
     """Gives every leaf of an observation a leading axis of the latest `frames`, oldest first.
 
-    An agent's first observation fills the whole stack. An action mask is not stacked.
+    An agent's first observation fills the whole stack. An action mask and the critic's keys are not stacked.
     """
 
     def __init__(self, inner: Adapter, frames: int) -> None:
-        self._inner, self._frames = inner, frames
-        self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
-        self.lockstep, self.restartable = inner.lockstep, inner.restartable
-        self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
-        self.turn_based, self.has_state = inner.turn_based, inner.has_state
+        super().__init__(inner)
+        self._frames = frames
         self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
-        self._steps = Steps(0, 0, 0)
-
-    @property
-    def progress(self) -> int:  # type: ignore[override]
-        return self._inner.progress
 
     def layout_of(self, agent: str) -> Layout:
         return stacked_layout(self._inner.layout_of(agent), self._frames)
 
-    def configure(self, options: AdapterOptions) -> None:
-        self._inner.configure(options)
-
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         for env in envs.tolist():
             self._stacks[env].clear()
-        self._inner.reset(envs, seeds, options)
-
-    def send(self, envs: Array, actions: Any) -> None:
-        self._inner.send(envs, actions)
+        super().reset(envs, seeds, options)
 
     def receive(self) -> Steps:
-        single, steps = self._inner.receive(), self._steps
-        vars(steps).update(vars(single), observations=steps.observations)
+        single = self._inner.receive()
+        steps = self._with_own_observations(single)
         columns = single.events[["env", "slot", "status", "observed"]][: single.count].tolist()
         for event, (env, slot, status, observed) in enumerate(columns):
             slot = slot if self.multi_agent else 0
@@ -67,7 +53,8 @@ class FrameStack(Adapter):
 
     def _pushed(self, stack: Array | None, frame: Array, layout: Layout) -> Array:
         codec = stacked_layout(layout, self._frames).observation
-        pushed = np.zeros((1, codec.width), np.float32)
+        for_critic = frame[:, layout.observation.width : layout.row_width]
+        pushed = np.hstack([np.zeros((1, codec.width), np.float32), for_critic])
         frames = {part.path: part.view(frame) for part in layout.observation.parts}
         for part in codec.parts:
             part.view(pushed)[0, :-1] = frames[part.path] if stack is None else part.view(stack)[0, 1:]
@@ -81,7 +68,7 @@ def stacked_layout(layout: Layout, frames: int) -> Layout:
     size = 100 * frames * layout.observation.width  # The bounds and statistics of each number.
     require_memory(size, f"A stack of {frames:,} frames", "Lower frame_stack.")
     space = _stacked_space(layout.observation.space, frames)
-    return Layout.of_reduced(space, layout.action.space, layout.dropped)
+    return Layout.of_reduced(space, layout.action.space, layout.dropped, layout.critic)
 
 
 def check_stackable(layout: Layout) -> None:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from paceline.errors import InputError
@@ -57,3 +58,11 @@ def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
 
 def _is_whole(array: Array) -> Array:
     return np.isfinite(array) & (array == np.floor(array))
+
+
+def outermost_method(env: Any, name: str) -> Any:
+    """The method of that name in the outermost wrapper that has the attribute, or None."""
+    while not hasattr(env, name) and isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        env = env.env
+    method = getattr(env, name, None)
+    return method if callable(method) else None

@@ -1,6 +1,7 @@
 """Gymnasium vector environments in all three autoreset modes, and EnvPool, with no loop over environments."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.blame import blame
+from paceline.envs.global_state import STATE_KEY, SoloStates, state_method
 from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.values import as_columns, unpack
@@ -64,6 +66,8 @@ class VectorAdapter(Adapter):
         self._options: dict[str, Any] | None = None
         self._rows = np.zeros((count, self.layout.observation.width), np.float32)
         self._masks: Array | None = None
+        self._state_reader = SoloStates()
+        self._states: dict[int, Array | None] = {}
         self._actions = self.layout.action.first_legal(np.ones((count, self.layout.action.logits), bool))
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
@@ -105,7 +109,8 @@ class VectorAdapter(Adapter):
 
     def _take_reset(self, result: Any, chosen: Array) -> None:
         observations, info = unpack(result, "reset", "observation, info")
-        self._observe(observations, as_vector_info(info, self.num_envs))
+        self._observe(observations, info := as_vector_info(info, self.num_envs))
+        self._observe_states(info, chosen)
         self._fresh |= chosen
         self._finished &= ~chosen
 
@@ -122,6 +127,8 @@ class VectorAdapter(Adapter):
         self.progress += 1
         self._observe(observations, info := as_vector_info(info, self.num_envs))
         ended, rows = np.logical_or(terminated, truncated), self._rows
+        final_states = self._final_states(ended, info)
+        self._observe_states(info, np.ones_like(ended))
         if self._mode == _SAME_STEP:
             self._fresh, rows = ended, self._with_final_observations(ended, info)
         else:
@@ -134,6 +141,7 @@ class VectorAdapter(Adapter):
         # With next-step autoreset, this step was the reset of those that had finished: it is no transition.
         starting = self._wanted & self._fresh & ~ended
         steps = self._report(stepped | starting, rows, np.where(stepped, rewards, 0), terminated, truncated)
+        steps.states |= {env: state for env, state in final_states.items() if env in steps.states}
         self._playing &= ~ended
         self._due &= ~ended
         if info:
@@ -190,6 +198,33 @@ class VectorAdapter(Adapter):
         except InputError as error:
             raise self._blame(error, masks=masks) from None
 
+    def _observe_states(self, info: Mapping[str, Any], chosen: Array) -> None:
+        if not self.adapter_options.state:
+            return
+        columns = {STATE_KEY: self._state_method()} if self._state_method else info
+        for env in np.flatnonzero(chosen).tolist():
+            self._states[env] = self._state_reader.read(
+                info_of(columns, env, self.num_envs).get(STATE_KEY), env
+            )
+
+    def _final_states(self, ended: Array, info: Mapping[str, Any]) -> dict[int, Any]:
+        """After a reset in the same step, only `final_info` has one. Else the state before stands in."""
+        if not self.adapter_options.state or self._mode != _SAME_STEP:
+            return {}
+        final, states = as_vector_info(info.get("final_info"), self.num_envs), {}
+        for env in np.flatnonzero(ended).tolist():
+            given = None if self._state_method else info_of(final, env, self.num_envs).get(STATE_KEY)
+            states[env] = self._states[env] if given is None else self._state_reader.read(given, env)
+        return states
+
+    @cached_property
+    def _state_method(self) -> Callable[[], Any] | None:
+        """It gives the states of all environments. Look for it only after a reset."""
+        if (method := state_method(self._env)) or not isinstance(self._inner, SyncVectorEnv):
+            return method
+        methods: list[Any] = [state_method(env) for env in self._inner.envs]
+        return (lambda: [each() for each in methods]) if all(methods) else None
+
     def _blame(self, error: InputError, **columns: Any) -> StepError:
         return blame(error, range(self.num_envs), self.layout, **columns)
 
@@ -216,6 +251,10 @@ class VectorAdapter(Adapter):
         steps.fill(envs, rows[envs], *(np.asarray(each)[envs] if np.ndim(each) else each for each in columns))
         if self._masks is not None:
             steps.set_masks(slice(len(envs)), self._masks[envs])
+        if self._states:
+            for env in envs.tolist():
+                if (state := self._states[env]) is not None:
+                    steps.set_state(env, state)
         self._wanted &= ~chosen
         self._playing |= chosen
         self._due |= chosen

@@ -172,6 +172,8 @@ def _table(results: Mapping[str, Evaluation]) -> list[str]:
     rows = []
     for name, result in results.items():
         row = {"": printable(str(name)), "mean return": f"{result.mean_return:.6g}"}
+        if result.mean_cost is not None:
+            row["mean cost"] = f"{result.mean_cost:.6g}"
         if result.success_rate is not None:
             row["success"] = f"{result.success_rate:.1%}"
         if result.wins is not None:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from paceline.experience.tables import COST_KEY
+
 SUCCESS_KEY = "is_success"
 
 InfoNumbers = dict[str, dict[str, float]]
@@ -32,6 +34,10 @@ class InfoTotals:
             name: {"mean": total / self._counts[name], "final": fmean(self._latest[name].values())}
             for name, total in self._sums.items()
         }
+
+    def cost(self) -> float:
+        """The episode's sum, as a mean over agents."""
+        return self._sums.get(COST_KEY, 0.0) / max(len(self._agents), 1)
 
     def success(self) -> float:
         """The share of agents that succeeded. One that was never told has not."""

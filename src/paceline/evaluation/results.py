@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.evaluation.infos import SUCCESS_KEY, InfoTotals, over_episodes
 from paceline.experience import EpisodeTable
+from paceline.experience.tables import COST_KEY
 from paceline.spaces import Array
 
 
@@ -33,6 +34,7 @@ class Evaluation:
             averaged over the episodes that had it. A nested name is joined with dots.
         success_rate: The share of episodes whose last `is_success` was true. None if no `info` had that key.
         runs: The result of each training seed, where `compare` has pooled several. Otherwise None.
+        mean_cost: The mean episode sum of `info["cost"]`. None if no `info` had that key.
     """
 
     mean_return: float
@@ -48,6 +50,7 @@ class Evaluation:
     info: dict[str, dict[str, float]] = field(default_factory=dict)
     success_rate: float | None = None
     runs: dict[str, "Evaluation"] | None = None
+    mean_cost: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that are not None, as JSON-compatible data."""
@@ -82,6 +85,7 @@ def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], 
         described(played.agents),
         info=info,
         success_rate=fmean(each.success() for each in infos) if SUCCESS_KEY in info else None,
+        mean_cost=fmean(each.cost() for each in infos) if COST_KEY in info else None,
         **record,
     )
 
@@ -111,6 +115,7 @@ def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
         agents=by_name([each.agents for each in results]),
         info=info,
         success_rate=fmean(each.success_rate or 0 for each in results) if SUCCESS_KEY in info else None,
+        mean_cost=fmean(each.mean_cost or 0 for each in results) if COST_KEY in info else None,
         runs=dict(runs),
         **fields,
     )

@@ -79,7 +79,8 @@ class SavedRun:
             logger.warning(f"The run's wrappers are not put around {env}. To use them, add --wrapper {names}")
         config = config if own else config.replace(vector=False, wrapper=())
         config = config if wrappers is None else config.replace(wrapper=wrappers)
-        return EnvFactory.configured(self.env if own else env, config, arguments | dict(env_args or {}))
+        factory = EnvFactory.configured(self.env if own else env, config, arguments | dict(env_args or {}))
+        return factory.for_acting()
 
     def spec(self, env_factory: EnvFactory) -> EvalSpec:
         """The run's test episodes. Another environment than its own gets none of its reset options."""

@@ -71,11 +71,11 @@ class EpisodeTable:
     def returns(self) -> Array:
         return self.mean_returns(np.ones(len(self.outcomes), bool))
 
-    def mean_returns(self, chosen: Array) -> Array:
-        """For each episode, the mean return of the chosen entries, or 0 if it has none."""
+    def mean_returns(self, chosen: Array, of: str = "total") -> Array:
+        """For each episode, the chosen entries' mean return, or mean `cost`. It is 0 if there are none."""
         firsts = self._limits[:-1]
         counts = np.add.reduceat(chosen.astype(np.int64), firsts)
-        return np.add.reduceat(self.outcomes["total"] * chosen, firsts) / np.maximum(counts, 1)
+        return np.add.reduceat(self.outcomes[of] * chosen, firsts) / np.maximum(counts, 1)
 
     def returns_by(self, labels: Array) -> dict[str, Array]:
         """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""

@@ -128,6 +128,16 @@ class Experience:
             merged, self.agents[order[firsts]], ranges(segments["offset"], segments["length"] + is_last)
         )
 
+    def with_critic_keys(self, columns: Array) -> "Experience":
+        """Give each row a state of its own: the global one, if any, and then the critic's keys."""
+        if not self.layout.critic:
+            return self
+        states, rows = self.layout.critic.features_of(columns), self.rows.copy()
+        if self.states.size:
+            states = np.hstack([self.states[rows["state"]], states])
+        rows["state"] = np.arange(len(rows))
+        return dataclasses.replace(self, rows=rows, states=states)
+
     def compacted(self) -> "Experience":
         """Without the global and recurrent states that no row refers to."""
         rows, tables = self.rows.copy(), {}

@@ -90,6 +90,7 @@ def record_events(
             env.stamp = counts[STAMP]
             _advance(env, counts, event.status != RETIRED, horizon)
         env.team_reward += event.reward
+        env.team_cost += event.cost
         env.over |= event.episode_over
         env.cut_short &= not event.episode_over
         if event.status != RETIRED and not slots[event.slot].seated:
@@ -108,6 +109,10 @@ def record_events(
         if slot.row != NONE and slot.acted:
             event.row = slot.row
             rows[slot.row].reward += 0.0 if team_reward else event.reward
+            if event.has_cost:
+                slot.cost += event.cost
+                rows[slot.row].cost += 0.0 if team_reward else event.cost
+                rows[slot.row].has_cost = True
         status = TRUNCATED if env.over and (event.status == ACT or event.status == WAIT) else event.status
         if status == WAIT or (status != ACT and slot.row == NONE):
             continue
@@ -146,7 +151,7 @@ def _advance(env: Any, counts: Array, stepped: bool, horizon: int) -> None:
         env.steps_left -= 1
         counts[ENV_STEPS] += 1
     env.phase = BUSY
-    env.team_reward = 0.0
+    env.team_reward = env.team_cost = 0.0
     env.cut_short = env.episode == 0 and 0 < env.first_length == env.tick
     env.over = env.tick >= horizon or env.cut_short or not stepped
 
@@ -157,7 +162,7 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
     slot.seated = True
     slot.env, slot.seat = env_index, env.seats
     slot.next = slot.row = NONE
-    slot.total, slot.decisions = 0.0, 0
+    slot.total, slot.cost, slot.decisions = 0.0, 0.0, 0
     if env.first == NONE:
         env.first = index
     else:
@@ -168,14 +173,15 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
 
 @subroutine
 def _pay_team(env: Any, slots: Array, rows: Array) -> None:
-    """Add the step's summed reward, once, to the open transition of every agent that has one."""
-    index = env.first if env.team_reward != 0 else NONE
+    """Add the step's summed reward and cost, once, to the open transition of every agent that has one."""
+    index = env.first if env.team_reward != 0 or env.team_cost != 0 else NONE
     while index != NONE:
         slot = slots[index]
         if slot.row != NONE and slot.acted:
             rows[slot.row].reward += env.team_reward
+            rows[slot.row].cost += env.team_cost
         index = slot.next
-    env.team_reward = 0.0
+    env.team_reward = env.team_cost = 0.0
 
 
 @subroutine
@@ -240,7 +246,7 @@ def _end_episode(
             outcome = outcomes[counts[OUTCOMES]]
             counts[OUTCOMES] += 1
             outcome.env, outcome.episode, outcome.seat = slot.env, env.episode, slot.seat
-            outcome.length, outcome.total = env.tick, slot.total
+            outcome.length, outcome.total, outcome.cost = env.tick, slot.total, slot.cost
             outcome.policy, outcome.agent = slot.policy, slot.agent
         slot.seated = False
         index = slot.next

@@ -36,7 +36,7 @@ class Steps:
         self.taken: list[tuple[int, Array, float | None]] = []
         """Event, action row and log-probability where another action was taken than the policy's."""
         self.annotated = False
-        """Whether any of the four above, or a mask, was set."""
+        """Whether any of the four above, a mask or a cost was set."""
         self.reserve(capacity)
 
     def reserve(self, capacity: int, width: int = 0, mask_width: int = 0) -> None:
@@ -51,7 +51,8 @@ class Steps:
     def clear(self) -> None:
         self.count = 0
         if self.annotated:
-            self.events["masked"] = self.annotated = False
+            self.events["masked"] = self.events["has_cost"] = self.annotated = False
+            self.events["cost"] = 0
             self.states, self.infos, self.untrained, self.taken = {}, {}, [], []
 
     def fill(self, envs: Any, observations: Array, rewards: Any, terminated: Any, truncated: Any) -> None:
@@ -68,6 +69,10 @@ class Steps:
     def set_info(self, event: int, info: Mapping[str, Any]) -> None:
         self.infos[event] = dict(info)
         self.annotated = True
+
+    def set_cost(self, event: int, cost: float) -> None:
+        self.events["cost"][event] = cost
+        self.events["has_cost"][event] = self.annotated = True
 
     def set_untrained(self, event: int) -> None:
         self.untrained.append(event)

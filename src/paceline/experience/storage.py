@@ -41,7 +41,7 @@ class PolicySpec:
 def row_bytes(layout: Layout) -> int:
     """The bytes per transition. All but the observation is held twice while the storage is sorted."""
     action = layout.action
-    return 4 * layout.observation.width + 2 * (action.logits + 4 * action.width + ROW.itemsize + 8)
+    return 4 * layout.row_width + 2 * (action.logits + 4 * action.width + ROW.itemsize + 8)
 
 
 class SharedTable:
@@ -82,7 +82,7 @@ class RolloutStorage:
         self.counts = counts
         counts[[ROWS, SEGMENTS, OUTCOMES, MEMORIES]] = 0
         layouts = [spec.layout for spec in specs]
-        self.observations = np.zeros((capacity, max(each.observation.width for each in layouts)), np.float32)
+        self.observations = np.zeros((capacity, max(each.row_width for each in layouts)), np.float32)
         self.masks = np.zeros((capacity, max(each.action.logits for each in layouts)), bool)
         self.actions = np.zeros((capacity, max(each.action.width for each in layouts)), np.float32)
         self.rows = np.zeros(capacity, ROW)
@@ -162,7 +162,7 @@ class RolloutStorage:
         block = slice(first, first + int(segments["length"].sum()) + len(segments))
         segments["offset"] -= first
         indices, layout = order[block], spec.layout
-        return Experience(
+        experience = Experience(
             layout=layout,
             observations=np.ascontiguousarray(self.observations[block, : layout.observation.width]),
             masks=self.masks[:, : layout.action.logits].take(indices, axis=0),
@@ -173,6 +173,9 @@ class RolloutStorage:
             states=self.states.array(),
             memories=self.memories[: self.counts[MEMORIES], : spec.memory_size].copy(),
             extras={name: values[indices] for name, values in extras.items()},
+        )
+        return experience.with_critic_keys(
+            self.observations[block, layout.observation.width : layout.row_width]
         )
 
     def _dense_extras(self) -> Iterator[tuple[tuple[int, str], Array]]:

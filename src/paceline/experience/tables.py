@@ -33,6 +33,8 @@ COUNTS = 7
 ROWS, SEGMENTS, OUTCOMES, MEMORIES, ENV_STEPS, OUTSTANDING, STAMP = range(COUNTS)
 
 NONE = -1
+COST_KEY = "cost"
+"""The entry of `info` that `cost_limit` is about, as in Safety-Gymnasium."""
 
 
 def _table(**fields: str) -> np.dtype[np.void]:
@@ -49,11 +51,14 @@ EVENT = _table(
     observed="?",
     masked="?",
     episode_over="?",
+    has_cost="?",
+    cost="f4",
 )
 
 # One transition. The observation, mask and action are in arrays beside this table.
 ROW = _table(
     reward="f8",
+    cost="f4",
     log_prob="f4",
     version="i4",
     segment="i4",
@@ -62,6 +67,7 @@ ROW = _table(
     state="i4",  # The global state's place in its table.
     memory="i4",  # Where a chunk starts, the recurrent state's place in its table.
     trainable="?",
+    has_cost="?",  # The environment reported one, even if it was 0.
     foreign="?",  # Someone else chose the action, with an unknown probability.
     supplied="?",  # Someone else chose the action, and supplied its probability.
 )
@@ -84,12 +90,15 @@ SEGMENT = _table(
 )
 
 # One agent's result in a finished episode.
-OUTCOME = _table(env="i8", episode="i8", seat="i8", length="i8", total="f8", policy="i4", agent="i4")
+OUTCOME = _table(
+    env="i8", episode="i8", seat="i8", length="i8", total="f8", cost="f8", policy="i4", agent="i4"
+)
 
 # One agent in an episode in progress.
 SLOT = _table(
     key="u8",
     total="f8",
+    cost="f8",
     env="i8",
     seat="i8",
     next="i8",  # The slot in the next seat.
@@ -108,6 +117,7 @@ SLOT = _table(
 ENV = _table(
     key="u8",
     team_reward="f8",
+    team_cost="f8",
     episode="i8",
     tick="i8",
     first_length="i8",  # The step at which the first episode is cut short, or 0.

@@ -42,6 +42,7 @@ class Trajectory:
         states: For MAPPO, the global state at each step, with as many entries as `values` needs.
         memory: A recurrent policy's state before the first step. Defaults to zeros.
         trainable: False for a transition that must not be trained on. Defaults to all True.
+        costs: The cost that followed each action, for the setting `cost_limit`.
     """
 
     observations: Any
@@ -57,6 +58,7 @@ class Trajectory:
     states: Any = None
     memory: Any = None
     trainable: Any = None
+    costs: Any = None
 
 
 def to_experience(
@@ -75,8 +77,7 @@ def to_experience(
     if trajectory.final_observation is None and not terminated:
         raise InputError(f"final_observation is missing: a {ending} trajectory bootstraps from it.")
 
-    seen = layout.observation.encode_many(trajectory.observations, steps)
-    last = seen[-1] if trajectory.final_observation is None else _final_row(trajectory, layout)
+    observations = _observations(trajectory, layout.observation, steps)
     actions = layout.action.encode_many(trajectory.actions, steps)
     masks = _masks(trajectory, layout, actions)
     rows = np.zeros(steps + 1, ROW)
@@ -95,11 +96,13 @@ def to_experience(
     rows["memory"], rows["trainable"], rows["supplied"] = NONE, True, True
     if trajectory.trainable is not None:
         rows["trainable"][:-1] = _finite(trajectory.trainable, "trainable", steps)[:, 0]
+    if trajectory.costs is not None:
+        rows["cost"][:-1], rows["has_cost"] = _finite(trajectory.costs, "costs", steps)[:, 0], True
 
     tables: dict[str, Any] = {}
     if trajectory.values is not None:
         tables["extras"] = {VALUES: _with_final(trajectory.values, "values", steps, 1, terminated)[:, 0]}
-    if state_size:
+    if state_size := state_size - layout.critic_features:
         if trajectory.states is None:
             raise InputError("states is missing: mappo's critic needs the global state at each step.")
         states = _with_final(trajectory.states, "states", steps, state_size, terminated)
@@ -116,9 +119,9 @@ def to_experience(
     legal = np.ones((steps + 1, layout.action.logits), bool)
     legal[:-1] = True if masks is None else masks
     agents = np.array([str(trajectory.agent)], object)
-    return Experience(
+    experience = Experience(
         layout,
-        np.vstack([seen, last]),
+        observations,
         legal,
         np.vstack([actions, actions[-1]]),
         rows,
@@ -126,11 +129,18 @@ def to_experience(
         agents,
         **tables,
     )
+    if layout.critic:
+        return experience.with_critic_keys(_observations(trajectory, layout.critic, steps))
+    return experience
 
 
-def _final_row(trajectory: Trajectory, layout: Layout) -> Array:
+def _observations(trajectory: Trajectory, codec: Codec, steps: int) -> Array:
+    """A row for each step, and the closing row."""
+    seen = codec.encode_many(trajectory.observations, steps)
+    if trajectory.final_observation is None:
+        return np.vstack([seen, seen[-1]])
     try:
-        return layout.observation.encode(trajectory.final_observation)
+        return np.vstack([seen, codec.encode(trajectory.final_observation)])
     except InputError as error:
         raise InputError(f"final_{error}") from None
 

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from paceline.learning.discount import EpisodeLengths
-from paceline.learning.state import PolicyState, TrainState
-from paceline.policy.format import read_snapshot, snapshot_entries
+from paceline.learning.lagrange import Multiplier
+from paceline.learning.state import CostCritic, PolicyState, TrainState
+from paceline.policy.format import read_snapshot, read_statistics, snapshot_entries, statistics_entries
 from paceline.runs.format import Checkpoint
 
 
@@ -18,6 +19,8 @@ def state_entries(state: TrainState) -> dict[str, Any]:
                 "critic_memory": policy.critic_memory,
                 "finds": policy.finds,
                 "lengths": dataclasses.asdict(policy.lengths),
+                "warmup": policy.warmup,
+                "cost_critic": _cost_critic_entries(policy.cost_critic),
             }
             for name, policy in state.policies.items()
         },
@@ -31,6 +34,9 @@ def state_entries(state: TrainState) -> dict[str, Any]:
         "options": state.reset_options,
         "pool": [snapshot_entries(snapshot) for snapshot in state.pool],
         "cursors": state.cursors,
+        "multiplier": dataclasses.asdict(state.multiplier),
+        "recent_costs": state.recent_costs,
+        "schedules": dict(state.schedules),
     }
 
 
@@ -44,6 +50,8 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
                 policy["critic_memory"],
                 policy.get("finds", 0),
                 EpisodeLengths(**policy.get("lengths", {})),
+                cost_critic=_read_cost_critic(policy.get("cost_critic")),
+                warmup=policy.get("warmup", 0),
             )
             for name, policy in entries["policies"].items()
         },
@@ -57,4 +65,25 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
         reset_options=entries["options"],
         pool=tuple(map(read_snapshot, entries["pool"])),
         cursors=entries["cursors"],
+        multiplier=Multiplier(**entries.get("multiplier", {})),
+        recent_costs=entries.get("recent_costs", []),
+        schedules=entries.get("schedules", {}),
     )
+
+
+def _cost_critic_entries(critic: CostCritic | None) -> dict[str, Any] | None:
+    if critic is None:
+        return None
+    return {
+        "weights": critic.weights,
+        "return_statistics": statistics_entries(critic.return_statistics),
+        "optimizer": critic.optimizer,
+        "memory": critic.memory,
+    }
+
+
+def _read_cost_critic(entries: dict[str, Any] | None) -> CostCritic | None:
+    if entries is None:
+        return None
+    statistics = read_statistics(entries["return_statistics"])
+    return CostCritic(entries["weights"], statistics, entries["optimizer"], entries["memory"])

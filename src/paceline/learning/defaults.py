@@ -1,19 +1,26 @@
 """Default hyperparameters. They follow the task's spaces, agents, time limit and budget, never its name."""
 
+from typing import Any
+
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
 from paceline.learning.batch_sizes import batch_shape, default_minibatch_size
 from paceline.learning.networks import UserNetworks
+from paceline.learning.parent import Parent
 from paceline.policy import FeatureMap
 
 # A discount horizon longer than the episode only adds noise to the advantages.
 _SHORT_EPISODE = 50
+# A clone explores little, so a step of the usual size would change its actions far more than usual.
+_CLONE_LEARNING_RATE = 0.3
 DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
 
 
-def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: UserNetworks) -> Config:
+def with_defaults(
+    config: Config, env_info: EnvInfo, max_lag: int, networks: UserNetworks, parent: Parent | None = None
+) -> Config:
     """Fill in every hyperparameter that the user left as None."""
     layouts, multi_agent = env_info.layouts.values(), env_info.multi_agent
     if multi_agent and config.algo == "ppo":
@@ -28,7 +35,7 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
     gaussians = max(layout.action.gaussians for layout in layouts)
     num_envs, rollout_steps = batch_shape(config)
     smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64
-    defaults = {
+    defaults: dict[str, Any] = {
         "algo": "ippo" if multi_agent else "ppo",
         "num_envs": num_envs,
         "rollout_steps": rollout_steps,
@@ -42,6 +49,10 @@ def with_defaults(config: Config, env_info: EnvInfo, max_lag: int, networks: Use
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }
+    if parent and parent.is_clone:
+        defaults["learning_rate"] *= _CLONE_LEARNING_RATE
+    # A scheduled setting stays unset, so that one that the user gave can be told to have no effect.
+    defaults = {name: value for name, value in defaults.items() if name not in config.schedules}
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
 
 

@@ -10,11 +10,13 @@ from paceline.config.settings import was_given
 from paceline.errors import InputError, logger, suggest
 from paceline.learning.networks import check_same_network
 from paceline.learning.novelty import ENOUGH_FINDS
-from paceline.learning.parent import Parent
+from paceline.learning.parent import Parent, has_new_critic
 from paceline.learning.state import PolicyState
-from paceline.policy import Architecture, Snapshot
+from paceline.policy import Architecture, Snapshot, critic_part, initial_snapshot
 from paceline.spaces import Layout, field_name
 from paceline.spaces.entities import with_room
+
+LONGEST_WARMUP = 10
 
 
 def inherited_policies(
@@ -33,6 +35,7 @@ def inherited_policies(
         snapshot = inherited[source]
         if not snapshot.architecture.layout.fits(own.layout):
             snapshot = _with_longer_lists(snapshot, config.max_entities)
+        snapshot = _with_fitting_critic(snapshot, own, config)
         check_same_network(name, snapshot.architecture, own, config)
         _warn_of_new_codes(name, snapshot.architecture, own.layout)
         snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, own.layout))
@@ -43,14 +46,43 @@ def inherited_policies(
                 "the statistics from init_from, which its weights need. They are no longer updated."
             )
         # A policy that has mastered its task may see the same reward at every step, and needs no novelty.
-        states[name] = PolicyState(snapshot.replace(version=0, masked=False), finds=ENOUGH_FINDS)
+        states[name] = PolicyState(
+            snapshot.replace(version=0, masked=False),
+            finds=ENOUGH_FINDS,
+            warmup=critic_warmup(config, has_new_critic(snapshot, parent.configs[source])),
+        )
     return states
+
+
+def critic_warmup(config: Config, is_new: bool) -> int:
+    """A new critic's advantages would pull a trained actor anywhere. A short run spends a fifth on it."""
+    if config.critic_warmup is not None or not is_new:
+        return config.critic_warmup or 0
+    assert config.num_envs and config.rollout_steps  # noqa: PT018
+    updates = config.steps // (config.num_envs * config.rollout_steps)
+    return LONGEST_WARMUP if config.schedule == "constant" else min(updates // 5, LONGEST_WARMUP)
+
+
+def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Config) -> Snapshot:
+    """Replace a critic that reads another state or other keys. The actor needs neither."""
+    old = snapshot.architecture
+    roster = old.roster if old.actor_identity else wanted.roster
+    inputs = [(each.state_size, each.layout.critic and each.layout.critic.keys) for each in (old, wanted)]
+    if old.custom or (inputs[0] == inputs[1] and roster == old.roster):
+        return snapshot
+    logger.info("The critic has other inputs than that of init_from, so it starts anew.")
+    network = dataclasses.replace(old, state_size=wanted.state_size, roster=roster)
+    weights = {**snapshot.weights, **critic_part(network.initial_weights(config.seed, config.initial_std))}
+    new = initial_snapshot(network, weights, snapshot.observation_statistics.clip)
+    return new.replace(observation_statistics=snapshot.observation_statistics, version=snapshot.version)
 
 
 def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
     """No weight depends on a list's limit. The added places were always empty, so their moments are 0."""
     old, statistics = snapshot.architecture.layout, snapshot.observation_statistics
-    new = Layout.of_reduced(with_room(old.observation.space, max_entities), old.action.space, old.dropped)
+    new = Layout.of_reduced(
+        with_room(old.observation.space, max_entities), old.action.space, old.dropped, old.critic
+    )
     names = [name for name in ("mean", "variance", "nonzero") if getattr(statistics, name) is not None]
     known = np.array([getattr(statistics, name) for name in names])
     moments = np.zeros((len(names), new.observation.numbers))
@@ -69,7 +101,9 @@ def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
 def _with_layout(parent: Architecture, layout: Layout) -> Architecture:
     """Scaled images and grids depend on the observations' bounds, so a network with those keeps its own."""
     if parent.scales_images or parent.grids:
-        layout = Layout.of_reduced(parent.layout.observation.space, layout.action.space, layout.dropped)
+        layout = Layout.of_reduced(
+            parent.layout.observation.space, layout.action.space, layout.dropped, layout.critic
+        )
     return dataclasses.replace(parent, layout=layout)
 
 

@@ -50,7 +50,7 @@ from paceline.policy import Architecture, Backend, Origin, Policy, Snapshot
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, RunInfo, run_entries
 from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
-from paceline.spaces import Layout, ObservationOptions, Space, unknown_key
+from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
 
 PathLike = str | os.PathLike[str]
 
@@ -115,18 +115,20 @@ class Learner(Closeable):
         if parent:
             given, code = parent.fill_in(given), parent.with_modules(code)
         self._options = ObservationOptions(given.drop_keys, given.max_entities)
-        self._layout = Layout.of(observation_space, action_space, self._options)
+        self._layout = with_critic_keys(
+            Layout.of(observation_space, action_space, self._options), given.critic_keys
+        )
         multi_agent = given.algo not in (None, "ppo")
         if parent and not multi_agent:
             given = parent.without_absent_keys(given, [self._layout])
             self._options = dataclasses.replace(self._options, drop_keys=given.drop_keys)
-        if typo := unknown_key(self._options, [self._layout]):
+        if typo := unknown_key(given, [self._layout]):
             if not multi_agent:
                 raise InputError(typo)
             logger.warning(f"{typo} It applies only to agents that are registered with that key.")
         self._networks = UserNetworks(**code)
         env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
-        config = with_defaults(given, env_info, DEFAULT_LAG, self._networks)
+        config = with_defaults(given, env_info, DEFAULT_LAG, self._networks, parent)
         self.config = config
         """The settings, with defaults filled in."""
         if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
@@ -260,6 +262,7 @@ class Learner(Closeable):
             self._options,
         )
         config, agent = self.config, str(agent)
+        layout = with_critic_keys(layout, config.critic_keys)
         if observation_space is None and action_space is None:
             layout = self._layout  # After a resume, only this knows the keys that were left out.
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]

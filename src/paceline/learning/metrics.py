@@ -1,6 +1,6 @@
 """The metrics of one update. docs/metrics.md explains each."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,15 @@ def episode_metrics(
     window = np.vstack([np.reshape(earlier, (-1, 2)), latest])[-max(RECENT_EPISODES, len(latest)) :]
     mean_return, mean_length = window.mean(axis=0).tolist() if len(window) else (None, None)
     return {"episode_return": mean_return, "episode_length": mean_length}, window[-RECENT_EPISODES:].tolist()
+
+
+def cost_metrics(
+    finished: EpisodeTable, learning: Collection[str], earlier: list[float]
+) -> tuple[float | None, list[float]]:
+    """Like `episode_metrics`, for the mean cost of the agents whose policies are `learning`."""
+    latest = finished.mean_returns(np.isin(finished.policies, list(learning)), of="cost")
+    window = np.append(earlier, latest)[-max(RECENT_EPISODES, len(latest)) :]
+    return float(window.mean()) if len(window) else None, window[-RECENT_EPISODES:].tolist()
 
 
 def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: EpisodeTable) -> dict[str, Any]:

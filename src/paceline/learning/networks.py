@@ -54,7 +54,7 @@ class UserNetworks:
             custom=tuple(self.modules(policy)),
             roster=roster if config.agent_identity or state_size else (),
             actor_identity=config.agent_identity,
-            state_size=state_size,
+            state_size=state_size + layout.critic_features,
             frame_stack=config.frame_stack,
             critic_hidden=None if config.critic_hidden == config.hidden else config.critic_hidden,
             layer_norm=config.layer_norm,
@@ -82,7 +82,9 @@ def new_policy(architecture: Architecture, backend: Backend, config: Config, ind
     """`index` is the number of policies that the run had before this one."""
     seed = int(np.random.SeedSequence([config.seed, index]).generate_state(1)[0])
     weights = backend.initial_weights(seed, config.initial_std)
-    return PolicyState(initial_snapshot(architecture, weights, config.observation_clip))
+    return PolicyState(
+        initial_snapshot(architecture, weights, config.observation_clip), warmup=config.critic_warmup or 0
+    )
 
 
 def check_same_network(name: str, saved: Architecture, wanted: Architecture, config: Config) -> None:

@@ -23,7 +23,7 @@ SHAPE_SETTINGS = (
     *("share_encoder", "agent_identity", "frame_stack", "drop_keys"),
 )
 """The settings that shape a network, so that its weights fit no other value."""
-_INPUT_SETTINGS = ("max_entities", "normalize_observations", "scale_by_nonzero")
+_INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")
 _DEFAULTS = Config()
 
 
@@ -76,6 +76,9 @@ class Parent:
             and value != getattr(config, name)
             and all(each[name] == value for each in networks)
         }
+        for name, other in (("drop_keys", config.critic_keys), ("critic_keys", config.drop_keys)):
+            if name in taken:  # The actor sees neither kind, so a key may move from one to the other.
+                taken[name] = tuple(key for key in taken[name] if key not in other)
         if shown := [f"{name}={value}" for name, value in taken.items() if name != "grid"]:
             logger.info(f"Taken from init_from: {', '.join(shown)}.")
         wrappers = self.configs[learning[0]].wrapper
@@ -92,18 +95,31 @@ class Parent:
         return {**arguments, **inherited}
 
     def without_absent_keys(self, config: Config, layouts: Iterable[Layout]) -> Config:
-        """A key that the parent dropped need not be in the new observations."""
-        inherited = {key for each in self.configs.values() for key in each.drop_keys}
+        """A key that the parent's actor did not see need not be in the new observations."""
+        inherited = {key for each in self.configs.values() for key in (*each.drop_keys, *each.critic_keys)}
         absent = inherited - {key for layout in layouts for key in layout.dropped}
-        return config.replace(drop_keys=[key for key in config.drop_keys if key not in absent])
+        return config.replace(
+            drop_keys=[key for key in config.drop_keys if key not in absent],
+            critic_keys=[key for key in config.critic_keys if key not in absent],
+        )
+
+    @property
+    def is_clone(self) -> bool:
+        return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
+
+
+def has_new_critic(snapshot: Snapshot, config: Config) -> bool:
+    """Whether the actor has been trained, as by imitation, and the critic has never seen a return."""
+    return bool(snapshot.version and config.normalize_returns and not snapshot.return_statistics.count)
 
 
 def _network_settings(snapshot: Snapshot, config: Config) -> dict[str, Any]:
     network = snapshot.architecture
+    has_state = network.state_size > network.layout.critic_features
     return {name: getattr(config, name) for name in (*SHAPE_SETTINGS, *_INPUT_SETTINGS)} | {
         # A flat parent makes `auto` flat, so that the other defaults suit the network.
         "grid": config.grid if network.grids else "flat",
-        "algo": "mappo" if config.algo == "mappo" and network.state_size else None,
+        "algo": "mappo" if config.algo == "mappo" and has_state else None,
         "roster": config.roster if network.roster else (),
     }
 

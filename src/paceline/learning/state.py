@@ -5,10 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.config.schedules import Points
 from paceline.learning.discount import EpisodeLengths
-from paceline.policy import Snapshot
+from paceline.learning.lagrange import Multiplier
+from paceline.policy import Snapshot, Statistics
 from paceline.sampling import Cursors
 from paceline.spaces import Array
+
+
+@dataclass(frozen=True)
+class CostCritic:
+    weights: Mapping[str, Array]
+    return_statistics: Statistics
+    optimizer: Mapping[str, Array] = field(default_factory=dict)
+    memory: Mapping[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,9 @@ class PolicyState:
     lengths: EpisodeLengths = field(default_factory=EpisodeLengths)
     reported_outliers: frozenset[str] = frozenset()
     """The kinds of outlier that have had their warning. A checkpoint does not keep this."""
+    cost_critic: CostCritic | None = None
+    warmup: int = 0
+    """The updates left in which only the critic learns."""
 
     def at_version(self, version: int) -> "PolicyState":
         return dataclasses.replace(self, snapshot=self.snapshot.replace(version=version))
@@ -47,6 +60,10 @@ class TrainState:
     """The opponents in self-play."""
     cursors: list[Cursors] = field(default_factory=list)
     """The environments' positions, for a resume."""
+    multiplier: Multiplier = field(default_factory=Multiplier)
+    recent_costs: list[float] = field(default_factory=list)
+    schedules: Mapping[str, Points] = field(default_factory=dict)
+    """Those that were set during the run, which replace the config's."""
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:

@@ -66,6 +66,9 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
         reasons["critic_hidden"] = "with your own critic"
     if config.grid == "conv" and not any(each.grids for each in networks):
         reasons["grid"] = "without a grid: 2 or 3 axes, with sides of 2 or more, and at most 32 for an image"
+    reasons |= _each("beside its entry in schedules", *config.schedules)
+    if "learning_rate" in config.schedules:
+        reasons["schedule"] = "with a learning_rate in schedules"
     if config.epochs == 1:
         reasons["target_kl"] = "with one epoch, since it is checked between epochs"
     return reasons
@@ -100,7 +103,7 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
     if not multi_agent:
         reasons |= _each("with one agent", "sharing", "roster", "team_reward")
     if not multi_agent and config.algo == "mappo" and not env_info.state_size:
-        reasons["algo"] = "with one agent: mappo trains as ppo does, and its critic sees no state"
+        reasons["algo"] = "with one agent, unless it has state() or a reset's info has a state for the critic"
     if callable(policy_map):
         reasons["sharing"] = "with a policy_map function"
     elif multi_agent and _maps_every_agent(policy_map or config.policy_map, env_info):

@@ -34,4 +34,11 @@ from paceline.policy.normalizer import Normalizer, Statistics
 from paceline.policy.origin import Origin
 from paceline.policy.policy import Policy, PolicyEpisode, network_of, origin_of, stack_frames
 from paceline.policy.requests import RequestForm, check_replacement, columns_of
-from paceline.policy.snapshot import Snapshot, check_snapshot, feature_sources, features_of, initial_snapshot
+from paceline.policy.snapshot import (
+    Snapshot,
+    check_snapshot,
+    critic_part,
+    feature_sources,
+    features_of,
+    initial_snapshot,
+)

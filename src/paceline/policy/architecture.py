@@ -35,7 +35,8 @@ SCALINGS = ("scales_images", "scales_wide_actions")
 class Architecture:
     """The actor's input is its branches' outputs, the flat features, and the identity if `actor_identity`.
 
-    The critic's has the identity if there is a roster, and then the global state.
+    The critic's has the identity if there is a roster, and then a state of `state_size` numbers: the
+    global state, followed by the features of the layout's critic keys.
 
     Besides its layers' weights, a policy has `log_std` [gaussians] if the action has Box parts.
     """

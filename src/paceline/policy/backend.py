@@ -23,6 +23,14 @@ from paceline.spaces import Array
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 LARGEST_LOG_RATIO = 20.0
+_OBJECTIVE_SETTINGS = (
+    "clip_range",
+    "value_clip",
+    "entropy_coef",
+    "value_coef",
+    "max_grad_norm",
+    "bounds_coef",
+)
 
 
 class Network(ABC):
@@ -90,6 +98,9 @@ class Objective:
         excess = Σ max(|mean| − 1, 0)² over the Box numbers that have bounds, which are at ±1
         loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
 
+    With `cloning`, policy = policy_weight × −log π(action), and the KL and the clip fraction are 0.
+    With `critic_only`, the loss is the value term, and no weight that the actor uses changes.
+
     A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
     `log_std`) and the critic's are clipped to `max_grad_norm` separately, unless they share weights.
     """
@@ -100,10 +111,13 @@ class Objective:
     value_coef: float
     max_grad_norm: float
     bounds_coef: float = 0.0
+    cloning: bool = False
+    critic_only: bool = False
 
     @staticmethod
-    def of(config: Config) -> "Objective":
-        return Objective(*(getattr(config, name) for name in Objective.__dataclass_fields__))
+    def of(config: Config, cloning: bool = False, critic_only: bool = False) -> "Objective":
+        settings = {name: getattr(config, name) for name in _OBJECTIVE_SETTINGS}
+        return Objective(**settings, cloning=cloning, critic_only=critic_only)
 
 
 TARGET_NAMES = ("advantage", "proximal_log_prob", "policy_weight", "returns", "prediction", "value_weight")

@@ -51,9 +51,9 @@ def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
         }
         | {key: value for key, value in added.items() if value != _ADDED_TO_ARCHITECTURE[key]},
         "weights": dict(snapshot.weights),
-        "observation_statistics": _statistics_entries(snapshot.observation_statistics),
-        "state_statistics": _statistics_entries(snapshot.state_statistics),
-        "return_statistics": _statistics_entries(snapshot.return_statistics),
+        "observation_statistics": statistics_entries(snapshot.observation_statistics),
+        "state_statistics": statistics_entries(snapshot.state_statistics),
+        "return_statistics": statistics_entries(snapshot.return_statistics),
         "version": snapshot.version,
         "masked": snapshot.masked,
     }
@@ -81,9 +81,9 @@ def read_snapshot(entries: Entries) -> Snapshot:
             grids=tuple(network["grids"]),
         ),
         weights=entries["weights"],
-        observation_statistics=_read_statistics(entries["observation_statistics"]),
-        state_statistics=_read_statistics(entries["state_statistics"]),
-        return_statistics=_read_statistics(entries["return_statistics"]),
+        observation_statistics=read_statistics(entries["observation_statistics"]),
+        state_statistics=read_statistics(entries["state_statistics"]),
+        return_statistics=read_statistics(entries["return_statistics"]),
         version=entries["version"],
         masked=entries["masked"],
     )
@@ -98,7 +98,7 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
     return serialization.encode(entries if needs_newer else entries | {"format": 1})
 
 
-def _statistics_entries(statistics: Statistics) -> dict[str, Any]:
+def statistics_entries(statistics: Statistics) -> dict[str, Any]:
     clip = {"clip": statistics.clip} if statistics.clip < np.inf else {}
     nonzero = {} if statistics.nonzero is None else {"nonzero": statistics.nonzero}
     return (
@@ -106,7 +106,7 @@ def _statistics_entries(statistics: Statistics) -> dict[str, Any]:
     )
 
 
-def _read_statistics(entries: Entries) -> Statistics:
+def read_statistics(entries: Entries) -> Statistics:
     return Statistics(
         entries["count"],
         entries["mean"],

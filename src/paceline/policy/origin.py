@@ -18,10 +18,12 @@ class Origin:
         """For a snapshot whose run is unknown: the settings that its network shows."""
         network, statistics = snapshot.architecture, snapshot.observation_statistics
         options = options_of([network.layout])
+        critic_keys = network.layout.critic.keys if network.layout.critic else ()
         learned_on_raw_inputs = snapshot.version and network.feature_map.standardizes and not statistics.count
         config = Config(
-            algo="mappo" if network.state_size else None,
-            drop_keys=options.drop_keys,
+            algo="mappo" if network.state_size > network.layout.critic_features else None,
+            drop_keys=tuple(key for key in options.drop_keys if key not in critic_keys),
+            critic_keys=critic_keys,
             max_entities=options.max_entities,
             frame_stack=network.frame_stack,
             normalize_observations=not learned_on_raw_inputs,

@@ -158,7 +158,7 @@ class Policy:
         """Return the critic's estimate of the discounted return, in reward units.
 
         Args:
-            observation: A value of the observation space.
+            observation: A value of the observation space, with the `critic_keys` that it was trained with.
             state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
             agent: The agent's name. Required if the policy was trained with a roster of identities.
 
@@ -166,7 +166,7 @@ class Policy:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode`.
         """
         self._refuse_recurrent("value")
-        return self._value(observation, None, state, agent)[0]
+        return self._value(observation, observation, None, state, agent)[0]
 
     def episode(self, agent: str | None = None) -> "PolicyEpisode":
         """Return an object that acts in one episode, and keeps the recurrent state and the frame stack.
@@ -250,10 +250,13 @@ class Policy:
         return action, None if response.memory is None else response.memory[0]
 
     def _value(
-        self, observation: Any, memory: Array | None, state: Any, agent: str | None
+        self, observation: Any, frame: Any, memory: Array | None, state: Any, agent: str | None
     ) -> tuple[float, Any]:
-        size = self._architecture.state_size
+        """`frame` is the observation before stacking, which has the critic's keys."""
+        size = self._architecture.state_size - self._layout.critic_features
         states = _vector(() if state is None or not size else state, size, "The global state (state=)")
+        if critic := self._layout.critic:
+            states = np.hstack([states, critic.features_of(critic.encode(frame)[np.newaxis])])
         request = self._unmasked_request(observation, memory, agent, bool(self._architecture.roster))
         predictions, memory = self._network.predictions(request, states)
         return float(self.snapshot.return_statistics.unstandardize(predictions)[0]), memory
@@ -355,8 +358,10 @@ class PolicyEpisode:
             observation: The observation as the environment gave it. Frames are stacked here.
             state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
         """
-        observation, frames = self._stacked(observation, self._critic_frames)
-        value, self._critic_memory = self._policy._value(observation, self._critic_memory, state, self._agent)
+        stacked, frames = self._stacked(observation, self._critic_frames)
+        value, self._critic_memory = self._policy._value(
+            stacked, observation, self._critic_memory, state, self._agent
+        )
         self._critic_frames = frames
         return value
 

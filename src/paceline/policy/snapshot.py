@@ -102,6 +102,11 @@ def check_snapshot(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) ->
             raise InputError(f"The weight {name!r} holds NaN or infinity.")
 
 
+def critic_part(weights: Mapping[str, Array]) -> dict[str, Array]:
+    """The weights that the actor does not use."""
+    return {name: weight for name, weight in weights.items() if name.startswith("critic")}
+
+
 def feature_sources(snapshot: Snapshot) -> Array:
     """The table for `encode_features`."""
     return snapshot._sources

@@ -25,6 +25,15 @@ _HEALTH: dict[Key, tuple[str, str]] = {
     ("lag",): ("Lag", "Updates between acting and learning."),
     ("steps_per_s",): ("Steps per second", "Collecting and learning together."),
 }
+_CLONING: dict[Key, tuple[str, str]] = {
+    ("cloning_loss",): ("Training loss", "The negative log-likelihood of the demonstrations."),
+    ("held_out_loss",): ("Held-out loss", "The same, before training on them."),
+}
+_COSTS: dict[Key, tuple[str, str]] = {
+    ("episode_cost",): ("Training cost", "An episode's sum."),
+    ("eval_cost",): ("Evaluation cost", "An episode's sum."),
+    ("cost_multiplier",): ("Lagrange multiplier", "At 1, cost counts as much as reward."),
+}
 _SEEDS_NOTE = (
     "Over several seeds, a line or a score is the mean, and a band or a bracket is its 95% bootstrap "
     "confidence interval. With five seeds or fewer that is a rough guide. A line is dashed where some of "
@@ -52,6 +61,8 @@ def runs_page(groups: Sequence[Group]) -> str:
         ),
         section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
+        section("Imitation", "", _small_figures(groups, _CLONING)),
+        section("Cost", _cost_note(groups), _small_figures(groups, _COSTS)),
         section(
             "Policies", "A policy's return is the mean of its agents'.", grid(_policies(groups), "large")
         ),
@@ -66,6 +77,11 @@ def runs_page(groups: Sequence[Group]) -> str:
         section("Settings", "Those that differ." if len(groups) > 1 else "", tables.settings(groups)),
         section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
     )
+
+
+def _cost_note(groups: Sequence[Group]) -> str:
+    limits = {group.name: group.runs[0].config.cost_limit for group in groups}
+    return " ".join(f"{name}: the limit is {limit:g}." for name, limit in limits.items() if limit is not None)
 
 
 def _findings(group: Group) -> Markup:

@@ -24,9 +24,10 @@ def swatches(groups: Sequence[Group]) -> list[Markup]:
 
 
 def scores(groups: Sequence[Group]) -> Markup:
-    names = {"episode_return": "Final return", "eval_return": "Final evaluation"}
-    if not any(("eval_return",) in group.keys for group in groups):
-        del names["eval_return"]
+    names = {"episode_return": "Final return"}
+    for key, title in {"eval_return": "Final evaluation", "episode_cost": "Final cost"}.items():
+        if any((key,) in group.keys for group in groups):
+            names[key] = title
     rows = [
         [
             name,

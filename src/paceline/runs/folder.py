@@ -89,7 +89,8 @@ class RunFolder:
         if which == "best":
             if not self.best_file.exists():
                 raise InputError(
-                    f"{self.path} has no best checkpoint. That needs evaluation during training."
+                    f"{self.path} has no best checkpoint. That needs evaluation during training, and with a "
+                    "cost_limit an evaluation that met it."
                 )
             return _read_whole_run(self.best_file)
         if not str(which).isdecimal():

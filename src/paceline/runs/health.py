@@ -12,6 +12,7 @@ _SHORTEST_JUDGED_BUDGET = 20_000  # A shorter run only tries whether things work
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
 _FLAT_REWARDS = 0.05  # Of their spread at the start.
 _SATURATED = 0.8
+_COST_TOLERANCE = 0.05
 _LARGE_KL, _SMALL_KL = 0.1, 1e-5
 _RISE, _FALL = 0.1, 0.3  # Of all that the return has gained.
 
@@ -28,6 +29,38 @@ def run_findings(
 
 def judge(config: Config, history: History, inherited: bool = False) -> dict[str, str]:
     """A policy that is `inherited` may have mastered its task, so its return need not vary or rise."""
+    if "cloning_loss" in history.last:  # PPO has not run.
+        return {}
+    over_limit = _over_cost_limit(config, history)
+    return ({"over_cost_limit": over_limit} if over_limit else {}) | _symptoms(config, history, inherited)
+
+
+def meets_limit(config: Config, cost: float | None) -> bool:
+    return config.cost_limit is None or (cost is not None and cost <= config.cost_limit)
+
+
+def _over_cost_limit(config: Config, history: History) -> str | None:
+    if config.cost_limit is None or not history.steps:
+        return None
+    name = "eval_cost" if "eval_cost" in history.lowest else "episode_cost"
+    lowest, latest = history.lowest.get(name), history.last.get(name)
+    remedy = "Train for more steps, or check that some policy can meet the limit."
+    if lowest is None:
+        return "The cost limit was never checked, because no episode ended. Set horizon, or raise steps."
+    if lowest > config.cost_limit:
+        no_best = ", so there is no best checkpoint" * (name == "eval_cost")
+        return (
+            f"The cost limit {config.cost_limit:g} was never met{no_best}: "
+            f"{name} was {lowest:.4g} at its lowest. {remedy}"
+        )
+    latest = history.median(name, 0.9) if name == "episode_cost" else latest
+    if latest is not None and latest - config.cost_limit > _COST_TOLERANCE * abs(config.cost_limit):
+        best = "The best checkpoint meets it." if name == "eval_cost" else remedy
+        return f"The run ended above the cost limit {config.cost_limit:g}: {name} was {latest:.4g}. {best}"
+    return None
+
+
+def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, str]:
     if history.steps < _FEWEST_STEPS:
         return {}
     if history.constant_reward is not None:  # Every other symptom would only follow from this.
@@ -42,7 +75,7 @@ def judge(config: Config, history: History, inherited: bool = False) -> dict[str
         "small_updates": None if inherited else _small_updates(history, trend),
         "exploration_ended": None if inherited else _exploration_ended(history, trend),
         "actions_at_bounds": _actions_at_bounds(history),
-        "return_fell": _return_fell(trend),
+        "return_fell": _return_fell(trend) if config.cost_limit is None else None,  # Else it may have to.
         "still_rising": _still_rising(trend) if history.steps >= config.steps else None,
     }
     return {kind: message for kind, message in messages.items() if message}

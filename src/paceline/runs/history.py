@@ -29,6 +29,8 @@ class History:
 
     def __init__(self) -> None:
         self.last: Mapping[str, Any] = {}
+        self.lowest: dict[str, float] = {}
+        """The least of each cost."""
         self._lines: list[Mapping[str, Any]] = []
         self._added, self._stride = 0, 1
         self._rewards: set[float] = set()
@@ -36,6 +38,9 @@ class History:
 
     def add(self, line: Mapping[str, Any]) -> None:
         self.last = line
+        for name in ("episode_cost", "eval_cost"):
+            if line.get(name) is not None:
+                self.lowest[name] = min(line[name], self.lowest.get(name, np.inf))
         for seen, name in (
             (self._rewards, "reward_min"),
             (self._rewards, "reward_max"),

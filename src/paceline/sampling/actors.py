@@ -12,7 +12,7 @@ from paceline.errors import InputError, logger
 from paceline.experience import Actor, Request, Response
 from paceline.policy import ActionDistribution, Architecture, Policy, network_of
 from paceline.policy.kernels import sample_actions
-from paceline.spaces import MASK_KEY, Array, Layout
+from paceline.spaces import MASK_KEY, Array, Layout, ObservationCodec
 
 
 class RandomActor:
@@ -49,11 +49,11 @@ class ScriptedActor:
 
     def decide(self, request: Request) -> Response:
         codec, rows = self.layout.observation, request.observations.copy()
-        observations = codec.unstack(codec.read_raw(rows, True) if self.filtered else codec.read_batch(rows))
+        values = codec.read_raw(rows, True) if self.filtered else codec.read_batch(rows)
+        observations = observations_for_script(codec, values, request.masks)
         actions: list[Array] = []
         for observation, mask in zip(observations, request.masks.copy(), strict=True):
-            whole = observation | {MASK_KEY: mask.astype(np.int8)} if codec.has_mask else observation
-            actions.append(self.layout.action.encode(self.function(whole, mask)))
+            actions.append(self.layout.action.encode(self.function(observation, mask)))
         response = Response(np.array(actions))
         if not self.warned and not request.masks.all():
             self._warn_if_masked(request.masks, response.actions)
@@ -66,6 +66,14 @@ class ScriptedActor:
                 f"The policy {self.name!r} chose an action that action_mask forbids, and it is played. "
                 "A function that takes two arguments gets the mask as its second."
             )
+
+
+def observations_for_script(codec: ObservationCodec, stacked: Any, masks: Array) -> list[Any]:
+    """Each observation as the environment gave it, with its mask if that was inside."""
+    observations = codec.unstack(stacked)
+    if not codec.has_mask:
+        return list(observations)
+    return [each | {MASK_KEY: mask.astype(np.int8)} for each, mask in zip(observations, masks, strict=True)]
 
 
 def as_actor(policy: Any, layout: Layout, name: str) -> Actor:

@@ -41,6 +41,10 @@ class CollectStats:
     info_sums: Counter[str] = field(default_factory=Counter)
     info_counts: Counter[str] = field(default_factory=Counter)
 
+    def add_info(self, name: str, total: float, count: int = 1) -> None:
+        self.info_sums[name] += total  # type: ignore[assignment]
+        self.info_counts[name] += count
+
 
 class Collector:
     """Steps an adapter's environments with one actor per policy. It owns the adapter."""
@@ -180,8 +184,7 @@ class Collector:
         """Each is a name, with the sum and the count of some of its values."""
         for name, (total, count) in totals:
             if count and name in self.config.log_info:
-                self.stats.info_sums[name] += total  # type: ignore[assignment]
-                self.stats.info_counts[name] += int(count)
+                self.stats.add_info(name, total, int(count))
 
     def _assign(self, agent: str, env: int, episode: int) -> tuple[int, int]:
         policies = self.config.policies

@@ -139,12 +139,22 @@ def spec_of(name: str, layout: Layout, actor: Actor | None) -> PolicySpec:
     return PolicySpec(name, layout, getattr(actor, "memory_size", 0), recorded=actor is None)
 
 
-def env_factory_for(policies: Any, env: Any, arguments: Mapping[str, Any]) -> EnvFactory:
-    """A factory whose observations are stacked and reduced as the trained policies among these expect."""
+def env_factory_for(
+    policies: Any, env: Any, arguments: Mapping[str, Any], for_critic: bool = False
+) -> EnvFactory:
+    """A factory whose observations are stacked and reduced as the trained policies among these expect.
+
+    With `for_critic` it keeps the keys that their critics read.
+    """
     each = policies.values() if isinstance(policies, Mapping) else [policies]
     trained = [found for found in map(architecture_of, each) if found]
     factory = EnvFactory.of(env, arguments, frame_stack=max((one.frame_stack for one in trained), default=1))
-    return dataclasses.replace(factory, observations=options_of(one.layout for one in trained))
+    options = options_of(one.layout for one in trained)
+    critics = [one.layout.critic for one in trained if for_critic and one.layout.critic]
+    critic_keys = tuple(key for critic in critics for key in critic.keys)
+    drop_keys = tuple(key for key in options.drop_keys if key not in critic_keys)
+    options = dataclasses.replace(options, drop_keys=drop_keys)
+    return dataclasses.replace(factory, observations=options, critic_keys=critic_keys)
 
 
 def _network_spec(name: str, architecture: Architecture, learns: bool) -> PolicySpec:

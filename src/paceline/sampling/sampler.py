@@ -98,7 +98,7 @@ class Sampler(Closeable):
         horizon = None if horizon is None else checked("horizon", count(), horizon)
         check_function("hook", hook or None)
         self._hook, self._postprocess = hook, as_postprocess(postprocess)
-        env_factory = env_factory_for(policy, env, as_env_args(env_args))
+        env_factory = env_factory_for(policy, env, as_env_args(env_args), for_critic=True)
         factories = len(env_factory.factories)
         wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
         require_memory(wanted * _BYTES_PER_ENV, f"{wanted:,} environments", "Lower num_envs.")

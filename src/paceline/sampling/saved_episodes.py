@@ -14,8 +14,8 @@ from paceline.sampling.collector import Collector
 from paceline.spaces import Array
 
 _ENV_FIELDS = ("key", "tick", "decisions")
-_SLOT_FIELDS = ("total", "decisions", "due", "acted", "fresh")
-_ROW_FIELDS = ("reward", "log_prob", "version", "tick", "trainable", "foreign")
+_SLOT_FIELDS = ("total", "cost", "decisions", "due", "acted", "fresh")
+_ROW_FIELDS = ("reward", "cost", "log_prob", "version", "tick", "trainable", "foreign")
 
 
 def save_episodes(adapter: CompiledAdapter, recorder: Recorder) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from paceline.config import Config
 from paceline.errors import logger
 from paceline.experience import Request, Response
 from paceline.policy import Network
+from paceline.sampling import CollectStats
 from paceline.sampling.inference.answers import answer, stack
 from paceline.serving.episode_recorder import EpisodeRecorder
 from paceline.serving.episodes import EpisodeRegistry, ServedEpisode
@@ -41,8 +42,9 @@ class RequestBatcher:
             training: EpisodeRecorder(rules.policies, config, training) for training in (False, True)
         }
         self.counts: Counter[str] = Counter()
-        self.evaluation = 0, 0.0, 0
-        """The count, summed returns and summed lengths of evaluation episodes. Any thread may read it."""
+        self.evaluation = 0, 0.0, 0, 0.0
+        """The count of evaluation episodes, and their summed returns, lengths and costs. For any thread."""
+        self._log_info, self._stats = config.log_info, CollectStats()
         self._rules, self._queue = rules, queue
         self._calls: list[_Call] = []
         self._requests: dict[str, list[tuple[Request, asyncio.Future[Any]]]] = defaultdict(list)
@@ -89,7 +91,8 @@ class RequestBatcher:
         if queue and (
             queue.is_due(recorder.env_steps) or recorder.ticks > queue.batch_steps + _MOST_FIRST_TICKS
         ):
-            queue.put(recorder.cut(self._first_version))
+            stats, self._stats = self._stats, CollectStats()
+            queue.put(recorder.cut(self._first_version), stats)
         if self.recorders[False].ticks > _UNRECORDED_TICKS + len(self.episodes.open):
             self.recorders[False].cut(0)
 
@@ -151,6 +154,8 @@ class RequestBatcher:
         for tick, own, indices in ticks:
             for index, reply in zip(indices, tick.replies(), strict=True):
                 own[index] = reply
+            if self._log_info and tick.episode.training:
+                self._count_infos(tick)
             if tick.over:
                 self._finish(tick.episode)
         return replies
@@ -159,5 +164,15 @@ class RequestBatcher:
         self.episodes.end(episode, "finished")
         self.counts["finished"] += 1
         if episode.length and not episode.training:
-            count, returns, lengths = self.evaluation
-            self.evaluation = count + 1, returns + episode.mean_return, lengths + episode.length
+            count, returns, lengths, costs = self.evaluation
+            self.evaluation = (
+                count + 1,
+                returns + episode.mean_return,
+                lengths + episode.length,
+                costs + episode.mean_cost,
+            )
+
+    def _count_infos(self, tick: Tick) -> None:
+        for info in tick.infos:
+            for name in info.keys() & self._log_info:
+                self._stats.add_info(name, info[name])

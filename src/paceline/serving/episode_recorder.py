@@ -111,8 +111,22 @@ class EpisodeRecorder:
             agent.slot = self._free_slots.pop() if self._free_slots else len(steps.agents)
             steps.agents[agent.slot] = event.agent
         observed = event.observation is not None
-        steps.events[index] = event.reward, episode.env, agent.slot, 0, event.status, observed, False, over
+        steps.events[index] = (
+            event.reward,
+            episode.env,
+            agent.slot,
+            0,
+            event.status,
+            observed,
+            False,
+            over,
+            False,
+            0,
+        )
         steps.count += 1
+        if agent.pending_cost is not None:
+            steps.set_cost(index, agent.pending_cost)
+            agent.pending_cost = None
         if event.observation is not None:
             steps.observations[index, : len(event.observation)] = event.observation
         if event.mask is not None:

@@ -24,6 +24,13 @@ class Agent:
     """Its latest observations, where the policy sees a stack of them."""
     taken: tuple[Array, float | None] | None = None
     """The action and log-probability of its latest decision, if that was not sampled from the policy."""
+    cost: float = 0.0
+    pending_cost: float | None = None
+    """What goes to the recorder with its next event."""
+
+    def add_cost(self, cost: float) -> None:
+        self.cost += cost
+        self.pending_cost = (self.pending_cost or 0.0) + cost
 
 
 @dataclass(slots=True)
@@ -59,6 +66,10 @@ class ServedEpisode:
     @property
     def mean_return(self) -> float:
         return sum(agent.total for agent in self.agents.values()) / max(1, len(self.agents))
+
+    @property
+    def mean_cost(self) -> float:
+        return sum(agent.cost for agent in self.agents.values()) / max(1, len(self.agents))
 
 
 class EpisodeRegistry:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from paceline.experience import RolloutData, is_fresh
 from paceline.learning import TrainState
+from paceline.sampling import CollectStats
 from paceline.training.rollout_source import RolloutResult
 
 
@@ -31,7 +32,7 @@ class RolloutQueue:
         """The policy version that acts."""
         self._next = version
         """The policy version that will be trained on the next batch."""
-        self._batches: deque[RolloutData] = deque()
+        self._batches: deque[tuple[RolloutData, CollectStats]] = deque()
         self._uploads: list[RolloutData] = []
         """Uploads skip the queue and join the next batch, because they already lag when they arrive."""
         self._uploaded = 0
@@ -41,11 +42,12 @@ class RolloutQueue:
     @property
     def waiting(self) -> int:
         with self._changed:
-            return sum(batch.env_steps for batch in self._batches) + self._uploaded
+            return sum(batch.env_steps for batch, _ in self._batches) + self._uploaded
 
     def decisions(self) -> dict[str, int]:
         with self._changed:
-            return self._decisions | {"queued": sum(each.steps for each in (*self._batches, *self._uploads))}
+            queued = [*(batch for batch, _ in self._batches), *self._uploads]
+            return self._decisions | {"queued": sum(each.steps for each in queued)}
 
     def takes_steps(self) -> bool:
         with self._changed:
@@ -60,12 +62,12 @@ class RolloutQueue:
         with self._changed:
             return recorded_steps + (0 if self._batches else self._uploaded) >= self.batch_steps
 
-    def put(self, batch: RolloutData) -> None:
+    def put(self, batch: RolloutData, stats: CollectStats) -> None:
         with self._changed:
             if self.closed:
                 self._decisions["discarded"] += batch.steps
             else:
-                self._batches.append(batch)
+                self._batches.append((batch, stats))
                 self._changed.notify()
 
     def offer(self, upload: RolloutData, version: int) -> bool:
@@ -86,11 +88,12 @@ class RolloutQueue:
             while not self._changed.wait_for(lambda: self._batches, timeout=0.05):
                 if self._finished():
                     return None
-            rollouts = [self._batches.popleft(), *self._uploads]
+            batch, stats = self._batches.popleft()
+            rollouts = [batch, *self._uploads]
             self._uploads, self._uploaded, self._next = [], 0, state.version + 1
             self._decisions["trained"] += sum(rollout.steps for rollout in rollouts)
         self.on_room()
-        return RolloutResult(rollouts)
+        return RolloutResult(rollouts, [stats])
 
     def reopen(self, version: int) -> None:
         with self._changed:

@@ -37,7 +37,6 @@ _NOT_FOR_SERVERS = {
         "vector",
         "wrapper",
         "horizon",
-        "log_info",
     ),
     'Episodes opened with "training": false are the evaluation': (
         "eval_every",
@@ -77,7 +76,7 @@ class Server(TrainingLoop):
     """
 
     _warned_of_options = False
-    _evaluated = (0, 0.0, 0)
+    _evaluated = (0, 0.0, 0, 0.0)
     """The batcher's `evaluation` totals at the last update."""
 
     def __init__(
@@ -260,14 +259,16 @@ class Server(TrainingLoop):
         compiled = {
             name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
         }
-        learn(self._state.replace(version=0), [RolloutData(compiled, 0)], backends, self.config)
+        config = self.config.replace(cost_limit=None)  # These steps have no costs.
+        learn(self._state.replace(version=0), [RolloutData(compiled, 0)], backends, config)
 
     def _item_rules(self, spaces: Spaces, settings: ServerSettings) -> ItemRules:
         env_info = self._run.env_info
         state = spaces.state if env_info.state_size else None
         layouts = env_info.layouts if env_info.state_size and not state else {}
         joined = {agent: layout.observation for agent, layout in layouts.items()}
-        return ItemRules(self._policies, settings, self.config.frame_stack, state, joined)
+        needs_costs = self.config.cost_limit is not None
+        return ItemRules(self._policies, settings, self.config.frame_stack, state, joined, needs_costs)
 
     def _policy_name(self, agent: str) -> str:
         names, env_info = self._run.agent_policies, self._run.env_info
@@ -296,8 +297,9 @@ class Server(TrainingLoop):
     def _recent_evaluation(self) -> dict[str, Any]:
         """Mean return and length of the episodes with `training` false that ended since the last update."""
         earlier, self._evaluated = self._evaluated, self._service.batcher.evaluation
-        count, returns, lengths = (now - then for now, then in zip(self._evaluated, earlier, strict=True))
-        return {"eval_return": returns / count, "eval_length": lengths / count} if count else {}
+        count, *totals = (now - then for now, then in zip(self._evaluated, earlier, strict=True))
+        names = ["eval_return", "eval_length"] + ["eval_cost"] * (self.config.cost_limit is not None)
+        return {name: total / count for name, total in zip(names, totals, strict=False) if count}
 
 
 def _saved_part(settings: ServerSettings) -> dict[str, Any]:

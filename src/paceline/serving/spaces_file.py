@@ -14,7 +14,16 @@ from paceline.envs import EnvInfo, joint_state, stacked_layout
 from paceline.errors import InputError, suggest
 from paceline.experience import SOLO_AGENT
 from paceline.sampling import look_up
-from paceline.spaces import Codec, Layout, ObservationOptions, Space, describe_space, leaves, parse_space
+from paceline.spaces import (
+    Codec,
+    Layout,
+    ObservationOptions,
+    Space,
+    describe_space,
+    leaves,
+    parse_space,
+    with_critic_keys,
+)
 
 _PAIR = ("observation", "action")
 _EXAMPLE = '{"observation": {"type": "Box", "shape": [4]}, "action": {"type": "Discrete", "n": 2}}'
@@ -31,12 +40,11 @@ class Spaces:
     @staticmethod
     def of(spaces: str | os.PathLike[str] | Mapping[str, Any], config: Config) -> "Spaces":
         """Read a file, or its content as a dict, in which a Gymnasium space may replace a description."""
-        options = ObservationOptions(config.drop_keys, config.max_entities)
         if not isinstance(spaces, str | os.PathLike):
-            return _parse(spaces, options)
+            return _parse(spaces, config)
         text = read_text(spaces)
         try:
-            return _parse(json.loads(text, object_pairs_hook=_without_repeats), options)
+            return _parse(json.loads(text, object_pairs_hook=_without_repeats), config)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{spaces} is not JSON. {error.msg}: line {error.lineno}, column {error.colno}."
@@ -46,6 +54,9 @@ class Spaces:
 
     def to_data(self) -> dict[str, Any]:
         pairs = {key: layout.described_spaces() for key, layout in self.layouts.items()}
+        for key, layout in self.layouts.items():
+            if layout.critic:
+                pairs[key]["observation"] = describe_space(layout.critic.space)
         state = {"state": describe_space(self.state.space)} if self.state else {}
         return ({"agents": pairs} if self.keyed else pairs[SOLO_AGENT]) | state
 
@@ -87,7 +98,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _parse(data: Any, options: ObservationOptions) -> Spaces:
+def _parse(data: Any, config: Config) -> Spaces:
     if not isinstance(data, Mapping) or not data.keys() - {"state"}:
         raise InputError(f"The spaces must be an object such as {_EXAMPLE}.")
     data, state = dict(data), None
@@ -95,14 +106,14 @@ def _parse(data: Any, options: ObservationOptions) -> Spaces:
         space = _space(data.pop("state"), "state")
         state = Codec(space, "state", [(path, leaf, False) for path, leaf in leaves(space, "state")])
     if any(key in _PAIR or _is_space(each) for key, each in data.items()):
-        return Spaces({SOLO_AGENT: _layout(data, "", options)}, False, state)
+        return Spaces({SOLO_AGENT: _layout(data, "", config)}, False, state)
     agents = data["agents"] if data.keys() == {"agents"} else data
     if not isinstance(agents, Mapping) or not agents or not all(isinstance(key, str) for key in agents):
         raise InputError(f'agents must be an object such as {{"bot": {_EXAMPLE}}}.')
-    return Spaces({key: _layout(each, f"{key}.", options) for key, each in agents.items()}, True, state)
+    return Spaces({key: _layout(each, f"{key}.", config) for key, each in agents.items()}, True, state)
 
 
-def _layout(data: Any, prefix: str, options: ObservationOptions) -> Layout:
+def _layout(data: Any, prefix: str, config: Config) -> Layout:
     if not isinstance(data, Mapping):
         raise InputError(f"{prefix[:-1]} must be an object such as {_EXAMPLE}.")
     if unknown := [key for key in data if key not in _PAIR]:
@@ -110,7 +121,8 @@ def _layout(data: Any, prefix: str, options: ObservationOptions) -> Layout:
     if missing := [key for key in _PAIR if key not in data]:
         raise InputError(f"{prefix}{missing[0]} is missing.")
     observation, action = (_space(data[key], prefix + key) for key in _PAIR)
-    return Layout.of(observation, action, options)
+    options = ObservationOptions(config.drop_keys, config.max_entities)
+    return with_critic_keys(Layout.of(observation, action, options), config.critic_keys)
 
 
 def _is_space(data: Any) -> bool:

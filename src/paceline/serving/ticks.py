@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from paceline.envs import joint_state
-from paceline.experience import SOLO_AGENT
-from paceline.experience.tables import ACT, TERMINATED, TRUNCATED, WAIT
+from paceline.experience import SOLO_AGENT, PolicySpec
+from paceline.experience.tables import ACT, COST_KEY, TERMINATED, TRUNCATED, WAIT
 from paceline.serving.episodes import Replies, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Ended, Item, Noted
 from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.serving.settings import ServerSettings
 from paceline.serving.values import read_actions, read_frame, read_mask, read_row
-from paceline.spaces import Array, Codec, Layout
+from paceline.spaces import Array, Codec
 
 EVERYONE = ""
 """The `agent` of an event that ends the whole episode. No real agent has this name."""
@@ -33,6 +33,7 @@ class ItemRules:
     """The global state's space, if the critic needs one from the simulator."""
     joined: Mapping[str, Codec] = field(default_factory=dict)
     """The roster's observation spaces, if the global state is made of their observations."""
+    needs_costs: bool = False
 
 
 @dataclass(slots=True)
@@ -49,6 +50,7 @@ class Event:
     deterministic: bool = False
     taken: tuple[Array, float | None] | None = None
     reply: Any = None
+    info: Mapping[str, float] | None = None
 
 
 class Tick:
@@ -72,6 +74,11 @@ class Tick:
                 self._checked.append(error.with_traceback(None))
         if accepted := self._accepted():
             self._apply(accepted)
+
+    @property
+    def infos(self) -> list[Mapping[str, float]]:
+        """Those of the items that were accepted."""
+        return [each.info for each in self._checked if isinstance(each, Event) and each.info]
 
     def replies(self) -> list[Any]:
         episode = self.episode
@@ -107,7 +114,7 @@ class Tick:
                 f"episode_{end_reason}", f"The episode {episode.id!r} has {end_reason}.", "episode"
             )
         whole = item.agent is None and status in (TERMINATED, TRUNCATED)
-        event = Event(EVERYONE if whole else item.agent or SOLO_AGENT, status, item.reward)
+        event = Event(EVERYONE if whole else item.agent or SOLO_AGENT, status, item.reward, info=item.info)
         if status != WAIT and (ACT in statuses.values() if whole else statuses.get(event.agent) == ACT):
             raise RequestError(
                 "duplicate_agent", "An agent that steps cannot step again or end in the same tick.", "agent"
@@ -135,17 +142,21 @@ class Tick:
         if len(self._playing) > 1:
             raise RequestError("missing_field", "agent is missing: whose observation is this?", "agent")
         (agent,) = self._playing
-        self._observe(item, event, agent, self._rules.policies.spec_of(agent).layout)
+        self._observe(item, event, agent, self._rules.policies.spec_of(agent))
 
-    def _observe(self, item: Item, event: Event, agent: str, layout: Layout) -> None:
-        known = self.episode.agents.get(agent) if agent in self._playing else None
+    def _observe(self, item: Item, event: Event, agent: str, spec: PolicySpec) -> None:
+        layout, known = spec.layout, self.episode.agents.get(agent) if agent in self._playing else None
         event.observation, event.frames = read_frame(
             layout.observation, self._rules.frame_stack, item.observation, known.frames if known else []
         )
+        if layout.critic and spec.recorded and self.episode.training:
+            for_critic = read_row(layout.critic, item.observation, "observation")
+            event.observation = np.concatenate([event.observation, for_critic])
 
     def _check_agent(self, item: Item, event: Event, new_agents: set[str]) -> None:
         episode, settings = self.episode, self._rules.settings
-        layout = self._rules.policies.spec_of(item.agent).layout
+        spec = self._rules.policies.spec_of(item.agent)
+        layout = spec.layout
         new = event.agent not in episode.agents and event.agent not in new_agents
         if new and item.agent is None and event.status == WAIT and (episode.agents or new_agents):
             raise RequestError("missing_field", "agent is missing: whose reward is this?", "agent")
@@ -153,7 +164,7 @@ class Tick:
             message = f"The episode has had {settings.max_agents} agents, which is max_agents."
             raise RequestError("too_many_agents", message, "agent")
         if item.observation is not None:
-            self._observe(item, event, event.agent, layout)
+            self._observe(item, event, event.agent, spec)
         if event.status != ACT:
             return
         if episode.env is not None and episode.length + 1 >= settings.max_episode_steps:
@@ -191,7 +202,10 @@ class Tick:
             if event.agent == EVERYONE:
                 self.over = True
                 remaining = sorted(episode.playing) or list(episode.agents)[:1] or [SOLO_AGENT]
-                events += [Event(name, event.status, event.reward, event.observation) for name in remaining]
+                events += [
+                    Event(name, event.status, event.reward, event.observation, info=event.info)
+                    for name in remaining
+                ]
             else:
                 events.append(event)
         stepped = any(event.status != WAIT for event in events)
@@ -200,6 +214,8 @@ class Tick:
         for event in events:
             agent = episode.agents[event.agent]
             agent.total += event.reward
+            if event.info and COST_KEY in event.info:
+                agent.add_cost(event.info[COST_KEY])
             if event.status == ACT and event.frames:
                 agent.frames = event.frames
             if event.status == WAIT or not recorded:
@@ -220,8 +236,8 @@ class Tick:
     def _join_state(self) -> None:
         episode, codecs = self.episode, self._rules.joined
         for event in self.events:
-            if event.observation is not None:
-                episode.seen[event.agent] = event.observation
+            if event.observation is not None and event.agent in codecs:
+                episode.seen[event.agent] = event.observation[: codecs[event.agent].width]
         episode.state = joint_state(codecs, episode.seen)
         episode.seen = {agent: row for agent, row in episode.seen.items() if agent in episode.playing}
 

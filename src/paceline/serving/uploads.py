@@ -11,7 +11,7 @@ from paceline.learning.learner import routed
 from paceline.serving.protocol.messages import Upload
 from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.serving.ticks import ItemRules
-from paceline.serving.values import read_actions, read_masks, read_row, read_rows
+from paceline.serving.values import read_actions, read_masks, read_row, read_rows, unpacked
 
 # A trajectory's error begins with a field's name. These fields have another name in an upload.
 _FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}
@@ -33,6 +33,8 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
         if (count := len(getattr(upload, field))) != len(upload.rewards):
             message = f"{field} has {count} entries, but rewards has {len(upload.rewards)}."
             raise RequestError("invalid_value", message, field)
+    if rules.needs_costs and upload.costs is None:
+        raise RequestError("missing_field", "costs is missing: the run has a cost_limit.", "costs")
     trajectory = _trajectory(upload, rules)
     try:
         experience = routed(trajectory, network.snapshot)
@@ -44,6 +46,7 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
     outcomes = np.zeros(int(upload.ending != "cut"), OUTCOME)
     outcomes["env"], outcomes["episode"] = NONE, experience.segments["episode"][0]
     outcomes["total"] = upload.earlier_return + sum(upload.rewards)
+    outcomes["cost"] = upload.earlier_cost + sum(upload.costs or ())
     outcomes["length"] = upload.earlier_steps + experience.steps
     finished = EpisodeTable.of(outcomes, experience.agents, np.array([name], object))
     return RolloutData({name: experience}, experience.steps, finished)
@@ -56,6 +59,10 @@ def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
         final = codec.unstack(
             codec.read_raw(read_row(codec, upload.final_observation, "final_observation")[None])
         )[0]
+    observations = codec.read_raw(read_rows(codec, upload.observations, "observations"))
+    if layout.critic:  # Its keys are not in those rows.
+        observations = [unpacked(each, layout.critic.space) for each in upload.observations]
+        final = None if final is None else unpacked(upload.final_observation, layout.critic.space)
     states = (
         read_rows(rules.state, upload.states, "states") if rules.state and upload.states else upload.states
     )
@@ -64,7 +71,7 @@ def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
     if masks is not None:
         in_field("action_masks", layout.action.check_masks, masks, actions)
     return Trajectory(
-        observations=codec.read_raw(read_rows(codec, upload.observations, "observations")),
+        observations=observations,
         actions=layout.action.read_raw(actions),
         rewards=upload.rewards,
         log_probs=upload.log_probs,
@@ -76,4 +83,5 @@ def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
         states=states,
         memory=upload.memory,
         trainable=upload.trainable,
+        costs=upload.costs,
     )

@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 def read_row(codec: Codec, value: Any, field: str) -> Array:
     if type(value) is list and _is_valid_vector(codec, value):
         return np.array(value, np.float32)
-    return in_field(field, codec.encode, _unpacked(value, codec.space))
+    return in_field(field, codec.encode, unpacked(value, codec.space))
 
 
 def _is_valid_vector(codec: Codec, value: list[Any]) -> bool:
@@ -46,13 +46,13 @@ def read_frame(
     """Stack an observation on the `earlier` frames. Returns its row, and the frames for the next step."""
     if count == 1:
         return read_row(codec, value, "observation"), earlier
-    frame = _unpacked(value, codec.space, leading_axes=1)
+    frame = unpacked(value, codec.space, leading_axes=1)
     stacked, frames = in_field("observation", stack_frames, codec, count, frame, earlier)
     return in_field("observation", codec.encode, stacked), frames
 
 
 def read_rows(codec: Codec, values: Sequence[Any], field: str) -> Array:
-    return in_field(field, codec.encode_many, [_unpacked(each, codec.space) for each in values], len(values))
+    return in_field(field, codec.encode_many, [unpacked(each, codec.space) for each in values], len(values))
 
 
 def read_actions(codec: ActionCodec, values: Sequence[Any], field: str) -> Array:
@@ -126,7 +126,7 @@ def _memory(values: list[float] | None, size: int) -> list[float]:
     return values or [0.0] * size
 
 
-def _unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
+def unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
     """MessagePack's binary data stands for an array of bytes, row by row."""
     if isinstance(value, bytes) and space.shape is not None:
         array, shape = np.frombuffer(value, np.uint8), space.shape[leading_axes:]
@@ -135,10 +135,10 @@ def _unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
         return []  # Lua cannot tell an empty list from an empty object.
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
         return {
-            key: _unpacked(value[key], each, leading_axes)
+            key: unpacked(value[key], each, leading_axes)
             for key, each in space.spaces.items()
             if key in value
         }
     if isinstance(value, list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
-        return [_unpacked(*pair, leading_axes) for pair in zip(value, space, strict=True)]
+        return [unpacked(*pair, leading_axes) for pair in zip(value, space, strict=True)]
     return value

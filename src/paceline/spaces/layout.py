@@ -9,11 +9,13 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.spaces.actions import ActionCodec
 from paceline.spaces.codec import Space
+from paceline.spaces.critic_keys import CriticCodec
 from paceline.spaces.description import describe_space, parse_space
 from paceline.spaces.observations import ObservationCodec
-from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, keys_of
+from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, key_typo, keys_of
 
 _ROLES = ("observation", "action")
+LARGEST_STATE = 2**16
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +27,8 @@ class Layout:
     action: ActionCodec = field(compare=False)
     dropped: tuple[str, ...] = field(default=(), compare=False)
     """The keys that the environment's observations have, and `observation` has not."""
+    critic: CriticCodec | None = field(default=None, compare=False)
+    """Those of the dropped keys that the critic reads. A recorded row has them after the observation."""
 
     @staticmethod
     def of(
@@ -35,26 +39,50 @@ class Layout:
         try:
             return Layout.of_reduced(options.apply(observation_space), action_space, dropped)
         except InputError as error:
-            if typo := options.unknown_key(keys):
+            if typo := key_typo("drop_keys", options.drop_keys, keys):
                 raise InputError(f"{typo} {error}") from None
             if dropped:
                 raise InputError(f"{error} drop_keys leaves out {', '.join(map(repr, dropped))}.") from None
             raise
 
     @staticmethod
-    def of_reduced(observation_space: Space, action_space: Space, dropped: tuple[str, ...]) -> "Layout":
+    def of_reduced(
+        observation_space: Space,
+        action_space: Space,
+        dropped: tuple[str, ...],
+        critic: CriticCodec | None = None,
+    ) -> "Layout":
         """For an observation space that the options have been applied to."""
         observation, action = ObservationCodec(observation_space), ActionCodec(action_space)
-        data = {"observation": describe_space(observation_space), "action": describe_space(action_space)}
-        description = json.dumps(data | {"dropped": dropped} if dropped else data)
-        return Layout(description, observation, action, dropped)
+        data: dict[str, Any] = {
+            "observation": describe_space(observation_space),
+            "action": describe_space(action_space),
+        }
+        if dropped:
+            data["dropped"] = dropped
+        if critic:
+            data["critic"] = {"observation": describe_space(critic.space), "keys": critic.keys}
+        return Layout(json.dumps(data), observation, action, dropped, critic)
 
     @staticmethod
     @lru_cache(maxsize=64)
     def parse(description: str) -> "Layout":
         data = json.loads(description)
         observation, action = (parse_space(data[role], role) for role in _ROLES)
-        return Layout.of_reduced(observation, action, tuple(data.get("dropped", ())))
+        critic = None
+        if "critic" in data:
+            whole = parse_space(data["critic"]["observation"], "observation")
+            critic = CriticCodec(whole, tuple(data["critic"]["keys"]))
+        return Layout.of_reduced(observation, action, tuple(data.get("dropped", ())), critic)
+
+    @property
+    def row_width(self) -> int:
+        """The columns of a recorded observation, with what only the critic reads."""
+        return self.observation.width + (self.critic.width if self.critic else 0)
+
+    @property
+    def critic_features(self) -> int:
+        return self.critic.features if self.critic else 0
 
     def described_spaces(self) -> dict[str, Any]:
         """The two spaces, as the spaces file and the protocol give them."""
@@ -86,6 +114,23 @@ class Layout:
         return f"observations {self.observation.space} and actions {self.action.space}"
 
 
+@lru_cache(maxsize=64)
+def with_critic_keys(layout: Layout, keys: tuple[str, ...]) -> Layout:
+    """Move these keys to the critic. One that the observation lacks is passed over."""
+    whole = layout.observation.space
+    found = tuple(key for key in keys_of(whole) if key in keys)
+    if not found:
+        return layout
+    critic, shown = CriticCodec(whole, found), ObservationOptions(found).apply(whole)
+    if critic.features > LARGEST_STATE:
+        raise InputError(
+            f"critic_keys holds {critic.features:,} numbers, and the critic takes at most {LARGEST_STATE:,}."
+        )
+    if len(critic.parts) >= len(layout.observation.parts):
+        raise InputError("critic_keys names the whole observation, and leaves the actor nothing to see.")
+    return Layout.of_reduced(shown, layout.action.space, (*layout.dropped, *found), critic)
+
+
 def options_of(layouts: Iterable[Layout]) -> ObservationOptions:
     """The options under which an environment has these layouts, such as those of trained policies."""
     keys, capacities = list[str](), list[int]()
@@ -97,7 +142,9 @@ def options_of(layouts: Iterable[Layout]) -> ObservationOptions:
     )
 
 
-def unknown_key(options: ObservationOptions, layouts: Iterable[Layout]) -> str | None:
-    """A message about a key in `drop_keys` that none of the layouts' observations had, or None."""
+def unknown_key(config: Any, layouts: Iterable[Layout]) -> str | None:
+    """A message about a key in `drop_keys` or `critic_keys` that none of the observations had, or None."""
     known = [key for layout in layouts for key in (*layout.dropped, *keys_of(layout.observation.space))]
-    return options.unknown_key(known)
+    return key_typo("drop_keys", config.drop_keys, known) or key_typo(
+        "critic_keys", config.critic_keys, known
+    )

@@ -29,14 +29,6 @@ class ObservationOptions:
             return BoundedSequence(space.feature_space, own_capacity(space) or self.max_entities, space.stack)
         return space
 
-    def unknown_key(self, known: Collection[str]) -> str | None:
-        """A message about the first of `drop_keys` that is not `known`, or None."""
-        unknown = [key for key in self.drop_keys if key not in known]
-        if not unknown:
-            return None
-        hint = suggest(unknown[0], known) if known else " Only a Dict has keys."
-        return f"drop_keys names {unknown[0]!r}, which is no key of the observation.{hint}"
-
 
 DEFAULT_OPTIONS = ObservationOptions()
 
@@ -50,3 +42,12 @@ def keys_of(space: Space, path: Path = ()) -> Iterator[str]:
     elif isinstance(space, spaces.Tuple):
         for index, child in enumerate(space.spaces):
             yield from keys_of(child, (*path, index))
+
+
+def key_typo(setting: str, keys: Collection[str], known: Collection[str]) -> str | None:
+    """A message about the first of a setting's `keys` that is not `known`, or None."""
+    unknown = [key for key in keys if key not in known]
+    if not unknown:
+        return None
+    hint = suggest(unknown[0], known) if known else " Only a Dict has keys."
+    return f"{setting} names {unknown[0]!r}, which is no key of the observation.{hint}"

@@ -11,7 +11,7 @@ from paceline.experience import Rollout
 class Callback:
     """Hooks into the training loop. Override any of the methods.
 
-    Each may call `trainer.stop()` or `trainer.set_reset_options()`.
+    Each may call `trainer.stop()`, `trainer.set_reset_options()` or `trainer.set_schedule()`.
     """
 
     def on_start(self, trainer: Any) -> None:

@@ -101,7 +101,7 @@ class EnvRollouts:
             # A postprocess function may look at any agent's segments.
             policies.recording(True) if self._postprocess else policies,
             AdapterOptions(
-                infos=bool(config.log_info),
+                infos=bool(config.log_info) or config.cost_limit is not None,
                 state=bool(info.state_size),
                 horizon=config.horizon,
                 roster=info.roster,

@@ -38,7 +38,7 @@ class Environments:
         factory, findings = EnvFactory.configured(env, config, config.env_args), Findings()
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         with closing(inspected.open(range(len(factory.factories)), config.seed)) as adapter:
-            info = EnvInfo.of(adapter, config.roster, state=config.algo == "mappo")
+            info = EnvInfo.of(adapter, config.roster, state=_wants_state(request))
             check_horizon(adapter, config.horizon)
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
@@ -49,7 +49,7 @@ class Environments:
         check_budget(config, findings)
 
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
-        eval_factory = EnvFactory.configured(eval_env or env, config, eval_args)
+        eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
         eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
         if config.eval_every and (eval_args != config.env_args or eval_env):
             eval_factory.open(range(1), config.seed).close()
@@ -79,6 +79,14 @@ class Environments:
                 "one can be open, leave eval_every out and evaluate after training."
             )
             raise
+
+
+def _wants_state(request: RunRequest) -> bool:
+    """The first release read no state with one agent, and such a run resumes without."""
+    if request.checkpoint:
+        networks = [snapshot.architecture for snapshot in request.checkpoint.learning.values()]
+        return any(each.state_size > each.layout.critic_features for each in networks)
+    return request.config.algo == "mappo"
 
 
 def _num_envs(config: Config, factory: EnvFactory, adapter: Adapter) -> int | None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from paceline.closing import Closeable
+from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import DATA, checked, table
 from paceline.errors import ClosedError, InputError, import_extra, suggest
 from paceline.experience import Rollout, RolloutData
@@ -18,6 +20,7 @@ from paceline.learning import RECENT_EPISODES, TrainState, learn, state_entries,
 from paceline.policy import Policy
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import RunInfo, run_entries
+from paceline.runs.health import meets_limit
 from paceline.runs.writer import RunWriter
 from paceline.sampling import policies_in_play
 from paceline.signals import sigterm_raises
@@ -106,7 +109,8 @@ class TrainingLoop(Closeable):
             evaluation_due=bool(
                 every and (state.passed(every, before) or state.env_steps >= self.config.steps)
             ),
-            reset_options=before.reset_options,  # Another thread may have set them meanwhile.
+            reset_options=before.reset_options,  # Another thread may have set these two meanwhile.
+            schedules=before.schedules,
         )
         self._clock, self._dropped_rows = now, self._dropped_rows + metrics["dropped_rows"]
         metrics |= {"elapsed_s": state.elapsed_s, "dropped_rows": self._dropped_rows}
@@ -118,7 +122,7 @@ class TrainingLoop(Closeable):
         """Evaluate, log, call back and save. Without `eval_every`, `evaluate` runs after each update."""
         if evaluate and (self._state.evaluation_due or not self.config.eval_every):
             metrics, state = self.metrics | evaluate(), self._state.replace(evaluation_due=False)
-            score = metrics.get("eval_return")
+            score = metrics.get("eval_return") if meets_limit(self.config, metrics.get("eval_cost")) else None
             if score is not None and (state.best_return is None or score >= state.best_return):
                 state = state.replace(best_return=score)
                 if self._writer:
@@ -134,6 +138,8 @@ class TrainingLoop(Closeable):
     def _finished(self) -> bool:
         config, state = self.config, self._state
         training = self.metrics.get("episode_return") if state.episodes >= RECENT_EPISODES else None
+        if not meets_limit(config, self.metrics.get("episode_cost")):
+            training = None
         reached = state.best_return if config.eval_every else training
         return (
             self._stopping
@@ -184,6 +190,17 @@ class TrainingLoop(Closeable):
             }
         plain = None if options is None else checked("options", table(DATA), options)
         self._state = self._state.replace(reset_options=plain)
+
+    def set_schedule(self, name: str, value: float | Points | str) -> None:
+        """Change a hyperparameter from the next update on. The change survives a resume.
+
+        Args:
+            name: "learning_rate", "clip_range" or "entropy_coef".
+            value: A number, which then stays, or points of environment steps and a value, joined by lines.
+        """
+        points = [[0, value]] if isinstance(value, numbers.Real) else value
+        changed = checked("The schedule", SCHEDULES, {name: points})
+        self._state = self._state.replace(schedules={**self._state.schedules, **changed})
 
     def policy(self, name: str | None = None) -> Policy:
         """Return a learning policy with its current weights, which later updates do not change.

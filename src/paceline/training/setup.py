@@ -24,7 +24,7 @@ from paceline.learning import (
 )
 from paceline.policy import Architecture, Backend, Network
 from paceline.sampling import EpisodeId, PolicySet
-from paceline.spaces import ObservationOptions, unknown_key
+from paceline.spaces import unknown_key
 from paceline.training.request import RunRequest
 
 
@@ -52,9 +52,9 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     """This writes nothing, and estimates the memory before it reserves any."""
     parent = request.parent
     config = parent.without_absent_keys(config, env_info.layouts.values()) if parent else config
-    config = with_defaults(config, env_info, default_lag, request.networks)
+    config = with_defaults(config, env_info, default_lag, request.networks, parent)
     # A served run saves its spaces without the dropped keys, so a resume would not find them.
-    typo = unknown_key(ObservationOptions(config.drop_keys), env_info.layouts.values())
+    typo = unknown_key(config, env_info.layouts.values())
     if typo and not request.checkpoint:
         raise InputError(typo)
     policy_map, networks, checkpoint = request.code.get("policy_map"), request.networks, request.checkpoint

@@ -157,6 +157,8 @@ class Trainer(TrainingLoop):
         ]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
         metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
+        if self.config.cost_limit is not None:
+            metrics["eval_cost"] = result.mean_cost or 0.0
         if result.success_rate is not None:
             metrics["eval_success_rate"] = result.success_rate
         if info := {name: each["mean"] for name, each in result.info.items() if name in self.config.log_info}:

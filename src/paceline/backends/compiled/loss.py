@@ -46,6 +46,8 @@ class Loss(Struct):
     value_coef: float
     max_grad_norm: float
     bounds_coef: float
+    cloning: bool
+    critic_only: bool
 
 
 @subroutine
@@ -144,6 +146,18 @@ def _surrogate(loss: Loss, rows: Array, share: float, table: Array, sums: Array)
 
 
 @subroutine
+def _likelihood(loss: Loss, rows: Array, share: float, table: Array, sums: Array) -> None:
+    """Like `_surrogate`, for the negative log-likelihood."""
+    for index in range(len(rows)):
+        weight = loss.targets[rows[index]].policy_weight
+        table[_WEIGHT, index] = f32(share) * weight
+        table[_SLOPE, index] = -table[_WEIGHT, index]
+        table[_COUNTED, index] = weight > 0
+        if weight > 0:
+            sums[_POLICY_LOSS] -= weight * table[_LOG_PROB, index]
+
+
+@subroutine
 def policy_gradient(
     loss: Loss,
     rows: Array,
@@ -164,7 +178,10 @@ def policy_gradient(
         a log_std    s (ε² − 1) + e
     """
     _evaluate(loss.actions, rows, outputs, log_std, table)
-    _surrogate(loss, rows, share, table, sums)
+    if loss.cloning:
+        _likelihood(loss, rows, share, table, sums)
+    else:
+        _surrogate(loss, rows, share, table, sums)
     count, heads, logits = len(rows), loss.actions.heads, loss.actions.masks.shape[1]
     terms, chances, entropy = table[_LINES:], table[len(table) - logits :], table[_FIRST, :count]
     slope, weight, counted, bonus = table[_SLOPE], table[_WEIGHT], table[_COUNTED], f32(-loss.entropy_coef)

@@ -111,6 +111,7 @@ class CompiledUpdate(Update):
     def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
         self._chunks, self._steps = chunks, NO_INDICES
         self._loss = Loss(actions=self._actions, targets=targets, **vars(objective))
+        self._trained = [self._critic] if objective.critic_only else [self._actor, self._critic]
         if self._recurrent:
             self._steps = steps_in(chunks, self._rows)
             self._actor.memories[chunks.firsts] = self._stored_memory(chunks)
@@ -129,8 +130,7 @@ class CompiledUpdate(Update):
             step=self._step,
         )
         networks = [
-            (each, each.training(shards_each, each is self._actor, self._steps))
-            for each in (self._actor, self._critic)
+            (each, each.training(shards_each, each is self._actor, self._steps)) for each in self._trained
         ]
         threads, block = threads_for(shards_each, self._threads.count), int(np.diff(blocks).max())
 

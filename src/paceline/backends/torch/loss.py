@@ -73,11 +73,15 @@ def ppo_terms(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The terms that add up to the loss, and the metrics that `Update.epoch` reports, as means over rows."""
     trained = minibatch.policy_weight > 0
-    log_ratio = torch.where(trained, outputs.log_prob - minibatch.proximal_log_prob, 0.0)
+    log_ratio = torch.where(
+        trained & (not objective.cloning), outputs.log_prob - minibatch.proximal_log_prob, 0.0
+    )
     log_ratio = log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO)
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
     surrogate = torch.minimum(ratio * minibatch.advantage, clipped * minibatch.advantage)
+    if objective.cloning:
+        surrogate = torch.where(trained, outputs.log_prob, 0.0)
     policy_loss = -(minibatch.policy_weight * surrogate).mean()
 
     error = (outputs.value - minibatch.returns).square()

@@ -129,7 +129,9 @@ class TorchUpdate(Update):
             for selection in self._select(self._chunks, order, limits):
                 minibatch, outputs, excess = self._forward(selection)
                 terms, metrics = ppo_terms(minibatch, outputs, excess, self._objective)
-                if self._loss is not None:
+                if self._objective.critic_only:
+                    terms = {"value": terms["value"]}
+                elif self._loss is not None:
                     terms = checked_terms(self._loss(minibatch, outputs, terms))
                     metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
                 torch.stack(list(terms.values())).sum().backward()
@@ -165,6 +167,8 @@ class TorchUpdate(Update):
             **dict(zip(TARGET_NAMES, self._targets.index_select(0, rows).unbind(1), strict=True)),
         )
         encoding = model.encoder(inputs)
+        if self._objective.critic_only:
+            encoding = encoding.detach()
         values = self._critic_input(rows, inputs, encoding)
         if model.critic_memory is not None:
             values = model.critic_memory.unroll(

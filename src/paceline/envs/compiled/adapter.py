@@ -19,7 +19,7 @@ from paceline.envs.global_state import joint_state
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.recorder import UNBOUNDED
-from paceline.experience.tables import WAIT
+from paceline.experience.tables import COST_KEY, NONE, WAIT
 from paceline.machine import require_memory
 from paceline.spaces import Array
 
@@ -88,14 +88,11 @@ class CompiledAdapter(Adapter):
     def progress(self) -> int:  # type: ignore[override]
         return self._counters.item(kernels.PROGRESS)
 
-    @property
-    def has_state(self) -> bool:  # type: ignore[override]
-        return "global_state" in self.declaration.functions
-
     def configure(self, options: AdapterOptions) -> None:
         super().configure(options)
         declaration, steps, count = self.declaration, self._steps, self.num_envs
         dtype, shape = declaration.observation_form
+        info_names = declaration.info_names if options.infos else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
         scratch = Scratch(
             rng=Rng(position=np.zeros(2, np.uint64)),
@@ -109,6 +106,7 @@ class CompiledAdapter(Adapter):
             time_limit=self.time_limit or UNBOUNDED,
             horizon=options.horizon or UNBOUNDED,
             masked=declaration.masked,
+            cost_column=info_names.index(COST_KEY) if COST_KEY in info_names else NONE,
             states=self._states,
             positions=self._positions,
             programs=self.programs.current,
@@ -123,7 +121,7 @@ class CompiledAdapter(Adapter):
             observations=steps.observations,
             masks=steps.masks,
             global_states=np.zeros((count, self._state_size(options)), np.float32),
-            infos=np.zeros((count, len(declaration.info_names) * options.infos)),
+            infos=np.zeros((count, len(info_names))),
         )
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
@@ -189,7 +187,7 @@ class CompiledAdapter(Adapter):
         self.programs.current[envs] = self.programs.upcoming[envs]
 
     def _state_size(self, options: AdapterOptions) -> int:
-        if not options.state or self.has_state:
+        if not options.state or not self.multi_agent or "global_state" in self.declaration.functions:
             return int(np.prod(self.declaration.state_shape)) * options.state
         if options.roster != self.roster:
             raise InputError(f"roster must be the environment's possible_agents, {list(self.roster)}.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, Scratch
-from paceline.experience.tables import ACT, EVENT, TERMINATED, TRUNCATED, WAIT
+from paceline.experience.tables import ACT, EVENT, NONE, TERMINATED, TRUNCATED, WAIT
 from paceline.jit import inlined, kernel, subroutine
 from paceline.jit.structs import (
     DoubleRows,
@@ -36,6 +36,8 @@ class Batch(Struct):
     time_limit: int
     horizon: int
     masked: bool
+    cost_column: int
+    """The place of the cost in `infos`, or NONE."""
     states: Annotated[Array, array_type(np.uint8, 2)]
     positions: Annotated[Array, array_type(POSITION)]
     programs: Annotated[Array, array_type(PROGRAM)]
@@ -145,6 +147,8 @@ def _report(batch: Batch, env: int, status: int, first_event: int) -> None:
         event.status, event.episode_over = WAIT if waits else status, status != ACT
         event.observed = not waits or joint_state or position.tick == batch.horizon
         event.masked = batch.masked and event.observed
+        event.has_cost = batch.cost_column != NONE and position.tick > 0 and not waits
+        event.cost = batch.infos[env, batch.cost_column] if event.has_cost else 0
         if event.observed:
             _observe(batch, env, agent, first_event + agent)
     if joint_state:

@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline import serialization
 from paceline.backends import BackendChoice
+from paceline.errors import InputError
 from paceline.experience import SOLO_AGENT, Trajectory, to_experience
 from paceline.experience.tables import Ending
 from paceline.policy import Policy, network_of, stack_frames
@@ -28,6 +29,7 @@ def read_policy(content: bytes, known: Policy | None) -> Policy:
 
 def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
     """Raises InputError if the trajectory is invalid."""
+    _refuse_critic_keys(layout)
     experience = to_experience(trajectory, layout)
     codec = layout.observation
     *observations, final = (packed(each, codec.space) for each in _values(codec, experience.observations))
@@ -44,7 +46,12 @@ def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
         "states": None if trajectory.states is None else list(trajectory.states),
         "memory": trajectory.memory,
         "trainable": None if trajectory.trainable is None else experience.rows["trainable"][:-1],
-    }
+    } | ({} if trajectory.costs is None else {"costs": experience.rows["cost"][:-1]})
+
+
+def _refuse_critic_keys(layout: Layout) -> None:
+    if layout.critic:
+        raise InputError("This client cannot upload critic_keys. Let the server act, with Client.episode.")
 
 
 def _values(codec: Codec, rows: Array) -> list[Any]:
@@ -72,6 +79,7 @@ class LocalEpisode:
         self._frames: list[Any] = []
         self._total, self._length = 0.0, 0
         self._begin_piece()
+        _refuse_critic_keys(self._layout)
         self.accepted = 0
         """The number of transitions that the server has accepted for training."""
 

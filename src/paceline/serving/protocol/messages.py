@@ -13,6 +13,10 @@ Whole = Annotated[float, Meta(ge=0, le=2**53, multiple_of=1)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$(?!\n)", max_length=128)] | Whole
 Reward = Annotated[float, Meta(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
 LogProb = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Info = Annotated[
+    dict[Name, Reward | bool],
+    Meta(max_length=64, description="Numbers for log_info, and `cost` for cost_limit."),
+]
 Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
 _VALUE = (
     "A value of the space: numbers in lists and objects. A Sequence is a list of up to max_entities values."
@@ -54,6 +58,7 @@ class Step(Message):
     action: Value = None
     log_prob: LogProb | None = None
     seq: Whole | None = None
+    info: Info | None = None
 
 
 class Payment(Message):
@@ -62,6 +67,7 @@ class Payment(Message):
     reward: Reward
     agent: Name | None = None
     seq: Whole | None = None
+    info: Info | None = None
 
 
 class End(Message):
@@ -74,6 +80,7 @@ class End(Message):
     agent: Name | None = None
     state: Value = None
     seq: Whole | None = None
+    info: Info | None = None
 
 
 class Item(Step, kw_only=True):
@@ -113,7 +120,9 @@ class Upload(Message):
     states: list[Value] | None = None
     memory: Memory | None = None
     trainable: list[bool] | None = None
+    costs: list[Reward] | None = None
     earlier_return: Reward = 0.0
+    earlier_cost: Reward = 0.0
     earlier_steps: Whole = 0
     id: Id | None = None
 

@@ -1,0 +1,115 @@
+"""Demonstrations from a function. It plays first, and then labels the states that the clone reaches.
+
+That is DAgger (Ross, Gordon and Bagnell, 2011).
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.closing import Closeable
+from paceline.envs import Adapter, AdapterOptions, EnvFactory, StepError
+from paceline.envs.adapter import AdapterWrapper
+from paceline.errors import InputError
+from paceline.experience import SOLO_AGENT, Actor, RolloutData, Steps
+from paceline.experience.tables import ACT
+from paceline.sampling import Collector, CollectorConfig, look_up
+from paceline.sampling.actors import observations_for_script, with_optional_argument
+from paceline.spaces import Array, Layout
+from paceline.training.setup import RunSetup
+
+Teacher = Callable[..., Any] | Mapping[str, Callable[..., Any]]
+
+
+def function_for(teacher: Teacher, agent: str) -> Callable[..., Any]:
+    function = look_up(teacher, agent) if isinstance(teacher, Mapping) else teacher
+    if not callable(function):
+        raise InputError(
+            "teacher must be a function of the observation, or a dict of those by agent. "
+            f"For the agent {agent!r} it is {function!r:.60}."
+        )
+    return function
+
+
+class Labeller(AdapterWrapper):
+    """Has the teacher's action recorded in place of the policy's. While it `plays`, that is also taken."""
+
+    def __init__(self, inner: Adapter, teacher: Teacher) -> None:
+        super().__init__(inner)
+        self.plays = True
+        self._teacher, self._functions = teacher, dict[str, Callable[[Any, Any], Any]]()
+        self._labels: dict[int, tuple[int, Array]] = {}
+        """The environment and the teacher's action, for each slot that has not had its action's result."""
+
+    def layout_of(self, agent: str) -> Layout:
+        return self._inner.layout_of(agent)
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        self._labels = {slot: each for slot, each in self._labels.items() if each[0] not in envs}
+        super().reset(envs, seeds, options)
+
+    def send(self, envs: Array, actions: Any) -> None:
+        if self.plays:
+            codec = self.layout_of(self._steps.agents.get(envs[0], SOLO_AGENT)).action
+            actions = codec.read_batch(np.array([self._labels[slot][1] for slot in envs.tolist()]))
+        super().send(envs, actions)
+
+    def receive(self) -> Steps:
+        inner, steps = self._inner.receive(), self._steps
+        vars(steps).update(vars(inner), taken=[])
+        for event, (env, slot, status) in enumerate(
+            steps.events[["env", "slot", "status"]][: steps.count].tolist()
+        ):
+            slot = slot if self.multi_agent else env
+            if slot in self._labels:
+                steps.set_taken(event, self._labels.pop(slot)[1])
+            if status == ACT:
+                self._labels[slot] = env, self._label(event, env, steps.agents.get(slot, SOLO_AGENT))
+        return steps
+
+    def _label(self, event: int, env: int, agent: str) -> Array:
+        steps, layout = self._steps, self.layout_of(agent)
+        if agent not in self._functions:
+            self._functions[agent] = with_optional_argument(function_for(self._teacher, agent))
+        rows = steps.observations[event : event + 1, : layout.observation.width].copy()
+        masks = steps.masks[event : event + 1, : layout.action.logits] | ~steps.events["masked"][event]
+        (observation,) = observations_for_script(
+            layout.observation, layout.observation.read_batch(rows), masks
+        )
+        action = self._functions[agent](observation, masks[0].copy())
+        try:
+            label = layout.action.encode(action)
+            layout.action.check_masks(masks, label[np.newaxis])
+        except InputError as error:
+            problem = f"The teacher returned {action!r:.60}, but {error}"
+            raise StepError(problem, env, agent if self.multi_agent else None) from None
+        return label
+
+
+class TeacherRollouts(Closeable):
+    """One environment plays, so that a teacher that keeps a state sees an episode's steps in order."""
+
+    def __init__(self, factory: EnvFactory, teacher: Teacher, run: RunSetup) -> None:
+        def labelled(inner: Adapter) -> Adapter:
+            self._labeller = Labeller(inner, teacher)
+            return self._labeller
+
+        config = run.config
+        factory = dataclasses.replace(factory, inspector=labelled)
+        self._adapter = factory.open(range(len(factory.factories)), config.seed)
+        options = AdapterOptions(horizon=config.horizon, seed_once=not config.seed_each_episode)
+        self._config = CollectorConfig(run.policies, options, seed=config.seed)
+        self._collector: Collector | None = None
+
+    def collect(self, clones: Mapping[str, Actor], steps: int, teacher_plays: bool) -> RolloutData:
+        """Only the rows that are `foreign` have a label."""
+        self._collector = self._collector or Collector(self._adapter, self._config)
+        self._collector.actors |= clones
+        self._labeller.plays = teacher_plays
+        self._collector.run(-(-steps // self._adapter.num_envs))
+        return self._collector.cut()[0]
+
+    def close(self) -> None:
+        self._adapter.close()

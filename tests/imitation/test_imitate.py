@@ -1,0 +1,260 @@
+"""Cloning a teacher or a dataset, and going on with PPO."""
+
+import dataclasses
+import json
+from functools import partial
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from minari.data_collector import EpisodeBuffer
+
+import paceline
+from paceline.cli import main
+from paceline.runs.folder import RunFolder
+from tests.learning.test_privileged_critic import Lotteries, Lottery
+from tests.probes import LINE, Probe, Sign
+from tests.reporting.test_report import report
+
+
+class Ledge(paceline.CompiledEnv):
+    """Follow a narrow, winding ledge to its end. Only arriving pays: 1, and more for arriving early."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Box(-1, 1, (2,))
+    state_dtype, time_limit = (("x", "f8"), ("y", "f8"), ("steps", "i8")), 100
+
+    @staticmethod
+    def start(state, params, rng):
+        state["y"] = rng.uniform(-0.03, 0.03)
+
+    @staticmethod
+    def advance(state, params, action, rng):
+        state["x"] += 0.1 * action[0]
+        state["y"] += 0.1 * action[1] + rng.normal(0, 0.003)
+        state["steps"] += 1
+        if abs(state["y"] - 0.4 * np.sin(2 * state["x"])) > 0.1:
+            return 0.0, True
+        return (2 - state["steps"] / 100, True) if state["x"] > 3 else (0.0, False)
+
+    @staticmethod
+    def observe(state, params, out):
+        out[0], out[1] = state["x"], state["y"] - 0.4 * np.sin(2 * state["x"])
+
+
+def careful(observation):
+    return np.float32([0.4, 0.32 * np.cos(2 * observation[0]) - 5 * observation[1]])
+
+
+def recorded(env, teacher, episodes):
+    for seed in range(episodes):
+        observations, actions, rewards, over = [env.reset(seed=seed)[0]], [], [], False
+        while not over:
+            actions.append(teacher(observations[-1]))
+            observation, reward, terminated, truncated, _ = env.step(actions[-1])
+            observations.append(observation)
+            rewards.append(reward)
+            over = terminated or truncated
+        yield np.array(observations), np.array(actions), np.array(rewards)
+
+
+@pytest.fixture
+def minari_ledge(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    buffers = []
+    for observations, actions, rewards in recorded(Ledge(), careful, 20):
+        flags = {"terminations": rewards > 0, "truncations": np.zeros(len(rewards), bool)}
+        buffers.append(EpisodeBuffer(observations=observations, actions=actions, rewards=rewards, **flags))
+    spaces = {"observation_space": Ledge.observation_space, "action_space": Ledge.action_space}
+    with pytest.warns(UserWarning):  # noqa: PT030 - of each detail that the dataset leaves out
+        minari.create_dataset_from_buffers("ledge/careful-v0", buffers, **spaces)
+
+
+LEDGE, STEPS = f"{__name__}:Ledge", ["--steps", "60k", "--threads", "1"]
+
+
+def run_json(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+def test_ppo_alone_does_not_find_the_goal(tmp_path, capsys):
+    assert run_json(capsys, "train", LEDGE, "--out", tmp_path, *STEPS)["episode_return"] == 0
+
+
+@pytest.mark.parametrize(
+    "source", [["--teacher", f"{__name__}:careful", "--steps", "4k"], ["--dataset", "ledge/careful-v0"]]
+)
+@pytest.mark.usefixtures("minari_ledge")
+def test_ppo_improves_on_a_clone_without_first_destroying_it(source, tmp_path, capsys):
+    clone, tuned = tmp_path / "clone", tmp_path / "tuned"
+    cloned = run_json(capsys, "imitate", LEDGE, "--out", clone, *source)
+    assert cloned["teacher_return"] == pytest.approx(1.245, abs=0.01)
+    assert cloned["clone_return"] == pytest.approx(cloned["teacher_return"], rel=0.03)
+    assert cloned["held_out_loss"] < 0
+    assert run_json(capsys, "eval", clone)["mean_return"] == pytest.approx(1.245, rel=0.03)
+    assert "Held-out loss" in report(clone, out=tmp_path / "report.html")
+
+    run_json(capsys, "train", LEDGE, "--init-from", clone, "--out", tuned, "--eval-every", "1", *STEPS)
+    lines = RunFolder(tuned).metrics()
+    for name in ("episode_return", "eval_return"):
+        assert min(line[name] for line in lines) > 0.8 * cloned["clone_return"]
+        assert lines[-1][name] > 1.1 * cloned["teacher_return"]
+    assert [line["kl"] > 0 for line in lines[:7]] == [False] * 5 + [True] * 2
+
+
+def imitate(env, teacher, steps=1000, **settings):
+    return paceline.imitate(env, paceline.Config(steps=steps, threads=1, **settings), teacher=teacher)
+
+
+def test_a_clone_is_labelled_in_the_states_that_it_reaches_itself():
+    """The teacher sees the secret and so never errs. The clone does, and the teacher is asked there too."""
+    asked = []
+
+    class Marked(Lottery):
+        def step(self, action):
+            asked[-1].append(action)
+            return super().step(action)
+
+    def teacher(observation):
+        asked.append([int(observation["secret"]["luck"][0] > 0)])
+        return asked[-1][0]
+
+    imitate(Marked, teacher, critic_keys="secret", eval_episodes=1)
+    agreed = [pair[0] == pair[1] for pair in asked[:1000]]
+    assert all(agreed[:100])
+    assert 0.3 < np.mean(agreed[100:]) < 0.7
+
+
+class Cue(gymnasium.Env):
+    """A sign shows at the first step, and must be named at each of the next. One wrong choice is masked."""
+
+    observation_space, action_space = LINE, Discrete(3)
+
+    def __init__(self, length=6):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.left = int(self.np_random.integers(2)), self.length
+        return np.float32([2 * self.sign - 1]), {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        self.left -= 1
+        return np.float32([0]), float(action == self.sign), not self.left, False, {"action_mask": [1, 1, 0]}
+
+
+class Remembers:
+    def __call__(self, observation, mask=None):
+        if observation[0]:
+            self.sign = int(observation[0] > 0)
+        return self.sign
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"recurrent": "gru", "recurrent_size": 8, "chunk_length": 4, "minibatch_size": 32}, {"frame_stack": 6}],
+)
+@pytest.mark.parametrize("source", ["teacher", "dataset"])
+def test_a_clone_with_memory(source, settings):
+    episodes = [
+        paceline.Trajectory(observations=seen[:-1], actions=actions, rewards=rewards, masks=[[1, 1, 0]] * 6)
+        for seen, actions, rewards in recorded(Cue(), Remembers(), 30)
+    ]
+    given = {"teacher": Remembers()} if source == "teacher" else {"dataset": episodes}
+    steps = {"steps": 500} if source == "teacher" else {}
+    result = paceline.imitate(Cue, paceline.Config(threads=1, **steps, **settings), **given)
+    assert result.clone_return == result.teacher_return == 6
+    assert result.held_out_loss < 0.1
+    with pytest.raises(paceline.InputError, match="trained with action masks"):
+        result.policy.episode().act([1])
+
+
+def test_several_agents_are_cloned_and_mappo_gives_them_a_new_critic(caplog):
+    teachers = {
+        "bot_0": lambda each: int(each["seen"][0] > 0),
+        "bot_1": lambda each: int(each["seen"][0] < 0),
+    }
+    result = imitate(Lotteries, teachers, 300, agent_identity=True, drop_keys="secret")
+    config = paceline.Config(algo="mappo", critic_keys="secret", steps=2048, critic_warmup=100)
+    with paceline.Trainer(Lotteries, config, init_from=result.policy) as trainer:
+        assert trainer.train()["explained_variance"] > 0.8
+    for policy in (result.policy, trainer.policy()):
+        assert [policy.act({"seen": [0.5]}, agent=agent) for agent in teachers] == [1, 0]
+
+
+def test_the_torch_backend_clones_and_leaves_a_shared_encoder_alone_in_the_warmup():
+    import torch
+
+    class Encoder(torch.nn.Linear):
+        pass
+
+    config = paceline.Config(steps=200, hidden=(), minibatch_size=256, learning_rate=0.01, eval_episodes=5)
+    torch.manual_seed(0)
+    result = paceline.imitate(Sign, config, teacher=lambda each: int(each[0] > 0), encoder=Encoder(1, 4))
+    assert result.clone_return >= 3.8
+    with paceline.Trainer(
+        Sign, paceline.Config(steps=256, critic_warmup=99), init_from=result.policy
+    ) as trainer:
+        trainer.train()
+    before, after = result.policy.snapshot.weights, trainer.policy().snapshot.weights
+    changed = {name.split(".")[0] for name in before if not np.array_equal(before[name], after[name])}
+    assert changed == {"critic"}
+
+
+GOOD = paceline.Trajectory(observations=[[0], [1], [2]], actions=[0, 1, 0], rewards=[0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"actions": [0, 1, 2]}, "step 2: action is 2, but must be a whole number from 0 to 1"),
+        ({"masks": [[1, 1], [1, 0], [1, 1]]}, "step 1: action_mask forbids"),
+        ({"observations": [[0], [1, 1], [2]]}, r"step 1: observation has the shape \(2,\)"),
+        ({"observations": np.zeros((3, 4))}, r"step 0: observation has the shape \(3, 4\)"),
+        ({"observations": [[0], [1], [np.nan]]}, "step 2: observation is nan"),
+    ],
+)
+def test_bad_data_is_refused_with_its_place_and_no_run_is_lost(changes, words, tmp_path):
+    paceline.Trainer(Probe, out=tmp_path).close()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    with pytest.raises(paceline.InputError, match=f"Episode 1 of the dataset, {words}"):
+        paceline.imitate(
+            Probe, out=tmp_path, overwrite=True, dataset=[GOOD, dataclasses.replace(GOOD, **changes)]
+        )
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("action", "words"), [(1, "action_mask forbids"), (7, "action is 7"), (None, "must be numbers")]
+)
+def test_a_teachers_bad_action_is_refused_with_its_place(action, words):
+    env = partial(Probe, info=lambda _: {"action_mask": [1, 0]})
+    with pytest.raises(
+        paceline.EnvError, match=f"episode 0, step 2: The teacher returned {action}, but .*{words}"
+    ):
+        imitate(env, lambda observation: action if observation[0] == 2 else 0)
+
+
+@pytest.mark.usefixtures("minari_ledge")
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--dataset", "ledge/careful-v0"], "Episode 0 of the dataset, step 0: observation has the shape"),
+        (["--dataset", "ledge/missing-v0"], "Minari cannot load the dataset 'ledge/missing-v0'"),
+        (["--teacher", "nothing"], "A teacher"),
+        ([], "--teacher"),
+    ],
+)
+def test_bad_arguments(flags, words, tmp_path, capsys):
+    assert main(["imitate", "CartPole-v1", "--out", str(tmp_path / "run"), *flags]) == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_setting_of_ppo_gets_a_warning(caplog):
+    paceline.imitate(Probe, paceline.Config(gamma=0.5, hidden=()), dataset=[GOOD])
+    assert caplog.messages == [
+        "The setting gamma has no effect on imitation. Give it to the run that follows."
+    ]
