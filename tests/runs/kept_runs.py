@@ -116,8 +116,20 @@ RUNS = {
         {},
         {},
     ),
+    "constrained": (
+        on("tests.learning.constrained:Offers", cost_limit=1, schedules={"clip_range": "0:0.3,99:0.1"}),
+        [[0.2], [0.9]],
+        {},
+        {},
+    ),
+    "privileged": (
+        on("tests.learning.test_privileged_critic:Lottery", critic_keys="secret"),
+        [{"seen": [0.5], "secret": {"luck": [1], "kind": kind}} for kind in (1, 2)],
+        {},
+        {},
+    ),
 }
-FIRST_FORMATS = {"compiled": 2, "layers": 2}
+FIRST_FORMATS = dict.fromkeys(("compiled", "layers", "constrained", "privileged"), 2)
 
 
 def make(folder, train, observations, for_act, for_value):
