@@ -49,23 +49,20 @@ class CheckResult:
 
 def check(env: Any, config: Config) -> CheckResult:
     """Check an environment. A wrong name or argument raises InputError. Other problems become findings."""
-    env_factory = EnvFactory.configured(env, config, config.env_args)
-    result, findings, made = CheckResult(), Findings(), False
+    result, findings, request = CheckResult(), Findings(), RunRequest(config, {"env": env})
+    EnvFactory.configured(env, config, config.env_args)  # A file's own exception keeps its traceback.
     try:
-        env_factory.make().close()
-        made = True
-        request = RunRequest(config, {"env": env})
-        envs = Environments.inspect(request)
-        run = set_up(request, envs.config, envs.info)
-        _describe(run, result)
-        findings.update(envs.findings)
-        _play(envs.factory, run, result, findings)
-        if run.config.num_envs != 1 and not envs.info.batched:
-            check_copies(envs.factory, envs.info, config.seed, findings)
-        with closing(envs.factory.open(range(1), config.seed)):
-            envs.check_evaluation_opens()
+        with closing(Environments.inspect(request, findings)) as envs:
+            run = set_up(request, envs.config, envs.info)
+            _describe(run, result)
+            _play(envs.factory, run, result, findings)
+            if run.config.num_envs != 1 and not envs.info.batched:
+                check_copies(envs.factory, envs.info, config.seed, findings)
+            if config.eval_every:
+                with envs.factory.borrow(range(1), config.seed):
+                    envs.check_evaluation_opens()
     except Exception as error:
-        if isinstance(error, InputError) and not made:
+        if isinstance(error, InputError) and not findings.env_was_made:
             raise
         findings.fail(error)
     result.findings = sorted(findings.values(), key=lambda finding: finding.level)
@@ -148,7 +145,8 @@ def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings:
     first.rewards.check(findings)
     _check_seeding(first, again, findings)
     _check_ending(first, config.horizon, env_info, findings)
-    check_standards(env_factory, any(True in seen for seen in first.masked.values()), findings)
+    if not env_info.batched:
+        check_standards(env_factory, any(True in seen for seen in first.masked.values()), findings)
 
 
 def _check_seeding(first: RandomRollout, again: RandomRollout, findings: Findings) -> None:

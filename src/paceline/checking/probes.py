@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs import Adapter
+from paceline.envs.source import Source
 from paceline.training.diagnostics.copies import InspectedEnvFactory
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_mask_keys
@@ -19,7 +19,7 @@ class ProbedEnvFactory(InspectedEnvFactory):
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         env = super().make(index, count, seed)
-        if not isinstance(env, Adapter) and hasattr(env, "__dict__"):
+        if not isinstance(env, Source) and hasattr(env, "__dict__"):
             probe = _Probe(self.findings)
             if hasattr(env, "agent_iter"):
                 vars(env).update(observe=probe.wrap(env.observe, whole=True))

@@ -25,7 +25,7 @@ def check_standards(env_factory: EnvFactory, masked: bool, findings: Findings) -
         warnings.simplefilter("ignore")
         is_gymnasium = isinstance(env, gymnasium.Env)
         try:
-            if is_gymnasium and not env_factory.sized:  # EnvPool's batches pass for single environments.
+            if is_gymnasium:
                 _check_gymnasium(env, masked)
             elif "pettingzoo" in sys.modules:
                 _check_pettingzoo(env)

@@ -2,12 +2,12 @@
 
 import gc
 import threading
-from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gymnasium.vector import SyncVectorEnv
 
+from paceline.envs.spares import close_all
 from paceline.errors import EnvError, InputError, PacelineError
 
 _ONE_COPY = (
@@ -72,15 +72,18 @@ class Claim:
     def close(self) -> None:
         """Close every environment, even if one of them raises, and release them."""
         try:
-            with ExitStack() as stack:
-                for env in self.envs:
-                    stack.callback(getattr(env, "close", lambda: None))
+            close_all(self.envs)
         finally:
-            with _lock:
-                for key in self._objects:
-                    if _holders.get(key) is self:
-                        del _holders[key]
-                self.envs, self._objects = [], {}
+            self.release()
+
+    def release(self) -> list[Any]:
+        """Give up the environments without closing them, and return them."""
+        with _lock:
+            for key in self._objects:
+                if _holders.get(key) is self:
+                    del _holders[key]
+            envs, self.envs, self._objects = self.envs, [], {}
+        return envs
 
     def has_open_copies(self) -> bool:
         """Whether any environment of the same origin is open, here or in another adapter."""

@@ -3,8 +3,8 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -33,10 +33,11 @@ from paceline.envs.names import (
 from paceline.envs.parallel import ParallelAdapter, TupleAgents
 from paceline.envs.single import GymnasiumAdapter
 from paceline.envs.source import Source, SourceAdapter
+from paceline.envs.spares import Spares, close_every_spare
 from paceline.envs.stacking import FrameStack
 from paceline.envs.vector import VectorAdapter
 from paceline.envs.wrappers import NamedWrapper
-from paceline.errors import InputError, logger, suggest
+from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
 from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
 
@@ -70,6 +71,8 @@ class EnvFactory:
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
+    spares: Spares = field(default_factory=Spares, compare=False)
+    """What `borrow` has left open. Copies of this factory share them."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"registered": registered_ids()}
@@ -118,19 +121,38 @@ class EnvFactory:
         return "num_envs" in _parameters(self.factories[0]) and "num_envs" not in self.arguments
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
-        """Call factory `index` once, and wrap the result. `count` and `seed` are for a batch's factory."""
-        factory, arguments = self.factories[index % len(self.factories)], dict(self.arguments)
+        """Environment `index`, wrapped: a spare, or a new one. `count` and `seed` are for a batch."""
+        factory, arguments = self._factory(index), self._arguments(index, count, seed)
+        if (spare := self.spares.take(index, arguments)) is not None:
+            return spare
+        try:
+            env = self._call(factory, arguments)
+        except Exception as error:
+            # If a simulator can be open only once, a trainer that has not begun may be holding it.
+            if isinstance(error, PacelineError) or not close_every_spare():
+                raise
+            env = self._call(factory, arguments)
+        return self._wrapped(env)
+
+    def _factory(self, index: int) -> Factory:
+        return self.factories[index % len(self.factories)]
+
+    def _arguments(self, index: int, count: int = 1, seed: int = 0) -> dict[str, Any]:
+        arguments = dict(self.arguments)
         if self.sized:
             arguments["num_envs"] = count
-            if "seed" in _parameters(factory) and "seed" not in arguments:
+            if "seed" in _parameters(self._factory(index)) and "seed" not in arguments:
                 arguments["seed"] = int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
+        return arguments
+
+    def _call(self, factory: Factory, arguments: Mapping[str, Any]) -> Any:
         try:
             with naming_missing_modules(self.name or "The environment"):
                 env = factory(**arguments)
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
             if not register_missing(self.registered):
                 raise
-            return self.make(index, count, seed)
+            return self._call(factory, arguments)
         except TypeError as error:
             missing = re.search(r"missing \d+ required \S+ arguments?: '(\w+)'", str(error))
             if missing and missing[1] in set(_parameters_behind(factory)) - arguments.keys():
@@ -147,7 +169,7 @@ class EnvFactory:
         refuse_foreign(env)
         if not is_env(env):
             raise InputError(f"The factory must return an environment, but returned {env!r:.60}.")
-        return self._wrapped(env)
+        return env
 
     def _wrapped(self, env: Any) -> Any:
         with ExitStack() as on_failure:
@@ -162,15 +184,25 @@ class EnvFactory:
             on_failure.pop_all()
         return env
 
+    @contextmanager
+    def borrow(self, envs: range, seed: int) -> Iterator[Adapter]:
+        """`open` for an inspection. Unless that fails, the environments stay open for the next `open`."""
+        with closing(self.open(envs, seed)) as adapter:
+            yield adapter
+            first, *others = adapter.claim.release()
+            self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
+            for index, env in enumerate(others, envs.start + 1):
+                self.spares.keep(index, self._arguments(index), env)
+
     def open(self, envs: range, seed: int) -> Adapter:
-        """An adapter over new environments with these numbers. A fixed-size batch keeps its size."""
+        """An adapter over the environments with these numbers. A fixed-size batch keeps its size."""
         self._warn_of_unused_settings()
         claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
         with ExitStack() as on_failure:
             on_failure.callback(claim.close)
             first = self._make_claimed(claim, envs.start, len(envs), seed)
             if not isinstance(first, Source | gymnasium.vector.VectorEnv):
-                adapter = self._open_copies(claim, envs, seed)
+                adapter = self._open_copies(claim, envs)
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
             elif isinstance(first, Source):
@@ -187,16 +219,12 @@ class EnvFactory:
             on_failure.pop_all()
         return adapter
 
-    def _open_copies(self, claim: Claim, envs: range, seed: int) -> Adapter:
+    def _open_copies(self, claim: Claim, envs: range) -> Adapter:
         """The claim holds the first copy already."""
         if is_compiled(claim.envs[0]):
             # Its faults are named before anything else trips on them.
             declaration_of(claim.envs[0].unwrapped)
-        paired_tuples = _has_paired_tuples(claim.envs[0])
-        tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
-        if paired_tuples and not self._is_instance(envs.start):
-            claim.close()  # A fresh copy takes the place of the one that was stepped.
-            self._make_claimed(claim, envs.start, len(envs), seed)
+        tuple_of_agents = _has_paired_tuples(claim.envs[0]) and _rewards_each_agent(claim.envs[0])
         copies, resident = claim.envs, resident_memory()
         for index in envs[1:]:
             self._make_claimed(claim, index)
@@ -241,7 +269,7 @@ class EnvFactory:
         return env
 
     def _is_instance(self, index: int) -> bool:
-        return getattr(self.factories[index % len(self.factories)], "func", None) is _itself
+        return getattr(self._factory(index), "func", None) is _itself
 
     def _warn_of_unused_settings(self) -> None:
         if self.vector and not all(map(is_vector_form, self.factories)):

@@ -132,10 +132,13 @@ def as_reset_options(value: Any) -> Mapping[str, Any]:
     return value or {}
 
 
+def envs_to_play(factory: EnvFactory, episodes: int) -> range:
+    return range(min(episodes, 8) if factory.sized else len(factory.factories))
+
+
 def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
     log, factory = log or EvalLog(spec.episodes), spec.env_factory
-    envs = min(spec.episodes, 8) if factory.sized else len(factory.factories)
-    adapter = factory.open(range(envs), spec.seed)
+    adapter = factory.open(envs_to_play(factory, spec.episodes), spec.seed)
     with nullcontext() if spec.keep_open else closing(adapter):
         env_info = EnvInfo.of(adapter)
         policies, scored = _policies(spec, env_info)

@@ -2,7 +2,7 @@
 
 from paceline.sampling.actors import RandomActor
 from paceline.sampling.collector import Collector, CollectorConfig, CollectStats, check_horizon
-from paceline.sampling.cursors import Cursors, policies_in_play, restore, take_cursors
+from paceline.sampling.cursors import Cursors, episodes_begun, policies_in_play, restore, take_cursors
 from paceline.sampling.mapping import (
     SHARED_POLICY,
     SOLO_POLICY,

@@ -42,6 +42,11 @@ def take_cursors(collector: Collector) -> Cursors:
     }
 
 
+def episodes_begun(saved: Sequence[Cursors]) -> int:
+    """The most of any environment. Added to a batch's seed, it keeps a resume from repeating episodes."""
+    return max((int(np.max(each["episode"])) + 1 for each in saved), default=0)
+
+
 def policies_in_play(saved: Sequence[Cursors]) -> dict[str, str]:
     """Each agent's policy in the first of the episodes in progress that has the agent."""
     seats = [

@@ -40,6 +40,8 @@ class EnvRollouts:
         warn_of_unused(config, unused_by_workers(config, count), self._settings_to_check)
         if config.workers is None and self._run.env_info.compiled:  # Their kernels release the GIL.
             config = config.replace(worker_kind="thread")
+        if config.ray or (count and config.worker_kind != "thread"):  # Other processes open their own.
+            self._envs.close()
         on_device = any(backend.device != "cpu" for backend in backends.values())
         with ExitStack() as stack:
             if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):

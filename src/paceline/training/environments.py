@@ -1,13 +1,16 @@
 """A trainer's environments: their factories, and what inspecting them shows."""
 
 import dataclasses
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from paceline.config import Config
+from paceline.config.settings import validation_seed
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.errors import InputError, logger
-from paceline.sampling import check_horizon
+from paceline.evaluation.episodes import envs_to_play
+from paceline.learning.batch_sizes import batch_shape
+from paceline.sampling import check_horizon, episodes_begun
 from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.copies import InspectedEnvFactory, check_copies
 from paceline.training.diagnostics.findings import Findings
@@ -16,10 +19,14 @@ from paceline.training.request import RunRequest
 
 # For a shorter run, the extra steps and resets of the checks are not worth their time.
 _SHORTEST_PROBED_RUN = 4096
+# A larger batch is not opened before the run's memory has been estimated.
+_LARGEST_INSPECTED_BATCH = 4096
 
 
 @dataclass(frozen=True)
 class Environments:
+    """What was opened for inspection stays open until training takes it, or until `close`."""
+
     factory: EnvFactory
     eval_factory: EnvFactory
     info: EnvInfo
@@ -28,16 +35,22 @@ class Environments:
     findings: Findings
 
     @staticmethod
-    def inspect(request: RunRequest) -> "Environments":
-        """Build the factories, and make one environment from each to inspect it."""
+    def inspect(request: RunRequest, findings: Findings | None = None) -> "Environments":
+        """Build the factories, and open an environment from each to inspect it."""
         config, env, eval_env = request.config, request.code["env"], request.code.get("eval_env")
         if env is None and request.checkpoint:
             env = request.checkpoint.info.env
         if is_env(env) or is_env(eval_env):
             raise InputError("Trainer makes its own environments. Pass a name, or a function that makes one.")
-        factory, findings = EnvFactory.configured(env, config, config.env_args), Findings()
+        findings = Findings() if findings is None else findings
+        factory = EnvFactory.configured(env, config, config.env_args)
+        eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
+        eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
+        eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
+
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
-        with closing(inspected.open(range(len(factory.factories)), config.seed)) as adapter:
+        resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
+        with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
             info = EnvInfo.of(adapter, config.roster, state=_wants_state(request))
             check_horizon(adapter, config.horizon)
             config = config.replace(
@@ -48,14 +61,21 @@ class Environments:
         check_spaces(info, config, findings)
         check_budget(config, findings)
 
-        eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
-        eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
-        eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
+        envs = Environments(factory, eval_factory, info, config, findings)
         if config.eval_every and (eval_args != config.env_args or eval_env):
-            eval_factory.open(range(1), config.seed).close()
+            with ExitStack() as on_failure:
+                on_failure.callback(envs.close)
+                envs._open_for_evaluation()
+                on_failure.pop_all()
         elif eval_env is not None and not request.checkpoint:
             logger.warning("eval_env has no effect on training without eval_every.")
-        return Environments(factory, eval_factory, info, config, findings)
+        return envs
+
+    def close(self) -> None:
+        try:
+            self.factory.spares.close()
+        finally:
+            self.eval_factory.spares.close()
 
     def warn(self) -> None:
         """Log the findings. Two copies are checked for interference only if they will share this process."""
@@ -72,13 +92,28 @@ class Environments:
         """Call this while the training environments are open."""
         try:
             if self.config.eval_every:
-                self.eval_factory.open(range(1), self.config.seed).close()
+                self._open_for_evaluation()
         except Exception as error:
             error.add_note(
                 "eval_every needs one more copy of the environment, beside the num_envs that train. If only "
                 "one can be open, leave eval_every out and evaluate after training."
             )
             raise
+
+    def _open_for_evaluation(self) -> None:
+        """It stays open for the first evaluation."""
+        envs = envs_to_play(self.eval_factory, self.config.eval_episodes)
+        with self.eval_factory.borrow(envs, validation_seed(self.config)):
+            pass
+
+
+def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:
+    """One from each factory. A batch gets the size that the first worker needs, if that can take it over."""
+    size = batch_shape(config)[0] // (config.workers or 1)
+    in_this_process = not config.ray and (not config.workers or config.worker_kind == "thread")
+    if factory.sized and in_this_process and size <= _LARGEST_INSPECTED_BATCH:
+        return range(max(size, len(factory.factories)))
+    return range(len(factory.factories))
 
 
 def _wants_state(request: RunRequest) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from paceline.config import Config
@@ -109,8 +110,11 @@ class Trainer(TrainingLoop):
         code = {**request.code, "postprocess": as_postprocess(request.code["postprocess"])}
         request = dataclasses.replace(request, code=code)
         self._request, self._envs = request, Environments.inspect(request)
-        run = set_up(request, self._envs.config, self._envs.info)
-        super().__init__(request, run, progress, env_name=self._envs.factory.name)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._envs.close)
+            run = set_up(request, self._envs.config, self._envs.info)
+            super().__init__(request, run, progress, env_name=self._envs.factory.name)
+            on_failure.pop_all()
 
     def train(self) -> dict[str, Any]:
         """Train until `config.steps`, `target_return` or `max_seconds` is reached, or `stop` is called.
@@ -121,8 +125,14 @@ class Trainer(TrainingLoop):
             The metrics of the latest update.
         """
         rollouts = EnvRollouts(self._request, self._envs, self._run, self._state)
-        self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
+        with closing(self._envs):
+            self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
         return self.metrics
+
+    def close(self) -> None:
+        """Close any open environments, and release the folder's lock. `train` cannot be called afterwards."""
+        with closing(self._envs):
+            super().close()
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
         """Evaluate the current policies on the validation episodes. In self-play, the opponent is random.
@@ -147,6 +157,7 @@ class Trainer(TrainingLoop):
         factory = dataclasses.replace(factory, arguments=arguments)
         if episodes == 0:
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
+        self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
         return evaluate(policies, RunEnv(factory, config), episodes or config.eval_episodes, **options)
 
     def _scheduled_evaluation(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,13 +66,13 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     code = dict(code)
     parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", "latest"))
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent)
-    envs = Environments.inspect(request)
-    run = set_up(request, envs.config, envs.info)
-    searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
-    if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
-        raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
-    _check_score(run, envs)
-    envs.warn()
+    with closing(Environments.inspect(request)) as envs:
+        run = set_up(request, envs.config, envs.info)
+        searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
+        if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
+            raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
+        _check_score(run, envs)
+        envs.warn()
     _warn_of_unused(run, searched)
     adapted = [name for name in DISCOUNTS if name in searched and run.config.adapt_discount]
     if adapted and "adapt_discount" in fixed:

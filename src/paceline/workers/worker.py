@@ -5,8 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from paceline.backends import BackendChoice
 from paceline.envs import EnvFactory
 from paceline.errors import InputError
@@ -17,6 +15,7 @@ from paceline.sampling import (
     CollectorConfig,
     CollectStats,
     Cursors,
+    episodes_begun,
     restore,
     take_cursors,
     warm_up,
@@ -87,8 +86,9 @@ class Worker:
 
         Returns warnings.
         """
-        resumed = max((int(np.max(each["episode"])) + 1 for each in cursors), default=0)
-        adapter = self._spec.env_factory.open(envs, self._spec.config.seed + resumed + skipped)
+        adapter = self._spec.env_factory.open(
+            envs, self._spec.config.seed + episodes_begun(cursors) + skipped
+        )
         with ExitStack() as on_failure:
             on_failure.callback(adapter.close)
             if adapter.num_envs != len(envs):

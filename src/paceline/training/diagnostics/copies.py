@@ -1,7 +1,6 @@
 """Checks on an environment's wrappers, and for interference between two copies of it."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +26,7 @@ class InspectedEnvFactory(EnvFactory):
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         env = super().make(index, count, seed)
+        self.findings.env_was_made = True
         for layer in _layers(env):
             if type(layer).__name__ in _NORMALISERS or _STATISTICS & getattr(layer, "__dict__", {}).keys():
                 self.findings.warn(
@@ -41,7 +41,7 @@ class InspectedEnvFactory(EnvFactory):
 
 def check_copies(env_factory: EnvFactory, env_info: EnvInfo, seed: int, findings: Findings) -> None:
     """Play one copy alone, and then with the same seed and actions beside a second."""
-    with closing(env_factory.open(range(2), seed)) as adapter:
+    with env_factory.borrow(range(2), seed) as adapter:
         alone = _play(adapter, env_info, seed, beside_another=False)
         for segment in Rollout(alone):
             parts = [part.path[-1] for part in env_info.layouts[segment.agent].observation.parts if part.path]

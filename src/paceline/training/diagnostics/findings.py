@@ -22,6 +22,8 @@ class Findings(dict[str, Finding]):
 
     ruled_out: frozenset[str] = frozenset()
     """The kinds of warning that an earlier check has shown to be false."""
+    env_was_made = False
+    """Whether the checks got that far. An earlier error is about the name or the arguments."""
 
     def warn(self, kind: str, message: str) -> None:
         if kind not in self.ruled_out:
