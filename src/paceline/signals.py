@@ -1,9 +1,19 @@
-"""Ctrl-C and SIGTERM: raised as exceptions so that a run saves, and deferred in critical sections."""
+"""Signals: Ctrl-C and SIGTERM as exceptions that let a run save, and the one that ended a process."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def how_it_ended(status: int) -> str:
+    """A process's return code in words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:  # Most real-time signals have no name.
+        return f"was killed by signal {-status}"
 
 
 @contextmanager

@@ -122,7 +122,11 @@ def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings:
     first, again = (RandomRollout(env_info, adapter_options, config.seed, findings) for _ in range(2))
     num_envs = (config.num_envs or 1) if env_factory.sized else 1
     first.play(ProbedEnvFactory(**vars(env_factory), findings=findings), num_envs)
-    again.play(env_factory, num_envs, used=True)
+    if env_factory.in_editor:
+        again = first
+        findings.warn("not_checked", "The editor's game was played once, so its seeding was not checked.")
+    else:
+        again.play(env_factory, num_envs, used=True)
 
     if env_info.compiled:
         result.steps_per_s = compiled_steps_per_s(env_factory, env_info, adapter_options, config.seed)

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from paceline.cli.output import quoted, say, show, stdout_to_stderr
 from paceline.config import Config, read_settings
+from paceline.envs import EnvFactory
 from paceline.errors import InputError, PacelineError
 from paceline.learning import Parent
 from paceline.machine import usable_cores
@@ -35,6 +36,7 @@ def create_seeds(
     """Create every seed's run folder up front, so that `resume` also finds the seeds that never started."""
     if RunFolder(out).exists:
         raise InputError(f"{out} holds a single run. Choose another folder for the seeds.")
+    EnvFactory.of(env).refuse_editor("--seeds")
     folders = [RunFolder(out / f"seed-{seed}") for seed in seeds]
     for folder in folders:
         RunWriter.check_free(folder.path, options["overwrite"])

@@ -10,14 +10,15 @@ import paceline
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_config
 from paceline.config.values import checked, count, several
-from paceline.errors import InputError
+from paceline.errors import EnvError, InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "env",
         metavar="ENV",
-        help="A Gymnasium or PettingZoo id, module:factory, file.py:factory or envpool/ID.",
+        help="A Gymnasium or PettingZoo id, module:factory, file.py:factory, envpool/ID, godot/editor or "
+        "godot/PATH.",
     )
     add_run_arguments(parser)
     parser.add_argument(
@@ -93,6 +94,9 @@ def train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
             metrics = trainer.train()
     except (KeyboardInterrupt, SystemExit):
         say(f"Stopped and saved at {trainer.env_steps:,} steps. To resume: paceline resume {run}")
+        raise
+    except EnvError:
+        say(f"Saved at {trainer.env_steps:,} steps. To resume: paceline resume {run}")
         raise
     if trainer.env_steps == steps_before >= trainer.config.steps:
         text = f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps."

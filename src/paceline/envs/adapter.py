@@ -48,6 +48,8 @@ class Adapter(ABC):
     compilable = False
     """True for `CompiledEnv` and its kin, even where they run as Python."""
     multi_agent = False
+    agents_apart = False
+    """True if agents that share a world each have an environment, and so episodes, of their own."""
     turn_based = False
     roster: tuple[str, ...] = ()
     progress = 0
@@ -104,7 +106,7 @@ class AdapterWrapper(Adapter):
         self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
         self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
-        self.turn_based = inner.turn_based
+        self.turn_based, self.agents_apart = inner.turn_based, inner.agents_apart
 
     @property
     def progress(self) -> int:  # type: ignore[override]

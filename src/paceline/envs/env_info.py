@@ -26,6 +26,7 @@ class EnvInfo:
     compiled: bool = False
     compilable: bool = False
     restartable: bool = False
+    agents_apart: bool = False
 
     @property
     def knows_all_agents(self) -> bool:
@@ -33,7 +34,14 @@ class EnvInfo:
 
     @property
     def agents_a_step(self) -> int:
-        return 1 if self.turn_based else len(self.layouts)
+        return 1 if self.turn_based or self.agents_apart else len(self.layouts)
+
+    def require_shared_episodes(self, what: str) -> None:
+        if self.agents_apart:
+            raise InputError(
+                f"{what} needs agents that share an episode, and here each has its own. For a Godot game, "
+                "add --env-arg autoreset=false."
+            )
 
     def episode_limit(self, horizon: int | None) -> int:
         """The most steps of an episode, or 0 if no limit is known."""
@@ -51,6 +59,7 @@ class EnvInfo:
                 time_limit=adapter.time_limit,
                 batched=adapter.batched,
                 restartable=adapter.restartable,
+                agents_apart=adapter.agents_apart,
             )
         roster = roster or adapter.roster
         seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
@@ -62,6 +71,8 @@ class EnvInfo:
             state_size,
             adapter.time_limit,
             adapter.turn_based,
+            batched=adapter.batched,
+            agents_apart=adapter.agents_apart,
             compiled=adapter.compiled,
             compilable=adapter.compilable,
             restartable=adapter.restartable,

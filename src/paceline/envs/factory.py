@@ -16,11 +16,14 @@ from gymnasium.envs.registration import load_env_creator
 from paceline.config import Config
 from paceline.envs.adapter import Adapter
 from paceline.envs.aec import AECAdapter
+from paceline.envs.agent_source import AgentSource, AgentSourceAdapter
 from paceline.envs.claims import Claim, note_second_copy
 from paceline.envs.compiled.adapter import CompiledAdapter, time_limit_of, why_uncompiled
 from paceline.envs.compiled.simulation import declaration_of, is_compiled
 from paceline.envs.critic_keys import CriticKeys
 from paceline.envs.foreign import refuse_foreign
+from paceline.envs.godot.factory import GodotFactory
+from paceline.envs.godot.options import argument_warnings
 from paceline.envs.names import (
     Factory,
     FileFactory,
@@ -120,6 +123,22 @@ class EnvFactory:
         """Whether the factory makes a batch of any size that is asked for."""
         return "num_envs" in _parameters(self.factories[0]) and "num_envs" not in self.arguments
 
+    @property
+    def is_godot(self) -> bool:
+        return isinstance(self.factories[0], GodotFactory)
+
+    @property
+    def in_editor(self) -> bool:
+        """Whether a person must press Play each time that it is opened."""
+        return self.factories[0] == GodotFactory(None)
+
+    def refuse_editor(self, what: str) -> None:
+        if self.in_editor:
+            raise InputError(
+                f"{what} needs games that Paceline can start itself, and godot/editor has only the one that "
+                "Play starts. Export the game, and use godot/PATH."
+            )
+
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         """Environment `index`, wrapped: a spare, or a new one. `count` and `seed` are for a batch."""
         factory, arguments = self._factory(index), self._arguments(index, count, seed)
@@ -138,11 +157,13 @@ class EnvFactory:
         return self.factories[index % len(self.factories)]
 
     def _arguments(self, index: int, count: int = 1, seed: int = 0) -> dict[str, Any]:
-        arguments = dict(self.arguments)
+        factory, arguments = self._factory(index), dict(self.arguments)
+        if isinstance(factory, GodotFactory):
+            return factory.arguments_for(index // count, arguments, _batch_seed(seed, 0))
         if self.sized:
             arguments["num_envs"] = count
-            if "seed" in _parameters(self._factory(index)) and "seed" not in arguments:
-                arguments["seed"] = int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
+            if "seed" in _parameters(factory) and "seed" not in arguments:
+                arguments["seed"] = _batch_seed(seed, index)
         return arguments
 
     def _call(self, factory: Factory, arguments: Mapping[str, Any]) -> Any:
@@ -205,6 +226,8 @@ class EnvFactory:
                 adapter = self._open_copies(claim, envs)
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
+            elif isinstance(first, AgentSource):
+                adapter = AgentSourceAdapter(first, self.observations, self._warn_once)
             elif isinstance(first, Source):
                 adapter = SourceAdapter(first, self.observations)
             else:
@@ -262,7 +285,7 @@ class EnvFactory:
         try:
             env = self.make(index, count, seed)
         except Exception as error:
-            if index or claim.has_open_copies():
+            if (index or claim.has_open_copies()) and not self.is_godot:
                 note_second_copy(error)
             raise
         claim.add(env, lent=self._is_instance(index))
@@ -279,11 +302,18 @@ class EnvFactory:
             )
         if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
             self._warn_once("env_args have no effect on an environment that is made already. Pass a factory.")
+        if self.is_godot:
+            for warning in argument_warnings(self.arguments, self.in_editor):
+                self._warn_once(warning)
 
     def _warn_once(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
             logger.warning(message)
+
+
+def _batch_seed(seed: int, index: int) -> int:
+    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
 
 
 def _has_paired_tuples(env: Any) -> bool:

@@ -19,6 +19,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from paceline.envs.godot.factory import GodotFactory
 from paceline.errors import InputError, import_extra, suggest
 from paceline.registration import PETTINGZOO_IDS
 
@@ -66,6 +67,9 @@ def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
         raise InputError(f"Name the function that makes the environment too, as in {name}:make_env.")
     if name.startswith("envpool/"):
         return _find_in_envpool(name.removeprefix("envpool/")), name
+    if name.partition("/")[0] == "godot" and name not in gymnasium.registry:
+        game = GodotFactory.find(name)
+        return game, game.name
     if colon:
         module = _import(place)
         if hasattr(module, attribute) or (attribute.isidentifier() and attribute not in gymnasium.registry):

@@ -190,7 +190,7 @@ class SourceAdapter(Adapter):
 
     def receive(self) -> Steps:
         steps = self._inner.receive()
-        if not isinstance(steps, Steps) or steps.observations.shape[1] != self.layout.observation.width:
+        if not isinstance(steps, Steps) or steps.observations.shape[1] != self._steps.observations.shape[1]:
             raise EnvError(f"{self._name}.receive() must return self.report(...), not {steps!r:.60}.")
         if not steps.count:
             self._wait()
@@ -203,8 +203,11 @@ class SourceAdapter(Adapter):
         if self.time_limit and self.restartable and not self.adapter_options.horizon:
             status[(ticks >= self.time_limit) & (status == ACT)] = TRUNCATED
         if self.adapter_options.state:
-            self._states.write(steps, states_in_infos(steps))
+            self._add_states(steps)
         return steps
+
+    def _add_states(self, steps: Steps) -> None:
+        self._states.write(steps, states_in_infos(steps))
 
     def _wait(self) -> None:
         if self._empty_since is None:

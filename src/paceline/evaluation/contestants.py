@@ -105,7 +105,7 @@ def play_entries(
 def check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
     """Warn of the first run that does far better with sampled actions."""
     for entry in entries:
-        if entry.saved and entry.spec.deterministic:
+        if entry.saved and entry.spec.deterministic and not entry.spec.env_factory.in_editor:
             result = results[entry.contestant]
             result = result.runs[entry.run] if result.runs and entry.run else result
             advice = (

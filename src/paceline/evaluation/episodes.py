@@ -173,7 +173,10 @@ def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[
     """All that play, and the names of those whose returns count."""
     policies = PolicySet.for_playing(spec.policy, spec.policy_map, env_info)
     if spec.opponent is None:
+        if spec.scored and policies.specs.keys() - spec.scored:
+            env_info.require_shared_episodes("A comparison of runs with frozen policies")
         return policies, spec.scored or policies.specs
+    env_info.require_shared_episodes("An opponent")
     policies = _match(policies, PolicySet.for_playing(spec.opponent, None, env_info), env_info)
     return policies, [name for name in policies.specs if name.startswith(_SELF)]
 

@@ -94,6 +94,11 @@ class _RenderingFactory(EnvFactory):
 
 def _rendering(env_factory: EnvFactory, wanted: Sequence[str]) -> tuple[list[str], _RenderingFactory]:
     """The environment's render modes, and a factory for the first of the `wanted` ones among them."""
+    if env_factory.is_godot:
+        raise InputError(
+            "A Godot game draws only in its own window. To watch an exported one, add --env-arg "
+            "show_window=true in place of --video or --render."
+        )
     with closing(env_factory.make()) as env:
         metadata = getattr(env, "metadata", None) or {}
         offered = list(metadata.get("render_modes") or ())

@@ -102,9 +102,13 @@ def imitate(
         raise InputError("imitate needs either a teacher or a dataset.")
     config = _imitation_config(as_config(config), has_teacher=teacher is not None)
     code = {"env": env, "encoder": encoder, "actor": actor, "critic": critic}
+    EnvFactory.of(env).refuse_editor("Imitation")
     imitator = _Imitator(RunRequest.new(config, code, out, overwrite, None))
-    teacher_return = imitator.learn_dataset(dataset) if teacher is None else imitator.learn_teacher(teacher)
-    return imitator.finish(teacher_return)
+    with closing(imitator):
+        teacher_return = (
+            imitator.learn_dataset(dataset) if teacher is None else imitator.learn_teacher(teacher)
+        )
+        return imitator.finish(teacher_return)
 
 
 def _imitation_config(given: Config, has_teacher: bool) -> Config:
@@ -138,6 +142,9 @@ class _Imitator:
         self._lines: list[dict[str, Any]] = []
         self._held_out: dict[str, float] = {}
 
+    def close(self) -> None:
+        self._envs.close()
+
     def learn_teacher(self, teacher: Teacher) -> float:
         """Returns the teacher's return."""
         functions = {agent: function_for(teacher, agent) for agent in self._run.env_info.layouts}
@@ -152,7 +159,7 @@ class _Imitator:
 
     def learn_dataset(self, dataset: Any) -> float:
         """Returns the mean return of its episodes."""
-        with closing(self._unstacked().open(range(1), self._run.config.seed)) as adapter:
+        with self._unstacked().borrow(range(1), self._run.config.seed) as adapter:
             unstacked = EnvInfo.of(adapter, self._run.config.roster)
         recordings = read_recordings(dataset, self._run, unstacked)
         generator = np.random.default_rng(self._run.config.seed)

@@ -209,6 +209,6 @@ def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:
     if horizon and not (adapter.time_limit and adapter.time_limit <= horizon):
         raise InputError(
             "horizon needs environments that can be reset in the middle of an episode, and these cannot. "
-            "Set the environment's own time limit instead."
+            "Set the environment's own time limit instead, or for a Godot game add --env-arg autoreset=false."
         )
     return None

@@ -47,12 +47,17 @@ class Environments:
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
         eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
         eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
+        if config.ray or config.workers:
+            factory.refuse_editor("Training in workers")
+        if config.eval_every:
+            eval_factory.refuse_editor("eval_every")
 
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
         with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
             info = EnvInfo.of(adapter, config.roster, state=_wants_state(request))
             check_horizon(adapter, config.horizon)
+            _check_shared_episodes(config, info)
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
@@ -124,14 +129,26 @@ def _wants_state(request: RunRequest) -> bool:
     return request.config.algo == "mappo"
 
 
+def _check_shared_episodes(config: Config, info: EnvInfo) -> None:
+    if config.algo == "mappo":
+        info.require_shared_episodes("mappo")
+    if config.self_play:
+        info.require_shared_episodes("self_play")
+    if config.team_reward:
+        info.require_shared_episodes("team_reward")
+
+
 def _num_envs(config: Config, factory: EnvFactory, adapter: Adapter) -> int | None:
     factories = len(factory.factories)
     if adapter.batched and not factory.sized:
         total = adapter.num_envs * (config.workers or 1)
         if config.num_envs not in (None, total):
+            instead = (
+                "and use --env-arg games=N" if factory.is_godot else "or give the factory that parameter"
+            )
             raise InputError(
                 f"num_envs is {config.num_envs}, but the factory gives each worker {adapter.num_envs}, "
-                f"{total} in all. Leave num_envs out, or give the factory that parameter."
+                f"{total} in all. Leave num_envs out, {instead}."
             )
         return total
     if config.num_envs and config.num_envs < factories:

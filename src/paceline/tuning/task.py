@@ -11,6 +11,7 @@ from typing import Any
 
 from paceline.config import Config, read_settings
 from paceline.config.settings import as_config, was_given
+from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.learning import Parent, warn_of_unused, with_defaults
@@ -61,6 +62,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     first = Config(**start | fixed)
     if first.ray:
         raise InputError("A search runs its trials on this machine. Leave ray out.")
+    EnvFactory.of(env).refuse_editor("A search")
 
     # Read once, so that all trials start alike, even if the parent is still training.
     code = dict(code)

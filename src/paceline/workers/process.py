@@ -18,6 +18,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from paceline.signals import how_it_ended
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
 from paceline.workers.messages import read_message
 
@@ -91,15 +92,9 @@ class ProcessHost(Host):
 
     def _cause_of_death(self) -> str:
         try:
-            status = self._process.wait(CLOSE_SECONDS)
+            return how_it_ended(self._process.wait(CLOSE_SECONDS))
         except subprocess.TimeoutExpired:
             return "closed its connection"
-        if status >= 0:
-            return f"exited with status {status}"
-        try:
-            return f"was killed by {signal.Signals(-status).name}"
-        except ValueError:  # Most real-time signals have no name.
-            return f"was killed by signal {-status}"
 
     def _progress(self) -> int:
         return self._last_progress

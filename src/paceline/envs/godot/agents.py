@@ -1,0 +1,146 @@
+"""A game's agents as its `env_info` describes them, and their observations as Paceline takes them."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.envs.godot.connection import LARGEST_FRAME, ProtocolError
+from paceline.machine import require_memory
+from paceline.spaces import Space
+
+_MOST_AGENTS, _LONGEST_NAME, _LARGEST_SIZE, _MOST_AXES = 2**16, 200, 2**24, 8
+_CHANNELS = (1, 2, 3, 4)
+_BYTES_PER_NUMBER = 16
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """Agents with the same policy name and spaces are equal. Keys are in the game's order."""
+
+    policy: str
+    description: str
+    observation_space: spaces.Dict = field(compare=False)
+    action_space: spaces.Dict = field(compare=False)
+
+    @cached_property
+    def zero_action(self) -> dict[str, Any]:
+        return {key: [0.0] * each.shape[0] if each.shape else 0 for key, each in self.action_space.items()}
+
+    @cached_property
+    def image_keys(self) -> list[str]:
+        return [key for key, each in self.observation_space.items() if each.dtype == np.uint8]
+
+    def read(self, observation: Any) -> dict[str, Any]:
+        """With images decoded, and flat lists in their declared shape. The codec checks the rest."""
+        if not isinstance(observation, dict):
+            raise ProtocolError(f"sent the observation {observation!r:.60}, which is not a dictionary")
+        for key, space in self.observation_space.items():
+            value, shape = observation.get(key), space.shape or ()
+            if isinstance(value, str) and key in self.image_keys:
+                observation[key] = _image(key, value, shape)
+            elif len(shape) > 1 and isinstance(value, list) and len(value) == math.prod(shape) > shape[0]:
+                observation[key] = np.fromiter(value, object).reshape(shape)
+        return observation
+
+
+def agents_of(env_info: dict[str, Any]) -> list[AgentSpec]:
+    count = _whole(env_info.get("n_agents"), "n_agents", _MOST_AGENTS)
+    columns = (
+        _for_each_agent(
+            env_info.get("agent_policy_names", ["shared_policy"] * count), "agent_policy_names", count
+        ),
+        _for_each_agent(env_info.get("observation_space"), "observation_space", count),
+        _for_each_agent(env_info.get("action_space"), "action_space", count),
+    )
+    kinds: dict[str, AgentSpec] = {}
+    agents = []
+    for policy, observation, action in zip(*columns, strict=True):
+        description = json.dumps([policy, observation, action])
+        if description not in kinds:
+            kinds[description] = AgentSpec(
+                _name(policy, "policy name"),
+                description,
+                _dict_space(observation, "observation", _observation_part),
+                _dict_space(action, "action", _action_part),
+            )
+        agents.append(kinds[description])
+    return agents
+
+
+def _for_each_agent(value: Any, name: str, count: int) -> list[Any]:
+    if isinstance(value, dict):  # Older plugins describe all agents at once.
+        return [value] * count
+    if not isinstance(value, list) or len(value) != count:
+        raise ProtocolError(f"has {count} agents, but its {name} is {value!r:.60}")
+    return value
+
+
+def _dict_space(parts: Any, role: str, read: Callable[[str, dict[str, Any]], Space]) -> spaces.Dict:
+    if not isinstance(parts, dict) or not parts or not all(isinstance(each, dict) for each in parts.values()):
+        raise ProtocolError(f"declares the {role} space {parts!r:.60}, which is not a dictionary of spaces")
+    # Gymnasium sorts the keys of a dict, and keeps the order of a list.
+    return spaces.Dict([(_name(key, f"{role} key"), read(key, part)) for key, part in parts.items()])
+
+
+def _action_part(key: str, part: dict[str, Any]) -> Space:
+    size, kind = _whole(part.get("size"), f"the size of the action {key!r}"), part.get("action_type")
+    if kind == "discrete":
+        return spaces.Discrete(size)
+    if kind == "continuous":
+        return spaces.Box(-1, 1, (size,), np.float32)
+    raise ProtocolError(f"declares the action {key!r} as {kind!r:.60}, not as discrete or continuous")
+
+
+def _observation_part(key: str, part: dict[str, Any]) -> Space:
+    size, kind, what = part.get("size"), part.get("space"), f"the size of the observation {key!r}"
+    if kind == "discrete":
+        return spaces.Discrete(_whole(size, what))
+    if kind != "box":
+        raise ProtocolError(f"declares the observation {key!r} as {kind!r:.60}, not as box or discrete")
+    shape = tuple(_whole(side, what) for side in (size if isinstance(size, list) else [size]))
+    if len(shape) > _MOST_AXES or 2 * math.prod(shape) > LARGEST_FRAME:
+        raise ProtocolError(f"gives {what} as {size!r:.60}, which is too large for a frame")
+    require_memory(_BYTES_PER_NUMBER * math.prod(shape), f"The observation {key!r}")
+    if "2d" in key:
+        return spaces.Box(0, 255, _image_shape(shape), np.uint8)
+    # The plugin's default of ±1 is not enforced, and games do not keep to it.
+    low, high = part.get("low", -np.inf), part.get("high", np.inf)
+    try:
+        return spaces.Box(np.full(shape, low, np.float32), np.full(shape, high, np.float32))
+    except (TypeError, ValueError, OverflowError):
+        raise ProtocolError(f"declares the bounds {low!r:.60} to {high!r:.60} for {key!r}") from None
+
+
+def _image_shape(declared: tuple[int, ...]) -> tuple[int, ...]:
+    """The plugin's camera declares its channels first, but sends the engine's bytes, which have them last."""
+    if len(declared) == 3 and declared[0] in _CHANNELS and declared[2] not in _CHANNELS:
+        return (*declared[1:], declared[0])
+    return declared
+
+
+def _image(key: str, text: str, shape: tuple[int, ...]) -> Any:
+    try:
+        return np.frombuffer(bytes.fromhex(text), np.uint8).reshape(shape)
+    except ValueError:
+        raise ProtocolError(
+            f"sent the image {key!r} as {len(text):,} characters, {text[:20]!r}, but its shape {shape} needs "
+            f"{2 * math.prod(shape):,} hexadecimal digits"
+        ) from None
+
+
+def _whole(value: Any, what: str, most: int = _LARGEST_SIZE) -> int:
+    if type(value) not in (int, float) or not 1 <= value <= most or value != int(value):
+        raise ProtocolError(f"gives {what} as {value!r:.60}, not as a whole number from 1 to {most:,}")
+    return int(value)
+
+
+def _name(value: Any, what: str) -> str:
+    if not isinstance(value, str) or not value.isprintable() or len(value) > _LONGEST_NAME:
+        raise ProtocolError(f"has the {what} {value!r:.60}, which is not a short, printable text")
+    return value

@@ -1,0 +1,173 @@
+"""Godot games as a source: which agents share an episode, and when a game is reset."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.envs.agent_source import AgentSource, AgentStep, Slot
+from paceline.envs.godot.agents import AgentSpec
+from paceline.envs.godot.game import Game, Result
+from paceline.envs.godot.options import GodotOptions
+from paceline.errors import EnvError
+from paceline.experience import Steps
+from paceline.experience.tables import ACT
+from paceline.spaces import MASK_KEY, Array
+
+
+@dataclass
+class _Episodes:
+    """Where the agents of one game are in their episodes. Each is known by its slot."""
+
+    game: Game
+    slots: range
+    wanted: set[int] = field(default_factory=set)
+    """Those whose next episode the collector waits for."""
+    fresh: dict[int, Result] = field(default_factory=dict)
+    """Those whose current observation is an episode's first."""
+    playing: set[int] = field(default_factory=set)
+    """Those whose steps are reported. The others get zeros for actions."""
+    actions: dict[int, Any] = field(default_factory=dict)
+
+
+class GodotSource(AgentSource):
+    """With autoreset each agent is an environment, which the game resets. Otherwise each game is one.
+
+    All games are sent their messages before any answer is read, so that they run at the same time.
+    """
+
+    lockstep = True
+
+    def __init__(self, program: str | None, options: GodotOptions) -> None:
+        self._games: list[Game] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for number in range(options.games):
+                self._games.append(Game(program, options, number))
+            agents = _connect(self._games)
+            on_failure.pop_all()
+        policies = {agent.policy for agent in agents}
+        self._autoreset = len(policies) == 1 if options.autoreset is None else options.autoreset
+        super().__init__(_slots(agents, len(self._games), self._autoreset))
+        self.restartable = not self._autoreset
+        self.agents_apart = self._autoreset and len(agents) > 1
+        self._episodes = [
+            _Episodes(game, range(number * len(agents), (number + 1) * len(agents)))
+            for number, game in enumerate(self._games)
+        ]
+        self._agents_a_game = len(agents)
+        if options.autoreset is None and not self._autoreset:
+            self.warnings.append(
+                "The game has several policies, so it is reset once all its agents are done. If they reset "
+                "themselves, add --env-arg autoreset=true."
+            )
+        if program and not options.show_window and any(agent.image_keys for agent in agents):
+            self.warnings.append(
+                "The game sends images, and headless it draws none. For a camera, add "
+                "--env-arg show_window=true."
+            )
+
+    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        for env in envs.tolist():
+            episodes = self._episodes[env // self._agents_a_game if self._autoreset else env]
+            slots = range(env, env + 1) if self._autoreset else episodes.slots
+            for slot in slots:
+                episodes.wanted.add(slot)
+                episodes.playing.discard(slot)
+                episodes.actions.pop(slot, None)
+        if options:
+            self.warnings.append("Reset options have no effect: a Godot game takes none.")
+
+    def send(self, envs: Array, actions: Any) -> None:
+        for slot, action in zip(envs.tolist(), actions, strict=True):
+            self._episodes[slot // self._agents_a_game].actions[slot] = action
+
+    def receive(self) -> Steps:
+        self._reset_games()
+        return self.report_agents(self._first_observations() or self._step_games())
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for game in self._games:
+                stack.callback(game.close)
+                game.disconnect()
+
+    def _reset_games(self) -> None:
+        """A reset reaches all of a game's agents, so it waits until none is playing."""
+        idle = [each for each in self._episodes if not each.playing and each.wanted - each.fresh.keys()]
+        for episodes in idle:
+            episodes.game.begin_reset()
+        for episodes in idle:
+            episodes.fresh = dict(zip(episodes.slots, episodes.game.results(), strict=True))
+
+    def _first_observations(self) -> list[AgentStep]:
+        steps = []
+        for episodes in self._episodes:
+            for slot in sorted(episodes.wanted & episodes.fresh.keys()):
+                first = episodes.fresh.pop(slot)
+                episodes.wanted.remove(slot)
+                episodes.playing.add(slot)
+                steps.append(AgentStep(slot, ACT, 0.0, first.observation, first.info))
+        return steps
+
+    def _step_games(self) -> list[AgentStep]:
+        ready = [each for each in self._episodes if each.playing and len(each.actions) == len(each.playing)]
+        for episodes in ready:
+            actions, episodes.actions, episodes.fresh = episodes.actions, {}, {}
+            agents = zip(episodes.slots, episodes.game.agents, strict=True)
+            episodes.game.begin_step([actions.get(slot, agent.zero_action) for slot, agent in agents])
+        return [step for episodes in ready for step in self._read_step(episodes)]
+
+    def _read_step(self, episodes: _Episodes) -> list[AgentStep]:
+        results = dict(zip(episodes.slots, episodes.game.results(), strict=True))
+        played, done = (
+            sorted(episodes.playing),
+            {slot for slot, each in results.items() if each.status != ACT},
+        )
+        episodes.playing -= done
+        if self._autoreset:
+            episodes.fresh = {slot: _as_first(results[slot]) for slot in done}
+        steps = []
+        for slot in played:
+            observation, info, reward, status, final_observation = results[slot]
+            over = slot in done if self._autoreset else not episodes.playing
+            seen = final_observation if slot in done else observation
+            steps.append(AgentStep(slot, status, reward, seen, info, over))
+        return steps
+
+
+def _connect(games: Sequence[Game]) -> list[AgentSpec]:
+    """Returns the agents, which every game must have."""
+    for game in games:
+        game.connect()
+        if game.agents != games[0].agents:
+            raise EnvError(
+                f"The Godot games on ports {games[0].port} and {game.port} differ in their agents or spaces."
+            )
+    return games[0].agents
+
+
+def _slots(agents: Sequence[AgentSpec], games: int, autoreset: bool) -> list[Slot]:
+    """An agent is named POLICY_N, so that it gets its policy by default. Apart, like agents share a name."""
+    numbers, by_kind, names = Counter[str](), dict[AgentSpec, str](), []
+    for agent in agents:
+        if not autoreset or agent not in by_kind:
+            by_kind[agent] = f"{agent.policy}_{numbers[agent.policy]}"
+            numbers[agent.policy] += 1
+        names.append(by_kind[agent])
+    return [
+        Slot(
+            game * len(agents) + index if autoreset else game,
+            name,
+            agent.observation_space,
+            agent.action_space,
+        )
+        for game in range(games)
+        for index, (name, agent) in enumerate(zip(names, agents, strict=True))
+    ]
+
+
+def _as_first(result: Result) -> Result:
+    """Of the info beside `done`, only the mask is about the next episode."""
+    return Result(result.observation, {key: each for key, each in result.info.items() if key == MASK_KEY})
