@@ -159,7 +159,8 @@ class Config:
     learning_rate: float | None = _ppo(
         None,
         number(0),
-        "Adam's learning rate. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20; 3e-4 for images.",
+        "Adam's learning rate. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20, and at most 1.5e-4 "
+        "for more than 6; 3e-4 for images.",
     )
     schedule: str = _ppo(
         "linear", choice("linear", "constant"), "Learning-rate schedule: linear decay to 0, or constant."
@@ -174,7 +175,9 @@ class Config:
         None, number(0, 1), "Discount factor. Default: 0.99; 0.95 for a time limit of 50 steps or fewer."
     )
     gae_lambda: float | None = _ppo(
-        None, number(0, 1), "GAE's λ. Default: 0.95; 0.8 for a time limit of 50 steps or fewer."
+        None,
+        number(0, 1),
+        "GAE's λ. Default: 0.95; 0.9 for 5 or 6 Box actions; 0.8 for more, or a time limit of 50 or fewer.",
     )
     adapt_discount: bool | None = _ppo(
         None,
@@ -236,7 +239,8 @@ class Config:
     initial_std: float = _network(
         0.6,
         number(positive=True),
-        "Initial standard deviation of Box actions, in half-widths of their bounds.",
+        "Initial standard deviation of Box actions, in half-widths of their bounds. For more than 6 of "
+        "them it is 0.25 unless you set it.",
     )
     recurrent: str | None = _network(
         None, choice("gru", "lstm"), "Use a recurrent actor and critic (GRU or LSTM)."

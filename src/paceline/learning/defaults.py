@@ -3,6 +3,7 @@
 from typing import Any
 
 from paceline.config import Config
+from paceline.config.settings import was_given
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
 from paceline.learning.batch_sizes import batch_shape, default_minibatch_size
@@ -14,6 +15,8 @@ from paceline.policy import FeatureMap
 _SHORT_EPISODE = 50
 # A clone explores little, so a step of the usual size would change its actions far more than usual.
 _CLONE_LEARNING_RATE = 0.3
+# Each Gaussian's noise blurs what the others did, so many of them get less noise and a shorter trace.
+_MANY_GAUSSIANS = 6
 DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
 
@@ -31,7 +34,6 @@ def with_defaults(
     ]
     images = any(each.images for each in inputs)
     convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
-    # The KL divergence sums over an action's Gaussians, so more of them need a lower learning rate.
     gaussians = max(layout.action.gaussians for layout in layouts)
     num_envs, rollout_steps = batch_shape(config)
     smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64
@@ -42,18 +44,33 @@ def with_defaults(
         "minibatch_size": default_minibatch_size(num_envs * rollout_steps, config.steps, smallest_minibatch),
         # With more passes, convolutions memorise the noisy outcomes of a few games.
         "epochs": 4 if images or (convolved and multi_agent) else 10,
-        "learning_rate": 3e-4 if images else 2e-3 / min(max(gaussians, 2), 20),
+        "learning_rate": 3e-4 if images else _learning_rate(gaussians),
         "gamma": 0.95 if short else 0.99,
-        "gae_lambda": 0.8 if short else 0.95,
+        "gae_lambda": 0.8 if short or gaussians > _MANY_GAUSSIANS else 0.9 if gaussians > 4 else 0.95,
         "adapt_discount": config.gamma is None and config.gae_lambda is None and not short,
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }
+    if gaussians > _MANY_GAUSSIANS and not parent and _leaves_initial_std_open(config):
+        config = config.replace(initial_std=0.25)
     if parent and parent.is_clone:
         defaults["learning_rate"] *= _CLONE_LEARNING_RATE
     # A scheduled setting stays unset, so that one that the user gave can be told to have no effect.
     defaults = {name: value for name, value in defaults.items() if name not in config.schedules}
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
+
+
+def _learning_rate(gaussians: int) -> float:
+    """The KL divergence sums over an action's Gaussians, and is larger where they are narrow."""
+    usual = 2e-3 / min(max(gaussians, 2), 20)
+    return min(usual, 1.5e-4) if gaussians > _MANY_GAUSSIANS else usual
+
+
+def _leaves_initial_std_open(config: Config) -> bool:
+    """A run's own config has every default filled in, and its values all count as given."""
+    is_of_a_run = None not in (config.algo, config.epochs, config.entropy_coef, config.max_lag)
+    is_usual = config.initial_std == Config().initial_std
+    return is_usual and not was_given(config, "initial_std") and not is_of_a_run
 
 
 def _entropy_bonus(self_play: bool, hard_to_explore: bool) -> float:
