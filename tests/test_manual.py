@@ -35,6 +35,7 @@ SCORES = {
 OUTPUTS = {
     "many_agents": r"(Door (\d): .* takes door \2\.\n){3}",
     "own_environment": r"It takes [34]\.\d steps .*\nFrom \d to (\d):.* \1\n",
+    "water_heater": r"(.* pays 3\.\d+ .*\n){2}The policy pays [12]\.\d+ .* with [012]\.\d+ cold",
     "recurrent": r"(The cue was (\d), and the policy said \2\.\n){4}",
 }
 

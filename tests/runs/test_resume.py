@@ -107,11 +107,16 @@ def stepwise(env, config, folder, **arguments):
         (Lotteries, {"critic_keys": "secret", "algo": "mappo", "frame_stack": 2}),
         (InInfo, {"algo": "mappo", "rollout_steps": 3, "schedules": {"clip_range": "0:0.3,100:0.1"}}),
         (Offers, {"cost_limit": 2, "recurrent": "gru", "recurrent_size": 2, "critic_warmup": 2}),
+        (
+            "paceline/ConnectFour-v0",
+            {"self_play": True, "pool_size": 2, "pool_every": 1, "rollout_steps": 30, "grid": "flat"},
+        ),
+        ("mpe/simple_tag-v4", {"self_play": True, "team_reward": True, "pool_every": 1, "horizon": 5}),
         (Throttle, {"cost_limit": 2, "horizon": 7, "eval_every": 1}),
     ],
     ids=[
         *("lstm", "gru self-play", "frames", "no roster", "slow agent", "unlike agents", "tictactoe"),
-        *("critic keys", "state and schedule", "cost and warm-up", "compiled cost"),
+        *("critic keys", "state and schedule", "cost and warm-up", "league", "two pools", "compiled cost"),
     ],
 )
 def test_a_resume_after_every_update_changes_nothing(env, settings, tmp_path, caplog):

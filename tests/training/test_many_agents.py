@@ -59,7 +59,6 @@ def test_a_mapping_is_asked_once_for_each_agent_of_an_episode_and_then_holds():
     [
         (Crowd, {"algo": "ppo"}, {}, "ippo or mappo"),
         (Unlike, {"sharing": "all"}, {}, r"'bot_1' has .*Discrete\(5\).*'shared', which 'bot_0' has"),
-        (Unlike, {"self_play": True}, {}, "'bot_1' has"),
         (Crowd, {"policy_map": {"bots": "x"}}, {}, "'bots'.*Did you mean"),
         (Crowd, {"frozen": {"bos": "random"}}, {}, "'bos'. Did you mean 'boss'"),
         (Crowd, {"frozen": {"boss": "no/such/run"}}, {}, "no run folder"),
@@ -156,9 +155,9 @@ def test_postprocess_sees_the_other_agents_of_the_episode_as_they_were():
     assert trainer.metrics["episode_return"] == 3
 
 
-def test_self_play_meets_a_bounded_pool_on_either_side_and_learns_only_from_its_own_moves():
+def test_without_a_league_self_play_meets_the_latest_snapshots_and_learns_only_from_its_own_moves():
     watcher = Watcher()
-    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4)
+    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4, league=False)
     trainer = trained(Nim, config, callbacks=[watcher])
     pairings = Counter(tuple(episode.policies.values()) for episode in watcher.episodes)
     assert pairings.keys() == {("player", "player")} | {

@@ -18,6 +18,8 @@ from paceline.errors import InputError, PacelineError
 COMMANDS = {
     "train": "Train policies for an environment.",
     "eval": "Evaluate a run's policies.",
+    "tournament": "Play runs and scripts against each other, and rate them.",
+    "play": "Play a turn-based game against a run, in the terminal.",
     "resume": "Resume training from the latest checkpoint.",
     "serve": "Train on simulators over the network, or serve a run's policies to them.",
     "imitate": "Clone a controller or a dataset, as a start for training.",

@@ -18,7 +18,7 @@ _SETTINGS = (
     *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
     *("hidden", "critic_hidden", "activation", "layer_norm", "grid"),
     *("recurrent", "recurrent_size", "backend", "device"),
-    *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play"),
+    *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play", "teams"),
 )
 _AGENTS_NAMED = 6
 

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.output import say, show_result, stdout_to_stderr
-from paceline.cli.parsing import add_checkpoint_argument, add_settings, given_settings, table_entries
+from paceline.cli.parsing import (
+    add_checkpoint_argument,
+    add_settings,
+    given_settings,
+    given_temperature,
+    table_entries,
+)
 from paceline.config.values import DATA, checked, count, table
 from paceline.errors import printable
 
@@ -47,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_checkpoint_argument(parser)
     add("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
+    add("--temperature", metavar="X", help="0 is deterministic, 1 is --stochastic, and more plays worse.")
     add("--opponent", metavar="random|RUN|FILE.py:FUNCTION", help="Play each side in turn and count wins.")
     add("--reset-option", metavar="KEY=VALUE", action="append", default=[], help="An option of every reset.")
     add("--episodes-csv", metavar="FILE.csv", help="Write a row for each episode.")
@@ -97,6 +104,7 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
         checkpoint=arguments.checkpoint,
         deterministic=not arguments.stochastic,
         opponent=arguments.opponent,
+        temperature=given_temperature(arguments),
         reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
         **given_settings(arguments),
     )
@@ -128,6 +136,14 @@ def _as_text(result: "Evaluation") -> str:
     ]
     if result.wins is not None:
         lines.append(f"{result.wins} wins, {result.draws} draws, {result.losses} losses.")
+    for side, record in (result.sides or {}).items():
+        is_repeated = record["independent"] < record["wins"] + record["draws"] + record["losses"]
+        note = ", but these repeat one game. For different ones, add --stochastic" * is_repeated
+        lines.append(
+            f"  as {side}: won {record['wins']}, drew {record['draws']}, lost {record['losses']}{note}"
+        )
+    if result.mean_team_return is not None:
+        lines.append(f"Team return {result.mean_team_return:.6g}, as the sum over agents.")
     if result.mean_cost is not None:
         lines.append(f"Mean cost {result.mean_cost:.6g}.")
     if result.success_rate is not None:

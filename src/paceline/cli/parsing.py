@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from paceline.config import Config, read_settings
 from paceline.config.other_libraries import advice_for
-from paceline.config.values import DATA, Kind, checked
+from paceline.config.values import DATA, Kind, checked, number
 from paceline.errors import InputError, suggest
 
 
@@ -51,7 +51,17 @@ def flag_of(field: dataclasses.Field[Any]) -> str:
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", metavar="latest|best|N", default="latest", help="Default: latest.")
+    parser.add_argument(
+        "--checkpoint",
+        metavar="latest|best|N",
+        default="latest",
+        help="Default: latest. Self-play also has easy, medium and hard.",
+    )
+
+
+def given_temperature(arguments: argparse.Namespace) -> float | None:
+    given = arguments.temperature
+    return None if given is None else checked("--temperature", number(0), given)
 
 
 def add_settings(

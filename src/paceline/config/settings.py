@@ -77,6 +77,10 @@ ADDED_SETTINGS: dict[str, Any] = {
     "schedules": {},
     "cost_limit": None,
     "critic_warmup": None,
+    "teams": {},
+    "league": False,
+    "pool_opponent": (),
+    "eval_opponent": None,
 }
 """The settings that the first release lacked, each with the value that trains as it did."""
 
@@ -107,6 +111,11 @@ class Config:
         1_000_000, optional(count(0)), "Seed of the validation episodes, which choose the best checkpoint."
     )
     eval_stochastic: bool = _run(False, SWITCH, "Sample actions in the validation episodes.")
+    eval_opponent: str | None = _run(
+        None,
+        TEXT,
+        "The opponent in evaluation: `random`, `file.py:function` or a run. Default in self-play: random.",
+    )
     test_seed: int = _run(0, count(0), "Seed of the test episodes, which `paceline eval` plays.")
     log_info: tuple[str, ...] = _run((), several(TEXT), "Keys of `info` whose mean value is logged.")
     tensorboard: bool = _run(False, SWITCH, "Also write the metrics for TensorBoard.")
@@ -264,12 +273,25 @@ class Config:
     )
     policy_map: Mapping[str, str] = _agents(None, table(TEXT), "Agent to policy name. `bot` covers `bot_0`.")
     frozen: Mapping[str, str] = _agents(
-        None, table(TEXT), "Policies that do not learn: name to `random`, `RUN` or `RUN#POLICY`."
+        None, table(TEXT), "Policies that do not learn: name to `random`, `file.py:function` or a run."
     )
     roster: tuple[str, ...] = _agents((), several(TEXT), "All agents, if there is no `possible_agents`.")
     agent_identity: bool = _agents(False, SWITCH, "Give a shared policy the agent's one-hot identity.")
-    team_reward: bool = _agents(False, SWITCH, "Train every agent on the sum of all agents' rewards.")
+    teams: Mapping[str, str] = _agents(
+        None, table(TEXT), "Agent to the name of its side. Default: its name without a trailing number."
+    )
+    team_reward: bool = _agents(
+        False, SWITCH, "Train every agent on the sum of all rewards; with teams or self_play, of its side's."
+    )
     self_play: bool = _agents(False, SWITCH, "Train one policy against itself and its past snapshots.")
+    league: bool = _agents(
+        True,
+        SWITCH,
+        "In self-play, rate the opponents, keep a spread of the past, and meet the hardest most.",
+    )
+    pool_opponent: tuple[str, ...] = _agents(
+        (), several(TEXT), "Further opponents in the self-play pool: `file.py:function` or a run."
+    )
     pool_size: int = _agents(8, count(), "Number of past snapshots in the self-play pool.")
     pool_every: int = _agents(10, count(), "Updates between additions to the self-play pool.")
     pool_share: float = _agents(0.5, number(0, 1), "Fraction of episodes played against the pool.")
@@ -307,6 +329,8 @@ class Config:
             raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
         if both := [key for key in self.critic_keys if key in self.drop_keys]:
             raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
+        if self.pool_opponent and not self.league:
+            raise InputError("pool_opponent needs the setting league, which is off.")
         if self.self_play and (self.policy_map or self.frozen or self.sharing == "none"):
             raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 

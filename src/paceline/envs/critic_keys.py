@@ -55,6 +55,7 @@ def _rearranged(rows: Array, whole: Layout, layout: Layout) -> Array:
     result = np.zeros((len(rows), layout.row_width), np.float32)
     for part in layout.observation.parts:
         part.view(result)[...] = values[part.path]
-    for part in layout.critic.parts if layout.critic else ():
-        part.view(result[:, layout.observation.width :])[...] = values[part.path]
+    if layout.critic:
+        for part in layout.critic.parts:
+            part.view(result[:, layout.observation.width :])[...] = values[part.path]
     return result

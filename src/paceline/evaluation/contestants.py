@@ -6,13 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.envs import EnvFactory, EnvInfo, is_env
-from paceline.envs.names import find_function
 from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
 from paceline.evaluation.log import CsvPath, open_log
@@ -20,7 +18,7 @@ from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.evaluation.saved_run import SavedRun
 from paceline.runs.folder import RunFolder, Which
-from paceline.runs.loading import load_named
+from paceline.runs.loading import PlayerName, load_opponent
 from paceline.sampling import env_factory_for
 
 _CONDITIONS: dict[str, Callable[[EvalSpec], object]] = {
@@ -47,6 +45,7 @@ class Conditions:
     opponent: Any = None
     horizon: int | None = None
     reset_options: Mapping[str, Any] | None = None
+    temperature: float | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,8 @@ def play_entries(
 def check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
     """Warn of the first run that does far better with sampled actions."""
     for entry in entries:
-        if entry.saved and entry.spec.deterministic and not entry.spec.env_factory.in_editor:
+        is_deterministic = entry.spec.deterministic and entry.spec.temperature is None
+        if entry.saved and is_deterministic and not entry.spec.env_factory.in_editor:
             result = results[entry.contestant]
             result = result.runs[entry.run] if result.runs and entry.run else result
             advice = (
@@ -125,6 +125,9 @@ def _members(name: str, contestant: Any, checkpoint: Which) -> dict[str | None, 
         return {str(index): member for index, member in enumerate(members)}
     if not isinstance(contestant, str | os.PathLike) or contestant == "random":
         return {None: contestant}
+    named = PlayerName.parse(os.fspath(contestant))
+    if named and named.policy is None and named.which != "latest":
+        contestant, checkpoint = named.run, named.which
     folder = RunFolder(contestant)
     runs = [folder] if folder.path.is_file() else folder.runs()
     return {None if each is folder else each.path.name: SavedRun.open(each.path, checkpoint) for each in runs}
@@ -149,21 +152,10 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_compari
         "episodes": conditions.episodes,
         "deterministic": conditions.deterministic,
         "seed": seed,
-        "opponent": _opponent(opponent),
+        "opponent": load_opponent(opponent),
+        "temperature": conditions.temperature,
         "keep_open": is_env(conditions.env),
     } | ({} if conditions.horizon is None else {"horizon": conditions.horizon})
-
-
-def _opponent(opponent: Any) -> Any:
-    if not isinstance(opponent, str | os.PathLike) or opponent == "random":
-        return opponent
-    name = os.fspath(opponent)
-    if not Path(name).is_dir():
-        is_function = name.endswith(".py") or (":" in name and name.rpartition(":")[2].isidentifier())
-        return find_function(name, "A scripted opponent") if is_function else load_named(name)
-    other = SavedRun.open(name)
-    by_agent = {agent: other.policies[other.policy_of(agent)] for agent in other.agent_policies}
-    return by_agent if len(other.policies) > 1 and by_agent else other.policies
 
 
 def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:

@@ -11,17 +11,21 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.config import Config
-from paceline.config.values import as_env_args, checked, count
+from paceline.config.values import TEXT, as_env_args, checked, count, table
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.infos import numbers_in
 from paceline.errors import InputError, logger
 from paceline.evaluation.infos import InfoTotals
 from paceline.evaluation.log import EvalLog, open_log
+from paceline.evaluation.matches import Match
 from paceline.evaluation.results import Evaluation, summarize
 from paceline.evaluation.rows import episode_row, infos_of, step_rows
 from paceline.experience import EpisodeTable, RolloutData
-from paceline.sampling import Collector, CollectorConfig, EpisodeId, PolicySet, env_factory_for, sides
+from paceline.policy import Network, Policy, network_of
+from paceline.policy.temperature import TemperedActor, as_temperature
+from paceline.runs.loading import load_opponent
+from paceline.sampling import Collector, CollectorConfig, PolicySet, env_factory_for
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.
@@ -31,7 +35,6 @@ _SUSPICIOUS_STEPS = 20_000
 _STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS = 100, 1000
 # Keeps evaluation's episodes apart from those that training played with the same seed.
 _SEED_OFFSET = 2**63
-_SELF, _OPPONENT = "policy", "opponent"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class EvalSpec:
     opponent: Any = None
     horizon: int | None = None
     reset_options: Mapping[str, Any] | None = None
+    teams: Mapping[str, str] | None = None
+    temperature: float | None = None
     seed_once: bool = False
     """Whether only an environment's first reset gets a seed."""
     scored: Collection[str] | None = None
@@ -65,6 +70,7 @@ class EvalSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "episodes", checked("episodes", count(), self.episodes))
         object.__setattr__(self, "seed", checked("seed", count(0), self.seed))
+        object.__setattr__(self, "teams", checked("teams", table(TEXT), self.teams or {}))
         if self.horizon is not None:
             object.__setattr__(self, "horizon", checked("horizon", count(), self.horizon))
 
@@ -86,6 +92,8 @@ def evaluate(
     reset_options: Mapping[str, Any] | None = None,
     episodes_csv: str | os.PathLike[str] | None = None,
     steps_csv: str | os.PathLike[str] | None = None,
+    teams: Mapping[str, str] | None = None,
+    temperature: float | None = None,
 ) -> Evaluation:
     """Measure a policy's return over a fixed number of episodes.
 
@@ -97,13 +105,16 @@ def evaluate(
         seed: Seeds the resets and the sampled actions. The episodes differ from training's with that seed.
         env_args: Keyword arguments for the environment.
         policy_map: A dict or a function from agent to policy name, as for `Sampler`.
-        opponent: An opponent, in the same forms as `policy`. The policy takes each side in turn, and the
-            opponent the others. The policy wins an episode if its agents get the higher mean return.
+        opponent: An opponent, in the same forms as `policy` or by name, such as "runs/old@best". The policy
+            takes each side in turn, and the opponent the others.
+            The policy wins an episode if its agents get the higher mean return.
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
             cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
         reset_options: The `options` of every reset.
         episodes_csv: A CSV file to write, with a row for each episode.
         steps_csv: A CSV file to write, with a row for each step of each agent.
+        teams: From agent to the name of its side, as the setting `teams`.
+        temperature: For the policy and not its opponent, it overrides `deterministic`, as in `Policy.act`.
     """
     seed_once = False
     if isinstance(env, RunEnv):
@@ -116,7 +127,9 @@ def evaluate(
         deterministic=deterministic,
         seed=seed,
         policy_map=policy_map,
-        opponent=opponent,
+        opponent=load_opponent(opponent),
+        teams=teams,
+        temperature=temperature,
         horizon=horizon,
         reset_options=as_reset_options(reset_options),
         seed_once=seed_once,
@@ -141,10 +154,12 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
     adapter = factory.open(envs_to_play(factory, spec.episodes), spec.seed)
     with nullcontext() if spec.keep_open else closing(adapter):
         env_info = EnvInfo.of(adapter)
-        policies, scored = _policies(spec, env_info)
+        policies, scored, match = _policies(spec, env_info)
         # A time limit in the spec does not itself truncate, and in a turn-based game it counts rounds.
         usual_steps = spec.horizon or (adapter.time_limit or 0) * len(env_info.layouts)
-        collector = _collector(spec, adapter, policies, usual_steps, records_steps=log.add_step is not None)
+        collector = _collector(
+            spec, adapter, policies, usual_steps, records_steps=bool(log.add_step or match)
+        )
         # Each environment has its quota in advance. Taking the first to finish would favour short episodes.
         quotas = (spec.episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
         first_episodes = np.cumsum(quotas) - quotas
@@ -152,6 +167,8 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
         for rollout in _rollouts(collector, quotas, usual_steps + _SUSPICIOUS_STEPS):
             parts.append(rollout.episodes)
             _count_infos(rollout, scored, first_episodes, totals)
+            if match:
+                match.add(rollout)
             if log.add_step:
                 for row in step_rows(rollout, first_episodes, adapter.multi_agent):
                     log.add_step(log.labels | row)
@@ -162,6 +179,8 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
     numbers = (first_episodes[played.column("env")] + played.column("episode")).tolist()
     is_scored = np.array([name in scored for name in played.policies])
     result = summarize(played, is_scored, [totals[each] for each in numbers], spec.opponent is not None)
+    if match:
+        result = dataclasses.replace(result, sides=match.records(played, is_scored))
     if log.add_episode:
         for number, episode, score in zip(numbers, played, result.returns, strict=True):
             row = episode_row(number, episode, score, totals[number], adapter.multi_agent)
@@ -169,35 +188,25 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
     return result
 
 
-def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[str]]:
+def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[str], Match | None]:
     """All that play, and the names of those whose returns count."""
-    policies = PolicySet.for_playing(spec.policy, spec.policy_map, env_info)
+    policy = spec.policy if spec.temperature is None else at_temperature(spec.policy, spec.temperature)
+    policies = PolicySet.for_playing(policy, spec.policy_map, env_info)
     if spec.opponent is None:
         if spec.scored and policies.specs.keys() - spec.scored:
             env_info.require_shared_episodes("A comparison of runs with frozen policies")
-        return policies, spec.scored or policies.specs
+        return policies, spec.scored or policies.specs, None
     env_info.require_shared_episodes("An opponent")
-    policies = _match(policies, PolicySet.for_playing(spec.opponent, None, env_info), env_info)
-    return policies, [name for name in policies.specs if name.startswith(_SELF)]
+    match = Match(policies, PolicySet.for_playing(spec.opponent, None, env_info), env_info, spec.teams or {})
+    return match.policies, match.own, match
 
 
-def _match(own: PolicySet, opponent: PolicySet, env_info: EnvInfo) -> PolicySet:
-    """Combine two sets so that they take each side in turn."""
-    teams, players = sides(env_info.layouts), {_SELF: own, _OPPONENT: opponent}
-    if len(teams) < 2:
-        raise InputError("An opponent needs an environment with at least two agents.")
-
-    def label(player: str, name: str) -> str:
-        return player if len(players[player].actors) == 1 else f"{player}/{name}"
-
-    def rule(agent: str, episode: EpisodeId) -> str:
-        player = _SELF if agent in teams[sum(episode) % len(teams)] else _OPPONENT
-        return label(player, players[player].rule(agent, episode))
-
-    named = {
-        label(player, name): actor for player in players for name, actor in players[player].actors.items()
-    }
-    return PolicySet.for_playing(named, rule, env_info)
+def at_temperature(policy: Any, temperature: float) -> Any:
+    """A Policy, or each in a dict. Scripts and random play have no temperature."""
+    if isinstance(policy, Mapping):
+        return {name: at_temperature(each, temperature) for name, each in policy.items()}
+    network = network_of(policy) if isinstance(policy, Policy) else policy
+    return TemperedActor(network, as_temperature(temperature)) if isinstance(network, Network) else policy
 
 
 def _collector(

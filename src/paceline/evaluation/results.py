@@ -35,6 +35,9 @@ class Evaluation:
         success_rate: The share of episodes whose last `is_success` was true. None if no `info` had that key.
         runs: The result of each training seed, where `compare` has pooled several. Otherwise None.
         mean_cost: The mean episode sum of `info["cost"]`. None if no `info` had that key.
+        mean_team_return: With several agents, the mean of the sum of their returns. Otherwise None.
+        sides: Against an opponent, for each side that the policy took: `wins`, `draws`, `losses`, and how
+            many games were `independent`, which is 1 if all were the same game. Otherwise None.
     """
 
     mean_return: float
@@ -51,6 +54,8 @@ class Evaluation:
     success_rate: float | None = None
     runs: dict[str, "Evaluation"] | None = None
     mean_cost: float | None = None
+    mean_team_return: float | None = None
+    sides: dict[str, dict[str, int]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that are not None, as JSON-compatible data."""
@@ -74,6 +79,8 @@ def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], 
     if matched:
         record = {"wins": int((returns > theirs).sum()), "losses": int((returns < theirs).sum())}
         record["draws"] = len(returns) - sum(record.values())
+    if scored.sum() > len(returns):
+        record["mean_team_return"] = float(played.outcomes["total"][scored].sum() / len(returns))
     info = over_episodes([each.numbers() for each in infos])
     return Evaluation(
         float(returns.mean()),
@@ -107,6 +114,13 @@ def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
     for name in ("episodes", "wins", "draws", "losses"):
         if getattr(results[0], name) is not None:
             fields[name] = sum(getattr(each, name) for each in results)
+    if results[0].mean_team_return is not None:
+        fields["mean_team_return"] = fmean(each.mean_team_return or 0 for each in results)
+    if results[0].sides:
+        fields["sides"] = {
+            side: {name: sum((each.sides or {})[side][name] for each in results) for name in record}
+            for side, record in results[0].sides.items()
+        }
     info = over_episodes([each.info for each in results])
     return Evaluation(
         mean_length=fmean(each.mean_length for each in results),

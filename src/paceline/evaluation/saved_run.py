@@ -13,6 +13,7 @@ from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import EvalSpec
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
+from paceline.runs.loading import scripts_of
 from paceline.sampling import look_up, stem
 
 
@@ -30,10 +31,12 @@ class SavedRun:
     """The mean return of the last training episodes before the checkpoint."""
 
     @staticmethod
-    def open(path: str | os.PathLike[str], which: Which = "latest") -> "SavedRun":
+    def open(path: str | os.PathLike[str], which: Which = "latest", with_scripts: bool = True) -> "SavedRun":
+        """`with_scripts` imports the functions that the setting `frozen` names."""
         checkpoint, choice = read_checkpoint(path, which), BackendChoice(device="cpu")
         policies: dict[str, Any] = {name: choice.policy(each) for name, each in checkpoint.snapshots.items()}
-        policies |= {name: "random" for name, each in checkpoint.config.frozen.items() if each == "random"}
+        unweighted = {name: None for name in checkpoint.config.frozen if name not in policies}
+        policies |= scripts_of(checkpoint.config) if with_scripts else unweighted
         info, recent = checkpoint.info, checkpoint.recent_returns
         return SavedRun(
             path,
@@ -90,6 +93,7 @@ class SavedRun:
             seed=self.config.test_seed,
             policy_map=self.policy_of,
             horizon=self.config.horizon,
+            teams=self.config.teams,
             reset_options=self.config.eval_reset_options if env_factory.name == self.env else None,
             seed_once=self.config.seed_each_episode is False,
         )

@@ -59,6 +59,8 @@ Assign = Callable[[str, int, int], tuple[int, int]]
 class RecorderConfig:
     seed: int = 0
     team_reward: bool = False
+    teams: Callable[[str], str] | None = None
+    """Each agent's side, if `team_reward` is shared within sides and not among all."""
     chunk_length: int = 1
     history_length: int = 0
     """How many of an episode's actions are kept for replay."""
@@ -130,7 +132,10 @@ class Recorder:
     def give_policy(self, slots: int | slice, agent: str, policy: int, identity: int) -> None:
         table = self.slots[slots]
         table["policy"], table["identity"], table["agent"] = policy, identity, len(self.agents)
-        table["key"] = int.from_bytes(hashlib.blake2b(agent.encode(), digest_size=8).digest())
+        table["key"], table["team"] = (
+            _hash(agent),
+            _hash(self.config.teams(agent)) if self.config.teams else 0,
+        )
         self.agents.append(agent)
 
     def recount(self) -> None:
@@ -414,6 +419,10 @@ class Recorder:
             env, episode = segments[["env", "episode"]][index].tolist()
             tick = experience.rows["tick"][closing[index]]
             raise self.fault(env - self.first_env, experience.agents[index], problem, tick, episode)
+
+
+def _hash(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
 
 
 def _check_memory(specs: Sequence[PolicySpec], num_envs: int) -> None:

@@ -21,6 +21,7 @@ from paceline.experience.tables import (
     SEGMENTS,
     STAMP,
     STARTING,
+    TERMINATED,
     TRUNCATED,
     WAIT,
 )
@@ -89,12 +90,14 @@ def record_events(
         if env.stamp != counts[STAMP]:
             env.stamp = counts[STAMP]
             _advance(env, counts, event.status != RETIRED, horizon)
-        env.team_reward += event.reward
-        env.team_cost += event.cost
         env.over |= event.episode_over
         env.cut_short &= not event.episode_over
         if event.status != RETIRED and not slots[event.slot].seated:
             _seat(slots, event.slot, env, event.env)
+        if team_reward and event.status != RETIRED and (event.reward != 0 or event.cost != 0):
+            slots[event.slot].step_reward += event.reward
+            slots[event.slot].step_cost += event.cost
+            env.unshared = True
 
     for index in range(count):
         event = events[index]
@@ -104,8 +107,8 @@ def record_events(
             env.phase = GONE
             continue
         slot.total += event.reward
-        if team_reward:
-            _pay_team(env, slots, rows)
+        if env.unshared:
+            _share_within_teams(env, slots, rows)
         if slot.row != NONE and slot.acted:
             event.row = slot.row
             rows[slot.row].reward += 0.0 if team_reward else event.reward
@@ -114,7 +117,13 @@ def record_events(
                 rows[slot.row].cost += 0.0 if team_reward else event.cost
                 rows[slot.row].has_cost = True
         status = TRUNCATED if env.over and (event.status == ACT or event.status == WAIT) else event.status
-        if status == WAIT or (status != ACT and slot.row == NONE):
+        if status == WAIT or (status != ACT and (slot.row == NONE or slot.dead)):
+            continue
+        if slot.dead:  # It is back.
+            _append_row(slot, env, rows, observations, segments, counts, True)
+            _close_segment(slot, rows, segments, TERMINATED)
+        slot.dead = status == TERMINATED and slot.team != 0 and slot.acted and not env.over
+        if slot.dead:
             continue
         if slot.row == NONE:
             _open_segment(slot, env, segments, counts)
@@ -151,7 +160,6 @@ def _advance(env: Any, counts: Array, stepped: bool, horizon: int) -> None:
         env.steps_left -= 1
         counts[ENV_STEPS] += 1
     env.phase = BUSY
-    env.team_reward = env.team_cost = 0.0
     env.cut_short = env.episode == 0 and 0 < env.first_length == env.tick
     env.over = env.tick >= horizon or env.cut_short or not stepped
 
@@ -159,7 +167,7 @@ def _advance(env: Any, counts: Array, stepped: bool, horizon: int) -> None:
 @subroutine
 def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
     slot = slots[index]
-    slot.seated = True
+    slot.seated, slot.dead = True, False
     slot.env, slot.seat = env_index, env.seats
     slot.next = slot.row = NONE
     slot.total, slot.cost, slot.decisions = 0.0, 0.0, 0
@@ -172,16 +180,34 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
 
 
 @subroutine
-def _pay_team(env: Any, slots: Array, rows: Array) -> None:
-    """Add the step's summed reward and cost, once, to the open transition of every agent that has one."""
-    index = env.first if env.team_reward != 0 or env.team_cost != 0 else NONE
+def _share_within_teams(env: Any, slots: Array, rows: Array) -> None:
+    """Add each team's summed reward and cost of this step to the open transitions of its agents."""
+    index, summed = env.first, NONE
+    reward = cost = 0.0
     while index != NONE:
         slot = slots[index]
+        if summed == NONE or slots[summed].team != slot.team:
+            reward, cost = _team_sums(env, slots, slot.team)
+            summed = index
         if slot.row != NONE and slot.acted:
-            rows[slot.row].reward += env.team_reward
-            rows[slot.row].cost += env.team_cost
+            rows[slot.row].reward += reward
+            rows[slot.row].cost += cost
         index = slot.next
-    env.team_reward = env.team_cost = 0.0
+    index, env.unshared = env.first, False
+    while index != NONE:
+        slots[index].step_reward = slots[index].step_cost = 0.0
+        index = slots[index].next
+
+
+@subroutine
+def _team_sums(env: Any, slots: Array, team: int) -> tuple[float, float]:
+    index, reward, cost = env.first, 0.0, 0.0
+    while index != NONE:
+        slot = slots[index]
+        if slot.team == team:
+            reward, cost = reward + slot.step_reward, cost + slot.step_cost
+        index = slot.next
+    return reward, cost
 
 
 @subroutine
@@ -240,7 +266,7 @@ def _end_episode(
         if slot.row != NONE:
             if env.phase != GONE:
                 _append_row(slot, env, rows, observations, segments, counts, slot.acted)
-                segments[rows[slot.row].segment].ending = TRUNCATED
+                segments[rows[slot.row].segment].ending = TERMINATED if slot.dead else TRUNCATED
             slot.row, slot.due = NONE, False
         if env.phase != GONE and not env.cut_short:
             outcome = outcomes[counts[OUTCOMES]]

@@ -97,8 +97,11 @@ OUTCOME = _table(
 # One agent in an episode in progress.
 SLOT = _table(
     key="u8",
+    team="u8",  # A hash of its side's name, or 0 where all agents share their rewards.
     total="f8",
     cost="f8",
+    step_reward="f8",  # What it has earned in this step, until that is shared with its team.
+    step_cost="f8",
     env="i8",
     seat="i8",
     next="i8",  # The slot in the next seat.
@@ -111,13 +114,12 @@ SLOT = _table(
     due="?",  # The open row waits to be requested.
     acted="?",  # The open row has its action.
     fresh="?",  # The agent has not acted since it entered the episode.
+    dead="?",  # It has terminated, and its open row waits for what its team still earns.
 )
 
 # One environment.
 ENV = _table(
     key="u8",
-    team_reward="f8",
-    team_cost="f8",
     episode="i8",
     tick="i8",
     first_length="i8",  # The step at which the first episode is cut short, or 0.
@@ -131,6 +133,7 @@ ENV = _table(
     stamp="i8",
     phase="i1",
     over="?",
+    unshared="?",  # Some agent has a `step_reward` or a `step_cost`.
     cut_short="?",  # Only `first_length` ends this episode, so its return is not reported.
 )
 

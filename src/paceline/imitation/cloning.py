@@ -60,7 +60,7 @@ def fit(
 ) -> PolicyState:
     """Train on the `chosen` rows. Random labels and recurrent states are renewed between epochs."""
     assert config.epochs and config.minibatch_size  # noqa: PT018
-    minibatches = -(-np.count_nonzero(chosen) // config.minibatch_size)
+    minibatches = -(-int(chosen.sum()) // config.minibatch_size)
     epochs = max(config.epochs, -(-_FEWEST_STEPS_A_ROUND // minibatches))
     refreshes = min(epochs, _MOST_REFRESHES)
     config = config.replace(epochs=-(-epochs // refreshes), entropy_coef=0, target_kl=0)

@@ -34,7 +34,7 @@ from paceline.training.setup import set_up
 _ROUNDS = 10
 _HELD_OUT_UNTIL = 7  # The last rounds also train on the recordings that were held out.
 _NOISY_STD = 0.3
-_DEFAULTS = {"steps": 50_000, "eval_episodes": 20, "chunk_length": 64}
+_DEFAULTS: dict[str, Any] = {"steps": 50_000, "eval_episodes": 20, "chunk_length": 64}
 
 
 @dataclass(frozen=True)

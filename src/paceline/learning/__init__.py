@@ -9,8 +9,9 @@ from paceline.learning.metrics import RECENT_EPISODES
 from paceline.learning.networks import UserNetworks, check_same_network, new_policy
 from paceline.learning.parent import Parent
 from paceline.learning.policies import training_policies
-from paceline.learning.self_play import past_snapshots
+from paceline.learning.self_play import past_policies, past_snapshots, rule_at, with_first_pool
 from paceline.learning.state import TrainState
+from paceline.learning.teams import reward_teams
 from paceline.learning.unused_settings import (
     WORKER_SETTINGS,
     Reasons,

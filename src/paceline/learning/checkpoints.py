@@ -5,9 +5,11 @@ from typing import Any
 
 from paceline.learning.discount import EpisodeLengths
 from paceline.learning.lagrange import Multiplier
+from paceline.learning.league import League
 from paceline.learning.state import CostCritic, PolicyState, TrainState
 from paceline.policy.format import read_snapshot, read_statistics, snapshot_entries, statistics_entries
 from paceline.runs.format import Checkpoint
+from paceline.runs.rated import read_ratings
 
 
 def state_entries(state: TrainState) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def state_entries(state: TrainState) -> dict[str, Any]:
         "options": state.reset_options,
         "pool": [snapshot_entries(snapshot) for snapshot in state.pool],
         "cursors": state.cursors,
+        "league": _league_entries(state.league),
         "multiplier": dataclasses.asdict(state.multiplier),
         "recent_costs": state.recent_costs,
         "schedules": dict(state.schedules),
@@ -65,6 +68,7 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
         reset_options=entries["options"],
         pool=tuple(map(read_snapshot, entries["pool"])),
         cursors=entries["cursors"],
+        league=_read_league(entries.get("league")),
         multiplier=Multiplier(**entries.get("multiplier", {})),
         recent_costs=entries.get("recent_costs", []),
         schedules=entries.get("schedules", {}),
@@ -87,3 +91,22 @@ def _read_cost_critic(entries: dict[str, Any] | None) -> CostCritic | None:
         return None
     statistics = read_statistics(entries["return_statistics"])
     return CostCritic(entries["weights"], statistics, entries["optimizer"], entries["memory"])
+
+
+def _league_entries(league: League | None) -> dict[str, Any] | None:
+    if league is None:
+        return None
+    return {
+        "names": league.ratings.names,
+        "mean": league.ratings.mean,
+        "covariance": league.ratings.covariance,
+        "random": league.random,
+        "records": league.records,
+        "usual_returns": league.usual_returns,
+    }
+
+
+def _read_league(entries: dict[str, Any] | None) -> League | None:
+    if entries is None:
+        return None
+    return League(read_ratings(entries), entries["random"], entries["records"], entries["usual_returns"])

@@ -1,12 +1,17 @@
 """How widely a policy explores, in numbers that mean the same in every action space."""
 
+import dataclasses
+
 import numpy as np
 
 from paceline.experience import Experience
+from paceline.learning.state import PolicyState
 from paceline.policy import Snapshot
 from paceline.policy.kernels import HALF_LOG_TWO_PI
 from paceline.spaces import ActionCodec, Array
 
+# With less noise than that, the costs would no longer show what the actions do to them.
+_NARROWEST_STD, _NARROWING_SHARE = 0.1, 0.6
 _MOST_ROWS = 1024  # An even sample of these estimates a share to within a few percent.
 
 
@@ -31,6 +36,19 @@ def exploration_metrics(
     if codec.logits and (largest := _largest_entropy(codec, experience.masks[rows])):
         metrics["entropy_fraction"] = min(max(entropy / largest, 0.0), 1.0)
     return metrics
+
+
+def with_less_noise(state: PolicyState, progress: float) -> PolicyState:
+    """Cap the Box actions' standard deviation by a bound that falls from 1 as the run goes on.
+
+    The cost of deterministic play then comes nearer to that of sampled play, which is what is limited.
+    """
+    weights = state.snapshot.weights
+    if "log_std" not in weights:
+        return state
+    largest = np.float32(np.log(_NARROWEST_STD) * min(progress / _NARROWING_SHARE, 1))
+    snapshot = state.snapshot.replace(weights={**weights, "log_std": np.minimum(weights["log_std"], largest)})
+    return dataclasses.replace(state, snapshot=snapshot)
 
 
 def _largest_entropy(codec: ActionCodec, masks: Array) -> float:

@@ -15,8 +15,8 @@ from paceline.experience.tables import CUT
 from paceline.spaces import Array
 
 _MARGIN = 0.02  # The cost wanders around its aim, which is this share below the limit.
-_PROPORTIONAL, _INTEGRAL = 4.0, 0.4
-_SMOOTHING = 0.4
+_PROPORTIONAL, _INTEGRAL = 3.0, 0.25
+_SMOOTHING = 0.3
 _LARGEST = 4.0  # Of log(1 + multiplier), which the controller sets.
 
 

@@ -47,6 +47,8 @@ def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: Epi
         policies.setdefault(name, {})["episode_return"] = float(returns.mean())
     by_agent = finished.returns_by(finished.agents)
     agents = {name: {"episode_return": float(returns.mean())} for name, returns in by_agent.items()}
+    if len(finished.outcomes) > len(finished):
+        means["team_return"] = float(finished.outcomes["total"].sum() / len(finished))
     return {"lag": 0.0} | means | {"rows": rows, "policies": policies, "agents": agents}
 
 

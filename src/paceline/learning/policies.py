@@ -11,7 +11,7 @@ from paceline.errors import InputError, suggest
 from paceline.learning.self_play import self_play_policies
 from paceline.policy import Snapshot
 from paceline.runs.loading import load_named
-from paceline.sampling import PolicySet, as_rule
+from paceline.sampling import PolicySet, as_rule, check_agent_names
 
 
 def training_policies(
@@ -24,10 +24,13 @@ def training_policies(
     """`policies` maps a name to None if it learns. `saved` are a checkpoint's frozen policies."""
     if policies and not isinstance(policies, Mapping):
         raise InputError(f"policies must be a dict of policies by name, not {policies!r:.60}.")
+    check_agent_names("teams", config.teams, env_info)
     if config.self_play:
         if policy_map or policies:
             raise InputError("self_play cannot be combined with policy_map or policies.")
-        return self_play_policies(env_info, config)
+        return self_play_policies(
+            env_info, config, lambda text, name, agent: _loaded(text, saved.get(name), agent)
+        )
     if policy_map is not None and config.policy_map:
         raise InputError("policy_map is given twice: as an argument and in the config.")
     given = {
@@ -52,8 +55,8 @@ def training_policies(
     return found
 
 
-def _loaded(policy: Any, saved: Snapshot | None) -> Any:
-    """A run's path as its Policy. Anything else as it is."""
-    if not isinstance(policy, str | os.PathLike) or policy == "random":
+def _loaded(policy: Any, saved: Snapshot | None, agent: str | None = None) -> Any:
+    """What a name stands for. Anything else as it is."""
+    if not isinstance(policy, str | os.PathLike):
         return policy
-    return BackendChoice(device="cpu").policy(saved) if saved else load_named(os.fspath(policy))
+    return BackendChoice(device="cpu").policy(saved) if saved else load_named(os.fspath(policy), agent)

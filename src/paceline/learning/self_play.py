@@ -1,63 +1,153 @@
-"""Self-play: one policy plays against itself and against a bounded pool of its past snapshots."""
+"""Self-play: the learner plays against itself and against a pool of its past snapshots and other opponents.
 
+`TrainState.pool` has a snapshot of each learning policy for each place. `league.py` describes the places.
+"""
+
+import dataclasses
 import random
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
-from paceline.experience import PolicySpec
+from paceline.experience import Episode, PolicySpec
 from paceline.learning.footprint import OPPONENT_BYTES
+from paceline.learning.league import League
+from paceline.learning.state import TrainState
 from paceline.machine import require_memory
 from paceline.policy import Snapshot
-from paceline.sampling import SHARED_POLICY, EpisodeId, EpisodeRule, PolicySet, sides, stem
+from paceline.sampling import SHARED_POLICY, EpisodeId, EpisodeRule, PolicySet, Teams, as_rule, spec_of, stem
+from paceline.sampling.actors import as_actor
+from paceline.sampling.mapping import AgentRule, Rule
+
+_UNIFORM_STD = 3**-0.5  # That of a uniform number between −1 and 1.
 
 
-def past_name(index: int) -> str:
-    return f"past/{index}"
+def past_name(place: int, policy: str, policies: int) -> str:
+    return f"past/{place}/{policy}" if policies > 1 else f"past/{place}"
 
 
 @dataclass(frozen=True)
 class SelfPlayRule(EpisodeRule):
-    """In `pool_share` of the episodes the learner takes one side at random, and a past snapshot the others.
+    """In `pool_share` of the episodes the learner takes one side at random, and an opponent the others.
 
-    The choice depends on the episode alone, so it is the same with any workers and after a resume.
+    The choice depends on the episode and the `weights` alone, so it is the same with any workers and after a
+    resume.
     """
 
-    learner: str
-    sides: Sequence[Collection[str]]
+    learner: Rule
+    policies: int
+    teams: Teams
+    sides: Sequence[str]
     seed: int
     pool_size: int
     pool_share: float
+    weights: Mapping[int, float] = field(default_factory=dict)
+    """By place. Without a league there are none, and all snapshots are met alike."""
 
     def __call__(self, agent: str, episode: EpisodeId) -> str:
-        generator = random.Random(f"{self.seed} {episode.env} {episode.number}")
-        if generator.random() >= self.pool_share or agent in generator.choice(self.sides):
-            return self.learner
-        return past_name(generator.randrange(self.pool_size))
+        generator, own = (
+            random.Random(f"{self.seed} {episode.env} {episode.number}"),
+            self.learner(agent, episode),
+        )
+        if generator.random() >= self.pool_share or self.teams(agent) == generator.choice(self.sides):
+            return own
+        if not self.weights:
+            return past_name(generator.randrange(self.pool_size), own, self.policies)
+        (place,) = generator.choices(list(self.weights), list(self.weights.values()))
+        return past_name(place, own, self.policies)
 
 
-def self_play_policies(env_info: EnvInfo, config: Config) -> PolicySet:
-    agents = tuple(env_info.layouts)
-    if len(sides(agents)) < 2:
-        raise InputError("self_play needs an environment with at least two agents.")
+def rule_at(rule: Rule, state: TrainState) -> Rule:
+    """The rule with the league's present weights."""
+    if isinstance(rule, SelfPlayRule) and state.league:
+        return dataclasses.replace(rule, weights=state.league.weights)
+    return rule
+
+
+def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, str, str], Any]) -> PolicySet:
+    """`load` gives an entry of `pool_opponent` as a policy, from its text, its name here and an agent."""
+    agents, teams = tuple(env_info.layouts), Teams.of(env_info.layouts, config.teams)
+    sides = list(teams.sides(agents))
+    if len(sides) < 2:
+        raise InputError("self_play needs an environment with at least two agents, on different sides.")
     require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
-    name = stem(agents[0]) if len(set(map(stem, agents))) == 1 else SHARED_POLICY
-    learner = PolicySet.of({}, lambda *_: name, env_info, complete=False)
-    layout, names = learner.specs[name].layout, map(past_name, range(config.pool_size))
-    past = {each: PolicySpec(each, layout, recorded=False) for each in names}
-    rule = SelfPlayRule(name, sides(agents), config.seed, config.pool_size, config.pool_share)
-    return PolicySet(rule, learner.specs | past, members=learner.members)
+    rule = _learner_rule(env_info)
+    learner = PolicySet.of({}, rule, env_info, complete=False)
+    specs, actors, count = dict(learner.specs), {}, len(learner.specs)
+    for policy, spec in learner.specs.items():
+        for place in range(config.pool_size + config.league):
+            name = past_name(place, policy, count)
+            specs[name] = PolicySpec(name, spec.layout, recorded=False)
+        for place, text in enumerate(config.pool_opponent, config.pool_size + 1):
+            name = past_name(place, policy, count)
+            actors[name] = as_actor(load(text, name, learner.members[policy][0]), spec.layout, text)
+            specs[name] = spec_of(name, spec.layout, actors[name])
+            if not specs[name].layout.fits(spec.layout):
+                raise InputError(
+                    f"The opponent {text} is for {specs[name].layout}, but {spec.layout} are needed."
+                )
+    rule = SelfPlayRule(rule, count, teams, sides, config.seed, config.pool_size, config.pool_share)
+    return PolicySet(rule, specs, actors, learner.members)
 
 
-def past_snapshots(pool: Sequence[Snapshot]) -> dict[str, Snapshot]:
-    return {past_name(index): snapshot for index, snapshot in enumerate(pool)}
+def _learner_rule(env_info: EnvInfo) -> Rule:
+    """One policy plays every agent, unless their spaces differ."""
+    first, *others = env_info.layouts.values()
+    if not all(first.fits(each) for each in others):
+        return as_rule(None, env_info, "auto")
+    stems = set(map(stem, env_info.layouts))
+    name = stems.pop() if len(stems) == 1 else SHARED_POLICY
+    return AgentRule(lambda _: name)
 
 
-def next_pool(pool: Sequence[Snapshot], snapshot: Snapshot, every: int) -> tuple[Snapshot, ...]:
-    """Every `every` versions, replace the oldest snapshot. The pool starts as copies of version 0."""
-    if not pool or snapshot.version % every:
-        return tuple(pool)
-    oldest = min(range(len(pool)), key=lambda index: pool[index].version)
-    return (*pool[:oldest], snapshot, *pool[oldest + 1 :])
+def with_first_pool(state: TrainState, config: Config) -> TrainState:
+    """Every place starts with the first version."""
+    first = tuple(state.snapshots.values())
+    if not config.league:
+        return state.replace(pool=first * config.pool_size)
+    return state.replace(
+        pool=(*first * config.pool_size, *map(_random_play, first)), league=League.new(config)
+    )
+
+
+def _random_play(snapshot: Snapshot) -> Snapshot:
+    """As a network, so that compiled environments keep their speed."""
+    weights = {name: np.zeros_like(weight) for name, weight in snapshot.weights.items()}
+    if "log_std" in weights:
+        weights["log_std"][:] = np.log(_UNIFORM_STD)
+    return snapshot.replace(weights=weights)
+
+
+def past_policies(state: TrainState) -> dict[str, str]:
+    """For each snapshot in the pool, its name and the policy that it was."""
+    names = list(state.policies)
+    places = range(len(state.pool) // max(len(names), 1))
+    return {past_name(place, name, len(names)): name for place in places for name in names}
+
+
+def past_snapshots(state: TrainState) -> dict[str, Snapshot]:
+    return dict(zip(past_policies(state), state.pool, strict=True))
+
+
+def after_update(
+    state: TrainState, episodes: Sequence[Episode], config: Config
+) -> tuple[TrainState, dict[str, Any]]:
+    """Rate the update's games, and every `pool_every` versions put the learner into the pool."""
+    count, league = len(state.policies), state.league
+    league = league.after(episodes, state.policies, config) if league else None
+    versions = [each.version for each in state.pool[: config.pool_size * count : count]]
+    is_due, pool = state.version % config.pool_every == 0, list(state.pool)
+    if is_due:
+        place = league.place_for(state.version, versions) if league else versions.index(min(versions))
+        pool[place * count : (place + 1) * count], versions[place] = state.snapshots.values(), state.version
+        league = league.with_snapshot(place) if league else None
+    state = state.replace(pool=tuple(pool), league=league)
+    if not league:
+        return state, {}
+    metrics: dict[str, Any] = dict(zip(("rating", "rating_low", "rating_high"), league.rating(), strict=True))
+    return state, metrics | ({"league": league.table(versions, config)} if is_due else {})

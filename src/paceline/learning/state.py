@@ -8,6 +8,7 @@ from typing import Any
 from paceline.config.schedules import Points
 from paceline.learning.discount import EpisodeLengths
 from paceline.learning.lagrange import Multiplier
+from paceline.learning.league import League
 from paceline.policy import Snapshot, Statistics
 from paceline.sampling import Cursors
 from paceline.spaces import Array
@@ -58,6 +59,7 @@ class TrainState:
     reset_options: dict[str, Any] | None = None
     pool: tuple[Snapshot, ...] = ()
     """The opponents in self-play."""
+    league: League | None = None
     cursors: list[Cursors] = field(default_factory=list)
     """The environments' positions, for a resume."""
     multiplier: Multiplier = field(default_factory=Multiplier)

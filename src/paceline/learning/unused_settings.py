@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from paceline.config import Config
+from paceline.config.settings import was_given
 from paceline.envs import EnvInfo
 from paceline.errors import logger
 from paceline.experience import SOLO_AGENT
@@ -27,8 +28,15 @@ SPACE_SETTINGS = (
     "bounds_coef",
 )
 """The settings whose effect depends on the spaces."""
-_POOL_SETTINGS = ("pool_size", "pool_every", "pool_share")
-EVALUATION_SETTINGS = ("eval_episodes", "eval_seed", "eval_stochastic", "eval_env_args", "eval_reset_options")
+_POOL_SETTINGS = ("pool_size", "pool_every", "pool_share", "pool_opponent")
+EVALUATION_SETTINGS = (
+    "eval_episodes",
+    "eval_seed",
+    "eval_stochastic",
+    "eval_env_args",
+    "eval_reset_options",
+    "eval_opponent",
+)
 _DEFAULTS = Config()
 
 
@@ -100,8 +108,12 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
         reasons |= _each("on training without eval_every", *EVALUATION_SETTINGS)
     if not config.self_play:
         reasons |= _each("without self_play", *_POOL_SETTINGS)
+        if was_given(config, "league"):  # A released run's config has it off.
+            reasons["league"] = "without self_play"
+    elif not config.pool_share:
+        reasons["pool_opponent"] = "with pool_share 0"
     if not multi_agent:
-        reasons |= _each("with one agent", "sharing", "roster", "team_reward")
+        reasons |= _each("with one agent", "sharing", "roster", "team_reward", "teams")
     if not multi_agent and config.algo == "mappo" and not env_info.state_size:
         reasons["algo"] = "with one agent, unless it has state() or a reset's info has a state for the critic"
     if callable(policy_map):
@@ -133,6 +145,7 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
             "compile_env",
             "frozen",
             "team_reward",
+            "teams",
             "self_play",
             *_POOL_SETTINGS,
             *WORKER_SETTINGS,

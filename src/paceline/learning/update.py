@@ -9,11 +9,13 @@ from paceline.config import Config
 from paceline.config.schedules import value_at
 from paceline.errors import InputError
 from paceline.experience import EpisodeTable, Experience, RolloutData, is_fresh
+from paceline.learning.exploration import with_less_noise
 from paceline.learning.metrics import RECENT_EPISODES, cost_metrics, episode_metrics, learning_metrics
 from paceline.learning.novelty import novelty_left
 from paceline.learning.ppo import update_policy
-from paceline.learning.self_play import next_pool
+from paceline.learning.self_play import after_update
 from paceline.learning.state import TrainState
+from paceline.learning.teams import team_metrics
 from paceline.policy import Backend
 
 _LONGEST_WAIT_FOR_A_COST = 50_000
@@ -45,6 +47,8 @@ def learn(
                     generator,
                     multiplier.value,
                 )
+            if config.cost_limit is not None and config.schedule == "linear":
+                policy = with_less_noise(policy, state.env_steps / config.steps)
             by_policy[name] |= {each: getattr(config, each) for each in config.schedules}
             by_policy[name]["learning_rate"] = learning_rate
             if config.cost_limit is not None:
@@ -60,12 +64,17 @@ def learn(
         episodes=state.episodes + len(episodes),
         recent_episodes=recent_episodes,
         multiplier=multiplier,
-        pool=next_pool(state.pool, next(iter(policies.values())).snapshot, config.pool_every),
     )
     if config.cost_limit is not None:
         _check_costs_are_reported(state, config)
         returns["episode_cost"], recent_costs = cost_metrics(episodes, policies, state.recent_costs)
         state = state.replace(recent_costs=recent_costs)
+    games = list(episodes) if state.pool or config.teams else []
+    if games:
+        returns["teams"] = team_metrics(games, config.teams)
+    if state.pool:
+        state, ratings = after_update(state, games, config)
+        returns = ratings | returns
     counters = {"version": state.version, "env_steps": state.env_steps, "episodes": state.episodes}
     return state, counters | returns | learning_metrics(by_policy, episodes) | {"dropped_rows": dropped_rows}
 

@@ -17,6 +17,7 @@ from paceline.policy.policy_file import write_policy_file
 from paceline.policy.quick_actor import QuickActor
 from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
+from paceline.policy.temperature import as_temperature, decide_at
 from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble, is_list
 
 
@@ -67,6 +68,7 @@ class Policy:
         *,
         action_mask: Any = None,
         agent: str | None = None,
+        temperature: float | None = None,
     ) -> Any:
         """Return the action for one observation.
 
@@ -76,16 +78,18 @@ class Policy:
             action_mask: True for each legal choice. Defaults to the observation's `action_mask` entry.
                 Required if the policy was trained with masks.
             agent: The agent's name in the roster. Required if the actor was trained with agent identities.
+            temperature: If given, it overrides `deterministic`: 0 takes the most likely action, 1 samples as
+                in training, and more plays worse.
 
         Raises:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
         """
-        if quick := self._quick_actor():
+        if temperature is None and (quick := self._quick_actor()):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
                 return action
         self._refuse_recurrent("act")
-        return self._step(observation, None, deterministic, action_mask, agent)[0]
+        return self._step(observation, None, deterministic, action_mask, agent, temperature)[0]
 
     def act_batch(
         self,
@@ -94,6 +98,7 @@ class Policy:
         action_masks: Any = None,
         *,
         agent: str | None = None,
+        temperature: float | None = None,
     ) -> Any:
         """Return the actions for many observations, stacked as a vector environment takes them.
 
@@ -104,6 +109,7 @@ class Policy:
             action_masks: A row for each observation, True for each legal choice. Defaults to the
                 observations' `action_mask` entry. Required if the policy was trained with masks.
             agent: The name in the roster of the agent that all rows belong to, as in `act`.
+            temperature: As in `act`.
 
         Raises:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
@@ -123,9 +129,9 @@ class Policy:
             raise InputError(
                 "This policy was trained with action masks. Pass action_masks, True where legal."
             )
-        if not deterministic:
+        if temperature or not deterministic:
             request.keys = _random_keys(len(rows))
-        return codec.read_batch(self._network.decide(request).actions)
+        return codec.read_batch(self._decide(request, temperature).actions)
 
     def step(
         self,
@@ -135,6 +141,7 @@ class Policy:
         *,
         action_mask: Any = None,
         agent: str | None = None,
+        temperature: float | None = None,
     ) -> tuple[Any, Array | None]:
         """Act on one observation, with the recurrent state passed explicitly.
 
@@ -144,15 +151,16 @@ class Policy:
             deterministic: Take the most likely action. If False, sample one.
             action_mask: True for each legal choice, as in `act`.
             agent: The agent's name in the roster, as in `act`.
+            temperature: As in `act`.
 
         Returns:
             The action and the next recurrent state, which is None if the policy is not recurrent.
         """
-        if memory is None and (quick := self._quick_actor()):
+        if memory is None and temperature is None and (quick := self._quick_actor()):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
                 return action, None
-        return self._step(observation, memory, deterministic, action_mask, agent)
+        return self._step(observation, memory, deterministic, action_mask, agent, temperature)
 
     def value(self, observation: Any, *, state: Any = None, agent: str | None = None) -> float:
         """Return the critic's estimate of the discounted return, in reward units.
@@ -242,12 +250,23 @@ class Policy:
             return self._local.actor
 
     def _step(
-        self, observation: Any, memory: Array | None, deterministic: bool, action_mask: Any, agent: str | None
+        self,
+        observation: Any,
+        memory: Array | None,
+        deterministic: bool,
+        action_mask: Any,
+        agent: str | None,
+        temperature: float | None,
     ) -> tuple[Any, Array | None]:
         request = self.request(observation, memory, deterministic, action_mask=action_mask, agent=agent)
-        response, codec = self._network.decide(request), self._layout.action
+        response, codec = self._decide(request, temperature), self._layout.action
         action = codec.unstack(codec.read_batch(response.actions))[0]
         return action, None if response.memory is None else response.memory[0]
+
+    def _decide(self, request: Request, temperature: float | None) -> Response:
+        if temperature is None:
+            return self._network.decide(request)
+        return decide_at(self._network, request, as_temperature(temperature))
 
     def _value(
         self, observation: Any, frame: Any, memory: Array | None, state: Any, agent: str | None
@@ -334,17 +353,30 @@ class PolicyEpisode:
         self._actor_frames: list[Any] = []
         self._critic_frames: list[Any] = []
 
-    def act(self, observation: Any, deterministic: bool = True, *, action_mask: Any = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        *,
+        action_mask: Any = None,
+        temperature: float | None = None,
+    ) -> Any:
         """Return the action for the episode's next observation.
 
         Args:
             observation: The observation as the environment gave it. Frames are stacked here.
             deterministic: Take the most likely action. If False, sample one.
             action_mask: True for each legal choice, as in `Policy.act`.
+            temperature: As in `Policy.act`.
         """
         observation, frames = self._stacked(observation, self._actor_frames)
         action, self._actor_memory = self._policy.step(
-            observation, self._actor_memory, deterministic, action_mask=action_mask, agent=self._agent
+            observation,
+            self._actor_memory,
+            deterministic,
+            action_mask=action_mask,
+            agent=self._agent,
+            temperature=temperature,
         )
         self._actor_frames = frames
         return action

@@ -80,7 +80,8 @@ def _some(runs: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[
 def _scores(group: Group) -> Row:
     started = [run for run in group.runs if run.columns]
     row: Row = {"name": group.name, "env": group.env, "seeds": len(started)}
-    for name in ("episode_return", "eval_return"):
+    optional = [name for name in ("team_return", "episode_cost", "rating") if (name,) in group.keys]
+    for name in ("episode_return", "eval_return", *optional):
         values = [value for run in started if (value := run.last((name,))) is not None]
         mean, low, high = map(float, interval(np.array(values))) if values else (None, None, None)
         if len(values) < 2:

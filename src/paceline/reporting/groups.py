@@ -26,6 +26,7 @@ SECONDS: Key = ("elapsed_s",)
 _EXPLAINED: Key = ("explained_variance",)
 _NO_EFFECT_ON_CURVES = ("seed", "label", "tensorboard", "track", "checkpoint_every", "keep_checkpoints")
 _SETTINGS_IN_A_NAME = 3
+_MOST_AGENTS = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Run:
     """One entry per update, NaN where the update lacks the metric."""
     findings: dict[str, str]
     parent: Mapping[str, Any] | None
+    league: Sequence[Mapping[str, Any]]
+    """The opponents in self-play, as they were last logged."""
 
     @staticmethod
     def read(folder: RunFolder, name: str) -> "Run":
@@ -50,15 +53,19 @@ class Run:
             config = read_checkpoint(folder.path).config
         lines = [line for line in folder.metrics() if {STEPS, SECONDS} <= dict(scalars(line)).keys()]
         columns: dict[Key, Any] = defaultdict(lambda: array("d", [np.nan]) * len(lines))
+        for table in ("agents", "teams"):  # A game may give each spawn a new name.
+            if len({name for line in lines for name in line.get(table, ())}) > _MOST_AGENTS:
+                lines = [line | {table: {}} for line in lines]
         for index, line in enumerate(lines):
-            line.pop("agents", None)  # They are not drawn, and a game may give each spawn a new name.
             for key, value in scalars(line):
                 columns[key][index] = value
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
         short = short_env_name(env) if isinstance(env, str) else ""
         arrays = {key: np.asarray(column) for key, column in columns.items()}
-        return Run(name, short, config, arrays, run_findings(config, lines, inherited=bool(parent)), parent)
+        findings = run_findings(config, lines, inherited=bool(parent))
+        league = next((line["league"] for line in reversed(lines) if "league" in line), ())
+        return Run(name, short, config, arrays, findings, parent, league)
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
         """Where on the axis the metric was measured, and its values there."""

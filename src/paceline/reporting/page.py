@@ -55,6 +55,12 @@ def runs_page(groups: Sequence[Group]) -> str:
         title,
         f"{count} run{'s' * (count > 1)}",
         section(
+            "Rating",
+            "On the Elo scale, from the games of self-play. Random play has 0.",
+            _ratings(groups),
+            *map(tables.league, (run for group in groups for run in group.runs[:1])),
+        ),
+        section(
             "Final scores",
             "The mean return of the latest training episodes. Evaluation uses deterministic actions.",
             tables.scores(groups),
@@ -66,6 +72,7 @@ def runs_page(groups: Sequence[Group]) -> str:
         section(
             "Policies", "A policy's return is the mean of its agents'.", grid(_policies(groups), "large")
         ),
+        section("Teams", "A team's return is the sum of its agents'.", grid(_teams(groups), "large")),
         section("PPO's health", "", _small_figures(groups, _HEALTH)),
         section("From the environment", "Means of numbers in info.", _figures_under(groups, "info")),
         section("From callbacks", "", _figures_under(groups, "custom")),
@@ -109,14 +116,34 @@ def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
     return join([heading, _legend(specs), grid(figures, "large")])
 
 
+def _ratings(groups: Sequence[Group]) -> Markup:
+    specs = _each(groups, ("rating",))
+    figures = [_figure("Rating by steps", specs), _figure("Rating by time", specs, SECONDS)]
+    return join([_legend(specs), grid(figures, "large")] if any(figures) else [])
+
+
 def _policies(groups: Sequence[Group]) -> Iterator[Markup]:
+    yield from _by_member(groups, "policies", {"episode_return": "Return", "entropy": "Entropy"})
+    yield from _by_member(groups, "agents", {"episode_return": "Return by agent"})
+
+
+def _teams(groups: Sequence[Group]) -> Iterator[Markup]:
+    if not any(key[0] == "teams" for group in groups for key in group.keys):
+        specs = _each(groups, ("team_return",))
+        yield _figure("Team return", specs, note=_legend(specs))
+    yield from _by_member(groups, "teams", {"episode_return": "Team return", "win_rate": "Win rate by seat"})
+
+
+def _by_member(groups: Sequence[Group], table: str, metrics: Mapping[str, str]) -> Iterator[Markup]:
+    """For each group and metric a chart, with a line for each policy, agent or team."""
     for group in groups:
-        names = dict.fromkeys(key[1] for key in group.keys if key[0] == "policies" and len(key) > 2)
-        for metric, words in (("episode_return", "Return"), ("entropy", "Entropy")):
+        keys = group.keys
+        names = dict.fromkeys(key[1] for key in keys if key[0] == table and len(key) > 2)
+        for metric, words in metrics.items():
             specs = [
-                (name, colour(len(groups) + index), group, ("policies", name, metric))
+                (name, colour(len(groups) + index), group, (table, name, metric))
                 for index, name in enumerate(names)
-                if ("policies", name, metric) in group.keys
+                if (table, name, metric) in keys
             ]
             yield _figure(f"{words}: {group.name}", specs, note=_legend(specs))
 

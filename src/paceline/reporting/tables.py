@@ -25,7 +25,12 @@ def swatches(groups: Sequence[Group]) -> list[Markup]:
 
 def scores(groups: Sequence[Group]) -> Markup:
     names = {"episode_return": "Final return"}
-    for key, title in {"eval_return": "Final evaluation", "episode_cost": "Final cost"}.items():
+    for key, title in {
+        "team_return": "Team return",
+        "eval_return": "Final evaluation",
+        "episode_cost": "Final cost",
+        "rating": "Rating",
+    }.items():
         if any((key,) in group.keys for group in groups):
             names[key] = title
     rows = [
@@ -38,6 +43,23 @@ def scores(groups: Sequence[Group]) -> Markup:
         for name, group in zip(swatches(groups), groups, strict=True)
     ]
     return table(["", "Seeds", *names.values(), "Steps", "Time", "Steps/s"], rows)
+
+
+def league(run: Run) -> Markup:
+    rows = [
+        [
+            each["name"],
+            f"{each['rating']:.0f}",
+            f"{each['low']:.0f} to {each['high']:.0f}",
+            f"{each['score']:.0%}",
+        ]
+        for each in run.league
+    ]
+    return (
+        table([f"Opponents of {run.name}", "Rating", "95% interval", "Learner's score"], rows)
+        if rows
+        else Markup()
+    )
 
 
 def every_run(groups: Sequence[Group]) -> Markup:

@@ -8,6 +8,7 @@ from typing import Any
 from paceline import serialization
 from paceline.errors import InputError, logger
 from paceline.policy.policy_file import SUFFIX, is_policy
+from paceline.runs.rated import LEVELS, with_rated_snapshots
 from paceline.serialization import DamagedError
 
 Which = str | int
@@ -93,12 +94,18 @@ class RunFolder:
                     "cost_limit an evaluation that met it."
                 )
             return _read_whole_run(self.best_file)
-        if not str(which).isdecimal():
-            raise InputError(f"checkpoint must be latest, best or a version, not {which!r}.")
-        if int(which) in self.versions():
-            return self._read_version(int(which))
-        if self.best_file.exists() and (best := _read_whole_run(self.best_file))["version"] == int(which):
-            return best
+        if which not in LEVELS:
+            if not str(which).isdecimal():
+                raise InputError(
+                    f"checkpoint must be latest, best or a version, not {which!r}. "
+                    "Self-play also has easy, medium and hard."
+                )
+            if int(which) in self.versions():
+                return self._read_version(int(which))
+            if self.best_file.exists() and (best := _read_whole_run(self.best_file))["version"] == int(which):
+                return best
+        if rated := with_rated_snapshots(self._read_latest(), which, self.path):
+            return rated
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {self.versions()}.")
 
     def metrics(self) -> list[dict[str, Any]]:

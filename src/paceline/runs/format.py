@@ -65,7 +65,8 @@ class Checkpoint:
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
-        return self.learning | self.info.frozen
+        """The policies that play the run's agents. In self-play, the frozen ones are only in its pool."""
+        return self.learning if self.config.self_play else self.learning | self.info.frozen
 
     @property
     def recent_returns(self) -> list[float]:

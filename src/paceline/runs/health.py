@@ -7,6 +7,7 @@ from paceline.config import Config
 from paceline.runs.history import History, Trend
 
 _FEWEST_STEPS = 2_000
+_FEWEST_STEPS_FOR_A_TREND = 5_000
 _FEW_UPDATES = 8
 _SHORTEST_JUDGED_BUDGET = 20_000  # A shorter run only tries whether things work.
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
@@ -68,7 +69,7 @@ def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, st
         return {} if inherited else {"constant_reward": message}
     assert config.num_envs and config.rollout_steps  # noqa: PT018
     # In self-play the opponents improve too, so the return says nothing about progress.
-    trend = None if config.self_play else history.trend()
+    trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
     messages = {
         "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
         "large_updates": _large_updates(history),

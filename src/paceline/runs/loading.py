@@ -1,10 +1,12 @@
-"""Loading policies from a run folder or a file. No module that the run names is imported."""
+"""Loading policies from a run folder or a file. `load` imports no module that the run names."""
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
+from paceline.envs.names import find_function
 from paceline.errors import InputError, suggest
 from paceline.policy import Policy
 from paceline.policy.policy import load_kernels
@@ -53,10 +55,66 @@ def load(
     return loaded
 
 
-def load_named(text: str) -> Policy:
-    """The policy that `RUN` or `RUN#POLICY` stands for."""
-    run, mark, name = text.rpartition("#")
-    return load(run, name) if mark and not os.path.lexists(text) else load(text)
+@dataclass(frozen=True)
+class PlayerName:
+    """`RUN`, `RUN@CHECKPOINT`, `RUN#POLICY` or `RUN@CHECKPOINT#POLICY`. RUN may be a file."""
+
+    run: str
+    which: Which = "latest"
+    policy: str | None = None
+
+    @staticmethod
+    def parse(text: str) -> "PlayerName | None":
+        """None for `random` and for a function, such as `file.py:function`."""
+        if text == "random":
+            return None
+        if os.path.lexists(text) and not text.endswith(".py"):
+            return PlayerName(text)
+        if text.endswith(".py") or (":" in text and text.rpartition(":")[2].isidentifier()):
+            return None
+        run, mark, policy = text.rpartition("#")
+        run = run if mark else text
+        folder, at, which = run.rpartition("@")
+        if at and not os.path.lexists(run):
+            return PlayerName(folder, which, policy if mark else None)
+        return PlayerName(run, policy=policy if mark else None)
+
+
+def load_named(text: str, agent: str | None = None) -> Any:
+    """The Policy, function or "random" that an opponent's name stands for.
+
+    Of a run with several policies, that of `agent` is taken unless the name chooses one.
+    """
+    if (name := PlayerName.parse(text)) is None:
+        return text if text == "random" else find_function(text, "A scripted opponent")
+    if name.policy is None and agent and len(read_checkpoint(name.run, name.which).learning) > 1:
+        return load(name.run, agent, checkpoint=name.which)
+    return load(name.run, name.policy, checkpoint=name.which)
+
+
+def load_opponent(opponent: Any) -> Any:
+    """What a name stands for, and anything else as it is. A run with several policies is a dict by agent."""
+    if not isinstance(opponent, str | os.PathLike):
+        return opponent
+    text = os.fspath(opponent)
+    if (name := PlayerName.parse(text)) is None or name.policy:
+        return load_named(text)
+    saved = read_checkpoint(name.run, name.which)
+    policies = {each: BackendChoice(device="cpu").policy(one) for each, one in saved.snapshots.items()}
+    policies |= scripts_of(saved.config)
+    seats = saved.info.agent_policies
+    if len(policies) == 1 or not seats:
+        return policies
+    if missing := [agent for agent, policy in seats.items() if policy not in policies]:
+        raise InputError(
+            f"{text} used a policy from Python for {missing[0]!r}, and a run folder holds no code."
+        )
+    return {agent: policies[policy] for agent, policy in seats.items()}
+
+
+def scripts_of(config: Config) -> dict[str, Any]:
+    """The frozen policies that have no weights: random play and functions, which are imported."""
+    return {name: load_named(text) for name, text in config.frozen.items() if not PlayerName.parse(text)}
 
 
 def _pick_policy(checkpoint: Checkpoint, name: str | None, run: object) -> str:

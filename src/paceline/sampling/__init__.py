@@ -8,9 +8,10 @@ from paceline.sampling.mapping import (
     SOLO_POLICY,
     EpisodeId,
     EpisodeRule,
+    Teams,
     as_rule,
+    check_agent_names,
     look_up,
-    sides,
     stem,
 )
 from paceline.sampling.policy_set import PolicySet, env_factory_for, spec_of

@@ -16,9 +16,9 @@ from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.infos import as_number, numbers_in
 from paceline.errors import EnvError, InputError
 from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
-from paceline.experience.tables import GONE, RESTING
+from paceline.experience.tables import GONE, NONE, RESTING
 from paceline.sampling.fused import FusedLoop
-from paceline.sampling.mapping import AgentRule, EpisodeId, EpisodeRule
+from paceline.sampling.mapping import AgentRule, EpisodeId, EpisodeRule, Rule
 from paceline.sampling.policy_plan import empty_plan, extend_plan
 from paceline.sampling.policy_set import PolicySet
 
@@ -114,6 +114,13 @@ class Collector:
                 break
             self._record(self._receive())
         self.stats.seconds += perf_counter() - started
+
+    def set_rule(self, rule: Rule) -> None:
+        """Episodes in progress keep their policies."""
+        policies = dataclasses.replace(self.config.policies, rule=rule)
+        self.config = dataclasses.replace(self.config, policies=policies)
+        if self.compiled_adapter:
+            self._plan.episodes[:] = NONE
 
     def cut(self, version: int = 0) -> tuple[RolloutData, CollectStats]:
         """Take the rollout and the statistics collected since the last call."""

@@ -54,12 +54,35 @@ def look_up(table: Mapping[str, Any], agent: str) -> Any:
     return table.get(agent, table.get(stem(agent)))
 
 
-def sides(agents: Collection[str]) -> list[set[str]]:
-    """Group agents into teams by stem. If they all have one stem, each agent is its own team."""
-    teams = defaultdict(set)
-    for agent in agents:
-        teams[stem(agent)].add(agent)
-    return list(teams.values()) if len(teams) > 1 else [{agent} for agent in agents]
+@dataclass(frozen=True)
+class Teams:
+    """From an agent to the name of its side."""
+
+    named: Mapping[str, str]
+    """The setting `teams`."""
+    by_stem: bool
+
+    @staticmethod
+    def of(agents: Collection[str], named: Mapping[str, str]) -> "Teams":
+        """Agents that are not named are grouped by stem. If all have one stem, each is a side of its own."""
+        return Teams(named, len(set(map(stem, agents))) > 1)
+
+    def __call__(self, agent: str) -> str:
+        return look_up(self.named, agent) or (stem(agent) if self.by_stem else agent)
+
+    def sides(self, agents: Collection[str]) -> dict[str, list[str]]:
+        """Each side's agents, in the order of their first appearance."""
+        sides = defaultdict(list)
+        for agent in agents:
+            sides[self(agent)].append(agent)
+        return dict(sides)
+
+
+def check_agent_names(setting: str, names: Collection[str], env_info: EnvInfo) -> None:
+    keys = {key for agent in env_info.layouts for key in (agent, stem(agent))}
+    if env_info.knows_all_agents and (unknown := sorted(set(names) - keys)):
+        hint = suggest(unknown[0], keys)
+        raise InputError(f"{setting} names the agent {unknown[0]!r}, which the environment lacks.{hint}")
 
 
 def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
@@ -71,10 +94,7 @@ def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
             f"policy_map must be a function or a dict from agent to policy, not {policy_map!r:.60}."
         )
     names = {str(agent): policy for agent, policy in (policy_map or {}).items()}
-    keys = {key for agent in env_info.layouts for key in (agent, stem(agent))}
-    if env_info.knows_all_agents and (unknown := sorted(names.keys() - keys)):
-        hint = suggest(unknown[0], keys)
-        raise InputError(f"policy_map names the agent {unknown[0]!r}, which the environment lacks.{hint}")
+    check_agent_names("policy_map", names, env_info)
     if not env_info.multi_agent or sharing == "all":
         everyone = SHARED_POLICY if env_info.multi_agent else SOLO_POLICY
         return AgentRule(lambda agent: look_up(names, agent) or everyone)

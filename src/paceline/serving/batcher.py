@@ -39,7 +39,8 @@ class RequestBatcher:
     def __init__(self, rules: ItemRules, config: Config, queue: RolloutQueue | None) -> None:
         self.episodes = EpisodeRegistry(rules.settings)
         self.recorders = {
-            training: EpisodeRecorder(rules.policies, config, training) for training in (False, True)
+            training: EpisodeRecorder(rules.policies, config, training, rules.teams)
+            for training in (False, True)
         }
         self.counts: Counter[str] = Counter()
         self.evaluation = 0, 0.0, 0, 0.0

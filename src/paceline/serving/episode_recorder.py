@@ -1,13 +1,15 @@
 """Records the ticks of served episodes and computes their actions."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from paceline.config import Config
-from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
+from paceline.experience import Recorder, RecorderConfig, Request, RolloutData, Steps
 from paceline.experience.tables import ACT, SEGMENTS
+from paceline.policy import Network
+from paceline.policy.temperature import decide_at
+from paceline.sampling import Teams
 from paceline.serving.episodes import Agent, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Acted
@@ -20,21 +22,20 @@ class EpisodeRecorder:
     Unless it is for `training`, it keeps no transitions, and only carries recurrent states and random keys.
     """
 
-    def __init__(self, policies: ServedPolicies, config: Config, training: bool) -> None:
+    def __init__(self, policies: ServedPolicies, config: Config, training: bool, teams: Teams | None) -> None:
         self._policies = policies
         specs = list((policies.set if training else policies.set.recording(False)).specs.values())
         self._recorded = np.array([spec.recorded for spec in specs])
         # A resumed run numbers its episodes from 0 again, and must not repeat their random choices.
         seed = int(np.random.SeedSequence([config.seed, policies.version, training]).generate_state(1)[0])
         recording = RecorderConfig(
-            seed=seed, team_reward=config.team_reward, chunk_length=config.chunk_length
+            seed=seed, team_reward=config.team_reward, teams=teams, chunk_length=config.chunk_length
         )
-        self._recorder = Recorder(
-            specs, 1, recording, assign=partial(policies.assign, training=training), solo=False
-        )
+        self._recorder = Recorder(specs, 1, recording, assign=self._assign, solo=False)
         storage = self._recorder.storage
         self._steps = Steps(1, storage.observations.shape[1], storage.masks.shape[1])
         self._free_envs, self._free_slots = [0], list[int]()
+        self._episodes: dict[int, ServedEpisode] = {}
         self.ticks = 0
         """Ticks since the last `cut`."""
         self.decisions = 0
@@ -102,8 +103,12 @@ class EpisodeRecorder:
                 self._recorder.add_envs(known)
                 self._free_envs += reversed(range(known, 2 * known))
             episode.env = self._free_envs.pop()
+            self._episodes[episode.env] = episode
         if episodes:
             self._recorder.begin(np.array([episode.env for episode in episodes], np.int64))
+
+    def _assign(self, agent: str, env: int, _: int) -> tuple[int, int]:
+        return self._policies.set.assign(agent, self._policies.name_in(self._episodes[env], agent))
 
     def _write(self, episode: ServedEpisode, event: Event, over: bool) -> tuple[Agent, int]:
         steps, index, agent = self._steps, self._steps.count, episode.agents[event.agent]
@@ -142,7 +147,10 @@ class EpisodeRecorder:
         (slots, request), spec = asked, self._recorder.specs[index]
         askers = [asking[slot] for slot in slots.tolist()]
         request.deterministic[:] = [event.deterministic for _, event in askers]
-        response = self._policies.set.actors[spec.name].decide(request)
+        actor = self._policies.set.actors[spec.name]
+        response = actor.decide(request)
+        if isinstance(actor, Network) and any(event.temperature is not None for _, event in askers):
+            _take_tempered_actions(actor, request, [event for _, event in askers])
         actions = self._recorder.commit(index, slots, response).copy()
         self.decisions += len(askers) * spec.recorded
         for row, (agent, event) in enumerate(askers):
@@ -157,5 +165,14 @@ class EpisodeRecorder:
     def _release(self, episode: ServedEpisode) -> None:
         assert episode.env is not None
         self._free_envs.append(episode.env)
+        del self._episodes[episode.env]
         self._free_slots += [agent.slot for agent in episode.agents.values() if agent.slot is not None]
         episode.env = None
+
+
+def _take_tempered_actions(network: Network, request: Request, events: Sequence[Event]) -> None:
+    """They are not the policy's samples, so they count as actions that the simulator chose."""
+    temperatures = np.array([event.temperature or 0 for event in events])
+    for event, action in zip(events, decide_at(network, request, temperatures).actions, strict=True):
+        if event.temperature is not None and not event.taken:
+            event.taken = action, None

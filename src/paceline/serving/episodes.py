@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
+from paceline.sampling.mapping import EpisodeId, Rule
 from paceline.serving.protocol.messages import Open, id_text
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.settings import ServerSettings
@@ -52,6 +53,8 @@ class ServedEpisode:
     env: int | None = None
     """Its environment index in the recorder, from its first step on."""
     length: int = 0
+    seating: tuple[Rule, EpisodeId] | None = None
+    """What decides its agents' policies, once that has been asked."""
     agents: defaultdict[str, Agent] = field(default_factory=lambda: defaultdict(Agent))
     playing: set[str] = field(default_factory=set)
     pending_rewards: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

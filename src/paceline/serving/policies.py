@@ -1,22 +1,29 @@
 """A server's view of its `PolicySet`: the served version, and errors for agents that it cannot serve."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Mapping
 
 from paceline.errors import InputError
 from paceline.experience import SOLO_AGENT, PolicySpec
 from paceline.policy import Network, check_replacement
 from paceline.sampling import EpisodeId, PolicySet
+from paceline.sampling.mapping import Rule
+from paceline.serving.episodes import ServedEpisode
 from paceline.serving.protocol.refusals import RequestError
 
 
 class ServedPolicies:
-    """Any thread may call `update`. All other methods belong to the event loop's thread.
+    """Any thread may call `update` and `set_rule`. All other methods belong to the event loop's thread.
 
     `name_of` gives an agent's policy outside training, or raises InputError. In training the set's rule does.
     """
 
-    def __init__(self, policies: PolicySet, name_of: Callable[[str], str], version: int) -> None:
+    def __init__(
+        self, policies: PolicySet, name_of: Callable[[str], str], version: int, agents: Collection[str] = ()
+    ) -> None:
         self.set, self._name_of, self.version = policies, name_of, version
+        self._agents, self._numbers = agents, itertools.count()
 
     def spec_of(self, agent: str | None) -> PolicySpec:
         """Raises RequestError unless the agent can be served."""
@@ -37,10 +44,23 @@ class ServedPolicies:
             raise RequestError("unknown_agent", f"The agent {agent!r} has a random policy.", "agent")
         return name, network
 
-    def assign(self, agent: str, env: int, episode: int, *, training: bool) -> tuple[int, int]:
-        """The recorder's `assign` function. `spec_of` has already accepted the agent."""
-        name = self.set.rule(agent, EpisodeId(env, episode)) if training else self._name_of(agent)
-        return self.set.assign(agent, name)
+    def name_in(self, episode: ServedEpisode, agent: str) -> str:
+        """The agent's policy. The first question fixes it for all of the episode's agents."""
+        if not episode.training:
+            return self._name_of(agent)
+        if episode.seating is None:
+            episode.seating = self.set.rule, EpisodeId(self.version, next(self._numbers))
+        rule, draw = episode.seating
+        return rule(agent, draw)
+
+    def learners_in(self, episode: ServedEpisode) -> list[str]:
+        """The known agents whose steps in this episode are trained on."""
+        if not episode.training:
+            return []
+        return [agent for agent in self._agents if self.set.specs[self.name_in(episode, agent)].recorded]
+
+    def set_rule(self, rule: Rule) -> None:
+        self.set = dataclasses.replace(self.set, rule=rule)
 
     def update(self, networks: Mapping[str, Network], version: int) -> None:
         """Swap in new networks. Raises InputError, and changes nothing, if one needs different inputs."""

@@ -35,7 +35,7 @@ class RunServer(Closeable):
             self.url = self._listener.url
             """The address that clients connect to."""
             seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
-            saved = SavedRun.open(run, which)
+            saved = SavedRun.open(run, which, with_scripts=False)
             if saved.config.wrapper:
                 logger.warning(
                     f"{run} was trained inside {', '.join(saved.config.wrapper)}. A server runs no wrappers, "
@@ -91,7 +91,7 @@ class RunServer(Closeable):
                 continue
             seen = stamp
             try:
-                saved = SavedRun.open(self._folder.path, self._which)
+                saved = SavedRun.open(self._folder.path, self._which, with_scripts=False)
                 self._policies.update(_networks(saved), saved.version)
             except (PacelineError, OSError) as error:
                 logger.warning(f"Still serving version {self.version}: {error}")

@@ -10,7 +10,17 @@ from typing import Any, Self
 from paceline.config import Config
 from paceline.errors import InputError, logger, suggest
 from paceline.experience import RolloutData
-from paceline.learning import DEFAULT_LAG, WORKER_SETTINGS, Parent, TrainState, learn, past_snapshots
+from paceline.learning import (
+    DEFAULT_LAG,
+    WORKER_SETTINGS,
+    Parent,
+    TrainState,
+    learn,
+    past_policies,
+    past_snapshots,
+    reward_teams,
+    rule_at,
+)
 from paceline.policy import Network, Policy
 from paceline.runs.folder import Which
 from paceline.sampling import PolicySet, look_up, warm_up
@@ -44,6 +54,7 @@ _NOT_FOR_SERVERS = {
         "eval_seed",
         "eval_stochastic",
         "eval_reset_options",
+        "eval_opponent",
     ),
     "The clients are the workers": WORKER_SETTINGS,
 }
@@ -230,11 +241,17 @@ class Server(TrainingLoop):
             super().__enter__()  # The server is in use from now on, so no newer trainer may take its folder.
             stack.callback(super().close)
 
-            rule = run.policies.rule if config.self_play else lambda agent, _: self._policy_name(agent)
+            rule = (
+                rule_at(run.policies.rule, self._state)
+                if config.self_play
+                else lambda agent, _: self._policy_name(agent)
+            )
             policies = dataclasses.replace(
                 run.policies, rule=rule, actors=run.policies.actors | self._networks(self._state)
             )
-            self._policies = ServedPolicies(policies, self._policy_name, self.version)
+            self._policies = ServedPolicies(
+                policies, self._policy_name, self.version, list(run.env_info.layouts)
+            )
             self._warm_up(policies)
             batch_steps = config.num_envs * config.rollout_steps
             self._queue = RolloutQueue(
@@ -255,7 +272,8 @@ class Server(TrainingLoop):
     def _warm_up(self, policies: PolicySet) -> None:
         """Load or compile the kernels of acting and learning before a client waits for them."""
         backends = self._run.backends
-        rollout = warm_up(policies, policies.actors, self._run.env_info.state_size)
+        networks = {name: each for name, each in policies.actors.items() if isinstance(each, Network)}
+        rollout = warm_up(policies, networks, self._run.env_info.state_size)
         compiled = {
             name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
         }
@@ -268,7 +286,15 @@ class Server(TrainingLoop):
         layouts = env_info.layouts if env_info.state_size and not state else {}
         joined = {agent: layout.observation for agent, layout in layouts.items()}
         needs_costs = self.config.cost_limit is not None
-        return ItemRules(self._policies, settings, self.config.frame_stack, state, joined, needs_costs)
+        return ItemRules(
+            self._policies,
+            settings,
+            self.config.frame_stack,
+            state,
+            joined,
+            needs_costs,
+            reward_teams(self.config, env_info),
+        )
 
     def _policy_name(self, agent: str) -> str:
         names, env_info = self._run.agent_policies, self._run.env_info
@@ -281,13 +307,15 @@ class Server(TrainingLoop):
 
     def _networks(self, state: TrainState) -> dict[str, Network]:
         """The networks of the policies that learn, and of the snapshots in the self-play pool."""
-        backends, snapshots = self._run.backends, state.snapshots | past_snapshots(state.pool)
-        first = next(iter(backends.values()))
-        return {name: backends.get(name, first).network(each) for name, each in snapshots.items()}
+        backends, snapshots = self._run.backends, state.snapshots | past_snapshots(state)
+        origins = past_policies(state)
+        return {name: backends[origins.get(name, name)].network(each) for name, each in snapshots.items()}
 
     def _publish(self, state: TrainState) -> None:
         if state.version != self._policies.version:
             self._policies.update(self._networks(state), state.version)
+            if state.league:
+                self._policies.set_rule(rule_at(self._run.policies.rule, state))
 
     def _should_stop(self) -> bool:
         """Whether to stop waiting for a batch."""

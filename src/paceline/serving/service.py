@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.experience import SOLO_AGENT
+from paceline.policy.temperature import decide_at
 from paceline.serving.batcher import RequestBatcher
 from paceline.serving.episodes import REMEMBERED, ServedEpisode
 from paceline.serving.protocol import messages
@@ -76,6 +77,11 @@ class Service:
         end.truncated = True
         return await self._play_one(episode, end)
 
+    async def seats(self, _: Any, episode: str) -> messages.Seats:
+        if (found := self.batcher.episodes.open.get(episode)) is None:
+            raise RequestError("unknown_episode", f"There is no open episode {episode!r}.", "episode")
+        return messages.Seats(self.policies.learners_in(found))
+
     async def steps(self, body: Any) -> list[Any]:
         if not isinstance(body, list):
             raise RequestError("malformed", "The body must be a list of items.")
@@ -91,7 +97,10 @@ class Service:
         request = read_request(
             act, network.snapshot, self.policies.set.identity(act.agent or SOLO_AGENT, name)
         )
-        response = await self.batcher.decide(name, request)
+        if act.temperature is None:
+            response = await self.batcher.decide(name, request)
+        else:
+            response = decide_at(network, request, act.temperature)
         codec = network.snapshot.architecture.layout.action
         actions = list(codec.unstack(codec.read_batch(response.actions)))
         memories = None if response.memory is None else response.memory.tolist()

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.envs import joint_state
 from paceline.experience import SOLO_AGENT, PolicySpec
 from paceline.experience.tables import ACT, COST_KEY, TERMINATED, TRUNCATED, WAIT
+from paceline.sampling import Teams
 from paceline.serving.episodes import Replies, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Ended, Item, Noted
@@ -34,6 +35,8 @@ class ItemRules:
     joined: Mapping[str, Codec] = field(default_factory=dict)
     """The roster's observation spaces, if the global state is made of their observations."""
     needs_costs: bool = False
+    teams: Teams | None = None
+    """The sides within which rewards are shared."""
 
 
 @dataclass(slots=True)
@@ -48,6 +51,7 @@ class Event:
     mask: Array | None = None
     state: Array | None = None
     deterministic: bool = False
+    temperature: float | None = None
     taken: tuple[Array, float | None] | None = None
     reply: Any = None
     info: Mapping[str, float] | None = None
@@ -172,6 +176,7 @@ class Tick:
             raise RequestError("episode_too_long", message, "episode")
         event.mask = read_mask(layout, item.action_mask, item.observation)
         event.deterministic = not episode.training if item.deterministic is None else item.deterministic
+        event.temperature = item.temperature
         if item.action is not None:
             actions = read_actions(layout.action, [item.action], "action")
             if item.log_prob is not None and event.mask is not None:

@@ -8,7 +8,16 @@ from typing import Any, Self
 from paceline.backends import BackendChoice
 from paceline.envs import AdapterOptions
 from paceline.errors import logger
-from paceline.learning import TrainState, past_snapshots, stagger_steps, unused_by_workers, warn_of_unused
+from paceline.learning import (
+    TrainState,
+    past_policies,
+    past_snapshots,
+    reward_teams,
+    rule_at,
+    stagger_steps,
+    unused_by_workers,
+    warn_of_unused,
+)
 from paceline.machine import usable_cores
 from paceline.policy import Policy
 from paceline.sampling import HISTORY_LENGTH, CollectorConfig, postprocess_rollout
@@ -81,10 +90,11 @@ class EnvRollouts:
 
     def _job(self, state: TrainState) -> Job:
         frozen = {name: network.snapshot for name, network in self._run.frozen.items()}
-        snapshots = state.snapshots | past_snapshots(state.pool) | frozen
+        snapshots = state.snapshots | past_snapshots(state) | frozen
         for name, server in self._servers.items():
             server.update(snapshots.pop(name))
-        return Job(snapshots, state.version, self._config.rollout_steps or 1, state.reset_options)
+        rule = rule_at(self._run.policies.rule, state) if state.league else None
+        return Job(snapshots, state.version, self._config.rollout_steps or 1, state.reset_options, rule)
 
     def _worker_spec(self) -> WorkerSpec:
         config, run, info = self._config, self._run, self._run.env_info
@@ -93,12 +103,14 @@ class EnvRollouts:
         choices = {
             name: BackendChoice(config.backend, device, each.modules) for name, each in run.backends.items()
         }
-        choices |= dict.fromkeys(past_snapshots(self._first_state.pool), next(iter(choices.values())))
+        choices |= {past: choices[name] for past, name in past_policies(self._first_state).items()}
         choices |= {
             name: BackendChoice("auto", device, each.backend.modules) for name, each in run.frozen.items()
         }
         scripts = {name: actor for name, actor in run.policies.actors.items() if name not in choices}
-        policies = dataclasses.replace(run.policies, actors=scripts)
+        policies = dataclasses.replace(
+            run.policies, actors=scripts, rule=rule_at(run.policies.rule, self._first_state)
+        )
         collector = CollectorConfig(
             # A postprocess function may look at any agent's segments.
             policies.recording(True) if self._postprocess else policies,
@@ -111,6 +123,7 @@ class EnvRollouts:
             ),
             seed=config.seed,
             team_reward=config.team_reward,
+            teams=reward_teams(config, info),
             chunk_length=config.chunk_length,
             history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
             stagger=stagger_steps(config, info) if config.stagger_episodes else 0,

@@ -125,15 +125,28 @@ class TrainingLoop(Closeable):
             score = metrics.get("eval_return") if meets_limit(self.config, metrics.get("eval_cost")) else None
             if score is not None and (state.best_return is None or score >= state.best_return):
                 state = state.replace(best_return=score)
-                if self._writer:
+                if self._writer and not state.league:
                     self._writer.save_best(self._entries(state))
             self._state, self.metrics = state, metrics
+        self._keep_highest_rated()
         if custom := custom_metrics(self._callbacks, self, self.metrics):
             self.metrics = self.metrics | {"custom": custom}
         self._log()
         self._notify("on_update", self.metrics)
         if self._state.passed(self.config.checkpoint_every, since=self._saved):
             self._save()
+
+    def _keep_highest_rated(self) -> None:
+        """In a league, the best checkpoint is one that joins the pool, or the last."""
+        config, state = self.config, self._state
+        is_candidate = state.version % config.pool_every == 0 or state.env_steps >= config.steps
+        if not (state.league and is_candidate and meets_limit(config, self.metrics.get("episode_cost"))):
+            return
+        if state.league.is_at_its_best:
+            state = state.replace(league=state.league.with_best())
+            if self._writer:
+                self._writer.save_best(self._entries(state))
+            self._state = state
 
     def _finished(self) -> bool:
         config, state = self.config, self._state

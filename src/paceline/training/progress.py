@@ -53,6 +53,10 @@ class Display:
             self._evaluated[name] = metrics["eval_return"]
         if episode_return == 0 and name in self._evaluated:  # As it always is in a zero-sum game.
             score = f"eval {self._evaluated[name]:.5g}"
+        if "rating" in metrics:
+            score = f"rating {metrics['rating']:.0f} ± {metrics['rating_high'] - metrics['rating']:.0f}"
+            if name in self._evaluated:
+                score += f"  eval {self._evaluated[name]:.3g}"
         if metrics.get("episode_cost") is not None:
             score += (
                 f"  cost {metrics['episode_cost']:.4g}  multiplier {metrics.get('cost_multiplier', 0):.2f}"

@@ -21,6 +21,7 @@ from paceline.learning import (
     unused_by_networks,
     unused_by_run,
     with_defaults,
+    with_first_pool,
 )
 from paceline.policy import Architecture, Backend, Network
 from paceline.sampling import EpisodeId, PolicySet
@@ -75,9 +76,9 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     if not checkpoint:
         state = state.with_episode_limit(env_info.episode_limit(config.horizon))
 
-    past = {name: snapshot.architecture for name, snapshot in past_snapshots(state.pool).items()}
+    past = {name: snapshot.architecture for name, snapshot in past_snapshots(state).items()}
     if config.self_play:
-        agent_policies = dict.fromkeys(env_info.layouts, next(iter(learning)))
+        agent_policies = {agent: name for name, agents in policies.members.items() for agent in agents}
     elif callable(policy_map):
         agent_policies = {}
     else:
@@ -114,5 +115,5 @@ def _first_state(
             {name: new_policy(each, backends[name], config, index) for index, (name, each) in numbered}
         )
     if config.self_play and not request.checkpoint:
-        state = state.replace(pool=(*state.snapshots.values(),) * config.pool_size)
+        state = with_first_pool(state, config)
     return state, backends

@@ -15,6 +15,7 @@ from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.learning import Parent
 from paceline.policy import Policy
 from paceline.runs.folder import Which
+from paceline.runs.loading import load_opponent
 from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
 from paceline.training.env_rollouts import EnvRollouts
@@ -113,6 +114,9 @@ class Trainer(TrainingLoop):
         with ExitStack() as on_failure:
             on_failure.callback(self._envs.close)
             run = set_up(request, self._envs.config, self._envs.info)
+            self._eval_opponent = load_opponent(run.config.eval_opponent)
+            if self._eval_opponent is not None and not run.env_info.multi_agent:
+                raise InputError("eval_opponent needs an environment with at least two agents.")
             super().__init__(request, run, progress, env_name=self._envs.factory.name)
             on_failure.pop_all()
 
@@ -135,7 +139,7 @@ class Trainer(TrainingLoop):
             super().close()
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
-        """Evaluate the current policies on the validation episodes. In self-play, the opponent is random.
+        """Evaluate the current policies on the validation episodes. The opponent is `eval_opponent`.
 
         Args:
             episodes: The number of episodes. Default: `config.eval_episodes`.
@@ -143,13 +147,13 @@ class Trainer(TrainingLoop):
                 `horizon` default to `eval_seed`, not `eval_stochastic`, `eval_reset_options` and the run's.
         """
         config, factory = self.config, self._envs.eval_factory
-        policies = {name: self.policy(name) for name in self._state.policies} | self._run.policies.actors
-        mapping = {"opponent": "random"} if config.self_play else {"policy_map": self._run.policies.rule}
+        policies, mapping = self._players()
         options = {
             "seed": validation_seed(config),
             "deterministic": not config.eval_stochastic,
             "reset_options": config.eval_reset_options,
             "horizon": config.horizon,
+            "teams": config.teams,
             **mapping,
             **options,
         }
@@ -159,6 +163,21 @@ class Trainer(TrainingLoop):
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
         self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
         return evaluate(policies, RunEnv(factory, config), episodes or config.eval_episodes, **options)
+
+    def _players(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The policies of an evaluation, and the options that seat them. An opponent replaces frozen ones."""
+        policies: dict[str, Any] = {name: self.policy(name) for name in self._state.policies}
+        run, opponent = self._run, self._eval_opponent
+        if self.config.self_play:
+            seats = {"policy_map": run.agent_policies} if len(policies) > 1 else {}
+            return policies, seats | {"opponent": opponent or "random"}
+        if opponent is None or not run.policies.actors:
+            return policies | run.policies.actors, {"policy_map": run.policies.rule, "opponent": opponent}
+        for name in run.policies.actors:
+            agent = run.policies.members[name][0]
+            is_table = isinstance(opponent, dict)
+            policies[name] = opponent.get(agent) or next(iter(opponent.values())) if is_table else opponent
+        return policies, {"policy_map": run.policies.rule}
 
     def _scheduled_evaluation(self) -> dict[str, Any]:
         result = self.evaluate()
@@ -170,6 +189,8 @@ class Trainer(TrainingLoop):
         metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
         if self.config.cost_limit is not None:
             metrics["eval_cost"] = result.mean_cost or 0.0
+        if result.wins is not None:
+            metrics["eval_win_rate"] = result.wins / result.episodes
         if result.success_rate is not None:
             metrics["eval_success_rate"] = result.success_rate
         if info := {name: each["mean"] for name, each in result.info.items() if name in self.config.log_info}:

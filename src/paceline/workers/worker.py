@@ -20,6 +20,7 @@ from paceline.sampling import (
     take_cursors,
     warm_up,
 )
+from paceline.sampling.mapping import Rule
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Job:
     version: int
     steps: int
     options: dict[str, Any] | None = None
+    rule: Rule | None = None
+    """From now on, which policy plays which agent in a new episode. None keeps the rule."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class Worker:
         assert collector is not None
         self._install(job.snapshots)
         collector.options = job.options
+        if job.rule:
+            collector.set_rule(job.rule)
         collector.recorder.expect((job.steps + job.steps // 8 + 4) * collector.adapter.num_envs)
         with ExitStack() as stack:
             # A client is registered only while it acts, so that an idle worker delays no batch.

@@ -222,7 +222,7 @@ class RemoteEpisode:
             observation: The current observation. With `frame_stack`, only the newest frame.
             reward: The reward earned since the last call.
             **fields: The step route's other fields: `agent`, `action_mask`, `state`, `deterministic`,
-                `action` and `log_prob`.
+                `temperature`, `action`, `log_prob` and `info`.
         """
         return self._send(observation=observation, reward=float(reward), **fields)["action"]
 
@@ -252,6 +252,10 @@ class RemoteEpisode:
         """
         flags = {"terminated": bool(terminated), "truncated": True}
         return self._send(observation=observation, reward=float(reward), **flags, **fields)
+
+    def learner_seats(self) -> list[str]:
+        """Return the agents whose steps in this episode are trained on. In self-play they vary."""
+        return self._client._connection.request("GET", f"/v1/episodes/{self.id}/seats").data()["learner"]
 
     def _send(self, **fields: Any) -> dict[str, Any]:
         (reply,) = self._client.steps([fields | {"episode": self}])

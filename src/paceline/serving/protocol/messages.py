@@ -17,6 +17,7 @@ Info = Annotated[
     dict[Name, Reward | bool],
     Meta(max_length=64, description="Numbers for log_info, and `cost` for cost_limit."),
 ]
+Temperature = Annotated[float, Meta(ge=0, le=1e6, description="It overrides `deterministic`.")]
 Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
 _VALUE = (
     "A value of the space: numbers in lists and objects. A Sequence is a list of up to max_entities values."
@@ -55,6 +56,7 @@ class Step(Message):
     agent: Name | None = None
     state: Value = None
     deterministic: bool | None = None
+    temperature: Temperature | None = None
     action: Value = None
     log_prob: LogProb | None = None
     seq: Whole | None = None
@@ -103,6 +105,7 @@ class Act(Message):
     memories: list[Memory | None] | None = None
     agent: Name | None = None
     deterministic: bool = True
+    temperature: Temperature | None = None
 
 
 class Upload(Message):
@@ -137,6 +140,12 @@ class Envelope(Message):
 
 class Opened(Struct):
     episode: str
+
+
+class Seats(Struct):
+    """The agents whose steps in the episode are trained on. In self-play, an opponent plays the others."""
+
+    learner: list[str]
 
 
 class Acted(Struct):

@@ -28,6 +28,7 @@ OPERATIONS = {
     ),
     "reward": Operation("POST", f"{_episode}/reward", "Report a reward between steps.", m.Payment, m.Noted),
     "end": Operation("POST", f"{_episode}/end", "End an episode, or one agent's part.", m.End, m.Ended),
+    "seats": Operation("GET", f"{_episode}/seats", "Which agents are the learner's.", None, m.Seats),
     "steps": Operation(
         "POST",
         "/v1/steps",

@@ -1,0 +1,25 @@
+"""paceline play"""
+
+import argparse
+
+from paceline.cli.parsing import add_checkpoint_argument, add_settings, given_settings, given_temperature
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="A run or a policy file of a turn-based game.")
+    add_checkpoint_argument(parser)
+    add("--agent", metavar="NAME", help="The agent that you play. Default: the one that moves first.")
+    add("--temperature", metavar="X", help="0, the default, is the policy's best play. More plays worse.")
+    add("--env", metavar="ENV", help="Play in this environment instead of the run's.")
+    add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the game. Default: a new one.")
+    add_settings(parser, ("env_args",))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from paceline.evaluation.saved_run import SavedRun
+    from paceline.evaluation.terminal_game import play_in_terminal
+
+    settings, saved = given_settings(arguments), SavedRun.open(arguments.run, arguments.checkpoint)
+    factory = saved.env_factory(arguments.env, settings.get("env_args"))
+    play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), settings.get("seed"))
