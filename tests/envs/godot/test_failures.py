@@ -130,6 +130,17 @@ def test_a_game_that_ignores_close_is_killed_with_its_children(build, alive):
         assert heard.result() == "hanging\n"
 
 
+def test_a_game_is_closed_while_a_fork_of_the_trainer_lives(build):
+    program = (
+        "import multiprocessing, paceline\n"
+        f"sampler = paceline.Sampler({build.name!r}, 'random')\n"
+        "with multiprocessing.get_context('fork').Pool(1):\n"
+        "    sampler.close()\n"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert build.kinds()[-1] == "close"
+
+
 @pytest.mark.parametrize("at", [0, 1], ids=["unconnected", "in a step"])
 def test_a_hung_game_does_not_outlive_a_trainer_that_is_killed(build, alive, at):
     flags = {"at": at, "fault": "hang", "alive": str(alive)}

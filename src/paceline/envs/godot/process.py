@@ -15,10 +15,10 @@ from paceline.signals import how_it_ended
 _KEPT_LINES, _LONGEST_LINE = 12, 400
 _OUTPUT_SECONDS = 1.0
 # A game that hangs or has not connected never sees its socket close, and kill -9 runs no clean-up here. So a
-# second process leads the game's group, and kills the group when its input ends. Windows has no such groups.
+# second process leads the game's group, and kills it at a newline or the end of input. Windows has no groups.
 _WATCHDOG = """
 import os, signal, sys
-game = sys.stdin.read()
+game = sys.stdin.readline()
 if sys.platform == "win32":
     os.kill(int(game), signal.SIGTERM)
 else:
@@ -37,7 +37,7 @@ class GameProcess:
             self._watchdog.communicate()
             raise InputError(f"Cannot run {command[0]}: {getattr(error, 'strerror', error)}.") from None
         if sys.platform == "win32":
-            print(self._game.pid, file=self._watchdog.stdin, flush=True)
+            print(self._game.pid, end="", file=self._watchdog.stdin, flush=True)
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._reader = threading.Thread(
             target=_keep_lines, args=(self._game.stdout, self._lines), name="paceline-godot", daemon=True
@@ -57,7 +57,7 @@ class GameProcess:
     def kill(self) -> None:
         """End the game and all that it started. It may have ended already."""
         if self._watchdog.returncode is None:
-            self._watchdog.communicate()
+            self._watchdog.communicate("\n")  # A fork of this process would keep the pipe from ending.
         self._game.kill()
         self._game.wait()
         self._reader.join(_OUTPUT_SECONDS)
