@@ -1,15 +1,19 @@
-"""The copies that are opened for inspection are the ones that train."""
+"""The copies that are opened for inspection train, unless a run could tell them from new ones."""
 
 import gc
+import math
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from gymnasium.spaces import Tuple
 from gymnasium.vector import SyncVectorEnv
 
 import paceline
 from paceline.checking import check
 from tests.envs.test_copies import Exclusive
-from tests.probes import Arrivals, Probe, small, trained
+from tests.probes import TWO, Arrivals, Probe, small, trained
 
 
 class Diary(list):
@@ -38,12 +42,10 @@ LONG = {"steps": 4096, "rollout_steps": 512, "epochs": 1}  # Long enough for the
     ("kind", "settings", "copies"),
     [
         ("single", {"num_envs": 1}, 1),
-        ("single", {"num_envs": 3, "workers": None, **LONG}, 3),
-        ("single", {"num_envs": 2, "workers": 2, "worker_kind": "thread"}, 2),
+        ("single", {"num_envs": 1, "workers": None, **LONG}, 1),
+        ("single", {"num_envs": 3}, 3),
         ("source", {}, 1),
-        ("source", {"max_lag": 1}, 1),
         ("sized", {"num_envs": None}, 8),
-        ("sized", {"num_envs": 4, "workers": 2, "worker_kind": "thread"}, 4),
     ],
 )
 def test_a_run_opens_each_copy_once(kind, settings, copies):
@@ -51,6 +53,88 @@ def test_a_run_opens_each_copy_once(kind, settings, copies):
     make = getattr(diary, kind)
     trained(make, **settings)
     assert diary == ["open"] * copies + ["close"] * copies
+
+
+def test_a_factory_for_each_copy_is_called_once():
+    diary = Diary()
+    trained([diary.single] * 2, **LONG)
+    assert diary == ["open"] * 2 + ["close"] * 2
+
+
+class Remembering(Probe):
+    """Notes its calls, as a curriculum, a log or a generator that is seeded when it is made would."""
+
+    def __init__(self, made, **parts):
+        super().__init__(**parts)
+        self.calls = []
+        made.append(self)
+
+    def reset(self, **arguments):
+        self.calls.append("reset")
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.calls.append("step")
+        return super().step(action)
+
+
+PAIR = Tuple([TWO, TWO])
+
+
+@pytest.mark.parametrize(
+    ("settings", "factories", "parts"),
+    [
+        (LONG, 1, {}),
+        ({"workers": None}, 1, {}),
+        ({"workers": None}, 2, {}),
+        ({}, 1, {"observation_space": PAIR, "action_space": PAIR, "observe": lambda _: (0, 0)}),
+    ],
+    ids=["compared", "timed", "timed with a factory each", "asked for a reward"],
+)
+def test_a_copy_that_a_check_has_stepped_does_not_train(monkeypatch, settings, factories, parts):
+    monkeypatch.setattr("paceline.workers.placing.usable_cores", lambda: 2)
+    monkeypatch.setattr("paceline.workers.placing.pickled", lambda spec: None)
+    monkeypatch.setattr("paceline.workers.placing._START_SECONDS", math.inf)
+    made = []
+    trainer = trained([partial(Remembering, made, **parts)] * factories, **settings)
+    *checked, first, second = sorted(made, key=lambda env: len(env.calls))
+    steps = trainer.env_steps // 2
+    assert [env.calls for env in (first, second)] == [episodes_of_three(steps)] * 2
+    assert checked
+    assert all(env.closed for env in made)
+
+
+def episodes_of_three(steps):
+    return ["reset", *["step", "step", "step", "reset"] * (steps // 3), *["step"] * (steps % 3)]
+
+
+class InOneThread(Probe):
+    """SQLite, like a graphics context, serves only the thread that opened it."""
+
+    def __init__(self):
+        super().__init__()
+        self.database = sqlite3.connect(":memory:")
+
+    def step(self, action):
+        self.database.execute("select 1")
+        return super().step(action)
+
+    def close(self):
+        self.database.close()
+
+
+@pytest.mark.parametrize("settings", [{"workers": 2, "worker_kind": "thread"}, {"max_lag": 1}])
+def test_a_worker_thread_steps_only_copies_that_it_opened(settings):
+    assert trained(InOneThread, max_restarts=0, **settings).env_steps >= 64
+
+
+def test_another_thread_can_train_and_evaluate():
+    config = small(eval_every=64, eval_episodes=1)
+    with ThreadPoolExecutor(1) as pool:
+        with paceline.Trainer(InOneThread, config, eval_env=InOneThread) as trainer:
+            assert pool.submit(trainer.train).result()["eval_return"] == 3
+        with paceline.Trainer(InOneThread, config, eval_env=InOneThread) as trainer:
+            assert pool.submit(trainer.evaluate).result().returns == [3]
 
 
 def test_a_resume_opens_a_seeded_batch_once(tmp_path):

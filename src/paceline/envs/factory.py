@@ -210,6 +210,7 @@ class EnvFactory:
         """`open` for an inspection. Unless that fails, the environments stay open for the next `open`."""
         with closing(self.open(envs, seed)) as adapter:
             yield adapter
+            self.spares.played |= adapter.progress > 0
             first, *others = adapter.claim.release()
             self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
             for index, env in enumerate(others, envs.start + 1):
@@ -247,7 +248,11 @@ class EnvFactory:
         if is_compiled(claim.envs[0]):
             # Its faults are named before anything else trips on them.
             declaration_of(claim.envs[0].unwrapped)
-        tuple_of_agents = _has_paired_tuples(claim.envs[0]) and _rewards_each_agent(claim.envs[0])
+        paired_tuples = _has_paired_tuples(claim.envs[0])
+        tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
+        if paired_tuples and not self._is_instance(envs.start):
+            claim.close()  # A fresh copy takes the place of the one that was stepped.
+            self._make_claimed(claim, envs.start)
         copies, resident = claim.envs, resident_memory()
         for index in envs[1:]:
             self._make_claimed(claim, index)

@@ -13,6 +13,8 @@ class Spares:
 
     def __init__(self) -> None:
         self._envs: dict[int, tuple[Mapping[str, Any], Any]] = {}
+        self.played = False
+        """Whether a check has reset or stepped any of them, which an environment may remember."""
         weakref.finalize(self, _close, self._envs)
         _everyones.add(self)
 

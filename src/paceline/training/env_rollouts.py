@@ -51,6 +51,8 @@ class EnvRollouts:
             config = config.replace(worker_kind="thread")
         if config.ray or (count and config.worker_kind != "thread"):  # Other processes open their own.
             self._envs.close()
+        else:
+            self._envs.close_unfit(inline=not (count or config.max_lag))
         on_device = any(backend.device != "cpu" for backend in backends.values())
         with ExitStack() as stack:
             if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):

@@ -1,8 +1,9 @@
 """A trainer's environments: their factories, and what inspecting them shows."""
 
 import dataclasses
+import threading
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.config import Config
 from paceline.config.settings import validation_seed
@@ -33,6 +34,8 @@ class Environments:
     config: Config
     """With `num_envs` and `seed_each_episode` as the environments require, and wrappers' full names."""
     findings: Findings
+    thread: int = field(default_factory=threading.get_ident)
+    """The one that opened them. A database or a graphics context may serve no other."""
 
     @staticmethod
     def inspect(request: RunRequest, findings: Findings | None = None) -> "Environments":
@@ -82,12 +85,26 @@ class Environments:
         finally:
             self.eval_factory.spares.close()
 
+    def close_unfit(self, inline: bool) -> None:
+        """Close the copies that must not train: in a worker's thread, or because a check has played them."""
+        spares = self.factory.spares
+        if not (inline or self.factory.is_godot) or (spares.played and not self._one_copy_each):
+            spares.close()
+
+    def close_if_from_another_thread(self) -> None:
+        if self.thread != threading.get_ident() and not self.factory.is_godot:
+            with suppress(Exception):  # Such a copy may also refuse to be closed from here.
+                self.close()
+
+    @property
+    def _one_copy_each(self) -> bool:
+        """Whether a run calls each factory once. Then it may be a simulator that connects only once."""
+        return self.info.batched or self.config.num_envs == len(self.factory.factories)
+
     def warn(self) -> None:
-        """Log the findings. Two copies are checked for interference only if they will share this process."""
+        """Log the findings. Copies are checked for interference if they share a factory and this process."""
         config = self.config
-        side_by_side = config.num_envs != 1 and not (
-            config.workers or self.info.batched or self.info.compiled
-        )
+        side_by_side = not (self._one_copy_each or config.workers or self.info.compiled)
         if side_by_side and config.steps >= _SHORTEST_PROBED_RUN:
             with suppress(Exception):  # Training will hit a real error again, and report it.
                 check_copies(self.factory, self.info, config.seed, self.findings)
@@ -113,10 +130,9 @@ class Environments:
 
 
 def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:
-    """One from each factory. A batch gets the size that the first worker needs, if that can take it over."""
-    size = batch_shape(config)[0] // (config.workers or 1)
-    in_this_process = not config.ray and (not config.workers or config.worker_kind == "thread")
-    if factory.sized and in_this_process and size <= _LARGEST_INSPECTED_BATCH:
+    """One from each factory. A batch gets its full size if training can take it over."""
+    size, inline = batch_shape(config)[0], not (config.ray or config.workers or config.max_lag)
+    if factory.sized and inline and size <= _LARGEST_INSPECTED_BATCH:
         return range(max(size, len(factory.factories)))
     return range(len(factory.factories))
 

@@ -128,6 +128,7 @@ class Trainer(TrainingLoop):
         Returns:
             The metrics of the latest update.
         """
+        self._envs.close_if_from_another_thread()
         rollouts = EnvRollouts(self._request, self._envs, self._run, self._state)
         with closing(self._envs):
             self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
@@ -161,6 +162,7 @@ class Trainer(TrainingLoop):
         factory = dataclasses.replace(factory, arguments=arguments)
         if episodes == 0:
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
+        self._envs.close_if_from_another_thread()
         self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
         return evaluate(policies, RunEnv(factory, config), episodes or config.eval_episodes, **options)
 

@@ -75,7 +75,8 @@ def _time_per_step(worker_spec: WorkerSpec) -> float:
     at_random = PolicySet(
         config.policies.rule, specs, {name: RandomActor(specs[name].layout) for name in specs}
     )
-    with worker_spec.env_factory.borrow(range(1), config.seed) as adapter:
+    # The number of steps depends on the clock, so this copy must not go on to train.
+    with closing(worker_spec.env_factory.open(range(1), config.seed)) as adapter:
         collector = Collector(adapter, dataclasses.replace(config, policies=at_random))
         collector.run(1)
         collector.cut()

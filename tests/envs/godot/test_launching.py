@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import pytest
@@ -77,6 +78,13 @@ def test_each_command_needs_one_press_of_play(person, port, tmp_path, capfd):
     printed = capfd.readouterr().out
     assert "Mean return 2.5," in printed
     assert "its seeding was not checked" in printed
+
+
+def test_the_editors_game_is_handed_to_another_thread(person, port):
+    config = small(num_envs=None, max_lag=1, env_args={"port": port})
+    with paceline.Trainer("godot/editor", config) as trainer, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(trainer.train).result()["env_steps"] >= 64
+    assert len(person.games) == 1
 
 
 def test_the_editors_game_is_not_replayed_for_a_better_score(person, port, tmp_path):
