@@ -77,6 +77,12 @@ def test_the_cost_is_an_episodes_sum_and_the_mean_of_its_agents(env):
     assert metrics["cost_multiplier"] > 0
 
 
+@pytest.mark.parametrize("team_reward", [False, True])
+def test_the_multiplier_follows_the_mean_cost_of_a_team(team_reward):
+    above, below = (trained(Pair, cost_limit=limit, team_reward=team_reward).metrics for limit in (5.5, 6.5))
+    assert above["cost_multiplier"] > below["cost_multiplier"] == 0
+
+
 def test_a_compiled_environment_has_the_costs_of_its_python_form():
     costs = [trained(Throttle, cost_limit=1, steps=256, compile_env=each).metrics for each in (True, False)]
     assert costs[0]["episode_cost"] == pytest.approx(costs[1]["episode_cost"], rel=1e-4)

@@ -181,13 +181,13 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
 
 @subroutine
 def _share_within_teams(env: Any, slots: Array, rows: Array) -> None:
-    """Add each team's summed reward and cost of this step to the open transitions of its agents."""
+    """Add each team's summed reward and mean cost of this step to the open transitions of its agents."""
     index, summed = env.first, NONE
     reward = cost = 0.0
     while index != NONE:
         slot = slots[index]
         if summed == NONE or slots[summed].team != slot.team:
-            reward, cost = _team_sums(env, slots, slot.team)
+            reward, cost = _team_shares(env, slots, slot.team)
             summed = index
         if slot.row != NONE and slot.acted:
             rows[slot.row].reward += reward
@@ -200,14 +200,17 @@ def _share_within_teams(env: Any, slots: Array, rows: Array) -> None:
 
 
 @subroutine
-def _team_sums(env: Any, slots: Array, team: int) -> tuple[float, float]:
-    index, reward, cost = env.first, 0.0, 0.0
+def _team_shares(env: Any, slots: Array, team: int) -> tuple[float, float]:
+    """The cost is split, so that the transitions' costs still add up to what `cost_limit` is about."""
+    index, reward, cost, receivers = env.first, 0.0, 0.0, 0
     while index != NONE:
         slot = slots[index]
         if slot.team == team:
             reward, cost = reward + slot.step_reward, cost + slot.step_cost
+            if slot.row != NONE and slot.acted:
+                receivers += 1
         index = slot.next
-    return reward, cost
+    return reward, cost / max(receivers, 1)
 
 
 @subroutine
