@@ -134,6 +134,58 @@ def test_a_minibatch_in_shards_agrees_and_has_the_same_bits_on_any_threads(actio
         np.testing.assert_equal(other, alone)
 
 
+ALONE = {
+    "cloning": (("actor", "log_std"), ("policy_loss", "entropy", "kl", "clip_fraction", "actor_grad_norm")),
+    "critic_only": (("critic",), ("value_loss", "critic_grad_norm")),
+}
+"""For each objective that trains one network: the names of its weights, and of its sums."""
+
+
+def assert_alone_agrees(kind, objective, compiled, oracle, batch):
+    (prefixes, own_sums), objective = ALONE[kind], dataclasses.replace(objective, **{kind: True})
+    sums, weights, optimizer = batch.train(compiled, objective)
+    with away_from_kinks():
+        true_sums, true_weights, true_optimizer = batch.train(oracle, objective)
+    assert_close(gradients(optimizer), gradients(true_optimizer))
+    for name in own_sums:
+        assert sums[name] == pytest.approx(true_sums[name], rel=1e-4, abs=2e-4), name
+    for name, before in batch.snapshot.weights.items():
+        if not name.startswith(prefixes):
+            np.testing.assert_equal([weights[name], true_weights[name]], [before, before], name)
+
+
+@every_action
+@pytest.mark.parametrize("kind", ALONE)
+@settings(seeded, max_examples=8)
+@given(networks, batches, objectives)
+def test_cloning_and_the_critic_alone_agree(kind, action, network, batch_settings, objective):
+    assert_alone_agrees(kind, objective, *stale_batch(action, network, **batch_settings))
+
+
+@pytest.mark.parametrize("kind", ALONE)
+@pytest.mark.parametrize("recurrent", ["gru", "lstm"])
+def test_they_agree_through_time(kind, recurrent):
+    assert_alone_agrees(kind, OBJECTIVE, *stale_batch(ACTIONS["mixed"], {"recurrent": recurrent}))
+
+
+@pytest.mark.parametrize("kind", ALONE)
+@pytest.mark.parametrize("minibatches", [3, 40], ids=["shards", "whole"])
+def test_one_network_alone_has_the_same_bits_on_any_threads(kind, minibatches):
+    _, _, batch = stale_batch(ACTIONS["mixed"], {}, lengths=(41,) * 59)
+    shape, objective = batch.snapshot.architecture, dataclasses.replace(OBJECTIVE, **{kind: True})
+    alone, *others = (batch.train(CompiledBackend(shape, each), objective, minibatches) for each in (1, 2, 3))
+    for other in others:
+        np.testing.assert_equal(other, alone)
+
+
+def test_the_cloning_loss_is_the_weighted_negative_log_likelihood():
+    *backends, batch = stale_batch(ACTIONS["mixed"], {})
+    expected = -batch.targets["policy_weight"] @ batch.experience.rows["log_prob"]
+    for backend in backends:
+        sums = batch.train(backend, dataclasses.replace(OBJECTIVE, cloning=True))[0]
+        assert sums["policy_loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_only_means_beyond_real_bounds_are_pulled_back():
     *backends, batch = stale_batch(BOX, {"hidden": ()})
     batch.targets["advantage"] = 0

@@ -98,8 +98,9 @@ class Objective:
         excess = Σ max(|mean| − 1, 0)² over the Box numbers that have bounds, which are at ±1
         loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
 
-    With `cloning`, policy = policy_weight × −log π(action), and the KL and the clip fraction are 0.
-    With `critic_only`, the loss is the value term, and no weight that the actor uses changes.
+    With `cloning`, policy = policy_weight × −log π(action), there is no value term, and the KL and the clip
+    fraction are 0. With `critic_only`, the loss is the value term, and no weight that the actor uses changes.
+    The sums of a network that does not learn may be left at 0.
 
     A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
     `log_std`) and the critic's are clipped to `max_grad_norm` separately, unless they share weights.

@@ -111,7 +111,9 @@ class CompiledUpdate(Update):
     def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
         self._chunks, self._steps = chunks, NO_INDICES
         self._loss = Loss(actions=self._actions, targets=targets, **vars(objective))
-        self._trained = [self._critic] if objective.critic_only else [self._actor, self._critic]
+        self._trained = [self._actor, self._critic]
+        if objective.cloning or objective.critic_only:
+            self._trained = [self._actor if objective.cloning else self._critic]
         if self._recurrent:
             self._steps = steps_in(chunks, self._rows)
             self._actor.memories[chunks.firsts] = self._stored_memory(chunks)

@@ -131,6 +131,8 @@ class TorchUpdate(Update):
                 terms, metrics = ppo_terms(minibatch, outputs, excess, self._objective)
                 if self._objective.critic_only:
                     terms = {"value": terms["value"]}
+                elif self._objective.cloning:
+                    del terms["value"]
                 elif self._loss is not None:
                     terms = checked_terms(self._loss(minibatch, outputs, terms))
                     metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
