@@ -110,6 +110,20 @@ def test_the_critic_explains_what_its_keys_hold(env, changes):
     assert explained(env, critic_keys="secret", **changes) > 0.9
 
 
+def test_the_entropy_is_logged_while_the_critic_warms_up():
+    metrics = trained(Lottery, critic_warmup=99).metrics
+    assert metrics["entropy"] == pytest.approx(np.log(2), rel=0.01)
+    assert metrics["entropy_fraction"] > 0.99
+
+
+def test_a_compiled_environment_names_its_keys_as_what_slows_evaluation(caplog):
+    trained(CompiledLottery, critic_keys="secret", eval_every=1)
+    assert caplog.messages == [
+        "CompiledLottery runs uncompiled, because the critic's keys are left out where no critic runs, "
+        "as in evaluation."
+    ]
+
+
 def test_without_the_key_it_cannot():
     assert explained(Lottery, drop_keys="secret") < 0.1
 

@@ -70,6 +70,8 @@ class EnvFactory:
     observations: ObservationOptions = DEFAULT_OPTIONS
     critic_keys: tuple[str, ...] = ()
     """The setting `critic_keys`."""
+    unread_keys: tuple[str, ...] = ()
+    """The critic's keys among those that `observations` drops."""
     inspector: Callable[[Adapter], Adapter] | None = None
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
@@ -116,7 +118,7 @@ class EnvFactory:
     def for_acting(self) -> "EnvFactory":
         """Where no critic runs, its keys are dropped unread, and may be missing."""
         observations = replace(self.observations, drop_keys=(*self.observations.drop_keys, *self.critic_keys))
-        return replace(self, observations=observations, critic_keys=())
+        return replace(self, observations=observations, critic_keys=(), unread_keys=self.critic_keys)
 
     @property
     def sized(self) -> bool:
@@ -265,8 +267,10 @@ class EnvFactory:
 
     def _compiled_adapter(self, copies: list[Any]) -> Adapter:
         reason = why_uncompiled(copies) if self.compile_env else None
-        if self.compile_env and self._drops_keys_of(copies[0]):
+        if self.compile_env and (dropped := self._dropped_keys_of(copies[0])):
             reason = "drop_keys leaves out a part of its observation"
+            if dropped <= set(self.unread_keys):
+                reason = "the critic's keys are left out where no critic runs, as in evaluation"
         if self.compile_env and not reason:
             return CompiledAdapter(copies)
         if reason:
@@ -275,9 +279,9 @@ class EnvFactory:
         adapter.time_limit = time_limit_of(copies[0])
         return adapter
 
-    def _drops_keys_of(self, compiled: Any) -> bool:
+    def _dropped_keys_of(self, compiled: Any) -> set[str]:
         space = declaration_of(compiled.unwrapped).layout.observation.space
-        return any(key in self.observations.drop_keys for key in keys_of(space))
+        return set(keys_of(space)) & set(self.observations.drop_keys)
 
     def _python_adapter(self, copies: list[Any]) -> Adapter:
         if not callable(copies[0].action_space):

@@ -38,6 +38,12 @@ def exploration_metrics(
     return metrics
 
 
+def sampled_entropy(experience: Experience) -> float:
+    """An estimate of the entropy, from the log-probabilities of the actions that the policy drew."""
+    drawn = experience.rows["log_prob"][experience.is_trained & ~experience.rows["foreign"]]
+    return -float(drawn.mean()) if len(drawn) else 0.0
+
+
 def with_less_noise(state: PolicyState, progress: float) -> PolicyState:
     """Cap the Box actions' standard deviation by a bound that falls from 1 as the run goes on.
 

@@ -10,7 +10,7 @@ from paceline.learning.cost_critic import update_cost_critic
 from paceline.learning.critic import estimate_values
 from paceline.learning.discount import adapted_estimator
 from paceline.learning.epochs import chunks_of, finite_result, run_epochs
-from paceline.learning.exploration import exploration_metrics
+from paceline.learning.exploration import exploration_metrics, sampled_entropy
 from paceline.learning.input_statistics import merged_statistics
 from paceline.learning.novelty import count_finds, novelty_advantages, novelty_weight
 from paceline.learning.outliers import Outliers
@@ -68,6 +68,8 @@ def update_policy(
     update.prepare(targets, chunks, Objective.of(config, critic_only=warming_up))
     metrics = run_epochs(update, chunks, targets, config, learning_rate, generator) | metrics
     weights, optimizer = finite_result(update, snapshot.version)
+    if warming_up:  # A backend need not run an actor that does not learn.
+        metrics["entropy"] = sampled_entropy(experience)
 
     # The statistics change only now, so that the epochs saw each observation as the actors did.
     snapshot = snapshot.replace(

@@ -75,11 +75,16 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
     if config.grid == "conv" and not any(each.grids for each in networks):
         reasons["grid"] = "without a grid: 2 or 3 axes, with sides of 2 or more, and at most 32 for an image"
     reasons |= _each("beside its entry in schedules", *config.schedules)
-    if "learning_rate" in config.schedules:
+    if "learning_rate" in config.schedules and not _schedule_has_other_uses(config, networks):
         reasons["schedule"] = "with a learning_rate in schedules"
     if config.epochs == 1:
         reasons["target_kl"] = "with one epoch, since it is checked between epochs"
     return reasons
+
+
+def _schedule_has_other_uses(config: Config, networks: Iterable[Architecture]) -> bool:
+    """Under a cost limit, `schedule` also decides whether the noise of Box actions is narrowed."""
+    return config.cost_limit is not None and any(each.layout.action.gaussians for each in networks)
 
 
 def unused_by_spaces(config: Config, layouts: Iterable[Layout]) -> Reasons:
