@@ -258,3 +258,76 @@ def test_a_setting_of_ppo_gets_a_warning(caplog):
     assert caplog.messages == [
         "The setting gamma has no effect on imitation. Give it to the run that follows."
     ]
+
+
+def test_given_epochs_are_kept_on_a_small_dataset():
+    dataset = [dataclasses.replace(GOOD, actions=[1, 1, 1])]
+    one, two = (
+        paceline.imitate(Probe, paceline.Config(epochs=epochs, hidden=()), dataset=dataset).training_loss
+        for epochs in (1, 2)
+    )
+    assert 0.6 < two < one
+
+
+def test_many_actions_do_not_slow_cloning_down(tmp_path):
+    env, dataset = (
+        partial(Probe, action_space=Box(-1, 1, (12,))),
+        [dataclasses.replace(GOOD, actions=np.eye(3, 12))],
+    )
+    paceline.imitate(env, paceline.Config(epochs=1), tmp_path, dataset=dataset)
+    assert RunFolder(tmp_path).metrics()[0]["learning_rate"] == 1e-3
+
+
+def test_a_resume_of_a_clone_trains_with_the_settings_of_init_from(tmp_path):
+    cloning = paceline.Config(steps=100, learning_rate=0.02, epochs=3, minibatch_size=7, eval_episodes=1)
+    paceline.imitate(Sign, cloning, tmp_path, teacher=lambda each: int(each[0] > 0))
+    assert {"learning_rate": 0.02, "epochs": 3}.items() <= RunFolder(tmp_path).metrics()[0].items()
+    with paceline.Trainer(Sign, init_from=tmp_path) as child:
+        wanted = child.config
+    with paceline.Trainer.resume(tmp_path, Sign, steps=101) as resumed:
+        assert resumed.train()["kl"] == 0  # The critic warms up.
+    for name in ("learning_rate", "epochs", "minibatch_size", "num_envs", "rollout_steps"):
+        assert getattr(resumed.config, name) == getattr(wanted, name)
+
+
+def test_ppo_from_a_clone_resumes_exactly(tmp_path):
+    teacher = {"teacher": lambda each: int(each["seen"][0] > 0)}
+    cloning = paceline.Config(steps=100, epochs=2, critic_keys="secret", eval_episodes=1)
+    clone = paceline.imitate(Lottery, cloning, **teacher).policy
+    config = paceline.Config(num_envs=2, rollout_steps=8, schedule="constant", critic_warmup=2, steps=64)
+    with paceline.Trainer(Lottery, config, init_from=clone) as alone:
+        alone.train()
+    with paceline.Trainer(Lottery, config.replace(steps=16), tmp_path, init_from=clone) as stopped:
+        stopped.train()
+    with paceline.Trainer.resume(tmp_path, Lottery, steps=64) as resumed:
+        resumed.train()
+    np.testing.assert_equal(dict(resumed.policy().snapshot.weights), dict(alone.policy().snapshot.weights))
+
+
+def test_a_dataset_with_nothing_to_train_on_is_refused():
+    with pytest.raises(paceline.InputError, match="no trainable step for the policy 'default'"):
+        paceline.imitate(Probe, dataset=[dataclasses.replace(GOOD, trainable=[False] * 3)])
+
+
+def test_recorded_actions_beyond_the_bounds_get_a_warning(caplog):
+    episodes = [dataclasses.replace(GOOD, actions=each) for each in ([[0], [1], [-1]], [[0], [9], [-2]])]
+    paceline.imitate(
+        partial(Probe, action_space=Box(-1, 1, (1,))), paceline.Config(epochs=1), dataset=episodes
+    )
+    (message,) = caplog.messages
+    assert "2 of the dataset's actions are not within the action space, first in episode 1, step 1" in message
+
+
+@pytest.mark.usefixtures("minari_ledge")
+def test_a_minari_dataset_with_another_range_of_actions_is_refused():
+    class Wider(Ledge):
+        action_space = Box(-5, 5, (2,))
+
+    with pytest.raises(paceline.InputError, match=r"action space is Box\(-1.0, .* is Box\(-5.0"):
+        paceline.imitate(Wider, paceline.Config(compile_env=False), dataset="ledge/careful-v0")
+
+
+def test_a_teacher_for_no_agent_is_refused():
+    teachers = dict.fromkeys(["bot", "bot_2"], lambda _: 0)
+    with pytest.raises(paceline.InputError, match="entry 'bot_2', which is no agent"):
+        imitate(Lotteries, teachers)

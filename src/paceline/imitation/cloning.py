@@ -49,6 +49,19 @@ def _is_flat(snapshot: Snapshot) -> bool:
     return not snapshot.architecture.feature_map.structured
 
 
+def as_played(batch: Experience) -> Array:
+    """The actions as an environment gets them: within a Box's bounds, and rounded if it holds integers."""
+    codec, actions = batch.layout.action, batch.actions.copy()
+    codec.write_batch(codec.read_batch(batch.actions.copy()), actions)
+    return actions
+
+
+def default_epochs(config: Config, transitions: int) -> int:
+    assert config.epochs and config.minibatch_size  # noqa: PT018
+    minibatches = -(-transitions // config.minibatch_size)
+    return max(config.epochs, -(-_FEWEST_STEPS_A_ROUND // minibatches))
+
+
 def fit(
     state: PolicyState,
     data: Experience,
@@ -59,19 +72,16 @@ def fit(
     generator: np.random.Generator,
 ) -> PolicyState:
     """Train on the `chosen` rows. Random labels and recurrent states are renewed between epochs."""
-    assert config.epochs and config.minibatch_size  # noqa: PT018
-    minibatches = -(-int(chosen.sum()) // config.minibatch_size)
-    epochs = max(config.epochs, -(-_FEWEST_STEPS_A_ROUND // minibatches))
-    refreshes = min(epochs, _MOST_REFRESHES)
-    config = config.replace(epochs=-(-epochs // refreshes), entropy_coef=0, target_kl=0)
+    assert config.epochs
+    stretches = np.array_split(np.arange(config.epochs), min(config.epochs, _MOST_REFRESHES))
     targets = np.zeros(len(chosen), TARGETS)
     targets["policy_weight"] = chosen
-    for _ in range(refreshes):
+    no_memory = np.zeros((len(data.segments), state.snapshot.architecture.memory_size), np.float32)
+    for epochs in map(len, stretches):
+        config = config.replace(epochs=epochs, entropy_coef=0, target_kl=0)
         batch, chunks = _in_chunks(data, chosen, backend.network(state.snapshot), config.chunk_length)
         update = backend.begin(state.snapshot, state.optimizer, _with_random_labels(batch, generator))
-        update.predictions(
-            np.zeros((len(data.segments), state.snapshot.architecture.memory_size), np.float32)
-        )
+        update.predictions(no_memory)
         update.prepare(targets, chunks, Objective.of(config, cloning=True))
         run_epochs(update, chunks, targets, config, learning_rate, generator)
         weights, optimizer = finite_result(update, state.snapshot.version)
@@ -127,7 +137,6 @@ def _with_random_labels(data: Experience, generator: np.random.Generator) -> Exp
     for column, first in zip(np.flatnonzero(codec.categories), codec.first_logits, strict=True):
         rows = np.flatnonzero(generator.random(len(actions)) < _RANDOM_LABELS)
         legal = data.masks[rows, first : first + codec.categories[column]]
-        actions[rows, column] = codec.starts[column] + (legal * (1 + generator.random(legal.shape))).argmax(
-            axis=1
-        )
+        drawn = (legal * (1 + generator.random(legal.shape))).argmax(axis=1)
+        actions[rows, column] = codec.starts[column] + drawn
     return dataclasses.replace(data, actions=actions)

@@ -2,22 +2,27 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from paceline.envs import EnvInfo, stacked_layout
-from paceline.errors import InputError, import_extra, suggest
+from paceline.envs import EnvFactory, EnvInfo, stacked_layout
+from paceline.errors import InputError, import_extra, logger, suggest
 from paceline.experience import Experience, Trajectory
 from paceline.experience.trajectory import to_experience
-from paceline.spaces import MASK_KEY, Codec, Layout
+from paceline.imitation.cloning import as_played
+from paceline.spaces import MASK_KEY, ActionCodec, Codec, Layout, Space
 from paceline.training.setup import RunSetup
 
 
-def read_recordings(dataset: Any, run: RunSetup, unstacked: EnvInfo) -> dict[str, Experience]:
-    """Each policy's episodes. `unstacked` has the spaces of single frames."""
+def read_recordings(dataset: Any, run: RunSetup, factory: EnvFactory) -> dict[str, Experience]:
+    """Each policy's episodes."""
+    with dataclasses.replace(factory, frame_stack=1).borrow(range(1), run.config.seed) as adapter:
+        unstacked = EnvInfo.of(adapter, run.config.roster)
+    dataset = _load_minari(dataset) if isinstance(dataset, str) else dataset
     episodes: dict[str, list[Experience]] = {name: [] for name in run.backends}
+    clipped: list[tuple[int, int]] = []
     for number, trajectory in enumerate(_trajectories(dataset)):
         if not isinstance(trajectory, Trajectory):
             raise InputError(f"Episode {number} of the dataset must be a Trajectory, not {trajectory!r:.60}.")
@@ -32,19 +37,55 @@ def read_recordings(dataset: Any, run: RunSetup, unstacked: EnvInfo) -> dict[str
         episode.segments["identity"] = run.policies.identity(agent, name)
         episode.rows["foreign"] = True
         episodes[name].append(episode)
-    if missing := [name for name, own in episodes.items() if not own]:
-        raise InputError(f"The dataset has no episode for the policy {missing[0]!r}.")
+        clipped += [(number, step) for step in _clipped_steps(episode)]
+    for name, own in episodes.items():
+        if not any(each.is_trained.any() for each in own):
+            raise InputError(f"The dataset has no trainable step for the policy {name!r}.")
+    if _is_minari(dataset):
+        _check_action_space(dataset.action_space, next(iter(unstacked.layouts.values())))
+    if clipped:
+        logger.warning(
+            f"{len(clipped):,} of the dataset's actions are not within the action space, first in episode "
+            f"{clipped[0][0]}, step {clipped[0][1]}. They are clipped, as the environment would get them."
+        )
     return {name: Experience.concatenate(own) for name, own in episodes.items()}
 
 
+def mean_return(recordings: Collection[Experience]) -> float:
+    rewards = sum(each.rows["reward"].sum() for each in recordings)
+    return float(rewards / sum(len(each.segments) for each in recordings))
+
+
+def _load_minari(name: str) -> Any:
+    minari = import_extra("minari", "minari", "A Minari dataset")
+    try:
+        return minari.load_dataset(name)
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(f"Minari cannot load the dataset {name!r}: {error}") from None
+
+
+def _is_minari(dataset: Any) -> bool:
+    return hasattr(dataset, "iterate_episodes")
+
+
+def _check_action_space(space: Space, layout: Layout) -> None:
+    """Actions of another range may all be valid here, and yet mean something else."""
+    own, wanted = ActionCodec(space), layout.action
+    for name in ("categories", "starts", "center", "scale"):
+        found, expected = getattr(own, name), getattr(wanted, name)
+        if found.shape != expected.shape or not np.allclose(found, expected):
+            raise InputError(
+                f"The dataset's action space is {space}, but the environment's is {wanted.space}."
+            )
+
+
+def _clipped_steps(episode: Experience) -> list[int]:
+    changed = (as_played(episode) != episode.actions).any(axis=1)
+    return list(np.flatnonzero(changed & episode.is_trained))
+
+
 def _trajectories(dataset: Any) -> Iterable[Any]:
-    if isinstance(dataset, str):
-        minari = import_extra("minari", "minari", "A Minari dataset")
-        try:
-            dataset = minari.load_dataset(dataset)
-        except (FileNotFoundError, ValueError) as error:
-            raise InputError(f"Minari cannot load the dataset {dataset!r}: {error}") from None
-    if hasattr(dataset, "iterate_episodes"):
+    if _is_minari(dataset):
         return _minari_trajectories(dataset)
     if not isinstance(dataset, Iterable) or isinstance(dataset, Mapping):
         raise InputError(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from paceline.closing import Closeable
-from paceline.envs import Adapter, AdapterOptions, EnvFactory, StepError
+from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, StepError
 from paceline.envs.adapter import AdapterWrapper
-from paceline.errors import InputError
+from paceline.errors import InputError, suggest
 from paceline.experience import SOLO_AGENT, Actor, RolloutData, Steps
 from paceline.experience.tables import ACT
 from paceline.sampling import Collector, CollectorConfig, look_up
@@ -31,6 +31,17 @@ def function_for(teacher: Teacher, agent: str) -> Callable[..., Any]:
             f"For the agent {agent!r} it is {function!r:.60}."
         )
     return function
+
+
+def checked_teacher(teacher: Teacher, env_info: EnvInfo) -> Teacher:
+    """A dict gets an entry for each agent, under the agent's own name."""
+    functions = {agent: function_for(teacher, agent) for agent in env_info.layouts}
+    if not isinstance(teacher, Mapping):
+        return teacher
+    for name in teacher:
+        if env_info.knows_all_agents and not any(look_up({name: True}, agent) for agent in functions):
+            raise InputError(f"teacher has an entry {name!r}, which is no agent.{suggest(name, functions)}")
+    return functions
 
 
 class Labeller(AdapterWrapper):
@@ -89,7 +100,7 @@ class Labeller(AdapterWrapper):
 
 
 class TeacherRollouts(Closeable):
-    """One environment plays, so that a teacher that keeps a state sees an episode's steps in order."""
+    """One environment of each factory plays, so that a teacher with a state sees an episode in order."""
 
     def __init__(self, factory: EnvFactory, teacher: Teacher, run: RunSetup) -> None:
         def labelled(inner: Adapter) -> Adapter:

@@ -1,0 +1,74 @@
+"""Finished clones as an ordinary run: their policies, their validation returns and their folder."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paceline.config import Config
+from paceline.config.settings import validation_seed
+from paceline.envs import EnvFactory
+from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.imitation.exploration import Snapshots
+from paceline.learning import Parent, state_entries, with_defaults
+from paceline.learning.init_from import LONGEST_WARMUP
+from paceline.learning.novelty import ENOUGH_FINDS
+from paceline.policy import Policy
+from paceline.runs.format import RunInfo, run_entries
+from paceline.runs.writer import RunWriter
+from paceline.training.environments import Environments
+from paceline.training.request import PathLike, RunRequest
+from paceline.training.setup import RunSetup
+
+
+@dataclass(frozen=True)
+class CloneRun:
+    request: RunRequest
+    envs: Environments
+    setup: RunSetup
+
+    def policies(self, clones: Snapshots) -> dict[str, Policy]:
+        origin, backends = self._info.origin(self.setup.config, clones), self.setup.backends
+        return {name: Policy(backends[name].network(each), origin) for name, each in clones.items()}
+
+    def clone_return(self, clones: Snapshots, deterministic: bool) -> float:
+        options = {"policy_map": self.setup.policies.rule, "deterministic": deterministic}
+        return self._mean_return(self.policies(clones), self.envs.eval_factory, **options)
+
+    def teacher_return(self, teacher: Any) -> float:
+        """A teacher sees single frames, with the critic's keys."""
+        return self._mean_return(teacher, replace(self.envs.factory, frame_stack=1, critic_keys=()))
+
+    def save(self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike) -> None:
+        """A resume goes on with PPO, so the state and the settings are those that `init_from` would have."""
+        first = self.setup.first_state
+        policies = {
+            name: replace(first.policies[name], snapshot=each, finds=ENOUGH_FINDS, warmup=LONGEST_WARMUP)
+            for name, each in clones.items()
+        }
+        counters = {name: lines[-1][name] for name in ("version", "env_steps", "elapsed_s")}
+        state = first.replace(policies=policies, **counters)
+        config = self._ppo_config(clones, state.version).replace(steps=state.env_steps)
+        with closing(RunWriter(out)) as writer:
+            writer.check_free(out, self.request.overwrite)
+            writer.clear()
+            writer.begin(config, run_entries(config, self._info) | state_entries(state), lines)
+
+    def _ppo_config(self, clones: Snapshots, version: int) -> Config:
+        """PPO's defaults for a clone and the usual budget, in place of what suited cloning."""
+        parent = Parent(None, version, clones, dict.fromkeys(clones, self.setup.config))
+        config = self.envs.config.replace(
+            steps=Config().steps, learning_rate=None, epochs=None, minibatch_size=None
+        )
+        return with_defaults(config, self.setup.env_info, 0, self.request.networks, parent)
+
+    def _mean_return(self, policy: Any, factory: EnvFactory, **options: Any) -> float:
+        config = self.setup.config
+        options |= {"seed": validation_seed(config), "horizon": config.horizon}
+        return evaluate(policy, RunEnv(factory, config), config.eval_episodes, **options).mean_return
+
+    @property
+    def _info(self) -> RunInfo:
+        env = self.envs.factory.name
+        needs = [name for name in self.request.needs if not (name == "env" and env)]
+        return RunInfo(env, needs, self.setup.agent_policies, {})
