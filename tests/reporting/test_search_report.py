@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -16,7 +17,7 @@ from paceline.runs.search import (
     encode_search,
 )
 from tests.reporting.test_report import HOSTILE, report, run_with
-from tests.tuning.test_decisions import search_of
+from tests.tuning.test_decisions import scored, search_of, verdict_of, with_costs, with_reruns
 
 
 def saved(search, folder):
@@ -51,6 +52,17 @@ def test_trials_are_sorted_and_rounded_with_pruned_and_failed_ones_apart(search,
     assert (table["score"][0], table["final_score"][2], table["winner"].idxmax()) == (1.23456789, 22, 2)
     assert table["gamma"][3] == search.trials[3].values["gamma"]
     assert table["error"][4] == f"'={HOSTILE}"
+
+
+def test_costs_and_the_opponent_are_shown_and_there_may_be_no_winner(tmp_path):
+    search = with_costs(with_reruns(scored(0, 9), [0, 9], np.random.default_rng(0)), [11, 12.5])
+    search.fixed["self_play"] = True
+    search.verdict = verdict_of(search)
+    text = report(saved(search, tmp_path), out=tmp_path / "page.html")
+    assert "There is no winner" in text
+    assert "winner's settings" not in text
+    assert text.count("over the limit 12.5") == 2
+    assert "10 episodes against the opponent random" in text
 
 
 @pytest.mark.parametrize("kept", [slice(None), slice(5, None)])

@@ -118,6 +118,41 @@ def test_without_two_fresh_seeds_the_winner_is_said_to_be_unconfirmed():
     assert "time ran out" in verdict.text
 
 
+def with_costs(search, costs, limit=10):
+    search.fixed = {"cost_limit": limit}
+    for trial, cost in zip(search.trials, costs, strict=True):
+        for outcome in (trial.outcome, *trial.reruns.values()):
+            outcome.cost, outcome.over_limit = cost, cost > limit
+    return search
+
+
+def test_trials_over_the_cost_limit_rank_below_the_others_and_above_failures():
+    search = with_costs(scored(5, 99, 1, 50, 0), [10, 30, 2, 11, 0])
+    search.trials[4].outcome = Outcome(FAILED)
+    assert [trial.number for trial in search.ranked(FAILED, COMPLETE)] == [0, 2, 3, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("costs", "winner", "improved", "text"),
+    [
+        ([9, 8, 11], 1, True, "The winner's mean cost was 8, and the limit is 10."),
+        ([9, 11, 11], 0, False, "no finalist that met the cost limit scored more"),
+        ([11, 9, 11], 1, True, "the defaults broke the cost limit"),
+        ([13, 11, 12], None, False, "no finalist met the cost limit 10: trial 1 had a mean cost of 11"),
+    ],
+)
+def test_a_finalist_over_the_cost_limit_cannot_win(costs, winner, improved, text):
+    search = with_costs(with_reruns(scored(0, 1, 2), [0, 20, 40], np.random.default_rng(0)), costs)
+    verdict = verdict_of(search)
+    assert (verdict.winner, verdict.improved) == (winner, improved)
+    assert text in verdict.text
+
+
+@pytest.mark.parametrize(("costs", "winner"), [([11, 12, 9], 2), ([11, 12, 13], None)])
+def test_the_cost_limit_holds_when_time_has_run_out(costs, winner):
+    assert verdict_of(with_costs(scored(0, 9, -5), costs)).winner == winner
+
+
 def test_proposals_learn_from_scores_and_from_failures():
     search = scored(-9)
     for number in range(1, 40):

@@ -17,8 +17,9 @@ def score_of(env, **settings):
     return outcome, trained(env, paceline.Config(**settings, seed=5)).evaluate(30, seed=0)
 
 
-def test_self_play_is_scored_against_random_play():
-    outcome, played = score_of(Nim, self_play=True)
+@pytest.mark.parametrize("settings", [{"self_play": True}, {"eval_opponent": "random"}])
+def test_a_game_is_scored_against_its_opponent(settings):
+    outcome, played = score_of(Nim, **settings)
     assert outcome.returns == played.returns
     assert outcome.score == pytest.approx((played.wins - played.losses) / 30)
 

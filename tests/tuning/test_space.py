@@ -48,6 +48,7 @@ def test_a_table_is_read_however_it_was_saved(encoding, newline, tmp_path):
         ("gama = [0.9, 0.99]", "Did you mean 'gamma'"),
         ("ent_coef = [0, 0.1]", "entropy_coef"),
         ("seed = [1, 2]", "seed cannot be searched"),
+        ("cost_limit = [1, 2]", "cost_limit cannot be searched"),
         ("[space]\ngamma = [0.9, 0.99]", r"Leave out the line \[space\]"),
         ("clip-range = [0.1, 0.2]\nclip_range = [0.1, 0.3]", "clip_range is in the space twice"),
         ("gamma = 0.9", "gamma must be a list of values, or a range"),

@@ -19,7 +19,7 @@ from paceline.reporting import load_scores
 from paceline.reporting.importance import importances
 from paceline.runs.search import read_search
 from paceline.tuning import tune
-from tests.probes import Sign
+from tests.probes import Probe, Sign
 
 SIGN = "tests.probes:Sign"
 ROOT = Path(__file__).parents[2]
@@ -91,6 +91,37 @@ class Aim(Sign):
         miss = abs(float(action[0]) - (self.side - 0.5)) + self.np_random.normal(0, 0.01)
         observation, _, *rest = super().step(0)
         return observation, -miss, *rest
+
+
+def greedy():
+    """Action 1 pays 1 and costs 1."""
+    env = Probe(1, reward=lambda _, action: action)
+    env.info = lambda _: {"cost": sum(env.actions[-1:])}
+    return env
+
+
+class Steer(paceline.Callback):
+    """Stands in for settings that decide the policy: with 3 epochs, what is evaluated takes action 1."""
+
+    def on_start(self, trainer):
+        action = int(trainer.config.epochs == 3)
+        trainer.policy = lambda name: lambda observation: action
+
+
+def test_a_trial_that_earns_more_by_breaking_the_cost_limit_does_not_win(tmp_path):
+    options = {"space": {"epochs": [2, 3]}, "start": paceline.Config(epochs=3), "callbacks": [Steer()]}
+    options |= {"trials": 4, **QUICK}
+    result = tune(greedy, paceline.Config(steps=64, cost_limit=0.5), out=tmp_path / "met", **options)
+    assert (result.config.epochs, result.config.cost_limit, result.improved) == (2, 0.5, True)
+    rows = load_scores(result.out)
+    measured = [(row["epochs"], row["score"], row["cost"], row["over_limit"]) for row in rows]
+    assert (measured[0], measured[-1]) == ((2, 0, 0, False), (3, 1, 1, True))
+    assert [each.outcome.checks for each in read_search(result.out).trials] == [[]] * 4
+
+    with pytest.raises(paceline.PacelineError, match="no finalist met the cost limit -1"):
+        tune(greedy, paceline.Config(steps=64, cost_limit=-1), out=tmp_path / "never", **options)
+    assert not (tmp_path / "never" / "best.toml").exists()
+    assert read_search(tmp_path / "never").verdict.winner is None
 
 
 def test_the_first_trial_is_the_run_without_flags_and_a_search_goes_on(tmp_path):
@@ -223,6 +254,10 @@ def test_files_of_others_are_left_alone(name, tmp_path):
         ({"max_seconds": 0}, "max_seconds must be above 0"),
         ({"steps": 100}, "no argument 'steps'. A setting goes in config"),
         ({"start": {"gamma": 0.5}}, "start must be a paceline.Config"),
+        (
+            {"config": paceline.Config(cost_limit=1), "prune": True},
+            "prune cannot be combined with cost_limit",
+        ),
         ({"config": paceline.Config(ray="local")}, "Leave ray out"),
         ({"config": paceline.Config(learning_rate=0.1), "space": RATES}, "Nothing is left to search"),
         ({"env": "paceline/ConnectFour-v0"}, "one agent wins here another loses.*--self-play"),

@@ -22,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE.toml", help="Settings that stay fixed. Flags override it.")
     add("--start", metavar="FILE.toml", help="Settings for the first trial, which may still be searched.")
     add("--jobs", metavar="N", help="Trials that run at once. Default: one per core.")
-    add("--prune", action=argparse.BooleanOptionalAction, help="Stop weak trials early. Default: on.")
+    add(
+        "--prune",
+        action=argparse.BooleanOptionalAction,
+        help="Stop weak trials early. Default: on, without a cost limit.",
+    )
     add("--finalists", metavar="N", help="Best trials that are run again, beside the first. Default: 3.")
     add("--final-seeds", metavar="N", help="Fresh seeds for each finalist. Default: 4.")
     add_parent_arguments(parser)

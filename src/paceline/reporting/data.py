@@ -50,6 +50,7 @@ def lone_search(paths: Sequence[str | os.PathLike[str]]) -> Search | None:
 def trial_rows(search: Search) -> list[Row]:
     verdict = search.verdict
     finalists = {each.number: each.scores for each in verdict.finalists} if verdict else {}
+    has_costs = search.config.cost_limit is not None
     return [
         {
             "trial": trial.number,
@@ -57,6 +58,7 @@ def trial_rows(search: Search) -> list[Row]:
             "winner": bool(verdict and verdict.winner == trial.number),
             "score": trial.outcome.score,
             "final_score": fmean(scores) if (scores := finalists.get(trial.number)) else None,
+            **({"cost": trial.outcome.cost, "over_limit": trial.outcome.over_limit} if has_costs else {}),
             **trial.values,
             "env_steps": trial.outcome.env_steps,
             "elapsed_s": trial.outcome.seconds,

@@ -11,10 +11,16 @@ from paceline.reporting.layout import definitions, document, grid, section
 from paceline.reporting.markup import Markup, element, join, table
 from paceline.reporting.numbers import NOTHING, duration, rounded
 from paceline.runs.format import parent_text
-from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Search, Trial
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Outcome, Search, Trial
 from paceline.runs.search_space import Choice, Range
 
-_KINDS = {"winner": "winner", "first": "trial 0", COMPLETE: "complete", PRUNED: "pruned, at its last score"}
+_KINDS = {
+    "winner": "winner",
+    "first": "trial 0",
+    COMPLETE: "complete",
+    PRUNED: "pruned, at its last score",
+    "over": "over the cost limit",
+}
 
 
 def search_page(search: Search) -> str:
@@ -40,8 +46,7 @@ def search_page(search: Search) -> str:
         section("Course of the search", "The line is the best score so far.", _course(search)),
         section(
             "Complete trials",
-            f"The score is the mean return of {search.episodes} episodes, the same for all trials. It comes "
-            f"from one seed, so the highest are partly luck. {_adapted_note(search)}",
+            f"{_score_note(search)} {_adapted_note(search)}",
             _trials(search, COMPLETE),
         ),
         section(
@@ -63,11 +68,32 @@ def _verdict(search: Search) -> Markup:
     return element("p", f"{text} It names a winner once the finalists have run.", class_="card verdict")
 
 
+def _score_note(search: Search) -> str:
+    config = search.config
+    opponent = config.eval_opponent or ("random" if config.self_play else None)
+    against = f" against the opponent {short_env_name(opponent)}" if opponent else ""
+    note = (
+        f"The score is the mean return of {search.episodes} episodes{against}, the same for all trials. "
+        "It comes from one seed, so the highest are partly luck."
+    )
+    if config.cost_limit is not None:
+        note += f" Trials over the cost limit {config.cost_limit:g} come last."
+    return note
+
+
 def _finalists(search: Search) -> Markup:
     finalists = search.verdict.finalists if search.verdict else []
     rows = [[_name(search, each.number), *_finalist(search.trials[each.number], each)] for each in finalists]
     header = ["", "On fresh seeds", f"Gain over {search.baseline}", "Each seed", "In the search"]
+    if search.config.cost_limit is not None:
+        header.append("Cost on fresh seeds")
+        rows = [[*row, _cost(each)] for row, each in zip(rows, finalists, strict=True)]
     return table(header, rows) if rows else Markup()
+
+
+def _cost(measured: Finalist | Outcome) -> Markup:
+    tag = element("span", "over the limit", class_="tag over") if measured.over_limit else ""
+    return join([tag, " ", rounded(measured.cost)])
 
 
 def _finalist(trial: Trial, finalist: Finalist) -> list[object]:
@@ -84,7 +110,7 @@ def _finalist(trial: Trial, finalist: Finalist) -> list[object]:
 
 
 def _winner(search: Search) -> Markup:
-    if not search.verdict:
+    if not search.verdict or search.verdict.winner is None:
         return Markup()
     shown = [search.trials[number] for number in dict.fromkeys((search.verdict.winner, 0))]
     rows = [
@@ -123,7 +149,8 @@ def _course(search: Search) -> Markup:
     dots = {trial.number: _dot(search, trial, (trial.number + 0.5) / count) for trial in trials}
     records: list[Dot] = []
     for trial in search.trials:
-        if trial.outcome.state == COMPLETE and (not records or dots[trial.number].y > records[-1].y):
+        counts = trial.outcome.state == COMPLETE and not trial.outcome.over_limit
+        if counts and (not records or dots[trial.number].y > records[-1].y):
             records.append(dots[trial.number])
     step = 1 if count <= 20 else 5 * -(-count // 100)
     ticks = [((number + 0.5) / count, str(number)) for number in range(0, count, step)]
@@ -141,7 +168,9 @@ def _dot(search: Search, trial: Trial, position: float) -> Dot:
 def _kind(search: Search, trial: Trial) -> str:
     if search.verdict and trial.number == search.verdict.winner:
         return "winner"
-    return trial.outcome.state if trial.number else "first"
+    if not trial.number:
+        return "first"
+    return "over" if trial.outcome.over_limit else trial.outcome.state
 
 
 def _legend(search: Search) -> Markup:
@@ -167,13 +196,20 @@ def _ticks(values: Range | Choice) -> list[tuple[float, str]]:
 
 def _trials(search: Search, state: str) -> Markup:
     trials = search.ranked(state)
-    header = ["", *(["Score"] * (state != FAILED)), *(["Steps"] * (state != COMPLETE)), *search.space, "Time"]
+    shown = {
+        "Score": state != FAILED,
+        "Cost": state == COMPLETE and search.config.cost_limit is not None,
+        "Steps": state != COMPLETE,
+    }
+    header = ["", *(title for title in shown if shown[title]), *search.space, "Time"]
     rows = []
     for trial in trials:
         row: list[object] = [_name(search, trial.number)]
-        if state != FAILED:
+        if shown["Score"]:
             row.append(element("b", rounded(trial.outcome.score)))
-        if state != COMPLETE:
+        if shown["Cost"]:
+            row.append(_cost(trial.outcome))
+        if shown["Steps"]:
             row.append(f"{trial.outcome.env_steps:,}" if trial.outcome.env_steps else NOTHING)
         rows.append(
             [*row, *(_cell(search, trial, name) for name in search.space), duration(trial.outcome.seconds)]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.config import Config
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 from paceline.runs.search_space import Choice, Range, Space
@@ -32,12 +33,20 @@ class Outcome:
     env_steps: int = 0
     seconds: float = 0.0
     error: str | None = None
+    cost: float | None = None
+    """The mean cost in the last evaluation, if there is a cost limit."""
+    over_limit: bool = False
 
     @property
     def merit(self) -> tuple[float, ...]:
-        """A key that orders trials: by how far they got, by their score, and by how soon they learned."""
+        """A key that orders trials: by how far they got, by their score, and by how soon they learned.
+
+        Those over the cost limit come after all others that have a score, and the cheapest first.
+        """
         if self.score is None:
-            return (0,)
+            return (-1,)
+        if self.over_limit:
+            return 0, -(self.cost or 0)
         return math.inf if self.state == COMPLETE else len(self.checks), self.score, sum(self.checks)
 
 
@@ -58,11 +67,15 @@ class Finalist:
     """On the fresh seeds that all finalists have run. Empty if one of its runs failed."""
     difference: list[float] | None = None
     """Its mean less trial 0's, and the ends of that difference's 95% confidence interval."""
+    cost: float | None = None
+    """Its mean on those seeds, if there is a cost limit."""
+    over_limit: bool = False
 
 
 @dataclass
 class Verdict:
-    winner: int
+    winner: int | None
+    """None if no finalist met the cost limit."""
     improved: bool
     text: str
     finalists: list[Finalist]
@@ -92,6 +105,11 @@ class Search:
     def baseline(self) -> str:
         """What trial 0 is called in a sentence."""
         return "the starting settings" if self.start else "the defaults"
+
+    @property
+    def config(self) -> Config:
+        """The settings that were given, which are those of trial 0."""
+        return Config(**self.start | self.fixed)
 
     def settings(self, trial: Trial) -> dict[str, Any]:
         if not trial.number:

@@ -55,6 +55,13 @@ class SearchFolder(Closeable):
         self.save()
         self._write(self._best_file, text.encode())
 
+    def remove_best(self) -> None:
+        """A search that was continued may no longer have a winner."""
+        self._check_best_is_own()
+        self._best_file.unlink(missing_ok=True)
+        self.search.best_toml = None
+        self.save()
+
     def close(self) -> None:
         self._lock.close()
 

@@ -19,7 +19,7 @@ _SEARCHABLE = {
     *(name for name, field in _FIELDS.items() if field.metadata["group"] in ("PPO", "network")),
     *("algo", "num_envs", "rollout_steps", "frame_stack", "stagger_episodes", "max_lag"),
     *("sharing", "agent_identity", "team_reward", "pool_size", "pool_every", "pool_share"),
-} - {"backend", "device", "threads"}
+} - {"backend", "device", "threads", "cost_limit"}
 _FEWEST_UPDATES = 10
 _FORMS = "a list of values, or a range such as { low = 1e-4, high = 1e-2, log = true }"
 

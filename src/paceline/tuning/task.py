@@ -165,7 +165,7 @@ def _warn_of_unused(run: RunSetup, searched: Space) -> None:
 def _check_score(run: RunSetup, envs: Environments) -> None:
     """Where all agents learn, the score is their mean return, which says nothing if they compete."""
     config = run.config
-    if len(envs.info.layouts) < 2 or config.self_play or run.policies.actors:
+    if len(envs.info.layouts) < 2 or config.self_play or config.eval_opponent or run.policies.actors:
         return
     advice = "use --self-play, or fix one side with --frozen NAME=random."
     played = evaluate("random", RunEnv(envs.eval_factory, config), _FEWEST_EPISODES, horizon=config.horizon)

@@ -15,6 +15,8 @@ from typing import Any
 from paceline.config import Config
 from paceline.envs.names import register_missing
 from paceline.errors import PacelineError, logger
+from paceline.evaluation.results import Evaluation
+from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.findings import described
@@ -86,10 +88,9 @@ class TrialRunner(Callback):
             _drain(logged)  # The search has given the warnings about the set-up already.
             metrics = self._trainer.train()
             if job.fresh_seed is not None:
-                outcome.returns = self._returns(seed=config.test_seed)
-                outcome.score = statistics.fmean(outcome.returns)
+                outcome.returns = self._score(seed=config.test_seed)
             elif outcome.state == COMPLETE:
-                outcome.score = statistics.fmean(self._returns())
+                self._score()
         return JobResult(outcome, metrics, _drain(logged))
 
     def on_start(self, trainer: Any) -> None:
@@ -101,27 +102,24 @@ class TrialRunner(Callback):
         outcome.env_steps = trainer.env_steps
         due = [cutoff for share, cutoff in zip(CHECKS, self._job.cutoffs, strict=False) if share <= done < 1]
         if len(due) > len(outcome.checks):
-            outcome.score = statistics.fmean(self._returns())
-            outcome.checks += [outcome.score] * (len(due) - len(outcome.checks))
-            if outcome.score < due[-1]:
+            score = statistics.fmean(self._score())
+            outcome.checks += [score] * (len(due) - len(outcome.checks))
+            if score < due[-1]:
                 outcome.state = PRUNED
                 trainer.stop()
 
-    def _returns(self, **options: Any) -> list[float]:
-        """Each episode's return. Beside frozen policies, the learners' mean return stands in for each."""
-        trainer = self._trainer
+    def _score(self, **options: Any) -> list[float]:
+        """Evaluate, note the score and the cost in the outcome, and return each episode's return."""
+        trainer, outcome = self._trainer, self._outcome
         assert trainer
         result = trainer.evaluate(self._job.episodes, **options)
         self.progress += 1
-        if trainer.config.self_play:
-            return result.returns
-        learners = {name for name, each in trainer.metrics.get("policies", {}).items() if "rows" in each}
-        if not learners or learners >= result.policies.keys():
-            return result.returns
-        own = [each["mean_return"] for name, each in result.policies.items() if name in learners]
-        if not own:
-            raise PacelineError("No policy that learns played in the evaluation.")
-        return [statistics.fmean(own)] * result.episodes
+        returns = _learners_returns(result, trainer.metrics)
+        outcome.score = statistics.fmean(returns)
+        if trainer.config.cost_limit is not None:
+            outcome.cost = result.mean_cost or 0.0
+            outcome.over_limit = not meets_limit(trainer.config, outcome.cost)
+        return returns
 
     def cancel(self) -> None:
         if trainer := self._trainer:
@@ -129,6 +127,19 @@ class TrialRunner(Callback):
 
     def close(self) -> None:
         """Nothing stays open between trials."""
+
+
+def _learners_returns(result: Evaluation, metrics: Mapping[str, Any]) -> list[float]:
+    """Each episode's return. Beside frozen policies, the learners' mean return stands in for each."""
+    if result.wins is not None:  # Against an opponent, the returns are the learners' own.
+        return result.returns
+    learners = {name for name, each in metrics.get("policies", {}).items() if "rows" in each}
+    if not learners or learners >= result.policies.keys():
+        return result.returns
+    own = [each["mean_return"] for name, each in result.policies.items() if name in learners]
+    if not own:
+        raise PacelineError("No policy that learns played in the evaluation.")
+    return [statistics.fmean(own)] * result.episodes
 
 
 @contextmanager

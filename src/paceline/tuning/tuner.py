@@ -13,7 +13,7 @@ from typing import Any
 from paceline.config import Config
 from paceline.config.values import SWITCH, checked, count, number
 from paceline.envs.names import registered_ids
-from paceline.errors import PacelineError, import_extra, logger
+from paceline.errors import InputError, PacelineError, import_extra, logger
 from paceline.machine import require_memory, usable_cores
 from paceline.reporting.numbers import rounded
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
@@ -37,7 +37,8 @@ class TuneResult:
     Args:
         config: The winner's settings, as in best.toml.
         trial: The winner's number. Trial 0 has the defaults, or the settings of `start`.
-        improved: Whether the winner beat trial 0 on fresh seeds by more than chance explains.
+        improved: Whether the winner beat trial 0 on fresh seeds by more than chance explains, or trial 0
+            failed or broke the cost limit there.
         summary: The verdict, in a few sentences.
         out: The search's folder.
     """
@@ -59,7 +60,7 @@ def tune(
     trials: int | None = None,
     max_seconds: float | None = None,
     jobs: int | None = None,
-    prune: bool = True,
+    prune: bool | None = None,
     finalists: int = 3,
     final_seeds: int = 4,
     progress: bool = False,
@@ -78,7 +79,7 @@ def tune(
         trials: The number of trials, earlier ones included. Default: 50, or no limit with `max_seconds`.
         max_seconds: The time for the whole search, the finalists and earlier calls included.
         jobs: The number of trials that run at once. Default: as many as there are cores for.
-        prune: Stop weak trials early.
+        prune: Stop weak trials early. Default: on, unless there is a cost limit.
         finalists: The number of best trials that are run again, beside the first.
         final_seeds: The number of fresh seeds for each of those.
         progress: Print a line for each trial.
@@ -86,7 +87,7 @@ def tune(
 
     Raises:
         InputError: A setting or the space is invalid, or `out` holds something else.
-        PacelineError: No trial was completed.
+        PacelineError: No trial was completed, or no finalist met the cost limit.
     """
     began = perf_counter()
     sampler = import_extra("paceline.tuning.sampler", "tune", "Searching for settings")
@@ -97,14 +98,16 @@ def tune(
         "max_seconds": math.inf
         if max_seconds is None
         else checked("max_seconds", number(positive=True), max_seconds),
-        "prune": checked("prune", SWITCH, prune),
         "most_finalists": checked("finalists", count(), finalists),
     }
     final_seeds = checked("final_seeds", count(2), final_seeds)
     jobs = None if jobs is None else checked("jobs", count(), jobs)
+    prune = None if prune is None else checked("prune", SWITCH, prune)
 
     task = inspect_task(env, config, start, space, arguments)
     first = task.config
+    if prune and first.cost_limit is not None:
+        raise InputError("prune cannot be combined with cost_limit: the return may have to fall to meet it.")
     jobs = jobs or max(1, usable_cores() // max(first.workers or 1, first.threads or 1))
     require_memory(jobs * task.memory_bytes, f"{jobs} trials at once", "Lower jobs.")
     runner_spec = pickled(RunnerSpec(pickled(task.code, advice=""), registered_ids()))
@@ -117,6 +120,7 @@ def tune(
             partial(sampler.propose, seed=first.seed),
             _placement(first, jobs),
             jobs=jobs,
+            prune=first.cost_limit is None if prune is None else prune,
             fresh_seeds=range(first.seed + 1, first.seed + 1 + final_seeds),
             **limits,
         )
@@ -126,6 +130,9 @@ def tune(
             _run(schedule, processes, folder, say)
         _require_a_complete_trial(search)
         search.verdict = verdict = judge(search, schedule.finalists(), schedule.fresh_seeds)
+        if verdict.winner is None:
+            folder.remove_best()
+            raise PacelineError(verdict.text)
         settings = search.settings(search.trials[verdict.winner])
         folder.write_best(settings, f"Trial {verdict.winner} of a search by paceline tune.")
     return TuneResult(Config(**settings), verdict.winner, verdict.improved, verdict.text, folder.path)
@@ -193,7 +200,9 @@ def _announce(search: Search, job: Job, result: JobResult, say: Callable[[str], 
     text = f"{name}: {rounded(outcome.score)} in {outcome.seconds:.1f} s"
     if outcome.state == PRUNED:
         text += f", pruned at {outcome.env_steps / search.steps:.0%}"
-    if is_trial and (complete := search.ranked(COMPLETE)):
+    if outcome.cost is not None:
+        text += f", at a cost of {rounded(outcome.cost)}{', over the limit' * outcome.over_limit}"
+    if is_trial and (complete := search.ranked(COMPLETE)) and not complete[0].outcome.over_limit:
         text += f". Best: {rounded(complete[0].outcome.score)} (trial {complete[0].number})"
     say(f"{text}.")
 

@@ -5,13 +5,30 @@ from statistics import fmean
 
 import numpy as np
 
+from paceline.config import Config
 from paceline.evaluation.intervals import paired_intervals
 from paceline.reporting.numbers import rounded
+from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, Finalist, Search, Trial, Verdict
 
 
 def judge(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Verdict:
-    """The winner has the highest mean. `finalists` begin with trial 0, which wins a tie."""
+    """The winner has the highest mean within any cost limit. Trial 0 is the first finalist, and wins ties."""
+    verdict = _best(search, finalists, fresh_seeds)
+    assert verdict.winner is not None
+    rerun = [each for each in verdict.finalists if each.scores]
+    best = rerun[0] if rerun else search.trials[verdict.winner].outcome
+    if not best.over_limit:
+        return verdict
+    text = (
+        f"There is no winner, since no finalist met the cost limit {search.config.cost_limit:g}: "
+        f"trial {verdict.winner} had a mean cost of {rounded(best.cost)}. "
+        "Search further or with more steps, or check that some policy can meet the limit."
+    )
+    return Verdict(None, False, text, verdict.finalists)
+
+
+def _best(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Verdict:
     baseline = search.baseline
     if not finalists:
         return Verdict(
@@ -30,24 +47,30 @@ def judge(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Ver
         )
         return Verdict(best.number, False, text, [])
 
-    ranking = _ranking(sound, seeds)
+    ranking = _ranking(sound, seeds, search.config)
     improved, text = _conclusion(ranking, baseline)
+    if (limit := search.config.cost_limit) is not None:
+        text += f" The winner's mean cost was {rounded(ranking[0].cost)}, and the limit is {limit:g}."
     if len({score for each in ranking for score in each.scores}) == 1:
         text += " Every run scored the same, so this score cannot tell the settings apart."
     return Verdict(ranking[0].number, improved, text, ranking + failed)
 
 
-def _ranking(trials: Sequence[Trial], seeds: Sequence[int]) -> list[Finalist]:
+def _ranking(trials: Sequence[Trial], seeds: Sequence[int], config: Config) -> list[Finalist]:
     """The intervals hold for all pairs together, so picking the best of them does not flatter it."""
     returns = [np.array([trial.reruns[seed].returns for seed in seeds]) for trial in trials]
     finalists = [
         Finalist(trial.number, each.mean(axis=1).tolist())
         for trial, each in zip(trials, returns, strict=True)
     ]
+    if config.cost_limit is not None:
+        for trial, finalist in zip(trials, finalists, strict=True):
+            finalist.cost = fmean(trial.reruns[seed].cost or 0 for seed in seeds)
+            finalist.over_limit = not meets_limit(config, finalist.cost)
     for (first, second), interval in paired_intervals(returns).items():
         if trials[first].number == 0:
             finalists[second].difference = [0 - interval.mean, 0 - interval.high, 0 - interval.low]
-    return sorted(finalists, key=lambda each: -fmean(each.scores))
+    return sorted(finalists, key=lambda each: (1, each.cost) if each.over_limit else (0, -fmean(each.scores)))
 
 
 def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:
@@ -55,10 +78,13 @@ def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:
     scored = f"scored {rounded(fmean(winner.scores))} on {len(winner.scores)} fresh seeds"
     not_beaten = f"{baseline.capitalize()} were not beaten."
     if not winner.number:
-        return False, f"{not_beaten} They {scored}, and no finalist scored more."
+        others = "that met the cost limit " * any(each.over_limit for each in ranking)
+        return False, f"{not_beaten} They {scored}, and no finalist {others}scored more."
     if not winner.difference:
         return True, f"Trial {winner.number} {scored}, and {baseline} failed."
     first = next(each for each in ranking if not each.number)
+    if first.over_limit:
+        return True, f"Trial {winner.number} {scored}, and {baseline} broke the cost limit."
     mean, low, high = map(rounded, winner.difference)
     against = (
         f"{scored}, against {rounded(fmean(first.scores))}: a gain of {mean} (95% interval {low} to {high})"
