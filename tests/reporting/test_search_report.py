@@ -89,7 +89,11 @@ def test_a_search_is_not_mixed_with_runs_and_damage_is_named(search, tmp_path, c
     assert "with 1 run" in printed.out
     assert main(["eval", str(tmp_path)]) == 2
     assert "It holds a search" in capsys.readouterr().err
+    assert main(["train", "CartPole-v1", "--steps", "64", "--out", str(tmp_path), "--overwrite"]) == 2
+    assert "holds a search, which a run would hide" in capsys.readouterr().err
     for text, message in [("{", "is damaged"), ('{"format": 99}', "Upgrade Paceline")]:
         (tmp_path / "search.json").write_text(text)
         assert main(["report", str(tmp_path)]) == 2
         assert message in capsys.readouterr().err
+    (tmp_path / "search.json").write_text('{"of": "another program"}')
+    run_with(tmp_path, [1])

@@ -1,13 +1,17 @@
 """What a search may try: the default spaces, and the user's own."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import paceline
 from paceline.runs.search import Trial
 from paceline.runs.search_space import Choice, Range
 from paceline.tuning.space import as_space
 from paceline.tuning.task import inspect_task
+from tests.probes import Probe
 
 TABLE = """# My space
 learning-rate = { low = 1e-5, high = 1e-2, log = true }
@@ -45,6 +49,7 @@ def test_a_table_is_read_however_it_was_saved(encoding, newline, tmp_path):
     [
         ("", "The space is empty"),
         ("gamma = [0.9,", "at end of document"),
+        ("num_envs = [1k, 2k]", r"'num_envs = \[1k, 2k\]'.*need quotes"),
         ("gama = [0.9, 0.99]", "Did you mean 'gamma'"),
         ("ent_coef = [0, 0.1]", "entropy_coef"),
         ("seed = [1, 2]", "seed cannot be searched"),
@@ -104,6 +109,28 @@ def test_the_default_space_follows_the_task_and_not_the_start():
     assert space_of("Pendulum-v1", paceline.Config(learning_rate=1e-9, gamma=0.5)) == continuous
 
 
+@pytest.mark.parametrize("actions", [1, 8, 30])
+def test_the_defaults_for_box_actions_lie_well_inside_the_space(actions):
+    search = inspect_task(
+        partial(Probe, 100, action_space=Box(-1, 1, (actions,))), None, None, None, {}
+    ).search
+    for name in ("learning_rate", "gae_lambda", "initial_std"):
+        assert 0.2 < search.space[name].position(search.trials[0].values[name]) < 0.8, name
+
+
+def test_a_setting_that_follows_a_schedule_is_not_searched(caplog):
+    schedules = {"learning_rate": "0:1e-3,1M:0", "entropy_coef": "0:0.1,1M:0"}
+    assert space_of("CartPole-v1").keys() - space_of("CartPole-v1", schedules=schedules).keys() == {
+        *schedules
+    }
+    assert "no effect" not in caplog.text
+
+
+def test_a_setting_that_only_some_trials_use_gets_no_warning(caplog):
+    space_of("CartPole-v1", space={"recurrent": [None, "gru"], "recurrent_size": [8, 16]}, chunk_length=4)
+    assert "no effect" not in caplog.text
+
+
 def test_a_setting_that_is_given_is_not_searched_even_at_its_default():
     fixed = (
         space_of("Pendulum-v1").keys()
@@ -123,6 +150,8 @@ def test_what_can_have_no_effect_gets_a_warning(caplog):
 
 def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tmp_path):
     paceline.Trainer("Pendulum-v1", paceline.Config(env_args={"g": 5}, epochs=3), tmp_path).close()
+    with pytest.raises(paceline.InputError, match=r"such as .*config\.toml\. .* use init_from"):
+        space_of("Pendulum-v1", start=tmp_path)
     config = paceline.Config(env_args={"max_episode_steps": 100})
     search = inspect_task("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
     first, later = search.settings(search.trials[0]), search.settings(Trial(1, {"gamma": 0.9, "epochs": 7}))

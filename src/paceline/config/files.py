@@ -30,22 +30,29 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """An error quotes the line at fault."""
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        hint = ' Words, and counts such as "500k", need quotes.' if re.search(r"=\s*\[?\w", line) else ""
+        raise InputError(f"{path}: {error}: {line!r:.80}.{hint}") from None
+
+
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a TOML file, validated. A key may be spelt like its flag, with hyphens."""
-    text = read_text(path)
+    table = read_toml(path)
     settings: dict[str, Any] = {}
     try:
-        for key, value in tomllib.loads(text).items():
+        for key, value in table.items():
             name = key.replace("-", "_")
             if name in settings:
                 raise InputError(f"{name} is set twice.")
             settings[name] = _replace_all(value, _NONE, None)
             Config(**{name: settings[name]})
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        hint = ' Words, and counts such as "500k", need quotes.' if re.search(r"=\s*\w", line) else ""
-        raise InputError(f"{path}: {error}: {line!r:.80}.{hint}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return settings

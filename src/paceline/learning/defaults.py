@@ -16,7 +16,7 @@ _SHORT_EPISODE = 50
 # A clone explores little, so a step of the usual size would change its actions far more than usual.
 _CLONE_LEARNING_RATE = 0.3
 # Each Gaussian's noise blurs what the others did, so many of them get less noise and a shorter trace.
-_MANY_GAUSSIANS = 6
+MANY_GAUSSIANS = 6
 DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
 
@@ -46,12 +46,12 @@ def with_defaults(
         "epochs": 4 if images or (convolved and multi_agent) else 10,
         "learning_rate": 3e-4 if images else _learning_rate(gaussians),
         "gamma": 0.95 if short else 0.99,
-        "gae_lambda": 0.8 if short or gaussians > _MANY_GAUSSIANS else 0.9 if gaussians > 4 else 0.95,
+        "gae_lambda": 0.8 if short or gaussians > MANY_GAUSSIANS else 0.9 if gaussians > 4 else 0.95,
         "adapt_discount": config.gamma is None and config.gae_lambda is None and not short,
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }
-    if gaussians > _MANY_GAUSSIANS and not parent and _leaves_initial_std_open(config):
+    if gaussians > MANY_GAUSSIANS and not parent and _leaves_initial_std_open(config):
         config = config.replace(initial_std=0.25)
     if parent and parent.is_clone:
         defaults["learning_rate"] *= _CLONE_LEARNING_RATE
@@ -63,7 +63,7 @@ def with_defaults(
 def _learning_rate(gaussians: int) -> float:
     """The KL divergence sums over an action's Gaussians, and is larger where they are narrow."""
     usual = 2e-3 / min(max(gaussians, 2), 20)
-    return min(usual, 1.5e-4) if gaussians > _MANY_GAUSSIANS else usual
+    return min(usual, 1.5e-4) if gaussians > MANY_GAUSSIANS else usual
 
 
 def _leaves_initial_std_open(config: Config) -> bool:

@@ -25,6 +25,7 @@ from paceline.runs.ownership import (
     own_files,
     was_reached,
 )
+from paceline.runs.search import is_search, read_search
 from paceline.serialization import write_atomically
 from paceline.version import __version__
 
@@ -64,6 +65,8 @@ class RunWriter:
         kept = () if latest_version(folder) is None else (folder.config_file, folder.metrics_file)
         if foreign := [file for file in foreign_files(folder) if file not in kept or file.is_symlink()]:
             raise _in_the_way(foreign[0])
+        if _holds_a_search(path):
+            raise InputError(f"{folder.path} holds a search, which a run would hide. Choose another folder.")
         if folder.exists and not overwrite:
             raise InputError(
                 f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
@@ -172,6 +175,14 @@ class RunWriter:
             raise PacelineError(
                 f"Cannot write to {self.folder.path}: {error.strerror}. Its earlier checkpoints are intact."
             ) from None
+
+
+def _holds_a_search(path: str | os.PathLike[str]) -> bool:
+    """A search.json that Paceline cannot read may be anybody's."""
+    try:
+        return is_search(path) and bool(read_search(path))
+    except InputError:
+        return False
 
 
 def _in_the_way(file: Path) -> InputError:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import os
-import tomllib
 from collections.abc import Mapping
 from typing import Any
 
 from paceline.config import Config
-from paceline.config.files import read_text
+from paceline.config.files import read_toml
 from paceline.config.values import SWITCH, checked
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
+from paceline.learning.defaults import MANY_GAUSSIANS
 from paceline.runs.search_space import Choice, Range, Space
 
 DISCOUNTS = ("gamma", "gae_lambda")
@@ -32,17 +32,19 @@ def default_space(usual: Config, env_info: EnvInfo) -> Space:
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}
     minibatches = {max(64, int(minibatch * factor)) for factor in (0.5, 1, 2, 4, 8)}
     short = usual.gamma is not None and usual.gamma < 0.99  # The default for short episodes.
+    gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
+    many = gaussians > MANY_GAUSSIANS
     space: Space = {
         "learning_rate": Range(float(f"{rate / 10:.1g}"), float(f"{rate * 10:.1g}"), "log"),
         "gamma": Range(0.8, 0.999, "complement") if short else Range(0.9, 0.9999, "complement"),
-        "gae_lambda": Range(0.5, 0.99, "complement") if short else Range(0.8, 0.995, "complement"),
+        "gae_lambda": Range(0.5, 0.99, "complement") if short or many else Range(0.8, 0.995, "complement"),
         "rollout_steps": Choice(sorted(each for each in rollouts if each <= max(longest, 2)), ordered=True),
         "minibatch_size": Choice(sorted(minibatches), ordered=True),
         "epochs": Range(2, 16, whole=True),
         "clip_range": Range(0.1, 0.4),
     }
-    if any(layout.action.gaussians for layout in env_info.layouts.values()):
-        space["initial_std"] = Range(0.2, 1.2, "log")
+    if gaussians:
+        space["initial_std"] = Range(0.1, 0.8, "log") if many else Range(0.2, 1.2, "log")
     else:
         space["entropy_coef"] = Range(0.003, 0.3, "log") if usual.self_play else Range(0.0001, 0.1, "log")
     return {name: each for name, each in space.items() if isinstance(each, Range) or len(each.options) > 1}
@@ -54,10 +56,10 @@ def as_space(space: Mapping[str, Any] | str | os.PathLike[str]) -> Space:
         return _parse(space)
     if not isinstance(space, str | os.PathLike):
         raise InputError(f"space must be a dict or the path of a TOML file, not {space!r:.60}.")
-    text = read_text(space)
+    table = read_toml(space)
     try:
-        return _parse(tomllib.loads(text))
-    except (InputError, tomllib.TOMLDecodeError) as error:
+        return _parse(table)
+    except InputError as error:
         raise InputError(f"{space}: {error}") from None
 
 

@@ -17,6 +17,7 @@ from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.learning import Parent, warn_of_unused, with_defaults
 from paceline.learning.parent import SHAPE_SETTINGS
 from paceline.learning.unused_settings import EVALUATION_SETTINGS
+from paceline.runs.folder import RunFolder
 from paceline.runs.search import Search, Trial
 from paceline.runs.search_space import Space
 from paceline.training.environments import Environments
@@ -102,6 +103,11 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
 
 def _as_start(start: Any) -> Config:
     if isinstance(start, str | os.PathLike):
+        if RunFolder(start).exists:
+            raise InputError(
+                f"start takes a file of settings, such as {RunFolder(start).config_file}. "
+                "To start from that run's weights, use init_from."
+            )
         return Config(**read_settings(start))
     if not isinstance(start, Config | None):
         raise InputError(f"start must be a paceline.Config or the path of a TOML file, not {start!r:.60}.")
@@ -134,11 +140,11 @@ def _name_of(env: Any) -> str:
 def _default_space(request: RunRequest, envs: Environments) -> Space:
     """It surrounds the task's defaults, however far from them the search starts."""
     open_choices = dict.fromkeys(("learning_rate", "gamma", "rollout_steps", "minibatch_size"))
-    usual = with_defaults(envs.config.replace(**open_choices), envs.info, 0, request.networks)
+    usual = with_defaults(envs.config.replace(**open_choices, schedules={}), envs.info, 0, request.networks)
     space = default_space(usual, envs.info)
     if request.parent:  # The parent's own deviation carries over.
         space.pop("initial_std", None)
-    return space
+    return {name: each for name, each in space.items() if name not in envs.config.schedules}
 
 
 def _unfixed(space: Space, fixed: Mapping[str, Any], is_own: bool) -> Space:
@@ -152,11 +158,17 @@ def _unfixed(space: Space, fixed: Mapping[str, Any], is_own: bool) -> Space:
 
 
 def _warn_of_unused(run: RunSetup, searched: Space) -> None:
+    """A reason that names a searched setting, as "without recurrent" may, holds only for trial 0."""
     used = {*EVALUATION_SETTINGS, "test_seed", *FOR_A_RUN_FOLDER}
-    warn_of_unused(run.config, {name: why for name, why in run.unused_settings.items() if name not in used})
+    reasons = {
+        name: reason
+        for name, reason in run.unused_settings.items()
+        if name not in used and searched.keys().isdisjoint(reason.split())
+    }
+    warn_of_unused(run.config, reasons)
     for name in searched:
-        if name in run.unused_settings:
-            logger.warning(f"The space has {name}, which has no effect {run.unused_settings[name]}.")
+        if name in reasons:
+            logger.warning(f"The space has {name}, which has no effect {reasons[name]}.")
     for name in FOR_A_RUN_FOLDER:
         if getattr(run.config, name) != getattr(_DEFAULTS, name):
             logger.warning(f"The setting {name} has no effect on trials. It is passed on to best.toml.")
