@@ -23,6 +23,12 @@ def best_move(observation, mask):
 def first(observation):
     return 0
 
+def second(observation):
+    return 1
+
+def wrong(observation):
+    return 7
+
 def peek(observation):
     return int(observation["secret"][0])
 """
@@ -160,6 +166,22 @@ def test_a_baseline_takes_the_learners_place_beside_frozen_policies(capsys):
     assert evaluations["run"]["mean_return"] == evaluations["run"]["agents"]["player_0"]["mean_return"] != 0
 
 
+def test_a_contestant_over_the_cost_limit_is_pointed_out(capsys):
+    trained("tests.learning.constrained:Offers", "run", cost_limit=19.5)
+    baselines = ["--baseline", "scripts.py:first", "--baseline", "scripts.py:second"]
+    assert main(["eval", "run", *baselines, "--episodes", "2"]) == 0
+    messages = capsys.readouterr().err
+    assert "scripts.py:second is over the cost limit 19.5, with a mean cost of 20." in messages
+    assert "scripts.py:first" not in messages
+
+
+def test_the_best_checkpoint_on_its_own_episodes_is_pointed_out_however_it_is_named(capsys):
+    trained("CartPole-v1", "run", eval_every=16, eval_episodes=1, eval_seed=7)
+    for name, warns in (("run@best", True), ("run", False)):
+        assert main(["eval", name, "--seed", "7", "--episodes", "1"]) == 0
+        assert ("chose the best checkpoint" in capsys.readouterr().err) == warns
+
+
 def test_runs_from_unlike_environments_are_not_compared_in_silence(capsys):
     trained("tests.probes:Probe", "short")
     trained("tests.probes:Probe", "long", env_args={"length": 5}, test_seed=1)
@@ -184,6 +206,9 @@ def test_runs_from_unlike_environments_are_not_compared_in_silence(capsys):
         ("--baseline random --episodes 1", "--episodes must be at least 2"),
         ("--seed -1", "--seed must be at least 0"),
         ("--reset-option level", "takes KEY=VALUE"),
+        ("scripts.py:lean", "write --baseline scripts.py:lean"),
+        ("--stochastic --temperature 0", "--temperature: not allowed with argument --stochastic"),
+        ("--baseline scripts.py:wrong", "The contestant was scripts.py:wrong."),
         ("absent", "no run folder absent"),
     ],
 )

@@ -14,7 +14,7 @@ from paceline.cli.parsing import (
     table_entries,
 )
 from paceline.config.values import DATA, checked, count, table
-from paceline.errors import printable
+from paceline.errors import InputError, printable
 
 if TYPE_CHECKING:
     from paceline.evaluation.contestants import Entry
@@ -52,8 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Seed of the episodes. Default: the run's test_seed.",
     )
     add_checkpoint_argument(parser)
-    add("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
-    add("--temperature", metavar="X", help="0 is deterministic, 1 is --stochastic, and more plays worse.")
+    add_either = parser.add_mutually_exclusive_group().add_argument
+    add_either("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
+    add_either(
+        "--temperature", metavar="X", help="0 is deterministic, 1 is --stochastic, and more plays worse."
+    )
     add("--opponent", metavar="random|RUN|FILE.py:FUNCTION", help="Play each side in turn and count wins.")
     add("--reset-option", metavar="KEY=VALUE", action="append", default=[], help="An option of every reset.")
     add("--episodes-csv", metavar="FILE.csv", help="Write a row for each episode.")
@@ -67,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
         from paceline.evaluation.comparison import compare_results
-        from paceline.evaluation.contestants import check_sampled_play, play_entries
+        from paceline.evaluation.contestants import check_results, play_entries
 
         entries = _entries(arguments)
         if arguments.video:
@@ -76,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
-        check_sampled_play(entries, results)
+        check_results(entries, results)
     if len(results) > 1:
         comparison = compare_results(results)
         show_result(str(comparison), comparison.to_dict(), arguments.json)
@@ -89,6 +92,9 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
     from paceline.envs.names import find_function
     from paceline.evaluation.contestants import Conditions, entries_for
 
+    for name in arguments.runs:
+        if (name == "random" or ".py:" in name) and not Path(name).exists():
+            raise InputError(f"There is no run folder {name}. To compare with it, write --baseline {name}.")
     given: list[tuple[str, Any]] = [(name, Path(name)) for name in arguments.runs]
     for name in arguments.baseline:
         given.append(

@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
-from paceline.evaluation.contestants import Conditions, check_sampled_play, entries_for, play_entries
+from paceline.evaluation.contestants import Conditions, check_results, entries_for, play_entries
 from paceline.evaluation.intervals import Interval, paired_intervals
 from paceline.evaluation.results import Evaluation
 from paceline.runs.folder import Which
@@ -113,7 +113,7 @@ def compare(
     )
     entries = entries_for(contestants, conditions)
     results = play_entries(entries, episodes_csv, steps_csv)
-    check_sampled_play(entries, results)
+    check_results(entries, results)
     return compare_results(results)
 
 

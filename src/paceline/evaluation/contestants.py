@@ -18,6 +18,7 @@ from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.evaluation.saved_run import SavedRun
 from paceline.runs.folder import RunFolder, Which
+from paceline.runs.health import meets_limit
 from paceline.runs.loading import PlayerName, load_opponent
 from paceline.sampling import env_factory_for
 
@@ -94,14 +95,43 @@ def play_entries(
             log.labels = {"contestant": entry.contestant} if len(results) > 1 else {}
             if any(each.run for each in entries):
                 log.labels["run"] = entry.run or ""
-            results[entry.contestant][entry.run] = play(entry.spec, log)
+            try:
+                results[entry.contestant][entry.run] = play(entry.spec, log)
+            except Exception as error:
+                if len(results) > 1:
+                    error.add_note(f"The contestant was {entry.contestant}.")
+                raise
     return {
         name: runs.get(None) or pooled({str(run): each for run, each in runs.items()})
         for name, runs in results.items()
     }
 
 
-def check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
+def check_results(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
+    """Warn of what makes a return misleading."""
+    _check_costs(entries, results)
+    _check_sampled_play(entries, results)
+
+
+def _check_costs(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
+    """A contestant without a cost limit of its own is held to the first that a run has."""
+    limited = {
+        entry.contestant: entry.saved.config
+        for entry in entries
+        if entry.saved and entry.saved.config.cost_limit is not None
+    }
+    if not limited:
+        return
+    for name, result in results.items():
+        config = limited.get(name) or next(iter(limited.values()))
+        if result.mean_cost is not None and not meets_limit(config, result.mean_cost):
+            logger.warning(
+                f"{name} is over the cost limit {config.cost_limit:g}, with a mean cost of "
+                f"{result.mean_cost:.4g}. Its return may be higher for that."
+            )
+
+
+def _check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
     """Warn of the first run that does far better with sampled actions."""
     for entry in entries:
         is_deterministic = entry.spec.deterministic and entry.spec.temperature is None
@@ -140,7 +170,7 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_compari
         seed = runs[0].config.test_seed if runs else 0
         if any(each.config.test_seed != seed for each in runs):
             logger.warning(f"The runs differ in test_seed. All play the episodes of the first, with {seed}.")
-    if conditions.checkpoint == "best" and any(validation_seed(each.config) == seed for each in runs):
+    if any(each.which == "best" and validation_seed(each.config) == seed for each in runs):
         logger.warning(
             f"The episodes of the seed {seed} chose the best checkpoint, so its score on them is too high. "
             "For a fair test, give another --seed."

@@ -21,6 +21,8 @@ from paceline.sampling import look_up, stem
 class SavedRun:
     path: str | os.PathLike[str]
     config: Config
+    which: Which
+    """How the checkpoint was named."""
     version: int
     env: str | None
     policies: dict[str, Any]
@@ -41,6 +43,7 @@ class SavedRun:
         return SavedRun(
             path,
             checkpoint.config,
+            which,
             checkpoint.version,
             info.env,
             policies,
