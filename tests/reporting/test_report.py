@@ -116,6 +116,19 @@ def test_scores_and_settings(tmp_path):
     assert "Those that differ. env_args.sutton_barto_reward three – one true Shared" in text
 
 
+def test_one_run_shows_its_settings_and_how_it_was_evaluated(tmp_path):
+    env = partial(Probe, info=lambda step: {"is_success": True, "reach": step})
+    trained(env, tmp_path / "sampled", eval_every=16, eval_stochastic=True, log_info=["reach"], label="one")
+    text = report(tmp_path / "sampled", out=tmp_path / "a.html")
+    assert "Evaluation samples its actions" in text
+    assert re.search("Evaluation one Success rate .* reach Its mean in info", text)
+    assert "learning_rate" in text
+    assert "<details" not in (tmp_path / "a.html").read_text("utf-8")
+    trained(env, tmp_path / "plain", eval_every=16)
+    text = report(tmp_path / "sampled", tmp_path / "plain", out=tmp_path / "a.html")
+    assert "deterministic actions, except in one." in text
+
+
 def test_time_is_weighed_by_each_updates_length(tmp_path):
     lines = [
         {"version": 1, "env_steps": 1, "elapsed_s": 1, "time_env": 1, "time_act": 0, "time_learn": 0},

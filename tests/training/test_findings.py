@@ -89,6 +89,19 @@ def test_noise_is_no_trend():
     assert alarms <= 3
 
 
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"learning_rate": 0.05}, "Lower learning_rate (now 0.05)"),
+        ({"schedules": {"learning_rate": "0:0.05"}}, "Lower the schedule of learning_rate"),
+    ],
+)
+def test_advice_names_what_is_in_force(settings, advice):
+    config = paceline.Config(num_envs=8, rollout_steps=256, **settings)
+    lines = [{"env_steps": 2048 * number, "kl": 0.5} for number in range(1, 10)]
+    assert advice in run_findings(config, lines)["large_updates"]
+
+
 def test_a_long_runs_only_reward_is_not_forgotten():
     config = paceline.Config(num_envs=8, rollout_steps=256)
     same = {"episodes": 0, "episode_return": None, "reward_min": 0, "reward_max": 0}

@@ -25,6 +25,10 @@ _HEALTH: dict[Key, tuple[str, str]] = {
     ("lag",): ("Lag", "Updates between acting and learning."),
     ("steps_per_s",): ("Steps per second", "Collecting and learning together."),
 }
+_RATES: dict[Key, tuple[str, str]] = {
+    ("eval_success_rate",): ("Success rate", "The share of episodes that ended with is_success."),
+    ("eval_win_rate",): ("Win rate", "Against the evaluation's opponent."),
+}
 _CLONING: dict[Key, tuple[str, str]] = {
     ("cloning_loss",): ("Training loss", "The negative log-likelihood of the demonstrations."),
     ("held_out_loss",): ("Held-out loss", "The same, before training on them."),
@@ -60,13 +64,10 @@ def runs_page(groups: Sequence[Group]) -> str:
             _ratings(groups),
             *map(tables.league, (run for group in groups for run in group.runs[:1])),
         ),
-        section(
-            "Final scores",
-            "The mean return of the latest training episodes. Evaluation uses deterministic actions.",
-            tables.scores(groups),
-        ),
+        section("Final scores", _scores_note(groups), tables.scores(groups)),
         section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
+        section("Evaluation", "", _evaluation(groups)),
         section("Imitation", "", _small_figures(groups, _CLONING)),
         section("Cost", _cost_note(groups), _small_figures(groups, _COSTS)),
         section(
@@ -84,6 +85,18 @@ def runs_page(groups: Sequence[Group]) -> str:
         section("Settings", "Those that differ." if len(groups) > 1 else "", tables.settings(groups)),
         section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
     )
+
+
+def _scores_note(groups: Sequence[Group]) -> str:
+    note = "The mean return of the latest training episodes."
+    evaluated = [group for group in groups if ("eval_return",) in group.keys]
+    sampled = [group.name for group in evaluated if group.runs[0].config.eval_stochastic]
+    if not evaluated:
+        return note
+    if len(sampled) == len(evaluated):
+        return f"{note} Evaluation samples its actions."
+    exceptions = f", except in {', '.join(sampled)}" if sampled else ""
+    return f"{note} Evaluation uses deterministic actions{exceptions}."
 
 
 def _cost_note(groups: Sequence[Group]) -> str:
@@ -146,6 +159,11 @@ def _by_member(groups: Sequence[Group], table: str, metrics: Mapping[str, str]) 
                 if (table, name, metric) in keys
             ]
             yield _figure(f"{words}: {group.name}", specs, note=_legend(specs))
+
+
+def _evaluation(groups: Sequence[Group]) -> Markup:
+    keys = (key for group in groups for key in group.keys if key[0] == "eval_info")
+    return _small_figures(groups, _RATES | {key: (".".join(key[1:]), "Its mean in info.") for key in keys})
 
 
 def _figures_under(groups: Sequence[Group], table: str) -> Markup:

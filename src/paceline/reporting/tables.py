@@ -107,6 +107,8 @@ def settings(groups: Sequence[Group]) -> Markup:
     if len(names) > len(groups):  # The longer side goes down the page.
         rows = [list(column) for column in zip(*rows, strict=True)]
     shared = definitions((name, value) for name, value in tables[0].items() if name not in names)
+    if len(groups) == 1:
+        return shared
     return join(
         [
             table(rows[0], rows[1:], "words") if names else "",

@@ -72,11 +72,11 @@ def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, st
     trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
     messages = {
         "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
-        "large_updates": _large_updates(history),
-        "small_updates": None if inherited else _small_updates(history, trend),
-        "exploration_ended": None if inherited else _exploration_ended(history, trend),
+        "large_updates": _large_updates(config, history),
+        "small_updates": None if inherited else _small_updates(config, history, trend),
+        "exploration_ended": None if inherited else _exploration_ended(config, history, trend),
         "actions_at_bounds": _actions_at_bounds(history),
-        "return_fell": _return_fell(trend) if config.cost_limit is None else None,  # Else it may have to.
+        "return_fell": _return_fell(config, trend),
         "still_rising": _still_rising(trend) if history.steps >= config.steps else None,
     }
     return {kind: message for kind, message in messages.items() if message}
@@ -100,7 +100,15 @@ def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
     )
 
 
-def _large_updates(history: History) -> str | None:
+def _setting(config: Config, name: str) -> str:
+    """A setting to change, with its value. A schedule overrides the setting, so that is what to change."""
+    if name in config.schedules:
+        return f"the schedule of {name}"
+    value = getattr(config, name)
+    return name if value is None else f"{name} (now {value:g})"
+
+
+def _large_updates(config: Config, history: History) -> str | None:
     """The first fifth counts alone: a policy that large steps have made deterministic stops moving."""
     early = history.values("kl", end=0.2)
     kl = max(early.mean() if len(early) else 0.0, history.median("kl"))
@@ -108,27 +116,28 @@ def _large_updates(history: History) -> str | None:
         return None
     return (
         f"Updates were too large: the KL divergence of one was about {kl:.2g}, where 0.01 is usual. "
-        "Lower learning_rate or epochs, or set target_kl to 0.02."
+        f"Lower {_setting(config, 'learning_rate')} or epochs, or set target_kl to 0.02."
     )
 
 
-def _small_updates(history: History, trend: Trend | None) -> str | None:
+def _small_updates(config: Config, history: History, trend: Trend | None) -> str | None:
     kl = history.values("kl")
     if len(kl) < _FEW_UPDATES or kl.max() > _SMALL_KL or not _stalled(trend):
         return None
     return (
         f"Updates were too small: the KL divergence of one was at most {kl.max():.1g}, where 0.01 is usual, "
-        "and the return did not rise. Raise learning_rate or epochs, or lower minibatch_size."
+        f"and the return did not rise. Raise {_setting(config, 'learning_rate')} or epochs, or lower "
+        "minibatch_size."
     )
 
 
-def _exploration_ended(history: History, trend: Trend | None) -> str | None:
+def _exploration_ended(config: Config, history: History, trend: Trend | None) -> str | None:
     """A policy that has solved its task stops exploring too, so there must be a sign that it has not."""
     if not _stalled(trend) and not _idles(history):
         return None
     for name, limit in _COLLAPSED.items():
         if (value := history.median(name, 0.4, 0.6)) < limit:
-            remedy = "initial_std" if name == "action_std" else "entropy_coef"
+            remedy = _setting(config, "initial_std" if name == "action_std" else "entropy_coef")
             return (
                 f"Exploration ended early: {name} was {value:.2g} halfway through the run, and the return "
                 f"stopped rising. Raise {remedy} or novelty_coef, or lower learning_rate."
@@ -161,15 +170,16 @@ def _actions_at_bounds(history: History) -> str | None:
     )
 
 
-def _return_fell(trend: Trend | None) -> str | None:
-    if trend is None:
+def _return_fell(config: Config, trend: Trend | None) -> str | None:
+    if trend is None or config.cost_limit is not None:  # It may have to fall to meet the limit.
         return None
     best, last = trend.means.max(), trend.means[-1]
     if best - last <= max(trend.noise, _FALL * (best - trend.first)):
         return None
     return (
         f"The return fell from its best, {best:.4g}, to {last:.4g} in the last fifth of the run. Unless the "
-        "task became harder, lower learning_rate, and set eval_every to keep the best checkpoint."
+        f"task became harder, lower {_setting(config, 'learning_rate')}, and set eval_every to keep the best "
+        "checkpoint."
     )
 
 
