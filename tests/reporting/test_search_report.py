@@ -40,6 +40,7 @@ def test_trials_are_sorted_and_rounded_with_pruned_and_failed_ones_apart(search,
     text = report(saved(search, tmp_path), out=tmp_path / "page.html")
     assert "Trial 2 winner 22 20.5 [11, 30] 21 · 23 20 Trial 0 defaults 1.5" in text
     assert "Trial 1 failed" in text
+    assert "It takes 12 trials to say" in text
     tables = re.split("Complete trials|Pruned trials|Failed trials", text)[1:]
     assert [re.findall(r"Trial (\d)", each) for each in tables] == [["1", "2", "0"], ["3"], ["4"]]
     assert "Trial 0 defaults 1.235 " in tables[0]

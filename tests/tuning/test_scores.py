@@ -1,4 +1,4 @@
-"""What a trial's score is when there are several agents."""
+"""What a trial's score is when there are several agents, and when it misleads."""
 
 import cloudpickle
 import pytest
@@ -6,6 +6,7 @@ import pytest
 import paceline
 from paceline.tuning.task import inspect_task
 from paceline.tuning.trial import Job, TrialRunner
+from tests.evaluation.test_details import needs_variety
 from tests.games import TINY, Nim, Shifts, trained
 
 
@@ -39,3 +40,14 @@ def test_agents_that_all_learn_are_scored_by_their_mean_with_a_warning_if_they_m
     assert "compete" not in caplog.text
     assert score_of(shifts, sharing="none")[0].score == 3
     assert "misleads if they compete" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("number", "settings", "warnings"),
+    [(0, {}, 1), (0, {"eval_every": 256}, 1), (0, {"eval_stochastic": True}, 0), (1, {}, 0)],
+)
+def test_trial_0_says_when_sampled_play_would_score_far_better(number, settings, warnings):
+    runner = TrialRunner(cloudpickle.dumps({"env": needs_variety}))
+    result = runner.run(Job(number, TINY | {"steps": 256} | settings, 10))
+    assert result.outcome.error is None
+    assert sum("Sampled play is far better" in each for each in result.warnings) == warnings

@@ -19,7 +19,9 @@ from paceline.reporting import load_scores
 from paceline.reporting.importance import importances
 from paceline.runs.search import read_search
 from paceline.tuning import tune
+from paceline.tuning.folder import SearchFolder
 from tests.probes import Probe, Sign
+from tests.tuning.test_decisions import scored
 
 SIGN = "tests.probes:Sign"
 ROOT = Path(__file__).parents[2]
@@ -122,6 +124,14 @@ def test_a_trial_that_earns_more_by_breaking_the_cost_limit_does_not_win(tmp_pat
         tune(greedy, paceline.Config(steps=64, cost_limit=-1), out=tmp_path / "never", **options)
     assert not (tmp_path / "never" / "best.toml").exists()
     assert read_search(tmp_path / "never").verdict.winner is None
+
+
+def test_a_search_that_loses_its_winner_leaves_no_best_file(tmp_path):
+    with SearchFolder(tmp_path, scored(1, 2)) as folder:
+        folder.write_best({"epochs": 3}, "The winner so far.")
+        folder.remove_best()
+    assert not (tmp_path / "best.toml").exists()
+    assert read_search(tmp_path).best_toml is None
 
 
 def test_the_first_trial_is_the_run_without_flags_and_a_search_goes_on(tmp_path):

@@ -15,7 +15,7 @@ from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
 from paceline.runs.search_space import Choice, Range
 from paceline.spaces import Array
 
-_FEWEST_TRIALS = 12
+FEWEST_TRIALS = 12
 _PIECES = (1, 2, 4)
 
 
@@ -26,7 +26,7 @@ def importances(search: Search) -> dict[str, float]:
         for trial in search.ranked(COMPLETE, PRUNED, FAILED)
         if all(each.position(trial.values[name]) is not None for name, each in search.space.items())
     ]
-    if len(trials) < _FEWEST_TRIALS:
+    if len(trials) < FEWEST_TRIALS:
         return {}
     merits = [trial.outcome.merit for trial in trials]
     ranks = np.array([merits.index(each) + merits.count(each) / 2 for each in merits])

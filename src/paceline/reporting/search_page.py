@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.reporting.charts import SMALL, WIDE, Dot, scatter
 from paceline.reporting.groups import as_text, short_env_name
-from paceline.reporting.importance import importances
+from paceline.reporting.importance import FEWEST_TRIALS, importances
 from paceline.reporting.layout import definitions, document, grid, section
 from paceline.reporting.markup import Markup, element, join, table
 from paceline.reporting.numbers import NOTHING, duration, rounded
@@ -37,12 +37,7 @@ def search_page(search: Search) -> str:
             _finalists(search),
         ),
         section("The winner's settings", _adapted_note(search), _winner(search)),
-        section(
-            "Which settings mattered",
-            "Each dot is a trial's score. A percentage is how much of the trials' ranking that setting "
-            "explains, beyond what the settings before it do. It holds for these ranges only.",
-            _settings_figures(search),
-        ),
+        _which_mattered(search),
         section("Course of the search", "The line is the best score so far.", _course(search)),
         section(
             "Complete trials",
@@ -120,7 +115,7 @@ def _winner(search: Search) -> Markup:
     return table(["", *(_name(search, trial.number) for trial in shown), "Searched"], rows)
 
 
-def _settings_figures(search: Search) -> Markup:
+def _which_mattered(search: Search) -> Markup:
     trials, figures = search.ranked(COMPLETE, PRUNED), []
     shares = importances(search)
     for name in sorted(search.space, key=lambda name: -shares.get(name, 0)):
@@ -135,7 +130,14 @@ def _settings_figures(search: Search) -> Markup:
             caption = element("figcaption", name, "" if share is None else _share(share))
             drawing = scatter(f"Score by {name}", "", dots, _ticks(values), SMALL)
             figures.append(element("figure", caption, "" if share is None else bar, drawing, class_="card"))
-    return join([_legend(search), grid(figures, "small")] if figures else [])
+    note = (
+        "A percentage is how much of the trials' ranking that setting explains, beyond what the settings "
+        "before it do. It holds for these ranges only."
+        if shares
+        else f"It takes {FEWEST_TRIALS} trials to say how much each setting mattered."
+    )
+    content = join([_legend(search), grid(figures, "small")] if figures else [])
+    return section("Which settings mattered", f"Each dot is a trial's score. {note}", content)
 
 
 def _share(share: float) -> Markup:

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from logging.handlers import QueueHandler
 from time import perf_counter
 from typing import Any
@@ -16,6 +17,7 @@ from paceline.config import Config
 from paceline.envs.names import register_missing
 from paceline.errors import PacelineError, logger
 from paceline.evaluation.results import Evaluation
+from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.training.callbacks import Callback
@@ -88,9 +90,14 @@ class TrialRunner(Callback):
             _drain(logged)  # The search has given the warnings about the set-up already.
             metrics = self._trainer.train()
             if job.fresh_seed is not None:
-                outcome.returns = self._score(seed=config.test_seed)
+                outcome.returns = _learners_returns(self._score(seed=config.test_seed), metrics)
             elif outcome.state == COMPLETE:
-                self._score()
+                result = self._score()
+                # With eval_every, the trainer has checked this itself.
+                if not (job.number or config.eval_stochastic or config.eval_every):
+                    play_sampled = partial(self._trainer.evaluate, job.episodes, deterministic=False)
+                    advice = "To score the trials that way, search with eval_stochastic."
+                    warn_if_sampling_is_better(result, metrics["episode_return"], play_sampled, advice)
         return JobResult(outcome, metrics, _drain(logged))
 
     def on_start(self, trainer: Any) -> None:
@@ -102,24 +109,24 @@ class TrialRunner(Callback):
         outcome.env_steps = trainer.env_steps
         due = [cutoff for share, cutoff in zip(CHECKS, self._job.cutoffs, strict=False) if share <= done < 1]
         if len(due) > len(outcome.checks):
-            score = statistics.fmean(self._score())
-            outcome.checks += [score] * (len(due) - len(outcome.checks))
-            if score < due[-1]:
+            self._score()
+            assert outcome.score is not None
+            outcome.checks += [outcome.score] * (len(due) - len(outcome.checks))
+            if outcome.score < due[-1]:
                 outcome.state = PRUNED
                 trainer.stop()
 
-    def _score(self, **options: Any) -> list[float]:
-        """Evaluate, note the score and the cost in the outcome, and return each episode's return."""
+    def _score(self, **options: Any) -> Evaluation:
+        """Evaluate, and note the score and the cost in the outcome."""
         trainer, outcome = self._trainer, self._outcome
         assert trainer
         result = trainer.evaluate(self._job.episodes, **options)
         self.progress += 1
-        returns = _learners_returns(result, trainer.metrics)
-        outcome.score = statistics.fmean(returns)
+        outcome.score = statistics.fmean(_learners_returns(result, trainer.metrics))
         if trainer.config.cost_limit is not None:
             outcome.cost = result.mean_cost or 0.0
             outcome.over_limit = not meets_limit(trainer.config, outcome.cost)
-        return returns
+        return result
 
     def cancel(self) -> None:
         if trainer := self._trainer:

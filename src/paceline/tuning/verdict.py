@@ -22,7 +22,7 @@ def judge(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Ver
         return verdict
     text = (
         f"There is no winner, since no finalist met the cost limit {search.config.cost_limit:g}: "
-        f"trial {verdict.winner} had a mean cost of {rounded(best.cost)}. "
+        f"trial {verdict.winner} had a mean cost of {rounded(best.cost)}{' on fresh seeds' * bool(rerun)}. "
         "Search further or with more steps, or check that some policy can meet the limit."
     )
     return Verdict(None, False, text, verdict.finalists)
