@@ -261,3 +261,14 @@ def test_a_state_that_changes_its_form_is_named(later, words):
 def test_an_entry_named_state_that_holds_text_is_no_state(caplog):
     paceline.Trainer(partial(Probe, info=lambda _: {"state": "running"}), small(algo="mappo")).close()
     assert "algo has no effect with one agent" in caplog.text
+
+
+def test_a_mappo_run_that_began_without_a_state_resumes_without(tmp_path):
+    """So do those of the first release, which read no state with one agent."""
+    with paceline.Trainer(Probe, small(algo="mappo"), tmp_path) as first:
+        first.train()
+    with_state = partial(Probe, info=lambda _: {"state": [1, 2]})
+    with paceline.Trainer.resume(tmp_path, with_state, steps=first.env_steps + 1) as resumed:
+        resumed.train()
+    assert resumed.version == first.version + 1
+    assert resumed.policy().snapshot.architecture.state_size == 0
