@@ -20,7 +20,17 @@ from paceline.learning.league import League
 from paceline.learning.state import TrainState
 from paceline.machine import require_memory
 from paceline.policy import Snapshot
-from paceline.sampling import SHARED_POLICY, EpisodeId, EpisodeRule, PolicySet, Teams, as_rule, spec_of, stem
+from paceline.sampling import (
+    SHARED_POLICY,
+    EpisodeId,
+    EpisodeRule,
+    PolicySet,
+    Teams,
+    as_rule,
+    look_up,
+    spec_of,
+    stem,
+)
 from paceline.sampling.actors import as_actor
 from paceline.sampling.mapping import AgentRule, Rule
 
@@ -39,8 +49,8 @@ class SelfPlayRule(EpisodeRule):
     resume.
     """
 
-    learner: Rule
-    policies: int
+    learners: Mapping[str, str]
+    """Each known agent's policy that learns. It is plain data, because every job carries this rule."""
     teams: Teams
     sides: Sequence[str]
     seed: int
@@ -50,16 +60,15 @@ class SelfPlayRule(EpisodeRule):
     """By place. Without a league there are none, and all snapshots are met alike."""
 
     def __call__(self, agent: str, episode: EpisodeId) -> str:
-        generator, own = (
-            random.Random(f"{self.seed} {episode.env} {episode.number}"),
-            self.learner(agent, episode),
-        )
+        policies = set(self.learners.values())
+        own = next(iter(policies)) if len(policies) == 1 else look_up(self.learners, agent) or stem(agent)
+        generator = random.Random(f"{self.seed} {episode.env} {episode.number}")
         if generator.random() >= self.pool_share or self.teams(agent) == generator.choice(self.sides):
             return own
         if not self.weights:
-            return past_name(generator.randrange(self.pool_size), own, self.policies)
+            return past_name(generator.randrange(self.pool_size), own, len(policies))
         (place,) = generator.choices(list(self.weights), list(self.weights.values()))
-        return past_name(place, own, self.policies)
+        return past_name(place, own, len(policies))
 
 
 def rule_at(rule: Rule, state: TrainState) -> Rule:
@@ -76,8 +85,7 @@ def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, s
     if len(sides) < 2:
         raise InputError("self_play needs an environment with at least two agents, on different sides.")
     require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
-    rule = _learner_rule(env_info)
-    learner = PolicySet.of({}, rule, env_info, complete=False)
+    learner = PolicySet.of({}, _learner_rule(env_info), env_info, complete=False)
     specs, actors, count = dict(learner.specs), {}, len(learner.specs)
     for policy, spec in learner.specs.items():
         for place in range(config.pool_size + config.league):
@@ -91,7 +99,8 @@ def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, s
                 raise InputError(
                     f"The opponent {text} is for {specs[name].layout}, but {spec.layout} are needed."
                 )
-    rule = SelfPlayRule(rule, count, teams, sides, config.seed, config.pool_size, config.pool_share)
+    learners = {agent: policy for policy, members in learner.members.items() for agent in members}
+    rule = SelfPlayRule(learners, teams, sides, config.seed, config.pool_size, config.pool_share)
     return PolicySet(rule, specs, actors, learner.members)
 
 
