@@ -51,10 +51,12 @@ def with_defaults(
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
     }
-    if gaussians > MANY_GAUSSIANS and not parent and _leaves_initial_std_open(config):
+    if gaussians > MANY_GAUSSIANS and not parent and _is_left_open(config, "initial_std"):
         config = config.replace(initial_std=0.25)
     if parent and parent.is_clone:
         defaults["learning_rate"] *= _CLONE_LEARNING_RATE
+        if not gaussians and _is_left_open(config, "clip_range"):
+            config = config.replace(clip_range=0.05)
     # A scheduled setting stays unset, so that one that the user gave can be told to have no effect.
     defaults = {name: value for name, value in defaults.items() if name not in config.schedules}
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
@@ -66,11 +68,11 @@ def _learning_rate(gaussians: int) -> float:
     return min(usual, 1.5e-4) if gaussians > MANY_GAUSSIANS else usual
 
 
-def _leaves_initial_std_open(config: Config) -> bool:
+def _is_left_open(config: Config, name: str) -> bool:
     """A run's own config has every default filled in, and its values all count as given."""
     is_of_a_run = None not in (config.algo, config.epochs, config.entropy_coef, config.max_lag)
-    is_usual = config.initial_std == Config().initial_std
-    return is_usual and not was_given(config, "initial_std") and not is_of_a_run
+    is_usual = getattr(config, name) == getattr(Config(), name)
+    return is_usual and not was_given(config, name) and name not in config.schedules and not is_of_a_run
 
 
 def _entropy_bonus(self_play: bool, hard_to_explore: bool) -> float:
