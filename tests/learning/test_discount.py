@@ -1,5 +1,6 @@
 """γ and λ follow the episodes until one terminates early, and centred values let the critic keep up."""
 
+import dataclasses
 from functools import partial
 
 import pytest
@@ -35,7 +36,19 @@ def test_an_endless_episode_counts_as_a_thousand_steps():
 
 def test_many_box_actions_keep_the_short_trace():
     env = partial(Probe, 1000, action_space=spaces.Box(-1, 1, (6,)))
-    assert logged(env, "gae_lambda") == pytest.approx([0.95] * 5)
+    assert logged(env, "gae_lambda") == pytest.approx([0.91] * 5)
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "expected"),
+    [(4, {}, (0.95, 0.6)), (6, {}, (0.9, 0.6)), (8, {}, (0.8, 0.25)), (8, {"initial_std": 0.6}, (0.8, 0.6))],
+)
+def test_the_trace_and_the_noise_follow_the_number_of_box_actions(count, given, expected):
+    env = partial(Probe, action_space=spaces.Box(-1, 1, (count,)))
+    config = paceline.Trainer(env, paceline.Config(**given)).config
+    assert (config.gae_lambda, config.initial_std) == expected
+    of_a_run = paceline.Config(**dataclasses.asdict(config))
+    assert paceline.Trainer(env, of_a_run).config == config
 
 
 def test_an_early_termination_ends_it():

@@ -86,6 +86,14 @@ CHANGES = {
     "max_restarts": 0,
     "worker_cpus": 2,
     "worker_gpus": 1,
+    "critic_keys": ["missing"],
+    "critic_warmup": 2,
+    "cost_limit": 1,
+    "schedules": {"clip_range": "0:1e-5"},
+    "eval_opponent": "random",
+    "teams": {"agent": "red"},
+    "league": False,
+    "pool_opponent": ["random"],
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode", "track"}

@@ -261,7 +261,7 @@ def test_in_a_browser_it_draws_fetches_nothing_and_shows_names_as_text(chromium,
         "stones",
     ):
         assert title in seen["text"]
-    assert len(seen["widths"]) == 18
+    assert len(seen["widths"]) == 20
     assert min(seen["widths"]) > 20
     with Image.open(picture) as image:
         pixels = np.array(image.convert("RGB"), int)[:, 200:]  # Right of the legends' swatches.
