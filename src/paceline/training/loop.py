@@ -32,6 +32,8 @@ from paceline.training.rollout_source import RolloutResult, RolloutSource
 from paceline.training.setup import RunSetup
 from paceline.training.trackers.tracking import Tracking
 
+_BY_AGENT = ("policies", "agents", "teams")
+
 Evaluate = Callable[[], dict[str, Any]]
 """Returns metrics of the current policies. An `eval_return` among them decides the best checkpoint."""
 
@@ -115,7 +117,7 @@ class TrainingLoop(Closeable):
         self._clock, self._dropped_rows = now, self._dropped_rows + metrics["dropped_rows"]
         metrics |= {"elapsed_s": state.elapsed_s, "dropped_rows": self._dropped_rows}
         if not self._run.env_info.multi_agent:
-            del metrics["policies"], metrics["agents"]
+            metrics = {name: each for name, each in metrics.items() if name not in _BY_AGENT}
         self._state, self.metrics = state, metrics
 
     def _report(self, evaluate: Evaluate | None) -> None:
