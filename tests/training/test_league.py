@@ -74,7 +74,7 @@ def half_way(observation):
 def duel(tmp_path_factory):
     run = tmp_path_factory.mktemp("duel")
     settings = {"self_play": True, "team_reward": True, "pool_every": 2, "pool_size": 6, "threads": 1}
-    config = paceline.Config(steps=16_000, rollout_steps=32, epochs=4, **settings)
+    config = paceline.Config(steps=30_000, rollout_steps=32, epochs=4, **settings)
     with paceline.Trainer(f"{__name__}:Duel", config, run) as trainer:
         trainer.train()
     return run

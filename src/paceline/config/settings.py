@@ -222,7 +222,7 @@ class Config:
     bootstrap_truncated: bool = _ppo(True, SWITCH, "Bootstrap from the final observation on truncation.")
     normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.")
     normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
-    center_values: bool = _ppo(True, SWITCH, "Shift the values so that a batch's mean TD error is 0.")
+    center_values: bool = _ppo(True, SWITCH, "Shift the values so that their mean is that of their targets.")
     normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
     scale_by_nonzero: bool = _ppo(
         True, SWITCH, "Scale a Box observation by its nonzero values, so that rare ones are not magnified."

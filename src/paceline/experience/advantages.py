@@ -7,8 +7,9 @@ import numpy as np
 from paceline.config import Config
 from paceline.experience.advantage_kernels import estimate_advantages
 from paceline.experience.experience import Experience
-from paceline.experience.tables import TERMINATED, TRUNCATED
 from paceline.spaces import Array
+
+_FLATTEST_SLOPE = 1e-9  # With γ = 1 and no termination, no constant changes any error.
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,18 @@ class AdvantageEstimator:
         return advantages, returns
 
     def value_offset(self, experience: Experience, values: Array) -> float:
-        """The number to add to all values so that the mean TD error is 0.
+        """The number to add to all values so that, on average, they equal their own targets.
 
-        Adding c lowers each TD error by (1 − γ) c, and by c where nothing is bootstrapped.
+        The targets' errors are linear in that number, so two of them determine it.
         """
-        segments, trained = experience.segments, experience.is_trained
-        endings = [TERMINATED] if self.bootstrap_truncated else [TERMINATED, TRUNCATED]
-        final = np.isin(segments["ending"], endings) & (segments["length"] > 0)
-        finals = np.count_nonzero(trained[experience.closing_rows[final] - 1])
-        slope = (1 - self.gamma) * np.count_nonzero(trained) + self.gamma * finals
-        errors = self._advantages(experience, np.array(values, np.float64), 0.0)
-        return float(errors[trained].sum() / slope) if slope else 0.0
+        gae_lambda = self.gae_lambda if self.value_target == "lambda" else 1.0
+        values, trained = np.array(values, np.float64), experience.is_trained
+        step = max(float(abs(values).max(initial=0)), 1.0)  # Large enough not to be lost in rounding.
+        error, shifted = (
+            self._advantages(experience, values + each, gae_lambda)[trained].sum() for each in (0.0, step)
+        )
+        slope = (error - shifted) / step
+        return float(error / slope) if slope > _FLATTEST_SLOPE * np.count_nonzero(trained) else 0.0
 
     def _advantages(self, experience: Experience, values: Array, gae_lambda: float) -> Array:
         advantages = np.empty_like(values)
