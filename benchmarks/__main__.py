@@ -20,6 +20,7 @@ from benchmarks import (
     recurrent,
     returns,
     sampling,
+    self_play,
     serve,
     speed,
     startup,
@@ -45,6 +46,7 @@ COMMANDS = {
     "matmul": matmul,
     "peer-settings": peer_settings,
     "tune": tune,
+    "self-play": self_play,
 }
 
 

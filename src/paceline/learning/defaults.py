@@ -17,6 +17,7 @@ _SHORT_EPISODE = 50
 _CLONE_LEARNING_RATE = 0.3
 # Each Gaussian's noise blurs what the others did, so many of them get less noise and a shorter trace.
 MANY_GAUSSIANS = 6
+_LONG_RUN = 1_000_000
 DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
 
@@ -35,6 +36,9 @@ def with_defaults(
     images = any(each.images for each in inputs)
     convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
     gaussians = max(layout.action.gaussians for layout in layouts)
+    if config.self_play and config.league and env_info.turn_based and not gaussians and not images:
+        has_own_network = parent is not None or any(each is not None for each in vars(networks).values())
+        config = _for_turn_based_self_play(config, env_info, convolved and not has_own_network)
     num_envs, rollout_steps = batch_shape(config)
     smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64
     defaults: dict[str, Any] = {
@@ -62,6 +66,21 @@ def with_defaults(
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
 
 
+def _for_turn_based_self_play(config: Config, env_info: EnvInfo, has_board: bool) -> Config:
+    """A discount would favour quick traps over sound play, and a board takes many games to learn.
+
+    Steps are then cheaper than epochs, above all in a compiled environment.
+    """
+    chosen: dict[str, Any] = {"entropy_coef": 0.15, "pool_share": 0.2}
+    if config.gamma is None and config.gae_lambda is None:
+        chosen |= {"gamma": 0.999, "gae_lambda": 0.7}
+    if has_board:
+        chosen |= {"hidden": (128,), "activation": "relu", "layer_norm": True, "learning_rate": 2e-3}
+    if has_board and env_info.compiled and config.steps >= _LONG_RUN:
+        chosen |= {"num_envs": 128, "epochs": 2}
+    return config.replace(**{name: each for name, each in chosen.items() if _is_left_open(config, name)})
+
+
 def _learning_rate(gaussians: int) -> float:
     """The KL divergence sums over an action's Gaussians, and is larger where they are narrow."""
     usual = 2e-3 / min(max(gaussians, 2), 20)
@@ -71,8 +90,9 @@ def _learning_rate(gaussians: int) -> float:
 def _is_left_open(config: Config, name: str) -> bool:
     """A run's own config has every default filled in, and its values all count as given."""
     is_of_a_run = None not in (config.algo, config.epochs, config.entropy_coef, config.max_lag)
-    is_usual = getattr(config, name) == getattr(Config(), name)
-    return is_usual and not was_given(config, name) and name not in config.schedules and not is_of_a_run
+    value = getattr(config, name)
+    is_unset = value is None or (value == getattr(Config(), name) and not was_given(config, name))
+    return is_unset and name not in config.schedules and not is_of_a_run
 
 
 def _entropy_bonus(self_play: bool, hard_to_explore: bool) -> float:

@@ -111,18 +111,21 @@ class Architecture:
         if "encoder" in self.custom:
             return []
         blocks = [block for block in self.feature_map.blocks.values() if block.grid or block.part.capacity]
+        following = next(iter(self._hidden_of(role)), 0)
+        named = {f"{role}_branches.{index}": block for index, block in enumerate(blocks)}
         return [
-            (GridEncoder if block.grid else EntityEncoder).of(f"{role}_branches.{index}", block)
-            for index, block in enumerate(blocks)
+            GridEncoder.of(name, block, following) if block.grid else EntityEncoder.of(name, block)
+            for name, block in named.items()
         ]
+
+    def _hidden_of(self, role: str) -> tuple[int, ...]:
+        return self.hidden if role == "actor" or self.critic_hidden is None else self.critic_hidden
 
     def layers(self, role: str, encoding: int | None = None) -> list[Layer]:
         """The actor's or critic's layers after those. `encoding` is the width of the encoder's output."""
-        hidden, outputs, last_gain = {
-            # The actor's last layer is small, so that it starts close to uniform.
-            "actor": (self.hidden, self.layout.action.outputs, 0.01),
-            "critic": (self.hidden if self.critic_hidden is None else self.critic_hidden, 1, 1.0),
-        }[role]
+        hidden = self._hidden_of(role)
+        # The actor's last layer is small, so that it starts close to uniform.
+        outputs, last_gain = (self.layout.action.outputs, 0.01) if role == "actor" else (1, 1.0)
         if encoding is None:
             flat = self.feature_map.width - self.feature_map.structured
             encoding = flat + sum(layer.outputs for layer in self.encoder())

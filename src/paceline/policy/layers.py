@@ -112,7 +112,8 @@ class GridEncoder:
     """It reads all cells, row by row."""
 
     @staticmethod
-    def of(name: str, block: Block) -> "GridEncoder":
+    def of(name: str, block: Block, following: int) -> "GridEncoder":
+        """It is at least as wide as the `following` hidden layer."""
         height, width, channels = block.grid
         layers: list[Embedding | GridConvolution] = []
         if block.codes:
@@ -121,7 +122,9 @@ class GridEncoder:
         for outputs in _GRID_CHANNELS:
             layers.append(GridConvolution(f"{name}.{len(layers)}", height, width, channels, outputs))
             channels = outputs
-        dense = Dense(f"{name}.{len(layers)}", height * width * channels, _GRID_OUTPUTS, "relu")
+        dense = Dense(
+            f"{name}.{len(layers)}", height * width * channels, max(_GRID_OUTPUTS, following), "relu"
+        )
         return GridEncoder(block.first, block.count, tuple(layers), dense)
 
     @property
