@@ -25,7 +25,7 @@ def play(path):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         run, path = Path(folder, "run"), Path(folder, "policy.onnx")
-        with paceline.Trainer("CartPole-v1", paceline.Config(steps=30_000, workers=0), run) as trainer:
+        with paceline.Trainer("CartPole-v1", paceline.Config(steps=60_000, workers=0), run) as trainer:
             trainer.train()
         paceline.export(paceline.load(run), path)
         print(f"A file of {path.stat().st_size} bytes got the return {play(path)}.")

@@ -58,4 +58,4 @@ def test_no_default_entropy_bonus_widens_a_gaussian():
     def bonus(env, **settings):
         return paceline.Trainer(env, paceline.Config(**settings)).config.entropy_coef
 
-    assert [bonus(Nim, self_play=True), bonus(Continuous, self_play=True), bonus(Continuous)] == [0.1, 0, 0]
+    assert [bonus(Nim, self_play=True), bonus(Continuous, self_play=True), bonus(Continuous)] == [0.15, 0, 0]

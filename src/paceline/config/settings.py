@@ -199,7 +199,7 @@ class Config:
         None,
         number(0),
         "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with convolutions or several "
-        "agents and 0.1 in self-play.",
+        "agents, and 0.1 in self-play, or 0.15 if that is turn-based.",
     )
     bounds_coef: float = _ppo(
         0.03, number(0), "Weight of the penalty on Box means beyond their bounds. 0 is off."
