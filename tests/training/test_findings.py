@@ -35,7 +35,7 @@ class Trap(Probe):
 
 CAUSES = {
     "constant_reward": (partial(Probe, reward=lambda *_: 0), {"steps": 4000}),
-    "exploration_ended": (Trap, {"steps": 80_000, "novelty_coef": 0}),
+    "exploration_ended": (Trap, {"steps": 32_000, "novelty_coef": 0}),
     "actions_at_bounds": (
         partial(Probe, action_space=BOX, reward=lambda _, action: action[0]),
         {"steps": 16_000},

@@ -11,7 +11,7 @@ _FEWEST_STEPS_FOR_A_TREND = 5_000
 _FEW_UPDATES = 8
 _SHORTEST_JUDGED_BUDGET = 20_000  # A shorter run only tries whether things work.
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
-_FLAT_REWARDS = 0.05  # Of their spread at the start.
+_FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Of their spread at the start.
 _SATURATED = 0.8
 _COST_TOLERANCE = 0.05
 _LARGE_KL, _SMALL_KL = 0.1, 1e-5
@@ -155,8 +155,10 @@ def _idles(history: History) -> bool:
     if not len(lengths) or not len(highs):
         return False
     late_high, late_low = history.median("reward_max", 0.8), history.median("reward_min", 0.8)
-    is_flat = late_high <= 0 and late_high - late_low <= _FLAT_REWARDS * (highs[0] - lows[0])
-    return bool(is_flat and lengths[-1] == lengths.max() > 1)
+    late_mean, spread = history.median("episode_return", 0.8) / lengths[-1], highs[0] - lows[0]
+    # A rare slip widens a batch's range, and hardly moves its mean.
+    is_flat = late_high - late_low <= _FLAT_REWARDS * spread or late_high - late_mean <= _RARE_SLIPS * spread
+    return bool(is_flat and late_high <= 0 and lengths[-1] == lengths.max() > 1)
 
 
 def _actions_at_bounds(history: History) -> str | None:
