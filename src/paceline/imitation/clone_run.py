@@ -70,5 +70,4 @@ class CloneRun:
     @property
     def _info(self) -> RunInfo:
         env = self.envs.factory.name
-        needs = [name for name in self.request.needs if not (name == "env" and env)]
-        return RunInfo(env, needs, self.setup.agent_policies, {})
+        return RunInfo(env, self.request.needs_beside(env), self.setup.agent_policies, {})

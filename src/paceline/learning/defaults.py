@@ -37,7 +37,7 @@ def with_defaults(
     convolved = images or any(block.grid for each in inputs for block in each.blocks.values())
     gaussians = max(layout.action.gaussians for layout in layouts)
     if config.self_play and config.league and env_info.turn_based and not gaussians and not images:
-        has_own_network = parent is not None or any(each is not None for each in vars(networks).values())
+        has_own_network = parent is not None or networks.any_given
         config = _for_turn_based_self_play(config, env_info, convolved and not has_own_network)
     num_envs, rollout_steps = batch_shape(config)
     smallest_minibatch = 256 if convolved or multi_agent or config.recurrent else 64

@@ -25,6 +25,10 @@ class UserNetworks:
     critic: Any = None
     loss: Callable[..., Any] | None = None
 
+    @property
+    def any_given(self) -> bool:
+        return any(each is not None for each in vars(self).values())
+
     def modules(self, policy: str) -> dict[str, Any]:
         given = {role: getattr(self, role) for role in _ROLES}
         chosen = {role: each.get(policy) if isinstance(each, dict) else each for role, each in given.items()}
@@ -67,7 +71,7 @@ class UserNetworks:
             raise InputError(
                 "grid conv cannot be combined with your own encoder, which reads the grids itself."
             )
-        if config.grid == "auto" and any(each is not None for each in vars(self).values()):
+        if config.grid == "auto" and self.any_given:
             return ()
         return choose_grids(layout.observation, config.grid, config.frame_stack)
 

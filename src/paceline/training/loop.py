@@ -52,7 +52,7 @@ class TrainingLoop(Closeable):
         self.config = run.config
         """The settings, with defaults filled in."""
         self._run, self._state, self._saved = run, run.first_state, run.first_state
-        needs = [name for name in request.needs if not (name == "env" and env_name)]
+        needs = request.needs_beside(env_name)
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
         self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve, request.parent_entry)
         self._callbacks = _callbacks(request, progress, env_name)

@@ -90,6 +90,10 @@ class RunRequest:
         given = {name: each for name, each in self.code.items() if each is not None}
         return [name for name, each in given.items() if not isinstance(each, list | tuple | dict) or each]
 
+    def needs_beside(self, env_name: str | None) -> list[str]:
+        """`needs`, without the environment if the run knows it by name."""
+        return [name for name in self.needs if not (name == "env" and env_name)]
+
 
 def _differing(one: Config, other: Config, names: Collection[str]) -> list[str]:
     return [name for name in names if getattr(one, name) != getattr(other, name)]
