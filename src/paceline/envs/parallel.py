@@ -11,7 +11,7 @@ from paceline.envs.agent_values import as_dict, as_infos, ending_of, reward_of
 from paceline.envs.agents import Game, MultiAgentAdapter, wrappers_of
 from paceline.envs.infos import as_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.values import unpack
+from paceline.envs.values import registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.experience.tables import ACT, TERMINATED, WAIT
 from paceline.spaces import MASK_KEY, ObservationOptions
@@ -139,7 +139,7 @@ class TupleAgents:
         self._env = env
         self.possible_agents = [f"agent_{index}" for index in range(len(env.action_space))]
         self.agents: list[str] = []
-        self.max_cycles = getattr(env.spec, "max_episode_steps", None)
+        self.max_cycles = registered_time_limit(env.spec)
         self.render = env.render
         self._actions = self._by_agent(
             [space.sample() for space in copy.deepcopy(env.action_space)], "action"

@@ -13,7 +13,7 @@ from paceline.envs.claims import note_second_copy
 from paceline.envs.foreign import FOREIGN_BATCH
 from paceline.envs.global_state import SoloStates, state_method, states_in_infos
 from paceline.envs.infos import TRAINING_KEY, read_info
-from paceline.envs.values import as_reward, as_status, outermost_method, unpack
+from paceline.envs.values import as_reward, as_status, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT
@@ -35,7 +35,7 @@ class GymnasiumAdapter(Adapter):
         self._envs = list(envs)
         self._mask_methods = [outermost_method(env, "action_masks") for env in envs]
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
-        limits = {getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in envs}
+        limits = {registered_time_limit(getattr(env, "spec", None)) for env in envs}
         self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
         self._states = SoloStates()
         self._state_methods: dict[int, Any] = {}

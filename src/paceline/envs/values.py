@@ -1,6 +1,7 @@
 """Conversion and validation of the rewards, flags and results that an environment returns."""
 
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import gymnasium
@@ -66,3 +67,10 @@ def outermost_method(env: Any, name: str) -> Any:
         env = env.env
     method = getattr(env, name, None)
     return method if callable(method) else None
+
+
+def registered_time_limit(spec: gymnasium.envs.registration.EnvSpec | None) -> int | None:
+    """An environment that counts its own steps has the limit among its arguments, as Level-Based Foraging."""
+    own = getattr(spec, "kwargs", {}).get("max_episode_steps")
+    limits = [getattr(spec, "max_episode_steps", None), own]
+    return min((int(limit) for limit in limits if isinstance(limit, Integral) and limit > 0), default=None)

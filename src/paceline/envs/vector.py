@@ -12,7 +12,7 @@ from paceline.envs.blame import blame
 from paceline.envs.global_state import STATE_KEY, SoloStates, state_method
 from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.values import as_columns, unpack
+from paceline.envs.values import as_columns, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.spaces import MASK_KEY, Array, ObservationOptions
@@ -54,7 +54,7 @@ class VectorAdapter(Adapter):
             self.time_limit = env.config["max_episode_steps"]
         else:
             spec = getattr(getattr(inner, "envs", [inner])[0], "spec", None) or inner.spec
-            self.time_limit = getattr(spec, "max_episode_steps", None)
+            self.time_limit = registered_time_limit(spec)
         self._mask_method = _mask_method(env, inner)
         self._wanted = np.zeros(count, bool)  # The collector waits for the environment's next episode.
         self._playing = np.zeros(count, bool)  # Its steps are reported to the collector.
