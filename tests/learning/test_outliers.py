@@ -62,9 +62,39 @@ def test_a_real_change_of_scale_is_followed_with_one_warning(caplog):
 
 
 def test_the_first_reward_of_a_sparse_task_is_kept_whole(caplog):
-    reward = noise(lambda call, _: 1e6 * (call == 1203))
-    assert after(Probe(50, reward=reward))[1] == 0
+    reward = noise(lambda call, _: 10.0 * (call in (703, 1203)))
+    assert after(Probe(50, reward=reward), 8)[1] == 0
     assert not caplog.records
+
+
+def test_a_freak_among_zeros_leaves_the_statistics_sound(caplog):
+    def late():
+        return noise(lambda call, number: 1e6 if call == 703 else number * (call > 1000))
+
+    snapshot, _ = after(seeing(late(), reward=late()))
+    assert snapshot.observation_statistics.std < 2
+    assert snapshot.return_statistics.std < 10
+    assert caplog.text.count("far outside its usual range") == 2
+
+
+def test_a_large_constant_that_starts_to_vary_is_followed():
+    number = noise(lambda call, number: 1e9 * (1 + number * (call > 500)))
+    assert after(seeing(number))[0].observation_statistics.std > 5e8
+
+
+def rarely_ruinous(step, action):
+    return -1000.0 if step == 7 else float(action)
+
+
+def test_a_rare_reward_that_recurs_is_soon_kept_whole_also_across_a_resume(tmp_path):
+    env = partial(Probe, 2000, reward=rarely_ruinous)
+    config = tiny(4, num_envs=1, rollout_steps=2000, minibatch_size=500, gamma=0, schedule="constant")
+    watcher = Watcher()
+    trained(env, config.replace(steps=4000), tmp_path, callbacks=[watcher])
+    with paceline.Trainer.resume(tmp_path, env=env, steps=12_000, callbacks=[watcher]) as trainer:
+        trainer.train()
+    # The limit begins at 30, and triples.
+    assert [line["outliers"] for line in watcher.lines] == [1, 1, 1, 1, 0, 0]
 
 
 def test_a_global_state_is_guarded_too(caplog):

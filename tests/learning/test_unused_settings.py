@@ -212,3 +212,8 @@ def test_inherited_statistics_are_named_when_normalisation_is_off(normalized, ca
     child = trained(Sign, tiny(1, normalize_observations=False), init_from=parent).policy()
     assert ("normalize_observations is off" in caplog.text) == normalized
     assert child.snapshot.observation_statistics.count == parent.snapshot.observation_statistics.count
+
+
+def test_a_novelty_bonus_is_named_beside_init_from(caplog):
+    paceline.Trainer(Sign, tiny(novelty_coef=3), init_from=trained(Sign, tiny()).policy()).close()
+    assert caplog.messages == ["The setting novelty_coef has no effect with init_from."]

@@ -42,7 +42,8 @@ CAUSES = {
     ),
     "large_updates": ("paceline/Pendulum-v1", {"steps": 30_000, "learning_rate": 0.05}),
     "small_updates": ("paceline/CartPole-v1", {"steps": 30_000, "learning_rate": 1e-7}),
-    "few_updates": ("paceline/CartPole-v1", {"steps": 30_000, "rollout_steps": 1024}),
+    "few_updates": ("paceline/CartPole-v1", {"steps": 16_000, "rollout_steps": 1024}),
+    "no_episodes": ("paceline/Pendulum-v1", {"steps": 30_000, "num_envs": 512}),
     "still_rising": ("paceline/Pendulum-v1", {"steps": 30_000}),
     "return_fell": (Fading, {"steps": 20_000}),
 }
@@ -104,7 +105,7 @@ def test_advice_names_what_is_in_force(settings, advice):
 
 def test_a_long_runs_only_reward_is_not_forgotten():
     config = paceline.Config(num_envs=8, rollout_steps=256)
-    same = {"episodes": 0, "episode_return": None, "reward_min": 0, "reward_max": 0}
+    same = {"episodes": 1, "episode_return": None, "reward_min": 0, "reward_max": 0}
     lines = [same | {"env_steps": 2048 * number} for number in range(1, 10_000)]
     assert "constant_reward" in run_findings(config, lines)
     lines[5001]["reward_max"] = 1

@@ -43,7 +43,10 @@ def test_an_episode_that_ends_by_itself_at_the_cut_is_reported():
     assert len(watcher.episodes) == 4 * 21
 
 
-@pytest.mark.parametrize("setting", [{"stagger_episodes": False}, {"rollout_steps": 20}, {"num_envs": 1}])
+@pytest.mark.parametrize(
+    "setting",
+    [{"stagger_episodes": False}, {"rollout_steps": 20}, {"num_envs": 1}, {"bootstrap_truncated": False}],
+)
 def test_otherwise_episodes_are_whole(setting):
     assert first_lengths(watched(LONG, **setting)) == [20]
 

@@ -19,16 +19,17 @@ def batch_shape(config: Config) -> tuple[int, int]:
 def default_rollout_steps(config: Config) -> int:
     num_envs = config.num_envs or _DEFAULT_ENVS
 
-    def leaving(updates: int) -> int:
+    def longest_for(updates: int) -> int:
         return _power_of_two(config.steps / updates) // num_envs
 
-    wanted = max(
+    usual = max(
         _power_of_two(_USUAL_BATCH / num_envs),
         _SHORT_ROLLOUT,
         config.chunk_length if config.recurrent else 0,
-        min(_AMPLE_ROLLOUT, leaving(_AMPLE_UPDATES)),
+        min(_AMPLE_ROLLOUT, longest_for(_AMPLE_UPDATES)),
     )
-    return max(min(wanted, leaving(_FEWEST_UPDATES)), _SMALLEST_BATCH // num_envs, _SHORTEST_ROLLOUT)
+    affordable = min(usual, longest_for(_FEWEST_UPDATES))
+    return max(affordable, _SMALLEST_BATCH // num_envs, _SHORTEST_ROLLOUT)
 
 
 def default_minibatch_size(batch: int, steps: int, smallest: int) -> int:
@@ -44,7 +45,8 @@ def stagger_steps(config: Config, env_info: EnvInfo) -> int:
     """The number of steps over which first episodes should end, or 0.
 
     Environments that reach their time limit together give batches that each show one phase of the episode.
+    Without bootstrapping, an episode that is cut short would count as one that ended there.
     """
     limit = env_info.episode_limit(config.horizon)
     is_needed = (config.num_envs or 1) > 1 and (config.rollout_steps or 1) < limit
-    return limit if is_needed and env_info.restartable else 0
+    return limit if is_needed and env_info.restartable and config.bootstrap_truncated else 0

@@ -21,6 +21,7 @@ def state_entries(state: TrainState) -> dict[str, Any]:
                 "critic_memory": policy.critic_memory,
                 "finds": policy.finds,
                 "lengths": dataclasses.asdict(policy.lengths),
+                "trusted_reward": policy.trusted_reward,
                 "warmup": policy.warmup,
                 "cost_critic": _cost_critic_entries(policy.cost_critic),
             }
@@ -53,6 +54,7 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
                 policy["critic_memory"],
                 policy.get("finds", 0),
                 EpisodeLengths(**policy.get("lengths", {})),
+                trusted_reward=policy.get("trusted_reward", 0.0),
                 cost_critic=_read_cost_critic(policy.get("cost_critic")),
                 warmup=policy.get("warmup", 0),
             )

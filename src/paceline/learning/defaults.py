@@ -31,7 +31,7 @@ def with_defaults(
     layouts, multi_agent = env_info.layouts.values(), env_info.multi_agent
     if multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
-    short = 0 < env_info.episode_limit(config.horizon) <= _SHORT_EPISODE
+    short = _has_short_episodes(config, env_info)
     inputs = [
         FeatureMap(each.observation, networks.grids(each, config), config.frame_stack) for each in layouts
     ]
@@ -54,8 +54,7 @@ def with_defaults(
         # With more passes, convolutions memorise the noisy outcomes of a few games.
         "epochs": 4 if images or (convolved and multi_agent) else 10,
         "learning_rate": 3e-4 if images else _learning_rate(gaussians),
-        "gamma": 0.95 if short else 0.99,
-        "gae_lambda": 0.8 if short else _gae_lambda(gaussians),
+        **default_discount(config, env_info),
         "adapt_discount": config.gamma is None and config.gae_lambda is None and not short,
         "entropy_coef": 0.0 if gaussians else _entropy_bonus(config.self_play, convolved or multi_agent),
         "max_lag": max_lag,
@@ -70,6 +69,17 @@ def with_defaults(
     # A scheduled setting stays unset, so that one that the user gave can be told to have no effect.
     defaults = {name: value for name, value in defaults.items() if name not in config.schedules}
     return config.replace(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
+
+
+def default_discount(config: Config, env_info: EnvInfo) -> dict[str, float]:
+    if _has_short_episodes(config, env_info):
+        return {"gamma": 0.95, "gae_lambda": 0.8}
+    gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
+    return {"gamma": 0.99, "gae_lambda": _gae_lambda(gaussians)}
+
+
+def _has_short_episodes(config: Config, env_info: EnvInfo) -> bool:
+    return 0 < env_info.episode_limit(config.horizon) <= _SHORT_EPISODE
 
 
 def _for_turn_based_self_play(config: Config, env_info: EnvInfo, has_board: bool) -> Config:

@@ -20,7 +20,7 @@ _LOOK_AHEAD = AdvantageEstimator(gamma=1.0, gae_lambda=0.95, normalize_advantage
 
 
 def count_finds(experience: Experience) -> int:
-    """How many transitions show something to aim for.
+    """How many transitions show something to aim for, or `ENOUGH_FINDS` if the reward is dense.
 
     Those are rewards above what the action alone explains, and terminations unless all rewards are 0.
     """
@@ -60,7 +60,7 @@ def novelty_advantages(snapshot: Snapshot, experience: Experience) -> Array:
     standard = (features - features.mean(axis=0)) / np.where(std > 1e-4, std, np.inf)
     novelty = np.linalg.norm(standard, axis=1)
     rows = experience.rows.copy()
-    rows["reward"] = np.diff(novelty, append=0)
+    rows["reward"] = np.diff(novelty, append=0)  # A segment's closing row gets a value that is never read.
     return _LOOK_AHEAD.targets(dataclasses.replace(experience, rows=rows), np.zeros(len(rows)))[0]
 
 
@@ -76,4 +76,4 @@ def _explained_by_effort(experience: Experience, trained: Array, rewards: Array)
     boxes = actions[:, codec.categories == 0]
     efforts = np.column_stack([abs(boxes), boxes**2])
     efforts -= efforts.mean(axis=0)
-    return efforts @ np.linalg.lstsq(efforts, rewards)[0]
+    return efforts @ np.linalg.lstsq(efforts, rewards, rcond=None)[0]

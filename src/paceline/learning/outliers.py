@@ -2,6 +2,8 @@
 
 A value beyond `outlier_clip` standard deviations counts as if it lay at that distance. One such value adds
 little to the variance, but a feature that really changes its scale multiplies it with every batch.
+
+Rewards are clipped for training too, and a rare one may be real. So their limit grows whenever it is passed.
 """
 
 import dataclasses
@@ -17,6 +19,7 @@ from paceline.spaces import Array, field_name
 
 _REPORTED_BEYOND = 30  # In multiples of the limit. Contact forces and goal rewards often pass it by less.
 _TRIMMED_SHARE = 0.005
+_REWARD_LIMIT_GROWTH = 3
 
 
 @dataclass
@@ -27,10 +30,12 @@ class Outliers:
     config: Config
     reported: frozenset[str]
     """The kinds of value that have had their warning."""
+    trusted_reward: float = 0.0
+    """Rewards up to this size are never clipped."""
     count: int = 0
 
     def in_rewards(self, experience: Experience) -> Experience:
-        """No reward may be larger than all the returns that were likely so far."""
+        """No reward may be larger than all the returns that were likely so far, unless it recurs."""
         if not self.config.outlier_clip or not self.config.normalize_returns:
             return experience
         decisions, returns = experience.decision_rows, self.snapshot.return_statistics
@@ -38,8 +43,11 @@ class Outliers:
         if returns.varied:
             limit = float(abs(returns.mean) + self.config.outlier_clip * returns.std)
         else:
-            usual = np.quantile(abs(rewards), 1 - _TRIMMED_SHARE, method="lower")
-            limit = self.config.outlier_clip * usual or np.inf
+            usual = float(np.quantile(abs(rewards), 1 - _TRIMMED_SHARE, method="lower"))
+            limit = self.config.outlier_clip * (usual or 1.0)
+        limit = max(limit, self.trusted_reward)
+        largest = min(float(abs(rewards).max()), _REWARD_LIMIT_GROWTH * limit)
+        self.trusted_reward = max(self.trusted_reward, largest)
         clipped = self._clip("reward", rewards, np.zeros(1), np.array([limit]))
         if clipped is rewards:
             return experience
@@ -59,7 +67,7 @@ class Outliers:
         if not self.config.outlier_clip:
             return states
         statistics = _or_typical(self.snapshot.state_statistics, states)
-        limits = np.where(statistics.varied, self.config.outlier_clip * statistics.std, np.inf)
+        limits = self.config.outlier_clip * statistics.usual_deviation
         return self._clip("state", states, statistics.mean, limits)
 
     def _clip(self, kind: str, values: Array, center: Array, limits: Array) -> Array:
@@ -72,10 +80,11 @@ class Outliers:
         row, column = np.unravel_index((distances / limits).argmax(), values.shape)
         if distances[row, column] > _REPORTED_BEYOND * limits[column] and kind not in self.reported:
             self.reported |= {kind}
+            use = "training, until they recur" if kind == "reward" else "the running statistics"
             logger.warning(
                 f"{self._name(kind, int(column))} was {values[row, column]:g}, far outside its usual range. "
-                f"Such values are clipped for the running statistics (the setting outlier_clip), and counted "
-                "in the metric outliers."
+                f"Such values are clipped for {use} (the setting outlier_clip), and counted in the metric "
+                "outliers."
             )
         return np.clip(values, center - limits, center + limits).astype(values.dtype)
 

@@ -39,7 +39,7 @@ def update_policy(
     is_trained = experience.is_trained
     if not is_trained.any():
         return state, {"rows": 0}
-    outliers = Outliers(snapshot, config, state.reported_outliers)
+    outliers = Outliers(snapshot, config, state.reported_outliers, state.trusted_reward)
     experience = outliers.in_rewards(experience)
     chunks = chunks_of(experience, recurrent, config.chunk_length)
     lengths = state.lengths.merged(experience)
@@ -52,7 +52,8 @@ def update_policy(
     finds = state.finds
     if novelty_weight(config, finds, novelty_left):
         finds += count_finds(experience)
-    if novelty := novelty_weight(config, finds, novelty_left):
+    novelty = novelty_weight(config, finds, novelty_left)
+    if novelty:
         advantages += novelty * (advantages[is_trained].std() or 1) * novelty_advantages(snapshot, experience)
     if config.cost_limit is not None:
         state, costs = update_cost_critic(
@@ -96,6 +97,7 @@ def update_policy(
         finds=finds,
         lengths=lengths,
         warmup=max(state.warmup - 1, 0),
+        trusted_reward=outliers.trusted_reward,
         reported_outliers=outliers.reported,
     )
     return state, metrics

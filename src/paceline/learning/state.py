@@ -31,6 +31,8 @@ class PolicyState:
     finds: int = 0
     """How many transitions have shown something to aim for, until the novelty bonus has ended."""
     lengths: EpisodeLengths = field(default_factory=EpisodeLengths)
+    trusted_reward: float = 0.0
+    """Rewards up to this size are no outliers."""
     reported_outliers: frozenset[str] = frozenset()
     """The kinds of outlier that have had their warning. A checkpoint does not keep this."""
     cost_critic: CostCritic | None = None

@@ -8,6 +8,7 @@ from paceline.config.settings import was_given
 from paceline.envs import EnvInfo
 from paceline.errors import logger
 from paceline.experience import SOLO_AGENT
+from paceline.learning.defaults import default_discount
 from paceline.policy import Architecture
 from paceline.sampling import look_up
 from paceline.spaces import Layout
@@ -76,7 +77,7 @@ def unused_by_networks(config: Config, architectures: Iterable[Architecture]) ->
         reasons["grid"] = "without a grid: 2 or 3 axes, with sides of 2 or more, and at most 32 for an image"
     reasons |= _each("beside its entry in schedules", *config.schedules)
     if "learning_rate" in config.schedules and not _schedule_has_other_uses(config, networks):
-        reasons["schedule"] = "with a learning_rate in schedules"
+        reasons["schedule"] = "on a learning_rate that is in schedules"
     if config.epochs == 1:
         reasons["target_kl"] = "with one epoch, since it is checked between epochs"
     return reasons
@@ -109,6 +110,9 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
         reasons |= _each(
             "without a run folder (out)", "checkpoint_every", "keep_checkpoints", "label", "test_seed"
         )
+    for name, default in default_discount(config, env_info).items():
+        if config.adapt_discount and getattr(config, name) != default:
+            reasons[name] = "where adapt_discount raises it. Turn that off to keep your value"
     if not config.eval_every:
         reasons |= _each("on training without eval_every", *EVALUATION_SETTINGS)
     if not config.self_play:
@@ -161,7 +165,9 @@ def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons |= _each("on a Learner, which never stops by itself", "target_return", "max_seconds")
     reasons |= _each("on a Learner, which writes only in save()", "checkpoint_every", "tensorboard", "track")
     if config.schedule == "constant":
-        reasons["steps"] = "on a Learner with a constant learning rate"
+        reasons["steps"] = (
+            "on when a Learner stops, nor on a constant learning rate. It only informs defaults"
+        )
     if own_batch_size:
         reasons |= _each("with update_steps or update_episodes", "num_envs", "rollout_steps")
     if config.algo in (None, "ppo"):

@@ -69,16 +69,16 @@ class FeatureMap:
     def scales(self, statistics: Statistics) -> tuple[Array, Array]:
         """For each column of an observation, a center and a standard deviation that cover its usual values.
 
-        The deviation is infinite unless the column is standardised and has varied.
+        The deviation is infinite unless the column is standardised.
         """
         center, std = statistics.mean.copy(), np.full(len(statistics.mean), np.inf)
         own = self._sources["column"][self._standardized]
-        std[own] = np.where(statistics.varied, statistics.std, np.inf)[own]
+        std[own] = statistics.usual_deviation[own]
         for shared, flags in self._pooled:
             columns = self._sources["column"][shared]
             pooled = statistics.pooled(columns, flags)
             padding = 0 if flags is None else abs(pooled.mean)  # An absent entity's zeros are usual too.
-            center[columns], std[columns] = pooled.mean, np.where(pooled.varied, pooled.std + padding, np.inf)
+            center[columns], std[columns] = pooled.mean, pooled.usual_deviation + padding
         return center, std
 
     def _add_flat(self, part: Part, codec: Codec) -> None:

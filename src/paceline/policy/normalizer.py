@@ -48,6 +48,11 @@ class Statistics:
         shares = 1.0 if self.nonzero is None else np.where(self.nonzero > 0, self.nonzero, 1.0)
         return np.where(self.varied, np.sqrt(self.variance / shares), 1.0)
 
+    @property
+    def usual_deviation(self) -> Array:
+        """What outliers are measured by. For a column that has not varied, it is its own size, or 1."""
+        return np.where(self.varied, self.std, np.maximum(abs(self.mean), 1.0))
+
     @cached_property
     def table(self) -> Array:
         """float32 [3, columns] for kernels: the mean, 1 / std and the clip."""

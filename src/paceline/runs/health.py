@@ -6,10 +6,9 @@ from typing import Any
 from paceline.config import Config
 from paceline.runs.history import History, Trend
 
-_FEWEST_STEPS = 2_000
+_FEWEST_STEPS = 2_000  # A shorter run only tries whether things work.
 _FEWEST_STEPS_FOR_A_TREND = 5_000
 _FEW_UPDATES = 8
-_SHORTEST_JUDGED_BUDGET = 20_000  # A shorter run only tries whether things work.
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
 _FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Of their spread at the start.
 _SATURATED = 0.8
@@ -72,6 +71,7 @@ def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, st
     trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
     messages = {
         "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
+        "no_episodes": _no_episodes(config, history),
         "large_updates": _large_updates(config, history),
         "small_updates": None if inherited else _small_updates(config, history, trend),
         "exploration_ended": None if inherited else _exploration_ended(config, history, trend),
@@ -92,11 +92,20 @@ def constant_reward(reward: float, steps: int) -> str:
 
 def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
     updates = -(-steps // (num_envs * rollout_steps))
-    if updates >= _FEW_UPDATES or steps < _SHORTEST_JUDGED_BUDGET:
+    if updates >= _FEW_UPDATES or steps < _FEWEST_STEPS:
         return None
     return (
         f"With {num_envs:,} environments and rollouts of {rollout_steps:,} steps, {steps:,} steps end at "
         f"update {updates}, and PPO needs dozens. Lower num_envs or rollout_steps, or raise steps."
+    )
+
+
+def _no_episodes(config: Config, history: History) -> str | None:
+    if history.steps < config.steps or history.last.get("episodes") != 0:
+        return None
+    return (
+        f"No whole episode was played in {history.steps:,} steps, so the run has no return. "
+        "Lower num_envs, raise steps, or set horizon."
     )
 
 

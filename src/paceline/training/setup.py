@@ -86,6 +86,8 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     unused = unused_by_networks(config, architectures.values()) | unused_by_run(
         config, env_info, has_folder=request.out is not None, policy_map=policy_map
     )
+    if parent and config.novelty_coef:
+        unused["novelty_coef"] = "with init_from"
     policies = policies.with_networks(architectures | past)
     return RunSetup(config, env_info, policies, agent_policies, backends, state, memory_bytes, unused)
 
