@@ -9,8 +9,9 @@ DOCS_TOOLS ?= docs
 # These run a second time, with every index in every kernel checked.
 KERNEL_TESTS := tests/experience tests/policy tests/backends/test_kernels.py tests/backends/test_agreement.py \
 	tests/backends/test_layers.py tests/envs/test_agents.py tests/sampling/test_sampler.py
+QUICK_TESTS := tests/config tests/spaces tests/experience tests/policy tests/learning tests/test_public_surface.py
 
-.PHONY: demo docs test bounds lint wheel programs
+.PHONY: demo docs test quick bounds lint wheel programs
 
 demo: .venv/base.stamp
 	$(BIN)/paceline train CartPole-v1 --steps 100k --out runs/demo --overwrite
@@ -19,6 +20,9 @@ demo: .venv/base.stamp
 test:
 	$(MAKE) --jobs 2 programs wheel bounds lint docs DOCS_TOOLS=dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+
+quick: lint
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 --dist worksteal $(QUICK_TESTS)
 
 bounds: .venv/dev.stamp
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --quiet $(KERNEL_TESTS)
