@@ -52,7 +52,10 @@ def with_docstrings(table: re.Match[str]) -> str:
     lines, directives = [], []
     for line in table[0].splitlines(keepends=True):
         for name in re.findall(r"`([\w.]+)`", line.split("|")[1]):
-            line = line.replace(f"`{name}`", f"{{py:obj}}`~{'' if '.' in name else 'paceline.'}{name}`", 1)
+            target = name if "." in name else f"~paceline.{name}"
+            if f"*`{name}`*" in line:  # Nobody imports it, so its module does not matter.
+                target = f"~{name}"
+            line = line.replace(f"`{name}`", f"{{py:obj}}`{target}`", 1)
             directives.append(autodoc(name))
         lines.append(line)
     return "".join(lines) + "\n```{eval-rst}\n" + "\n".join(directives) + "```\n"
