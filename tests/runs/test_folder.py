@@ -89,6 +89,16 @@ def test_no_other_file_is_needed_to_load_or_to_resume(damage, name, run, sound):
         assert trainer.train()["version"] == run.metrics()[-1]["version"] == run.about()["latest"] == 5
 
 
+def test_a_checkpoint_can_be_named_after_the_run(run):
+    *_, earlier, latest = run.versions()
+    assert paceline.load(f"{run.path}@{earlier}").version == earlier
+    assert paceline.load(f"{run.path}@latest").version == latest
+    with paceline.Server.load(f"{run.path}@{earlier}", port=0) as server:
+        assert server.version == earlier
+    with pytest.raises(paceline.InputError, match="names a checkpoint already"):
+        paceline.load(f"{run.path}@{earlier}", checkpoint=latest)
+
+
 def test_no_flipped_bit_gives_another_policy(run):
     content, file = run.checkpoint_file(4).read_bytes(), run.checkpoint_file(4)
     header = 8 + int.from_bytes(content[:8], "little")

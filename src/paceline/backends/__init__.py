@@ -27,7 +27,8 @@ class BackendChoice:
             )
         if missing := [role for role in architecture.custom if role not in self.modules]:
             raise InputError(
-                f"This policy has your own {missing[0]} module. Pass one of the same shape as {missing[0]}=."
+                f"This policy has your own {missing[0]} module. Load it from Python, and pass one of the "
+                f"same shape as {missing[0]}=."
             )
         needs_torch = self._needs_torch(architecture)
         if self.backend == "compiled" and needs_torch:

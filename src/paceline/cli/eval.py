@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runs",
         metavar="RUN",
         nargs="+",
-        help="A run, a folder of seeds or a policy file. Several are compared.",
+        help="A run, RUN@CHECKPOINT, a folder of seeds or a policy file. Several are compared.",
     )
     add(
         "--baseline",
@@ -136,9 +136,10 @@ def _on_screen(entry: "Entry") -> "Entry":
 
 
 def _as_text(result: "Evaluation") -> str:
+    episodes = "1 episode" if result.episodes == 1 else f"{result.episodes} episodes"
     lines = [
         f"Mean return {result.mean_return:.6g}, standard deviation {result.std_return:.3g}, "
-        f"over {result.episodes} episodes of {result.mean_length:.6g} steps on average."
+        f"over {episodes} of {result.mean_length:.6g} steps on average."
     ]
     if result.wins is not None:
         lines.append(f"{result.wins} wins, {result.draws} draws, {result.losses} losses.")

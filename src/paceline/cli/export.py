@@ -9,7 +9,7 @@ from paceline.cli.parsing import add_checkpoint_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("run", metavar="RUN", help="A run or RUN@CHECKPOINT.")
     parser.add_argument(
         "--out",
         metavar="FILE",

@@ -18,7 +18,10 @@ _TRAINING_FLAGS = ("out", "overwrite", "config", "init_from", "init_checkpoint",
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run", metavar="RUN", nargs="?", help="Serve this run or policy file, without training."
+        "run",
+        metavar="RUN",
+        nargs="?",
+        help="A run, RUN@CHECKPOINT or policy file to serve, not train.",
     )
     add_checkpoint_argument(parser)
     parser.add_argument("--watch", action="store_true", help="Load each new checkpoint of RUN.")

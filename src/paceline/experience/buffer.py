@@ -202,7 +202,7 @@ def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> 
     """`Buffer.insert` for experience that is already validated."""
     with buffer._changed:
         if (newest := max(piece.version, piece.rows["version"].max())) > buffer.version:
-            raise InputError(f"version is {newest}, but the policy is only at version {buffer.version}.")
+            raise InputError(f"version is {newest}, but buffer.version is only {buffer.version}.")
         if buffer.full:
             buffer.purge()
         if not buffer._changed.wait_for(lambda: buffer._closed or not buffer.full, timeout):

@@ -31,7 +31,7 @@ def load(
     weights go into copies of them.
 
     Args:
-        run: A run folder, one of its checkpoint files, or a file that `Policy.save` wrote.
+        run: A run folder, `RUN@CHECKPOINT`, a checkpoint file, or a file that `Policy.save` wrote.
         policy: The name of the policy, or of one of its agents. Required if several policies were trained.
         checkpoint: For a run folder: "latest", "best" or a version number.
         backend: "auto", "compiled" or "torch". With "auto", the compiled one is used where possible.
@@ -47,7 +47,7 @@ def load(
     given = {"encoder": encoder, "actor": actor, "critic": critic}
     modules = {role: module for role, module in given.items() if module is not None}
     saved, choice = (
-        read_checkpoint(run, checkpoint),
+        read_checkpoint(*run_and_checkpoint(run, checkpoint)),
         BackendChoice(settings.backend, settings.device, modules),
     )
     return _policy_in(saved, _pick_policy(saved, policy, run), choice)
@@ -88,10 +88,12 @@ def run_and_checkpoint(
     run: str | os.PathLike[str], checkpoint: Which
 ) -> tuple[str | os.PathLike[str], Which]:
     """The two parts of `RUN@CHECKPOINT`, or else the arguments as they are."""
-    name = PlayerName.parse(os.fspath(run))
-    if name and name.policy is None and name.which != "latest":
-        return name.run, name.which
-    return run, checkpoint
+    name = PlayerName.parse(str(run))
+    if name is None or name.policy is not None or name.run == str(run):
+        return run, checkpoint
+    if checkpoint != "latest":
+        raise InputError(f"{run} names a checkpoint already, so leave out the checkpoint {checkpoint!r}.")
+    return name.run, name.which
 
 
 def load_named(text: str, role: str | None = None) -> Any:

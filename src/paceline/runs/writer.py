@@ -69,7 +69,8 @@ class RunWriter:
             raise InputError(f"{folder.path} holds a search, which a run would hide. Choose another folder.")
         if folder.exists and not overwrite:
             raise InputError(
-                f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite."
+                f"{folder.path} holds a run already. Resume it, choose another folder, or use --overwrite "
+                "(in Python, overwrite=True)."
             )
         if folder.best_file.exists() and not overwrite:
             raise InputError(

@@ -23,6 +23,7 @@ from paceline.learning import (
 )
 from paceline.policy import Network, Policy
 from paceline.runs.folder import Which
+from paceline.runs.loading import run_and_checkpoint
 from paceline.sampling import PolicySet, look_up, warm_up
 from paceline.serving.http.listener import Listener
 from paceline.serving.policies import ServedPolicies
@@ -163,7 +164,7 @@ class Server(TrainingLoop):
         """Serve any run's policies, without training.
 
         Args:
-            run: A run folder, a checkpoint file or a policy file.
+            run: A run folder, `RUN@CHECKPOINT`, a checkpoint file or a policy file.
             checkpoint: "latest", "best" or a version number.
             watch: Load each new latest or best checkpoint as it appears, or the file when it is replaced.
             token: The bearer token, as for `Server`.
@@ -174,7 +175,7 @@ class Server(TrainingLoop):
         """
         if "max_wait" in settings:
             logger.warning("max_wait has no effect: a server that does not train has no learner to wait for.")
-        return RunServer(run, checkpoint, watch, ServerSettings.of(settings), token)
+        return RunServer(*run_and_checkpoint(run, checkpoint), watch, ServerSettings.of(settings), token)
 
     @property
     def url(self) -> str:
