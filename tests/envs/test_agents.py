@@ -500,7 +500,7 @@ def test_published_environments_train_and_evaluate(name, policies, algo):
 
 def test_foraging_gets_the_defaults_of_the_time_limit_that_it_keeps_itself():
     with paceline.Trainer("Foraging-5x5-2p-1f-v3") as trainer:
-        assert (trainer.config.gamma, trainer.config.gae_lambda) == (0.95, 0.8)
+        assert (trainer.config.gamma, trainer.config.gae_lambda) == (0.99, 0.8)
 
 
 def test_foraging_pays_each_agent_its_own_entry():

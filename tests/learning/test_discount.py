@@ -32,6 +32,15 @@ def test_a_time_limit_counts_from_the_first_update():
     assert logged(partial(Probe, 10**9), "gamma", horizon=400) == pytest.approx([0.9975] * 5)
 
 
+@pytest.mark.parametrize(
+    ("horizon", "expected"),
+    [(25, (0.95, 0.8, False)), (50, (0.99, 0.8, False)), (51, (0.99, 0.95, True))],
+)
+def test_a_short_time_limit_lowers_them(horizon, expected):
+    config = paceline.Trainer(Probe, paceline.Config(horizon=horizon)).config
+    assert (config.gamma, config.gae_lambda, config.adapt_discount) == expected
+
+
 def test_an_endless_episode_counts_as_a_thousand_steps():
     assert logged(partial(Probe, 10**9), "gamma") == pytest.approx([0.999] * 5)
 

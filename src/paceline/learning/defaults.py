@@ -12,8 +12,8 @@ from paceline.learning.networks import UserNetworks
 from paceline.learning.parent import Parent
 from paceline.policy import FeatureMap
 
-# A discount horizon longer than the episode only adds noise to the advantages.
-_SHORT_EPISODE = 50
+# To look far beyond an episode's length only adds noise to the advantages.
+_SHORT_EPISODE, _VERY_SHORT_EPISODE = 50, 25
 # A clone explores little, so a step of the usual size would change its actions far more than usual.
 _CLONE_LEARNING_RATE = 0.3
 _LONG_RUN = 1_000_000
@@ -31,7 +31,7 @@ def with_defaults(
     layouts, multi_agent = env_info.layouts.values(), env_info.multi_agent
     if multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
-    short = _has_short_episodes(config, env_info)
+    short = 0 < env_info.episode_limit(config.horizon) <= _SHORT_EPISODE
     inputs = [
         FeatureMap(each.observation, networks.grids(each, config), config.frame_stack) for each in layouts
     ]
@@ -72,14 +72,12 @@ def with_defaults(
 
 
 def default_discount(config: Config, env_info: EnvInfo) -> dict[str, float]:
-    if _has_short_episodes(config, env_info):
-        return {"gamma": 0.95, "gae_lambda": 0.8}
+    limit = env_info.episode_limit(config.horizon)
     gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
-    return {"gamma": 0.99, "gae_lambda": _gae_lambda(gaussians)}
-
-
-def _has_short_episodes(config: Config, env_info: EnvInfo) -> bool:
-    return 0 < env_info.episode_limit(config.horizon) <= _SHORT_EPISODE
+    return {
+        "gamma": 0.95 if 0 < limit <= _VERY_SHORT_EPISODE else 0.99,
+        "gae_lambda": 0.8 if 0 < limit <= _SHORT_EPISODE else _gae_lambda(gaussians),
+    }
 
 
 def _for_turn_based_self_play(config: Config, env_info: EnvInfo, has_board: bool) -> Config:
