@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
@@ -178,7 +179,8 @@ def test_a_path_that_is_no_game_says_why(build, tmp_path):
         tmp_path: "is a folder",
         tmp_path / "data.pck": "is not executable",
         tmp_path / "text": "Cannot run .*Exec format error",
-        tmp_path / ("long" * 99): "Cannot read .*too long",
+        # From Python 3.14 on, pathlib takes a path that it cannot read for a missing one.
+        tmp_path / ("long" * 99): "Cannot read .*too long" if sys.version_info < (3, 14) else "no Godot game",
         str(build.path).lstrip("/"): f"Did you mean godot/{build.path}?",
     }
     for path, message in messages.items():
