@@ -78,16 +78,16 @@ def test_frames_too_brief_for_a_gif_are_skipped_so_that_it_keeps_time(run, tmp_p
 
 
 def test_a_long_episode_is_streamed_and_cut_off(run, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(video, "MOST_FRAMES", 400)
-    flags = ["--env-arg", "length=500", "--env-arg", "noisy=true", "--episodes", "1"]
+    monkeypatch.setattr(video, "MOST_FRAMES", 1000)
+    flags = ["--env-arg", "length=1100", "--env-arg", "noisy=true", "--episodes", "1"]
     main(["eval", run, "--video", str(tmp_path / "warm.gif")])
     tracemalloc.start()
     main(["eval", run, *flags, "--video", str(tmp_path / "a.gif")])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / "a.gif").stat().st_size
-    assert len(frames_of(tmp_path / "a.gif")) == 400
-    assert "ends after 400 frames" in capfd.readouterr().err
+    assert len(frames_of(tmp_path / "a.gif")) == 1000
+    assert "ends after 1,000 frames" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("env", "least"), [("mpe/simple_spread-v4", 4), ("classic/tictactoe-v3", 6)])

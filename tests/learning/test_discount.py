@@ -33,11 +33,16 @@ def test_a_time_limit_counts_from_the_first_update():
 
 
 @pytest.mark.parametrize(
-    ("horizon", "expected"),
-    [(25, (0.95, 0.8, False)), (50, (0.99, 0.8, False)), (51, (0.99, 0.95, True))],
+    ("horizon", "actions", "expected"),
+    [
+        (25, spaces.Discrete(2), (0.95, 0.8, False)),
+        (50, spaces.Discrete(2), (0.99, 0.8, False)),
+        (50, spaces.Box(-1, 1), (0.95, 0.8, False)),
+        (51, spaces.Box(-1, 1), (0.99, 0.95, True)),
+    ],
 )
-def test_a_short_time_limit_lowers_them(horizon, expected):
-    config = paceline.Trainer(Probe, paceline.Config(horizon=horizon)).config
+def test_a_short_time_limit_lowers_them(horizon, actions, expected):
+    config = paceline.Trainer(partial(Probe, action_space=actions), paceline.Config(horizon=horizon)).config
     assert (config.gamma, config.gae_lambda, config.adapt_discount) == expected
 
 

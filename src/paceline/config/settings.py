@@ -181,7 +181,9 @@ class Config:
         "entropy_coef=0:0.02,500k:0.",
     )
     gamma: float | None = _ppo(
-        None, number(0, 1), "Discount factor. Default: 0.99; 0.95 for a time limit of 25 steps or fewer."
+        None,
+        number(0, 1),
+        "Discount factor. Default: 0.99; 0.95 for a time limit of up to 25 steps, or 50 with Box actions.",
     )
     gae_lambda: float | None = _ppo(
         None,

@@ -74,10 +74,11 @@ def with_defaults(
 def default_discount(config: Config, env_info: EnvInfo) -> dict[str, float]:
     limit = env_info.episode_limit(config.horizon)
     gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
-    return {
-        "gamma": 0.95 if 0 < limit <= _VERY_SHORT_EPISODE else 0.99,
-        "gae_lambda": 0.8 if 0 < limit <= _SHORT_EPISODE else _gae_lambda(gaussians),
-    }
+    if not 0 < limit <= _SHORT_EPISODE:
+        return {"gamma": 0.99, "gae_lambda": _gae_lambda(gaussians)}
+    # A task with discrete actions often pays only at its goal, which 0.95 would discount too much.
+    may_have_far_goal = not gaussians and limit > _VERY_SHORT_EPISODE
+    return {"gamma": 0.99 if may_have_far_goal else 0.95, "gae_lambda": 0.8}
 
 
 def _for_turn_based_self_play(config: Config, env_info: EnvInfo, has_board: bool) -> Config:
