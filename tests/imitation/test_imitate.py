@@ -14,7 +14,8 @@ from minari.data_collector import EpisodeBuffer
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
-from tests.learning.test_privileged_critic import Lotteries, Lottery
+from tests.learning.lottery import Lottery
+from tests.learning.test_privileged_critic import Lotteries
 from tests.probes import LINE, Probe, Sign
 from tests.reporting.test_report import report
 

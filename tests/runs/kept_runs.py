@@ -150,7 +150,7 @@ RUNS = {
         {},
     ),
     "privileged": (
-        on("tests.learning.test_privileged_critic:Lottery", critic_keys="secret"),
+        on("tests.learning.lottery:Lottery", critic_keys="secret"),
         [{"seen": [0.5], "secret": {"luck": [1], "kind": kind}} for kind in (1, 2)],
         {},
         {},
