@@ -99,6 +99,12 @@ def test_a_checkpoint_can_be_named_after_the_run(run):
         paceline.load(f"{run.path}@{earlier}", checkpoint=latest)
 
 
+def test_a_folder_with_an_at_sign_in_its_name_loads_from_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(run.path, tmp_path / "copy@2")
+    assert paceline.load("~/copy@2").version == run.versions()[-1]
+
+
 def test_no_flipped_bit_gives_another_policy(run):
     content, file = run.checkpoint_file(4).read_bytes(), run.checkpoint_file(4)
     header = 8 + int.from_bytes(content[:8], "little")

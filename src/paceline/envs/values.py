@@ -1,7 +1,6 @@
 """Conversion and validation of the rewards, flags and results that an environment returns."""
 
 from contextlib import suppress
-from numbers import Integral
 from typing import Any
 
 import gymnasium
@@ -72,5 +71,5 @@ def outermost_method(env: Any, name: str) -> Any:
 def registered_time_limit(spec: gymnasium.envs.registration.EnvSpec | None) -> int | None:
     """An environment that counts its own steps has the limit among its arguments, as Level-Based Foraging."""
     own = getattr(spec, "kwargs", {}).get("max_episode_steps")
-    limits = [getattr(spec, "max_episode_steps", None), own]
-    return min((int(limit) for limit in limits if isinstance(limit, Integral) and limit > 0), default=None)
+    limit = getattr(spec, "max_episode_steps", None) or own
+    return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None

@@ -72,16 +72,20 @@ class PlayerName:
         """None for `random` and for a function, such as `file.py:function`."""
         if text == "random":
             return None
-        if os.path.lexists(text) and not text.endswith(".py"):
+        if _exists(text) and not text.endswith(".py"):
             return PlayerName(text)
         if text.endswith(".py") or (":" in text and text.rpartition(":")[2].isidentifier()):
             return None
         run, mark, policy = text.rpartition("#")
         run = run if mark else text
         folder, at, which = run.rpartition("@")
-        if at and not os.path.lexists(run):
+        if at and not _exists(run):
             return PlayerName(folder, which, policy if mark else None)
         return PlayerName(run, policy=policy if mark else None)
+
+
+def _exists(path: str) -> bool:
+    return os.path.lexists(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises for an unknown user
 
 
 def run_and_checkpoint(
