@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from paceline.config import Config, read_settings
 from paceline.config.other_libraries import advice_for
+from paceline.config.settings import DISCOUNTS
 from paceline.config.values import DATA, Kind, checked, number
 from paceline.errors import InputError, suggest
 
@@ -116,7 +117,7 @@ def given_config(arguments: argparse.Namespace) -> Config:
     """The config of `given_settings`. A flag counts as explicit, even beside a run's own `config.toml`."""
     settings = given_settings(arguments)
     flags = {name: value for name, value in settings.items() if name in arguments}
-    if flags.keys() & {"gamma", "gae_lambda"} and "adapt_discount" not in flags:
+    if flags.keys() & DISCOUNTS and "adapt_discount" not in flags:
         settings.pop("adapt_discount", None)  # A run's file has it on, which would override these flags.
     # The file alone may not be a valid config, so the flags are there from the start.
     return Config(**settings).replace(**flags)

@@ -350,6 +350,8 @@ class Config:
         return config
 
 
+DISCOUNTS = ("gamma", "gae_lambda")
+"""The settings that `adapt_discount` may raise."""
 _NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
 _WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
 _ALWAYS_WRITTEN = _WRITTEN - ADDED_SETTINGS.keys()

@@ -11,6 +11,7 @@ from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.agent_values import ALL_AGENTS, as_dict
 from paceline.envs.global_state import flattened, joint_state, state_size
 from paceline.envs.infos import read_info
+from paceline.envs.values import as_time_limit
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, WAIT
@@ -90,8 +91,7 @@ class MultiAgentAdapter(Adapter):
         self._keys = {} if possible is None else {str(agent): agent for agent in possible}
         self.roster = tuple(self._keys)
         inner = getattr(envs[0], "unwrapped", envs[0])
-        limit = getattr(inner, "max_cycles", None)
-        self.time_limit = int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None
+        self.time_limit = as_time_limit(getattr(inner, "max_cycles", None))
         self._steps = Steps(len(envs), 0, 0)
         self._layouts: dict[str, Layout] = {}
         self._owners: list[tuple[Game, Any]] = []

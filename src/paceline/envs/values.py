@@ -71,5 +71,9 @@ def outermost_method(env: Any, name: str) -> Any:
 def registered_time_limit(spec: gymnasium.envs.registration.EnvSpec | None) -> int | None:
     """An environment that counts its own steps has the limit among its arguments, as Level-Based Foraging."""
     own = getattr(spec, "kwargs", {}).get("max_episode_steps")
-    limit = getattr(spec, "max_episode_steps", None) or own
+    return as_time_limit(getattr(spec, "max_episode_steps", None) or own)
+
+
+def as_time_limit(limit: Any) -> int | None:
+    """None unless it is a positive whole number."""
     return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None

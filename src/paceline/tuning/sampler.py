@@ -14,9 +14,9 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from paceline.config.settings import DISCOUNTS
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search
 from paceline.runs.search_space import Choice, Range
-from paceline.tuning.space import DISCOUNTS
 
 _RANDOM_TRIALS = 10
 _OTHERS_DRAWN = 2

@@ -7,13 +7,13 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.config.files import read_toml
+from paceline.config.settings import DISCOUNTS
 from paceline.config.values import SWITCH, checked
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.learning.discount import MANY_GAUSSIANS
 from paceline.runs.search_space import Choice, Range, Space
 
-DISCOUNTS = ("gamma", "gae_lambda")
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _SEARCHABLE = {
     *(name for name, field in _FIELDS.items() if field.metadata["group"] in ("PPO", "network")),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import Config, read_settings
-from paceline.config.settings import as_config, was_given
+from paceline.config.settings import DISCOUNTS, as_config, was_given
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
@@ -24,7 +24,7 @@ from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.training.trainer import Trainer
-from paceline.tuning.space import DISCOUNTS, as_space, default_space
+from paceline.tuning.space import as_space, default_space
 
 FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "track", "label")
 """The settings that trials lack, since they write no run folder."""
