@@ -96,7 +96,7 @@ def test_a_bad_step_names_its_field_and_changes_nothing(shared, change, code, fi
         ("POST", "/v1/steps", b"{}", "malformed"),
         ("POST", "/v1/act", b"{}", "missing_field"),
         ("POST", "/v1/act", b"[" * 7 + b"]" * 7, "too_deep"),
-        ("POST", "/v1/act", b"[" * 4000, "too_deep"),
+        ("POST", "/v1/act", b"[" * 2400 + b"]" * 2400, "too_deep"),  # Past the recursion limit of 3.11.
         ("POST", "/v1/act", b" " * 5001, "body_too_large"),
         ("POST", "/v1/act", [b" " * 3000] * 2, "body_too_large"),  # In chunks, with no length.
         ("POST", "/v1/steps", json.dumps([{}] * 41), "too_many_items"),
