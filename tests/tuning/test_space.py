@@ -106,7 +106,16 @@ def test_the_default_space_follows_the_task_and_not_the_start():
     assert 0.99 in continuous["gae_lambda"]
     assert space_of("Pendulum-v1", horizon=20)["gamma"].low < continuous["gamma"].low
     assert max(space_of("Pendulum-v1", steps=20_000)["rollout_steps"].options) == 128
-    assert space_of("Pendulum-v1", paceline.Config(learning_rate=1e-9, gamma=0.5)) == continuous
+    start = paceline.Config(learning_rate=1e-9, gamma=0.5, gae_lambda=0.3, initial_std=0.05)
+    assert space_of("Pendulum-v1", start) == continuous
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"), [("paceline/ConnectFour-v0", {"self_play": True}), ("CartPole-v1", {"horizon": 40})]
+)
+def test_a_low_default_of_lambda_lies_inside_the_space(env, settings):
+    search = inspect_task(env, paceline.Config(**settings), None, None, {}).search
+    assert 0.1 < search.space["gae_lambda"].position(search.trials[0].values["gae_lambda"]) < 0.9
 
 
 @pytest.mark.parametrize("actions", [1, 8, 30])
@@ -158,3 +167,10 @@ def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tm
     assert (first["epochs"], first["adapt_discount"]) == (3, True)
     assert (later["epochs"], later["gamma"], "adapt_discount" in later) == (7, 0.9, False)
     assert first["env_args"] == later["env_args"] == {"g": 5, "max_episode_steps": 100}
+
+
+@pytest.mark.parametrize("space", [{"hidden": [[32], [64]]}, {"grid": ["conv", "flat"]}])
+def test_the_network_of_a_parent_cannot_be_searched(tmp_path, space):
+    paceline.Trainer("CartPole-v1", paceline.Config(), tmp_path).close()
+    with pytest.raises(paceline.InputError, match=f"{next(iter(space))} cannot be searched with init_from"):
+        inspect_task("CartPole-v1", None, None, space, {"init_from": tmp_path})

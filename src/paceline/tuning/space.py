@@ -11,7 +11,6 @@ from paceline.config.settings import DISCOUNTS
 from paceline.config.values import SWITCH, checked
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
-from paceline.learning.discount import MANY_GAUSSIANS
 from paceline.runs.search_space import Choice, Range, Space
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -31,13 +30,13 @@ def default_space(usual: Config, env_info: EnvInfo) -> Space:
     longest = max(rollout, usual.steps // (_FEWEST_UPDATES * usual.num_envs))
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}
     minibatches = {max(64, int(minibatch * factor)) for factor in (0.5, 1, 2, 4, 8)}
-    short = usual.gamma is not None and usual.gamma < 0.99  # The default for short episodes.
+    low_gamma = usual.gamma is not None and usual.gamma < 0.99
+    low_lambda = usual.gae_lambda is not None and usual.gae_lambda < 0.9
     gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
-    many = gaussians > MANY_GAUSSIANS
     space: Space = {
         "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 10), "log"),
-        "gamma": Range(0.8, 0.999, "complement") if short else Range(0.9, 0.9999, "complement"),
-        "gae_lambda": Range(0.5, 0.99, "complement") if short or many else Range(0.8, 0.995, "complement"),
+        "gamma": Range(0.8, 0.999, "complement") if low_gamma else Range(0.9, 0.9999, "complement"),
+        "gae_lambda": Range(0.5, 0.99, "complement") if low_lambda else Range(0.8, 0.995, "complement"),
         "rollout_steps": Choice(sorted(each for each in rollouts if each <= max(longest, 2)), ordered=True),
         "minibatch_size": Choice(sorted(minibatches), ordered=True),
         "epochs": Range(2, 16, whole=True),

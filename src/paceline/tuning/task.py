@@ -31,6 +31,10 @@ FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "trac
 
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"env", "config", "out", "overwrite", "progress"}
 _DEFAULTS = Config()
+_HYPERPARAMETERS = (
+    *("learning_rate", "gamma", "gae_lambda", "rollout_steps", "minibatch_size", "epochs", "initial_std"),
+    "schedules",
+)
 _FEWEST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 10, 20, 100
 _TRAINING_STEPS_AN_EVALUATION_STEP = 25
 
@@ -72,7 +76,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     with closing(Environments.inspect(request)) as envs:
         run = set_up(request, envs.config, envs.info)
         searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
-        if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
+        if parent and (inherited := [name for name in searched if name in (*SHAPE_SETTINGS, "grid")]):
             raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
         _check_score(run, envs)
         envs.warn()
@@ -139,8 +143,8 @@ def _name_of(env: Any) -> str:
 
 def _default_space(request: RunRequest, envs: Environments) -> Space:
     """It surrounds the task's defaults, however far from them the search starts."""
-    open_choices = dict.fromkeys(("learning_rate", "gamma", "rollout_steps", "minibatch_size"))
-    usual = with_defaults(envs.config.replace(**open_choices, schedules={}), envs.info, 0, request.networks)
+    task = {name: value for name, value in _given(envs.config).items() if name not in _HYPERPARAMETERS}
+    usual = with_defaults(Config(**task), envs.info, 0, request.networks)
     space = default_space(usual, envs.info)
     if request.parent:  # The parent's own deviation carries over.
         space.pop("initial_std", None)
