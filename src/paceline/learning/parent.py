@@ -20,7 +20,7 @@ from paceline.spaces import Layout
 
 SHAPE_SETTINGS = (
     *("hidden", "critic_hidden", "activation", "layer_norm", "recurrent", "recurrent_size"),
-    *("share_encoder", "agent_identity", "frame_stack", "drop_keys"),
+    *("grid", "share_encoder", "agent_identity", "frame_stack", "drop_keys"),
 )
 """The settings that shape a network, so that its weights fit no other value."""
 _INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")

@@ -31,6 +31,7 @@ FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "trac
 
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"env", "config", "out", "overwrite", "progress"}
 _DEFAULTS = Config()
+# Left open to find the task's defaults. With epochs set, a run's config would keep its `initial_std` closed.
 _HYPERPARAMETERS = (
     *("learning_rate", "gamma", "gae_lambda", "rollout_steps", "minibatch_size", "epochs", "initial_std"),
     "schedules",
@@ -76,7 +77,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     with closing(Environments.inspect(request)) as envs:
         run = set_up(request, envs.config, envs.info)
         searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
-        if parent and (inherited := [name for name in searched if name in (*SHAPE_SETTINGS, "grid")]):
+        if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
             raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
         _check_score(run, envs)
         envs.warn()
