@@ -16,7 +16,7 @@ import safetensors.numpy
 from paceline.errors import InputError
 from paceline.spaces import Array
 
-FORMAT = 2
+FORMAT = 3
 """The version of the run folder's format, checkpoints included."""
 
 _TENSOR = "$tensor"

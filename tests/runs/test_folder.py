@@ -1,4 +1,4 @@
-"""A run folder gives the right policy, an earlier one with a warning, or a clear error."""
+"""A run folder gives the right policy or a clear error."""
 
 import itertools
 import json
@@ -53,12 +53,17 @@ def test_the_last_few_checkpoints_stay_and_each_can_be_loaded(run):
 
 
 @every_damage
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(damage, run, sound, caplog):
+def test_only_a_resume_falls_back_from_a_damaged_checkpoint(damage, run, sound, caplog, tmp_path):
+    run.best_file.unlink()
     damage(run.checkpoint_file(4))
-    assert bits(paceline.load(run.path)) == bits(paceline.load(sound, checkpoint=3))
-    assert str(run.checkpoint_file(4)) in caplog.text
+    with pytest.raises(paceline.InputError, match=r"00000004.safetensors.*run@3"):
+        paceline.load(run.path)
+    assert main(["export", str(run.path), "--out", str(tmp_path / "policy.h")]) == 2
+    assert not (tmp_path / "policy.h").exists()
     with paceline.Trainer.resume(run.path) as trainer:
+        assert trainer.version == 3
         trainer.train()
+    assert str(run.checkpoint_file(4)) in caplog.text
     assert bits(paceline.load(run.path)) == bits(paceline.load(sound))
     assert [line["version"] for line in run.metrics()] == [1, 2, 3, 4]
 
@@ -74,8 +79,8 @@ def test_nothing_stands_in_for_a_checkpoint_that_was_asked_for_by_name(damage, r
 @every_damage
 @pytest.mark.parametrize("command", ["eval", "resume"])
 def test_a_run_without_a_sound_checkpoint_gets_one_message(damage, command, run, capsys):
-    for version in run.versions():
-        damage(run.checkpoint_file(version))
+    for file in list(run.checkpoints.iterdir()):
+        damage(file)
     assert main([command, str(run.path)]) == 2
     assert "no usable checkpoint" in capsys.readouterr().err
 
@@ -114,17 +119,41 @@ def test_no_flipped_bit_gives_another_policy(run):
             paceline.load(run.path, checkpoint=4)
 
 
-def test_a_checkpoint_under_another_versions_name_is_not_taken_for_it(run, caplog):
+def test_a_checkpoint_under_another_versions_name_is_not_taken_for_it(run):
     shutil.copy(run.checkpoint_file(2), run.checkpoint_file(9))
-    assert paceline.load(run.path).version == 4
-    assert "misnamed" in caplog.text
+    with pytest.raises(paceline.InputError, match="misnamed"):
+        paceline.load(run.path)
 
 
-def test_an_edited_config_is_not_ignored_in_silence(run, caplog):
-    run.config_file.write_text(run.config_file.read_text().replace("steps = 112", "steps = 999"))
-    with paceline.Trainer.resume(run.path) as trainer:
-        assert trainer.config.steps == 112
-    assert "differs from the checkpoint in steps." in caplog.text
+def edit(run, old, new):
+    text = run.config_file.read_text()
+    assert old in text
+    run.config_file.write_text(text.replace(old, new))
+
+
+def test_a_resume_applies_the_edits_of_its_config_that_it_can(run):
+    edit(run, "steps = 112", "steps = 140")
+    edit(run, "eval_every = 56\n", "")
+    edit(run, "keep_checkpoints = 3", "keep_checkpoints = 9")
+    with paceline.Trainer.resume(run.path, keep_checkpoints=5) as trainer:
+        assert (trainer.train()["version"], trainer.config.eval_every) == (5, None)
+    assert trainer.config.keep_checkpoints == read_settings(run.config_file)["keep_checkpoints"] == 5
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("clip_range = 0.2", "clip_range = 0.1", r"clip_range has been edited.*back to 0\.2"),
+        ("steps = 112", "steps = 1M", "need quotes"),
+        ("steps = 112", "step = 140", "Did you mean 'steps'"),
+        ("steps = 112", 'steps = 112\ntrack = "mlflow"', "names track mlflow.*--trust"),
+    ],
+)
+def test_any_other_edit_is_refused_and_stays(old, new, message, run):
+    edit(run, old, new)
+    with pytest.raises(paceline.InputError, match=message):
+        paceline.Trainer.resume(run.path)
+    assert new in run.config_file.read_text()
 
 
 @pytest.mark.parametrize("where", ["run.json", "checkpoint"])

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 import paceline
 from paceline.training.trackers import tracking
 from tests.games import tiny, trained
@@ -42,6 +44,23 @@ def offline_records(data):
         end = place + 7 + int.from_bytes(data[place + 4 : place + 6], "little")
         yield Record.FromString(data[place + 7 : end])
         place = end
+
+
+def secretive(api_key):
+    return Probe()
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
+def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, tmp_path):
+    store = tmp_path / "store"
+    store.mkdir()
+    flags = ["--env-arg", "api_key=hunter2", "--steps", 64, "--track", tracker, "--out", tmp_path / "run"]
+    places = {"WANDB_DIR": str(store), "MLFLOW_TRACKING_URI": f"sqlite:///{store}/mlflow.db"}
+    command("train", f"{__file__}:secretive", *TINY, *flags, **places)
+    sent = b"".join(file.read_bytes() for file in store.rglob("*") if file.is_file())
+    assert b"test_trackers.py:secretive" in sent
+    assert b"hunter2" not in sent
+    assert __file__.encode() not in sent
 
 
 class OddName(paceline.Callback):

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from paceline.cli.output import say, show_result, stdout_to_stderr
 from paceline.cli.parsing import (
     add_checkpoint_argument,
+    add_overwrite_argument,
     add_settings,
+    add_trust_argument,
     given_settings,
     given_temperature,
     table_entries,
@@ -64,6 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", metavar="FILE.gif", help="Record the first episode.")
     add("--render", action="store_true", help="Show the episodes as they are played.")
     add("--json", action="store_true", help="Print the result as JSON.")
+    add_overwrite_argument(parser)
+    add_trust_argument(parser)
     add_settings(parser, ("env_args", "wrapper", "horizon"))
 
 
@@ -73,10 +77,12 @@ def run(arguments: argparse.Namespace) -> None:
         from paceline.evaluation.contestants import check_results, play_entries
 
         entries = _entries(arguments)
+        for saved in (entry.saved for entry in entries if entry.saved):
+            say(f"Playing {saved.description}.")
         if arguments.video:
-            _record(entries[0], arguments.video)
+            _record(entries[0], arguments.video, arguments.overwrite)
         shown = [_on_screen(each) for each in entries] if arguments.render else entries
-        results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv)
+        results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv, arguments.overwrite)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
         check_results(entries, results)
@@ -112,18 +118,22 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
         opponent=arguments.opponent,
         temperature=given_temperature(arguments),
         reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
+        trust=arguments.trust,
         **given_settings(arguments),
     )
     return entries_for(contestants, conditions)
 
 
-def _record(entry: "Entry", file: str) -> None:
+def _record(entry: "Entry", file: str, overwrite: bool) -> None:
     from paceline.evaluation import video
     from paceline.evaluation.episodes import play
 
     spec = entry.spec.replace(episodes=1)
     frames = video.record(
-        spec.env_factory, Path(file).expanduser(), lambda factory: play(spec.replace(env_factory=factory))
+        spec.env_factory,
+        Path(file).expanduser(),
+        lambda factory: play(spec.replace(env_factory=factory)),
+        overwrite,
     )
     say(f"Wrote {file}: {frames:,} frames of {Path(entry.contestant, entry.run or '')}.")
 

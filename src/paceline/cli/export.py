@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-import paceline
 from paceline.cli.output import show
-from paceline.cli.parsing import add_checkpoint_argument
+from paceline.cli.parsing import add_checkpoint_argument, add_overwrite_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
     parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")
     add_checkpoint_argument(parser)
+    add_overwrite_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from paceline.exporting import write_policy
+    from paceline.runs.format import read_checkpoint
+    from paceline.runs.loading import policy_in, run_and_checkpoint
 
-    policy = paceline.load(arguments.run, arguments.policy, checkpoint=arguments.checkpoint)
-    title = write_policy(policy, Path(arguments.out), arguments.target, critic=arguments.critic)
+    saved = read_checkpoint(*run_and_checkpoint(arguments.run, arguments.checkpoint))
+    policy = policy_in(saved, arguments.policy, arguments.run)
+    title = write_policy(
+        policy, Path(arguments.out), arguments.target, critic=arguments.critic, overwrite=arguments.overwrite
+    )
     if title == "ONNX":
         note = "Its outputs in onnxruntime match the policy."
     else:
         note = f"The comment at its top says how to call it from {title}."
-    show(f"Wrote {arguments.out}, the policy after update {policy.version}. {note}")
+    show(f"Wrote {arguments.out}, {saved.description}. {note}")

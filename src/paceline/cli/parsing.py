@@ -60,6 +60,18 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="Import, start and contact what a run from someone else names."
+    )
+
+
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Replace a file that Paceline did not write."
+    )
+
+
 def given_temperature(arguments: argparse.Namespace) -> float | None:
     given = arguments.temperature
     return None if given is None else checked("--temperature", number(0), given)

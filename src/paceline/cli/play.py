@@ -2,7 +2,13 @@
 
 import argparse
 
-from paceline.cli.parsing import add_checkpoint_argument, add_settings, given_settings, given_temperature
+from paceline.cli.parsing import (
+    add_checkpoint_argument,
+    add_settings,
+    add_trust_argument,
+    given_settings,
+    given_temperature,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", metavar="X", help="0, the default, is the policy's best play. More plays worse.")
     add("--env", metavar="ENV", help="Play in this environment instead of the run's.")
     add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the game. Default: a new one.")
+    add_trust_argument(parser)
     add_settings(parser, ("env_args",))
 
 
@@ -22,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     from paceline.runs.loading import run_and_checkpoint
 
     settings = given_settings(arguments)
-    saved = SavedRun.open(*run_and_checkpoint(arguments.run, arguments.checkpoint))
+    saved = SavedRun.open(
+        *run_and_checkpoint(arguments.run, arguments.checkpoint), with_scripts=False, trust=arguments.trust
+    )
     factory = saved.env_factory(arguments.env, settings.get("env_args"))
     play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), settings.get("seed"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.cli.output import say, show
+from paceline.cli.parsing import add_overwrite_argument
 from paceline.errors import InputError
 
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.html|FILE.csv",
         help="The page, or its table. Default: report.html, in RUN if only one is given, else here.",
     )
+    add_overwrite_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,33 +32,41 @@ def run(arguments: argparse.Namespace) -> None:
     out = Path(arguments.out or Path(home, "report.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"--out must name a file that ends in .html or .csv, not {arguments.out!r}.")
-    if not arguments.out and out.exists() and not reporting.is_report(out):
-        raise InputError(f"{out} is not one of Paceline's reports. Name the file to write with --out.")
     if search := reporting.lone_search(runs):
         count, noun = len(search.trials), "trial"
-        _write(out, partial(reporting.search_page, search), partial(reporting.trial_rows, search))
+        _write(
+            out,
+            arguments.overwrite,
+            partial(reporting.search_page, search),
+            partial(reporting.trial_rows, search),
+        )
     else:
         groups = reporting.read_groups(runs)
         count, noun = sum(len(group.runs) for group in groups), "run"
-        _write(out, partial(reporting.runs_page, groups), partial(reporting.score_rows, groups))
+        _write(
+            out,
+            arguments.overwrite,
+            partial(reporting.runs_page, groups),
+            partial(reporting.score_rows, groups),
+        )
     show(f"Wrote {out}, with {count} {noun}{'s' * (count > 1)}.")
 
 
-def _write(out: Path, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]) -> None:
+def _write(
+    out: Path, overwrite: bool, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]
+) -> None:
     """The page or its table, as the file's name asks."""
+    from paceline.provenance import output_file
+    from paceline.reporting import is_report
     from paceline.runs.csv_file import csv_file
-    from paceline.serialization import write_atomically
 
     if out.suffix.lower() == ".csv":
-        with csv_file(out) as add:
+        with csv_file(out, overwrite) as add:
             for row in rows():
                 add(row)
         return
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, page().encode(errors="replace"))
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    with output_file(out, overwrite, is_report) as file:
+        file.write(page().encode(errors="replace"))
 
 
 def _without_searches(paths: list[str]) -> list[str]:

@@ -34,7 +34,7 @@ def main() -> int:
 
     lead_group()
     try:
-        with Trainer.resume(job["run"], job["env"], **job["changes"]) as trainer:
+        with Trainer.resume(job["run"], job["env"], trust=job["trust"], **job["changes"]) as trainer:
             # A thread, because a run that was trained with a callback requires one at every resume.
             done = threading.Event()
             reporter = threading.Thread(target=_report, args=(trainer, reports, done))

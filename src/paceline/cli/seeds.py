@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from time import monotonic
 from typing import IO, Any
@@ -21,7 +21,7 @@ from paceline.learning import Parent
 from paceline.machine import usable_cores
 from paceline.runs.folder import RunFolder
 from paceline.runs.writer import RunWriter
-from paceline.signals import sigterm_raises
+from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.progress import Display
 from paceline.training.trainer import Trainer
 from paceline.workers.host import CLOSE_SECONDS
@@ -33,7 +33,7 @@ _SECONDS_TO_SAVE = 60.0
 def create_seeds(
     env: str, config: Config, seeds: Sequence[int], out: Path, **options: Any
 ) -> list[RunFolder]:
-    """Create every seed's run folder up front, so that `resume` also finds the seeds that never started."""
+    """Create the run folders of all seeds or of none, so that `resume` finds those that never started."""
     if RunFolder(out).exists:
         raise InputError(f"{out} holds a single run. Choose another folder for the seeds.")
     EnvFactory.of(env).refuse_editor("--seeds")
@@ -43,19 +43,28 @@ def create_seeds(
     # Read once, so that all seeds start alike, even if the parent is still training or is one of them.
     parent = Parent.of(options.pop("init_from", None), options.pop("init_checkpoint", "latest"))
     options["init_from"] = parent
-    with stdout_to_stderr():
+    with stdout_to_stderr(), sigterm_raises(), uninterrupted(_SECONDS_TO_SAVE), ExitStack() as on_failure:
         for seed, folder in zip(seeds, folders, strict=True):
             Trainer(env, config.replace(seed=seed), folder.path, **options).close()
+            on_failure.callback(_remove_untrained, folder)
+        on_failure.pop_all()
     return folders
 
 
-def _save_changes(folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any]) -> None:
+def _remove_untrained(folder: RunFolder) -> None:
+    with closing(RunWriter(folder.path)) as writer:
+        writer.clear()
+
+
+def _save_changes(
+    folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], trust: bool
+) -> None:
     """Save changed settings up front, so that they also apply to seeds that are stopped before they start."""
     errors = []
-    with stdout_to_stderr():
+    with stdout_to_stderr(), sigterm_raises(), uninterrupted(_SECONDS_TO_SAVE):
         for folder in folders:
             try:
-                Trainer.resume(folder.path, env, **changes).close()
+                Trainer.resume(folder.path, env, trust=trust, **changes).close()
             except InputError as error:  # The seed's process will hit this error again, and report it.
                 errors.append(error)
     if len(errors) == len(folders):
@@ -63,16 +72,16 @@ def _save_changes(folders: Sequence[RunFolder], env: str | None, changes: Mappin
 
 
 def train_seeds(
-    folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], as_json: bool
+    folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], as_json: bool, trust: bool
 ) -> None:
     """Resume each run with `changes`, as many at a time as there are cores for their workers."""
     if env or changes:
-        _save_changes(folders, env, changes)
+        _save_changes(folders, env, changes, trust)
     out, settings = folders[0].path.parent, dict(changes)
     with suppress(InputError):  # A damaged run is reported by its own process.
         settings = read_settings(folders[0].config_file) | settings
     core_groups = min(len(folders), max(1, usable_cores() // (settings.get("workers") or 1)))
-    seeds = [_Seed(folder, {"env": env, "changes": changes}) for folder in folders]
+    seeds = [_Seed(folder, {"env": env, "changes": changes, "trust": trust}) for folder in folders]
     display = Display()
     try:
         with sigterm_raises():

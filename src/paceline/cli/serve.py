@@ -58,7 +58,10 @@ def resume(arguments: argparse.Namespace, changes: dict[str, Any]) -> None:
     if arguments.env:
         raise InputError(f"{arguments.run} was trained by paceline serve, so --env does not apply.")
     settings = given_settings(arguments, ServerSettings)
-    _train(paceline.Server.resume(arguments.run, progress=True, **changes, **settings), arguments)
+    _train(
+        paceline.Server.resume(arguments.run, progress=True, trust=arguments.trust, **changes, **settings),
+        arguments,
+    )
 
 
 def refuse_server_arguments(arguments: argparse.Namespace) -> None:

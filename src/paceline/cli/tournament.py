@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.output import show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, given_settings, given_temperature
+from paceline.cli.parsing import add_settings, add_trust_argument, given_settings, given_temperature
 from paceline.config.values import checked, count
 from paceline.errors import printable
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
     sampling.add_argument("--temperature", metavar="X", help="Sample actions at this temperature.")
     add("--json", action="store_true", help="Print the result as JSON.")
+    add_trust_argument(parser)
     add_settings(parser, ("env_args", "horizon", "teams"))
 
 
@@ -36,7 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
         from paceline.evaluation.tournament import play_tournament
 
         env_args, temperature = options.pop("env_args", {}), given_temperature(arguments)
-        standings = play_tournament(arguments.players, arguments.env, env_args, temperature, **options)
+        standings = play_tournament(
+            arguments.players, arguments.env, env_args, temperature, arguments.trust, **options
+        )
     show_result(_as_text(standings), standings.to_dict(), arguments.json)
 
 

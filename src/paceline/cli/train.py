@@ -8,7 +8,7 @@ from typing import Any
 
 import paceline
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, given_config
+from paceline.cli.parsing import add_settings, add_trust_argument, given_config
 from paceline.config.values import checked, count, several
 from paceline.errors import EnvError, InputError
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seeds", metavar="N", nargs="+", help="Train these seeds in parallel, into DIR/seed-N."
     )
+    add_trust_argument(parser)
     add_settings(parser)
 
 
@@ -50,7 +51,7 @@ def parent_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> None:
     config = given_config(arguments)
     out = out_folder(arguments, arguments.env)
-    options = {"overwrite": arguments.overwrite, **parent_options(arguments)}
+    options = {"overwrite": arguments.overwrite, "trust": arguments.trust, **parent_options(arguments)}
     if arguments.seeds:
         _run_seeds(arguments, config, Path(out).expanduser(), options)
         return
@@ -73,7 +74,9 @@ def _run_seeds(
         raise InputError(f"--seeds names a seed twice: {' '.join(arguments.seeds)}.")
     from paceline.cli.seeds import create_seeds, train_seeds
 
-    train_seeds(create_seeds(arguments.env, config, seeds, out, **options), None, {}, arguments.json)
+    train_seeds(
+        create_seeds(arguments.env, config, seeds, out, **options), None, {}, arguments.json, trust=True
+    )
 
 
 def out_folder(arguments: argparse.Namespace, env: str) -> str | Path:

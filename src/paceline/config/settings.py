@@ -103,7 +103,9 @@ class Config:
         None, number(), "Stop at this mean return: in evaluation if eval_every is set, else in training."
     )
     max_seconds: float | None = _run(None, number(positive=True), "Stop after this many training seconds.")
-    checkpoint_every: int = _run(500_000, count(), "Environment steps between checkpoints.")
+    checkpoint_every: int = _run(
+        500_000, count(), "Most steps between checkpoints. One a minute is saved anyway."
+    )
     keep_checkpoints: int = _run(3, count(), "Number of recent checkpoints to keep, besides the best.")
     eval_every: int | None = _run(None, count(), "Steps between evaluations on separate environments.")
     eval_episodes: int = _run(10, count(), "Episodes per evaluation.")

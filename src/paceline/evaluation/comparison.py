@@ -80,6 +80,8 @@ def compare(
     episodes_csv: str | os.PathLike[str] | None = None,
     steps_csv: str | os.PathLike[str] | None = None,
     temperature: float | None = None,
+    overwrite: bool = False,
+    trust: bool = False,
 ) -> Comparison:
     """Play two or more contestants on the same episodes, and find which can be told apart.
 
@@ -99,6 +101,8 @@ def compare(
         episodes_csv: A CSV file to write, with a row for each episode.
         steps_csv: A CSV file to write, with a row for each step of each agent.
         temperature: For the contestants and not the opponent, it overrides `deterministic`, as in `evaluate`.
+        overwrite: Let the CSV files replace files that Paceline did not write.
+        trust: Import and start what a run from someone else names.
     """
     if not isinstance(contestants, Mapping) or len(contestants) < 2:
         raise InputError(f"contestants must be a dict of two or more by name, not {contestants!r:.60}.")
@@ -113,9 +117,10 @@ def compare(
         horizon=horizon,
         reset_options=reset_options,
         temperature=temperature,
+        trust=trust,
     )
     entries = entries_for(contestants, conditions)
-    results = play_entries(entries, episodes_csv, steps_csv)
+    results = play_entries(entries, episodes_csv, steps_csv, overwrite)
     check_results(entries, results)
     return compare_results(results)
 

@@ -47,6 +47,7 @@ class Conditions:
     horizon: int | None = None
     reset_options: Mapping[str, Any] | None = None
     temperature: float | None = None
+    trust: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[
     members = [
         (name, run, member)
         for name, contestant in contestants.items()
-        for run, member in _members(name, contestant, conditions.checkpoint).items()
+        for run, member in _members(name, contestant, conditions).items()
     ]
     runs = [member for _, _, member in members if isinstance(member, SavedRun)]
     if not runs and conditions.env is None:
@@ -86,11 +87,11 @@ def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[
 
 
 def play_entries(
-    entries: Sequence[Entry], episodes_csv: CsvPath, steps_csv: CsvPath
+    entries: Sequence[Entry], episodes_csv: CsvPath, steps_csv: CsvPath, overwrite: bool
 ) -> dict[str, Evaluation]:
     """The result of each contestant, pooled over its seeds."""
     results: dict[str, dict[str | None, Evaluation]] = {entry.contestant: {} for entry in entries}
-    with open_log(sum(entry.spec.episodes for entry in entries), episodes_csv, steps_csv) as log:
+    with open_log(sum(entry.spec.episodes for entry in entries), episodes_csv, steps_csv, overwrite) as log:
         for entry in entries:
             log.labels = {"contestant": entry.contestant} if len(results) > 1 else {}
             if any(each.run for each in entries):
@@ -146,19 +147,24 @@ def _check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluati
                 return
 
 
-def _members(name: str, contestant: Any, checkpoint: Which) -> dict[str | None, Any]:
+def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | None, Any]:
     """Saved runs and policies, by their names among the seeds."""
     if isinstance(contestant, list | tuple):
-        members = [each for one in contestant for each in _members(name, one, checkpoint).values()]
+        members = [each for one in contestant for each in _members(name, one, conditions).values()]
         if not members:
             raise InputError(f"The contestant {name!r} is an empty list.")
         return {str(index): member for index, member in enumerate(members)}
     if not isinstance(contestant, str | os.PathLike) or contestant == "random":
         return {None: contestant}
-    contestant, checkpoint = run_and_checkpoint(contestant, checkpoint)
+    contestant, checkpoint = run_and_checkpoint(contestant, conditions.checkpoint)
     folder = RunFolder(contestant)
     runs = [folder] if folder.path.is_file() else folder.runs()
-    return {None if each is folder else each.path.name: SavedRun.open(each.path, checkpoint) for each in runs}
+    return {
+        None if each is folder else each.path.name: SavedRun.open(
+            each.path, checkpoint, trust=conditions.trust
+        )
+        for each in runs
+    }
 
 
 def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_comparison: bool) -> dict[str, Any]:
@@ -180,7 +186,7 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_compari
         "episodes": conditions.episodes,
         "deterministic": conditions.deterministic,
         "seed": seed,
-        "opponent": load_opponent(opponent),
+        "opponent": load_opponent(opponent, conditions.trust),
         "temperature": conditions.temperature,
         "keep_open": is_env(conditions.env),
     } | ({} if conditions.horizon is None else {"horizon": conditions.horizon})

@@ -99,6 +99,8 @@ def evaluate(
     steps_csv: str | os.PathLike[str] | None = None,
     teams: Mapping[str, str] | None = None,
     temperature: float | None = None,
+    overwrite: bool = False,
+    trust: bool = False,
 ) -> Evaluation:
     """Measure a policy's return over a fixed number of episodes.
 
@@ -120,6 +122,8 @@ def evaluate(
         steps_csv: A CSV file to write, with a row for each step of each agent.
         teams: From agent to the name of its side, as the setting `teams`.
         temperature: For the policy and not its opponent, it overrides `deterministic`, as in `Policy.act`.
+        overwrite: Let the CSV files replace files that Paceline did not write.
+        trust: Import the scripts that an opponent's run from someone else names.
     """
     run = env if isinstance(env, RunEnv) else None
     env = run.factory if run else env
@@ -131,7 +135,7 @@ def evaluate(
         deterministic=deterministic,
         seed=seed,
         policy_map=policy_map,
-        opponent=load_opponent(opponent),
+        opponent=load_opponent(opponent, trust),
         teams=teams,
         temperature=temperature,
         horizon=horizon,
@@ -140,7 +144,7 @@ def evaluate(
         frozen=run.frozen if run else (),
         keep_open=is_env(env),
     )
-    with open_log(spec.episodes, episodes_csv, steps_csv) as log:
+    with open_log(spec.episodes, episodes_csv, steps_csv, overwrite) as log:
         return play(spec, log)
 
 

@@ -38,14 +38,14 @@ class EvalLog:
 
 
 @contextmanager
-def open_log(episodes: int, episodes_csv: CsvPath, steps_csv: CsvPath) -> Iterator[EvalLog]:
+def open_log(episodes: int, episodes_csv: CsvPath, steps_csv: CsvPath, overwrite: bool) -> Iterator[EvalLog]:
     """The files are written when the block ends."""
     with ExitStack() as stack:
         log = EvalLog(episodes)
         if episodes_csv is not None:
-            log.add_episode = stack.enter_context(csv_file(episodes_csv))
+            log.add_episode = stack.enter_context(csv_file(episodes_csv, overwrite))
         if steps_csv is not None:
-            log.add_step = stack.enter_context(csv_file(steps_csv))
+            log.add_step = stack.enter_context(csv_file(steps_csv, overwrite))
         if episodes_csv and steps_csv and Path(episodes_csv).resolve() == Path(steps_csv).resolve():
             raise InputError(f"Episodes and steps need a CSV file each, but both are given {steps_csv}.")
         yield log

@@ -11,20 +11,22 @@ from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import EvalSpec
+from paceline.policy import Origin
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
-from paceline.runs.loading import scripts_of
+from paceline.runs.loading import load_players, scripts_of
 from paceline.sampling import look_up, stem
 
 
 @dataclass(frozen=True)
 class SavedRun:
     path: str | os.PathLike[str]
-    config: Config
+    origin: Origin
     which: Which
     """How the checkpoint was named."""
     version: int
-    env: str | None
+    description: str
+    """Which checkpoint it is, in words."""
     policies: dict[str, Any]
     agent_policies: dict[str, str]
     learning: tuple[str, ...]
@@ -33,24 +35,30 @@ class SavedRun:
     """The mean return of the last training episodes before the checkpoint."""
 
     @staticmethod
-    def open(path: str | os.PathLike[str], which: Which = "latest", with_scripts: bool = True) -> "SavedRun":
+    def open(
+        path: str | os.PathLike[str], which: Which = "latest", with_scripts: bool = True, trust: bool = False
+    ) -> "SavedRun":
         """`with_scripts` imports the functions that the setting `frozen` names."""
-        checkpoint, choice = read_checkpoint(path, which), BackendChoice(device="cpu")
+        checkpoint, choice = read_checkpoint(path, which, trust), BackendChoice(device="cpu")
         policies: dict[str, Any] = {name: choice.policy(each) for name, each in checkpoint.snapshots.items()}
         unweighted = {name: None for name in checkpoint.config.frozen if name not in policies}
-        policies |= scripts_of(checkpoint.config) if with_scripts else unweighted
+        policies |= load_players(scripts_of(checkpoint, path)) if with_scripts else unweighted
         info, recent = checkpoint.info, checkpoint.recent_returns
         return SavedRun(
             path,
-            checkpoint.config,
+            checkpoint.run_origin,
             which,
             checkpoint.version,
-            info.env,
+            f"{path}, {checkpoint.description}",
             policies,
             info.agent_policies,
             tuple(checkpoint.learning),
             fmean(recent) if recent else None,
         )
+
+    @property
+    def config(self) -> Config:
+        return self.origin.config
 
     @property
     def _has_roles(self) -> bool:
@@ -81,16 +89,19 @@ class SavedRun:
 
         `wrappers` take the place of the run's.
         """
-        config, own = self.config, env in (None, self.env)
-        if own and self.env is None:
-            raise InputError(f"{self.path} does not know its environment by name. Give one with --env.")
+        config, own = self.config, env in (None, self.origin.env)
+        env = self.origin.named_env(self.path) if env is None else env
+        if own:
+            self.origin.check_arguments(self.path, env, env_args or {})
+        if own and wrappers is None:
+            self.origin.check_wrappers(self.path)
         arguments = {**config.env_args, **config.eval_env_args} if own else {}
         if config.wrapper and not own and wrappers is None:
             names = " ".join(config.wrapper)
             logger.warning(f"The run's wrappers are not put around {env}. To use them, add --wrapper {names}")
         config = config if own else config.replace(vector=False, wrapper=())
         config = config if wrappers is None else config.replace(wrapper=wrappers)
-        factory = EnvFactory.configured(self.env if own else env, config, arguments | dict(env_args or {}))
+        factory = EnvFactory.configured(env, config, arguments | dict(env_args or {}))
         return factory.for_acting()
 
     def spec(self, env_factory: EnvFactory) -> EvalSpec:
@@ -103,6 +114,6 @@ class SavedRun:
             horizon=self.config.horizon,
             teams=self.config.teams,
             frozen=self.policies.keys() - self.learning,
-            reset_options=self.config.eval_reset_options if env_factory.name == self.env else None,
+            reset_options=self.config.eval_reset_options if env_factory.name == self.origin.env else None,
             seed_once=self.config.seed_each_episode is False,
         )

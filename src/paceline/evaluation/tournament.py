@@ -52,17 +52,22 @@ class Standings:
 
 
 def play_tournament(
-    names: Sequence[str], env: str | None, env_args: dict[str, Any], temperature: float | None, **options: Any
+    names: Sequence[str],
+    env: str | None,
+    env_args: dict[str, Any],
+    temperature: float | None,
+    trust: bool = False,
+    **options: Any,
 ) -> Standings:
     """Without `env`, they play in the first run's environment. `options` are fields of `EvalSpec`."""
     if len(set(names)) < max(len(names), 2):
         raise InputError("A tournament needs two players or more, each named once.")
-    players = {name: load_opponent(name) for name in names}
+    players = {name: load_opponent(name, trust) for name in names}
     if (temperature is not None or not options["deterministic"]) and not any(map(PlayerName.parse, names)):
         logger.warning("No player is a run, so --stochastic and --temperature have no effect.")
     if temperature is not None:
         players = {name: at_temperature(player, temperature) for name, player in players.items()}
-    spec, matches = _conditions(names, env, env_args).replace(handicap=True, **options), {}
+    spec, matches = _conditions(names, env, env_args, trust).replace(handicap=True, **options), {}
     for player, opponent in combinations(names, 2):
         logger.info(f"{player} against {opponent}")
         matches[player, opponent] = play(spec.replace(policy=players[player], opponent=players[opponent]))
@@ -73,9 +78,9 @@ def play_tournament(
     return Standings(dict(sorted(rated.items(), key=lambda entry: -entry[1].rating)), matches)
 
 
-def _conditions(names: Sequence[str], env: str | None, env_args: dict[str, Any]) -> EvalSpec:
+def _conditions(names: Sequence[str], env: str | None, env_args: dict[str, Any], trust: bool) -> EvalSpec:
     if first := next(filter(None, map(PlayerName.parse, names)), None):
-        saved = SavedRun.open(first.run, first.which)
+        saved = SavedRun.open(first.run, first.which, trust=trust)
         return saved.spec(saved.env_factory(env, env_args)).replace(policy_map=None)
     if env is None:
         raise InputError("No player is a run, so give the environment with --env.")

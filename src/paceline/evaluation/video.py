@@ -14,7 +14,7 @@ import numpy as np
 from paceline.envs import Adapter, EnvFactory
 from paceline.errors import InputError, import_extra, logger
 from paceline.experience import Steps
-from paceline.serialization import atomic_file
+from paceline.provenance import output_file
 from paceline.spaces import Array
 
 MOST_FRAMES = 10_000
@@ -35,23 +35,21 @@ def on_screen(env_factory: EnvFactory) -> EnvFactory:
     return drawing
 
 
-def record(env_factory: EnvFactory, path: Path, play: Callable[[EnvFactory], object]) -> int:
+def record(
+    env_factory: EnvFactory, path: Path, play: Callable[[EnvFactory], object], overwrite: bool = False
+) -> int:
     """Write the episode that `play` plays with the factory that it is given. Returns the number of frames."""
     if path.suffix.lower() != ".gif":
         raise InputError(f"A video's name must end in .gif, not {path.name!r}.")
     import_extra("PIL.Image", "report", "Recording a video")
     _, drawing = _rendering(env_factory, ("rgb_array",))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as file:
-            gif = _Gif(file, drawing.fps)
-            try:
-                play(dataclasses.replace(drawing, on_reset=gif.restart, on_frame=gif.add))
-            except _GifFullError:
-                logger.warning(f"The video ends after {MOST_FRAMES:,} frames.")
-            gif.finish()
-    except OSError as error:
-        raise InputError(f"Cannot record {path}: {error}.") from error
+    with output_file(path, overwrite) as file:
+        gif = _Gif(file, drawing.fps)
+        try:
+            play(dataclasses.replace(drawing, on_reset=gif.restart, on_frame=gif.add))
+        except _GifFullError:
+            logger.warning(f"The video ends after {MOST_FRAMES:,} frames.")
+        gif.finish()
     return gif.frames
 
 

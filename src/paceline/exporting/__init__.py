@@ -7,7 +7,7 @@ from types import ModuleType
 from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, is_exported, to_source
 from paceline.policy import Network, Policy, network_of
-from paceline.serialization import write_atomically
+from paceline.provenance import output_file
 
 # Besides .onnx, these name no format. Unity reads a model from a .bytes file.
 _ONNX_SUFFIXES = (".onnx", ".bytes", ".bin", "")
@@ -18,7 +18,9 @@ _OTHER_FORMATS = {
 _ONNX_PRODUCER = b"\x12\x08paceline"  # It follows the first two bytes of a model that Paceline wrote.
 
 
-def export(policy: Policy, path: str | os.PathLike[str], *, critic: bool = False) -> None:
+def export(
+    policy: Policy, path: str | os.PathLike[str], *, critic: bool = False, overwrite: bool = False
+) -> None:
     """Export a policy as ONNX or as source code, by the file's suffix.
 
     `.h` is C, `.js` and `.mjs` JavaScript, `.cs` C# and `.gd` GDScript. `.onnx` needs the `onnx` extra: the
@@ -27,43 +29,45 @@ def export(policy: Policy, path: str | os.PathLike[str], *, critic: bool = False
 
     Args:
         policy: The policy, from `paceline.load` or `Trainer.policy`.
-        path: The file to write. ONNX replaces any file there, and source code only an earlier export.
+        path: The file to write. An earlier export there is replaced.
         critic: Also export the critic, as the output `value`. Only ONNX can hold it.
+        overwrite: Also replace a file that Paceline did not write, or that has been edited since.
 
     Raises:
         InputError: The path cannot be written or names another format, the extra is missing, the format
             cannot hold the network, or your own module cannot be traced.
         PacelineError: The graph's outputs differ from the policy's.
     """
-    write_policy(policy, Path(path), critic=critic, any_suffix=True)
+    write_policy(policy, Path(path), critic=critic, overwrite=overwrite, any_suffix=True)
 
 
 def write_policy(
-    policy: Policy, path: Path, target: str | None = None, *, critic: bool = False, any_suffix: bool = False
+    policy: Policy,
+    path: Path,
+    target: str | None = None,
+    *,
+    critic: bool = False,
+    overwrite: bool = False,
+    any_suffix: bool = False,
 ) -> str:
     """Write the file, and return the name of its format.
 
     `target` is "onnx" or "godot-rl", or None to go by the suffix. With `any_suffix`, an unknown one gets
     ONNX, as in the first release.
     """
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
-    try:
-        if language := LANGUAGES.get(path.suffix.lower()):
-            if target or critic:
-                option = f"The target {target}" if target else "The critic"
-                raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
-            _check_replaceable(path)
-            title, content = language.title, to_source(_network(policy), language, path)
-        else:
-            if not target:
-                _check_onnx_suffix(path, any_suffix)
-            title = "ONNX"
-            content = _to_godot_rl(policy, critic) if target == "godot-rl" else to_onnx(policy, critic=critic)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+    path = path.expanduser()
+    if language := LANGUAGES.get(path.suffix.lower()):
+        if target or critic:
+            option = f"The target {target}" if target else "The critic"
+            raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
+        title, content = language.title, to_source(_network(policy), language, path)
+    else:
+        if not target:
+            _check_onnx_suffix(path, any_suffix)
+        title = "ONNX"
+        content = _to_godot_rl(policy, critic) if target == "godot-rl" else to_onnx(policy, critic=critic)
+    with output_file(path, overwrite, _is_export) as file:
+        file.write(content)
     return title
 
 
@@ -103,12 +107,6 @@ def _check_onnx_suffix(path: Path, any_suffix: bool) -> None:
         logger.warning(f"{path} will hold ONNX, whatever its name says.")
 
 
-def _check_replaceable(path: Path) -> None:
-    """The user's own work has the same suffixes, and a slip such as player.gd must not destroy it."""
-    if path.is_symlink():
-        raise InputError(f"{path} is a link, which export does not replace. Name the file that it leads to.")
-    content = path.read_bytes() if path.is_file() else b""
-    if content and not is_exported(content) and not content[2:].startswith(_ONNX_PRODUCER):
-        raise InputError(
-            f"{path} was not written by Paceline, or has been edited since. Delete it, or name another file."
-        )
+def _is_export(path: Path) -> bool:
+    content = path.read_bytes()
+    return is_exported(content) or content[2:].startswith(_ONNX_PRODUCER)

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.config import Config
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import Checkpoint, read_checkpoint
+from paceline.runs.format import Checkpoint, checkpoint_of
 from paceline.runs.writer import RunWriter
 
 _MOST_LINES = 4096
@@ -28,7 +28,7 @@ class LearnerRun:
         """Read the latest checkpoint, and take the folder as this run's."""
         folder = RunFolder(run)
         folder.about()
-        stamp, checkpoint = _stamp(folder), read_checkpoint(run)
+        stamp, checkpoint = _stamp(folder), checkpoint_of(folder.read_newest_intact())
         if not checkpoint.info.learner:
             raise InputError(f"{run} was not saved by a Learner. To start from its weights, use init_from.")
         self.lines.extend(line for line in folder.metrics() if line["version"] <= checkpoint.version)

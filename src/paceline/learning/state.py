@@ -58,6 +58,8 @@ class TrainState:
     best_return: float | None = None
     evaluation_due: bool = False
     """Whether this version is to be evaluated and has not been yet."""
+    callbacks_due: bool = False
+    """Whether the callbacks have yet to hear of this version."""
     reset_options: dict[str, Any] | None = None
     pool: tuple[Snapshot, ...] = ()
     """The opponents in self-play."""

@@ -226,18 +226,20 @@ class Policy:
             raise fault
         return self._network.decide(request)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the policy to one file, which `paceline.load` and the commands take in place of a run folder.
 
         The file holds the actor, the critic, their statistics, and the run's settings and environment name.
+        Secrets and the folders of absolute paths are masked in it.
 
         Args:
             path: A file name that ends in `.safetensors`. An earlier policy file there is replaced.
+            overwrite: Also replace another kind of file.
 
         Raises:
             InputError: The path cannot be written, or another kind of file is there.
         """
-        write_policy_file(path, self.snapshot, origin_of(self))
+        write_policy_file(path, self.snapshot, origin_of(self), overwrite)
 
     def _quick_actor(self) -> QuickActor | None:
         """This thread's, if the network allows one."""

@@ -15,9 +15,10 @@ import numpy as np
 from paceline.config import Config, read_settings
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import parent_text, read_checkpoint
+from paceline.runs.format import checkpoint_of
 from paceline.runs.health import run_findings
 from paceline.runs.scalars import Key, scalars
+from paceline.sharing import masked
 from paceline.spaces import Array
 
 STEPS: Key = ("env_steps",)
@@ -50,7 +51,7 @@ class Run:
         try:
             config = Config(**read_settings(folder.config_file))
         except InputError:
-            config = read_checkpoint(folder.path).config
+            config = checkpoint_of(folder.newest_intact()[0]).config
         lines = [line for line in folder.metrics() if {STEPS, SECONDS} <= dict(scalars(line)).keys()]
         columns: dict[Key, Any] = defaultdict(lambda: array("d", [np.nan]) * len(lines))
         for table in ("agents", "teams"):  # A game may give each spawn a new name.
@@ -61,11 +62,11 @@ class Run:
                 columns[key][index] = value
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
-        short = short_env_name(env) if isinstance(env, str) else ""
+        short = masked(env) if isinstance(env, str) else ""
         arrays = {key: np.asarray(column) for key, column in columns.items()}
         findings = run_findings(config, lines, inherited=bool(parent))
         league = next((line["league"] for line in reversed(lines) if "league" in line), ())
-        return Run(name, short, config, arrays, findings, parent, league)
+        return Run(name, short, config, arrays, findings, parent, masked(league))
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
         """Where on the axis the metric was measured, and its values there."""
@@ -79,19 +80,26 @@ class Run:
         return float(values[-1]) if len(values) else None
 
     @property
-    def setting_values(self) -> dict[str, Any]:
+    def private_settings(self) -> dict[str, Any]:
         """The settings that affect the run's curves. A table gives one item per entry."""
         settings: dict[str, Any] = {"env": self.env or None}
         if self.parent:
             # Runs that each start from their own seed of one experiment are seeds of one experiment too.
             path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
-            settings["init_from"] = path if seeds else parent_text(self.parent)
+            settings["init_from"] = (
+                path if seeds else f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
+            )
         for name, value in dataclasses.asdict(self.config).items():
             if isinstance(value, Mapping):
                 settings |= {f"{name}.{key}": each for key, each in value.items()}
             elif name not in _NO_EFFECT_ON_CURVES:
                 settings[name] = value
         return {name: value for name, value in settings.items() if value not in (None, ())}
+
+    @property
+    def setting_values(self) -> dict[str, Any]:
+        """The same, as a report may show them."""
+        return masked(self.private_settings)
 
     @property
     def settings(self) -> dict[str, str]:
@@ -114,11 +122,6 @@ class Group:
         return list(dict.fromkeys(key for run in self.runs for key in run.columns))
 
 
-def short_env_name(env: str) -> str:
-    """Drop the folder of `file.py:factory`, which means nothing to the reader of a shared page."""
-    return re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env)
-
-
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
@@ -137,7 +140,7 @@ def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
     repeats: Counter[Any] = Counter()
     for name, folder in named_folders(paths).items():
         run = Run.read(folder, name)
-        experiment = run.config.label, frozenset(run.settings.items())
+        experiment = run.config.label, as_text(run.private_settings)
         # A second run of one seed is not an independent sample, so it must not narrow the interval.
         repeats[experiment, run.config.seed] += 1
         alike[experiment, repeats[experiment, run.config.seed]].append(run)

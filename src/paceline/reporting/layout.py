@@ -25,7 +25,7 @@ def document(title: str, extent: str, *sections: Markup) -> str:
 
 
 def is_report(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink() and f"{_TITLE_END}</title>".encode() in path.read_bytes()
+    return f"{_TITLE_END}</title>".encode() in path.read_bytes()
 
 
 def section(title: str, note: str, *content: Markup) -> Markup:

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from paceline.reporting.charts import SMALL, WIDE, Dot, scatter
-from paceline.reporting.groups import as_text, short_env_name
+from paceline.reporting.groups import as_text
 from paceline.reporting.importance import FEWEST_TRIALS, importances
 from paceline.reporting.layout import definitions, document, grid, section
 from paceline.reporting.markup import Markup, element, join, table
@@ -13,6 +13,7 @@ from paceline.reporting.numbers import NOTHING, duration, rounded
 from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Outcome, Search, Trial
 from paceline.runs.search_space import Choice, Range
+from paceline.sharing import masked
 
 _KINDS = {
     "winner": "winner",
@@ -27,7 +28,7 @@ def search_page(search: Search) -> str:
     ended = len(search.ranked(COMPLETE, PRUNED, FAILED))
     extent = f"{ended} trial{'s' * (ended != 1)} of {search.steps:,} steps in {duration(search.elapsed_s)}"
     return document(
-        f"Search on {short_env_name(search.env)}",
+        f"Search on {masked(search.env)}",
         extent,
         _verdict(search),
         section(
@@ -66,7 +67,7 @@ def _verdict(search: Search) -> Markup:
 def _score_note(search: Search) -> str:
     config = search.config
     opponent = config.eval_opponent or ("random" if config.self_play else None)
-    against = f" against the opponent {short_env_name(opponent)}" if opponent else ""
+    against = f" against the opponent {masked(opponent)}" if opponent else ""
     note = (
         f"The score is the mean return of {search.episodes} episodes{against}, the same for all trials. "
         "It comes from one seed, so the highest are partly luck."
@@ -226,14 +227,14 @@ def _errors(search: Search) -> Markup:
         outcomes = {f"{trial.number} on seed {seed}": each for seed, each in trial.reruns.items()}
         for name, outcome in ({str(trial.number): trial.outcome} | outcomes).items():
             if outcome.error:
-                runs.setdefault(outcome.error, []).append(name)
+                runs.setdefault(masked(outcome.error), []).append(name)
     rows = [[", ".join(names), error] for error, names in runs.items()]
     return table(["Trials", "Error"], rows, "words") if rows else Markup()
 
 
 def _given(search: Search) -> Markup:
-    entries = [(name, _value(value)) for name, value in search.fixed.items()]
-    entries += [(f"{name} (start)", _value(value)) for name, value in search.start.items()]
+    entries = [(name, _value(value)) for name, value in masked(search.fixed).items()]
+    entries += [(f"{name} (start)", _value(value)) for name, value in masked(search.start).items()]
     entries += [(name, "from Python") for name in search.code]
     if search.parent:
         entries.append(("init_from", parent_text(search.parent)))

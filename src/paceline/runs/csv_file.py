@@ -11,43 +11,34 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError, printable
-from paceline.serialization import atomic_file
+from paceline.provenance import check_replaceable, output_file, writing
 
 AddRow = Callable[[Mapping[str, Any]], None]
 
 
 @contextmanager
-def csv_file(path: str | os.PathLike[str]) -> Iterator[AddRow]:
+def csv_file(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[AddRow]:
     """Yield a function that adds a row. Rows wait on disk, and replace `path` if the block ends well."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() != ".csv":
         raise InputError(f"A CSV file's name must end in .csv, not {str(path)!r:.60}.")
     target, names = Path(path).expanduser(), dict[str, None]()
-    if target.is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder.")
+    check_replaceable(target, overwrite)
 
     def add(row: Mapping[str, Any]) -> None:
         names.update(dict.fromkeys(row))
-        with _writing(path):
+        with writing(target):
             print(json.dumps(row), file=waiting)
 
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             waiting = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", dir=target.parent))
         yield add
-        with _writing(path), atomic_file(target) as file:
+        with output_file(target, overwrite) as file:
             waiting.seek(0)
             writer = csv.writer(codecs.getwriter("utf-8")(file))
             writer.writerow(map(_cell, names))
             writer.writerows([_cell(row.get(name)) for name in names] for row in map(json.loads, waiting))
-
-
-@contextmanager
-def _writing(path: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _cell(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ class RunFolder:
         return list(self.tensorboard.glob(f"events.out.tfevents.*{EVENT_SUFFIX}"))
 
     def read(self, which: Which = "latest") -> dict[str, Any]:
-        """Read a checkpoint. If the latest is damaged or missing, warn and use the one before."""
+        """Read a checkpoint. It is an error if that one is damaged or missing."""
         self.about()
         if which == "latest":
             return self._read_latest()
@@ -131,23 +132,44 @@ class RunFolder:
             )
         return data
 
+    def read_newest_intact(self) -> dict[str, Any]:
+        """Read the checkpoint that a resume starts from. It warns of newer ones that are damaged."""
+        data, damage = self.newest_intact()
+        if damage:
+            logger.warning(f"{' '.join(damage.values())} Using version {data['version']} instead.")
+        return data
+
     def _read_latest(self) -> dict[str, Any]:
+        data, damage = self.newest_intact()
+        if damage:
+            intact = "best" if data["version"] in damage else data["version"]
+            raise DamagedError(
+                f"{' '.join(damage.values())} Resume the run, or name its last intact checkpoint, as in "
+                f"{self.path}@{intact}."
+            )
+        return data
+
+    def newest_intact(self) -> tuple[dict[str, Any], dict[int, str]]:
+        """Return the newest checkpoint that can be read, `best` included, and the faults of newer ones."""
         latest, versions = self.about().get("latest"), self.versions()
-        damage = []
+        damage: dict[int, str] = {}
         if isinstance(latest, int) and latest > max(versions, default=-1):
-            damage.append(f"{self.checkpoint_file(latest)} is missing.")
+            damage[latest] = f"{self.checkpoint_file(latest)} is missing."
+        intact = []
         for version in reversed(versions):
             try:
-                data = self._read_version(version)
+                intact.append(self._read_version(version))
+                break
             except DamagedError as error:
                 if self.versions() != versions:  # A trainer has pruned it meanwhile.
-                    return self._read_latest()
-                damage.append(str(error))
-                continue
-            if damage:
-                logger.warning(f"{' '.join(damage)} Using version {version} instead.")
-            return data
-        raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage]))
+                    return self.newest_intact()
+                damage[version] = str(error)
+        with suppress(DamagedError):  # After a kill, the best may be newer than all the others.
+            intact.append(_read_whole_run(self.best_file))
+        if not intact:
+            raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage.values()]))
+        newest = max(intact, key=lambda data: data["version"])
+        return newest, {version: text for version, text in damage.items() if version >= newest["version"]}
 
 
 def _read_whole_run(file: Path) -> dict[str, Any]:

@@ -19,8 +19,13 @@ from paceline.errors import InputError
 from paceline.policy import Origin, Snapshot
 from paceline.policy.format import Entries, read_snapshot, snapshot_entries
 from paceline.policy.policy_file import is_policy
+from paceline.provenance import claim, claimed
 from paceline.runs.folder import RunFolder, Which
 from paceline.sampling import SOLO_POLICY
+from paceline.sharing import masked
+
+Players = Mapping[str, Snapshot | str]
+"""By agent or by policy: a network, "random" or a script's name."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class RunInfo:
     """What `init_from` named: its `path`, `version` and `sha256`."""
     learner: Entries | None = None
     """The arguments of the `Learner` that saved the run."""
+    opponent: Players | None = None
+    """The players of the run that `eval_opponent` named, as they were when this run began."""
+    is_own: bool = True
+    """Whether this user named all that the run names, or has said to trust it."""
+    withheld: tuple[str, ...] = ()
+    """The environment's arguments whose values a policy file has masked."""
 
     def check_needs(self, run: object, code: Mapping[str, Any]) -> None:
         if missing := [name for name in self.needs if code.get(name) is None]:
@@ -48,7 +59,7 @@ class RunInfo:
     def origin(self, config: Config, learning: Sized) -> Origin:
         """The origin of each of the run's policies that learn."""
         plays_alone = len(learning) == 1 and not config.frozen and "policies" not in self.needs
-        return Origin(config, self.env if plays_alone else None)
+        return Origin(config, self.env if plays_alone else None, self.is_own, self.withheld)
 
 
 @dataclass(frozen=True)
@@ -69,9 +80,24 @@ class Checkpoint:
         return self.learning if self.config.self_play else self.learning | self.info.frozen
 
     @property
+    def description(self) -> str:
+        """Which checkpoint it is, and how far training had come."""
+        steps = self.entries.get("env_steps")
+        if steps is None:
+            return f"the policy after update {self.version}"
+        share = f" of {self.config.steps:,}" if steps < self.config.steps and not self.info.learner else ""
+        untrained = ", which has not been trained" if not (self.version or self.info.parent) else ""
+        return f"the policy after update {self.version} ({steps:,}{share} steps){untrained}"
+
+    @property
     def recent_returns(self) -> list[float]:
         """The returns of the last training episodes."""
         return [float(episode_return) for episode_return, _ in self.entries.get("recent", ())]
+
+    @property
+    def run_origin(self) -> Origin:
+        """The origin of all its policies together."""
+        return Origin(self.config, self.info.env, self.info.is_own, self.info.withheld)
 
     def origin(self, name: str) -> Origin:
         """A frozen policy was trained in another run, with other settings."""
@@ -80,37 +106,64 @@ class Checkpoint:
         return Origin.inferred(self.info.frozen[name])
 
 
-def read_checkpoint(run: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
-    """`run` is a run folder, a checkpoint file or a policy file."""
+def read_checkpoint(run: str | os.PathLike[str], which: Which = "latest", trust: bool = False) -> Checkpoint:
+    """Read a run folder, a checkpoint file or a policy file. With `trust`, it counts as the user's own."""
     folder = RunFolder(run)
     entries = _read_file(folder.path, which) if folder.path.is_file() else folder.read(which)
+    return checkpoint_of(entries, trust)
+
+
+def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
+    private = claimed(entries)
+    entries, is_own = {**entries, **(private or {})}, trust or private is not None
     if is_policy(entries):
         snapshot = read_snapshot(entries)
         config = _read_config(entries) if "config" in entries else Origin.inferred(snapshot).config
-        info = RunInfo(entries.get("env"), [], {}, {})
+        withheld = tuple(entries.get("withheld", ()))
+        info = RunInfo(entries.get("env"), [], {}, {}, is_own=is_own, withheld=withheld)
         return Checkpoint(config, info, snapshot.version, {SOLO_POLICY: snapshot}, entries)
-    frozen = {name: read_snapshot(each) for name, each in entries["frozen"].items()}
-    optional = {key: entries.get(key) for key in ("serve", "parent", "learner")}
-    info = RunInfo(entries["env"], entries["needs"], entries["seats"], frozen, **optional)
+    info = RunInfo(
+        entries["env"],
+        entries["needs"],
+        entries["seats"],
+        {name: read_snapshot(each) for name, each in entries["frozen"].items()},
+        serve=entries.get("serve"),
+        parent=entries.get("parent"),
+        learner=entries.get("learner"),
+        opponent={
+            name: player if isinstance(player, str) else read_snapshot(player)
+            for name, player in entries.get("opponent", {}).items()
+        },
+        is_own=is_own,
+    )
     learning = {name: read_snapshot(each["snapshot"]) for name, each in entries["policies"].items()}
     return Checkpoint(_read_config(entries), info, entries["version"], learning, entries)
 
 
 def run_entries(config: Config, info: RunInfo) -> dict[str, Any]:
-    """A setting's key is its public name, which never changes."""
-    optional = {"serve": info.serve, "parent": info.parent, "learner": info.learner}
-    return {
+    """Return a checkpoint's entries about its run, and record that the user named what they name.
+
+    A setting's key is its public name, which never changes.
+    """
+    opponent = {
+        name: player if isinstance(player, str) else snapshot_entries(player)
+        for name, player in (info.opponent or {}).items()
+    }
+    optional = {"serve": info.serve, "parent": info.parent, "learner": info.learner, "opponent": opponent}
+    entries = {
         "config": dataclasses.asdict(config),
         "env": info.env,
         "needs": info.needs,
         "seats": info.agent_policies,
         "frozen": {name: snapshot_entries(snapshot) for name, snapshot in info.frozen.items()},
     } | {key: value for key, value in optional.items() if value}
+    # A Learner runs nothing that its settings name, so nobody has checked those.
+    return entries if info.learner else claim(entries)
 
 
 def parent_text(parent: Entries | None) -> str:
-    """The entry `parent` in words."""
-    return f"{parent['path'] or 'a Policy'} at version {parent['version']}" if parent else "not given"
+    """The entry `parent` in words, for a report."""
+    return f"{masked(parent['path']) or 'a Policy'} at version {parent['version']}" if parent else "not given"
 
 
 def _read_file(file: Path, which: Which) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Loading policies from a run folder or a file. `load` imports no module that the run names."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,11 @@ from paceline.envs.names import find_function
 from paceline.errors import InputError, suggest
 from paceline.policy import Policy
 from paceline.policy.policy import load_kernels
+from paceline.provenance import untrusted
 from paceline.runs.folder import Which
-from paceline.runs.format import Checkpoint, read_checkpoint
+from paceline.runs.format import Checkpoint, Players, read_checkpoint
+
+_ON_CPU = BackendChoice(device="cpu")
 
 
 def load(
@@ -46,14 +50,13 @@ def load(
     settings = Config(backend=backend, device=device)
     given = {"encoder": encoder, "actor": actor, "critic": critic}
     modules = {role: module for role, module in given.items() if module is not None}
-    saved, choice = (
-        read_checkpoint(*run_and_checkpoint(run, checkpoint)),
-        BackendChoice(settings.backend, settings.device, modules),
-    )
-    return _policy_in(saved, _pick_policy(saved, policy, run), choice)
+    saved = read_checkpoint(*run_and_checkpoint(run, checkpoint))
+    return policy_in(saved, policy, run, BackendChoice(settings.backend, settings.device, modules))
 
 
-def _policy_in(saved: Checkpoint, name: str, choice: BackendChoice) -> Policy:
+def policy_in(saved: Checkpoint, name: str | None, run: object, choice: BackendChoice = _ON_CPU) -> Policy:
+    """Return a checkpoint's policy of that name or agent, with its kernels loaded. `run` is for errors."""
+    name = _pick_policy(saved, name, run)
     policy = choice.policy(saved.snapshots[name], saved.origin(name))
     load_kernels(policy)
     return policy
@@ -113,32 +116,57 @@ def load_named(text: str, role: str | None = None) -> Any:
             choices = " or ".join(f"{text}#{each}" for each in saved.learning)
             raise InputError(f"{text} has several policies, and none for {role!r}. Write {choices}.")
         policy = role
-    return _policy_in(saved, _pick_policy(saved, policy, name.run), BackendChoice(device="cpu"))
+    return policy_in(saved, policy, name.run)
 
 
-def load_opponent(opponent: Any) -> Any:
-    """What a name stands for, and anything else as it is. A run with several policies is a dict by agent."""
+def load_opponent(opponent: Any, trust: bool = False) -> Any:
+    """Return what a name stands for, and anything else as it is. A run gives a dict of its players."""
     if not isinstance(opponent, str | os.PathLike):
         return opponent
     text = os.fspath(opponent)
-    if (name := PlayerName.parse(text)) is None or name.policy:
-        return load_named(text)
-    saved = read_checkpoint(name.run, name.which)
-    policies = {each: BackendChoice(device="cpu").policy(one) for each, one in saved.snapshots.items()}
-    policies |= scripts_of(saved.config)
+    players = read_players(text, trust)
+    return load_players(players) if players else load_named(text)
+
+
+def read_players(text: str, trust: bool = False) -> Players | None:
+    """Return the players of the run that `text` names, by agent if they differ. None if it names no run."""
+    if (name := PlayerName.parse(text)) is None:
+        return None
+    saved = read_checkpoint(name.run, name.which, trust)
+    if name.policy:
+        return {name.policy: saved.snapshots[_pick_policy(saved, name.policy, name.run)]}
+    players: Players = {**saved.snapshots, **scripts_of(saved, text)}
     seats = saved.info.agent_policies
-    if len(policies) == 1 or not seats:
-        return policies
-    if missing := [agent for agent, policy in seats.items() if policy not in policies]:
+    if len(players) == 1 or not seats:
+        return players
+    if missing := [agent for agent, policy in seats.items() if policy not in players]:
         raise InputError(
             f"{text} used a policy from Python for {missing[0]!r}, and a run folder holds no code."
         )
-    return {agent: policies[policy] for agent, policy in seats.items()}
+    return {agent: players[policy] for agent, policy in seats.items()}
 
 
-def scripts_of(config: Config) -> dict[str, Any]:
-    """The frozen policies that have no weights: random play and functions, which are imported."""
-    return {name: load_named(text) for name, text in config.frozen.items() if not PlayerName.parse(text)}
+def load_players(players: Players) -> dict[str, Any]:
+    """Make policies of the networks, and import the scripts. Agents that shared a player still do."""
+    loaded = {
+        player: load_named(player) if isinstance(player, str) else _ON_CPU.policy(player)
+        for player in dict.fromkeys(players.values())
+    }
+    return {name: loaded[player] for name, player in players.items()}
+
+
+def scripts_of(saved: Checkpoint, run: object) -> dict[str, str]:
+    """Return the names of the frozen policies that have no weights, if they may be imported."""
+    scripts = {name: text for name, text in saved.config.frozen.items() if name not in saved.snapshots}
+    check_scripts(saved, run, scripts.values())
+    return scripts
+
+
+def check_scripts(saved: Checkpoint, run: object, players: Iterable[object]) -> None:
+    """Raise InputError if one of these players is a script, and the run is someone else's."""
+    scripts = [each for each in players if isinstance(each, str) and each != "random"]
+    if scripts and not saved.info.is_own:
+        raise untrusted(run, f"the script {scripts[0]}")
 
 
 def _pick_policy(checkpoint: Checkpoint, name: str | None, run: object) -> str:

@@ -41,6 +41,7 @@ class RunWriter:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.folder = RunFolder(path)
         self.users, self._displaced, self._last_logged = 0, False, 0
+        self._timed: set[Path] = set()
         earlier = _writers.get(self.folder.path.resolve())
         if earlier and not earlier.users:
             earlier._displaced = True
@@ -114,8 +115,12 @@ class RunWriter:
                     later.rename(_free_name(later.with_suffix(".damaged")))
             for file in (folder.about_file, folder.config_file, folder.metrics_file):
                 self._copy_if_foreign(file)
-            self.save(data, config.keep_checkpoints)
-            write_atomically(folder.config_file, to_toml(config).encode())
+            if not folder.exists:  # Alone, a config.toml would look like the user's.
+                self.save(data, config.keep_checkpoints)
+                write_atomically(folder.config_file, to_toml(config).encode())
+            else:  # If it were older than the checkpoint, it would look edited.
+                write_atomically(folder.config_file, to_toml(config).encode())
+                self.save(data, config.keep_checkpoints)
             self._keep_metrics(version, lines)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -127,7 +132,9 @@ class RunWriter:
                 self._keep_metrics(metrics["version"])
         self._last_logged = metrics["version"]
 
-    def save(self, data: Mapping[str, Any], keep: int) -> None:
+    def save(self, data: Mapping[str, Any], keep: int, timed: bool = False) -> None:
+        """Write a checkpoint, and prune all but `keep`. Those that only the clock asked for go first."""
+        newest = self.folder.checkpoint_file(data["version"])
         about = {
             "format": serialization.FORMAT,
             "paceline": __version__,
@@ -135,10 +142,16 @@ class RunWriter:
             "latest": data["version"],
         } | ({"parent": data["parent"]} if "parent" in data else {})
         with self._writing():
-            self._write_checkpoint(self.folder.checkpoint_file(data["version"]), data)
+            self._write_checkpoint(newest, data)
             write_atomically(self.folder.about_file, json.dumps(about, indent=2).encode() + b"\n")
-        files = map(self.folder.checkpoint_file, self.folder.versions())
-        for file in [each for each in files if is_own(self.folder, each)][:-keep]:
+        self._timed = self._timed | {newest} if timed else self._timed - {newest}
+        files = [
+            file
+            for file in map(self.folder.checkpoint_file, self.folder.versions())
+            if is_own(self.folder, file)
+        ]
+        files.sort(key=lambda file: file == newest or file not in self._timed)
+        for file in files[:-keep]:
             with suppress(OSError):  # It may be open elsewhere. The next save tries again.
                 file.unlink()
 

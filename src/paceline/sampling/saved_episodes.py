@@ -24,6 +24,7 @@ def save_episodes(adapter: CompiledAdapter, recorder: Recorder) -> dict[str, Any
     envs, slots = recorder.envs.copy(), recorder.slots[: count * agents].reshape(count, agents).copy()
     rows = np.maximum(slots["row"], 0)
     open_rows, states = storage.rows.take(rows), storage.states.array()
+    memory = recorder.memories.states[: slots.size].copy()
     return {
         "kind": _kind(adapter, recorder),
         "simulation": adapter.save(),
@@ -32,9 +33,7 @@ def save_episodes(adapter: CompiledAdapter, recorder: Recorder) -> dict[str, Any
         | {
             "policy": slots["policy"],
             "playing": slots["row"] != NONE,
-            "memory": recorder.memories.states[: slots.size].reshape(
-                count, agents, *recorder.memories.states.shape[1:]
-            ),
+            "memory": memory.reshape(count, agents, *memory.shape[1:]),
         },
         "row": {name: open_rows[name] for name in _ROW_FIELDS}
         | {

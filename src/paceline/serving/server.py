@@ -117,7 +117,13 @@ class Server(TrainingLoop):
 
     @classmethod
     def resume(
-        cls, run: PathLike, *, progress: bool = False, token: str | None = None, **arguments: Any
+        cls,
+        run: PathLike,
+        *,
+        progress: bool = False,
+        token: str | None = None,
+        trust: bool = False,
+        **arguments: Any,
     ) -> Self:
         """Resume a served run from its latest checkpoint, with the port and the limits that it had.
 
@@ -127,6 +133,7 @@ class Server(TrainingLoop):
             run: The run folder.
             progress: Show training progress.
             token: The bearer token, as for `Server`. A run that was served with a token needs one again.
+            trust: Import and contact what a run from someone else names.
             **arguments: The modules, loss and callbacks that the run was trained with, and any settings or
                 server settings to change.
 
@@ -134,7 +141,7 @@ class Server(TrainingLoop):
             InputError: The run was not trained by a server, or something that it needs is not given.
         """
         settings = {name: arguments.pop(name) for name in SERVER_SETTINGS & arguments.keys()}
-        request = RunRequest.resume(run, arguments, (*NETWORK_ARGUMENTS, "callbacks"))
+        request = RunRequest.resume(run, arguments, (*NETWORK_ARGUMENTS, "callbacks"), trust)
         saved = request.checkpoint and request.checkpoint.info.serve
         if not saved:
             raise InputError(f"{run} was trained on an environment. Resume it with paceline.Trainer.")

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -14,7 +14,7 @@ import numpy as np
 from paceline.closing import Closeable
 from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import DATA, checked, table
-from paceline.errors import ClosedError, InputError, import_extra, suggest
+from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
 from paceline.experience import Rollout, RolloutData
 from paceline.learning import RECENT_EPISODES, TrainState, learn, state_entries, warn_of_unused
 from paceline.policy import Policy
@@ -23,7 +23,7 @@ from paceline.runs.format import RunInfo, run_entries
 from paceline.runs.health import meets_limit
 from paceline.runs.writer import RunWriter
 from paceline.sampling import policies_in_play
-from paceline.signals import sigterm_raises
+from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Callback, custom_metrics
 from paceline.training.diagnostics.watch import RunWatch
 from paceline.training.progress import Progress
@@ -32,6 +32,8 @@ from paceline.training.rollout_source import RolloutResult, RolloutSource
 from paceline.training.setup import RunSetup
 from paceline.training.trackers.tracking import Tracking
 
+_SECONDS_BETWEEN_CHECKPOINTS = 60.0
+_SECONDS_FOR_CALLBACKS = 3.0
 _BY_AGENT = ("policies", "agents", "teams")
 
 Evaluate = Callable[[], dict[str, Any]]
@@ -52,10 +54,16 @@ class TrainingLoop(Closeable):
         self.config = run.config
         """The settings, with defaults filled in."""
         self._run, self._state, self._saved = run, run.first_state, run.first_state
+        self._best: TrainState | None = None
+        """The state at its best, if this trainer has reached that."""
+        self._saved_best: TrainState | None = None
         needs = request.needs_beside(env_name)
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
-        self._info = RunInfo(env_name, needs, run.agent_policies, frozen, serve, request.parent_entry)
+        self._info = RunInfo(
+            env_name, needs, run.agent_policies, frozen, serve, request.parent_entry, opponent=run.opponent
+        )
         self._callbacks = _callbacks(request, progress, env_name)
+        self._has_callbacks = "callbacks" in needs
         self._stopping = self._closed = False
         self._writer = None if request.out is None else self._open_folder(request, request.out)
         history = self._writer.folder.metrics() if self._writer else []
@@ -81,9 +89,10 @@ class TrainingLoop(Closeable):
             for backend in self._run.backends.values():
                 stack.enter_context(backend.training())
             stack.callback(self._save)
-            self._clock = perf_counter()
-            if self._state.evaluation_due and self.metrics.get("version") == self.version:
-                self._report(evaluate)  # The last evaluation was interrupted.
+            self._clock = self._saved_at = perf_counter()
+            is_unreported = self._state.evaluation_due or self._state.callbacks_due
+            if is_unreported and self.metrics.get("version") == self.version:
+                self._report(evaluate)  # An interrupt came between the last update and its report.
 
             while source and not self._finished():
                 started = perf_counter()
@@ -111,6 +120,7 @@ class TrainingLoop(Closeable):
             evaluation_due=bool(
                 every and (state.passed(every, before) or state.env_steps >= self.config.steps)
             ),
+            callbacks_due=True,
             reset_options=before.reset_options,  # Another thread may have set these two meanwhile.
             schedules=before.schedules,
         )
@@ -118,37 +128,47 @@ class TrainingLoop(Closeable):
         metrics |= {"elapsed_s": state.elapsed_s, "dropped_rows": self._dropped_rows}
         if not self._run.env_info.multi_agent:
             metrics = {name: each for name, each in metrics.items() if name not in _BY_AGENT}
-        self._state, self.metrics = state, metrics
+        best = self._best
+        if state.league and self._is_highest_rated(state, metrics):
+            best = state = state.replace(league=state.league.with_best())
+        self._state, self._best, self.metrics = state, best, metrics
+
+    def _is_highest_rated(self, state: TrainState, metrics: Mapping[str, Any]) -> bool:
+        """In a league, the best checkpoint is one that joins the pool, or the last."""
+        config, league = self.config, state.league
+        is_candidate = state.version % config.pool_every == 0 or state.env_steps >= config.steps
+        is_allowed = meets_limit(config, metrics.get("episode_cost"))
+        return bool(league and is_candidate and is_allowed and league.is_at_its_best)
 
     def _report(self, evaluate: Evaluate | None) -> None:
         """Evaluate, log, call back and save. Without `eval_every`, `evaluate` runs after each update."""
+        is_scheduled = self._state.passed(self.config.checkpoint_every, since=self._saved)
+        if self._state.evaluation_due and self._is_save_overdue:  # On a slow simulator, that may take hours.
+            self._save(timed=True)
         if evaluate and (self._state.evaluation_due or not self.config.eval_every):
-            metrics, state = self.metrics | evaluate(), self._state.replace(evaluation_due=False)
-            score = metrics.get("eval_return") if meets_limit(self.config, metrics.get("eval_cost")) else None
-            if score is not None and (state.best_return is None or score >= state.best_return):
-                state = state.replace(best_return=score)
-                if self._writer and not state.league:
-                    self._writer.save_best(self._entries(state))
-            self._state, self.metrics = state, metrics
-        self._keep_highest_rated()
-        if custom := custom_metrics(self._callbacks, self, self.metrics):
-            self.metrics = self.metrics | {"custom": custom}
-        self._log()
-        self._notify("on_update", self.metrics)
-        if self._state.passed(self.config.checkpoint_every, since=self._saved):
-            self._save()
+            self._commit_evaluation(evaluate())
+        # What a callback changes, such as a curriculum's level, belongs to this update's checkpoint.
+        with uninterrupted(_SECONDS_FOR_CALLBACKS) if self._has_callbacks else nullcontext():
+            self._state = self._state.replace(callbacks_due=False)
+            if custom := custom_metrics(self._callbacks, self, self.metrics):
+                self.metrics = self.metrics | {"custom": custom}
+            self._log()
+            self._notify("on_update", self.metrics)
+        self._save_best()
+        if is_scheduled or self._is_save_overdue:
+            self._save(timed=not is_scheduled)
 
-    def _keep_highest_rated(self) -> None:
-        """In a league, the best checkpoint is one that joins the pool, or the last."""
-        config, state = self.config, self._state
-        is_candidate = state.version % config.pool_every == 0 or state.env_steps >= config.steps
-        if not (state.league and is_candidate and meets_limit(config, self.metrics.get("episode_cost"))):
-            return
-        if state.league.is_at_its_best:
-            state = state.replace(league=state.league.with_best())
-            if self._writer:
-                self._writer.save_best(self._entries(state))
-            self._state = state
+    def _commit_evaluation(self, results: Mapping[str, Any]) -> None:
+        state, best = self._state.replace(evaluation_due=False), self._best
+        score = results.get("eval_return") if meets_limit(self.config, results.get("eval_cost")) else None
+        if score is not None and (state.best_return is None or score >= state.best_return):
+            state = state.replace(best_return=score)
+            best = best if state.league else state
+        self._state, self._best, self.metrics = state, best, self.metrics | dict(results)
+
+    @property
+    def _is_save_overdue(self) -> bool:
+        return perf_counter() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
 
     def _finished(self) -> bool:
         config, state = self.config, self._state
@@ -251,9 +271,19 @@ class TrainingLoop(Closeable):
                 writer.clear()
             elif writer.folder.versions() != request.versions:
                 raise InputError(f"Another trainer has just written to {out}. Try again.")
+            else:
+                self._say_where_it_resumes(writer.folder)
             writer.begin(self.config, self._entries(self._state))
             on_failure.pop_all()
         return writer
+
+    def _say_where_it_resumes(self, folder: RunFolder) -> None:
+        start = f"Resuming {folder.path} from update {self.version}, at {self.env_steps:,} steps."
+        reached = max((line.get("env_steps", 0) for line in folder.metrics()), default=0)
+        if reached > self.env_steps:
+            logger.warning(f"{start} It had reached {reached:,}, and trains the rest again.")
+        else:
+            logger.info(start)
 
     def _entries(self, state: TrainState) -> dict[str, Any]:
         agent_policies = self._info.agent_policies or policies_in_play(state.cursors)
@@ -268,13 +298,21 @@ class TrainingLoop(Closeable):
         self._logged = self.metrics
         self._watch.add(self.metrics)
 
-    def _save(self) -> None:
-        """Save a checkpoint, after logging, so that no checkpoint is ahead of metrics.jsonl."""
-        self._log()
-        state = self._state
-        if self._writer and state is not self._saved:
-            self._writer.save(self._entries(state), self.config.keep_checkpoints)
-        self._saved = state
+    def _save_best(self) -> None:
+        best = self._best
+        if self._writer and best and best is not self._saved_best:
+            self._writer.save_best(self._entries(self._state if best.version == self.version else best))
+        self._saved_best = best
+
+    def _save(self, timed: bool = False) -> None:
+        """Save a checkpoint. It comes last, so that it is never ahead of metrics.jsonl or of `best`."""
+        with uninterrupted():
+            self._log()
+            self._save_best()
+            state = self._state
+            if self._writer and state is not self._saved:
+                self._writer.save(self._entries(state), self.config.keep_checkpoints, timed)
+            self._saved, self._saved_at = state, perf_counter()
 
     def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.config import Config, read_settings
+from paceline.config import Config
 from paceline.config.settings import as_config, with_resume_changes
-from paceline.errors import InputError, logger
+from paceline.errors import InputError
 from paceline.learning import Parent, UserNetworks
+from paceline.provenance import untrusted
+from paceline.runs.edits import with_config_edits
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import Checkpoint, read_checkpoint
+from paceline.runs.format import Checkpoint, checkpoint_of
+from paceline.runs.loading import PlayerName, check_scripts
 from paceline.runs.writer import RunWriter
 
 PathLike = str | os.PathLike[str]
@@ -26,6 +28,8 @@ class RunRequest:
     out: PathLike | None = None
     overwrite: bool = False
     parent: Parent | None = None
+    trust: bool = False
+    """Whether to import what runs from someone else name."""
     checkpoint: Checkpoint | None = None
     changed: Collection[str] | None = None
     """The settings that a resume changes."""
@@ -39,39 +43,38 @@ class RunRequest:
         out: PathLike | None,
         overwrite: bool,
         parent: Parent | None,
+        trust: bool = False,
     ) -> "RunRequest":
         config = as_config(config)
         if parent:
             config, code = parent.fill_in(config), parent.with_modules(code)
         if out is not None:
             RunWriter.check_free(out, overwrite)
-        return RunRequest(config, code, out, overwrite, parent)
+        return RunRequest(config, code, out, overwrite, parent, trust)
 
     @staticmethod
-    def resume(run: PathLike, arguments: Mapping[str, Any], code_names: Collection[str]) -> "RunRequest":
+    def resume(
+        run: PathLike, arguments: Mapping[str, Any], code_names: Collection[str], trust: bool = False
+    ) -> "RunRequest":
         """Resume from the latest intact checkpoint. `arguments` not in `code_names` change settings."""
         code = {name: arguments.get(name) for name in code_names}
         changes = {name: value for name, value in arguments.items() if name not in code}
         folder = RunFolder(run)
         folder.about()  # A lone checkpoint file has no folder to go on in.
-        versions, checkpoint = folder.versions(), read_checkpoint(run)
+        versions = folder.versions()
+        checkpoint = checkpoint_of(folder.read_newest_intact(), trust)
         if checkpoint.info.learner:
             raise InputError(
                 f"{run} was saved by a Learner. Resume it with paceline.Learner.resume, or start a new run "
                 "from its weights with init_from."
             )
-        config = with_resume_changes(checkpoint.config, changes)
         checkpoint.info.check_needs(run, code)
-        with suppress(InputError):
-            written, saved = Config(**read_settings(folder.config_file)), checkpoint.entries["config"]
-            if edited := _differing(
-                written, Config(**saved), [name for name in saved if name not in changes]
-            ):
-                logger.warning(
-                    f"{folder.config_file} differs from the checkpoint in {', '.join(edited)}. "
-                    "The checkpoint's settings apply: to change one, pass it to resume."
-                )
-        return RunRequest(config, code, run, checkpoint=checkpoint, changed=changes.keys(), versions=versions)
+        changes = with_config_edits(folder, checkpoint, changes, trust)
+        config = with_resume_changes(checkpoint.config, changes)
+        _check_trusted(checkpoint, run, code.get("env"), changes)
+        return RunRequest(
+            config, code, run, trust=trust, checkpoint=checkpoint, changed=changes.keys(), versions=versions
+        )
 
     @property
     def parent_entry(self) -> Mapping[str, Any] | None:
@@ -95,5 +98,17 @@ class RunRequest:
         return [name for name in self.needs if not (name == "env" and env_name)]
 
 
-def _differing(one: Config, other: Config, names: Collection[str]) -> list[str]:
-    return [name for name in names if getattr(one, name) != getattr(other, name)]
+def _check_trusted(checkpoint: Checkpoint, run: PathLike, env: Any, changes: Collection[str]) -> None:
+    """Raise InputError if resuming someone else's run would import, start or contact what it names."""
+    config, origin = checkpoint.config, checkpoint.run_origin
+    if env is None and origin.env:
+        origin.named_env(run)
+    origin.check_arguments(run, env, ())
+    opponents = [*config.frozen.values(), *config.pool_opponent, config.eval_opponent or "random"]
+    scripts = [text for text in opponents if not PlayerName.parse(text)]
+    check_scripts(checkpoint, run, [*scripts, *(checkpoint.info.opponent or {}).values()])
+    for name in ("wrapper", "ray", "track"):
+        if (value := getattr(config, name)) and name not in changes and not origin.is_own:
+            raise untrusted(
+                run, f"{name} {value if isinstance(value, str) else ' '.join(value)}", f"--{name}"
+            )

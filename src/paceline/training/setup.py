@@ -24,6 +24,8 @@ from paceline.learning import (
     with_first_pool,
 )
 from paceline.policy import Architecture, Backend, Network
+from paceline.runs.format import Players
+from paceline.runs.loading import read_players
 from paceline.sampling import EpisodeId, PolicySet
 from paceline.spaces import unknown_key
 from paceline.training.request import RunRequest
@@ -42,6 +44,8 @@ class RunSetup:
     first_state: TrainState
     memory_bytes: int
     unused_settings: Reasons
+    opponent: Players | None
+    """The players of the run that `eval_opponent` names, as they were when this run began."""
 
     @property
     def frozen(self) -> dict[str, Network]:
@@ -89,7 +93,12 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     if parent and config.novelty_coef:
         unused["novelty_coef"] = "with init_from"
     policies = policies.with_networks(architectures | past)
-    return RunSetup(config, env_info, policies, agent_policies, backends, state, memory_bytes, unused)
+    opponent = checkpoint.info.opponent if checkpoint else None
+    if config.eval_opponent and not opponent:
+        opponent = read_players(config.eval_opponent, request.trust)
+    return RunSetup(
+        config, env_info, policies, agent_policies, backends, state, memory_bytes, unused, opponent
+    )
 
 
 def _first_state(

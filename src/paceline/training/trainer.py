@@ -16,7 +16,7 @@ from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.learning import Parent
 from paceline.policy import Policy
 from paceline.runs.folder import Which
-from paceline.runs.loading import load_opponent
+from paceline.runs.loading import load_opponent, load_players
 from paceline.sampling import as_postprocess
 from paceline.sampling.actors import architecture_of
 from paceline.training.callbacks import Callback
@@ -41,6 +41,7 @@ class Trainer(TrainingLoop):
         init_from: A run folder, a checkpoint file, a policy file or a Policy, whose weights and statistics to
             start from. The network's settings that `config` leaves out are taken from it too.
         init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
+        trust: Import what `init_from` or `eval_opponent` names, if that run is someone else's.
         progress: Show progress while training.
         callbacks: `Callback` instances, called in order.
         eval_env: The environment for evaluation, in the same forms as `env`. Default: `env`.
@@ -65,6 +66,7 @@ class Trainer(TrainingLoop):
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
         init_checkpoint: Which = "latest",
+        trust: bool = False,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         eval_env: Any = None,
@@ -79,17 +81,20 @@ class Trainer(TrainingLoop):
         arguments = locals()
         code = {name: arguments[name] for name in _CODE}
         parent = Parent.of(init_from, init_checkpoint)
-        self._start(RunRequest.new(config, code, out, overwrite, parent), progress)
+        self._start(RunRequest.new(config, code, out, overwrite, parent, trust), progress)
         self._envs.warn()
 
     @classmethod
-    def resume(cls, run: PathLike, env: Any = None, *, progress: bool = False, **arguments: Any) -> Self:
+    def resume(
+        cls, run: PathLike, env: Any = None, *, progress: bool = False, trust: bool = False, **arguments: Any
+    ) -> Self:
         """Resume training from a run's latest checkpoint.
 
         Args:
             run: The run folder.
             env: The environment. Required unless the run was trained on a name.
             progress: Show progress while training.
+            trust: Import, start and contact what a run from someone else names.
             **arguments: The `Trainer` arguments that the run had and a run folder cannot hold, such as
                 `callbacks` or `policy_map`, and any settings to change, such as `steps` or `workers`.
 
@@ -99,7 +104,7 @@ class Trainer(TrainingLoop):
         Raises:
             InputError: A required argument is missing, a setting cannot change, or a Server trained the run.
         """
-        request = RunRequest.resume(run, arguments | {"env": env}, _CODE)
+        request = RunRequest.resume(run, arguments | {"env": env}, _CODE, trust)
         if request.checkpoint and request.checkpoint.info.serve:
             raise InputError(
                 f"{run} was trained by simulators over the network. Resume it with paceline.Server."
@@ -207,7 +212,8 @@ class Trainer(TrainingLoop):
 
 def _eval_opponent(run: RunSetup, request: RunRequest) -> Any:
     """An opponent that does not fit is refused now, and not at the first evaluation."""
-    config, opponent = run.config, load_opponent(run.config.eval_opponent)
+    config = run.config
+    opponent = load_players(run.opponent) if run.opponent else load_opponent(config.eval_opponent)
     if opponent is None:
         return None
     if not run.env_info.multi_agent:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from paceline.errors import logger
 from paceline.runs.folder import RunFolder
 from paceline.runs.scalars import flat
+from paceline.sharing import masked
 from paceline.training.callbacks import Callback
 
 _MOST_WAITING_LINES = 100_000
@@ -71,7 +72,9 @@ class Tracking(Callback):
             first = RunFolder(out).metrics()[0] if out else metrics
             self._id = hashlib.sha256(json.dumps(first).encode()).hexdigest()[:16]
         name = f"{out.resolve().parent.name}/{out.resolve().name}" if out else self._env_name or "run"
-        return TrackedRun(self._id, name, config.label, {"env": self._env_name} | asdict(config))
+        return TrackedRun(
+            self._id, masked(name), config.label, masked({"env": self._env_name} | asdict(config))
+        )
 
     def _send(self, run: TrackedRun, waiting: "queue.Queue[Line | None]") -> None:
         try:

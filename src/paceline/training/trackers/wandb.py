@@ -18,7 +18,8 @@ class Tracker:
             allow_val_change=True,
             resume="allow",
             reinit="create_new",  # A run that the user's own code has begun stays theirs.
-            settings=wandb.Settings(console="off"),
+            # Its own record of a run has the command line, which may hold secrets, and absolute paths.
+            settings=wandb.Settings(console="off", x_disable_meta=True),
         )
         self._run.define_metric("*", step_metric="env_steps")
 

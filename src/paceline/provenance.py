@@ -1,0 +1,139 @@
+"""Which files this user's Paceline wrote. It replaces no others, and runs no code that others name.
+
+A file's content cannot prove who wrote it, so Paceline keeps small records in `~/.paceline`. They hold no
+secret. Without a record, a file counts as someone else's.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from paceline.errors import InputError
+from paceline.serialization import atomic_file
+
+NAMING_SETTINGS = (
+    *("env_args", "eval_env_args", "wrapper", "frozen", "pool_opponent", "eval_opponent", "ray", "track"),
+)
+"""The settings that choose what is imported, started or contacted."""
+
+
+def is_registered_id(env: str) -> bool:
+    """Whether an environment's name can only choose among those that installed packages register."""
+    return ":" not in env and not env.endswith(".py") and env.partition("/")[0] != "godot"
+
+
+def claim(entries: Mapping[str, Any], private: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Record that this user named all that a checkpoint or a policy file names, and return its entries.
+
+    They gain a `mark`, which leads to the record. `private` are entries that were masked in the file, and
+    that this user gets back when reading it.
+    """
+    if not (names := _names_in(entries)):
+        return dict(entries)
+    if (salt := _recall("salt")) is None:
+        _remember("salt", salt := os.urandom(16).hex())
+    mark = _hash([salt, names, private])
+    _remember([mark, names], private or {})
+    return {**entries, "mark": mark}
+
+
+def claimed(entries: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the private entries of a file that this user wrote or that names nothing, and otherwise None."""
+    names = _names_in(entries)
+    return _recall([entries.get("mark"), names]) if names else {}
+
+
+def untrusted(file: object, what: str, flag: str | None = None) -> InputError:
+    """Return the error for a file from someone else that names `what`. With `flag`, users can name it."""
+    own_way = f"Name it yourself with {flag}, or if" if flag else "If"
+    return InputError(
+        f"{file} names {what}, and there is no record that you wrote that file, so nothing was run. "
+        f"{own_way} you trust the file, add --trust (in Python, trust=True)."
+    )
+
+
+def _names_in(entries: Mapping[str, Any]) -> dict[str, Any]:
+    env, config = entries.get("env"), entries.get("config", {})
+    names = {name: config.get(name) for name in NAMING_SETTINGS}
+    names["env"] = None if is_registered_id(env or "") else env
+    names["scripts"] = [each for each in entries.get("opponent", {}).values() if isinstance(each, str)]
+    return {name: value for name, value in names.items() if value}
+
+
+def check_replaceable(path: Path, overwrite: bool, is_marked: Callable[[Path], bool] | None = None) -> None:
+    """Raise InputError if writing `path` would replace something that Paceline did not write.
+
+    `is_marked` knows Paceline's own files of this kind by their content. A kind without one has a record.
+    """
+    with writing(path):
+        if path.is_dir():
+            raise InputError(f"Cannot write {path}: it is a folder. Name a file.")
+        if overwrite or not os.path.lexists(path):
+            return
+        if path.is_file() and not path.is_symlink():
+            is_own = is_marked or _is_recorded
+            if not path.stat().st_size or is_own(path):
+                return
+    raise InputError(
+        f"{path} exists, and Paceline did not write it, or it has been edited since. Name another file, or "
+        "replace it with --overwrite (in Python, overwrite=True)."
+    )
+
+
+@contextmanager
+def output_file(
+    path: Path, overwrite: bool, is_marked: Callable[[Path], bool] | None = None
+) -> Iterator[BinaryIO]:
+    """Open an output that the user named. It is replaced atomically, if `check_replaceable` allows that."""
+    check_replaceable(path, overwrite, is_marked)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as file:
+            yield file
+        if is_marked is None:
+            _remember(str(path.resolve()), _digest(path))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError into an InputError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _is_recorded(path: Path) -> bool:
+    return _recall(str(path.resolve())) == _digest(path)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _remember(key: Any, value: Any) -> None:
+    """Without a writable home folder nothing is recorded, and the user's own files then need a flag."""
+    if _recall(key) != value:
+        with suppress(OSError, RuntimeError):
+            _record(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _record(key).write_text(json.dumps(value), "utf-8")
+
+
+def _recall(key: Any) -> Any:
+    try:
+        return json.loads(_record(key).read_bytes())
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
+def _record(key: Any) -> Path:
+    return Path.home() / ".paceline" / _hash(key)
+
+
+def _hash(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:32]
