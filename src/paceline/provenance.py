@@ -7,10 +7,11 @@ secret. Without a record, a file counts as someone else's.
 import hashlib
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from paceline.errors import InputError
 from paceline.serialization import atomic_file
@@ -35,7 +36,7 @@ def claim(entries: Mapping[str, Any], private: Mapping[str, Any] | None = None) 
     if not (names := _names_in(entries)):
         return dict(entries)
     if (salt := _recall("salt")) is None:
-        _remember("salt", salt := os.urandom(16).hex())
+        _remember("salt", salt := secrets.token_hex(16))
     mark = _hash([salt, names, private])
     _remember([mark, names], private or {})
     return {**entries, "mark": mark}
@@ -64,37 +65,47 @@ def _names_in(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in names.items() if value}
 
 
-def check_replaceable(path: Path, overwrite: bool, is_marked: Callable[[Path], bool] | None = None) -> None:
-    """Raise InputError if writing `path` would replace something that Paceline did not write.
+def _is_recorded(path: Path) -> bool:
+    return _recall(str(path.resolve())) == _digest(path)
 
-    `is_marked` knows Paceline's own files of this kind by their content. A kind without one has a record.
-    """
+
+class Kind(NamedTuple):
+    """A kind of output, and how Paceline knows its own. By default, it has a record of each."""
+
+    is_own: Callable[[Path], bool] = _is_recorded
+    otherwise: str = "was not written by Paceline, or has been edited since"
+
+
+RECORDED = Kind()
+
+
+def check_replaceable(path: Path, overwrite: bool, kind: Kind = RECORDED) -> None:
+    """Raise InputError if writing `path` would replace anything but an earlier output of that kind."""
     with writing(path):
         if path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder. Name a file.")
         if overwrite or not os.path.lexists(path):
             return
-        if path.is_file() and not path.is_symlink():
-            is_own = is_marked or _is_recorded
-            if not path.stat().st_size or is_own(path):
-                return
+        if path.is_symlink():
+            problem = "is a link"
+        elif path.is_file() and (not path.stat().st_size or kind.is_own(path)):
+            return
+        else:
+            problem = kind.otherwise
     raise InputError(
-        f"{path} exists, and Paceline did not write it, or it has been edited since. Name another file, or "
-        "replace it with --overwrite (in Python, overwrite=True)."
+        f"{path} {problem}. Move it, name another file, or add --overwrite (in Python, overwrite=True)."
     )
 
 
 @contextmanager
-def output_file(
-    path: Path, overwrite: bool, is_marked: Callable[[Path], bool] | None = None
-) -> Iterator[BinaryIO]:
+def output_file(path: Path, overwrite: bool, kind: Kind = RECORDED) -> Iterator[BinaryIO]:
     """Open an output that the user named. It is replaced atomically, if `check_replaceable` allows that."""
-    check_replaceable(path, overwrite, is_marked)
+    check_replaceable(path, overwrite, kind)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as file:
             yield file
-        if is_marked is None:
+        if kind is RECORDED:
             _remember(str(path.resolve()), _digest(path))
 
 
@@ -105,10 +116,6 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def _is_recorded(path: Path) -> bool:
-    return _recall(str(path.resolve())) == _digest(path)
 
 
 def _digest(path: Path) -> str:

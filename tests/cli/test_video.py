@@ -106,13 +106,13 @@ def test_several_agents(env, least, tmp_path):
         (["--env", "tests.probes:Probe", "--render"], "cannot render as"),
         (["--env", f"{__file__}:dropping_the_mode", "--video", "a.gif"], "render() returned None"),
         (["--video", "a.mp4"], "must end in .gif"),
-        (["--video", "a.gif/b.gif"], "Cannot record"),
+        (["--video", "a.gif/b.gif"], "Cannot write"),
     ],
 )
 def test_errors_are_clear_and_spare_an_old_video(run, flags, words, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.gif").write_text("old")
-    assert main(["eval", run, *flags]) == 2
+    assert main(["eval", run, *flags, "--overwrite"]) == 2
     assert words in capfd.readouterr().err
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a.gif", "old")]
 

@@ -183,7 +183,7 @@ def test_a_refusal_leaves_the_files_as_they_were(files, message, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     Path("old.csv").write_text("mine")
     with pytest.raises(paceline.InputError, match=message):
-        paceline.evaluate("random", Probe, **files)
+        paceline.evaluate("random", Probe, **files, overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 

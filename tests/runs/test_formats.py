@@ -46,7 +46,7 @@ def test_a_kept_run_resumes(run, caplog):
     if "serve" in before:
         kept_runs.train_served(paceline.Server.resume(run, steps=2 * before["env_steps"], port=0))
     else:
-        with paceline.Trainer.resume(run, steps=2 * before["env_steps"]) as trainer:
+        with paceline.Trainer.resume(run, steps=2 * before["env_steps"], trust=True) as trainer:
             trainer.train()
     (old,), (new,) = before["policies"].values(), RunFolder(run).read()["policies"].values()
     assert new["snapshot"]["architecture"] == old["snapshot"]["architecture"]

@@ -92,12 +92,12 @@ def test_a_damaged_run_can_be_replaced(name, tmp_path):
     assert trained("CartPole-v1", tiny(2), tmp_path, overwrite=True).version == 2
 
 
-def test_a_report_replaces_only_an_earlier_report_unless_the_file_is_named(tmp_path, capsys):
+def test_a_report_replaces_only_an_earlier_report(tmp_path, capsys):
     trained("CartPole-v1", tiny(1), tmp_path)
     assert [main(["report", str(tmp_path)]) for _ in range(2)] == [0, 0]
     page = put(tmp_path / "report.html", b"<title>My thesis</title>")
     assert main(["report", str(tmp_path)]) == 2
-    assert "--out" in capsys.readouterr().err
+    assert "--overwrite" in capsys.readouterr().err
     assert page.read_bytes() == b"<title>My thesis</title>"
 
 

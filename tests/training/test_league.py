@@ -177,7 +177,7 @@ def test_another_run_in_the_pool_is_kept_for_a_resume(tmp_path):
 
 def test_a_released_run_resumes_without_a_league(tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / "runs/format-1/multi-agent", tmp_path / "run")
-    with paceline.Trainer.resume(run, steps=2 * RunFolder(run).read()["env_steps"]) as trainer:
+    with paceline.Trainer.resume(run, steps=2 * RunFolder(run).read()["env_steps"], trust=True) as trainer:
         assert "rating" not in trainer.train()
     assert [snapshot["version"] for snapshot in RunFolder(run).read()["pool"]] == [6]
 

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.cli.output import say, show_result, stdout_to_stderr
+from paceline.cli.output import say, show, show_result, stdout_to_stderr
 from paceline.cli.parsing import (
     add_checkpoint_argument,
     add_overwrite_argument,
@@ -77,8 +77,6 @@ def run(arguments: argparse.Namespace) -> None:
         from paceline.evaluation.contestants import check_results, play_entries
 
         entries = _entries(arguments)
-        for saved in (entry.saved for entry in entries if entry.saved):
-            say(f"Playing {saved.description}.")
         if arguments.video:
             _record(entries[0], arguments.video, arguments.overwrite)
         shown = [_on_screen(each) for each in entries] if arguments.render else entries
@@ -88,10 +86,14 @@ def run(arguments: argparse.Namespace) -> None:
         check_results(entries, results)
     if len(results) > 1:
         comparison = compare_results(results)
-        show_result(str(comparison), comparison.to_dict(), arguments.json)
+        text, data = str(comparison), comparison.to_dict()
     else:
         (result,) = results.values()
-        show_result(_as_text(result), result.to_dict(), arguments.json)
+        text, data = _as_text(result), result.to_dict()
+    show_result(text, data, arguments.json)
+    for entry in entries:
+        if entry.saved:
+            (say if arguments.json else show)(f"That was {entry.saved.description}.")
 
 
 def _entries(arguments: argparse.Namespace) -> list["Entry"]:

@@ -7,7 +7,7 @@ from types import ModuleType
 from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, is_exported, to_source
 from paceline.policy import Network, Policy, network_of
-from paceline.provenance import output_file
+from paceline.provenance import Kind, output_file
 
 # Besides .onnx, these name no format. Unity reads a model from a .bytes file.
 _ONNX_SUFFIXES = (".onnx", ".bytes", ".bin", "")
@@ -66,7 +66,7 @@ def write_policy(
             _check_onnx_suffix(path, any_suffix)
         title = "ONNX"
         content = _to_godot_rl(policy, critic) if target == "godot-rl" else to_onnx(policy, critic=critic)
-    with output_file(path, overwrite, _is_export) as file:
+    with output_file(path, overwrite, Kind(_is_export)) as file:
         file.write(content)
     return title
 

@@ -11,7 +11,7 @@ from paceline.errors import InputError
 from paceline.policy.format import Entries, snapshot_entries
 from paceline.policy.origin import Origin
 from paceline.policy.snapshot import Snapshot
-from paceline.provenance import claim, output_file
+from paceline.provenance import Kind, claim, output_file
 from paceline.sharing import masked
 
 SUFFIX = ".safetensors"
@@ -37,7 +37,7 @@ def write_policy_file(
     entries = snapshot_entries(snapshot) | _origin_entries(origin, keep_paths=False)
     if origin.is_own:
         entries = claim(entries, private=_origin_entries(origin, keep_paths=True))
-    with output_file(file, overwrite, _is_policy_file) as stream:
+    with output_file(file, overwrite, Kind(_is_policy_file, "is not a policy file")) as stream:
         stream.write(serialization.encode(entries))
 
 

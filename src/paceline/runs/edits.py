@@ -38,7 +38,8 @@ def _edits(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
         text = read_text(folder.config_file)
     except InputError:
         return {}
-    if original.startswith(text):  # It is unchanged, or cut short.
+    is_garbled = any(ord(character) < 32 and character not in "\n\t" for character in text)
+    if is_garbled or original.startswith(text):  # The second is unchanged, or cut short.
         return {}
     lines = set(original.splitlines())
     is_whole = 2 * len(lines.intersection(text.splitlines())) > len(lines)
