@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import closing
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -9,6 +10,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import paceline
+from paceline import serialization
+from paceline.cli import main
+from paceline.runs.folder import RunFolder
 from tests.serving.harness import LINE, Caller, certificate, served
 
 PAGE = "http://localhost:3000"
@@ -35,6 +39,91 @@ def test_it_listens_on_loopback_and_another_address_needs_a_token(tmp_path, monk
     with pytest.raises(paceline.InputError, match="needs a token"):
         paceline.Server(LINE, out=tmp_path / "run", host="0.0.0.0", port=0)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def bound_hosts(monkeypatch):
+    """The hosts that servers tried to bind. Only 127.0.0.1 is really bound."""
+    hosts, bind = [], socket.socket.bind
+
+    def bind_loopback(self, address):
+        hosts.append(address[0])
+        if address[0] != "127.0.0.1":
+            raise PermissionError(0, "not in a test")
+        bind(self, address)
+
+    monkeypatch.setattr(socket.socket, "bind", bind_loopback)
+    return hosts
+
+
+@pytest.mark.parametrize("way", ["new", "resume", "load"])
+def test_another_address_needs_tls_or_a_trusted_network(way, bound_hosts, tmp_path):
+    run, (pem, key) = tmp_path / "run", certificate(tmp_path)
+    paceline.Server(LINE, out=run, port=0, trusted_network=True).close()
+    start = {
+        "new": partial(paceline.Server, LINE),
+        "resume": partial(paceline.Server.resume, run),
+        "load": partial(paceline.Server.load, run),
+    }[way]
+    with pytest.raises(paceline.InputError, match="plain text"):
+        start(host="0.0.0.0", token="s3cret")
+    with pytest.raises(paceline.InputError, match="needs a token"):
+        start(host="0.0.0.0", trusted_network=True)
+    assert bound_hosts == ["127.0.0.1"]
+    for protection in ({"trusted_network": True}, {"tls_cert": pem, "tls_key": key}):
+        with pytest.raises(paceline.InputError, match="not in a test"):
+            start(host="0.0.0.0", token="s3cret", **protection)
+
+
+def test_the_command_names_the_flag_for_a_trusted_network(bound_hosts, tmp_path, monkeypatch, capsys):
+    paceline.Server(LINE, out=tmp_path, port=0).close()
+    monkeypatch.setenv("PACELINE_TOKEN", "s3cret")
+    for command in ("serve", "resume"):
+        assert main([command, str(tmp_path), "--host", "0.0.0.0"]) == 2
+        assert "--trusted-network" in capsys.readouterr().err
+        assert main([command, str(tmp_path), "--host", "0.0.0.0", "--trusted-network"]) == 2
+        assert "not in a test" in capsys.readouterr().err
+
+
+def test_a_run_folder_neither_holds_nor_decides_access(bound_hosts, tmp_path):
+    run, file, (pem, key) = tmp_path / "run", tmp_path / "token", certificate(tmp_path)
+    file.write_text("s3cret")
+    access = {
+        "token_file": str(file),
+        "tls_cert": str(pem),
+        "tls_key": str(key),
+        "trusted_network": True,
+        "allow_origin": ["*"],
+    }
+    paceline.Server(LINE, out=run, port=0, **access).close()
+    entries = RunFolder(run).read()
+    assert not entries["serve"]["settings"].keys() & {"host", *access}
+
+    entries["serve"]["settings"] |= access | {"host": "0.0.0.0", "port": 0}
+    entries["serve"]["guarded"] = False
+    RunFolder(run).checkpoint_file(0).write_bytes(serialization.encode(entries))
+    with paceline.Server.resume(run) as server, closing(Caller(server.url)) as caller:
+        assert server.url.startswith("http://127.0.0.1:")
+        assert caller.get("/v1/health")["version"] == 0
+        assert caller.get("/v1/health", Origin=PAGE)["code"] == "forbidden_origin"
+    with pytest.raises(paceline.InputError, match="plain text"):
+        paceline.Server.resume(run, host="0.0.0.0", token="s3cret")
+    assert set(bound_hosts) == {"127.0.0.1"}
+
+
+def test_a_client_sends_no_token_to_another_machine_as_plain_text(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: pytest.fail("It must not look for the host."))
+    for url in ("http://trainer.invalid", "trainer.invalid:8765", "http://localhost@trainer.invalid"):
+        with pytest.raises(paceline.InputError, match="plain text"):
+            paceline.Client(url, token="s3cret")
+    paceline.Client("http://trainer.invalid").close()
+
+    monkeypatch.setenv("PACELINE_TOKEN", "s3cret")
+    with pytest.raises(paceline.InputError, match="plain text"):
+        paceline.Client("http://trainer.invalid")
+    paceline.Client("http://trainer.invalid", trusted_network=True).close()
+    for url in ("https://trainer.invalid", "http://localhost:1", "http://[::1]:1"):
+        paceline.Client(url).close()
 
 
 @pytest.mark.parametrize("source", ["variable", "file"])

@@ -80,7 +80,8 @@ class Server(TrainingLoop):
         critic: Your own torch critic, likewise.
         loss: Your own loss function, as for `Trainer`.
         token: The bearer token that clients must send. Default: the content of `token_file`, else the
-            environment variable PACELINE_TOKEN. Any host but loopback needs one.
+            environment variable PACELINE_TOKEN. Any host but loopback needs one, and also `tls_cert` or
+            `trusted_network`.
         **settings: The server flags of `paceline serve`, such as `port=0` or `episode_timeout=60`.
 
     Raises:
@@ -127,7 +128,7 @@ class Server(TrainingLoop):
     ) -> Self:
         """Resume a served run from its latest checkpoint, with the port and the limits that it had.
 
-        The host, origins and certificate are not saved, because a run folder must not control access.
+        No other server setting is read from the run folder, because a folder must not control access.
 
         Args:
             run: The run folder.

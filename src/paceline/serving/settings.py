@@ -1,12 +1,13 @@
 """A server's address, access control and limits. None of these changes what is learned."""
 
 import dataclasses
+import ipaddress
 import os
 from functools import partial
 from typing import Any
 
 from paceline.config.files import read_text
-from paceline.config.values import TEXT, Kind, check_fields, count, number, setting, several
+from paceline.config.values import SWITCH, TEXT, Kind, check_fields, count, number, setting, several
 from paceline.errors import InputError, suggest
 
 TOKEN_VARIABLE = "PACELINE_TOKEN"
@@ -19,11 +20,16 @@ _SECONDS = Kind(number(positive=True).parse, "SECONDS")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    host: str = _access("127.0.0.1", TEXT, "The address to listen on. Any but loopback needs a token.")
+    host: str = _access(
+        "127.0.0.1", TEXT, "Where to listen. Any address but loopback needs a token and TLS."
+    )
     port: int = _access(8765, count(0, 65535), "The port to listen on. 0 picks a free one.")
     token_file: str | None = _access(None, _FILE, f"File with the bearer token. Default: ${TOKEN_VARIABLE}.")
     tls_cert: str | None = _access(None, _FILE, "A PEM certificate chain, which turns TLS on.")
     tls_key: str | None = _access(None, _FILE, "Its private key, unless the same file holds that.")
+    trusted_network: bool = _access(
+        False, SWITCH, "Go without TLS off loopback: the network is private, or a proxy in front adds TLS."
+    )
     allow_origin: tuple[str, ...] = _access(
         (), several(Kind(TEXT.parse, "ORIGIN")), "Allowed browser origins, such as http://localhost:3000."
     )
@@ -59,6 +65,13 @@ class ServerSettings:
 
 
 SERVER_SETTINGS = frozenset(ServerSettings.__dataclass_fields__)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
 
 
 def find_token(token: str | None, file: str | None = None) -> str | None:

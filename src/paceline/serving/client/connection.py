@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from paceline.errors import InputError, PacelineError, WaitTimeoutError, logger
 from paceline.serving.protocol import wire
 from paceline.serving.protocol.refusals import RETRY_STATUSES, RequestError
+from paceline.serving.settings import is_loopback
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 # A proxy gives the last two while the server behind it restarts.
@@ -36,7 +37,13 @@ class Connection:
     """Threads can share it, one request at a time. Callers must make their requests idempotent."""
 
     def __init__(
-        self, url: str, token: str | None, timeout: float, patience: float, ca_file: str | None
+        self,
+        url: str,
+        token: str | None,
+        timeout: float,
+        patience: float,
+        ca_file: str | None,
+        trusted_network: bool,
     ) -> None:
         self._url, self._patience = url, patience
         try:
@@ -44,6 +51,11 @@ class Connection:
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it must be like http://127.0.0.1:8765")
             if parts.scheme == "http":
+                if token and not trusted_network and not is_loopback(parts.hostname):
+                    raise InputError(
+                        f"The token would cross the network to {parts.hostname} as plain text. Use https, or "
+                        "on a private network give trusted_network=True."
+                    )
                 if ca_file:
                     logger.warning(f"ca_file has no effect, since {url} is not https.")
                 self._http = http.client.HTTPConnection(parts.hostname, parts.port, timeout)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from paceline.closing import Closeable
-from paceline.config.values import checked, count, number
+from paceline.config.values import SWITCH, checked, count, number
 from paceline.errors import InputError
 from paceline.serving.client.connection import Connection
 from paceline.serving.protocol.refusals import RequestError
@@ -39,6 +39,10 @@ class Client(Closeable):
         timeout: Seconds that one attempt waits for its reply.
         patience: Seconds for which a request is retried, before WaitTimeoutError is raised.
         ca_file: A PEM file of the certificates to trust for https. Default: the system's.
+        trusted_network: The network is private, so the token may go to another machine without https.
+
+    Raises:
+        InputError: An argument is invalid, or the token would leave this machine as plain text.
     """
 
     def __init__(
@@ -49,10 +53,12 @@ class Client(Closeable):
         timeout: float = 40.0,
         patience: float = 120.0,
         ca_file: str | None = None,
+        trusted_network: bool = False,
     ) -> None:
         timeout = checked("timeout", number(positive=True), timeout)
         patience = checked("patience", number(0), patience)
-        self._connection = Connection(url, find_token(token), timeout, patience, ca_file)
+        trusted_network = checked("trusted_network", SWITCH, trusted_network)
+        self._connection = Connection(url, find_token(token), timeout, patience, ca_file, trusted_network)
         self._policy_info = lru_cache(4096)(self._fetch_policy_info)
         self._policies: dict[str, tuple[str, Policy]] = {}
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
 import re
 from collections.abc import Collection
 from urllib.parse import unquote
@@ -11,16 +10,10 @@ from starlette.datastructures import Headers
 
 from paceline.errors import logger
 from paceline.serving.protocol.refusals import RequestError
+from paceline.serving.settings import is_loopback
 
 BEARER = "bearer"
 """Browsers cannot give a WebSocket a header, so they offer this subprotocol and then the token."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().rstrip(".") == "localhost"
 
 
 class Guard:

@@ -13,10 +13,10 @@ import uvicorn
 from paceline.errors import InputError, PacelineError, logger
 from paceline.serving.http.acceptor import TIMEOUTS, Acceptor
 from paceline.serving.http.app import build_app
-from paceline.serving.http.guard import Guard, is_loopback
+from paceline.serving.http.guard import Guard
 from paceline.serving.http.peer import Phase, run_in_peer
 from paceline.serving.service import Service
-from paceline.serving.settings import TOKEN_VARIABLE, ServerSettings, find_token
+from paceline.serving.settings import TOKEN_VARIABLE, ServerSettings, find_token, is_loopback
 
 _CLOSING_SECONDS = 2
 
@@ -32,12 +32,10 @@ class Listener:
         self._guard = Guard(token, settings.allow_origin, settings.host)
         if settings.tls_cert:
             _check_certificate(settings.tls_cert, settings.tls_key)
-        self._socket = _bind(settings.host, settings.port, bool(token))
+        self._socket = _bind(settings, self.guarded)
         self.port: int = self._socket.getsockname()[1]
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         self.url = f"{'https' if settings.tls_cert else 'http'}://{host}:{self.port}"
-        if not settings.tls_cert and not is_loopback(self._socket.getsockname()[0]):
-            logger.warning("Without tls_cert, the token crosses the network as plain text.")
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._ended = threading.Event()
@@ -119,16 +117,15 @@ class _Uvicorn(uvicorn.Server):
         await self._acceptor.close()
 
 
-def _bind(host: str, port: int, has_token: bool) -> socket.socket:
+def _bind(settings: ServerSettings, has_token: bool) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         # IPv4 first: clients of `localhost` try both, and those of 127.0.0.1 only that.
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, proto=socket.IPPROTO_TCP))
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from None
-    if not has_token and not is_loopback(str(address[0])):
-        raise InputError(
-            f"Other machines can reach {host}, so it needs a token. Set {TOKEN_VARIABLE}, or give token_file."
-        )
+    if not is_loopback(str(address[0])):
+        _check_protection(settings, has_token)
     # asyncio turns Nagle's delay off only for a socket that names its protocol.
     listening = socket.socket(family, kind or socket.SOCK_STREAM, protocol or socket.IPPROTO_TCP)
     try:
@@ -141,6 +138,19 @@ def _bind(host: str, port: int, has_token: bool) -> socket.socket:
         listening.close()
         raise _cannot_listen(host, port, error) from None
     return listening
+
+
+def _check_protection(settings: ServerSettings, has_token: bool) -> None:
+    """Refuse to serve other machines without a token, or with one that they would send as plain text."""
+    reachable = f"Other machines can reach {settings.host}"
+    if not has_token:
+        raise InputError(f"{reachable}, so it needs a token. Set {TOKEN_VARIABLE}, or give token_file.")
+    if not settings.tls_cert and not settings.trusted_network:
+        raise InputError(
+            f"{reachable}, and without TLS the token would cross the network as plain text. Give --tls-cert. "
+            "On a private network, or behind a proxy that adds TLS, give --trusted-network instead "
+            "(in Python, tls_cert or trusted_network=True)."
+        )
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
