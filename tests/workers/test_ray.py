@@ -21,6 +21,7 @@ import gymnasium
 import psutil
 import pytest
 import ray
+from gymnasium.wrappers import TransformObservation
 from ray.cluster_utils import Cluster
 
 import paceline
@@ -47,14 +48,21 @@ def _private_settings():
         yield
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    """A head with two CPUs."""
-    head = {"num_cpus": 2, "include_dashboard": False, "_system_config": dict(joining.FULL_PRIORITY)}
+@contextmanager
+def head_node(cpus):
+    head = {"num_cpus": cpus, "include_dashboard": False, "_system_config": dict(joining.FULL_PRIORITY)}
     with joining.loopback_only():
         cluster = Cluster(initialize_head=True, head_node_args=head)
-    yield cluster
-    cluster.shutdown()
+    try:
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with head_node(cpus=2) as cluster:
+        yield cluster
 
 
 @contextmanager
@@ -148,6 +156,19 @@ def test_a_run_outlives_a_node_and_solves_cartpole(cluster, tmp_path, monkeypatc
     assert "was lost on the Ray node" in caplog.text
     assert (sizes[0], sizes[-1]) == (6 * 256, 4 * 256), "the head has no room for a replacement"
     assert trainer.metrics["episode_return"] >= 475
+
+
+def test_a_rollout_from_another_node_may_take_many_polls_to_arrive(monkeypatch):
+    def make():
+        space = gymnasium.spaces.Box(-9, 9, (40_000,))
+        return TransformObservation(gymnasium.make(ENV), lambda values: values.repeat(10_000), space)
+
+    monkeypatch.setattr(host, "POLL_SECONDS", 0.001)
+    settings = {"steps": 256, "num_envs": 1, "rollout_steps": 256, "hidden": (4,), "epochs": 1}  # 41 MB
+    with head_node(cpus=0) as cluster, second_node(cluster):
+        config = paceline.Config(workers=1, ray=cluster.address, max_restarts=0, **settings)
+        on_ray = trained(make, config)
+    assert bits(on_ray.policy()) == bits(trained(make, paceline.Config(workers=0, **settings)).policy())
 
 
 class Moody(gymnasium.Wrapper):

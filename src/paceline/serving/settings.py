@@ -20,9 +20,7 @@ _SECONDS = Kind(number(positive=True).parse, "SECONDS")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    host: str = _access(
-        "127.0.0.1", TEXT, "Where to listen. Any address but loopback needs a token and TLS."
-    )
+    host: str = _access("127.0.0.1", TEXT, "Where to listen. Any address but loopback needs a token and TLS.")
     port: int = _access(8765, count(0, 65535), "The port to listen on. 0 picks a free one.")
     token_file: str | None = _access(None, _FILE, f"File with the bearer token. Default: ${TOKEN_VARIABLE}.")
     tls_cert: str | None = _access(None, _FILE, "A PEM certificate chain, which turns TLS on.")

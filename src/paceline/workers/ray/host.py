@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from paceline.config import Config
 from paceline.errors import ClosedError, InputError, WorkerError, logger
@@ -135,11 +135,13 @@ class RayHost(Host):
         return self._last_progress
 
     def _get(self, reference: Any, seconds: float) -> Any:
-        """The referenced result, or None if it is not ready within `seconds`."""
+        """The referenced result, or None if no node has it within `seconds`.
+
+        Its transfer may take longer: a `get` that timed out would cancel it. Ray gives up on one that stalls.
+        """
         try:
-            return ray.get(reference, timeout=seconds)
-        except GetTimeoutError:
-            return None
+            ready, _ = ray.wait([reference], timeout=seconds, fetch_local=False)
+            return ray.get(reference) if ready else None
         except RayTaskError as error:
             raise WorkerError(
                 f"Paceline does not run on the Ray node {self._node}: {error.cause!r}"
