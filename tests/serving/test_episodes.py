@@ -166,8 +166,8 @@ def test_masks_bind_the_action_and_reach_the_learner():
         assert rows(spy.rollout())["log_prob"].tolist() == [0] * 8
 
 
-def test_evaluation_episodes_are_reported_and_not_trained_on(tmp_path):
-    with served(batch=4, out=tmp_path) as (_, caller, spy):
+def test_evaluation_episodes_are_reported_and_not_trained_on():
+    with served(batch=4) as (_, caller, spy):
         episode = caller.open(training=False)
         assert len({caller.ok(f"{episode}/step", {"observation": [1]})["action"] for _ in range(20)}) == 1
         caller.play(3, reward=10, training=False)
@@ -182,7 +182,6 @@ def test_evaluation_episodes_are_reported_and_not_trained_on(tmp_path):
         4,
         4,
     ]
-    assert (tmp_path / "checkpoints" / "best.safetensors").exists()
 
 
 def test_an_episode_may_end_before_its_first_step():

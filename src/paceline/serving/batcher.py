@@ -14,6 +14,7 @@ from paceline.sampling import CollectStats
 from paceline.sampling.inference.answers import answer, stack
 from paceline.serving.episode_recorder import EpisodeRecorder
 from paceline.serving.episodes import EpisodeRegistry, ServedEpisode
+from paceline.serving.evaluations import Evaluations, Series
 from paceline.serving.protocol.messages import Item, id_text
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.rollout_queue import RolloutQueue
@@ -43,8 +44,7 @@ class RequestBatcher:
             for training in (False, True)
         }
         self.counts: Counter[str] = Counter()
-        self.evaluation = 0, 0.0, 0, 0.0
-        """The count of evaluation episodes, and their summed returns, lengths and costs. For any thread."""
+        self.evaluations = Evaluations(rules.policies)
         self._log_info, self._stats = config.log_info, CollectStats()
         self._rules, self._queue = rules, queue
         self._calls: list[_Call] = []
@@ -77,6 +77,7 @@ class RequestBatcher:
             recorder.abandon([episode for episode in episodes if episode.training == training])
         for episode in episodes:
             self.episodes.end(episode, "expired")
+            self.evaluations.end(episode, finished=False)
         self.counts["expired"] += len(episodes)
 
     def _run(self) -> None:
@@ -148,10 +149,7 @@ class RequestBatcher:
                         own[index] = RequestError(
                             "unknown_episode", f"There is no episode {name!r}.", "episode"
                         )
-        for training, recorder in self.recorders.items():
-            if played := [tick for tick, *_ in ticks if tick.events and tick.episode.training == training]:
-                recorder.play(played)
-                self.counts["training" if training else "evaluation"] += len(played)
+        self._record([tick for tick, *_ in ticks if tick.events])
         for tick, own, indices in ticks:
             for index, reply in zip(indices, tick.replies(), strict=True):
                 own[index] = reply
@@ -161,17 +159,23 @@ class RequestBatcher:
                 self._finish(tick.episode)
         return replies
 
+    def _record(self, ticks: list[Tick]) -> None:
+        served = self._rules.policies.set.actors
+        if training := [tick for tick in ticks if tick.episode.training]:
+            self.recorders[True].play(training, served)
+            self.counts["training"] += len(training)
+        by_series: dict[Series | None, list[Tick]] = defaultdict(list)
+        for tick in ticks:
+            if not tick.episode.training:
+                by_series[self.evaluations.series_of(tick)].append(tick)
+        for series, played in by_series.items():
+            self.recorders[False].play(played, series.actors if series else served)
+            self.counts["evaluation"] += len(played)
+
     def _finish(self, episode: ServedEpisode) -> None:
         self.episodes.end(episode, "finished")
         self.counts["finished"] += 1
-        if episode.length and not episode.training:
-            count, returns, lengths, costs = self.evaluation
-            self.evaluation = (
-                count + 1,
-                returns + episode.mean_return,
-                lengths + episode.length,
-                costs + episode.mean_cost,
-            )
+        self.evaluations.end(episode, finished=True)
 
     def _count_infos(self, tick: Tick) -> None:
         for info in tick.infos:

@@ -1,11 +1,11 @@
 """Records the ticks of served episodes and computes their actions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from paceline.config import Config
-from paceline.experience import Recorder, RecorderConfig, Request, RolloutData, Steps
+from paceline.experience import Actor, Recorder, RecorderConfig, Request, RolloutData, Steps
 from paceline.experience.tables import ACT, SEGMENTS
 from paceline.policy import Network
 from paceline.policy.temperature import decide_at
@@ -58,7 +58,7 @@ class EpisodeRecorder:
         segments = storage.segments[: storage.counts[SEGMENTS]]
         return int(segments["length"][self._recorded[segments["policy"]]].sum())
 
-    def play(self, ticks: Sequence[Tick]) -> None:
+    def play(self, ticks: Sequence[Tick], actors: Mapping[str, Actor]) -> None:
         """Record one tick of each episode, and give each event that asks for an action its reply."""
         self._begin([tick.episode for tick in ticks if tick.episode.env is None])
         steps, asking = self._steps, dict[int, tuple[Agent, Event]]()
@@ -78,7 +78,7 @@ class EpisodeRecorder:
         self.ticks += len(ticks)
         if asking:
             for index in range(len(self._recorded)):
-                self._decide(index, asking)
+                self._decide(index, asking, actors)
         for tick in ticks:
             if tick.over:
                 self._release(tick.episode)
@@ -141,13 +141,15 @@ class EpisodeRecorder:
             agent.taken = None
         return agent, agent.slot
 
-    def _decide(self, index: int, asking: dict[int, tuple[Agent, Event]]) -> None:
+    def _decide(
+        self, index: int, asking: dict[int, tuple[Agent, Event]], actors: Mapping[str, Actor]
+    ) -> None:
         if not (asked := self._recorder.request(index)):
             return
         (slots, request), spec = asked, self._recorder.specs[index]
         askers = [asking[slot] for slot in slots.tolist()]
         request.deterministic[:] = [event.deterministic for _, event in askers]
-        actor = self._policies.set.actors[spec.name]
+        actor = actors[spec.name]
         response = actor.decide(request)
         if isinstance(actor, Network) and any(event.temperature is not None for _, event in askers):
             _take_tempered_actions(actor, request, [event for _, event in askers])

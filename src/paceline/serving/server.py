@@ -23,6 +23,7 @@ from paceline.learning import (
 )
 from paceline.policy import Network, Policy
 from paceline.runs.folder import Which
+from paceline.runs.health import meets_limit
 from paceline.runs.loading import run_and_checkpoint
 from paceline.sampling import PolicySet, look_up, warm_up
 from paceline.serving.http.listener import Listener
@@ -37,7 +38,7 @@ from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.spaces import check_spaces
-from paceline.training.loop import TrainingLoop
+from paceline.training.loop import Evaluate, TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
 
@@ -89,8 +90,6 @@ class Server(TrainingLoop):
     """
 
     _warned_of_options = False
-    _evaluated = (0, 0.0, 0, 0.0)
-    """The batcher's `evaluation` totals at the last update."""
 
     def __init__(
         self,
@@ -201,10 +200,14 @@ class Server(TrainingLoop):
         with self._training:
             try:
                 self._queue.reopen(self.version)
-                self._train(nullcontext(self._queue), self._recent_evaluation)
+                self._train(nullcontext(self._queue), None)
             finally:
                 self._publish(self._state)  # From now on, serve the version that was saved.
                 self._queue.close()
+                self._evaluations.stop()
+                if not self._closed:
+                    self._keep_best_played()  # Episodes may have ended since the last update.
+                    self._save()
         return self.metrics
 
     def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
@@ -267,6 +270,8 @@ class Server(TrainingLoop):
                 batch_steps, config.max_lag, self.version, self._publish, self._should_stop
             )
             self._service = Service(self._item_rules(spaces, settings), config, self._queue)
+            self._evaluations = self._service.batcher.evaluations
+            self._publish(self._state)
             listener.start(self._service, lambda: self.metrics)
             self._training, self._resources = threading.RLock(), stack.pop_all()
 
@@ -321,8 +326,11 @@ class Server(TrainingLoop):
         return {name: backends[origins.get(name, name)].network(each) for name, each in snapshots.items()}
 
     def _publish(self, state: TrainState) -> None:
-        if state.version != self._policies.version:
-            self._policies.update(self._networks(state), state.version)
+        is_new = state.version != self._policies.version
+        networks = self._networks(state) if is_new else {}
+        self._evaluations.publish(state, self._policies.set.actors | networks)
+        if is_new:
+            self._policies.update(networks, state.version)
             if state.league:
                 self._policies.set_rule(rule_at(self._run.policies.rule, state))
 
@@ -331,12 +339,22 @@ class Server(TrainingLoop):
         limit, spent = self.config.max_seconds, self._state.elapsed_s + perf_counter() - self._clock
         return self._stopping or self._listener.has_ended() or (limit is not None and spent >= limit)
 
-    def _recent_evaluation(self) -> dict[str, Any]:
-        """Mean return and length of the episodes with `training` false that ended since the last update."""
-        earlier, self._evaluated = self._evaluated, self._service.batcher.evaluation
-        count, *totals = (now - then for now, then in zip(self._evaluated, earlier, strict=True))
-        names = ["eval_return", "eval_length"] + ["eval_cost"] * (self.config.cost_limit is not None)
-        return {name: total / count for name, total in zip(names, totals, strict=False) if count}
+    def _report(self, evaluate: Evaluate | None) -> None:
+        """Add the evaluation episodes since the last update. Earlier versions than this one played them."""
+        if means := self._evaluations.take_recent().means(self.config.cost_limit is not None):
+            self.metrics = self.metrics | means
+        self._keep_best_played()
+        super()._report(evaluate)
+
+    def _keep_best_played(self) -> None:
+        """Save a version as `best` if its own evaluation episodes scored highest. A league goes by rating."""
+        for series in self._evaluations.take_scored():
+            means, best = series.totals.means(with_cost=True), self._state.best_return
+            score = means["eval_return"]
+            if meets_limit(self.config, means["eval_cost"]) and (best is None or score >= best):
+                if self._writer and not series.state.league:
+                    self._writer.save_best(self._entries(series.state.replace(best_return=score)))
+                self._state = self._state.replace(best_return=score)
 
 
 def _saved_part(settings: ServerSettings) -> dict[str, Any]:
