@@ -35,6 +35,27 @@ def test_only_training_episodes_need_the_critics_keys(tmp_path):
         caller.ok("/v1/act", {"observation": {"seen": [0]}})
 
 
+@pytest.mark.parametrize("frame_stack", [1, 2])
+def test_the_client_sends_the_critics_keys_in_training(frame_stack):
+    config = {"critic_keys": "secret", "drop_keys": "name", "frame_stack": frame_stack}
+    parts = {"seen": BOX, "secret": BOX, "name": BOX}
+    with (
+        served(LINE | {"observation": {"type": "Dict", "spaces": parts}}, 2, config=config) as (
+            server,
+            _,
+            spy,
+        ),
+        paceline.Client(server.url) as client,
+    ):
+        episode = client.episode()
+        for secret in (3, 5):
+            episode.step({"seen": [0], "secret": [secret], "name": object()})
+        episode.end({"seen": [0], "secret": [9]}, terminated=True)
+        spy.update()
+        assert server.policy().snapshot.state_statistics.mean.tolist() == [4]
+        assert client.episode(training=False).step({"seen": [0], "secret": object()}) in (0, 1)
+
+
 def test_costs_and_other_numbers_come_in_info():
     with served(batch=2, config={"cost_limit": 1, "log_info": "fuel"}) as (_, caller, spy):
         for training in (False, True):

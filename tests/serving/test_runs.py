@@ -218,16 +218,12 @@ def test_a_lucky_evaluation_episode_does_not_reach_the_target():
         assert training.result(PATIENCE)["env_steps"] == 16
 
 
-def test_reset_options_are_kept_and_warned_of_once(caplog):
+def test_reset_options_are_refused():
     with paceline.Server(LINE, port=0) as server:
         server.set_reset_options(None)
-        assert not caplog.records
-        for level in (1, 2):
-            server.set_reset_options({"level": level})
-        assert server.reset_options == {"level": 2}
-    (record,) = caplog.records
-    assert (record.name, record.levelname) == ("paceline", "WARNING")
-    assert record.message.startswith("set_reset_options has no effect")
+        with pytest.raises(paceline.InputError, match="simulators reset their own episodes"):
+            server.set_reset_options({"level": 1})
+        assert server.reset_options is None
 
 
 def test_a_setting_that_cannot_take_effect_says_so(tmp_path, caplog):

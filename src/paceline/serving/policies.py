@@ -24,6 +24,8 @@ class ServedPolicies:
     ) -> None:
         self.set, self._name_of, self.version = policies, name_of, version
         self._agents, self._numbers = agents, itertools.count()
+        self.trained_with_masks: set[str] = set()
+        """The policies whose training data has had a mask. Their snapshots say so only after an update."""
 
     def spec_of(self, agent: str | None) -> PolicySpec:
         """Raises RequestError unless the agent can be served."""
@@ -43,6 +45,15 @@ class ServedPolicies:
         if not isinstance(network := self.set.actors[name], Network):
             raise RequestError("unknown_agent", f"The agent {agent!r} has a random policy.", "agent")
         return name, network
+
+    def needs_mask(self, spec: PolicySpec) -> bool:
+        """Whether the policy may choose an illegal action unless it is given a mask."""
+        actor = self.set.actors.get(spec.name)
+        return (
+            spec.layout.observation.has_mask
+            or spec.name in self.trained_with_masks
+            or (isinstance(actor, Network) and actor.snapshot.masked)
+        )
 
     def name_in(self, episode: ServedEpisode, agent: str) -> str:
         """The agent's policy. The first question fixes it for all of the episode's agents."""

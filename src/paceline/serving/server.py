@@ -89,8 +89,6 @@ class Server(TrainingLoop):
         InputError: An argument is invalid, a setting does not apply to a server, or the port is unavailable.
     """
 
-    _warned_of_options = False
-
     def __init__(
         self,
         spaces: PathLike | Mapping[str, Any],
@@ -211,17 +209,13 @@ class Server(TrainingLoop):
         return self.metrics
 
     def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
-        """Store options in `reset_options`. No simulator gets them, and the first call with options warns.
+        """Refuse any options, since the simulators reset their own episodes.
 
         Args:
-            options: Plain data, or None to clear them.
+            options: None, or an empty dict.
         """
-        super().set_reset_options(options)
-        if options and not self._warned_of_options:
-            self._warned_of_options = True
-            logger.warning(
-                "set_reset_options has no effect on a server: the simulators reset their own episodes."
-            )
+        if options:
+            raise InputError("A server takes no reset options: the simulators reset their own episodes.")
 
     def wait(self) -> None:
         """Block until another thread closes the server, or until Ctrl-C."""

@@ -1,6 +1,7 @@
 """The protocol's operations, for both HTTP and the WebSocket. They run in the event loop's thread."""
 
 import asyncio
+import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -94,9 +95,9 @@ class Service:
         act = parse(body, messages.Act)
         self._check_count(act.observations)
         name, network = self.policies.network_of(act.agent)
-        request = read_request(
-            act, network.snapshot, self.policies.set.identity(act.agent or SOLO_AGENT, name)
-        )
+        identity = self.policies.set.identity(act.agent or SOLO_AGENT, name)
+        needs_mask = self.policies.needs_mask(self.policies.set.specs[name])
+        request = read_request(act, network.snapshot, identity, needs_mask)
         if act.temperature is None:
             response = await self.batcher.decide(name, request)
         else:
@@ -129,7 +130,14 @@ class Service:
 
     def spaces(self, agent: str | None) -> messages.AgentSpaces:
         spec = self.policies.spec_of(agent)
-        return messages.AgentSpaces(spec.name, memory_size=spec.memory_size, **spec.layout.described_spaces())
+        described = json.loads(spec.layout.description)
+        return messages.AgentSpaces(
+            spec.name,
+            described["observation"],
+            described["action"],
+            spec.memory_size,
+            described.get("critic"),
+        )
 
     async def _play_one(self, episode: str, message: messages.Message) -> Any:
         fields = {name: getattr(message, name) for name in message.__struct_fields__}

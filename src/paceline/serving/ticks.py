@@ -174,7 +174,7 @@ class Tick:
         if episode.env is not None and episode.length + 1 >= settings.max_episode_steps:
             message = f"The episode is at max_episode_steps, {settings.max_episode_steps}. End it."
             raise RequestError("episode_too_long", message, "episode")
-        event.mask = read_mask(layout, item.action_mask, item.observation)
+        event.mask = self._mask(item, spec)
         event.deterministic = not episode.training if item.deterministic is None else item.deterministic
         event.temperature = item.temperature
         if item.action is not None:
@@ -184,6 +184,15 @@ class Tick:
             event.taken = actions[0], item.log_prob
         elif item.log_prob is not None:
             raise RequestError("missing_field", "action is missing: log_prob is that of an action.", "action")
+
+    def _mask(self, item: Item, spec: PolicySpec) -> Array | None:
+        """An action that the simulator chose needs no mask, unless its probability is trained on."""
+        policies = self._rules.policies
+        needed = (item.action is None or item.log_prob is not None) and policies.needs_mask(spec)
+        mask = read_mask(spec.layout, item.action_mask, item.observation, "action_mask", needed)
+        if mask is not None and self.episode.training:
+            policies.trained_with_masks.add(spec.name)
+        return mask
 
     def _accepted(self) -> list[Event]:
         """The events, unless they would begin the episode without the state that the critic needs."""

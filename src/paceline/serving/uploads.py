@@ -43,6 +43,8 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
         code = "missing_field" if str(error).startswith(f"{first} is missing") else "invalid_value"
         raise RequestError(code, str(error), _FIELDS.get(first, first)) from None
 
+    if trajectory.masks is not None:
+        policies.trained_with_masks.add(name)
     outcomes = np.zeros(int(upload.ending != "cut"), OUTCOME)
     outcomes["env"], outcomes["episode"] = NONE, experience.segments["episode"][0]
     outcomes["total"] = upload.earlier_return + sum(upload.rewards)
@@ -53,8 +55,8 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
 
 
 def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
-    layout, final = rules.policies.spec_of(upload.agent).layout, None
-    codec = layout.observation
+    spec = rules.policies.spec_of(upload.agent)
+    layout, codec, final = spec.layout, spec.layout.observation, None
     if upload.final_observation is not None:
         final = codec.unstack(
             codec.read_raw(read_row(codec, upload.final_observation, "final_observation")[None])
@@ -67,7 +69,8 @@ def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
         read_rows(rules.state, upload.states, "states") if rules.state and upload.states else upload.states
     )
     actions = read_actions(layout.action, upload.actions, "actions")
-    masks = read_masks(layout, upload.action_masks, upload.observations, "action_masks")
+    needs_masks = rules.policies.needs_mask(spec) or upload.action_masks is not None
+    masks = read_masks(layout, upload.action_masks, upload.observations, "action_masks", needs_masks)
     if masks is not None:
         in_field("action_masks", layout.action.check_masks, masks, actions)
     return Trajectory(

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from paceline.experience import Request
 from paceline.policy import Snapshot, stack_frames
 from paceline.serving.protocol.messages import Act
 from paceline.serving.protocol.refusals import RequestError, in_field
-from paceline.spaces import ActionCodec, Array, Codec, Layout, ObservationCodec
+from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, ObservationCodec
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
 _FURTHEST_ACTION = 1e6
@@ -62,25 +62,41 @@ def read_actions(codec: ActionCodec, values: Sequence[Any], field: str) -> Array
     return rows
 
 
-def read_mask(layout: Layout, mask: Any, observation: Any, field: str = "action_mask") -> Array | None:
-    """The mask that is given, else the one inside the observation, if any."""
-    mask = layout.observation.mask_in(observation) if mask is None else mask
+def mask_inside(layout: Layout, observation: Any) -> Any:
+    """The observation's entry `action_mask`, also if the space does not declare it, or None."""
+    if isinstance(observation, Mapping) and layout.action.logits and MASK_KEY not in layout.dropped:
+        return observation.get(MASK_KEY)
+    return None
+
+
+def missing_mask(field: str) -> RequestError:
+    message = f"{field} is missing: the policy is trained with masks, so each observation needs one."
+    return RequestError("missing_field", message, field)
+
+
+def read_mask(layout: Layout, mask: Any, observation: Any, field: str, needed: bool) -> Array | None:
+    """The mask that is given, else the one inside the observation, else None unless it is `needed`."""
+    mask = mask_inside(layout, observation) if mask is None else mask
     if mask is None:
+        if needed:
+            raise missing_mask(field)
         return None
     masks = in_field(field, layout.action.encode_masks, mask)[np.newaxis]
     return in_field(field, layout.action.check_masks, masks)[0]
 
 
-def read_masks(layout: Layout, masks: list[Any] | None, observations: list[Any], field: str) -> Array | None:
+def read_masks(
+    layout: Layout, masks: list[Any] | None, observations: list[Any], field: str, needed: bool
+) -> Array | None:
     """[rows, logits], or None if no row has one."""
     masks = _per_row(masks, len(observations), field)
-    rows = [read_mask(layout, *pair, field) for pair in zip(masks, observations, strict=True)]
+    rows = [read_mask(layout, *pair, field, needed) for pair in zip(masks, observations, strict=True)]
     if all(row is None for row in rows):
         return None
     return np.array([np.ones(layout.action.logits, bool) if row is None else row for row in rows])
 
 
-def read_request(act: Act, snapshot: Snapshot, identity: int) -> Request:
+def read_request(act: Act, snapshot: Snapshot, identity: int, needs_mask: bool) -> Request:
     one = act.observations is None
     names = ("observation", "action_mask", "memory"), ("observations", "action_masks", "memories")
     own, others = names if one else names[::-1]
@@ -97,11 +113,7 @@ def read_request(act: Act, snapshot: Snapshot, identity: int) -> Request:
         if one
         else read_rows(codec, observations, own[0])
     )
-    legal = read_masks(layout, masks, observations, own[1])
-    if legal is None and snapshot.masked:
-        raise RequestError(
-            "missing_field", f"{own[1]} is missing: the policy was trained with masks.", own[1]
-        )
+    legal = read_masks(layout, masks, observations, own[1], needs_mask)
     return Request(
         observations=rows,
         masks=np.ones((count, layout.action.logits), bool) if legal is None else legal,

@@ -15,6 +15,7 @@ from paceline.policy import Policy, network_of, stack_frames
 from paceline.policy.format import read_snapshot
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.protocol.wire import packed
+from paceline.serving.values import mask_inside, missing_mask
 from paceline.spaces import Array, Codec, Layout
 
 _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within the default limit on a body.
@@ -77,6 +78,7 @@ class LocalEpisode:
         self._layout = self._policy.snapshot.architecture.layout
         self._memory: Array | None = None
         self._frames: list[Any] = []
+        self._masked = self._layout.observation.has_mask
         self._total, self._length = 0.0, 0
         self._begin_piece()
         _refuse_critic_keys(self._layout)
@@ -95,6 +97,9 @@ class LocalEpisode:
             state: The global state, for MAPPO.
         """
         policy, layout = self._policy, self._layout
+        action_mask = mask_inside(layout, observation) if action_mask is None else action_mask
+        if action_mask is None and self._masked:
+            raise missing_mask("action_mask")
         seen, frames = self._stacked(observation)
         request = policy.request(seen, self._memory, False, action_mask=action_mask, agent=self._agent)
         self._frames = frames
@@ -106,7 +111,7 @@ class LocalEpisode:
         response = policy.decide(request)
         assert response.log_probs is not None
         self._memory = None if response.memory is None else response.memory[0]
-        self._masked |= action_mask is not None or layout.observation.has_mask
+        self._masked |= action_mask is not None
         self._rows.append(
             (request.observations[0], request.masks[0], response.actions[0], response.log_probs[0])
         )
@@ -159,7 +164,7 @@ class LocalEpisode:
         self._rows: list[tuple[Array, Array, Array, float]] = []
         self._rewards: list[float] = []
         self._states: list[Any] = []
-        self._masked, self._first_memory = False, self._memory
+        self._first_memory = self._memory
 
     def _upload(self, ending: Ending, final: Array, state: Any) -> None:
         layout, steps = self._layout, len(self._rows)

@@ -103,7 +103,8 @@ class Client(Closeable):
         if not all(isinstance(item.get("episode"), RemoteEpisode) for item in items):
             raise InputError("Each item needs an 'episode' that client.episode() returned.")
         bodies = [
-            self._packed(item) | {"episode": item["episode"].id, "seq": next(item["episode"]._seq)}
+            self._packed(item, item["episode"]._options["training"])
+            | {"episode": item["episode"].id, "seq": next(item["episode"]._seq)}
             for item in items
         ]
         replies: list[dict[str, Any]] = self._connection.post("/v1/steps", bodies)
@@ -191,13 +192,14 @@ class Client(Closeable):
         about = self._connection.request("GET", _query("/v1/spaces", agent)).data()
         return about["policy"], Layout.parse(json.dumps(about))
 
-    def _packed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+    def _packed(self, fields: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
+        """The fields as they are sent. Only `training` needs the critic's keys of an observation."""
         body, agent = dict(fields), fields.get("agent")
         if body.get("observation") is not None and isinstance(agent, str | None):
             with suppress(RequestError):  # The request itself will report an unknown or missing agent.
-                body["observation"] = packed(
-                    body["observation"], self._policy_info(agent)[1].observation.space
-                )
+                _, layout = self._policy_info(agent)
+                codec = layout.critic if training and layout.critic else layout.observation
+                body["observation"] = packed(body["observation"], codec.space)
         return body
 
     def _typed(self, action: Any, agent: str | None) -> Any:

@@ -187,13 +187,15 @@ class Health(Struct):
     limits: dict[str, float]
 
 
-class AgentSpaces(Struct):
+class AgentSpaces(Struct, omit_defaults=True):
     """As in the spaces file, without the dropped keys. Each Sequence gives its `max_entities`."""
 
     policy: str
     observation: dict[str, Any]
     action: dict[str, Any]
     memory_size: int
+    critic: dict[str, Any] | None = None
+    """With `critic_keys`: those `keys`, and the `observation` with them, which training episodes send."""
 
 
 class Error(Struct):

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from paceline.errors import suggest
 from paceline.serving.protocol.messages import WANTED
 from paceline.serving.protocol.refusals import RequestError
+from paceline.spaces import MASK_KEY
 
 JSON, MSGPACK = "application/json", "application/msgpack"
 VERSION_HEADER = "Paceline-Version"
@@ -30,14 +31,15 @@ def _plain(value: Any) -> Any:
 
 
 def packed(value: Any, space: Any) -> Any:
-    """An observation with its images as bytes, and only the keys that the policy reads.
+    """An observation with its images as bytes, and only its mask and the keys of the space.
 
     Bytes have no shape, so a misshapen image stays an array.
     """
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1 and space.shape:
         return value.tobytes() if value.shape in (space.shape, space.shape[1:]) else value  # Or one frame.
     if isinstance(value, Mapping) and isinstance(space, spaces.Dict):
-        return {key: packed(each, space[key]) for key, each in value.items() if key in space.spaces}
+        mask = {MASK_KEY: value[MASK_KEY]} if MASK_KEY in value else {}
+        return mask | {key: packed(each, space[key]) for key, each in value.items() if key in space.spaces}
     if isinstance(value, tuple | list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
         return list(map(packed, value, space))
     return value
