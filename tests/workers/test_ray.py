@@ -158,6 +158,21 @@ def test_a_run_outlives_a_node_and_solves_cartpole(cluster, tmp_path, monkeypatc
     assert trainer.metrics["episode_return"] >= 475
 
 
+def test_a_run_does_not_go_on_without_one_of_its_tasks(cluster, monkeypatch):
+    tasks = [partial(gymnasium.make, ENV, max_episode_steps=limit) for limit in (5, 10, 20)]
+    with second_node(cluster) as node:
+
+        def kill(trainer, metrics):
+            if metrics["version"] == 1:
+                monkeypatch.setattr(host, "_placing_seconds", lambda config: 0)
+                cluster.remove_node(node, allow_graceful=False)
+            assert metrics["rows"] == 3 * 7
+
+        config = tiny(10**6, num_envs=3, workers=3, ray=cluster.address)
+        with pytest.raises(paceline.WorkerError, match="placed 2 of 3 workers"):
+            trained(tasks, config, callbacks=[OnUpdate(kill)])
+
+
 def test_a_rollout_from_another_node_may_take_many_polls_to_arrive(monkeypatch):
     def make():
         space = gymnasium.spaces.Box(-9, 9, (40_000,))

@@ -17,5 +17,6 @@ def placement(worker_spec: WorkerSpec, config: Config, workers: int) -> Iterator
     content = pickled(worker_spec)
     with connection(config.ray, workers):
         check_room(workers, config.worker_cpus, config.worker_gpus)
-        with closing(RayHostFactory(content, config, workers)) as factory:
+        needs_all = len(set(map(id, worker_spec.env_factory.factories))) > 1
+        with closing(RayHostFactory(content, config, workers, needs_all)) as factory:
             yield factory.make_host

@@ -32,8 +32,10 @@ def _placing_seconds(config: Config) -> float:
 class RayHostFactory:
     """Makes the hosts of one run, and holds what they share."""
 
-    def __init__(self, worker_spec: bytes, config: Config, workers: int) -> None:
+    def __init__(self, worker_spec: bytes, config: Config, workers: int, needs_all: bool) -> None:
         self.config, self.workers = config, workers
+        self.needs_all = needs_all
+        """Whether the workers' environments may differ, so that training cannot go on without one."""
         self.worker_spec = ray.put(worker_spec)
         self.actor_class = actor_class().options(num_cpus=config.worker_cpus, num_gpus=config.worker_gpus)
         self.placed: set[RayHost] = set()
@@ -45,7 +47,7 @@ class RayHostFactory:
 
     def make_host(self) -> Host:
         with self._changed:
-            host = RayHost(self, replacement=self._made >= self.workers)
+            host = RayHost(self, optional=self._made >= self.workers and not self.needs_all)
             self._made, self._open = self._made + 1, self._open + 1
         return host
 
@@ -70,10 +72,8 @@ class RayHostFactory:
 
 
 class RayHost(Host):
-    awaited = False
-
-    def __init__(self, factory: RayHostFactory, replacement: bool) -> None:
-        self._factory, self._replacement = factory, replacement
+    def __init__(self, factory: RayHostFactory, optional: bool) -> None:
+        self._factory, self._optional, self.awaited = factory, optional, factory.needs_all
         self._actor = factory.actor_class.remote()
         paths = [str(Path(each).absolute()) for each in sys.path]
         self._result = self._actor.handshake.remote(paths, factory.worker_spec)
@@ -93,14 +93,14 @@ class RayHost(Host):
         return super().call(method, *arguments, timeout=timeout)
 
     def _await_place(self) -> tuple[str, str | None]:
-        """Wait for Ray to place the actor. A replacement has no deadline while the run has other workers."""
+        """Wait for Ray to place the actor. An optional one has no deadline while other workers are left."""
         factory, config = self._factory, self._factory.config
         timeout = _placing_seconds(config)
         placed, since = 0, monotonic()
         while (result := self._get(self._result, POLL_SECONDS)) is None:
             if self.interrupted:
                 raise ClosedError("The workers are closed.")
-            if placed != (placed := len(factory.placed)) or (self._replacement and placed):
+            if placed != (placed := len(factory.placed)) or (self._optional and placed):
                 since = monotonic()
                 continue
             shortage = (
