@@ -13,6 +13,13 @@ $definitions
 static func _random(rng) -> float:
 \treturn randf() if rng == null else rng.randf()
 
+# GDScript cannot compare or multiply a bool with a number.
+static func _numbers(values) -> Array:
+\tvar numbers: Array = []
+\tfor value in values:
+\t\tnumbers.append(float(value) if typeof(value) == TYPE_BOOL else value)
+\treturn numbers
+
 # Samples an action. `rng` is a RandomNumberGenerator, or null for the global one.
 # Bad arguments give an error and an empty Array.
 static func sample(observation, mask = null, memory = null, temperature: float = 1.0, rng = null) -> Array:
@@ -22,6 +29,8 @@ static func sample(observation, mask = null, memory = null, temperature: float =
 \tif memory != null and len(memory) == 0:
 \t\tfor _entry in range(MEMORY_SIZE):
 \t\t\tmemory.append(0.0)
+\tif observation != null:
+\t\tobservation = _numbers(observation)
 \tvar action: Array = []
 \taction.resize(ACTION_SIZE)
 
