@@ -39,7 +39,7 @@ def test_action_repeat_sets_the_steps_in_a_time_limit_at_any_speed(game, flags, 
     def wait(_):
         return {"thrust": [0, 0], "grab": 0}
 
-    first = collect(f"godot/{game}", wait, episodes=1, env_args={"fixed_fps": 60, **flags})[0]
+    first = collect(f"godot/{game}", wait, episodes=1, env_args=flags)[0]
     assert (len(first.rewards), first.ending) == (length, "truncated")
 
 

@@ -1,6 +1,7 @@
 """What a game's messages become, and what the game is sent."""
 
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -91,7 +92,7 @@ def test_mixed_actions_keep_the_games_key_order_into_the_saved_policy(build, tmp
     assert max(abs(push) for action in actions for push in action["push"]) == 1
 
 
-def test_observations_of_every_kind_arrive_in_their_shapes(build, caplog):
+def test_observations_of_every_kind_arrive_in_their_shapes(build):
     declared = {
         "weapon": {"size": 4.0, "space": "discrete"},
         "map": {"size": [2, 2], "space": "box", "low": 0, "high": 5},
@@ -104,7 +105,25 @@ def test_observations_of_every_kind_arrive_in_their_shapes(build, caplog):
     assert list(observations) == ["obs", "weapon", "map", "camera_2d"]
     assert (observations["weapon"].tolist(), observations["map"].tolist()) == ([3], [[[1, 2], [3, 4]]])
     np.testing.assert_array_equal(observations["camera_2d"][0], image)
-    assert "show_window=true" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pixel", "show_window", "stops"),
+    [("000000ff", False, True), ("000100ff", False, False), ("000000ff", True, False)],
+)
+def test_a_headless_game_whose_image_stays_black_is_stopped(build, pixel, show_window, stops):
+    flags = {
+        "also_declares": {"camera_2d": {"size": [4, 16, 16], "space": "box"}},
+        "also_sees": {"camera_2d": pixel * 256},
+        "show_window": show_window,
+    }
+    with pytest.raises(paceline.EnvError, match=r"black.*show_window=true") if stops else nullcontext():
+        assert collect(build.name, steps=210, env_args=flags)
+
+
+def test_a_bool_is_observed_as_a_number(build):
+    flags = {"also_declares": {"on": {"size": [2], "space": "box"}}, "also_sees": {"on": [True, 0.5]}}
+    assert collect(build.name, steps=1, env_args=flags)[0].observations["on"].tolist() == [[1, 0.5]]
 
 
 def test_a_key_for_the_critic_and_a_cost_in_info_reach_training(build):
@@ -175,6 +194,6 @@ def test_several_games_step_at_the_same_time(build, port, tmp_path):
     assert [each.env for each in collect(build.name, steps=1, env_args=flags)] == [0, 1, 2, 3]
 
 
-def test_reset_options_draw_a_warning(build, caplog):
-    paceline.evaluate("random", build.name, 2, reset_options={"level": 2})
-    assert caplog.messages == ["Reset options have no effect: a Godot game takes none."]
+def test_reset_options_are_refused(build):
+    with pytest.raises(paceline.InputError, match="takes no reset options"):
+        paceline.evaluate("random", build.name, 2, reset_options={"level": 2})

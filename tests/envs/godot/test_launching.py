@@ -21,7 +21,7 @@ def flag(log, name):
 
 
 def test_a_game_gets_the_plugins_flags_and_its_own(build, port, caplog):
-    flags = {"port": port, "seed": 5, "speedup": 8, "action_repeat": 4, "fixed_fps": 60}
+    flags = {"port": port, "seed": 5, "speedup": 8, "action_repeat": 4}
     collect(build.name, steps=1, env_args=flags | {"level": "the caves", "speed_up": True})
     assert build.logs()[0][0] == [
         *(f"--port={port}", "--env_seed=5", "--disable-render-loop", "--headless", "--fixed-fps", "60"),
@@ -31,6 +31,15 @@ def test_a_game_gets_the_plugins_flags_and_its_own(build, port, caplog):
         "Paceline has no argument 'level' for Godot, and passes it to the game.",
         "Paceline has no argument 'speed_up' for Godot, and passes it to the game. Did you mean 'speedup'?",
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "last"),
+    [({"fixed_fps": 0}, ["--headless"]), ({"fixed_fps": 30, "show_window": True}, ["--fixed-fps", "30"])],
+)
+def test_a_given_fixed_fps_holds(build, flags, last):
+    collect(build.name, steps=1, env_args=flags)
+    assert build.logs()[0][0][-len(last) :] == last
 
 
 def test_a_window_can_be_shown(build):

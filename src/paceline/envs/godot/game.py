@@ -38,6 +38,8 @@ class Game:
         self._connection = Connection(first_port + number if first_port else 0, timeout)
         self.port = self._connection.port
         self.agents: list[AgentSpec] = []
+        self.reads_logits = False
+        """Whether its plugin's inference reads logits. That came with the list of each agent's spaces."""
         self._process: GameProcess | None = None
         self._awaited: str | None = None
         with ExitStack() as on_failure:
@@ -55,7 +57,9 @@ class Game:
             self._connection.accept(self._check_running)
             self._connection.send(_HANDSHAKE)
             self._ask({"type": "env_info"})
-            self.agents = agents_of(self._answer())
+            env_info = self._answer()
+            self.agents = agents_of(env_info)
+            self.reads_logits = isinstance(env_info["action_space"], list)
 
     def begin_reset(self) -> None:
         with self._explained():

@@ -11,6 +11,7 @@ from paceline.errors import InputError
 
 EDITOR_PORT = 11008
 _LAST_PORT = 65535
+_HEADLESS_FPS = 60  # Godot's own rate, so the game's logic gets the frames that it would in real time.
 _KINDS = {
     "port": count(1, _LAST_PORT),
     "games": count(1, 1024),
@@ -19,7 +20,7 @@ _KINDS = {
     "seed": count(0),
     "speedup": number(positive=True),
     "action_repeat": count(),
-    "fixed_fps": count(),
+    "fixed_fps": count(0),
     "show_window": SWITCH,
 }
 _FOR_THE_EDITOR = ("port", "games", "autoreset", "timeout")
@@ -63,8 +64,9 @@ class GodotOptions:
         flags = [f"--port={port}", f"--env_seed={seed}"]
         if not self.show_window:
             flags += ["--disable-render-loop", "--headless"]
-        if self.fixed_fps:
-            flags += ["--fixed-fps", str(self.fixed_fps)]
+        fixed_fps = _HEADLESS_FPS if self.fixed_fps is None and not self.show_window else self.fixed_fps
+        if fixed_fps:
+            flags += ["--fixed-fps", str(fixed_fps)]
         return flags + [_flag(name, value) for name, value in named.items() if value is not None]
 
 

@@ -6,14 +6,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from paceline.envs.agent_source import AgentSource, AgentStep, Slot
 from paceline.envs.godot.agents import AgentSpec
 from paceline.envs.godot.game import Game, Result
 from paceline.envs.godot.options import GodotOptions
-from paceline.errors import EnvError
+from paceline.errors import EnvError, InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT
 from paceline.spaces import MASK_KEY, Array
+
+_MOST_BLACK_STEPS = 200
 
 
 @dataclass
@@ -51,6 +55,7 @@ class GodotSource(AgentSource):
         self._autoreset = len(policies) == 1 if options.autoreset is None else options.autoreset
         super().__init__(_slots(agents, len(self._games), self._autoreset))
         self.restartable = not self._autoreset
+        self.godot_logits = self._games[0].reads_logits
         self.agents_apart = self._autoreset and len(agents) > 1
         self._episodes = [
             _Episodes(game, range(number * len(agents), (number + 1) * len(agents)))
@@ -62,13 +67,14 @@ class GodotSource(AgentSource):
                 "The game has several policies, so it is reset once all its agents are done. If they reset "
                 "themselves, add --env-arg autoreset=true."
             )
-        if program and not options.show_window and any(agent.image_keys for agent in agents):
-            self.warnings.append(
-                "The game sends images, and headless it draws none. For a camera, add "
-                "--env-arg show_window=true."
-            )
+        is_headless = program and not options.show_window
+        self._black_images = {key for agent in agents for key in agent.image_keys if is_headless}
+        """The keys of the images that a headless game has not drawn yet."""
+        self._black_steps = 0
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
+        if options:
+            raise InputError("A Godot game takes no reset options. Give it its own arguments with --env-arg.")
         for env in envs.tolist():
             episodes = self._episodes[env // self._agents_a_game if self._autoreset else env]
             slots = range(env, env + 1) if self._autoreset else episodes.slots
@@ -76,8 +82,6 @@ class GodotSource(AgentSource):
                 episodes.wanted.add(slot)
                 episodes.playing.discard(slot)
                 episodes.actions.pop(slot, None)
-        if options:
-            self.warnings.append("Reset options have no effect: a Godot game takes none.")
 
     def send(self, envs: Array, actions: Any) -> None:
         for slot, action in zip(envs.tolist(), actions, strict=True):
@@ -117,7 +121,24 @@ class GodotSource(AgentSource):
             actions, episodes.actions, episodes.fresh = episodes.actions, {}, {}
             agents = zip(episodes.slots, episodes.game.agents, strict=True)
             episodes.game.begin_step([actions.get(slot, agent.zero_action) for slot, agent in agents])
-        return [step for episodes in ready for step in self._read_step(episodes)]
+        steps = [step for episodes in ready for step in self._read_step(episodes)]
+        if self._black_images:
+            self._check_images(steps)
+        return steps
+
+    def _check_images(self, steps: Sequence[AgentStep]) -> None:
+        """Stop if an image stays black. A game may also fill one itself, which works headless."""
+        for step in steps:
+            seen = step.observation or {}
+            self._black_images -= {
+                key for key in self._black_images & seen.keys() if not _is_black(seen[key])
+            }
+        self._black_steps += 1
+        if self._black_images and self._black_steps >= _MOST_BLACK_STEPS:
+            raise EnvError(
+                f"The image {min(self._black_images)!r} has been black for {self._black_steps} steps. A "
+                "headless Godot game draws nothing, so for a camera add --env-arg show_window=true."
+            )
 
     def _read_step(self, episodes: _Episodes) -> list[AgentStep]:
         results = dict(zip(episodes.slots, episodes.game.results(), strict=True))
@@ -166,6 +187,14 @@ def _slots(agents: Sequence[AgentSpec], games: int, autoreset: bool) -> list[Slo
         for game in range(games)
         for index, (name, agent) in enumerate(zip(names, agents, strict=True))
     ]
+
+
+def _is_black(image: Any) -> bool:
+    """Whether a decoded image has no colour. The last of 2 or 4 channels is the opacity."""
+    if not isinstance(image, np.ndarray):
+        return False
+    has_alpha = image.ndim == 3 and image.shape[2] in (2, 4)
+    return not (image[..., :-1] if has_alpha else image).any()
 
 
 def _as_first(result: Result) -> Result:
