@@ -341,14 +341,13 @@ class Server(TrainingLoop):
         super()._report(evaluate)
 
     def _keep_best_played(self) -> None:
-        """Save a version as `best` if its own evaluation episodes scored highest. A league goes by rating."""
+        """Keep a version as `best` if its own evaluation episodes scored highest. A league goes by rating."""
         for series in self._evaluations.take_scored():
             means, best = series.totals.means(with_cost=True), self._state.best_return
             score = means["eval_return"]
             if meets_limit(self.config, means["eval_cost"]) and (best is None or score >= best):
-                if self._writer and not series.state.league:
-                    self._writer.save_best(self._entries(series.state.replace(best_return=score)))
-                self._state = self._state.replace(best_return=score)
+                played = self._best if series.state.league else series.state.replace(best_return=score)
+                self._state, self._best = self._state.replace(best_return=score), played
 
 
 def _saved_part(settings: ServerSettings) -> dict[str, Any]:
