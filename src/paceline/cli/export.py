@@ -17,8 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--target",
-        choices=("onnx", "godot-rl"),
-        help="Write ONNX, also under an unknown suffix: the usual graph, or one for Godot RL Agents.",
+        choices=("onnx", "godot-rl", "godot-rl-logits"),
+        help="Write ONNX, also under an unknown suffix: the usual graph, or one for Godot RL Agents. "
+        "The last says that the plugin is from April 2024 or later.",
     )
     parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
     parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")

@@ -50,6 +50,8 @@ class Adapter(ABC):
     multi_agent = False
     agents_apart = False
     """True if agents that share a world each have an environment, and so episodes, of their own."""
+    godot_logits: bool | None = None
+    """For a Godot game, whether its plugin reads logits from an exported model."""
     turn_based = False
     roster: tuple[str, ...] = ()
     progress = 0
@@ -107,6 +109,7 @@ class AdapterWrapper(Adapter):
         self.lockstep, self.restartable = inner.lockstep, inner.restartable
         self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
         self.turn_based, self.agents_apart = inner.turn_based, inner.agents_apart
+        self.godot_logits = inner.godot_logits
 
     @property
     def progress(self) -> int:  # type: ignore[override]

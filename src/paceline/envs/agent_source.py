@@ -39,7 +39,8 @@ class AgentSource(Source):
     """
 
     agents_apart = False
-    """As for `Adapter`."""
+    godot_logits: bool | None = None
+    """Both as for `Adapter`."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         super().__init__(slots[-1].env + 1, slots[0].observation_space, slots[0].action_space)
@@ -81,6 +82,7 @@ class AgentSourceAdapter(SourceAdapter):
             inner.agents_apart,
             warn_once,
         )
+        self.godot_logits = inner.godot_logits
         spaces = {slot.agent: (slot.observation_space, slot.action_space) for slot in inner.slots}
         inner.layouts = {agent: Layout.of(*pair, options) for agent, pair in spaces.items()}
         for layout in inner.layouts.values():

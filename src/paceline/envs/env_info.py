@@ -27,6 +27,7 @@ class EnvInfo:
     compilable: bool = False
     restartable: bool = False
     agents_apart: bool = False
+    godot_logits: bool | None = None
 
     @property
     def knows_all_agents(self) -> bool:
@@ -60,6 +61,7 @@ class EnvInfo:
                 batched=adapter.batched,
                 restartable=adapter.restartable,
                 agents_apart=adapter.agents_apart,
+                godot_logits=adapter.godot_logits,
             )
         roster = roster or adapter.roster
         seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
@@ -73,6 +75,7 @@ class EnvInfo:
             adapter.turn_based,
             batched=adapter.batched,
             agents_apart=adapter.agents_apart,
+            godot_logits=adapter.godot_logits,
             compiled=adapter.compiled,
             compilable=adapter.compilable,
             restartable=adapter.restartable,

@@ -15,7 +15,7 @@ from paceline.config.values import TEXT, as_env_args, checked, count, table
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.infos import numbers_in
-from paceline.errors import InputError, logger
+from paceline.errors import EnvError, InputError, logger
 from paceline.evaluation.infos import InfoTotals
 from paceline.evaluation.log import EvalLog, open_log
 from paceline.evaluation.matches import Match, for_every_side
@@ -31,6 +31,8 @@ from paceline.spaces import Array
 # A deterministic policy can loop forever in an environment that has no time limit.
 _LAST_RESORT_STEPS = 100_000
 _SUSPICIOUS_STEPS = 20_000
+# An episode that is not cut off is given up on. At Godot's default rate, the second is 3.7 hours of play.
+_ENDLESS_STEPS, _ENDLESS_GODOT_STEPS = 1_000_000, 100_000
 # Progress shows at a cut, and a simulator in Python may be slow.
 _STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS = 100, 1000
 # Keeps evaluation's episodes apart from those that training played with the same seed.
@@ -116,7 +118,8 @@ def evaluate(
             takes each side in turn, and the opponent the others.
             The policy wins an episode if its agents get the higher mean return.
         horizon: Truncate episodes after this many steps. Default: the environment's own limit, with a
-            cut-off 100,000 steps beyond it where the environment can be reset mid-episode.
+            cut-off 100,000 steps beyond it where the environment can be reset mid-episode. Elsewhere, an
+            episode that never ends raises EnvError.
         reset_options: The `options` of every reset.
         episodes_csv: A CSV file to write, with a row for each episode.
         steps_csv: A CSV file to write, with a row for each step of each agent.
@@ -170,10 +173,13 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
             spec, adapter, policies, usual_steps, records_steps=bool(log.add_step or match)
         )
         # Each environment has its quota in advance. Taking the first to finish would favour short episodes.
-        quotas = (spec.episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
+        episodes = spec.episodes
+        if adapter.agents_apart and adapter.multi_agent:  # With fewer, some policy might play none.
+            episodes = max(episodes, adapter.num_envs)
+        quotas = (episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
         first_episodes = np.cumsum(quotas) - quotas
         parts, totals = [], defaultdict[int, InfoTotals](InfoTotals)
-        for rollout in _rollouts(collector, quotas, usual_steps + _SUSPICIOUS_STEPS):
+        for rollout in _rollouts(collector, quotas, usual_steps, factory.is_godot):
             parts.append(rollout.episodes)
             _count_infos(rollout, scored, spec.frozen, first_episodes, totals)
             if match:
@@ -224,7 +230,7 @@ def _collector(
     spec: EvalSpec, adapter: Adapter, policies: PolicySet, usual_steps: int, records_steps: bool
 ) -> Collector:
     horizon, keeps_own_limit = spec.horizon, adapter.batched and adapter.time_limit
-    if horizon is None and adapter.restartable and not keeps_own_limit:
+    if horizon is None and adapter.restartable and not keeps_own_limit and not spec.env_factory.is_godot:
         horizon = usual_steps + _LAST_RESORT_STEPS
     # Recording infos keeps a compiled environment out of the fused loop.
     infos = not adapter.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
@@ -240,20 +246,30 @@ def _collector(
     return collector
 
 
-def _rollouts(collector: Collector, quotas: Array, too_long: float) -> Iterator[RolloutData]:
+def _rollouts(collector: Collector, quotas: Array, usual_steps: int, is_godot: bool) -> Iterator[RolloutData]:
     """Play until each environment has finished its quota of episodes."""
     steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.compiled else _STEPS_BETWEEN_CUTS
-    finished = np.zeros_like(quotas)
+    finished, horizon = np.zeros_like(quotas), collector.config.adapter_options.horizon
+    too_long: float = usual_steps + _SUSPICIOUS_STEPS
+    endless = usual_steps + (_ENDLESS_GODOT_STEPS if is_godot else _ENDLESS_STEPS)
     while (finished < quotas).any() and not collector.exhausted:
         collector.run(steps, quotas - finished)
         rollout = collector.cut()[0]
         finished += np.bincount(rollout.episodes.column("env"), minlength=len(quotas))
-        if (longest := collector.recorder.envs["tick"].max()) >= too_long:
-            too_long, horizon = np.inf, collector.config.adapter_options.horizon
-            cut_off = f" It is cut off at {horizon:,}." if horizon else ""
+        longest = collector.recorder.envs["tick"][finished < quotas].max(initial=0)
+        if not horizon and longest >= endless:
+            advice = (
+                "Have the game set done, or give --horizon, which needs --env-arg autoreset=false."
+                if is_godot
+                else "These environments cannot be reset in mid-episode, so give them a time limit."
+            )
+            raise EnvError(f"An evaluation episode has not ended after {longest:,} steps. {advice}")
+        if longest >= too_long:
+            too_long = np.inf
+            ending = f"It is cut off at {horizon:,}" if horizon else f"Evaluation stops at {endless:,}"
             logger.warning(
                 f"An evaluation episode has not ended after {longest:,} steps, and may be stuck in a "
-                f"loop.{cut_off} Set horizon, or give the environment a time limit."
+                f"loop. {ending}. Set horizon, or give the environment a time limit."
             )
         yield rollout
 

@@ -52,8 +52,8 @@ def write_policy(
 ) -> str:
     """Write the file, and return the name of its format.
 
-    `target` is "onnx" or "godot-rl", or None to go by the suffix. With `any_suffix`, an unknown one gets
-    ONNX, as in the first release.
+    `target` is "onnx", "godot-rl" or "godot-rl-logits", or None to go by the suffix. With `any_suffix`, an
+    unknown one gets ONNX, as in the first release.
     """
     path = path.expanduser()
     if language := LANGUAGES.get(path.suffix.lower()):
@@ -65,7 +65,10 @@ def write_policy(
         if not target:
             _check_onnx_suffix(path, any_suffix)
         title = "ONNX"
-        content = _to_godot_rl(policy, critic) if target == "godot-rl" else to_onnx(policy, critic=critic)
+        if target in (None, "onnx"):
+            content = to_onnx(policy, critic=critic)
+        else:
+            content = _to_godot_rl(policy, critic, reads_logits=target == "godot-rl-logits")
     with output_file(path, overwrite, Kind(_is_export)) as file:
         file.write(content)
     return title
@@ -80,10 +83,10 @@ def to_onnx(policy: Policy, *, critic: bool = False) -> bytes:
     return content
 
 
-def _to_godot_rl(policy: Policy, critic: bool) -> bytes:
+def _to_godot_rl(policy: Policy, critic: bool, reads_logits: bool) -> bytes:
     if critic:
         raise InputError("The target godot-rl has no output for the critic.")
-    return _onnx_module("godot_rl").to_godot_rl(_network(policy))
+    return _onnx_module("godot_rl").to_godot_rl(policy, reads_logits)
 
 
 def _network(policy: Policy) -> Network:

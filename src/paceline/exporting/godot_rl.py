@@ -18,18 +18,24 @@ from paceline.exporting.checking import example, verify
 from paceline.exporting.graph import Graph
 from paceline.exporting.model import make_model, port
 from paceline.exporting.ports import Ports, Shapes
-from paceline.policy import Network
+from paceline.policy import Network, Policy, network_of, origin_of
 from paceline.spaces import MASK_KEY, Array, Part, field_name
 
 _FIXED_NAMES = ("state_ins", "state_outs", "output")
 
 
-def to_godot_rl(network: Network) -> bytes:
-    """The content of the file, verified against the policy in onnxruntime."""
+def to_godot_rl(policy: Policy, reads_logits: bool) -> bytes:
+    """The content of the file, verified against the policy in onnxruntime.
+
+    With `reads_logits`, the user vouches for the plugin, whichever the policy was trained with.
+    """
+    network = network_of(policy)
     ports = Ports.of(network.snapshot, critic=False)
     if problem := _obstacle(network, ports):
         hint = "" if network.snapshot.architecture.torch_only else " Export it as .gd or .cs instead."
         raise InputError(f"The inference of Godot RL Agents cannot run this policy: {problem}.{hint}")
+    if not reads_logits:
+        _check_plugin(policy)
     keys = {name: _key(part) for name, part in ports.observations.items()}
     # The plugin gives every key, and onnxruntime refuses an input that the model lacks.
     dropped = network.snapshot.architecture.layout.dropped
@@ -41,6 +47,23 @@ def to_godot_rl(network: Network) -> bytes:
     inputs |= {"state_ins": ones} | dict.fromkeys(dropped, ones[:, np.newaxis])
     verify(content, network, inputs, {"output": _expected(network, ports, found), "state_outs": ones})
     return content
+
+
+def _check_plugin(policy: Policy) -> None:
+    """Before April 2024, the plugin rounded one number from -1 to 1 for each discrete action."""
+    snapshot = policy.snapshot
+    if snapshot.godot_logits or not snapshot.architecture.layout.action.logits:
+        return
+    if snapshot.godot_logits is False:
+        cause = "The game that trained this policy has such a plugin."
+    elif (origin_of(policy).env or "").startswith("godot/"):
+        cause = "This policy does not record which plugin its game had."
+    else:
+        return
+    raise InputError(
+        f"Godot RL Agents from before April 2024 would misread this policy's discrete actions. {cause} "
+        "Export it as .gd or .cs instead, or for a newer plugin give --target godot-rl-logits."
+    )
 
 
 def _key(part: Part) -> str:

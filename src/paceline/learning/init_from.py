@@ -74,7 +74,11 @@ def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Confi
     network = dataclasses.replace(old, state_size=wanted.state_size, roster=roster)
     weights = {**snapshot.weights, **critic_part(network.initial_weights(config.seed, config.initial_std))}
     new = initial_snapshot(network, weights, snapshot.observation_statistics.clip)
-    return new.replace(observation_statistics=snapshot.observation_statistics, version=snapshot.version)
+    return new.replace(
+        observation_statistics=snapshot.observation_statistics,
+        version=snapshot.version,
+        godot_logits=snapshot.godot_logits,
+    )
 
 
 def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:

@@ -56,7 +56,7 @@ def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
         "return_statistics": statistics_entries(snapshot.return_statistics),
         "version": snapshot.version,
         "masked": snapshot.masked,
-    }
+    } | ({} if snapshot.godot_logits is None else {"godot_logits": snapshot.godot_logits})
 
 
 def read_snapshot(entries: Entries) -> Snapshot:
@@ -86,6 +86,7 @@ def read_snapshot(entries: Entries) -> Snapshot:
         return_statistics=read_statistics(entries["return_statistics"]),
         version=entries["version"],
         masked=entries["masked"],
+        godot_logits=entries.get("godot_logits"),
     )
 
 

@@ -30,6 +30,8 @@ class Snapshot:
         return_statistics: The mean and variance that standardise the returns that the critic predicts.
         version: The number of updates that the weights have had.
         masked: Whether the policy was trained with action masks, and so needs one to act.
+        godot_logits: Whether the Godot RL Agents plugin of the game that trained it reads logits from an
+            exported model. None if that is not known.
     """
 
     architecture: Architecture
@@ -39,6 +41,7 @@ class Snapshot:
     return_statistics: Statistics
     version: int = 0
     masked: bool = False
+    godot_logits: bool | None = None
 
     def __post_init__(self) -> None:
         views = {name: np.asarray(weight).view() for name, weight in self.weights.items()}
@@ -60,7 +63,8 @@ class Snapshot:
 
     def __reduce__(self) -> Any:
         statistics = self.observation_statistics, self.state_statistics, self.return_statistics
-        return Snapshot, (self.architecture, dict(self.weights), *statistics, self.version, self.masked)
+        facts = self.version, self.masked, self.godot_logits
+        return Snapshot, (self.architecture, dict(self.weights), *statistics, *facts)
 
     def __repr__(self) -> str:
         return f"<Snapshot version {self.version} for {self.architecture.layout}>"

@@ -1,7 +1,7 @@
 """Setting up a run: its policies, backends and initial state, from a request and an `EnvInfo`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paceline.config import Config
 from paceline.envs import EnvInfo
@@ -77,6 +77,8 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
         estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
     )
     state, backends = _first_state(request, parent, config, architectures)
+    if env_info.godot_logits is not None:
+        state = _with_plugin(state, env_info.godot_logits)
     if not checkpoint:
         state = state.with_episode_limit(env_info.episode_limit(config.horizon))
 
@@ -99,6 +101,15 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     return RunSetup(
         config, env_info, policies, agent_policies, backends, state, memory_bytes, unused, opponent
     )
+
+
+def _with_plugin(state: TrainState, godot_logits: bool) -> TrainState:
+    """Record in each policy how the plugin of its Godot game reads an exported model."""
+    policies = {
+        name: replace(policy, snapshot=policy.snapshot.replace(godot_logits=godot_logits))
+        for name, policy in state.policies.items()
+    }
+    return state.replace(policies=policies)
 
 
 def _first_state(
