@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.cli.output import say, show, show_result, stdout_to_stderr
 from paceline.cli.parsing import (
+    add_acting_arguments,
     add_checkpoint_argument,
     add_overwrite_argument,
     add_settings,
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="Also compare with random play, or with a function from an observation to an action.",
     )
+    add("--bare-baselines", action="store_true", help="Baselines play without the run's wrappers.")
     add("--env", metavar="ENV", help="Evaluate in this environment instead of the run's.")
     add(
         "--episodes",
@@ -54,11 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Seed of the episodes. Default: the run's test_seed.",
     )
     add_checkpoint_argument(parser)
-    add_either = parser.add_mutually_exclusive_group().add_argument
-    add_either("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
-    add_either(
-        "--temperature", metavar="X", help="0 is deterministic, 1 is --stochastic, and more plays worse."
-    )
+    add_acting_arguments(parser, temperature="0 is deterministic, 1 is --stochastic, and more plays worse.")
     add("--opponent", metavar="random|RUN|FILE.py:FUNCTION", help="Play each side in turn and count wins.")
     add("--reset-option", metavar="KEY=VALUE", action="append", default=[], help="An option of every reset.")
     add("--episodes-csv", metavar="FILE.csv", help="Write a row for each episode.")
@@ -74,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
         from paceline.evaluation.comparison import compare_results
-        from paceline.evaluation.contestants import check_results, play_entries
+        from paceline.evaluation.contestants import check_costs, notes, play_entries
 
         entries = _entries(arguments)
         if arguments.video:
@@ -83,7 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
         results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv, arguments.overwrite)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
-        check_results(entries, results)
+        check_costs(entries, results)
     if len(results) > 1:
         comparison = compare_results(results)
         text, data = str(comparison), comparison.to_dict()
@@ -91,9 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
         (result,) = results.values()
         text, data = _as_text(result), result.to_dict()
     show_result(text, data, arguments.json)
-    for entry in entries:
-        if entry.saved:
-            (say if arguments.json else show)(f"That was {entry.saved.description}.")
+    tell = say if arguments.json else show
+    for note in notes(entries):
+        tell(note)
 
 
 def _entries(arguments: argparse.Namespace) -> list["Entry"]:
@@ -116,10 +114,11 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
         usual if arguments.episodes is None else checked("--episodes", count(least), arguments.episodes),
         arguments.env,
         checkpoint=arguments.checkpoint,
-        deterministic=not arguments.stochastic,
+        deterministic=arguments.deterministic,
         opponent=arguments.opponent,
         temperature=given_temperature(arguments),
         reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
+        bare_baselines=arguments.bare_baselines,
         trust=arguments.trust,
         **given_settings(arguments),
     )

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from paceline.cli.output import show
-from paceline.cli.parsing import add_checkpoint_argument, add_overwrite_argument
+from paceline.cli.parsing import add_acting_arguments, add_checkpoint_argument, add_overwrite_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
     parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")
     add_checkpoint_argument(parser)
+    add_acting_arguments(parser)
     add_overwrite_argument(parser)
 
 
@@ -35,10 +36,17 @@ def run(arguments: argparse.Namespace) -> None:
     saved = read_checkpoint(*run_and_checkpoint(arguments.run, arguments.checkpoint))
     policy = policy_in(saved, arguments.policy, arguments.run)
     title = write_policy(
-        policy, Path(arguments.out), arguments.target, critic=arguments.critic, overwrite=arguments.overwrite
+        policy,
+        Path(arguments.out),
+        arguments.target,
+        arguments.deterministic,
+        critic=arguments.critic,
+        overwrite=arguments.overwrite,
     )
     if title == "ONNX":
         note = "Its outputs in onnxruntime match the policy."
     else:
         note = f"The comment at its top says how to call it from {title}."
-    show(f"Wrote {arguments.out}, {saved.description}. {note}")
+    samples = not (policy.deterministic if arguments.deterministic is None else arguments.deterministic)
+    way = " It samples its actions." if samples else ""
+    show(f"Wrote {arguments.out}, {saved.description}.{way} {note}")

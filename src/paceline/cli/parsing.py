@@ -55,8 +55,7 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         metavar="latest|best|N",
-        default="latest",
-        help="Default: latest. Self-play also has easy, medium and hard.",
+        help="Default: latest, unless only best meets the cost limit. Self-play has easy, medium and hard.",
     )
 
 
@@ -70,6 +69,16 @@ def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="Replace a file that Paceline did not write."
     )
+
+
+def add_acting_arguments(parser: argparse.ArgumentParser, temperature: str | None = None) -> None:
+    """Add the flags that set `deterministic`, and `--temperature` with that help text."""
+    add = parser.add_mutually_exclusive_group().add_argument
+    options: dict[str, Any] = {"dest": "deterministic", "default": None}
+    add("--deterministic", action="store_true", help="Take the most likely actions.", **options)
+    add("--stochastic", action="store_false", help="Sample actions. Default: as training chose.", **options)
+    if temperature:
+        add("--temperature", metavar="X", help=temperature)
 
 
 def given_temperature(arguments: argparse.Namespace) -> float | None:

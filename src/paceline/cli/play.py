@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", metavar="RUN", help="A run of a turn-based game, RUN@CHECKPOINT or a policy file.")
     add_checkpoint_argument(parser)
     add("--agent", metavar="NAME", help="The agent that you play. Default: the one that moves first.")
-    add("--temperature", metavar="X", help="0, the default, is the policy's best play. More plays worse.")
+    add("--temperature", metavar="X", help="0 takes the most likely moves, and more plays worse.")
     add("--env", metavar="ENV", help="Play in this environment instead of the run's.")
     add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the game. Default: a new one.")
     add_trust_argument(parser)

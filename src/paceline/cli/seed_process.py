@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from paceline.cli.output import say
+from paceline.cli.train import require_cost_limit
 from paceline.errors import PacelineError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -44,6 +45,7 @@ def main() -> int:
             finally:
                 done.set()
                 reporter.join()
+            require_cost_limit(trainer)
     except PacelineError as error:
         say(error)
         return 1

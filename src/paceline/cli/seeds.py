@@ -41,7 +41,7 @@ def create_seeds(
     for folder in folders:
         RunWriter.check_free(folder.path, options["overwrite"])
     # Read once, so that all seeds start alike, even if the parent is still training or is one of them.
-    parent = Parent.of(options.pop("init_from", None), options.pop("init_checkpoint", "latest"))
+    parent = Parent.of(options.pop("init_from", None), options.pop("init_checkpoint", None), options["trust"])
     options["init_from"] = parent
     with stdout_to_stderr(), sigterm_raises(), uninterrupted(_SECONDS_TO_SAVE), ExitStack() as on_failure:
         for seed, folder in zip(seeds, folders, strict=True):

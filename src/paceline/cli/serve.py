@@ -72,7 +72,7 @@ def refuse_server_arguments(arguments: argparse.Namespace) -> None:
 def _check_mode(arguments: argparse.Namespace) -> None:
     if bool(arguments.spaces) == bool(arguments.run):
         raise InputError("Give either --spaces FILE.json, to train, or a RUN, to serve its policies.")
-    if arguments.spaces and (arguments.watch or arguments.checkpoint != "latest"):
+    if arguments.spaces and (arguments.watch or arguments.checkpoint is not None):
         raise InputError("--watch and --checkpoint need a RUN, and cannot be combined with --spaces.")
     if arguments.run and (flags := _given_flags(arguments, paceline.Config, *_TRAINING_FLAGS)):
         raise InputError(

@@ -4,7 +4,13 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.output import show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, add_trust_argument, given_settings, given_temperature
+from paceline.cli.parsing import (
+    add_acting_arguments,
+    add_settings,
+    add_trust_argument,
+    given_settings,
+    given_temperature,
+)
 from paceline.config.values import checked, count
 from paceline.errors import printable
 
@@ -20,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="ENV", help="The game. Default: the first run's.")
     add("--episodes", "--games", metavar="N", default="100", help="Games of each pair. Default: 100.")
     add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the games. Default: the test_seed.")
-    sampling = parser.add_mutually_exclusive_group()
-    sampling.add_argument("--stochastic", action="store_true", help="Sample actions. Default: deterministic.")
-    sampling.add_argument("--temperature", metavar="X", help="Sample actions at this temperature.")
+    add_acting_arguments(parser, temperature="Sample actions at this temperature.")
     add("--json", action="store_true", help="Print the result as JSON.")
     add_trust_argument(parser)
     add_settings(parser, ("env_args", "horizon", "teams"))
@@ -31,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options: dict[str, Any] = given_settings(arguments) | {
         "episodes": checked("--episodes", count(2), arguments.episodes),
-        "deterministic": not arguments.stochastic,
+        "deterministic": arguments.deterministic,
     }
     with stdout_to_stderr():
         from paceline.evaluation.tournament import play_tournament

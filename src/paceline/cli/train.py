@@ -10,7 +10,7 @@ import paceline
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, add_trust_argument, given_config
 from paceline.config.values import checked, count, several
-from paceline.errors import EnvError, InputError
+from paceline.errors import EnvError, InputError, PacelineError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def add_parent_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--init-from", metavar="RUN|FILE", help="Start from its network, weights and statistics.")
-    add("--init-checkpoint", metavar="latest|best|N", help="Which checkpoint of that run. Default: latest.")
+    add("--init-checkpoint", metavar="latest|best|N", help="Which checkpoint of that run, as for eval.")
 
 
 def parent_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -104,6 +104,15 @@ def train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
     if trainer.env_steps == steps_before >= trainer.config.steps:
         text = f"{trainer.out} has finished its {steps_before:,} steps. To train it further, raise --steps."
     else:
-        command = f"paceline eval {run}" + (" --opponent random" if trainer.config.self_play else "")
-        text = f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: {command}"
-    show_result(text, {"run": str(trainer.out)} | metrics, as_json)
+        text = f"Saved to {trainer.out} after {trainer.env_steps:,} steps. To try it: paceline eval {run}"
+    final = {"final_evaluation": trainer.final_evaluation} if trainer.final_evaluation else {}
+    show_result(text, {"run": str(trainer.out)} | metrics | final, as_json)
+    require_cost_limit(trainer)
+
+
+def require_cost_limit(trainer: "paceline.Trainer") -> None:
+    if not trainer.meets_cost_limit:
+        raise PacelineError(
+            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}. Train for "
+            "more steps, or check that some policy can meet it."
+        )

@@ -33,7 +33,7 @@ _workers = partial(setting, group="workers")
 
 CHANGEABLE = (
     *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "test_seed", "tensorboard", "track", "label"),
+    *("eval_every", "eval_episodes", "final_eval", "test_seed", "tensorboard", "track", "label"),
     *("device", "threads", "compile_env"),
     *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
     *("ray", "worker_cpus", "worker_gpus"),
@@ -70,6 +70,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "scale_by_nonzero": False,
     "eval_seed": None,
     "eval_stochastic": False,
+    "final_eval": True,
     "eval_reset_options": {},
     "test_seed": 0,
     "track": None,
@@ -112,7 +113,10 @@ class Config:
     eval_seed: int | None = _run(
         1_000_000, optional(count(0)), "Seed of the validation episodes, which choose the best checkpoint."
     )
-    eval_stochastic: bool = _run(False, SWITCH, "Sample actions in the validation episodes.")
+    eval_stochastic: bool = _run(False, SWITCH, "Sample actions in validation, and by default afterwards.")
+    final_eval: bool = _run(
+        True, SWITCH, "End by measuring which checkpoint and way of acting to ship, in about 5% more steps."
+    )
     eval_opponent: str | None = _run(
         None,
         TEXT,

@@ -212,11 +212,15 @@ class EnvFactory:
         """`open` for an inspection. Unless that fails, the environments stay open for the next `open`."""
         with closing(self.open(envs, seed)) as adapter:
             yield adapter
-            self.spares.played |= adapter.progress > 0
-            first, *others = adapter.claim.release()
-            self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
-            for index, env in enumerate(others, envs.start + 1):
-                self.spares.keep(index, self._arguments(index), env)
+            self.keep(adapter, envs, seed)
+
+    def keep(self, adapter: Adapter, envs: range, seed: int) -> None:
+        """Take the environments of an adapter that was opened with these arguments as spares."""
+        self.spares.played |= adapter.progress > 0
+        first, *others = adapter.claim.release()
+        self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
+        for index, env in enumerate(others, envs.start + 1):
+            self.spares.keep(index, self._arguments(index), env)
 
     def open(self, envs: range, seed: int) -> Adapter:
         """An adapter over the environments with these numbers. A fixed-size batch keeps its size."""

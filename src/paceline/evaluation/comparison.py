@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
-from paceline.evaluation.contestants import Conditions, check_results, entries_for, play_entries
+from paceline.evaluation.contestants import Conditions, check_costs, entries_for, notes, play_entries
 from paceline.evaluation.intervals import Interval, paired_intervals
 from paceline.evaluation.results import Evaluation
 from paceline.runs.folder import Which
@@ -70,8 +70,8 @@ def compare(
     env: Any = None,
     episodes: int = 100,
     *,
-    checkpoint: Which = "latest",
-    deterministic: bool = True,
+    checkpoint: Which = None,
+    deterministic: bool | None = None,
     seed: int | None = None,
     env_args: Mapping[str, Any] | None = None,
     opponent: Any = None,
@@ -80,6 +80,7 @@ def compare(
     episodes_csv: str | os.PathLike[str] | None = None,
     steps_csv: str | os.PathLike[str] | None = None,
     temperature: float | None = None,
+    bare_baselines: bool = False,
     overwrite: bool = False,
     trust: bool = False,
 ) -> Comparison:
@@ -91,16 +92,17 @@ def compare(
         env: The environment, in the forms that `evaluate` takes. Default: that of the runs.
         episodes: The number of episodes that each policy plays.
         checkpoint: "latest", "best" or a version number, for run folders.
-        deterministic: Take the most likely actions instead of sampling.
+        deterministic: Take the most likely actions instead of sampling. Default: each policy's own way.
         seed: Seeds the resets and the sampled actions. Default: the first run's `test_seed`, or 0.
         env_args: Keyword arguments for the environment, on top of a run's.
-        opponent: Whom every contestant plays against: a run folder, or as for `evaluate`. Default: random
-            play if a run was trained by self-play, else nobody.
+        opponent: Whom every contestant plays against: a run folder, or as for `evaluate`. Default: if a
+            run was trained by self-play, its `eval_opponent` or random play, and otherwise nobody.
         horizon: Truncate episodes after this many steps. Default: a run's own, or as for `evaluate`.
         reset_options: The `options` of every reset, on top of a run's `eval_reset_options`.
         episodes_csv: A CSV file to write, with a row for each episode.
         steps_csv: A CSV file to write, with a row for each step of each agent.
         temperature: For the contestants and not the opponent, it overrides `deterministic`, as in `evaluate`.
+        bare_baselines: Let functions and random play act without the wrappers that the runs have.
         overwrite: Let the CSV files replace files that Paceline did not write.
         trust: Import and start what a run from someone else names.
     """
@@ -117,11 +119,14 @@ def compare(
         horizon=horizon,
         reset_options=reset_options,
         temperature=temperature,
+        bare_baselines=bare_baselines,
         trust=trust,
     )
     entries = entries_for(contestants, conditions)
     results = play_entries(entries, episodes_csv, steps_csv, overwrite)
-    check_results(entries, results)
+    check_costs(entries, results)
+    for note in notes(entries):
+        logger.info(note)
     return compare_results(results)
 
 

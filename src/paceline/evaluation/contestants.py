@@ -2,10 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from paceline.config.settings import validation_seed
@@ -15,12 +14,13 @@ from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
 from paceline.evaluation.log import CsvPath, open_log
 from paceline.evaluation.results import Evaluation, pooled
-from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.evaluation.saved_run import SavedRun
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.health import meets_limit
 from paceline.runs.loading import load_opponent, run_and_checkpoint
 from paceline.sampling import env_factory_for
+from paceline.sampling.actors import architecture_of
+from paceline.sharing import masked
 
 _CONDITIONS: dict[str, Callable[[EvalSpec], object]] = {
     "environment arguments": lambda spec: spec.env_factory.arguments,
@@ -38,8 +38,8 @@ class Conditions:
 
     episodes: int
     env: Any = None
-    checkpoint: Which = "latest"
-    deterministic: bool = True
+    checkpoint: Which = None
+    deterministic: bool | None = None
     seed: int | None = None
     env_args: Mapping[str, Any] | None = None
     wrapper: Sequence[str] | None = None
@@ -47,6 +47,7 @@ class Conditions:
     horizon: int | None = None
     reset_options: Mapping[str, Any] | None = None
     temperature: float | None = None
+    bare_baselines: bool = False
     trust: bool = False
 
 
@@ -70,9 +71,9 @@ def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[
     runs = [member for _, _, member in members if isinstance(member, SavedRun)]
     if not runs and conditions.env is None:
         raise InputError("Give an env to play in. Only a run folder knows its own.")
-    if not runs and conditions.checkpoint != "latest":
+    if not runs and conditions.checkpoint not in (None, "latest"):
         raise InputError("checkpoint chooses among the checkpoints of a run folder, and none is given.")
-    common = _common_options(conditions, runs, is_comparison=len(contestants) > 1)
+    common = _common_options(conditions, runs)
     given_options, entries = as_reset_options(conditions.reset_options), []
     for name, run, member in members:
         saved = member if isinstance(member, SavedRun) else None
@@ -82,7 +83,7 @@ def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[
         options = {**(spec.reset_options or {}), **given_options}
         entries.append(Entry(name, run, spec.replace(reset_options=options, **common), saved))
     if len(contestants) > 1:
-        _check_alike(entries)
+        _check_alike([entry for entry in entries if entry.saved or not conditions.bare_baselines] or entries)
     return entries
 
 
@@ -108,14 +109,25 @@ def play_entries(
     }
 
 
-def check_results(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
-    """Warn of what makes a return misleading."""
-    _check_costs(entries, results)
-    _check_sampled_play(entries, results)
+def notes(entries: Sequence[Entry]) -> Iterator[str]:
+    """Say which checkpoint each run played, and whether the other contestants had the runs' wrappers."""
+    wrappers = next((entry.spec.env_factory.wrappers for entry in entries if entry.saved), ())
+    names = ", ".join(masked(wrapper.name) for wrapper in wrappers)
+    for entry in entries:
+        if entry.saved:
+            checkpoint, spec = entry.saved.checkpoint, entry.spec
+            is_own_way = spec.deterministic is None and spec.temperature is None
+            samples = is_own_way and any(snapshot.stochastic for snapshot in checkpoint.learning.values())
+            way = " It samples its actions." if samples else ""
+            yield f"{entry.saved.path} is {checkpoint.description}.{way}"
+        elif entry.spec.env_factory.wrappers:
+            yield f"{entry.contestant} played inside {names}. For the bare environment, add --bare-baselines."
+        elif wrappers:
+            yield f"{entry.contestant} played the bare environment, without {names}."
 
 
-def _check_costs(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
-    """A contestant without a cost limit of its own is held to the first that a run has."""
+def check_costs(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
+    """Warn of each contestant that is over its cost limit, or if it has none, the first that a run has."""
     limited = {
         entry.contestant: entry.saved.config
         for entry in entries
@@ -130,21 +142,6 @@ def _check_costs(entries: Sequence[Entry], results: Mapping[str, Evaluation]) ->
                 f"{name} is over the cost limit {config.cost_limit:g}, with a mean cost of "
                 f"{result.mean_cost:.4g}. Its return may be higher for that."
             )
-
-
-def _check_sampled_play(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
-    """Warn of the first run that does far better with sampled actions."""
-    for entry in entries:
-        is_deterministic = entry.spec.deterministic and entry.spec.temperature is None
-        if entry.saved and is_deterministic and not entry.spec.env_factory.in_editor:
-            result = results[entry.contestant]
-            result = result.runs[entry.run] if result.runs and entry.run else result
-            advice = (
-                f"To play {entry.saved.path} that way, use --stochastic, or deterministic=False in Python."
-            )
-            play_sampled = partial(play, entry.spec.replace(deterministic=False))
-            if warn_if_sampling_is_better(result, entry.saved.training_return, play_sampled, advice):
-                return
 
 
 def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | None, Any]:
@@ -167,7 +164,7 @@ def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | N
     }
 
 
-def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_comparison: bool) -> dict[str, Any]:
+def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[str, Any]:
     """The fields of `EvalSpec` that are the same for all."""
     seed, opponent = conditions.seed, conditions.opponent
     if seed is None:
@@ -179,21 +176,25 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun], is_compari
             f"The episodes of the seed {seed} chose the best checkpoint, so its score on them is too high. "
             "For a fair test, give another --seed."
         )
-    if opponent is None and is_comparison and any(each.config.self_play for each in runs):
-        logger.info("A run was trained by self-play, so all play against random play. See --opponent.")
-        opponent = "random"
+    opponent = load_opponent(opponent, conditions.trust)
+    if opponent is None and (rivals := [run for run in runs if run.config.self_play]):
+        names = {run.config.eval_opponent for run in rivals}
+        opponent = rivals[0].usual_opponent() if len(names) == 1 else "random"
+        name = (names.pop() if len(names) == 1 else None) or "random play"
+        logger.info(f"A run was trained by self-play, so the opponent is {name}. See --opponent.")
     return {
         "episodes": conditions.episodes,
         "deterministic": conditions.deterministic,
         "seed": seed,
-        "opponent": load_opponent(opponent, conditions.trust),
+        "opponent": opponent,
         "temperature": conditions.temperature,
         "keep_open": is_env(conditions.env),
     } | ({} if conditions.horizon is None else {"horizon": conditions.horizon})
 
 
 def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:
-    return saved.spec(saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper))
+    factory = saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper)
+    return saved.spec(factory, conditions.env)
 
 
 def _policy_spec(policy: Any, conditions: Conditions, runs: Sequence[SavedRun]) -> EvalSpec:
@@ -201,6 +202,8 @@ def _policy_spec(policy: Any, conditions: Conditions, runs: Sequence[SavedRun]) 
     if not runs:
         return EvalSpec(policy, env_factory_for(policy, conditions.env, as_env_args(conditions.env_args)))
     saved, spec = runs[0], _run_spec(runs[0], conditions)
+    if conditions.bare_baselines and not architecture_of(policy):
+        spec = spec.replace(env_factory=dataclasses.replace(spec.env_factory, wrappers=()))
     spec = spec.replace(env_factory=_as_seen_by(policy, spec.env_factory, is_env(conditions.env)))
     if isinstance(policy, Mapping) or len(saved.learning) == len(saved.policies):
         return spec.replace(policy=policy, policy_map=None)

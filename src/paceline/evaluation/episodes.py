@@ -1,11 +1,12 @@
 """Playing episodes to measure a policy."""
 
 import dataclasses
+import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +27,7 @@ from paceline.policy import Network, Policy, network_of
 from paceline.policy.temperature import TemperedActor, as_temperature
 from paceline.runs.loading import load_opponent
 from paceline.sampling import Collector, CollectorConfig, PolicySet, env_factory_for
+from paceline.sampling.actors import architecture_of
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.
@@ -46,6 +48,8 @@ class RunEnv:
     factory: EnvFactory
     config: Config
     frozen: Collection[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of `EvalSpec`."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class EvalSpec:
     policy: Any
     env_factory: EnvFactory
     episodes: int = 10
-    deterministic: bool = True
+    deterministic: bool | None = None
     seed: int = 0
     policy_map: Any = None
     opponent: Any = None
@@ -73,6 +77,10 @@ class EvalSpec:
     """The policies that did not learn. Their costs do not count, as under a cost limit in training."""
     keep_open: bool = False
     """Whether the environment is the caller's, who closes it."""
+    borrows: bool = False
+    """Whether the environments stay open among the factory's spares, for the next evaluation."""
+    step_budget: float = math.inf
+    """No episode begins after about this many steps, so there may be fewer than `episodes`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "episodes", checked("episodes", count(), self.episodes))
@@ -90,7 +98,7 @@ def evaluate(
     env: Any,
     episodes: int = 10,
     *,
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     seed: int = 0,
     env_args: Mapping[str, Any] | None = None,
     policy_map: Any = None,
@@ -110,7 +118,7 @@ def evaluate(
         policy: A Policy, an Actor, "random" or a function of the observation, or a dict of those by name.
         env: A name, a factory, a list of those, or an environment, which is left open.
         episodes: The number of episodes to play.
-        deterministic: Take the most likely actions instead of sampling.
+        deterministic: Take the most likely actions instead of sampling. Default: each policy's own way.
         seed: Seeds the resets and the sampled actions. The episodes differ from training's with that seed.
         env_args: Keyword arguments for the environment.
         policy_map: A dict or a function from agent to policy name, as for `Sampler`.
@@ -146,6 +154,7 @@ def evaluate(
         seed_once=run is not None and run.config.seed_each_episode is False,
         frozen=run.frozen if run else (),
         keep_open=is_env(env),
+        **(run.options if run else {}),
     )
     with open_log(spec.episodes, episodes_csv, steps_csv, overwrite) as log:
         return play(spec, log)
@@ -162,9 +171,9 @@ def envs_to_play(factory: EnvFactory, episodes: int) -> range:
 
 
 def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
-    log, factory = log or EvalLog(spec.episodes), spec.env_factory
-    adapter = factory.open(envs_to_play(factory, spec.episodes), spec.seed)
-    with nullcontext() if spec.keep_open else closing(adapter):
+    log = log or EvalLog(spec.episodes)
+    spec = _in_their_own_ways(spec) if spec.deterministic is None else spec
+    with _opened(spec) as adapter:
         env_info = EnvInfo.of(adapter)
         policies, scored, match = _policies(spec, env_info)
         # A time limit in the spec does not itself truncate, and in a turn-based game it counts rounds.
@@ -179,7 +188,7 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
         quotas = (episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
         first_episodes = np.cumsum(quotas) - quotas
         parts, totals = [], defaultdict[int, InfoTotals](InfoTotals)
-        for rollout in _rollouts(collector, quotas, usual_steps, factory.is_godot):
+        for rollout in _rollouts(collector, quotas, usual_steps, spec):
             parts.append(rollout.episodes)
             _count_infos(rollout, scored, spec.frozen, first_episodes, totals)
             if match:
@@ -201,6 +210,34 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
             row = episode_row(number, episode, score, totals[number], adapter.multi_agent)
             log.add_episode(log.labels | row)
     return result
+
+
+def _opened(spec: EvalSpec) -> AbstractContextManager[Adapter]:
+    factory, envs = spec.env_factory, envs_to_play(spec.env_factory, spec.episodes)
+    if spec.borrows:
+        return factory.borrow(envs, spec.seed)
+    adapter = factory.open(envs, spec.seed)
+    return nullcontext(adapter) if spec.keep_open else closing(adapter)
+
+
+def _in_their_own_ways(spec: EvalSpec) -> EvalSpec:
+    """Return a spec in which each policy samples or not, as it has recorded."""
+    sides = [side if isinstance(side, Mapping) else {"": side} for side in (spec.policy, spec.opponent)]
+    ways = {_is_stochastic(player) for side in sides for player in side.values() if architecture_of(player)}
+    if len(ways) < 2:
+        return spec.replace(deterministic=True not in ways)
+    policy = spec.policy if spec.temperature is not None else _sampling_if_stochastic(spec.policy)
+    return spec.replace(deterministic=True, policy=policy, opponent=_sampling_if_stochastic(spec.opponent))
+
+
+def _is_stochastic(player: Any) -> bool:
+    return bool(architecture_of(player) and player.snapshot.stochastic)
+
+
+def _sampling_if_stochastic(player: Any) -> Any:
+    if isinstance(player, Mapping):
+        return {name: _sampling_if_stochastic(each) for name, each in player.items()}
+    return at_temperature(player, 1.0) if _is_stochastic(player) else player
 
 
 def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[str], Match | None]:
@@ -238,7 +275,7 @@ def _collector(
         policies.recording(infos or records_steps),
         AdapterOptions(infos=infos, horizon=horizon, seed_once=spec.seed_once),
         seed=spec.seed + _SEED_OFFSET,
-        deterministic=spec.deterministic,
+        deterministic=bool(spec.deterministic),
         record_infos=infos,
     )
     collector = Collector(adapter, config)
@@ -246,16 +283,20 @@ def _collector(
     return collector
 
 
-def _rollouts(collector: Collector, quotas: Array, usual_steps: int, is_godot: bool) -> Iterator[RolloutData]:
+def _rollouts(collector: Collector, quotas: Array, usual_steps: int, spec: EvalSpec) -> Iterator[RolloutData]:
     """Play until each environment has finished its quota of episodes."""
     steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.compiled else _STEPS_BETWEEN_CUTS
     finished, horizon = np.zeros_like(quotas), collector.config.adapter_options.horizon
+    is_godot, steps_left = spec.env_factory.is_godot, spec.step_budget
     too_long: float = usual_steps + _SUSPICIOUS_STEPS
     endless = usual_steps + (_ENDLESS_GODOT_STEPS if is_godot else _ENDLESS_STEPS)
     while (finished < quotas).any() and not collector.exhausted:
         collector.run(steps, quotas - finished)
         rollout = collector.cut()[0]
         finished += np.bincount(rollout.episodes.column("env"), minlength=len(quotas))
+        steps_left -= rollout.env_steps
+        if steps_left <= 0:  # Dropping the episodes in progress would favour short ones.
+            quotas, steps_left = np.minimum(quotas, finished + 1), math.inf
         longest = collector.recorder.envs["tick"][finished < quotas].max(initial=0)
         if not horizon and longest >= endless:
             advice = (

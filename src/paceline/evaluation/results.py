@@ -39,6 +39,7 @@ class Evaluation:
         mean_team_return: With several agents, the mean of the sum of their returns. Otherwise None.
         sides: Against an opponent, for each side that the policy took: `wins`, `draws`, `losses`, and how
             many games were `independent`, which is 1 if all were the same game. Otherwise None.
+        costs: The cost of each episode, where there is a `mean_cost`.
     """
 
     mean_return: float
@@ -57,6 +58,7 @@ class Evaluation:
     mean_cost: float | None = None
     mean_team_return: float | None = None
     sides: dict[str, dict[str, int]] | None = None
+    costs: list[float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that are not None, as JSON-compatible data."""
@@ -94,6 +96,7 @@ def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], 
         info=info,
         success_rate=fmean(each.success() for each in infos) if SUCCESS_KEY in info else None,
         mean_cost=fmean(each.cost() for each in infos) if COST_KEY in info else None,
+        costs=[each.cost() for each in infos] if COST_KEY in info else None,
         **record,
     )
 
@@ -125,6 +128,7 @@ def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
     info = over_episodes([each.info for each in results])
     return Evaluation(
         mean_length=fmean(each.mean_length for each in results),
+        costs=[cost for each in results for cost in each.costs or ()] or None,
         returns=[value for each in results for value in each.returns],
         policies=by_name([each.policies for each in results]),
         agents=by_name([each.agents for each in results]),

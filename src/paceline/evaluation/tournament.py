@@ -63,7 +63,9 @@ def play_tournament(
     if len(set(names)) < max(len(names), 2):
         raise InputError("A tournament needs two players or more, each named once.")
     players = {name: load_opponent(name, trust) for name in names}
-    if (temperature is not None or not options["deterministic"]) and not any(map(PlayerName.parse, names)):
+    if (temperature is not None or options["deterministic"] is False) and not any(
+        map(PlayerName.parse, names)
+    ):
         logger.warning("No player is a run, so --stochastic and --temperature have no effect.")
     if temperature is not None:
         players = {name: at_temperature(player, temperature) for name, player in players.items()}
@@ -81,7 +83,7 @@ def play_tournament(
 def _conditions(names: Sequence[str], env: str | None, env_args: dict[str, Any], trust: bool) -> EvalSpec:
     if first := next(filter(None, map(PlayerName.parse, names)), None):
         saved = SavedRun.open(first.run, first.which, trust=trust)
-        return saved.spec(saved.env_factory(env, env_args)).replace(policy_map=None)
+        return saved.spec(saved.env_factory(env, env_args), env).replace(policy_map=None)
     if env is None:
         raise InputError("No player is a run, so give the environment with --env.")
     return EvalSpec(None, env_factory_for(None, env, env_args))

@@ -6,8 +6,10 @@ from types import ModuleType
 
 from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, is_exported, to_source
-from paceline.policy import Network, Policy, network_of
+from paceline.policy import Policy, network_of, origin_of
+from paceline.policy.policy import acting
 from paceline.provenance import Kind, output_file
+from paceline.sharing import masked
 
 # Besides .onnx, these name no format. Unity reads a model from a .bytes file.
 _ONNX_SUFFIXES = (".onnx", ".bytes", ".bin", "")
@@ -19,7 +21,12 @@ _ONNX_PRODUCER = b"\x12\x08paceline"  # It follows the first two bytes of a mode
 
 
 def export(
-    policy: Policy, path: str | os.PathLike[str], *, critic: bool = False, overwrite: bool = False
+    policy: Policy,
+    path: str | os.PathLike[str],
+    *,
+    critic: bool = False,
+    deterministic: bool | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Export a policy as ONNX or as source code, by the file's suffix.
 
@@ -31,6 +38,7 @@ def export(
         policy: The policy, from `paceline.load` or `Trainer.policy`.
         path: The file to write. An earlier export there is replaced.
         critic: Also export the critic, as the output `value`. Only ONNX can hold it.
+        deterministic: Whether the file takes the most likely actions, or samples. Default: the policy's way.
         overwrite: Also replace a file that Paceline did not write, or that has been edited since.
 
     Raises:
@@ -38,13 +46,15 @@ def export(
             cannot hold the network, or your own module cannot be traced.
         PacelineError: The graph's outputs differ from the policy's.
     """
-    write_policy(policy, Path(path), critic=critic, overwrite=overwrite, any_suffix=True)
+    options = {"critic": critic, "overwrite": overwrite, "any_suffix": True}
+    write_policy(policy, Path(path), None, deterministic, **options)
 
 
 def write_policy(
     policy: Policy,
     path: Path,
     target: str | None = None,
+    deterministic: bool | None = None,
     *,
     critic: bool = False,
     overwrite: bool = False,
@@ -55,12 +65,14 @@ def write_policy(
     `target` is "onnx", "godot-rl" or "godot-rl-logits", or None to go by the suffix. With `any_suffix`, an
     unknown one gets ONNX, as in the first release.
     """
-    path = path.expanduser()
+    _check_is_policy(policy)
+    origin_of(policy).check_may_ship()
+    policy, path = acting(policy, deterministic), path.expanduser()
     if language := LANGUAGES.get(path.suffix.lower()):
         if target or critic:
             option = f"The target {target}" if target else "The critic"
             raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
-        title, content = language.title, to_source(_network(policy), language, path)
+        title, content = language.title, to_source(network_of(policy), language, path, _wrappers(policy))
     else:
         if not target:
             _check_onnx_suffix(path, any_suffix)
@@ -71,16 +83,24 @@ def write_policy(
             content = _to_godot_rl(policy, critic, reads_logits=target == "godot-rl-logits")
     with output_file(path, overwrite, Kind(_is_export)) as file:
         file.write(content)
+    if wrappers := _wrappers(policy):
+        logger.warning(
+            f"The policy was trained inside {', '.join(wrappers)}. {path} holds no wrapper, so the program "
+            "that runs it must do the same to observations and actions."
+        )
     return title
 
 
 def to_onnx(policy: Policy, *, critic: bool = False) -> bytes:
     """The content of the ONNX file, verified against the policy in onnxruntime."""
-    network = _network(policy)
+    _check_is_policy(policy)
     building, checking = _onnx_module("building"), _onnx_module("checking")
-    content = building.build(network, critic).SerializeToString()
+    network, wrappers = network_of(policy), _wrappers(policy)
+    content = building.build(network, critic, wrappers, samples=False).SerializeToString()
     checking.check(content, network, critic)
-    return content
+    if policy.deterministic:
+        return content
+    return building.build(network, critic, wrappers, samples=True).SerializeToString()
 
 
 def _to_godot_rl(policy: Policy, critic: bool, reads_logits: bool) -> bytes:
@@ -89,10 +109,13 @@ def _to_godot_rl(policy: Policy, critic: bool, reads_logits: bool) -> bytes:
     return _onnx_module("godot_rl").to_godot_rl(policy, reads_logits)
 
 
-def _network(policy: Policy) -> Network:
+def _check_is_policy(policy: object) -> None:
     if not isinstance(policy, Policy):
         raise InputError(f"Export takes a policy, such as paceline.load(run) gives, not {policy!r:.80}.")
-    return network_of(policy)
+
+
+def _wrappers(policy: Policy) -> list[str]:
+    return masked(origin_of(policy).config.wrapper)
 
 
 def _onnx_module(name: str) -> ModuleType:

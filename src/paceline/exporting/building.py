@@ -1,6 +1,7 @@
 """The ONNX model of a policy, for either backend: preprocessing, networks and the action distribution."""
 
 import math
+from collections.abc import Sequence
 from itertools import groupby
 
 import onnx
@@ -16,13 +17,14 @@ from paceline.policy import Network
 from paceline.spaces import MASK_KEY, ActionCodec, Part, describe_space
 
 
-def build(network: Network, critic: bool) -> onnx.ModelProto:
+def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool) -> onnx.ModelProto:
+    """With `samples`, the action is drawn in the graph. `wrappers` are named in the metadata."""
     snapshot, architecture = network.snapshot, network.snapshot.architecture
     ports = Ports.of(snapshot, critic)
     graph = Graph(ports.inputs | ports.outputs)
     outputs = network_outputs(graph, network, ports, critic)
-    _discrete_actions(graph, architecture.layout.action, ports, outputs["actor"])
-    _box_actions(graph, network, ports, outputs["actor"])
+    _discrete_actions(graph, architecture.layout.action, ports, outputs["actor"], samples)
+    _box_actions(graph, network, ports, outputs["actor"], samples)
     if critic:
         returns = snapshot.return_statistics
         graph.add("Add", graph.add("Mul", outputs["critic"], returns.std), returns.mean, out="value")
@@ -36,6 +38,8 @@ def build(network: Network, critic: bool) -> onnx.ModelProto:
         "action_parts": {name: part.path for name, part in ports.actions.items()},
         "agents": architecture.roster,
         "frame_stack": architecture.frame_stack,
+        "wrappers": wrappers,
+        "stochastic": samples,
     }
     return make_model(
         graph,
@@ -55,8 +59,20 @@ def network_outputs(graph: Graph, network: Network, ports: Ports, critic: bool) 
     return add_networks(graph, network.snapshot, inputs, critic)
 
 
-def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: str) -> None:
-    """Each discrete part's most likely legal choices, and the log-probability of every choice."""
+def with_gumbel_noise(graph: Graph, logits: str) -> str:
+    """Logits whose largest is a draw from their softmax."""
+    uniform = graph.add("RandomUniformLike", logits, low=2.0**-24, high=1 - 2.0**-24)
+    return graph.add("Sub", logits, graph.add("Log", graph.add("Neg", graph.add("Log", uniform))))
+
+
+def with_gaussian_noise(graph: Graph, network: Network, means: str) -> str:
+    """A draw from the policy's Gaussians, in the environment's units."""
+    std = network.snapshot.architecture.distribution.std(network.log_std)
+    return graph.add("Add", means, graph.add("Mul", graph.add("RandomNormalLike", means), std))
+
+
+def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: str, samples: bool) -> None:
+    """Each discrete part's sampled or most likely legal choices, and the log-probability of every choice."""
     if not codec.logits:
         return
     logits = graph.columns(outputs, 0, codec.logits)
@@ -71,7 +87,9 @@ def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: s
         for choices, run in groupby(codec.categories[part.columns].tolist()):
             width = choices * len(list(run))
             block = graph.reshape(graph.columns(logits, first, width), width // choices, choices)
-            chosen.append(graph.add("ArgMax", block, axis=2, keepdims=0))
+            chosen.append(
+                graph.add("ArgMax", with_gumbel_noise(graph, block) if samples else block, axis=2, keepdims=0)
+            )
             log_probs.append(graph.reshape(graph.add("LogSoftmax", block, axis=2), width))
             first += width
         starts = codec.starts[part.columns].reshape(part.shape)
@@ -79,19 +97,20 @@ def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: s
     graph.add("Identity", graph.join(log_probs), out="action_log_probs")
 
 
-def _box_actions(graph: Graph, network: Network, ports: Ports, outputs: str) -> None:
-    """The Gaussians in the environment's units, and each Box part's mean within its bounds."""
+def _box_actions(graph: Graph, network: Network, ports: Ports, outputs: str, samples: bool) -> None:
+    """The Gaussians in the environment's units, and each Box part's sample or mean within its bounds."""
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
     if not codec.gaussians:
         return
     means = box_means(graph, distribution, outputs, out="action_mean")
     graph.add("Expand", distribution.std(network.log_std), graph.add("Shape", means), out="action_std")
+    chosen = with_gaussian_noise(graph, network, means) if samples else means
     first = 0
     for name, part in ports.actions.items():
         if not isinstance(part.space, spaces.Box):
             continue
-        action = graph.reshape(graph.columns(means, first, math.prod(part.shape)), *part.shape)
+        action = graph.reshape(graph.columns(chosen, first, math.prod(part.shape)), *part.shape)
         if _element_type(part) == INT64:
             action = graph.add("Round", action)
         low, high = inner_bounds(part.space)

@@ -13,7 +13,7 @@ import onnx
 
 from paceline.errors import InputError
 from paceline.exporting.boxes import box_means, inner_bounds
-from paceline.exporting.building import network_outputs
+from paceline.exporting.building import network_outputs, with_gaussian_noise, with_gumbel_noise
 from paceline.exporting.checking import example, verify
 from paceline.exporting.graph import Graph
 from paceline.exporting.model import make_model, port
@@ -39,14 +39,16 @@ def to_godot_rl(policy: Policy, reads_logits: bool) -> bytes:
     keys = {name: _key(part) for name, part in ports.observations.items()}
     # The plugin gives every key, and onnxruntime refuses an input that the model lacks.
     dropped = network.snapshot.architecture.layout.dropped
-    content = _build(network, ports, keys, dropped).SerializeToString()
+    content = _build(network, ports, keys, dropped, samples=False).SerializeToString()
 
     given, found = example(network, ports)
     inputs: dict[str, Array] = {key: given[name].reshape(len(given[name]), -1) for name, key in keys.items()}
     ones = np.ones(len(next(iter(inputs.values()))))
     inputs |= {"state_ins": ones} | dict.fromkeys(dropped, ones[:, np.newaxis])
     verify(content, network, inputs, {"output": _expected(network, ports, found), "state_outs": ones})
-    return content
+    if policy.deterministic:
+        return content
+    return _build(network, ports, keys, dropped, samples=True).SerializeToString()
 
 
 def _check_plugin(policy: Policy) -> None:
@@ -99,12 +101,15 @@ def _obstacle(network: Network, ports: Ports) -> str | None:
     return None
 
 
-def _build(network: Network, ports: Ports, keys: dict[str, str], dropped: tuple[str, ...]) -> onnx.ModelProto:
+def _build(
+    network: Network, ports: Ports, keys: dict[str, str], dropped: tuple[str, ...], samples: bool
+) -> onnx.ModelProto:
     parts = {key: ports.observations[name] for name, key in keys.items()}
     shapes: Shapes = {key: (math.prod(part.shape),) for key, part in parts.items()}
     graph = Graph([*parts, *dropped, *_FIXED_NAMES])
     flat = replace(ports, observations=parts, inputs=shapes)
-    output, width = _output(graph, network, ports, network_outputs(graph, network, flat, False)["actor"])
+    actor = network_outputs(graph, network, flat, False)["actor"]
+    output, width = _output(graph, network, ports, actor, samples)
     graph.add("Identity", output, out="output")
     graph.add("Identity", "state_ins", out="state_outs")
     inputs = [port(key, shape) for key, shape in shapes.items()] + [port(key, [None]) for key in dropped]
@@ -112,14 +117,16 @@ def _build(network: Network, ports: Ports, keys: dict[str, str], dropped: tuple[
     return make_model(graph, [*inputs, port("state_ins", [])], outputs, {"version": network.snapshot.version})
 
 
-def _output(graph: Graph, network: Network, ports: Ports, actor: str) -> tuple[str, int]:
+def _output(graph: Graph, network: Network, ports: Ports, actor: str, samples: bool) -> tuple[str, int]:
     """The logits of each choice and the means of each Box in order, and how many numbers that is.
 
-    Unless all parts are continuous, the plugin skips as many numbers as a Box has after its means.
+    Unless all parts are continuous, the plugin skips as many numbers as a Box has after its means. With
+    `samples` they carry noise, since the plugin takes the largest logit and the mean.
     """
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
     means = box_means(graph, distribution, actor) if codec.gaussians else ""
+    means = with_gaussian_noise(graph, network, means) if means and samples else means
     pieces, logit, gaussian = [], 0, 0
     for part in ports.actions.values():
         if part.is_box:
@@ -131,6 +138,7 @@ def _output(graph: Graph, network: Network, ports: Ports, actor: str) -> tuple[s
         for choices in codec.categories[part.columns].tolist():
             # Some releases of the plugin take the first choice unless a logit exceeds 0, so the largest is 1.
             logits = graph.columns(actor, logit, choices)
+            logits = with_gumbel_noise(graph, logits) if samples else logits
             largest = graph.add("ReduceMax", logits, axes=[1])
             pieces.append(graph.add("Add", graph.add("Sub", logits, largest), 1.0))
             logit += choices

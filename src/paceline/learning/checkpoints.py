@@ -42,6 +42,8 @@ def state_entries(state: TrainState) -> dict[str, Any]:
         "multiplier": dataclasses.asdict(state.multiplier),
         "recent_costs": state.recent_costs,
         "schedules": dict(state.schedules),
+        "default": state.default_checkpoint,
+        "final_evaluation": state.final_evaluation,
     }
 
 
@@ -76,6 +78,8 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
         multiplier=Multiplier(**entries.get("multiplier", {})),
         recent_costs=entries.get("recent_costs", []),
         schedules=entries.get("schedules", {}),
+        default_checkpoint=entries.get("default", "latest"),
+        final_evaluation=entries.get("final_evaluation"),
     )
 
 

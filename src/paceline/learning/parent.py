@@ -10,12 +10,15 @@ from typing import Any
 from paceline.config import Config
 from paceline.config.settings import was_given
 from paceline.errors import InputError, logger
-from paceline.policy import Policy, Snapshot, network_of, origin_of
+from paceline.policy import Origin, Policy, Snapshot, network_of, origin_of
 from paceline.policy.format import snapshot_entries
+from paceline.policy.origin import ENV_SETTINGS
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
+from paceline.runs.loading import run_and_checkpoint
 from paceline.sampling import SOLO_POLICY
 from paceline.serialization import checksum_of
+from paceline.sharing import masked
 from paceline.spaces import Layout
 
 SHAPE_SETTINGS = (
@@ -24,6 +27,7 @@ SHAPE_SETTINGS = (
 )
 """The settings that shape a network, so that its weights fit no other value."""
 _INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")
+_TASK_SETTINGS = (*ENV_SETTINGS, "horizon", "cost_limit", "teams")
 _DEFAULTS = Config()
 
 
@@ -37,22 +41,32 @@ class Parent:
     """The settings that each policy was trained with."""
     modules: Mapping[str, Any] = field(default_factory=dict)
     """The user's own modules, which only a Policy has."""
+    origin: Origin | None = None
 
     @staticmethod
-    def of(source: Any, which: Which = "latest") -> "Parent | None":
+    def of(source: Any, which: Which = None, trust: bool = False) -> "Parent | None":
         """From the arguments `init_from` and `init_checkpoint`."""
         if isinstance(source, str | os.PathLike):
-            saved = read_checkpoint(source, which)
+            saved = read_checkpoint(*run_and_checkpoint(source, which), trust)
             configs = {name: saved.origin(name).config for name in saved.snapshots}
-            return Parent(Path(source).as_posix(), saved.version, saved.snapshots, configs)
+            return Parent(
+                Path(source).as_posix(), saved.version, saved.snapshots, configs, origin=saved.run_origin
+            )
         if not isinstance(source, Policy | Parent | None):
             raise InputError(f"init_from must be a run folder, a file or a Policy, not {source!r:.60}.")
-        if which != "latest":
+        if which not in (None, "latest"):
             raise InputError("init_checkpoint chooses a checkpoint of the run folder in init_from. Give one.")
         if not isinstance(source, Policy):
             return source
         snapshots, configs = {SOLO_POLICY: source.snapshot}, {SOLO_POLICY: origin_of(source).config}
-        return Parent(None, source.version, snapshots, configs, dict(network_of(source).backend.modules))
+        return Parent(
+            None,
+            source.version,
+            snapshots,
+            configs,
+            dict(network_of(source).backend.modules),
+            origin_of(source),
+        )
 
     @property
     def name(self) -> str:
@@ -81,12 +95,27 @@ class Parent:
                 taken[name] = tuple(key for key in taken[name] if key not in other)
         if shown := [f"{name}={value}" for name, value in taken.items() if name != "grid"]:
             logger.info(f"Taken from init_from: {', '.join(shown)}.")
-        wrappers = self.configs[learning[0]].wrapper
-        if wrappers and _is_left_out(config, "wrapper"):
-            logger.warning(
-                f"{self.name} was trained inside {', '.join(wrappers)}, and this run has no wrapper. "
-                "A wrapper belongs to the environment, so it is not inherited."
-            )
+        return config.replace(**taken)
+
+    def with_task(self, config: Config, env: Any) -> Config:
+        """On the parent's environment, fill in the settings of its task. Tables of arguments are merged."""
+        origin = self.origin
+        if origin is None:
+            return config
+        left_out = [name for name in _TASK_SETTINGS if _is_left_out(config, name)]
+        if not origin.is_env(env):
+            origin.warn_of_left_out(self.name, env, left_out)
+            return config
+        taken = origin.changed_settings(left_out)
+        if config.env_args and origin.config.env_args.keys() - config.env_args.keys():
+            taken["env_args"] = {**origin.config.env_args, **config.env_args}
+        if "wrapper" in taken:
+            origin.check_wrappers(self.name)
+        if taken.keys() & {"env_args", "eval_env_args", "eval_reset_options"}:
+            origin.check_arguments(self.name, env, {*config.env_args, *config.eval_env_args})
+        if taken:
+            shown = ", ".join(f"{name}={masked(value, keep_paths=True)}" for name, value in taken.items())
+            logger.info(f"Taken from init_from, for the same environment: {shown}.")
         return config.replace(**taken)
 
     def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:

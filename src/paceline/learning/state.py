@@ -70,6 +70,10 @@ class TrainState:
     recent_costs: list[float] = field(default_factory=list)
     schedules: Mapping[str, Points] = field(default_factory=dict)
     """Those that were set during the run, which replace the config's."""
+    default_checkpoint: str | None = "latest"
+    """The one that ships: "best" if only that may meet the cost limit, and None if it does not either."""
+    final_evaluation: Mapping[str, Any] | None = None
+    """What the measurement at the end of training found, until the next update."""
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
@@ -77,6 +81,21 @@ class TrainState:
 
     def replace(self, **changes: Any) -> "TrainState":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the policies sample their actions by default."""
+        return any(policy.snapshot.stochastic for policy in self.policies.values())
+
+    def acting(self, stochastic: bool) -> "TrainState":
+        """Return the state with that way of acting for all its policies."""
+        if all(policy.snapshot.stochastic == stochastic for policy in self.policies.values()):
+            return self
+        policies = {
+            name: dataclasses.replace(policy, snapshot=policy.snapshot.replace(stochastic=stochastic))
+            for name, policy in self.policies.items()
+        }
+        return self.replace(policies=policies)
 
     def with_episode_limit(self, limit: int) -> "TrainState":
         lengths = EpisodeLengths(longest=limit)

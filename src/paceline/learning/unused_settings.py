@@ -33,7 +33,6 @@ _POOL_SETTINGS = ("pool_size", "pool_every", "pool_share", "pool_opponent")
 EVALUATION_SETTINGS = (
     "eval_episodes",
     "eval_seed",
-    "eval_stochastic",
     "eval_env_args",
     "eval_reset_options",
     "eval_opponent",
@@ -114,7 +113,7 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
         if config.adapt_discount and getattr(config, name) != default:
             reasons[name] = "where adapt_discount raises it. Turn that off to keep your value"
     if not config.eval_every:
-        reasons |= _each("on training without eval_every", *EVALUATION_SETTINGS)
+        reasons["eval_episodes"] = "on training without eval_every"
     if not config.self_play:
         reasons |= _each("without self_play", *_POOL_SETTINGS)
         if was_given(config, "league"):  # A released run's config has it off.
@@ -149,7 +148,7 @@ def unused_by_workers(config: Config, workers: int) -> Reasons:
 def unused_by_learner(config: Config, own_batch_size: bool) -> Reasons:
     reasons = _each(
         "on a Learner, which steps no environment",
-        *("env_args", "vector", "horizon", "log_info", "eval_every", *EVALUATION_SETTINGS),
+        *("env_args", "vector", "horizon", "log_info", "eval_every", "final_eval", *EVALUATION_SETTINGS),
         *(
             "wrapper",
             "seed_each_episode",

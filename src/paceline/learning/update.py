@@ -17,6 +17,7 @@ from paceline.learning.self_play import after_update
 from paceline.learning.state import TrainState
 from paceline.learning.teams import SideReturns, team_metrics
 from paceline.policy import Backend
+from paceline.runs.health import meets_limit
 
 _LONGEST_WAIT_FOR_A_COST = 50_000
 
@@ -26,6 +27,8 @@ def learn(
 ) -> tuple[TrainState, dict[str, Any]]:
     """Return the next state and the update's metrics. No argument is changed, even if this fails."""
     config, learning_rate = _scheduled(config, state)
+    # Until a final evaluation chooses: a cost limit is known to hold only for the sampled play of training.
+    state = state.acting(config.eval_stochastic or config.cost_limit is not None)
     novelty = novelty_left(config, state.env_steps, state.version)
     batches, dropped_rows = _fresh_batches(state, rollouts, config.max_lag or 0)
     multiplier = state.multiplier
@@ -64,11 +67,13 @@ def learn(
         episodes=state.episodes + len(episodes),
         recent_episodes=recent_episodes,
         multiplier=multiplier,
+        final_evaluation=None,
     )
     if config.cost_limit is not None:
         _check_costs_are_reported(state, config)
         returns["episode_cost"], recent_costs = cost_metrics(episodes, policies, state.recent_costs)
-        state = state.replace(recent_costs=recent_costs)
+        default = "latest" if meets_limit(config, returns["episode_cost"]) else "best"
+        state = state.replace(recent_costs=recent_costs, default_checkpoint=default)
     if state.pool or config.teams:
         by_side = SideReturns.of(episodes, config.teams)
         if len(episodes):

@@ -35,7 +35,7 @@ def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
         "layer_norm": network.layer_norm,
         "grids": network.grids,
     }
-    return {
+    entries = {
         "architecture": {
             "layout": network.layout.description,
             "hidden": network.hidden,
@@ -56,7 +56,12 @@ def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
         "return_statistics": statistics_entries(snapshot.return_statistics),
         "version": snapshot.version,
         "masked": snapshot.masked,
-    } | ({} if snapshot.godot_logits is None else {"godot_logits": snapshot.godot_logits})
+    }
+    if snapshot.godot_logits is not None:
+        entries["godot_logits"] = snapshot.godot_logits
+    if snapshot.stochastic:
+        entries["stochastic"] = True
+    return entries
 
 
 def read_snapshot(entries: Entries) -> Snapshot:
@@ -87,6 +92,7 @@ def read_snapshot(entries: Entries) -> Snapshot:
         version=entries["version"],
         masked=entries["masked"],
         godot_logits=entries.get("godot_logits"),
+        stochastic=entries.get("stochastic", False),
     )
 
 

@@ -1,13 +1,20 @@
 """Where a policy was trained, and with which settings."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from paceline.config import Config
-from paceline.errors import InputError
+from paceline.errors import InputError, logger
 from paceline.policy.snapshot import Snapshot
 from paceline.provenance import is_registered_id, untrusted
+from paceline.sharing import masked
 from paceline.spaces import options_of
+
+ENV_SETTINGS = ("env_args", "eval_env_args", "eval_reset_options", "wrapper", "vector")
+"""The settings that belong to one environment."""
+_DEFAULTS = Config()
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,41 @@ class Origin:
     """Whether this user named the environment and the wrappers, or has said to trust them."""
     withheld: tuple[str, ...] = ()
     """The environment's arguments whose values a policy file has masked."""
+    is_over_limit: bool = False
+    """Whether no checkpoint of its run meets the cost limit, and the user did not choose this one."""
+
+    def check_may_ship(self) -> None:
+        if self.is_over_limit:
+            raise InputError(
+                f"No checkpoint of this run meets its cost limit of {self.config.cost_limit:g}. To use one "
+                'anyway, name it, as in --checkpoint latest (in Python, load it with checkpoint="latest").'
+            )
+
+    def is_env(self, env: object) -> bool:
+        """Whether `env` is the environment of training, wherever its file lies now.
+
+        If that came from Python, the user has to give it again, so any name or factory is taken for it.
+        """
+        if isinstance(env, str):
+            return self.env is None or _short_name(env) == _short_name(self.env)
+        if self.env is None:
+            return callable(env) or isinstance(env, list | tuple)
+        name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', '')}"
+        return _short_name(name) == _short_name(self.env)
+
+    def changed_settings(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of these settings that do not have their default value."""
+        values = {name: getattr(self.config, name) for name in names}
+        return {name: value for name, value in values.items() if value != getattr(_DEFAULTS, name)}
+
+    def warn_of_left_out(self, file: object, env: object, names: Iterable[str]) -> None:
+        """Name those of these settings that have a value, and that another environment does not get."""
+        left_out = [f"{name} {masked(value)}" for name, value in self.changed_settings(names).items()]
+        if left_out:
+            other = env if isinstance(env, str) else "This"
+            logger.warning(
+                f"{other} is not the environment of {file}, so it does not get its {', '.join(left_out)}."
+            )
 
     def named_env(self, file: object) -> str:
         """Return the environment's name, if it is known and may be opened. `file` is for errors."""
@@ -68,3 +110,11 @@ class Origin:
             agent_identity=network.actor_identity,
         )
         return Origin(config)
+
+
+def _short_name(env: str) -> str:
+    """The same for `folder/mine.py:make` and `package.mine:make`, and for an id with or without a module."""
+    place, _, attribute = env.rpartition(":")
+    if not attribute.isidentifier():
+        return re.split(r"[/\\]", env)[-1].partition(".")[0] if env.startswith("godot/") else attribute
+    return re.split(r"[./\\]", place.removesuffix(".py"))[-1] + ":" + attribute

@@ -29,6 +29,8 @@ class Policy:
 
     Attributes:
         memory_size: The width of the recurrent state, or 0 if the policy is not recurrent.
+        deterministic: Whether it takes its most likely actions by default, as training's last measurement
+            chose. Otherwise it samples them.
     """
 
     def __init__(self, network: Network, origin: Origin | None = None) -> None:
@@ -37,6 +39,7 @@ class Policy:
         self._layout = self._architecture.layout
         self._form = RequestForm(self._architecture)
         self.memory_size = network.memory_size
+        self.deterministic = not network.snapshot.stochastic
         codec = self._layout.observation
         is_quick = hasattr(network, "bind") and not (self.memory_size or codec.images or codec.sequences)
         self._local = threading.local() if is_quick else None
@@ -64,7 +67,7 @@ class Policy:
     def act(
         self,
         observation: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         agent: str | None = None,
@@ -74,7 +77,7 @@ class Policy:
 
         Args:
             observation: A value of the observation space.
-            deterministic: Take the most likely action. If False, sample one.
+            deterministic: Take the most likely action. If False, sample one. Default: `Policy.deterministic`.
             action_mask: True for each legal choice. Defaults to the observation's `action_mask` entry.
                 Required if the policy was trained with masks.
             agent: The agent's name in the roster. Required if the actor was trained with agent identities.
@@ -84,6 +87,7 @@ class Policy:
         Raises:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
         """
+        deterministic = self.deterministic if deterministic is None else deterministic
         if temperature is None and (quick := self._quick_actor()):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
@@ -94,7 +98,7 @@ class Policy:
     def act_batch(
         self,
         observations: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         action_masks: Any = None,
         *,
         agent: str | None = None,
@@ -105,7 +109,7 @@ class Policy:
         Args:
             observations: Values of the observation space, stacked along a first axis. For a Dict or a Tuple,
                 each entry is stacked. For a Sequence, that is a list with one value for each observation.
-            deterministic: Take the most likely actions. If False, sample each one.
+            deterministic: Take the most likely actions. If False, sample. Default: `Policy.deterministic`.
             action_masks: A mask for each observation, True for each legal choice. Defaults to the
                 observations' `action_mask` entry. Required if the policy was trained with masks.
             agent: The name in the roster of the agent that the whole batch belongs to, as in `act`.
@@ -116,6 +120,7 @@ class Policy:
         """
         self._refuse_recurrent("act")
         _refuse_mask_as_deterministic(deterministic, "action_masks")
+        deterministic = self.deterministic if deterministic is None else deterministic
         identity = self._identity(agent, self._architecture.actor_identity)
         rows, codec = self._encode_batch(observations), self._layout.action
         if not len(rows):
@@ -137,7 +142,7 @@ class Policy:
         self,
         observation: Any,
         memory: Array | None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         agent: str | None = None,
@@ -148,7 +153,7 @@ class Policy:
         Args:
             observation: A value of the observation space.
             memory: The recurrent state from the previous step, or None at the start of an episode.
-            deterministic: Take the most likely action. If False, sample one.
+            deterministic: Take the most likely action. If False, sample one. Default: `Policy.deterministic`.
             action_mask: True for each legal choice, as in `act`.
             agent: The agent's name in the roster, as in `act`.
             temperature: As in `act`.
@@ -156,6 +161,7 @@ class Policy:
         Returns:
             The action and the next recurrent state, which is None if the policy is not recurrent.
         """
+        deterministic = self.deterministic if deterministic is None else deterministic
         if memory is None and temperature is None and (quick := self._quick_actor()):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
@@ -188,7 +194,7 @@ class Policy:
         self,
         observation: Any,
         memory: Array | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         agent: str | None = None,
@@ -198,7 +204,7 @@ class Policy:
         Args:
             observation: A value of the observation space.
             memory: The recurrent state, or None at the start of an episode.
-            deterministic: Ask for the most likely action. If False, ask for a sample.
+            deterministic: Ask for the most likely action, or else a sample. Default: `Policy.deterministic`.
             action_mask: True for each legal choice, as in `act`.
             agent: The agent's name in the roster, as in `act`.
         """
@@ -209,7 +215,7 @@ class Policy:
             request.masks = self._layout.action.check_masks(self._layout.action.encode_masks(mask)[None])
         elif self.snapshot.masked:
             raise InputError("This policy was trained with action masks. Pass action_mask, True where legal.")
-        request.deterministic[0] = deterministic
+        request.deterministic[0] = self.deterministic if deterministic is None else deterministic
         return request
 
     def decide(self, request: Request) -> Response:
@@ -358,7 +364,7 @@ class PolicyEpisode:
     def act(
         self,
         observation: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         temperature: float | None = None,
@@ -367,7 +373,7 @@ class PolicyEpisode:
 
         Args:
             observation: The observation as the environment gave it. Frames are stacked here.
-            deterministic: Take the most likely action. If False, sample one.
+            deterministic: Take the most likely action. If False, sample one. Default: `Policy.deterministic`.
             action_mask: True for each legal choice, as in `Policy.act`.
             temperature: As in `Policy.act`.
         """
@@ -403,6 +409,14 @@ class PolicyEpisode:
 def network_of(policy: Policy) -> Network:
     """The policy's network, which does not validate its input."""
     return policy._network
+
+
+def acting(policy: Policy, deterministic: bool | None) -> Policy:
+    """Return the policy with this way of acting as its default. None keeps its own."""
+    if deterministic in (None, policy.deterministic):
+        return policy
+    snapshot = policy.snapshot.replace(stochastic=not deterministic)
+    return Policy(policy._network.backend.network(snapshot), policy._origin)
 
 
 def origin_of(policy: Policy) -> Origin:

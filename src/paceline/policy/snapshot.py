@@ -32,6 +32,7 @@ class Snapshot:
         masked: Whether the policy was trained with action masks, and so needs one to act.
         godot_logits: Whether the Godot RL Agents plugin of the game that trained it reads logits from an
             exported model. None if that is not known.
+        stochastic: Whether the policy samples its actions by default, instead of taking the most likely.
     """
 
     architecture: Architecture
@@ -42,6 +43,7 @@ class Snapshot:
     version: int = 0
     masked: bool = False
     godot_logits: bool | None = None
+    stochastic: bool = False
 
     def __post_init__(self) -> None:
         views = {name: np.asarray(weight).view() for name, weight in self.weights.items()}
@@ -63,7 +65,7 @@ class Snapshot:
 
     def __reduce__(self) -> Any:
         statistics = self.observation_statistics, self.state_statistics, self.return_statistics
-        facts = self.version, self.masked, self.godot_logits
+        facts = self.version, self.masked, self.godot_logits, self.stochastic
         return Snapshot, (self.architecture, dict(self.weights), *statistics, *facts)
 
     def __repr__(self) -> str:

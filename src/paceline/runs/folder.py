@@ -12,8 +12,8 @@ from paceline.policy.policy_file import SUFFIX, is_policy
 from paceline.runs.rated import LEVELS, rated_versions, with_rated_snapshots
 from paceline.serialization import DamagedError
 
-Which = str | int
-"""`latest`, `best` or a version."""
+Which = str | int | None
+"""`latest`, `best`, a version, or None for the one that ships."""
 
 EVENT_SUFFIX = ".paceline"
 
@@ -86,8 +86,10 @@ class RunFolder:
     def read(self, which: Which = "latest") -> dict[str, Any]:
         """Read a checkpoint. It is an error if that one is damaged or missing."""
         self.about()
-        if which == "latest":
-            return self._read_latest()
+        if which in (None, "latest"):
+            latest = self._read_latest()
+            ships_best = which is None and latest.get("default") == "best" and self.best_file.exists()
+            return _read_whole_run(self.best_file) if ships_best else latest
         if which == "best":
             if not self.best_file.exists():
                 raise InputError(
@@ -95,6 +97,7 @@ class RunFolder:
                     "cost_limit an evaluation that met it."
                 )
             return _read_whole_run(self.best_file)
+        assert which is not None
         if which not in LEVELS:
             if not str(which).isdecimal():
                 raise InputError(

@@ -73,6 +73,8 @@ class Checkpoint:
     """The policies that learn."""
     entries: Entries
     """The raw entries. Only a resume needs more than the fields above."""
+    is_over_limit: bool = False
+    """Whether it only stands in for the default checkpoint, because none meets the cost limit."""
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
@@ -90,27 +92,24 @@ class Checkpoint:
         return f"the policy after update {self.version} ({steps:,}{share} steps){untrained}"
 
     @property
-    def recent_returns(self) -> list[float]:
-        """The returns of the last training episodes."""
-        return [float(episode_return) for episode_return, _ in self.entries.get("recent", ())]
-
-    @property
     def run_origin(self) -> Origin:
         """The origin of all its policies together."""
-        return Origin(self.config, self.info.env, self.info.is_own, self.info.withheld)
+        return Origin(self.config, self.info.env, self.info.is_own, self.info.withheld, self.is_over_limit)
 
     def origin(self, name: str) -> Origin:
         """A frozen policy was trained in another run, with other settings."""
         if name in self.learning:
-            return self.info.origin(self.config, self.learning)
+            origin = self.info.origin(self.config, self.learning)
+            return dataclasses.replace(origin, is_over_limit=self.is_over_limit)
         return Origin.inferred(self.info.frozen[name])
 
 
-def read_checkpoint(run: str | os.PathLike[str], which: Which = "latest", trust: bool = False) -> Checkpoint:
+def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: bool = False) -> Checkpoint:
     """Read a run folder, a checkpoint file or a policy file. With `trust`, it counts as the user's own."""
     folder = RunFolder(run)
     entries = _read_file(folder.path, which) if folder.path.is_file() else folder.read(which)
-    return checkpoint_of(entries, trust)
+    is_unfit = which is None and not folder.path.is_file() and entries.get("default", "latest") != "latest"
+    return dataclasses.replace(checkpoint_of(entries, trust), is_over_limit=is_unfit)
 
 
 def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
@@ -167,7 +166,7 @@ def parent_text(parent: Entries | None) -> str:
 
 
 def _read_file(file: Path, which: Which) -> dict[str, Any]:
-    if which != "latest":
+    if which not in (None, "latest"):
         raise InputError(
             f"{file} is one file, so the checkpoint {which} cannot be chosen. Name its run folder."
         )

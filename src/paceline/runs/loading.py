@@ -22,7 +22,7 @@ def load(
     run: str | os.PathLike[str],
     policy: str | None = None,
     *,
-    checkpoint: Which = "latest",
+    checkpoint: Which = None,
     backend: str = "auto",
     device: str = "cpu",
     encoder: Any = None,
@@ -67,7 +67,7 @@ class PlayerName:
     """`RUN`, `RUN@CHECKPOINT`, `RUN#POLICY` or `RUN@CHECKPOINT#POLICY`. RUN may be a file."""
 
     run: str
-    which: Which = "latest"
+    which: Which = None
     policy: str | None = None
 
     @staticmethod
@@ -79,12 +79,17 @@ class PlayerName:
             return PlayerName(text)
         if text.endswith(".py") or (":" in text and text.rpartition(":")[2].isidentifier()):
             return None
-        run, mark, policy = text.rpartition("#")
-        run = run if mark else text
-        folder, at, which = run.rpartition("@")
-        if at and not _exists(run):
-            return PlayerName(folder, which, policy if mark else None)
-        return PlayerName(run, policy=policy if mark else None)
+        # A folder's own name may hold either sign, as in "C# game".
+        readings = []
+        for rest, policy in _splits(text, "#"):
+            readings += [PlayerName(run, which, policy) for run, which in _splits(rest, "@")]
+        return next((reading for reading in readings if _exists(reading.run)), readings[-1])
+
+
+def _splits(text: str, sign: str) -> list[tuple[str, str | None]]:
+    """The whole text, and then its parts around the last `sign`, if a name can follow that."""
+    before, found, after = text.rpartition(sign)
+    return [(text, None), (before, after)] if found and not {os.sep, "#"} & set(after) else [(text, None)]
 
 
 def _exists(path: str) -> bool:
@@ -98,7 +103,7 @@ def run_and_checkpoint(
     name = PlayerName.parse(str(run))
     if name is None or name.policy is not None or name.run == str(run):
         return run, checkpoint
-    if checkpoint != "latest":
+    if checkpoint is not None:
         raise InputError(f"{run} names a checkpoint already, so leave out the checkpoint {checkpoint!r}.")
     return name.run, name.which
 

@@ -55,6 +55,11 @@ class ServedPolicies:
             or (isinstance(actor, Network) and actor.snapshot.masked)
         )
 
+    def is_stochastic(self, spec: PolicySpec) -> bool:
+        """Whether the policy samples its actions also outside training."""
+        actor = self.set.actors.get(spec.name)
+        return isinstance(actor, Network) and actor.snapshot.stochastic
+
     def name_in(self, episode: ServedEpisode, agent: str) -> str:
         """The agent's policy. The first question fixes it for all of the episode's agents."""
         if not episode.training:

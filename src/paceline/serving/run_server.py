@@ -26,7 +26,7 @@ class RunServer(Closeable):
     def __init__(
         self, run: PathLike, which: Which, watch: bool, settings: ServerSettings, token: str | None
     ) -> None:
-        if watch and which not in ("latest", "best"):
+        if watch and which not in (None, "latest", "best"):
             raise InputError(f"watch needs the checkpoint latest or best. Version {which} never changes.")
         self._folder, self._which = RunFolder(run), which
         self._closing = threading.Event()
@@ -36,6 +36,7 @@ class RunServer(Closeable):
             """The address that clients connect to."""
             seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
             saved = SavedRun.open(run, which, with_scripts=False)
+            saved.origin.check_may_ship()
             if saved.config.wrapper:
                 logger.warning(
                     f"{run} was trained inside {', '.join(saved.config.wrapper)}. A server runs no wrappers, "
@@ -92,6 +93,7 @@ class RunServer(Closeable):
             seen = stamp
             try:
                 saved = SavedRun.open(self._folder.path, self._which, with_scripts=False)
+                saved.origin.check_may_ship()
                 self._policies.update(_networks(saved), saved.version)
             except (PacelineError, OSError) as error:
                 logger.warning(f"Still serving version {self.version}: {error}")

@@ -97,7 +97,7 @@ class Server(TrainingLoop):
         *,
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
-        init_checkpoint: Which = "latest",
+        init_checkpoint: Which = None,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
         encoder: Any = None,
@@ -161,7 +161,7 @@ class Server(TrainingLoop):
     def load(
         run: PathLike,
         *,
-        checkpoint: Which = "latest",
+        checkpoint: Which = None,
         watch: bool = False,
         token: str | None = None,
         **settings: Any,

@@ -175,7 +175,8 @@ class Tick:
             message = f"The episode is at max_episode_steps, {settings.max_episode_steps}. End it."
             raise RequestError("episode_too_long", message, "episode")
         event.mask = self._mask(item, spec)
-        event.deterministic = not episode.training if item.deterministic is None else item.deterministic
+        samples = episode.training or self._rules.policies.is_stochastic(spec)
+        event.deterministic = not samples if item.deterministic is None else item.deterministic
         event.temperature = item.temperature
         if item.action is not None:
             actions = read_actions(layout.action, [item.action], "action")

@@ -121,7 +121,9 @@ def read_request(act: Act, snapshot: Snapshot, identity: int, needs_mask: bool) 
             [in_field(own[2], _memory, each, size) for each in _per_row(memories, count, own[2])], np.float32
         ),
         keys=np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64),
-        deterministic=np.full(count, act.deterministic),
+        deterministic=np.full(
+            count, not snapshot.stochastic if act.deterministic is None else act.deterministic
+        ),
         identities=np.full(count, identity, np.int64),
     )
 

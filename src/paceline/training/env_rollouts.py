@@ -26,6 +26,7 @@ from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
 from paceline.training.rollout_source import RolloutResult
 from paceline.training.setup import RunSetup
+from paceline.workers.group import InlineWorker
 from paceline.workers.placing import compiled_worker_count, default_worker_count, open_workers
 from paceline.workers.worker import Job, WorkerSpec
 
@@ -40,6 +41,7 @@ class EnvRollouts:
         first_call = state.version == run.first_state.version
         to_check = request.changed if state.version else None  # None means all.
         self._settings_to_check = to_check if first_call else ()
+        self._is_evaluated_here = run.config.final_eval and request.code.get("eval_env") is None
         self._servers: dict[str, InferenceServer] = {}
 
     def __enter__(self) -> Self:
@@ -72,7 +74,11 @@ class EnvRollouts:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._resources.close()
+        with self._resources:
+            # The final evaluation goes on with them, since a simulator may open slowly, or only once.
+            if self._is_evaluated_here and isinstance(self._workers, InlineWorker) and exception[0] is None:
+                factory = dataclasses.replace(self._envs.factory, spares=self._envs.eval_factory.spares)
+                factory.keep(self._workers.adapter, range(self._config.num_envs or 1), self._config.seed)
 
     @property
     def waiting(self) -> int:

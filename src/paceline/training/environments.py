@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from paceline.config import Config
 from paceline.config.settings import validation_seed
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
+from paceline.envs.source import Source
 from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import envs_to_play
 from paceline.learning.batch_sizes import batch_shape
@@ -34,6 +35,8 @@ class Environments:
     config: Config
     """With `num_envs` and `seed_each_episode` as the environments require, and wrappers' full names."""
     findings: Findings
+    can_play_again: bool = True
+    """False if no episodes can be begun after training, or only by a person."""
     thread: int = field(default_factory=threading.get_ident)
     """The one that opened them. A database or a graphics context may serve no other."""
 
@@ -61,6 +64,7 @@ class Environments:
             info = EnvInfo.of(adapter, config.roster, state=_wants_state(request, adapter.multi_agent))
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
+            is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
@@ -69,14 +73,13 @@ class Environments:
         check_spaces(info, config, findings)
         check_budget(config, findings)
 
-        envs = Environments(factory, eval_factory, info, config, findings)
+        can_play_again = not factory.in_editor if factory.is_godot else not is_one_way
+        envs = Environments(factory, eval_factory, info, config, findings, can_play_again)
         if config.eval_every and (eval_args != config.env_args or eval_env):
             with ExitStack() as on_failure:
                 on_failure.callback(envs.close)
                 envs._open_for_evaluation()
                 on_failure.pop_all()
-        elif eval_env is not None and not request.checkpoint:
-            logger.warning("eval_env has no effect on training without eval_every.")
         return envs
 
     def close(self) -> None:

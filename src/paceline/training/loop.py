@@ -85,7 +85,8 @@ class TrainingLoop(Closeable):
                 stack.enter_context(self._writer.in_use())
             stack.callback(self._notify, "on_end")
             self._notify("on_start")
-            source = None if self._finished() else stack.enter_context(rollout_source)
+            collecting = stack.enter_context(ExitStack())
+            source = None if self._finished() else collecting.enter_context(rollout_source)
             for backend in self._run.backends.values():
                 stack.enter_context(backend.training())
             stack.callback(self._save)
@@ -106,7 +107,13 @@ class TrainingLoop(Closeable):
                 self._commit(state.replace(cursors=batch.cursors), metrics | {"queue_depth": source.waiting})
                 del batch  # Or it would be held while the next one is collected.
                 self._report(evaluate)
+            self._save()
+            collecting.close()
+            self._finish()
             self._watch.finish()
+
+    def _finish(self) -> None:
+        """Called when training has ended by itself, is saved, and has closed its source."""
 
     def _inspect(self, batch: RolloutResult) -> None:
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
@@ -131,7 +138,16 @@ class TrainingLoop(Closeable):
         best = self._best
         if state.league and self._is_highest_rated(state, metrics):
             best = state = state.replace(league=state.league.with_best())
+        elif self._was_within_limit(state):
+            best = before.acting(stochastic=True)
         self._state, self._best, self.metrics = state, best, metrics
+
+    def _was_within_limit(self, state: TrainState) -> bool:
+        """Until an evaluation meets the cost limit, `best` is the last version that met it in training."""
+        is_trained = state.version > 1 or self._info.parent is not None
+        has_best = state.league is not None or state.best_return is not None
+        is_within = self.config.cost_limit is not None and state.default_checkpoint == "latest"
+        return is_within and is_trained and not has_best
 
     def _is_highest_rated(self, state: TrainState, metrics: Mapping[str, Any]) -> bool:
         """In a league, the best checkpoint is one that joins the pool, or the last."""
@@ -154,7 +170,8 @@ class TrainingLoop(Closeable):
                 self.metrics = self.metrics | {"custom": custom}
             self._log()
             self._notify("on_update", self.metrics)
-        self._save_best()
+        if self._state.league or self._state.best_return is not None:  # Any other changes too often.
+            self._save_best()
         if is_scheduled or self._is_save_overdue:
             self._save(timed=not is_scheduled)
 
@@ -163,7 +180,7 @@ class TrainingLoop(Closeable):
         score = results.get("eval_return") if meets_limit(self.config, results.get("eval_cost")) else None
         if score is not None and (state.best_return is None or score >= state.best_return):
             state = state.replace(best_return=score)
-            best = best if state.league else state
+            best = best if state.league else state.acting(self.config.eval_stochastic)
         self._state, self._best, self.metrics = state, best, self.metrics | dict(results)
 
     @property
@@ -243,7 +260,10 @@ class TrainingLoop(Closeable):
         Args:
             name: The policy's name. Required if several policies learn.
         """
-        snapshots = self._state.snapshots
+        return self._policy_in(self._state, name)
+
+    def _policy_in(self, state: TrainState, name: str | None) -> Policy:
+        snapshots = state.snapshots
         if name is None and len(snapshots) == 1:
             (name,) = snapshots
         if name is None or name not in snapshots:
@@ -301,7 +321,9 @@ class TrainingLoop(Closeable):
     def _save_best(self) -> None:
         best = self._best
         if self._writer and best and best is not self._saved_best:
-            self._writer.save_best(self._entries(self._state if best.version == self.version else best))
+            # Of the present version, it gets what callbacks have changed since, as a resume needs.
+            state = self._state.replace(policies=best.policies) if best.version == self.version else best
+            self._writer.save_best(self._entries(state.replace(default_checkpoint="latest")))
         self._saved_best = best
 
     def _save(self, timed: bool = False) -> None:

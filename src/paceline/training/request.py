@@ -48,6 +48,8 @@ class RunRequest:
         config = as_config(config)
         if parent:
             config, code = parent.fill_in(config), parent.with_modules(code)
+        if parent and "env" in code:
+            config = parent.with_task(config, code["env"])
         if out is not None:
             RunWriter.check_free(out, overwrite)
         return RunRequest(config, code, out, overwrite, parent, trust)

@@ -1,8 +1,9 @@
 """Training on environments that Paceline steps itself."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 from paceline.config import Config
@@ -12,22 +13,25 @@ from paceline.errors import InputError, logger
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.matches import for_every_side
 from paceline.evaluation.results import Evaluation
-from paceline.evaluation.sampled_play import warn_if_sampling_is_better
-from paceline.learning import Parent
+from paceline.learning import Parent, TrainState, read_state
 from paceline.policy import Policy
 from paceline.runs.folder import Which
+from paceline.runs.format import read_checkpoint
 from paceline.runs.loading import load_opponent, load_players
 from paceline.sampling import as_postprocess
 from paceline.sampling.actors import architecture_of
 from paceline.training.callbacks import Callback
+from paceline.training.diagnostics.findings import described
 from paceline.training.env_rollouts import EnvRollouts
 from paceline.training.environments import Environments
+from paceline.training.final_evaluation import choose, measure, summary
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.workers.placing import check_placement
 
 _CODE = ("env", "eval_env", "policy_map", "policies", "postprocess", *NETWORK_ARGUMENTS, "callbacks")
+_LONGEST_EPISODE = 4  # In the final evaluation, as a multiple of the longest recent one of training.
 
 
 class Trainer(TrainingLoop):
@@ -57,6 +61,8 @@ class Trainer(TrainingLoop):
         loss: A function `loss(minibatch, outputs, terms)` that returns the loss terms to use, by name.
     """
 
+    _is_training = False
+
     def __init__(
         self,
         env: Any,
@@ -65,7 +71,7 @@ class Trainer(TrainingLoop):
         *,
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
-        init_checkpoint: Which = "latest",
+        init_checkpoint: Which = None,
         trust: bool = False,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
@@ -80,7 +86,7 @@ class Trainer(TrainingLoop):
     ) -> None:
         arguments = locals()
         code = {name: arguments[name] for name in _CODE}
-        parent = Parent.of(init_from, init_checkpoint)
+        parent = Parent.of(init_from, init_checkpoint, trust)
         self._start(RunRequest.new(config, code, out, overwrite, parent, trust), progress)
         self._envs.warn()
 
@@ -128,15 +134,20 @@ class Trainer(TrainingLoop):
     def train(self) -> dict[str, Any]:
         """Train until `config.steps`, `target_return` or `max_seconds` is reached, or `stop` is called.
 
-        The last finished update is saved however training ends, including Ctrl-C and SIGTERM.
+        The last finished update is saved however training ends, including Ctrl-C and SIGTERM. If it ends
+        by itself, a short evaluation then chooses the checkpoint and the way of acting that ship.
 
         Returns:
             The metrics of the latest update.
         """
         self._envs.close_if_from_another_thread()
         rollouts = EnvRollouts(self._request, self._envs, self._run, self._state)
-        with closing(self._envs):
-            self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
+        self._is_training = True
+        try:
+            with closing(self._envs):
+                self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
+        finally:
+            self._is_training = False
         return self.metrics
 
     def close(self) -> None:
@@ -144,37 +155,65 @@ class Trainer(TrainingLoop):
         with closing(self._envs):
             super().close()
 
+    @property
+    def final_evaluation(self) -> dict[str, Any] | None:
+        """The measurement that ended training: its `env_steps` and `candidates`. None if there was none."""
+        return copy.deepcopy(dict(self._state.final_evaluation or {})) or None
+
+    @property
+    def meets_cost_limit(self) -> bool:
+        """False if there is a `cost_limit`, and no checkpoint is known to meet it."""
+        default = self._state.default_checkpoint
+        return default == "latest" or (default == "best" and self._best_state() is not None)
+
+    def policy(self, name: str | None = None) -> Policy:
+        """Return a learning policy, which later updates do not change.
+
+        While `train` runs, it has the current weights. Afterwards it is the one that `paceline.load` gives.
+
+        Args:
+            name: The policy's name. Required if several policies learn.
+        """
+        return self._policy_in(self._shown_state(), name)
+
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
-        """Evaluate the current policies on the validation episodes. The opponent is `eval_opponent`.
+        """Evaluate the policies of `policy` on the validation episodes. The opponent is `eval_opponent`.
 
         Args:
             episodes: The number of episodes. Default: `config.eval_episodes`.
-            **options: Keyword arguments of `paceline.evaluate`. `seed`, `deterministic`, `reset_options` and
-                `horizon` default to `eval_seed`, not `eval_stochastic`, `eval_reset_options` and the run's.
+            **options: Keyword arguments of `paceline.evaluate`. `seed`, `reset_options` and `horizon` default
+                to `eval_seed`, `eval_reset_options` and the run's.
         """
+        if episodes == 0:
+            logger.warning(f"episodes is 0, so eval_episodes applies: playing {self.config.eval_episodes}.")
+        return self._evaluate(self._shown_state(), episodes or self.config.eval_episodes, options)
+
+    def _evaluate(
+        self, state: TrainState, episodes: int, options: Mapping[str, Any], **spec: Any
+    ) -> Evaluation:
+        """`options` are arguments of `evaluate`, and `spec` are further fields of `EvalSpec`."""
         config, factory = self.config, self._envs.eval_factory
-        policies, mapping = self._players()
+        policies, seats = self._players(state)
         options = {
             "seed": validation_seed(config),
-            "deterministic": not config.eval_stochastic,
+            "deterministic": False if config.eval_stochastic else None,
             "reset_options": config.eval_reset_options,
             "horizon": config.horizon,
             "teams": config.teams,
-            **mapping,
+            **seats,
             **options,
         }
         arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
         factory = dataclasses.replace(factory, arguments=arguments)
-        if episodes == 0:
-            logger.warning(f"episodes is 0, so eval_episodes applies: playing {config.eval_episodes}.")
         self._envs.close_if_from_another_thread()
         self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
-        env = RunEnv(factory, config, frozen=self._run.policies.actors.keys())
-        return evaluate(policies, env, episodes or config.eval_episodes, **options)
+        return evaluate(
+            policies, RunEnv(factory, config, self._run.policies.actors.keys(), spec), episodes, **options
+        )
 
-    def _players(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _players(self, state: TrainState) -> tuple[dict[str, Any], dict[str, Any]]:
         """The policies of an evaluation, and the options that seat them. An opponent replaces frozen ones."""
-        policies: dict[str, Any] = {name: self.policy(name) for name in self._state.policies}
+        policies: dict[str, Any] = {name: self._policy_in(state, name) for name in state.policies}
         run, opponent = self._run, self._eval_opponent
         if self.config.self_play:
             seats = {"policy_map": run.agent_policies} if len(policies) > 1 else {}
@@ -184,30 +223,76 @@ class Trainer(TrainingLoop):
         return policies | _in_place_of_frozen(opponent, run), {"policy_map": run.policies.rule}
 
     def _scheduled_evaluation(self) -> dict[str, Any]:
-        result = self.evaluate()
+        config = self.config
+        result = self._evaluate(self._state.acting(config.eval_stochastic), config.eval_episodes, {})
         # Against frozen opponents, only the learners' own returns say which checkpoint is best.
         own = [
             result.policies[name]["mean_return"] for name in self._state.policies if name in result.policies
         ]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
         metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
-        if self.config.cost_limit is not None:
+        if config.cost_limit is not None:
             metrics["eval_cost"] = result.mean_cost or 0.0
         if result.wins is not None:
             metrics["eval_win_rate"] = result.wins / result.episodes
         if result.success_rate is not None:
             metrics["eval_success_rate"] = result.success_rate
-        if info := {name: each["mean"] for name, each in result.info.items() if name in self.config.log_info}:
+        if info := {name: each["mean"] for name, each in result.info.items() if name in config.log_info}:
             metrics["eval_info"] = info
-        # Early in a run, sampled play is often the better one for no reason that lasts.
-        if self.env_steps >= self.config.steps and not self.config.eval_stochastic:
-            warn_if_sampling_is_better(
-                result,
-                self.metrics["episode_return"],
-                lambda: self.evaluate(deterministic=False),
-                "To choose the best checkpoint by sampled play, train with eval_stochastic.",
-            )
         return metrics
+
+    def _finish(self) -> None:
+        """Measure what ships, and record the choice in the latest checkpoint and in the best."""
+        config, state = self.config, self._state
+        if state.final_evaluation or not (config.final_eval and self._envs.can_play_again):
+            return
+        best = self._best_state()
+        try:
+            candidates = measure(state, best, config, self._play_final)
+        except Exception as error:  # Training has succeeded, and is saved.
+            logger.warning(f"The final evaluation failed, and chose nothing: {described(error)}")
+            return
+        if not candidates:
+            return
+        chosen = choose(candidates, config)
+        logger.info(summary(candidates, chosen, config))
+        if chosen and chosen.checkpoint == "latest":
+            state = chosen.state
+        if best and config.cost_limit is None:  # Under a limit, it keeps the way in which it met that.
+            best = best.acting(state.stochastic)
+        found = {
+            "env_steps": sum(candidate.steps for candidate in candidates),
+            "candidates": [candidate.to_dict(config.cost_limit is not None) for candidate in candidates],
+        }
+        state = state.replace(
+            default_checkpoint=chosen.checkpoint if chosen else None, final_evaluation=found
+        )
+        self._state, self._best = state, best
+
+    def _play_final(self, state: TrainState, episodes: int, steps: int, round_number: int) -> Evaluation:
+        config, run = self.config, self._run
+        options: dict[str, Any] = {"seed": validation_seed(config) + 1 + round_number}
+        # Deterministic play may go round in a circle for ever.
+        cut_off = _LONGEST_EPISODE * int(max(length for _, length in self._state.recent_episodes))
+        if run.env_info.restartable and not 0 < run.env_info.episode_limit(config.horizon) <= cut_off:
+            options["horizon"] = cut_off
+        if config.self_play and not self._eval_opponent:  # Random play would not punish a habit.
+            sampling = self._players(self._state.acting(stochastic=True))[0]
+            options["opponent"] = {agent: sampling[name] for agent, name in run.agent_policies.items()}
+        has_frozen = run.policies.actors and not run.env_info.agents_apart
+        scored = list(state.policies) if has_frozen else None
+        return self._evaluate(state, episodes, options, borrows=True, step_budget=steps, scored=scored)
+
+    def _shown_state(self) -> TrainState:
+        ships_best = not self._is_training and self._state.default_checkpoint == "best"
+        return (self._best_state() if ships_best else None) or self._state
+
+    def _best_state(self) -> TrainState | None:
+        """The state of the best checkpoint, which after a resume is read from the run folder."""
+        if self._best is None and self.out:
+            with suppress(InputError):
+                self._best = self._saved_best = read_state(read_checkpoint(self.out, "best"))
+        return self._best
 
 
 def _eval_opponent(run: RunSetup, request: RunRequest) -> Any:

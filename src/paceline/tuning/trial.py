@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from logging.handlers import QueueHandler
 from time import perf_counter
 from typing import Any
@@ -17,7 +16,6 @@ from paceline.config import Config
 from paceline.envs.names import register_missing
 from paceline.errors import PacelineError, logger
 from paceline.evaluation.results import Evaluation
-from paceline.evaluation.sampled_play import warn_if_sampling_is_better
 from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.training.callbacks import Callback
@@ -92,12 +90,7 @@ class TrialRunner(Callback):
             if job.fresh_seed is not None:
                 outcome.returns = _learners_returns(self._score(seed=config.test_seed), metrics)
             elif outcome.state == COMPLETE:
-                result = self._score()
-                # With eval_every, the trainer has checked this itself.
-                if not (job.number or config.eval_stochastic or config.eval_every):
-                    play_sampled = partial(self._trainer.evaluate, job.episodes, deterministic=False)
-                    advice = "To score the trials that way, search with eval_stochastic."
-                    warn_if_sampling_is_better(result, metrics["episode_return"], play_sampled, advice)
+                self._score()
         return JobResult(outcome, metrics, _drain(logged))
 
     def on_start(self, trainer: Any) -> None:

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from paceline.config import Config
+from paceline.envs import Adapter
 from paceline.errors import WorkerError, logger
 from paceline.experience import RolloutData, is_fresh
 from paceline.policy import Snapshot
@@ -35,6 +36,10 @@ class InlineWorker:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._worker.adapter
 
     def collect(self, job: Job) -> list[WorkerResult]:
         if self._exhausted:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.backends import BackendChoice
-from paceline.envs import EnvFactory
+from paceline.envs import Adapter, EnvFactory
 from paceline.errors import InputError
 from paceline.experience import RolloutData
 from paceline.policy import Network, Snapshot
@@ -77,6 +77,11 @@ class Worker:
     @property
     def compiled(self) -> bool:
         return bool(self._collector and self._collector.adapter.compiled)
+
+    @property
+    def adapter(self) -> Adapter:
+        assert self._collector
+        return self._collector.adapter
 
     def prepare(self, snapshots: Mapping[str, Snapshot]) -> None:
         """Build the networks, and load or compile the kernels by acting once on zeros."""

@@ -5,6 +5,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.errors import InputError
@@ -19,10 +20,11 @@ from paceline.exporting.source.program import write_body
 from paceline.policy import Network
 
 LANGUAGES = {".h": C, ".js": JAVASCRIPT, ".mjs": JAVASCRIPT, ".cs": CSHARP, ".gd": GDSCRIPT}
+_SAMPLES = "Samples an action, since training measured that this policy should."
 _MARK = "Written by paceline export, checksum"
 
 
-def to_source(network: Network, language: Language, path: Path) -> bytes:
+def to_source(network: Network, language: Language, path: Path, wrappers: Sequence[str] = ()) -> bytes:
     """The content of the file at `path`, after whose name its functions or its class are named."""
     if subject := network.snapshot.architecture.torch_only:
         raise InputError(f"{language.title} cannot hold {subject}. Export this policy as .onnx.")
@@ -30,6 +32,7 @@ def to_source(network: Network, language: Language, path: Path) -> bytes:
     code = Code(language, name)
     write_body(code, network, interface)
     facts = {f"{array}_size": size for array, size in interface.sizes.items()} | {"name": name}
+    samples = network.snapshot.stochastic
     has_memory = bool(interface.sizes["memory"])
     new_memory = f"\n{fill(language.new_memory, **facts)}  {language.comment} Once for each episode."
     usage = fill(
@@ -43,6 +46,7 @@ def to_source(network: Network, language: Language, path: Path) -> bytes:
     )
     lines = [
         f"Version {network.snapshot.version} of a policy, with its normalisation inside.",
+        *(f"It was trained inside the wrapper {quoted(name)}, which is not in here." for name in wrappers),
         "",
         *interface.describe(language.null),
         "",
@@ -54,6 +58,10 @@ def to_source(network: Network, language: Language, path: Path) -> bytes:
         language.file,
         **facts,
         NAME=name.upper(),
+        act_comment=_SAMPLES if samples else "Takes the most likely action.",
+        act_temperature=int(samples),
+        act_random=language.own_random if samples else language.no_random,
+        act_generator=language.own_generator if samples else "",
         array_bytes=4 * code.array_numbers,
         definitions=code.definitions,
         body=code.body,

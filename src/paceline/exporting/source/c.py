@@ -32,11 +32,11 @@ static inline void ${name}_sample(const float *observation, const unsigned char 
 $body
 }
 
-// Takes the most likely action.
+// $act_comment
 static inline void ${name}_act(const float *observation, const unsigned char *mask, float *memory,
         float *action) {
-    unsigned long rng = 0;
-    ${name}_sample(observation, mask, memory, action, 0.0f, &rng);
+    $act_random
+    ${name}_sample(observation, mask, memory, action, $act_temperature.0f, &rng);
 }
 
 #endif
@@ -52,6 +52,8 @@ To sample: ${name}_sample(observation, $mask, $memory, action, temperature, &rng
 
 C = Language(
     title="C",
+    no_random="unsigned long rng = 0;",
+    own_random="static unsigned long rng = 0;  // To choose the seed, call the function above.",
     name=lambda stem: "_".join(words_of(stem)),
     file=_FILE,
     usage=_USAGE,

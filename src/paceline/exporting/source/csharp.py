@@ -32,11 +32,11 @@ $body
         return action;
     }
 
-    // Takes the most likely action.
+$act_generator    // $act_comment
     public static float[] Act(float[] observation, bool[] mask = null, float[] memory = null,
         float[] action = null)
     {
-        return Sample(observation, mask, memory, 0, null, action);
+        return Sample(observation, mask, memory, $act_temperature, $act_random, action);
     }
 }
 """
@@ -57,6 +57,9 @@ def _class_name(stem: str) -> str:
 
 CSHARP = Language(
     title="C#",
+    no_random="null",
+    own_generator="    [System.ThreadStatic] static System.Random ownRandom;\n\n",
+    own_random="ownRandom ?? (ownRandom = new System.Random(System.Guid.NewGuid().GetHashCode()))",
     name=_class_name,
     file=_FILE,
     usage=_USAGE,

@@ -37,9 +37,9 @@ static func sample(observation, mask = null, memory = null, temperature: float =
 $body
 \treturn action
 
-# Takes the most likely action.
+# $act_comment
 static func act(observation, mask = null, memory = null) -> Array:
-\treturn sample(observation, mask, memory, 0.0)
+\treturn sample(observation, mask, memory, $act_temperature.0)
 """
 
 _USAGE = """\

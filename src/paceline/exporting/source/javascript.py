@@ -22,9 +22,9 @@ $body
   return action;
 }
 
-// Takes the most likely action.
+// $act_comment
 export function act(observation, mask, memory) {
-  return sample(observation, mask, memory, 0);
+  return sample(observation, mask, memory, $act_temperature);
 }
 """
 

@@ -16,7 +16,8 @@ class Language:
     """All that follows the opening comment: `$body`, and the `$definitions` of its tables and functions.
 
     `$body` reads `observation`, `mask`, `memory` and `temperature`, and writes `memory` and `action`.
-    The sizes are `$observation_size`, `$mask_size`, `$memory_size` and `$action_size`.
+    The sizes are `$observation_size`, `$mask_size`, `$memory_size` and `$action_size`. The function
+    `act` has the comment `$act_comment`, and samples at `$act_temperature` with `$act_random`.
     """
     usage: str
     """For the opening comment. `$file` is the quoted file name, and `$mask` and `$memory` are arguments."""
@@ -63,6 +64,11 @@ class Language:
     """At least exp, log, sqrt, cos and floor. Those of `functions.py` that are missing here are defined."""
     random: str
     """A uniform number from 0 to 1, which may be either."""
+    no_random: str = ""
+    own_random: str = ""
+    """`$act_random` if `act` takes the most likely action, and if it samples."""
+    own_generator: str = ""
+    """`$act_generator` if `act` samples: a definition that `own_random` needs."""
     missing: str = "$array == null"
     length: str = ""
     """Of an `$array`. A language without it gets no checks of the arguments."""

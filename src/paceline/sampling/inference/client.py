@@ -43,7 +43,7 @@ class InferenceClient(Closeable):
     def act(
         self,
         observation: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         agent: str | None = None,
@@ -52,7 +52,7 @@ class InferenceClient(Closeable):
 
         Args:
             observation: A raw observation from the environment.
-            deterministic: Take the most likely action instead of sampling.
+            deterministic: Take the most likely action instead of sampling. Default: the policy's own way.
             action_mask: True where an action is legal. Default: the observation's `action_mask`, if any.
             agent: The agent's name. Required if the policy was trained with `agent_identity`.
         """

@@ -70,8 +70,8 @@ class Client(Closeable):
         """Open an episode in which the server chooses the actions.
 
         Args:
-            training: Train on the episode. If False it counts as evaluation, and its actions are
-                deterministic by default.
+            training: Train on the episode. If False it counts as evaluation, and the policy
+                acts in its own way, which is usually deterministic.
             keep_open: Keep the episode open after its last agent has ended, so that others can join.
         """
         return RemoteEpisode(self, {"training": training, "keep_open": keep_open})
@@ -123,7 +123,7 @@ class Client(Closeable):
     def act(
         self,
         observation: Any,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         action_mask: Any = None,
         agent: str | None = None,
@@ -132,7 +132,7 @@ class Client(Closeable):
 
         Args:
             observation: The observation. With `frame_stack`, the whole stack, oldest first.
-            deterministic: Take the most likely action instead of sampling.
+            deterministic: Take the most likely action instead of sampling. Default: the policy's own way.
             action_mask: True or 1 for each legal choice.
             agent: The agent's name, if there are several.
 

@@ -104,7 +104,7 @@ class Act(Message):
     action_masks: list[Value] | None = None
     memories: list[Memory | None] | None = None
     agent: Name | None = None
-    deterministic: bool = True
+    deterministic: bool | None = None
     temperature: Temperature | None = None
 
 

@@ -1,0 +1,150 @@
+"""The measurement that ends training, and chooses the checkpoint and the way of acting that ship.
+
+A policy takes its most likely actions unless sampling does better, as when those go round in a circle. In
+self-play it samples unless that does worse, since an opponent can exploit a policy that always acts alike.
+Under a cost limit, the highest return that meets the limit ships.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.evaluation.results import Evaluation
+from paceline.learning import TrainState
+from paceline.runs.estimates import student_quantile
+
+SHARE_OF_STEPS = 0.05
+_SHORTEST_RUN = 4096  # A shorter one only tries whether things work.
+_ROUNDS = (
+    10,
+    190,
+)  # Most episodes of each candidate. The second round is played if the first leaves a doubt.
+_ERROR_RATE = 0.1  # Of both tails, of which only one counts.
+_COST_TOLERANCE = 0.05
+
+
+@dataclass
+class Candidate:
+    """A checkpoint with a way of acting, and what its episodes gave."""
+
+    checkpoint: str
+    state: TrainState
+    returns: list[float] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)
+    steps: int = 0
+
+    def add(self, result: Evaluation) -> None:
+        self.returns += result.returns
+        self.costs += result.costs or [0.0] * result.episodes
+        self.steps += round(result.mean_length * result.episodes)
+
+    @property
+    def name(self) -> str:
+        way = "sampled actions" if self.state.stochastic else "most likely actions"
+        return f"{way} of update {self.state.version}"
+
+    def to_dict(self, with_cost: bool) -> dict[str, Any]:
+        return {
+            "version": self.state.version,
+            "stochastic": self.state.stochastic,
+            "episodes": len(self.returns),
+            "mean_return": fmean(self.returns),
+        } | ({"mean_cost": fmean(self.costs)} if with_cost else {})
+
+
+Play = Callable[[TrainState, int, int, int], Evaluation]
+"""Evaluates a state's policies. It also gets the episodes, the steps after which none begins, and a round."""
+
+
+def measure(latest: TrainState, best: TrainState | None, config: Config, play: Play) -> list[Candidate]:
+    """Return the candidates with their results, or none if there is no choice or too few steps for one."""
+    ways = [True] if config.eval_stochastic else [False, True]
+    candidates = [Candidate("latest", latest.acting(stochastic)) for stochastic in ways]
+    if config.cost_limit is not None and best and best.version != latest.version:
+        candidates.append(Candidate("best", best))
+    has_choice = len(candidates) > 1 or config.cost_limit is not None
+    if not has_choice or latest.env_steps < _SHORTEST_RUN or not latest.recent_episodes:
+        return []
+
+    length = fmean(length for _, length in latest.recent_episodes)
+    for number, most_episodes in enumerate(_ROUNDS):
+        spent = sum(candidate.steps for candidate in candidates)
+        steps = int(SHARE_OF_STEPS * latest.env_steps - spent) // len(candidates)
+        episodes = min(most_episodes, int(steps / max(length, 1)))
+        if episodes < 2 or (number and _is_settled(candidates, config)):
+            break
+        for candidate in candidates:
+            candidate.add(play(candidate.state, episodes, steps, number))
+    return candidates if candidates[0].returns else []
+
+
+def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
+    """Return the candidate that ships, or None if none meets the cost limit."""
+    if config.cost_limit is None:
+        return _better(candidates, config)
+    limit = config.cost_limit
+    # Training held only sampled play to the limit, so deterministic play must meet it with a margin.
+    within = [
+        candidate
+        for candidate in candidates
+        if fmean(candidate.costs) + (0 if candidate.state.stochastic else _error(candidate.costs)) <= limit
+    ]
+    if within:
+        return _better(within, config)
+    cheapest = min(candidates, key=lambda candidate: fmean(candidate.costs))
+    noise = min(2 * _error(cheapest.costs), _COST_TOLERANCE * abs(limit))
+    return cheapest if fmean(cheapest.costs) <= limit + noise else None
+
+
+def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Config) -> str:
+    """Say what was measured, in how many steps, and what ships."""
+    lines = [f"The final evaluation took {sum(candidate.steps for candidate in candidates):,} steps:"]
+    for candidate in candidates:
+        cost = "" if config.cost_limit is None else f", cost {fmean(candidate.costs):.4g}"
+        choice = ". This is the default" if candidate is chosen else ""
+        episodes = f"{len(candidate.returns)} episode{'s' if len(candidate.returns) > 1 else ''}"
+        lines.append(
+            f"  {candidate.name}: return {fmean(candidate.returns):.4g}{cost} in {episodes}{choice}."
+        )
+    return "\n".join(lines)
+
+
+def _better(candidates: Sequence[Candidate], config: Config) -> Candidate:
+    """The usual choice, unless another's return is higher by more than chance."""
+    chosen, *others = sorted(
+        candidates, key=lambda each: (each.checkpoint != "latest", each.state.stochastic != config.self_play)
+    )
+    for other in others:
+        if _is_better(other, chosen):
+            chosen = other
+    return chosen
+
+
+def _is_settled(candidates: Sequence[Candidate], config: Config) -> bool:
+    """Whether the choice has the highest return so far. A cost, or a game's lead, is worth all episodes."""
+    if config.cost_limit is not None:
+        return False
+    chosen = _better(candidates, config)
+    if config.self_play:
+        return not chosen.state.stochastic
+    return fmean(chosen.returns) >= max(fmean(candidate.returns) for candidate in candidates)
+
+
+def _is_better(one: Candidate, other: Candidate) -> bool:
+    """Student's t test. The episodes are paired, unless the budget cut one candidate's short."""
+    is_paired = len(one.returns) == len(other.returns)
+    if is_paired or len(one.returns) > len(other.returns):
+        leads = np.subtract(one.returns, other.returns if is_paired else fmean(other.returns))
+    else:
+        leads = np.subtract(fmean(one.returns), other.returns)
+    return bool(leads.mean() > student_quantile(_ERROR_RATE, max(len(leads) - 1, 1)) * _error(leads))
+
+
+def _error(values: Any) -> float:
+    """The standard error of the mean, or 0 for one value."""
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
