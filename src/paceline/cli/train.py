@@ -113,6 +113,5 @@ def train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
 def require_cost_limit(trainer: "paceline.Trainer") -> None:
     if not trainer.meets_cost_limit:
         raise PacelineError(
-            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}. Train for "
-            "more steps, or check that some policy can meet it."
+            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}."
         )

@@ -18,12 +18,9 @@ from paceline.evaluation.results import Evaluation
 from paceline.learning import TrainState
 from paceline.runs.estimates import student_quantile
 
-SHARE_OF_STEPS = 0.05
 _SHORTEST_RUN = 4096  # A shorter one only tries whether things work.
-_ROUNDS = (
-    10,
-    190,
-)  # Most episodes of each candidate. The second round is played if the first leaves a doubt.
+_ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
+"""The most episodes of each candidate, and the most steps so far as a share of the run's."""
 _ERROR_RATE = 0.1  # Of both tails, of which only one counts.
 _COST_TOLERANCE = 0.05
 
@@ -71,16 +68,20 @@ def measure(latest: TrainState, best: TrainState | None, config: Config, play: P
     if not has_choice or latest.env_steps < _SHORTEST_RUN or not latest.recent_episodes:
         return []
 
-    length = fmean(length for _, length in latest.recent_episodes)
-    for number, most_episodes in enumerate(_ROUNDS):
+    length = max(fmean(length for _, length in latest.recent_episodes), 1)
+    contenders = candidates
+    for number, (most_episodes, share) in enumerate(_ROUNDS):
         spent = sum(candidate.steps for candidate in candidates)
-        steps = int(SHARE_OF_STEPS * latest.env_steps - spent) // len(candidates)
-        episodes = min(most_episodes, int(steps / max(length, 1)))
-        if episodes < 2 or (number and _is_settled(candidates, config)):
+        steps = int(share * latest.env_steps - spent) // len(contenders)
+        episodes = min(most_episodes, int(steps / length))
+        if episodes >= 2:
+            for candidate in contenders:
+                candidate.add(play(candidate.state, episodes, steps, number))
+        elif number == 0:
+            return []
+        if not (contenders := _in_doubt(candidates, config, after_round=number)):
             break
-        for candidate in candidates:
-            candidate.add(play(candidate.state, episodes, steps, number))
-    return candidates if candidates[0].returns else []
+    return candidates
 
 
 def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
@@ -88,13 +89,7 @@ def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
     if config.cost_limit is None:
         return _better(candidates, config)
     limit = config.cost_limit
-    # Training held only sampled play to the limit, so deterministic play must meet it with a margin.
-    within = [
-        candidate
-        for candidate in candidates
-        if fmean(candidate.costs) + (0 if candidate.state.stochastic else _error(candidate.costs)) <= limit
-    ]
-    if within:
+    if within := [candidate for candidate in candidates if _is_within(candidate, limit)]:
         return _better(within, config)
     cheapest = min(candidates, key=lambda candidate: fmean(candidate.costs))
     noise = min(2 * _error(cheapest.costs), _COST_TOLERANCE * abs(limit))
@@ -125,14 +120,25 @@ def _better(candidates: Sequence[Candidate], config: Config) -> Candidate:
     return chosen
 
 
-def _is_settled(candidates: Sequence[Candidate], config: Config) -> bool:
-    """Whether the choice has the highest return so far. A cost, or a game's lead, is worth all episodes."""
-    if config.cost_limit is not None:
-        return False
+def _is_within(candidate: Candidate, limit: float) -> bool:
+    """Training held only sampled play to the limit, so deterministic play must meet it with a margin."""
+    margin = 0 if candidate.state.stochastic else _error(candidate.costs)
+    return fmean(candidate.costs) + margin <= limit
+
+
+def _in_doubt(candidates: list[Candidate], config: Config, after_round: int) -> list[Candidate]:
+    """The candidates that are worth another round. The last one only keeps a run from failing by chance."""
+    limit = config.cost_limit
+    if limit is not None:
+        if after_round and any(_is_within(candidate, limit) for candidate in candidates):
+            return []
+        return [each for each in candidates if fmean(each.costs) - 3 * _error(each.costs) <= limit]
     chosen = _better(candidates, config)
     if config.self_play:
-        return not chosen.state.stochastic
-    return fmean(chosen.returns) >= max(fmean(candidate.returns) for candidate in candidates)
+        is_settled = not chosen.state.stochastic
+    else:
+        is_settled = fmean(chosen.returns) >= max(fmean(candidate.returns) for candidate in candidates)
+    return [] if after_round or is_settled else candidates
 
 
 def _is_better(one: Candidate, other: Candidate) -> bool:

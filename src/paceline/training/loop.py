@@ -110,6 +110,8 @@ class TrainingLoop(Closeable):
             self._save()
             collecting.close()
             self._finish()
+            if self._state.final_evaluation:
+                self._watch.ships_within_limit = self._state.default_checkpoint is not None
             self._watch.finish()
 
     def _finish(self) -> None:

@@ -20,6 +20,8 @@ class RunWatch:
         self._config, self._history = config, History()
         self._missing = list(config.log_info)
         self._inherited = inherited
+        self.ships_within_limit: bool | None = None
+        """What the final evaluation found, which overrules the metrics. None if there was none."""
         self._warned = {"few_updates"}  # Before training began.
         for line in earlier:
             self._history.add(line)
@@ -27,10 +29,19 @@ class RunWatch:
 
     @property
     def findings(self) -> dict[str, str]:
-        return judge(self._config, self._history, self._inherited)
+        findings = judge(self._config, self._history, self._inherited)
+        if self.ships_within_limit:
+            findings.pop("over_cost_limit", None)
+        elif self.ships_within_limit is False:
+            findings["over_cost_limit"] = (
+                f"No checkpoint met the cost limit {self._config.cost_limit:g} in the final evaluation. "
+                "Train for more steps, or check that some policy can meet the limit."
+            )
+        return findings
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._history.add(line)
+        self.ships_within_limit = None
         self._missing = [name for name in self._missing if line.get("info", {}).get(name) is None]
         if not line["episodes"]:
             return
