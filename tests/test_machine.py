@@ -1,6 +1,9 @@
 """Cores and memory: a container's limits count, and what does not fit is refused before it is reserved."""
 
 import os
+import subprocess
+import sys
+import tracemalloc
 from functools import partial
 
 import pytest
@@ -8,6 +11,7 @@ from gymnasium import spaces
 
 import paceline
 from paceline import machine
+from paceline.training import env_rollouts
 from tests.probes import Probe
 
 HUGE = spaces.Discrete(10**7)
@@ -93,3 +97,65 @@ def test_environments_that_would_fill_the_memory_are_refused_after_a_sample():
 
     with pytest.raises(paceline.InputError, match=r"5,000,000 copies .* [GT]B of memory.*num_envs"):
         paceline.Sampler(heavy, "random", num_envs=10**6 * 5)
+
+
+LISTS = spaces.Sequence(spaces.Box(-1, 1, (4,)), stack=True)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "setting"),
+    [
+        (partial(paceline.Trainer, "CartPole-v1"), {"frame_stack": 10**6}),
+        (partial(paceline.Trainer, partial(Probe, observation_space=LISTS)), {"max_entities": 4 * 10**6}),
+        (partial(paceline.Learner, LISTS, spaces.Discrete(2)), {"max_entities": 4 * 10**6}),
+    ],
+)
+def test_huge_observations_are_refused_before_they_are_described(attempt, setting, monkeypatch):
+    monkeypatch.setattr(machine, "usable_memory", lambda: 3 * 10**10)
+    tracemalloc.start()
+    try:
+        with pytest.raises(paceline.InputError, match=f"GB of memory.*Lower {next(iter(setting))}"):
+            attempt(paceline.Config(**setting))
+        assert tracemalloc.get_traced_memory()[1] < 2e7
+    finally:
+        tracemalloc.stop()
+
+
+def test_large_observations_that_fit_still_train():
+    with paceline.Trainer(Probe, paceline.Config(frame_stack=100, steps=64, num_envs=1)) as trainer:
+        assert trainer.train()["env_steps"] >= 64
+
+
+def test_a_large_pool_that_the_run_cannot_fill_is_refused():
+    with pytest.raises(paceline.InputError, match=r"pool_size is 2,000, but .* add only \d+ snapshots"):
+        paceline.Trainer("classic/tictactoe-v3", paceline.Config(self_play=True, pool_size=2000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces these limits.")
+@pytest.mark.parametrize(
+    ("limit", "flags"),
+    [("-v 4000000", "--hidden 6000 6000"), ("-d 4000000", "--hidden 6000 6000"), ("-v 400000", "")],
+)
+def test_ulimit_counts(limit, flags, tmp_path):
+    script = f'ulimit {limit}; exec "$0" -m paceline train CartPole-v1 {flags} --out "$1"'
+    command = ["sh", "-c", script, sys.executable, tmp_path / "run"]
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # It reserves memory for each core.
+    ended = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    assert ended.returncode == 2
+    assert "of memory, and" in ended.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_trainer_chooses_no_more_workers_than_fit(monkeypatch):
+    chosen, open_workers = [], env_rollouts.open_workers
+
+    def inline(spec, config, count, *rest):
+        chosen.append(count)
+        return open_workers(spec, config, 0, *rest)
+
+    monkeypatch.setattr(env_rollouts, "default_worker_count", lambda *_: 8)
+    monkeypatch.setattr(env_rollouts, "open_workers", inline)
+    for memory in (10**11, 9 * 10**8, 5 * 10**8):
+        monkeypatch.setattr("paceline.learning.footprint.usable_memory", lambda memory=memory: memory)
+        paceline.Trainer(Probe, paceline.Config(steps=64)).train()
+    assert chosen == [8, 3, 0]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -35,13 +36,33 @@ def resident_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def require_memory(size: float, what: str, advice: str = "") -> None:
-    """Raise InputError unless `size` bytes fit."""
-    if size > (limit := usable_memory()):
-        raise InputError(
-            f"{what} would take about {in_bytes(size)} of memory, and this machine has {in_bytes(limit)}. "
-            f"{advice}".rstrip()
-        )
+def process_limit() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` let one process fill. Only Linux enforces them.
+
+    They also count what is merely reserved, such as libraries and stacks, so that is taken off.
+    """
+    limits = [math.inf]
+    if sys.platform == "linux":
+        import resource
+
+        for kind, counted in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                taken = psutil.Process().memory_info()
+                limits.append(limit - max(getattr(taken, counted) - taken.rss, 0))
+    return min(limits)
+
+
+def require_memory(size: float, what: str, advice: str = "", *, here: float | None = None) -> None:
+    """Raise InputError unless `size` bytes fit. `here` is what this process reserves, if that differs."""
+    here = size if here is None else here
+    if size > (memory := usable_memory()):
+        shortage = f"this machine has {in_bytes(memory)}"
+    elif here > (limit := process_limit()):
+        size = here
+        shortage = f"ulimit leaves a process {in_bytes(limit)}"
+    else:
+        return
+    raise InputError(f"{what} would take about {in_bytes(size)} of memory, and {shortage}. {advice}".rstrip())
 
 
 def in_bytes(size: float) -> str:
