@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 
 import paceline
+from paceline import serialization
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from tests.games import bits, tiny, trained
@@ -117,3 +118,40 @@ def test_a_learner_and_a_trainer_start_from_each_others_runs(tmp_path):
     assert RunFolder(second).about()["parent"]["version"] == 2
     with paceline.Trainer(Sign, init_from=second) as trainer:
         assert bits(trainer.policy()) == [bits(learner.policy())[0] | {"version": 0}]
+
+
+def rate_after(learner, env_steps):
+    """The learning rate of an update, as if that many steps had been trained on."""
+    learner._state = learner._state.replace(env_steps=env_steps)
+    learner.receive(episode(learner))
+    return learner.apply(learner.update())["default"]["learning_rate"]
+
+
+def test_a_learner_without_steps_keeps_its_learning_rate_until_it_is_given_some(tmp_path):
+    with paceline.Learner(*SPACES, paceline.Config(learning_rate=0.01), update_steps=16) as learner:
+        assert rate_after(learner, 2_000_000) == 0.01
+        learner.save(tmp_path)
+    with paceline.Learner.resume(tmp_path) as resumed:
+        assert rate_after(resumed, 3_000_000) == 0.01
+        resumed.save(tmp_path)
+    with paceline.Learner.resume(tmp_path, steps=8_000_000) as resumed:
+        assert rate_after(resumed, 4_000_000) == 0.005
+    with pytest.raises(paceline.InputError, match="needs steps"):
+        paceline.Learner(*SPACES, paceline.Config(schedule="linear"))
+
+
+@pytest.mark.parametrize(("steps", "without_entry"), [(1_000_000, 0.01), (2_000_000, 0.005)])
+def test_given_steps_end_the_decay_and_an_older_learner_with_the_default_has_none(
+    steps, without_entry, tmp_path
+):
+    config = paceline.Config(learning_rate=0.01, steps=steps)
+    with paceline.Learner(*SPACES, config, update_steps=16) as learner:
+        learner.save(tmp_path)
+    with paceline.Learner.resume(tmp_path) as resumed:
+        assert rate_after(resumed, steps // 2) == 0.005
+    file = RunFolder(tmp_path).checkpoint_file(0)
+    entries = serialization.read(file)
+    del entries["learner"]["endless"]
+    file.write_bytes(serialization.encode(entries))
+    with paceline.Learner.resume(tmp_path) as resumed:
+        assert rate_after(resumed, steps // 2) == without_entry

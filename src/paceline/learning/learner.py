@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from paceline.closing import Closeable
 from paceline.config import Config
-from paceline.config.settings import as_config, with_resume_changes
+from paceline.config.settings import as_config, was_given, with_resume_changes
 from paceline.config.values import checked, count
 from paceline.envs import EnvInfo, check_stackable
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
@@ -30,9 +30,10 @@ from paceline.experience import (
     put_experience,
     take_experience,
 )
+from paceline.learning.batch_sizes import batch_shape
 from paceline.learning.checkpoints import read_state, state_entries
 from paceline.learning.defaults import DEFAULT_LAG, with_defaults
-from paceline.learning.footprint import check_fits, estimate
+from paceline.learning.footprint import check_fits, check_observations_fit, estimate, probe_options
 from paceline.learning.init_from import inherited_policies
 from paceline.learning.learner_run import LearnerRun
 from paceline.learning.networks import UserNetworks, new_policy
@@ -53,6 +54,7 @@ from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
 
 PathLike = str | os.PathLike[str]
+_DEFAULTS = Config()
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,8 @@ class Learner(Closeable):
     Args:
         observation_space: The observation space of every agent that is not registered with its own.
         action_space: The action space of every agent that is not registered with its own.
-        config: The hyperparameters. `max_lag` defaults to 2. A linear learning-rate schedule reaches 0 after
-            `config.steps` trained steps.
+        config: The hyperparameters. `max_lag` defaults to 2. The learning rate is constant. If `steps` is
+            given, it falls to 0 over that many trained steps.
         state_space: The Box of the global state. Required for mappo.
         update_steps: An update is due at this many steps over all policies.
             Default: num_envs × rollout_steps.
@@ -114,6 +116,12 @@ class Learner(Closeable):
         self._parent = parent = Parent.of(init_from, init_checkpoint)
         if parent:
             given, code = parent.fill_in(given), parent.with_modules(code)
+        if probe := probe_options(given.replace(frame_stack=1)):  # The space has its frames already.
+            rows = 1 if update_episodes else update_steps or math.prod(batch_shape(given))
+            probed = Layout.of(observation_space, action_space, probe)
+            check_observations_fit(
+                given.replace(frame_stack=1), [probed], checked("update_steps", count(), rows)
+            )
         self._options = ObservationOptions(given.drop_keys, given.max_entities)
         self._layout = with_critic_keys(
             Layout.of(observation_space, action_space, self._options), given.critic_keys
@@ -129,7 +137,11 @@ class Learner(Closeable):
         self._networks = UserNetworks(**code)
         env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
         config = with_defaults(given, env_info, DEFAULT_LAG, self._networks, parent)
-        self.config = config
+        has_steps = was_given(given, "steps") or given.steps != _DEFAULTS.steps
+        self._endless = not has_steps and given.schedule == "linear"
+        if self._endless and was_given(given, "schedule") and "learning_rate" not in given.schedules:
+            raise InputError('schedule="linear" needs steps on a Learner: where the learning rate reaches 0.')
+        self.config = config = config.replace(schedule="constant") if self._endless else config
         """The settings, with defaults filled in."""
         if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
             raise InputError(
@@ -184,7 +196,15 @@ class Learner(Closeable):
         code = {each.name: arguments.pop(each.name, None) for each in dataclasses.fields(UserNetworks)}
         checkpoint.info.check_needs(run, code)
         learner._networks = UserNetworks(**code)
-        learner.config = with_resume_changes(checkpoint.config, arguments)
+        config = with_resume_changes(checkpoint.config, arguments)
+        # Without the entry, a learner that had the default steps is taken to have been given none.
+        was_endless = checkpoint.entries["learner"].get(
+            "endless", checkpoint.config.steps == _DEFAULTS.steps and checkpoint.config.schedule == "linear"
+        )
+        learner._endless = was_endless and "steps" not in arguments
+        if was_endless:
+            config = config.replace(schedule="constant" if learner._endless else "linear")
+        learner.config = config
         learner._restore(checkpoint, folder)
         warn_of_unused(learner.config, unused_by_learner(learner.config, False), only=arguments)
         return learner
@@ -412,6 +432,7 @@ class Learner(Closeable):
                 "state_size": self._state_size,
                 "update_steps": self._update_steps,
                 "update_episodes": self._update_episodes,
+                "endless": self._endless,
             }
             info = RunInfo(
                 None, needs, self._agent_policies, {}, parent=self._parent_entry, learner=arguments
@@ -459,7 +480,9 @@ class Learner(Closeable):
         """With update_episodes, update_steps says nothing of a batch's size."""
         architectures = [added, *(each.architecture for each in self._state.snapshots.values())]
         steps = 1 if self._update_episodes else self._update_steps
-        check_fits(estimate(self.config.replace(workers=None, max_lag=0), architectures, steps))
+        check_fits(
+            estimate(self.config.replace(workers=None, num_envs=None, max_lag=0), architectures, steps)
+        )
 
     def _learn(self, state: TrainState, rollouts: list[RolloutData]) -> UpdateResult:
         try:
