@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import shlex
+import tracemalloc
 from functools import partial
 
 import gymnasium
@@ -14,6 +16,7 @@ from minari.data_collector import EpisodeBuffer
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
+from paceline.runs.format import read_checkpoint
 from tests.learning.lottery import Lottery
 from tests.learning.test_privileged_critic import Lotteries
 from tests.probes import LINE, Probe, Sign
@@ -312,13 +315,127 @@ def test_a_dataset_with_nothing_to_train_on_is_refused():
         paceline.imitate(Probe, dataset=[dataclasses.replace(GOOD, trainable=[False] * 3)])
 
 
-def test_recorded_actions_beyond_the_bounds_get_a_warning(caplog):
+UNIT, QUICK = Box(-1, 1, (1,)), paceline.Config(epochs=1, eval_episodes=1, threads=1)
+
+
+def test_recorded_actions_far_beyond_the_bounds_are_refused_unless_they_are_samples():
+    env = partial(Probe, action_space=UNIT)
     episodes = [dataclasses.replace(GOOD, actions=each) for each in ([[0], [1], [-1]], [[0], [9], [-2]])]
-    paceline.imitate(
-        partial(Probe, action_space=Box(-1, 1, (1,))), paceline.Config(epochs=1), dataset=episodes
+    with pytest.raises(paceline.InputError, match=r"Episode 1 of the dataset, step 1: action is 9 .* units"):
+        paceline.imitate(env, QUICK, dataset=episodes)
+
+    def weights(actions, **fields):
+        dataset = [dataclasses.replace(GOOD, actions=actions, **fields)]
+        return dict(paceline.imitate(env, QUICK, dataset=dataset).policy.snapshot.weights)
+
+    clipped = weights([[0], [1], [-1]])
+    np.testing.assert_equal(weights([[0], [1.1], [-1]]), clipped)
+    np.testing.assert_equal(weights([[0], [9], [-2]], log_probs=[-1, -9, -2]), clipped)
+
+
+@pytest.mark.parametrize(("frames", "low"), [(1, -1), (2, -1), (1, -np.inf)])
+def test_observations_in_other_units_are_refused_unless_the_environment_gives_such_ones(frames, low):
+    dataset = [dataclasses.replace(GOOD, observations=[[0], [50], [100]])]
+    space, config = Box(low, 1, (1,)), QUICK.replace(frame_stack=frames)
+    with pytest.raises(paceline.InputError, match=r"step 1: observation is 50 .* other units"):
+        paceline.imitate(
+            partial(Probe, observation_space=space, observe=lambda step: np.float32([step / 2])),
+            config,
+            dataset=dataset,
+        )
+    unruly = partial(Probe, observation_space=space, observe=lambda step: np.float32([50 * step]))
+    assert paceline.imitate(unruly, config, dataset=dataset).transitions == 3
+
+
+def test_one_code_beyond_a_grids_bounds_is_refused():
+    boards = np.zeros((3, 4, 4), np.int8)
+    env = partial(Probe, observation_space=Box(0, 3, (4, 4), np.int8), observe=lambda _: boards[0])
+    boards[2, 3, 3] = 4
+    with pytest.raises(paceline.InputError, match=r"step 2: observation.* 4"):
+        paceline.imitate(env, QUICK, dataset=[dataclasses.replace(GOOD, observations=boards)])
+
+
+def test_a_minari_dataset_with_another_scale_of_observations_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    flags = {"terminations": [False, True], "truncations": [False, False]}
+    episode = EpisodeBuffer(
+        observations=np.zeros((3, 1), np.float32), actions=[0, 1], rewards=[0, 0], **flags
     )
-    (message,) = caplog.messages
-    assert "2 of the dataset's actions are not within the action space, first in episode 1, step 1" in message
+    spaces = {"observation_space": Box(0, 1, (1,)), "action_space": Discrete(2)}
+    with pytest.warns(UserWarning):  # noqa: PT030 - of each detail that the dataset leaves out
+        dataset = minari.create_dataset_from_buffers("probe/scaled-v0", [episode], **spaces)
+    with pytest.raises(paceline.InputError, match=r"Box\(0.0, 1.0, .* Box\(0.0, 255.0"):
+        paceline.imitate(partial(Probe, observation_space=Box(0, 255, (1,))), QUICK, dataset=dataset)
+
+
+def test_a_long_episode_is_read_in_pieces_and_trained_on_in_batches(monkeypatch):
+    """Sorted by their label, so that batches that were not shuffled would end on one action."""
+    monkeypatch.setattr("paceline.imitation.recordings._PIECE_BYTES", 5000)
+    monkeypatch.setattr("paceline.imitation.demonstrations._BATCH_BYTES", 0)
+    sides = np.repeat([0, 1], 500)
+    episode = paceline.Trajectory(observations=2 * sides[:, None] - 1, actions=sides, rewards=sides)
+    config = paceline.Config(epochs=2, minibatch_size=8, frame_stack=2, threads=1)
+    result = paceline.imitate(partial(Sign, length=1), config, dataset=[episode])
+    assert (result.transitions, result.teacher_return, result.clone_return) == (1000, 500, 1)
+    wrong = np.where(np.arange(1000) == 777, 2, sides)
+    with pytest.raises(paceline.InputError, match="step 777: action is 2"):
+        paceline.imitate(Sign, QUICK, dataset=[dataclasses.replace(episode, actions=wrong)])
+    with pytest.raises(paceline.InputError, match="action has the shape"):
+        paceline.imitate(Sign, QUICK, dataset=[dataclasses.replace(episode, actions=[*sides, 0])])
+
+
+def test_a_dataset_is_held_once_and_in_its_own_type(monkeypatch):
+    monkeypatch.setattr("paceline.imitation.recordings._PIECE_BYTES", 2**18)
+    monkeypatch.setattr("paceline.imitation.demonstrations._BATCH_BYTES", 2**20)
+    seen = np.random.default_rng(0).integers(0, 9, (20_000, 200), np.uint8)
+    env = partial(Probe, observation_space=Box(0, 9, (200,), np.uint8), observe=lambda _: seen[0])
+    config = QUICK.replace(hidden=())
+
+    def clone(steps):
+        zeros = np.zeros(steps, np.int8)
+        episode = paceline.Trajectory(observations=seen[:steps], actions=zeros, rewards=zeros)
+        paceline.imitate(env, config, dataset=[episode])
+
+    clone(10)  # This loads the kernels.
+    tracemalloc.start()
+    try:
+        clone(len(seen))
+        assert tracemalloc.get_traced_memory()[1] < 2 * seen.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_demonstrations_that_cannot_fit_are_refused(monkeypatch):
+    with pytest.raises(paceline.InputError, match=r"labels for .* TB of memory.*Lower steps"):
+        imitate(Probe, pytest.fail, steps=10**13)
+    monkeypatch.setattr("paceline.imitation.demonstrations._INDEX_BYTES", 10**12)
+    with pytest.raises(paceline.InputError, match=r"3 demonstrations would take .* TB"):
+        paceline.imitate(Probe, dataset=[GOOD])
+
+
+def either(observation):
+    return 0
+
+
+def test_a_clone_records_its_environment_and_the_suggested_command_runs(tmp_path, capsys):
+    out, flags = tmp_path / "a clone's run", ["--steps", "100", "--epochs", "1", "--eval-episodes", "1"]
+    flags += ["--env-arg", "length=7", "--horizon", "5", "--cost-limit", "2"]
+    flags += ["--wrapper", "gymnasium.wrappers:RecordEpisodeStatistics"]
+    assert (
+        main(["imitate", "tests.probes:Sign", "--teacher", f"{__name__}:either", "--out", str(out), *flags])
+        == 0
+    )
+    saved = read_checkpoint(out)
+    assert saved.info.env == "tests.probes:Sign"
+    assert (saved.config.env_args, saved.config.horizon, saved.config.cost_limit) == ({"length": 7}, 5, 2)
+    assert saved.config.wrapper == ("gymnasium.wrappers:RecordEpisodeStatistics",)
+
+    env, flags = f"{Lotteries.__module__}:Lotteries", [*flags[:6], "--overwrite", "--drop-keys", "secret"]
+    flags += ["--policy-map", "bot_0=the first", "--policy-map", "bot_1=second"]
+    assert main(["imitate", env, "--teacher", f"{__name__}:either", "--out", str(out), *flags]) == 0
+    command = shlex.split(capsys.readouterr().out.rpartition("To improve it: paceline")[2])
+    assert main([*command, "--steps", "64", "--out", str(tmp_path / "child")]) == 0
+    assert read_checkpoint(tmp_path / "child").learning.keys() == {"the first", "second"}
 
 
 @pytest.mark.usefixtures("minari_ledge")

@@ -6,6 +6,7 @@ import paceline
 from paceline.cli.output import quoted, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_config
 from paceline.cli.train import out_folder
+from paceline.config import Config
 from paceline.config.settings import IMITATION_SETTINGS
 
 _RESULTS = ("clone_return", "teacher_return", "held_out_loss", "training_loss", "transitions")
@@ -43,10 +44,27 @@ def run(arguments: argparse.Namespace) -> None:
         )
     source = "teacher's" if teacher else "dataset's"
     held_out = "unknown" if result.held_out_loss is None else f"{result.held_out_loss:.3g}"
+    train = ["paceline", "train", arguments.env, "--init-from", out, *_flags_to_repeat(config)]
     text = (
         f"The clone's return is {result.clone_return:.6g}, and the {source} is {result.teacher_return:.6g}.\n"
         f"Held-out loss {held_out}, training loss {result.training_loss:.3g}, "
         f"from {result.transitions:,} transitions.\n"
-        f"Saved to {out}. To improve it: paceline train {quoted(arguments.env)} --init-from {quoted(out)}"
+        f"Saved to {out}. To improve it: {' '.join(map(quoted, train))}"
     )
     show_result(text, {"run": str(out)} | {name: getattr(result, name) for name in _RESULTS}, arguments.json)
+
+
+def _flags_to_repeat(config: Config) -> list[str]:
+    """The flags that say how the environment is opened and who plays it, which `--init-from` leaves out."""
+    flags = []
+    if config.vector:
+        flags.append("--vector")
+    if not config.compile_env:
+        flags.append("--no-compile-env")
+    if config.sharing != "auto":
+        flags += ["--sharing", config.sharing]
+    for agent, policy in config.policy_map.items():
+        flags += ["--policy-map", f"{agent}={policy}"]
+    if config.roster:
+        flags += ["--roster", *config.roster]
+    return flags

@@ -1,12 +1,15 @@
 """Fitting one policy's actor to labelled transitions, by maximum likelihood."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from paceline.config import Config
 from paceline.experience import Experience, Request
-from paceline.experience.tables import NONE, ranges
+from paceline.experience.tables import ranges
+from paceline.imitation.demonstrations import Demonstrations, batch_rows, in_batches
 from paceline.learning.epochs import finite_result, run_epochs
 from paceline.learning.input_statistics import merged_statistics
 from paceline.learning.outliers import Outliers
@@ -22,12 +25,23 @@ _MOST_REFRESHES = 10
 _LEAST_STATISTICS_COUNT = 2e5
 
 
-def with_statistics(snapshot: Snapshot, batch: Experience, config: Config) -> Snapshot:
-    snapshot = snapshot.replace(masked=snapshot.masked or bool(batch.segments["masked"].any()))
+def with_statistics(
+    snapshot: Snapshot, data: Demonstrations, new: Array, config: Config, generator: np.random.Generator
+) -> Snapshot:
+    """Merge the transitions that are flagged in `new`. Outliers are judged by the first batch, so shuffle."""
+    snapshot = snapshot.replace(masked=snapshot.masked or data.masked)
     if not config.normalize_observations:
         return snapshot
-    outliers = Outliers(snapshot, config, frozenset())
-    return snapshot.replace(**merged_statistics(snapshot, batch, outliers, config))
+    rows, reported = np.flatnonzero(new), frozenset[str]()
+    generator.shuffle(rows)
+    for some in in_batches(rows, batch_rows(snapshot.architecture, config.minibatch_size or 1)):
+        batch, outliers = (
+            data.batch(Chunks(some, np.ones_like(some)))[0],
+            Outliers(snapshot, config, reported),
+        )
+        snapshot = snapshot.replace(**merged_statistics(snapshot, batch, outliers, config))
+        reported = outliers.reported
+    return snapshot
 
 
 def with_steady_statistics(snapshot: Snapshot) -> Snapshot:
@@ -49,13 +63,6 @@ def _is_flat(snapshot: Snapshot) -> bool:
     return not snapshot.architecture.feature_map.structured
 
 
-def as_played(batch: Experience) -> Array:
-    """The actions as an environment gets them: within a Box's bounds, and rounded if it holds integers."""
-    codec, actions = batch.layout.action, batch.actions.copy()
-    codec.write_batch(codec.read_batch(batch.actions.copy()), actions)
-    return actions
-
-
 def default_epochs(config: Config, transitions: int) -> int:
     assert config.epochs and config.minibatch_size  # noqa: PT018
     minibatches = -(-transitions // config.minibatch_size)
@@ -64,72 +71,98 @@ def default_epochs(config: Config, transitions: int) -> int:
 
 def fit(
     state: PolicyState,
-    data: Experience,
+    data: Demonstrations,
     chosen: Array,
     backend: Backend,
     config: Config,
     learning_rate: float,
     generator: np.random.Generator,
 ) -> PolicyState:
-    """Train on the `chosen` rows. Random labels and recurrent states are renewed between epochs."""
-    assert config.epochs
-    stretches = np.array_split(np.arange(config.epochs), min(config.epochs, _MOST_REFRESHES))
-    targets = np.zeros(len(chosen), TARGETS)
-    targets["policy_weight"] = chosen
-    no_memory = np.zeros((len(data.segments), state.snapshot.architecture.memory_size), np.float32)
-    for epochs in map(len, stretches):
-        config = config.replace(epochs=epochs, entropy_coef=0, target_kl=0)
-        batch, chunks = _in_chunks(data, chosen, backend.network(state.snapshot), config.chunk_length)
-        update = backend.begin(state.snapshot, state.optimizer, _with_random_labels(batch, generator))
-        update.predictions(no_memory)
-        update.prepare(targets, chunks, Objective.of(config, cloning=True))
-        run_epochs(update, chunks, targets, config, learning_rate, generator)
-        weights, optimizer = finite_result(update, state.snapshot.version)
-        state = PolicyState(state.snapshot.replace(weights=weights), optimizer)
+    """Train on the `chosen` transitions. Random labels and recurrent states are renewed between epochs."""
+    assert config.epochs and config.minibatch_size  # noqa: PT018
+    is_one_batch = np.count_nonzero(chosen) <= batch_rows(state.snapshot.architecture, config.minibatch_size)
+    refreshes = min(config.epochs, _MOST_REFRESHES) if is_one_batch else config.epochs
+    for refresh in range(refreshes):
+        epochs = (config.epochs + refresh) // refreshes
+        stretch = config.replace(epochs=epochs, entropy_coef=0, target_kl=0)
+        for batch, chunks, labelled in _batches(data, chosen, state.snapshot, backend, config, generator):
+            targets = np.zeros(len(labelled), TARGETS)
+            targets["policy_weight"] = labelled
+            update = backend.begin(state.snapshot, state.optimizer, _with_random_labels(batch, generator))
+            memory_size = state.snapshot.architecture.memory_size
+            update.predictions(np.zeros((len(batch.segments), memory_size), np.float32))
+            update.prepare(targets, chunks, Objective.of(stretch, cloning=True))
+            run_epochs(update, chunks, targets, stretch, learning_rate, generator)
+            weights, optimizer = finite_result(update, state.snapshot.version)
+            state = PolicyState(state.snapshot.replace(weights=weights), optimizer)
     return state
 
 
-def loss_on(snapshot: Snapshot, data: Experience, chosen: Array, backend: Backend, config: Config) -> float:
-    """The mean negative log-likelihood of the chosen rows' labels."""
-    batch, chunks = _in_chunks(data, chosen, backend.network(snapshot), config.chunk_length)
-    return float(-backend.begin(snapshot, {}, batch).log_probs(chunks)[chosen].mean())
-
-
-def _in_chunks(data: Experience, chosen: Array, network: Network, length: int) -> tuple[Experience, Chunks]:
-    """Chunks that cover the chosen rows. Each has the state that this network reaches its start with."""
-    if not network.memory_size:
-        rows = np.flatnonzero(chosen)
-        return data, Chunks(rows, np.ones_like(rows))
-    offsets, lengths = data.segments["offset"], data.segments["length"]
-    counts = -(-lengths // length)
-    firsts = np.repeat(offsets, counts) + length * ranges(np.zeros_like(counts), counts)
-    sizes = np.minimum(length, np.repeat(offsets + lengths, counts) - firsts)
-    used = np.logical_or.reduceat(chosen, firsts)
-    table = data.rows.copy()
-    table["memory"], table["memory"][firsts] = NONE, np.arange(len(firsts))
-    batch = dataclasses.replace(
-        data, rows=table, memories=_memories(data, network, table, len(firsts), length)
+def loss_on(
+    snapshot: Snapshot, data: Demonstrations, chosen: Array, backend: Backend, config: Config
+) -> float:
+    """The mean negative log-likelihood of the chosen transitions' labels."""
+    total = sum(
+        backend.begin(snapshot, {}, batch).log_probs(chunks)[labelled].sum(dtype=np.float64)
+        for batch, chunks, labelled in _batches(data, chosen, snapshot, backend, config)
     )
-    return batch, Chunks(firsts[used], sizes[used])
+    return -float(total) / int(np.count_nonzero(chosen))
 
 
-def _memories(data: Experience, network: Network, table: Array, count: int, length: int) -> Array:
-    """Play all segments side by side, and keep the state going into every `length`th step."""
-    segments, memories = data.segments, np.zeros((count, network.memory_size), np.float32)
-    running = np.flatnonzero(segments["length"] > length)
-    memory, step = np.zeros((len(running), network.memory_size), np.float32), 0
-    while len(running):
-        rows, blank = segments["offset"][running] + step, np.zeros(len(running), np.uint64)
-        identities = segments["identity"][running].astype(np.int64)
-        request = Request(data.observations[rows], data.masks[rows], memory, blank, blank > 0, identities)
-        _, following = network.outputs(request)
-        assert following is not None
-        memory, step = following, step + 1
-        if step % length == 0:
-            memories[table["memory"][rows + 1]] = memory
-            going_on = segments["length"][running] > step + length
-            running, memory = running[going_on], memory[going_on]
-    return memories
+def _batches(
+    data: Demonstrations,
+    chosen: Array,
+    snapshot: Snapshot,
+    backend: Backend,
+    config: Config,
+    shuffler: np.random.Generator | None = None,
+) -> Iterator[tuple[Experience, Chunks, Array]]:
+    """Batches that cover the chosen transitions, each with its chunks and the flags of those rows."""
+    most, length = batch_rows(snapshot.architecture, config.minibatch_size or 1), config.chunk_length
+    memories = None
+    if snapshot.architecture.memory_size:
+        every, memories = _recurrent_chunks(data, backend.network(snapshot), length, most)
+        indices = np.flatnonzero(np.logical_or.reduceat(chosen, every.firsts))
+        most //= math.ceil(every.lengths.mean()) + 1
+    else:
+        indices = np.flatnonzero(chosen)
+    if shuffler:
+        shuffler.shuffle(indices)
+    for some in in_batches(indices, most):
+        if memories is None:
+            batch, chunks, sources = data.batch(Chunks(some, np.ones_like(some)))
+        else:
+            batch, chunks, sources = data.batch(
+                Chunks(every.firsts[some], every.lengths[some]), memories[some]
+            )
+        yield batch, chunks, chosen[sources] & batch.is_decision
+
+
+def _recurrent_chunks(data: Demonstrations, network: Network, length: int, most: int) -> tuple[Chunks, Array]:
+    """The episodes in chunks of `length` steps, and this network's state going into each.
+
+    Up to `most` episodes are played side by side.
+    """
+    episodes = data.episodes
+    counts = -(-episodes.lengths // length)
+    firsts = np.repeat(episodes.firsts, counts) + length * ranges(np.zeros_like(counts), counts)
+    memories = np.zeros((len(firsts), network.memory_size), np.float32)
+    first_chunks = np.cumsum(counts) - counts
+    for running in in_batches(np.flatnonzero(counts > 1), most):
+        memory, step = np.zeros((len(running), network.memory_size), np.float32), 0
+        while len(running):
+            rows, blank = episodes.firsts[running] + step, np.zeros(len(running), np.uint64)
+            request = Request(
+                data.observations(rows), data.masks(rows), memory, blank, blank > 0, data.identities(rows)
+            )
+            _, following = network.outputs(request)
+            assert following is not None
+            memory, step = following, step + 1
+            if step % length == 0:
+                memories[first_chunks[running] + step // length] = memory
+                going_on = episodes.lengths[running] > step + length
+                running, memory = running[going_on], memory[going_on]
+    return Chunks(firsts, np.diff(firsts, append=len(data))), memories
 
 
 def _with_random_labels(data: Experience, generator: np.random.Generator) -> Experience:

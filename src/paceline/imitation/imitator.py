@@ -15,7 +15,7 @@ from paceline.experience import Trajectory
 from paceline.imitation.clone_run import CloneRun
 from paceline.imitation.cloning import with_steady_statistics
 from paceline.imitation.exploration import with_exploration
-from paceline.imitation.recordings import mean_return, read_recordings
+from paceline.imitation.recordings import Recordings
 from paceline.imitation.rounds import CloneTraining
 from paceline.imitation.teacher import Teacher, checked_teacher
 from paceline.learning import warn_of_unused
@@ -101,9 +101,12 @@ def imitate(
         warn_of_unused(setup.config, setup.unused_settings, only=set(IMITATION_SETTINGS) - used)
         run, training = CloneRun(request, envs, setup), CloneTraining(setup, config.epochs)
         if teacher is None:
-            recordings = read_recordings(dataset, setup, envs.factory)
-            training.learn_from_recordings(recordings)
-            return _finish(run, training, mean_return(recordings.values()))
+            recordings = Recordings(dataset, setup, envs.factory)
+            training.learn_from_recordings(recordings.by_policy)
+            networks = {name: setup.backends[name].network(each) for name, each in training.clones.items()}
+            recordings.check_units(networks, envs.factory)
+            envs.close()  # Evaluation opens its own copy, and a simulator may allow only one.
+            return _finish(run, training, recordings.mean_return)
         players = checked_teacher(teacher, setup.env_info)
         training.learn_from_teacher(teacher, envs.factory)
         return _finish(run, training, run.teacher_return(players))

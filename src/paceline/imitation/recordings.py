@@ -2,58 +2,143 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from paceline.envs import EnvFactory, EnvInfo, stacked_layout
-from paceline.errors import InputError, import_extra, logger, suggest
-from paceline.experience import Experience, Trajectory
+from paceline.envs import EnvFactory, EnvInfo
+from paceline.errors import InputError, import_extra, suggest
+from paceline.experience import Actor, Experience, Trajectory, row_bytes
 from paceline.experience.trajectory import to_experience
-from paceline.imitation.cloning import as_played
-from paceline.spaces import MASK_KEY, ActionCodec, Codec, Layout, Space
+from paceline.imitation.bounds import Overshoot, check_same_scale
+from paceline.imitation.demonstrations import UNLABELLED, Demonstrations
+from paceline.imitation.teacher import CloneRollouts
+from paceline.machine import require_memory
+from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, Space
+from paceline.spaces.codec import is_list
 from paceline.training.setup import RunSetup
 
+_PIECE_BYTES = 2**22
+_SEQUENCES = ("observations", "actions", "rewards", "masks", "trainable")
+_EPISODES_WATCHED, _STEPS_A_ROLLOUT, _MOST_STEPS_WATCHED = 5, 250, 20_000
 
-def read_recordings(dataset: Any, run: RunSetup, factory: EnvFactory) -> dict[str, Experience]:
-    """Each policy's episodes."""
-    with dataclasses.replace(factory, frame_stack=1).borrow(range(1), run.config.seed) as adapter:
-        unstacked = EnvInfo.of(adapter, run.config.roster)
-    dataset = _load_minari(dataset) if isinstance(dataset, str) else dataset
-    episodes: dict[str, list[Experience]] = {name: [] for name in run.backends}
-    clipped: list[tuple[int, int]] = []
-    for number, trajectory in enumerate(_trajectories(dataset)):
+
+class Recordings:
+    """A dataset, checked against the environment and stored by policy."""
+
+    def __init__(self, dataset: Any, run: RunSetup, factory: EnvFactory) -> None:
+        with dataclasses.replace(factory, frame_stack=1).borrow(range(1), run.config.seed) as adapter:
+            self._unstacked = EnvInfo.of(adapter, run.config.roster)
+        layouts = {run.agent_policies[agent]: each for agent, each in self._unstacked.layouts.items()}
+        self.by_policy = {
+            name: Demonstrations(layouts[name], run.config.frame_stack) for name in run.backends
+        }
+        self._observations = {name: Overshoot.of(layouts[name].observation) for name in run.backends}
+        self._actions = {name: Overshoot.of(layouts[name].action) for name in run.backends}
+        self._run, self._rewards, self._episodes = run, 0.0, 0
+
+        dataset = _load_minari(dataset) if isinstance(dataset, str) else dataset
+        self._check_memory(dataset)
+        for trajectory in _trajectories(dataset):
+            self._add(trajectory)
+        for name, data in self.by_policy.items():
+            if (data.rounds == UNLABELLED).all():
+                raise InputError(f"The dataset has no trainable step for the policy {name!r}.")
+        if _is_minari(dataset):
+            layout = next(iter(layouts.values()))
+            _check_action_space(dataset.action_space, layout)
+            check_same_scale(dataset.observation_space, layout.observation)
+        self._check_bounds()
+
+    @property
+    def mean_return(self) -> float:
+        return self._rewards / self._episodes
+
+    def check_units(self, clones: Mapping[str, Actor], factory: EnvFactory) -> None:
+        """Refuse observations that are far beyond their bounds, unless the clones meet such ones too.
+
+        Many environments leave their own bounds, and some only when they are played well.
+        """
+        far = [
+            (name, each)
+            for name, own in self._observations.items()
+            for each in own.values()
+            if each.far.any()
+        ]
+        if not far:
+            return
+        met = [Overshoot(each.part, "observation") for _, each in far]
+        longest = max(int(data.episodes.lengths.max()) for data in self.by_policy.values())
+        with CloneRollouts(factory, self._run) as source:
+            for _ in range(0, min(_EPISODES_WATCHED * longest, _MOST_STEPS_WATCHED), _STEPS_A_ROLLOUT):
+                batches = source.collect(clones, _STEPS_A_ROLLOUT).experiences
+                for (name, _), overshoot in zip(far, met, strict=True):
+                    if name in batches:
+                        rows = _latest_frames(batches[name], self.by_policy[name].layout)
+                        overshoot.add(rows, np.arange(len(rows)))
+        for (_, recorded), overshoot in zip(far, met, strict=True):
+            recorded.refuse(
+                recorded.far_beyond(overshoot),
+                "The environment gives no such values, so the dataset seems to be in other units. "
+                "Convert it, or clone in the environment and wrappers that it was made with.",
+            )
+
+    def _check_memory(self, dataset: Any) -> None:
+        """Where the size is known in advance. `Demonstrations` checks again as it grows."""
+        if _is_minari(dataset):
+            per_row = min(data.row_bytes for data in self.by_policy.values())
+            what = f"The dataset's {dataset.total_steps:,} steps"
+            require_memory(dataset.total_steps * per_row, what, "Use a part of its episodes.")
+
+    def _add(self, trajectory: Any) -> None:
+        run, number = self._run, self._episodes
         if not isinstance(trajectory, Trajectory):
             raise InputError(f"Episode {number} of the dataset must be a Trajectory, not {trajectory!r:.60}.")
-        agent = str(trajectory.agent) if unstacked.multi_agent else next(iter(unstacked.layouts))
+        agent = str(trajectory.agent) if self._unstacked.multi_agent else next(iter(self._unstacked.layouts))
         if agent not in run.agent_policies:
             raise InputError(
                 f"Episode {number} of the dataset has the agent {agent!r}, which the environment lacks."
                 + suggest(agent, run.agent_policies)
             )
-        name = run.agent_policies[agent]
-        episode = _stacked(_checked(trajectory, number, unstacked.layouts[agent]), run.config.frame_stack)
-        episode.segments["identity"] = run.policies.identity(agent, name)
-        episode.rows["foreign"] = True
-        episodes[name].append(episode)
-        clipped += [(number, step) for step in _clipped_steps(episode)]
-    for name, own in episodes.items():
-        if not any(each.is_trained.any() for each in own):
-            raise InputError(f"The dataset has no trainable step for the policy {name!r}.")
-    if _is_minari(dataset):
-        _check_action_space(dataset.action_space, next(iter(unstacked.layouts.values())))
-    if clipped:
-        logger.warning(
-            f"{len(clipped):,} of the dataset's actions are not within the action space, first in episode "
-            f"{clipped[0][0]}, step {clipped[0][1]}. They are clipped, as the environment would get them."
-        )
-    return {name: Experience.concatenate(own) for name, own in episodes.items()}
+        name, layout = run.agent_policies[agent], self._unstacked.layouts[agent]
+        for start, piece in _pieces(trajectory, layout):
+            batch = _checked(piece, number, start, layout)
+            batch.segments["identity"] = run.policies.identity(agent, name)
+            batch.rows["foreign"] = True
+            self.by_policy[name].add(batch, continues=start > 0)
+            self._rewards += float(batch.rows["reward"].sum())
+            rows = np.flatnonzero(batch.is_trained)
+            for overshoot in self._observations[name].values():
+                overshoot.add(batch.observations[rows], start + rows, number)
+            # With log_probs, actions are a policy's samples, which were clipped when they were played.
+            for overshoot in self._actions[name].values() if trajectory.log_probs is None else ():
+                overshoot.add(batch.actions[rows], start + rows, number)
+        self._episodes += 1
+
+    def _check_bounds(self) -> None:
+        for name, snapshot in self._run.first_state.snapshots.items():
+            for overshoot in self._actions[name].values():
+                overshoot.refuse(
+                    overshoot.far,
+                    "The actions lie so far beyond them that they may be in other units. Convert them or, "
+                    "if the environment clipped them, clip them.",
+                )
+            blocks = snapshot.architecture.feature_map.blocks
+            for path, overshoot in self._observations[name].items():
+                if path in blocks and blocks[path].codes:
+                    overshoot.refuse(overshoot.at_all, "The network reads it as a category within them.")
 
 
-def mean_return(recordings: Collection[Experience]) -> float:
-    rewards = sum(each.rows["reward"].sum() for each in recordings)
-    return float(rewards / sum(len(each.segments) for each in recordings))
+def _latest_frames(batch: Experience, single: Layout) -> Array:
+    """The observations as rows of the layout without stacked frames."""
+    if batch.layout.observation.width == single.observation.width:
+        return batch.observations
+    rows = np.zeros((len(batch.rows), single.observation.width), np.float32)
+    stacks = {part.path: part.view(batch.observations) for part in batch.layout.observation.parts}
+    for part in single.observation.parts:
+        part.view(rows)[...] = stacks[part.path][:, -1]
+    return rows
 
 
 def _load_minari(name: str) -> Any:
@@ -79,11 +164,6 @@ def _check_action_space(space: Space, layout: Layout) -> None:
             )
 
 
-def _clipped_steps(episode: Experience) -> list[int]:
-    changed = (as_played(episode) != episode.actions).any(axis=1)
-    return list(np.flatnonzero(changed & episode.is_trained))
-
-
 def _trajectories(dataset: Any) -> Iterable[Any]:
     if _is_minari(dataset):
         return _minari_trajectories(dataset)
@@ -96,31 +176,56 @@ def _trajectories(dataset: Any) -> Iterable[Any]:
 
 def _minari_trajectories(dataset: Any) -> Iterator[Trajectory]:
     for episode in dataset.iterate_episodes():
-        steps, masks = len(episode.rewards), (episode.infos or {}).get(MASK_KEY)
+        # Minari also stores what came after the last action.
+        steps, masks = slice(len(episode.rewards)), (episode.infos or {}).get(MASK_KEY)
         yield Trajectory(
-            observations=_first(episode.observations, steps),
+            observations=_sliced(episode.observations, steps),
             actions=episode.actions,
             rewards=episode.rewards,
-            masks=None if masks is None else _first(masks, steps),
+            masks=None if masks is None else _sliced(masks, steps),
         )
 
 
-def _first(stacked: Any, steps: int) -> Any:
-    """Minari also stores what came after the last action."""
-    if isinstance(stacked, Mapping):
-        return {key: _first(each, steps) for key, each in stacked.items()}
-    return tuple(_first(each, steps) for each in stacked) if isinstance(stacked, tuple) else stacked[:steps]
+def _pieces(trajectory: Trajectory, layout: Layout) -> Iterator[tuple[int, Trajectory]]:
+    """Consecutive parts, each with its first step, so that a long episode is not copied at once."""
+    size = max(1, _PIECE_BYTES // row_bytes(layout))
+    steps = len(trajectory.rewards) if is_list(trajectory.rewards) else 0
+    if steps <= size:
+        yield 0, trajectory
+        return
+    for start in range(0, steps, size):
+        # The last part takes all that is left, so that a sequence that is too long is still refused.
+        part = slice(start, start + size if start + size < steps else None)
+        sequences = {name: _sliced(getattr(trajectory, name), part, steps) for name in _SEQUENCES}
+        yield start, dataclasses.replace(trajectory, **sequences)
 
 
-def _checked(trajectory: Trajectory, number: int, layout: Layout) -> Experience:
-    """Cloning needs no probabilities, and nothing of what came after the last action."""
-    unneeded = {"ending": "terminated", "final_observation": None, "values": None}
+def _sliced(values: Any, part: slice, steps: int | None = None) -> Any:
+    """Some steps of values that are listed or stacked. A tuple with `steps` entries counts as a list."""
+    if isinstance(values, Mapping):
+        return {key: _sliced(each, part) for key, each in values.items()}
+    if isinstance(values, tuple) and len(values) != steps:
+        return tuple(_sliced(each, part) for each in values)
+    if values is None:
+        return None
+    return (values if is_list(values) else np.atleast_1d(values))[part]
+
+
+def _checked(trajectory: Trajectory, number: int, start: int, layout: Layout) -> Experience:
+    """Cloning needs no probabilities or costs, and nothing of what came after the last action."""
+    unneeded = {
+        "ending": "terminated",
+        "final_observation": None,
+        "values": None,
+        "costs": None,
+        "version": 0,
+    }
     trajectory = dataclasses.replace(trajectory, log_probs=np.zeros(np.size(trajectory.rewards)), **unneeded)  # type: ignore[arg-type]
     try:
         return to_experience(trajectory, layout, layout.critic_features)
     except InputError as error:
         step, problem = _place_of(error, trajectory, layout)
-        raise InputError(f"Episode {number} of the dataset, step {step}: {problem}") from None
+        raise InputError(f"Episode {number} of the dataset, step {start + step}: {problem}") from None
 
 
 def _place_of(error: InputError, trajectory: Trajectory, layout: Layout) -> tuple[int, str]:
@@ -138,16 +243,3 @@ def _place_of(error: InputError, trajectory: Trajectory, layout: Layout) -> tupl
             except InputError as own:
                 return step, str(own)
     return 0, str(error)
-
-
-def _stacked(episode: Experience, frames: int) -> Experience:
-    """As `FrameStack` does it: the first observation fills the stack."""
-    if frames == 1:
-        return episode
-    layout, count = stacked_layout(episode.layout, frames), len(episode.rows)
-    sources = np.maximum(np.arange(count)[:, np.newaxis] + np.arange(1 - frames, 1), 0)
-    values = {part.path: part.view(episode.observations) for part in episode.layout.observation.parts}
-    rows = np.zeros((count, layout.observation.width), np.float32)
-    for part in layout.observation.parts:
-        part.view(rows)[...] = values[part.path][sources]
-    return dataclasses.replace(episode, layout=layout, observations=rows)

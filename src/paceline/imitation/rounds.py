@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import closing
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -11,26 +10,29 @@ import numpy as np
 
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger
-from paceline.experience import Actor, Experience
-from paceline.imitation.cloning import as_played, default_epochs, fit, loss_on, with_statistics
+from paceline.experience import Actor, row_bytes
+from paceline.imitation.cloning import default_epochs, fit, loss_on, with_statistics
+from paceline.imitation.demonstrations import UNLABELLED, Demonstrations
 from paceline.imitation.exploration import Snapshots, with_noise
-from paceline.imitation.teacher import Teacher, TeacherRollouts
+from paceline.imitation.teacher import CloneRollouts, Teacher
+from paceline.machine import require_memory
 from paceline.spaces import Array
 from paceline.training.setup import RunSetup
 
 _ROUNDS = 10
 _HELD_OUT_UNTIL = 7  # The last rounds also train on the recordings that were held out.
 _NOISY_STD = 0.3
+_ROLLOUT_COPIES = 4  # While a round's transitions are sorted, joined and stored.
 
 
 class CloneTraining:
-    """A row's `version` is the round from which it is trained on. In that round it is scored first."""
+    """A transition is trained on from its round on. In that round it is scored first."""
 
     def __init__(self, run: RunSetup, epochs: int | None) -> None:
         """Without `epochs`, few demonstrations get more of them."""
         self._run, self._epochs, self._started = run, epochs, perf_counter()
         self._policies = dict(run.first_state.policies)
-        self._data: dict[str, Experience] = {}
+        self._data: dict[str, Demonstrations] = {}
         self._held_out: dict[str, float] = {}
         self.lines: list[dict[str, Any]] = []
         """The metrics of each round."""
@@ -41,16 +43,24 @@ class CloneTraining:
 
     def learn_from_teacher(self, teacher: Teacher, factory: EnvFactory) -> None:
         steps = -(-self._run.config.steps // _ROUNDS)
-        with closing(TeacherRollouts(factory, teacher, self._run)) as source:
+        self._data = {name: Demonstrations(each.architecture.layout) for name, each in self.clones.items()}
+        self._check_memory()
+        with CloneRollouts(factory, self._run, teacher) as source:
             for round_ in range(_ROUNDS):
-                self._add(source.collect(self._actors(round_), steps, teacher_plays=round_ == 0).experiences)
+                batches = source.collect(self._actors(round_), steps, teacher_plays=round_ == 0).experiences
+                for name, batch in batches.items():
+                    if batch.steps:
+                        self._data[name].add_rollout(batch)
+                        self._merge_statistics(name, self._data[name].rounds == round_)
                 self._train_round(round_)
 
-    def learn_from_recordings(self, recordings: Mapping[str, Experience]) -> None:
+    def learn_from_recordings(self, recordings: Mapping[str, Demonstrations]) -> None:
         generator = np.random.default_rng(self._run.config.seed)
-        for data in recordings.values():
-            data.rows["version"] = _HELD_OUT_UNTIL * _held_out_rows(data, generator)
-        self._add(recordings)
+        self._data = dict(recordings)
+        for name, data in recordings.items():
+            labelled = data.rounds != UNLABELLED
+            data.rounds[labelled & _held_out_rows(data, generator)] = _HELD_OUT_UNTIL
+            self._merge_statistics(name, labelled)
         for round_ in range(_ROUNDS):
             self._train_round(round_)
 
@@ -61,17 +71,21 @@ class CloneTraining:
             for name, each in self.clones.items()
         }
 
-    def _add(self, batches: Mapping[str, Experience]) -> None:
-        for name, batch in batches.items():
-            if not batch.steps:
-                continue
-            batch = dataclasses.replace(batch, actions=as_played(batch))
-            state = self._policies[name]
-            snapshot = with_statistics(state.snapshot, batch, self._run.config)
-            self._policies[name] = dataclasses.replace(state, snapshot=snapshot)
-            if name in self._data:
-                batch = Experience.concatenate([self._data[name], batch]).joined()
-            self._data[name] = batch
+    def _check_memory(self) -> None:
+        """Every label is kept until the end."""
+        steps = self._run.config.steps
+        transitions = steps * self._run.env_info.agents_a_step
+        per_row = max(
+            data.row_bytes + _ROLLOUT_COPIES * row_bytes(data.layout) / _ROUNDS
+            for data in self._data.values()
+        )
+        require_memory(transitions * per_row, f"The teacher's labels for {steps:,} steps", "Lower steps.")
+
+    def _merge_statistics(self, name: str, new: Array) -> None:
+        state, config = self._policies[name], self._run.config
+        generator = np.random.default_rng(config.seed)
+        snapshot = with_statistics(state.snapshot, self._data[name], new, config, generator)
+        self._policies[name] = dataclasses.replace(state, snapshot=snapshot)
 
     def _train_round(self, round_: int) -> None:
         assert self._run.config.learning_rate is not None
@@ -101,15 +115,15 @@ class CloneTraining:
     ) -> tuple[int, int, float]:
         """Returns the numbers of transitions and of epochs, and the loss after them."""
         config, backend, state = self._run.config, self._run.backends[name], self._policies[name]
-        data = self._data.get(name)
-        if data is None or not (chosen := _labelled(data) & (data.rows["version"] <= round_)).any():
+        data = self._data[name]
+        if not (chosen := data.rounds <= round_).any():
             raise InputError(
                 f"The policy {name!r} has no demonstration in the first round. Gather more steps."
             )
         transitions, generator = int(chosen.sum()), np.random.default_rng([config.seed, round_, index])
         epochs = self._epochs or default_epochs(config, transitions)
         with backend.training():
-            if round_ and (new := chosen & (data.rows["version"] == round_)).any():
+            if round_ and (new := data.rounds == round_).any():
                 self._held_out[name] = loss_on(state.snapshot, data, new, backend, config)
             state = fit(state, data, chosen, backend, config.replace(epochs=epochs), learning_rate, generator)
             loss = loss_on(state.snapshot, data, chosen, backend, config)
@@ -117,14 +131,11 @@ class CloneTraining:
         return transitions, epochs, loss
 
 
-def _labelled(data: Experience) -> Array:
-    return data.is_trained & data.rows["foreign"]
-
-
-def _held_out_rows(data: Experience, generator: np.random.Generator) -> Array:
+def _held_out_rows(data: Demonstrations, generator: np.random.Generator) -> Array:
     """A tenth of the episodes or, where there are too few, of the transitions."""
-    if len(data.segments) >= 10:
-        return np.repeat(generator.permutation(len(data.segments)) % 10 == 1, data.segments["length"] + 1)
-    rows = np.zeros(len(data.rows), bool)
-    rows[generator.permutation(data.decision_rows)[1::10]] = True
-    return rows
+    lengths = data.episodes.lengths
+    units = len(lengths) if len(lengths) >= 10 else len(data)
+    held_out = np.zeros(units, bool)
+    held_out[1::10] = True
+    generator.shuffle(held_out)
+    return np.repeat(held_out, lengths) if len(lengths) >= 10 else held_out

@@ -99,13 +99,15 @@ class Labeller(AdapterWrapper):
         return label
 
 
-class TeacherRollouts(Closeable):
+class CloneRollouts(Closeable):
     """One environment of each factory plays, so that a teacher with a state sees an episode in order."""
 
-    def __init__(self, factory: EnvFactory, teacher: Teacher, run: RunSetup) -> None:
+    def __init__(self, factory: EnvFactory, run: RunSetup, teacher: Teacher | None = None) -> None:
+        self._labeller: Labeller | None = None
+
         def labelled(inner: Adapter) -> Adapter:
-            self._labeller = Labeller(inner, teacher)
-            return self._labeller
+            self._labeller = None if teacher is None else Labeller(inner, teacher)
+            return self._labeller or inner
 
         config = run.config
         factory = dataclasses.replace(factory, inspector=labelled)
@@ -114,11 +116,12 @@ class TeacherRollouts(Closeable):
         self._config = CollectorConfig(run.policies, options, seed=config.seed)
         self._collector: Collector | None = None
 
-    def collect(self, clones: Mapping[str, Actor], steps: int, teacher_plays: bool) -> RolloutData:
+    def collect(self, clones: Mapping[str, Actor], steps: int, teacher_plays: bool = False) -> RolloutData:
         """Only the rows that are `foreign` have a label."""
         self._collector = self._collector or Collector(self._adapter, self._config)
         self._collector.actors |= clones
-        self._labeller.plays = teacher_plays
+        if self._labeller:
+            self._labeller.plays = teacher_plays
         self._collector.run(-(-steps // self._adapter.num_envs))
         return self._collector.cut()[0]
 
