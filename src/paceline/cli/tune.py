@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--space", metavar="FILE.toml", help="What to search. Default: a space for the task's kind.")
     add("--config", metavar="FILE.toml", help="Settings that stay fixed. Flags override it.")
     add("--start", metavar="FILE.toml", help="Settings for the first trial, which may still be searched.")
-    add("--jobs", metavar="N", help="Trials that run at once. Default: one per core.")
+    add("--jobs", metavar="N", help="Trials that run at once. Default: one per core; 1 with --num-envs 1.")
     add(
         "--prune",
         action=argparse.BooleanOptionalAction,

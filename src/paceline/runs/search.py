@@ -13,6 +13,7 @@ from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 from paceline.runs.search_space import Choice, Range, Space
 from paceline.serialization import check_format
+from paceline.sharing import masked
 from paceline.version import __version__
 
 COMPLETE, PRUNED, FAILED, UNFINISHED = "complete", "pruned", "failed", "unfinished"
@@ -97,9 +98,11 @@ class Search:
     elapsed_s: float = 0.0
     verdict: Verdict | None = None
     best_toml: str | None = None
-    """What was last written to best.toml."""
+    """The SHA-256 of what was last written to best.toml, or in an older record that text."""
     parent: Mapping[str, Any] | None = None
     """What every trial starts from, as in run.json."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of the code, data files and opponents that the trials used, by name."""
 
     @property
     def baseline(self) -> str:
@@ -130,7 +133,10 @@ def is_search(folder: str | os.PathLike[str]) -> bool:
 
 
 def encode_search(search: Search) -> bytes:
-    return json.dumps({"format": _FORMAT, "paceline": __version__} | dataclasses.asdict(search)).encode()
+    """Secrets are left out. A search that goes on takes its settings from the new call."""
+    given = {"fixed": masked(search.fixed, keep_paths=True), "start": masked(search.start, keep_paths=True)}
+    data = {"format": _FORMAT, "paceline": __version__} | dataclasses.asdict(search) | given
+    return json.dumps(data).encode()
 
 
 def read_search(folder: str | os.PathLike[str]) -> Search:
@@ -139,7 +145,9 @@ def read_search(folder: str | os.PathLike[str]) -> Search:
         data = dict(json.loads(file.read_bytes()))
         check_format(data.pop("format"), file, _FORMAT)
         del data["paceline"]
-        return _search(**data)
+        search = _search(**data)
+        _check_trials(search)
+        return search
     except InputError:
         raise
     except OSError as error:
@@ -157,6 +165,16 @@ def _search(space: dict[str, Any], trials: list[Any], verdict: Any, **rest: Any)
         verdict=verdict,
         **rest,
     )
+
+
+def _check_trials(search: Search) -> None:
+    """A trial's values become its settings, so any beyond the space could name code to run."""
+    for number, trial in enumerate(search.trials):
+        inside = not number or all(trial.values[name] in each for name, each in search.space.items())
+        if trial.number != number or trial.values.keys() != search.space.keys() or not inside:
+            raise ValueError(number)
+    if not search.trials or not isinstance(search.digests, dict):
+        raise ValueError
 
 
 def _trial(number: int, values: dict[str, Any], outcome: Any, reruns: dict[str, Any]) -> Trial:

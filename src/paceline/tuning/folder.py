@@ -1,6 +1,7 @@
 """Writing a search's folder: search.json after every change, and best.toml at the end."""
 
 import dataclasses
+import hashlib
 import os
 import tomllib
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search
 from paceline.runs.writer import RunWriter
 from paceline.serialization import write_atomically
+from paceline.sharing import masked
 from paceline.tuning.task import FOR_A_RUN_FOLDER
 
 _MAY_CHANGE = {*WORKER_SETTINGS, *FOR_A_RUN_FOLDER, "threads", "device", "compile_env"}
@@ -48,10 +50,10 @@ class SearchFolder(Closeable):
         every = tomllib.loads(to_toml(Config(**settings)))
         text = f"# {comment}\n" + tomli_w.dumps({name: every[name] for name in settings if name in every})
         self._check_best_is_own()
-        if text != self.search.best_toml:
+        if (digest := _digest(text.encode())) != self.search.best_toml:
             # In this order, a crash never leaves a best.toml that the record does not know as its own.
             self._best_file.unlink(missing_ok=True)
-            self.search.best_toml = text
+            self.search.best_toml = digest
         self.save()
         self._write(self._best_file, text.encode())
 
@@ -74,13 +76,16 @@ class SearchFolder(Closeable):
                 f"{self.path} holds a search with {difference}. "
                 "To continue it, give what it had. To start a new one, choose another folder."
             )
-        return dataclasses.replace(old, fixed=new.fixed, start=new.start)
+        # Only results are taken over. All that decides what runs comes from this call.
+        results = {name: getattr(old, name) for name in ("trials", "elapsed_s", "verdict", "best_toml")}
+        return dataclasses.replace(new, **results, digests=old.digests or new.digests)
 
     def _check_best_is_own(self) -> None:
         file, written = self._best_file, self.search.best_toml
-        if os.path.lexists(file) and not (
-            written and file.is_file() and file.read_bytes() == written.encode()
-        ):
+        if not os.path.lexists(file):
+            return
+        content = file.read_bytes() if file.is_file() else None
+        if content is None or written not in (_digest(content), content.decode(errors="replace")):
             raise InputError(f"{file} is not as a search here wrote it. Move it, and run the search again.")
 
     def _write(self, file: Path, content: bytes) -> None:
@@ -92,15 +97,22 @@ class SearchFolder(Closeable):
             ) from None
 
 
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def _difference(old: Search, new: Search) -> str | None:
     """The first thing that keeps the two searches' trials from being compared."""
     if old.env != new.env:
         return f"the environment {old.env}, not {new.env}"
-    for kind, before, now in (("setting", old.fixed, new.fixed), ("starting value", old.start, new.start)):
+    for kind, *settings in (("setting", old.fixed, new.fixed), ("starting value", old.start, new.start)):
+        before, now = masked(settings, keep_paths=True)
         for name in before | now:
             if name not in _MAY_CHANGE and before.get(name) != now.get(name):
                 had, has = (repr(each[name]) if name in each else "not given" for each in (before, now))
                 return f"another {kind}: {name} was {had}, and is now {has}"
+    if old.episodes != new.episodes:
+        return f"{old.episodes} episodes in a score, not {new.episodes}"
     if changed := [name for name in old.space | new.space if old.space.get(name) != new.space.get(name)]:
         return f"another space, which differs in {', '.join(changed)}"
     if (old.parent or {}).get("sha256") != (new.parent or {}).get("sha256"):
@@ -108,4 +120,6 @@ def _difference(old: Search, new: Search) -> str | None:
         return f"other first weights: init_from was {had}, and is now {has}"
     if old.code != new.code:
         return f"other arguments from Python: {', '.join(sorted({*old.code} ^ {*new.code}))}"
+    if changed := [name for name, digest in old.digests.items() if new.digests.get(name, digest) != digest]:
+        return f"another version of {', '.join(changed)}"
     return None

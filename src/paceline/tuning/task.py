@@ -24,6 +24,7 @@ from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.training.trainer import Trainer
+from paceline.tuning.digests import Digests
 from paceline.tuning.space import as_space, default_space
 
 FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "track", "label")
@@ -49,6 +50,29 @@ class Task:
     memory_bytes: int
     code: dict[str, Any]
     """The arguments of `Trainer`, with factories for names, which another process may not know."""
+    named: dict[str, str]
+    """The digests of the wrappers and opponents that each trial reads anew."""
+    one_copy: bool
+    """Whether a trial opens each factory once, so that it may be a simulator that has no second copy."""
+
+    def check_unchanged(self) -> None:
+        """Raise InputError if a trial that ends now may have had other wrappers or opponents."""
+        now = Digests.of_named(self.config, self.code.get("policies")).by_name
+        if changed := [name for name, digest in self.named.items() if now.get(name) != digest]:
+            raise InputError(
+                f"The search has stopped, because {', '.join(changed)} changed while it ran, and later "
+                "trials could not be compared with the earlier ones. Restore it, or start a new search "
+                "with a copy that stays as it is."
+            )
+
+    def steady(self, digests: Mapping[str, str]) -> dict[str, str]:
+        """The digests without those of data that changes as the environment runs, such as its log."""
+        now = _digests(self.config, self.code)
+        return {
+            name: digest
+            for name, digest in digests.items()
+            if name in now.code or now.by_name.get(name, digest) == digest
+        }
 
 
 def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: Mapping[str, Any]) -> Task:
@@ -74,6 +98,10 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     code = dict(code)
     parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", "latest"))
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent)
+    for name, given in (("env", env), ("eval_env", code.get("eval_env"))):
+        if given is not None:
+            code[name] = EnvFactory.of(given, vector=first.vector).factories
+    digests = _digests(request.config, code).by_name
     with closing(Environments.inspect(request)) as envs:
         run = set_up(request, envs.config, envs.info)
         searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
@@ -88,6 +116,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
             f"With adapt_discount, a trial may train with a higher {' and '.join(adapted)} than it drew."
         )
 
+    named = Digests.of_named(run.config, code.get("policies")).by_name
     search = Search(
         env=envs.factory.name or _name_of(env),
         fixed=fixed,
@@ -99,11 +128,25 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         adapted=adapted,
         trials=[Trial(0, _plain({name: getattr(run.config, name) for name in searched}))],
         parent=request.parent_entry,
+        digests=digests,
     )
-    factories = {"env": envs.factory.factories}
-    if code.get("eval_env") is not None:
-        factories["eval_env"] = envs.eval_factory.factories
-    return Task(search, run.config, run.memory_bytes, {**code, **factories, "init_from": parent})
+    code["init_from"] = parent
+    return Task(search, run.config, run.memory_bytes, code, named, _has_one_copy(envs))
+
+
+def _digests(config: Config, code: Mapping[str, Any]) -> Digests:
+    digests = Digests.of_named(config, code.get("policies"))
+    for name in sorted(code.keys() - {"init_from"}):
+        digests.add(name, code[name])
+    digests.add_files_in([config.env_args, config.eval_env_args, config.eval_reset_options])
+    return digests
+
+
+def _has_one_copy(envs: Environments) -> bool:
+    factory = envs.factory
+    if envs.info.compiled or factory.is_godot or factory.sized:
+        return False
+    return envs.info.batched or envs.config.num_envs == len(factory.factories)
 
 
 def _as_start(start: Any) -> Config:

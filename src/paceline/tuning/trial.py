@@ -5,6 +5,7 @@ import logging
 import pickle
 import queue
 import statistics
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from time import perf_counter
 from typing import Any
 
 from paceline.config import Config
+from paceline.envs import EnvFactory
 from paceline.envs.names import register_missing
 from paceline.errors import PacelineError, logger
 from paceline.evaluation.results import Evaluation
 from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
+from paceline.sharing import MASK, masked
 from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.findings import described
 from paceline.training.trainer import Trainer
@@ -45,6 +48,8 @@ class JobResult:
     outcome: Outcome
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    could_not_open: bool = False
+    """Whether it failed in making an environment, which the other trials may have been holding."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +57,19 @@ class RunnerSpec:
     code: bytes
     """The pickled arguments of `Trainer`, so that each trial gets its own copy of modules and callbacks."""
     registered: Mapping[str, bytes]
+    pauses: bool
+    """Whether training stops for each of `CHECKS`, and so closes its environments before the evaluation."""
 
     def build(self) -> "TrialRunner":
         register_missing(self.registered)
-        return TrialRunner(self.code)
+        return TrialRunner(self.code, self.pauses)
 
 
 class TrialRunner(Callback):
     """What a `ProcessHost` calls. It is also each trainer's callback, which prunes."""
 
-    def __init__(self, code: bytes) -> None:
-        self._code, self.progress = code, 0
+    def __init__(self, code: bytes, pauses: bool) -> None:
+        self._code, self._pauses, self.progress = code, pauses, 0
         self._trainer: Trainer | None = None
 
     def run(self, job: Job) -> JobResult:
@@ -73,7 +80,10 @@ class TrialRunner(Callback):
                 result = self._train(logged)
         except Exception as error:
             self._outcome.state, self._outcome.score = FAILED, None
-            self._outcome.error = " ".join([described(error), *getattr(error, "__notes__", ())])
+            text = " ".join([described(error), *getattr(error, "__notes__", ())])
+            self._outcome.error = _without_secrets(masked(text, keep_paths=True), job.settings)
+            frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+            result = JobResult(self._outcome, could_not_open=EnvFactory.make.__code__ in frames)
         self._outcome.seconds, self._trainer = perf_counter() - started, None
         return result
 
@@ -87,6 +97,8 @@ class TrialRunner(Callback):
         with Trainer(config=config, **code) as self._trainer:
             _drain(logged)  # The search has given the warnings about the set-up already.
             metrics = self._trainer.train()
+            while self._due_cutoffs() and self._passes_check():
+                metrics = self._trainer.train()
             if job.fresh_seed is not None:
                 outcome.returns = _learners_returns(self._score(seed=config.test_seed), metrics)
             elif outcome.state == COMPLETE:
@@ -98,16 +110,26 @@ class TrialRunner(Callback):
 
     def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         self.progress += 1
-        outcome, done = self._outcome, trainer.env_steps / trainer.config.steps
-        outcome.env_steps = trainer.env_steps
+        self._outcome.env_steps = trainer.env_steps
+        if self._due_cutoffs() and (self._pauses or not self._passes_check()):
+            trainer.stop()
+
+    def _due_cutoffs(self) -> list[float]:
+        """The cutoffs of the checks that training has reached, and that have not been made."""
+        assert self._trainer
+        done = self._trainer.env_steps / self._trainer.config.steps
         due = [cutoff for share, cutoff in zip(CHECKS, self._job.cutoffs, strict=False) if share <= done < 1]
-        if len(due) > len(outcome.checks):
-            self._score()
-            assert outcome.score is not None
-            outcome.checks += [outcome.score] * (len(due) - len(outcome.checks))
-            if outcome.score < due[-1]:
-                outcome.state = PRUNED
-                trainer.stop()
+        return due[len(self._outcome.checks) :]
+
+    def _passes_check(self) -> bool:
+        """Evaluate, and mark the trial as pruned if it is below the latest cutoff."""
+        outcome, due = self._outcome, self._due_cutoffs()
+        self._score()
+        assert outcome.score is not None
+        outcome.checks += [outcome.score] * len(due)
+        if outcome.score < due[-1]:
+            outcome.state = PRUNED
+        return outcome.state != PRUNED
 
     def _score(self, **options: Any) -> Evaluation:
         """Evaluate, and note the score and the cost in the outcome."""
@@ -140,6 +162,16 @@ def _learners_returns(result: Evaluation, metrics: Mapping[str, Any]) -> list[fl
     if not own:
         raise PacelineError("No policy that learns played in the evaluation.")
     return [statistics.fmean(own)] * result.episodes
+
+
+def _without_secrets(text: str, value: Any, name: str = "") -> str:
+    """An error's text without the secrets among the settings, which it may quote under any name."""
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            text = _without_secrets(text, each, key)
+    elif isinstance(value, str) and value and masked(value, name) == MASK:
+        text = text.replace(value, MASK)
+    return text
 
 
 @contextmanager

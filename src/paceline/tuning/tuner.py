@@ -14,20 +14,21 @@ from paceline.config import Config
 from paceline.config.values import SWITCH, checked, count, number
 from paceline.envs.names import registered_ids
 from paceline.errors import InputError, PacelineError, import_extra, logger
-from paceline.machine import require_memory, usable_cores
+from paceline.machine import require_memory, usable_cores, usable_memory
 from paceline.reporting.numbers import rounded
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
 from paceline.signals import sigterm_raises
 from paceline.tuning.folder import SearchFolder
 from paceline.tuning.processes import TrialProcesses
 from paceline.tuning.schedule import Schedule
-from paceline.tuning.task import inspect_task
+from paceline.tuning.task import Task, inspect_task
 from paceline.tuning.trial import Job, JobResult, RunnerSpec
 from paceline.tuning.verdict import judge
 from paceline.workers.host import pickled
 
 _DEFAULT_TRIALS = 50
 _HOPELESS_FAILURES = 10
+_MOST_FINAL_SEEDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def tune(
             searched. Default: the defaults.
         trials: The number of trials, earlier ones included. Default: 50, or no limit with `max_seconds`.
         max_seconds: The time for the whole search, the finalists and earlier calls included.
-        jobs: The number of trials that run at once. Default: as many as there are cores for.
+        jobs: The number of trials that run at once. Default: as many as there are cores and memory for,
+            but 1 if a trial has only one copy of the environment.
         prune: Stop weak trials early. Default: on, unless there is a cost limit.
         finalists: The number of best trials that are run again, beside the first.
         final_seeds: The number of fresh seeds for each of those.
@@ -100,7 +102,7 @@ def tune(
         else checked("max_seconds", number(positive=True), max_seconds),
         "most_finalists": checked("finalists", count(), finalists),
     }
-    final_seeds = checked("final_seeds", count(2), final_seeds)
+    final_seeds = checked("final_seeds", count(2, _MOST_FINAL_SEEDS), final_seeds)
     jobs = None if jobs is None else checked("jobs", count(), jobs)
     prune = None if prune is None else checked("prune", SWITCH, prune)
 
@@ -108,9 +110,9 @@ def tune(
     first = task.config
     if prune and first.cost_limit is not None:
         raise InputError("prune cannot be combined with cost_limit: the return may have to fall to meet it.")
-    jobs = jobs or max(1, usable_cores() // max(first.workers or 1, first.threads or 1))
-    require_memory(jobs * task.memory_bytes, f"{jobs} trials at once", "Lower jobs.")
-    runner_spec = pickled(RunnerSpec(pickled(task.code, advice=""), registered_ids()))
+    jobs = jobs or _default_jobs(task)
+    require_memory(jobs * task.memory_bytes, f"{jobs:,} trials at once", "Lower jobs.", here=0)
+    runner_spec = pickled(RunnerSpec(pickled(task.code, advice=""), registered_ids(), pauses=task.one_copy))
 
     with SearchFolder(out, task.search) as folder:
         search = folder.search
@@ -127,7 +129,7 @@ def tune(
         say = partial(print, file=sys.stderr, flush=True) if progress else logger.debug
         say(_opening(search, jobs))
         with sigterm_raises(), TrialProcesses(runner_spec, jobs, first.worker_timeout) as processes:
-            _run(schedule, processes, folder, say)
+            _run(task, schedule, processes, folder, say)
         _require_a_complete_trial(search)
         search.verdict = verdict = judge(search, schedule.finalists(), schedule.fresh_seeds)
         if verdict.winner is None:
@@ -138,6 +140,13 @@ def tune(
     return TuneResult(Config(**settings), verdict.winner, verdict.improved, verdict.text, folder.path)
 
 
+def _default_jobs(task: Task) -> int:
+    if task.one_copy:
+        return 1
+    cores_each = max(task.config.workers or 1, task.config.threads or 1)
+    return max(1, min(usable_cores() // cores_each, usable_memory() // task.memory_bytes))
+
+
 def _placement(config: Config, jobs: int) -> dict[str, Any]:
     """By default a trial samples in its own process, and `worker_timeout` is then that process's."""
     threads = {"threads": config.threads or max(1, usable_cores() // jobs)}
@@ -145,7 +154,11 @@ def _placement(config: Config, jobs: int) -> dict[str, Any]:
 
 
 def _run(
-    schedule: Schedule, processes: TrialProcesses, folder: SearchFolder, say: Callable[[str], None]
+    task: Task,
+    schedule: Schedule,
+    processes: TrialProcesses,
+    folder: SearchFolder,
+    say: Callable[[str], None],
 ) -> None:
     search = schedule.search
     origin = perf_counter() - search.elapsed_s
@@ -160,6 +173,8 @@ def _run(
             finished = processes.take_finished()
             search.elapsed_s = perf_counter() - origin
             if finished:
+                task.check_unchanged()
+                search.digests = task.steady(search.digests)
                 _record(search, *finished)
                 folder.save()
                 _announce(search, *finished, say)
