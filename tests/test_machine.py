@@ -12,7 +12,7 @@ from gymnasium import spaces
 import paceline
 from paceline import machine
 from paceline.training import env_rollouts
-from tests.probes import Probe
+from tests.probes import TWO, Probe
 
 HUGE = spaces.Discrete(10**7)
 
@@ -107,7 +107,11 @@ LISTS = spaces.Sequence(spaces.Box(-1, 1, (4,)), stack=True)
     [
         (partial(paceline.Trainer, "CartPole-v1"), {"frame_stack": 10**6}),
         (partial(paceline.Trainer, partial(Probe, observation_space=LISTS)), {"max_entities": 4 * 10**6}),
-        (partial(paceline.Learner, LISTS, spaces.Discrete(2)), {"max_entities": 4 * 10**6}),
+        (
+            partial(paceline.Server, {"observation": LISTS, "action": TWO}, port=0),
+            {"max_entities": 4 * 10**6},
+        ),
+        (partial(paceline.Learner, LISTS, TWO), {"max_entities": 4 * 10**6}),
     ],
 )
 def test_huge_observations_are_refused_before_they_are_described(attempt, setting, monkeypatch):

@@ -13,7 +13,7 @@ from paceline.experience import row_bytes
 from paceline.learning.batch_sizes import batch_shape
 from paceline.machine import in_bytes, require_memory, usable_cores, usable_memory
 from paceline.policy import Architecture, GridEncoder
-from paceline.spaces import Layout, ObservationOptions
+from paceline.spaces import Layout, ObservationOptions, Space
 
 OPPONENT_BYTES = 50e3
 """The memory of one opponent in the self-play pool, apart from its weights."""
@@ -122,11 +122,12 @@ def probe_options(config: Config) -> ObservationOptions | None:
     return ObservationOptions(config.drop_keys, min(config.max_entities, _PROBED_ENTITIES))
 
 
-def check_observations_fit(config: Config, probed: Iterable[Layout], rows: int) -> None:
+def check_observations_fit(config: Config, probed: Iterable[Layout], rows: int | None = None) -> None:
     """Refuse a `frame_stack` or `max_entities` with which even describing the spaces would take gigabytes.
 
     The layouts have single frames and the `probe_options`. This is a lower bound on what `estimate` gives.
     """
+    rows = rows or math.prod(batch_shape(config))
     units = sum((config.hidden or (1,))[:1] + (config.critic_hidden or config.hidden or (1,))[:1])
     for layout in probed:
         numbers = size = 0.0
@@ -140,6 +141,13 @@ def check_observations_fit(config: Config, probed: Iterable[Layout], rows: int) 
                 size += columns * units * _BYTES_PER_WEIGHT
         setting = "frame_stack" if config.frame_stack > _USUAL_FRAMES else "max_entities"
         require_memory(size, f"Training on observations of {numbers:,.0f} numbers", f"Lower {setting}.")
+
+
+def check_spaces_fit(config: Config, observation: Space, action: Space, rows: int | None = None) -> None:
+    """Like `check_observations_fit`, for spaces that were given, and so have their frames already."""
+    config = config.replace(frame_stack=1)
+    if options := probe_options(config):
+        check_observations_fit(config, [Layout.of(observation, action, options)], rows)
 
 
 def _weights(architectures: Iterable[Architecture]) -> int:

@@ -30,10 +30,9 @@ from paceline.experience import (
     put_experience,
     take_experience,
 )
-from paceline.learning.batch_sizes import batch_shape
 from paceline.learning.checkpoints import read_state, state_entries
 from paceline.learning.defaults import DEFAULT_LAG, with_defaults
-from paceline.learning.footprint import check_fits, check_observations_fit, estimate, probe_options
+from paceline.learning.footprint import check_fits, check_spaces_fit, estimate
 from paceline.learning.init_from import inherited_policies
 from paceline.learning.learner_run import LearnerRun
 from paceline.learning.networks import UserNetworks, new_policy
@@ -116,12 +115,9 @@ class Learner(Closeable):
         self._parent = parent = Parent.of(init_from, init_checkpoint)
         if parent:
             given, code = parent.fill_in(given), parent.with_modules(code)
-        if probe := probe_options(given.replace(frame_stack=1)):  # The space has its frames already.
-            rows = 1 if update_episodes else update_steps or math.prod(batch_shape(given))
-            probed = Layout.of(observation_space, action_space, probe)
-            check_observations_fit(
-                given.replace(frame_stack=1), [probed], checked("update_steps", count(), rows)
-            )
+        if update_steps is not None:
+            update_steps = checked("update_steps", count(), update_steps)
+        check_spaces_fit(given, observation_space, action_space, 1 if update_episodes else update_steps)
         self._options = ObservationOptions(given.drop_keys, given.max_entities)
         self._layout = with_critic_keys(
             Layout.of(observation_space, action_space, self._options), given.critic_keys
@@ -148,10 +144,7 @@ class Learner(Closeable):
                 f"mappo's critic sees a global state. Pass its Box as state_space, not {state_space}."
             )
         self._state_size = math.prod(state_space.shape) if state_space and config.algo == "mappo" else 0
-        default_steps = (config.num_envs or 1) * (config.rollout_steps or 1)
-        self._update_steps = checked(
-            "update_steps", count(), default_steps if update_steps is None else update_steps
-        )
+        self._update_steps = update_steps or (config.num_envs or 1) * (config.rollout_steps or 1)
         self._update_episodes = (
             None if update_episodes is None else checked("update_episodes", count(), update_episodes)
         )
