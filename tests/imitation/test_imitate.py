@@ -413,6 +413,29 @@ def test_demonstrations_that_cannot_fit_are_refused(monkeypatch):
         paceline.imitate(Probe, dataset=[GOOD])
 
 
+class Counts:
+    """It knows the step only by counting, and notes where that differs from what it sees."""
+
+    miscounted = ()
+
+    def reset(self):
+        self.step = -1
+
+    def __call__(self, observation):
+        self.step += 1
+        if self.step != observation[0]:
+            Counts.miscounted += (self.step,)
+        return 0
+
+
+def test_a_teacher_with_a_state_labels_each_episode_of_each_environment_from_its_start(monkeypatch):
+    monkeypatch.setattr(Counts, "miscounted", ())
+    monkeypatch.setattr("paceline.imitation.clone_run.CloneRun.teacher_return", lambda *_: 0)  # Labels only.
+    result = imitate([Probe, partial(Probe, length=9)], Counts(), 200, epochs=1, horizon=7, eval_episodes=1)
+    assert result.transitions >= 190
+    assert Counts.miscounted == ()
+
+
 def either(observation):
     return 0
 

@@ -112,8 +112,9 @@ class Recordings:
             for overshoot in self._observations[name].values():
                 overshoot.add(batch.observations[rows], start + rows, number)
             # With log_probs, actions are a policy's samples, which were clipped when they were played.
-            for overshoot in self._actions[name].values() if trajectory.log_probs is None else ():
-                overshoot.add(batch.actions[rows], start + rows, number)
+            if trajectory.log_probs is None:
+                for overshoot in self._actions[name].values():
+                    overshoot.add(batch.actions[rows], start + rows, number)
         self._episodes += 1
 
     def _check_bounds(self) -> None:
