@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, given_config, given_settings
+from paceline.cli.parsing import add_settings, add_trust_argument, given_config, given_settings
 from paceline.cli.train import add_parent_arguments, parent_options
 from paceline.config import Config
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--finalists", metavar="N", help="Best trials that are run again, beside the first. Default: 3.")
     add("--final-seeds", metavar="N", help="Fresh seeds for each finalist. Default: 4.")
     add_parent_arguments(parser)
+    add_trust_argument(parser)
     add("--json", action="store_true", help="Print the result as JSON.")
     add_settings(parser, {field.name for field in dataclasses.fields(Config)} - {"max_seconds"})
 
@@ -48,6 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
                 out=arguments.out,
                 max_seconds=arguments.search_seconds,
                 progress=True,
+                trust=arguments.trust,
                 **options,
                 **parent_options(arguments),
             )
@@ -58,6 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     train = f"paceline train {quoted(arguments.env)} --config {quoted(best)}"
     for name, value in parent_options(arguments).items():
         train += f" --{name.replace('_', '-')} {quoted(value)}"
+    if arguments.trust:
+        train += " --trust"
     text = (
         f"{result.summary}\n"
         f"To train with trial {result.trial}'s settings: {train}\n"

@@ -6,6 +6,7 @@ count, since that is where the number of trials is raised.
 """
 
 import ast
+import dataclasses
 import hashlib
 import importlib.util
 import inspect
@@ -17,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import gymnasium
@@ -39,7 +40,6 @@ _INSTALLED = [
     if folder != sys.prefix  # Windows lists it, and a project may be its own virtual environment.
 ]
 _NAMED = ("env", "eval_env", "wrapper", "opponent")
-_INNER_FUNCTIONS = ("__func__", "__wrapped__", "fget")  # Of a method, a decorated function and a property.
 
 
 class Digests:
@@ -83,8 +83,10 @@ class Digests:
 
     def add_files_in(self, value: Any) -> None:
         """Add the files that a setting's value names, but not the value, which may hold a secret."""
-        if isinstance(value, Mapping | list):
-            for each in value.values() if isinstance(value, Mapping) else value:
+        if isinstance(value, Mapping):
+            self.add_files_in(list(value.values()))
+        elif isinstance(value, list):
+            for each in value:
                 self.add_files_in(each)
         elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 - pathlib's raises for long text
             self._update(Path(value).name, _content(Path(value)))
@@ -100,13 +102,14 @@ class Digests:
         parts: list[Any] = []
         if isinstance(value, list | tuple):
             parts = list(value)
-        elif isinstance(value, Mapping):
+        elif isinstance(value, dict):
             parts = list(value.items())
         elif isinstance(value, partial):
             parts = [value.func, value.args, value.keywords]
         elif isinstance(value, CodeType):
             parts = [value.co_code, value.co_names, value.co_consts]
         elif isinstance(value, FileFactory):
+            self._add_file(Path(value.path))
             parts = [value.load()]
         elif isinstance(value, EnvSpec):
             parts = [value.kwargs, value.max_episode_steps, *_creators(value)]
@@ -116,8 +119,14 @@ class Digests:
             self._add_game(Path(value.program))
         elif isinstance(value, ModuleType | type | FunctionType):
             return self._definition(name, value)
+        elif isinstance(value, MethodType | staticmethod | classmethod):
+            parts = [value.__func__]
+        elif isinstance(value, property):
+            parts = [value.fget]
+        elif dataclasses.is_dataclass(value):
+            parts = [type(value), *(getattr(value, each.name, None) for each in dataclasses.fields(value))]
         else:
-            parts = [type(value), *(getattr(value, each, None) for each in _INNER_FUNCTIONS)]
+            parts = [type(value), inspect.getattr_static(value, "__wrapped__", None)]
         return [(name, part) for part in parts]
 
     def _definition(self, name: str, value: ModuleType | type | FunctionType) -> list[tuple[str, Any]]:

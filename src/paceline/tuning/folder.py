@@ -76,6 +76,8 @@ class SearchFolder(Closeable):
                 f"{self.path} holds a search with {difference}. "
                 "To continue it, give what it had. To start a new one, choose another folder."
             )
+        if not _keeps_to_space(old):
+            raise InputError(f"{self._search_file} is damaged: a trial has settings that were not searched.")
         # Only results are taken over. All that decides what runs comes from this call.
         results = {name: getattr(old, name) for name in ("trials", "elapsed_s", "verdict", "best_toml")}
         return dataclasses.replace(new, **results, digests=old.digests or new.digests)
@@ -95,6 +97,19 @@ class SearchFolder(Closeable):
             raise PacelineError(
                 f"Cannot write {file}: {error.strerror}. Earlier trials are intact."
             ) from None
+
+
+def _keeps_to_space(search: Search) -> bool:
+    """A trial's values become its settings, so any beyond the space could name code to run."""
+    try:
+        return all(
+            trial.number == number
+            and trial.values.keys() == search.space.keys()
+            and (not number or all(trial.values[name] in each for name, each in search.space.items()))
+            for number, trial in enumerate(search.trials)
+        )
+    except (AttributeError, TypeError):
+        return False
 
 
 def _digest(content: bytes) -> str:

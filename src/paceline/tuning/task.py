@@ -37,6 +37,7 @@ _HYPERPARAMETERS = (
     *("learning_rate", "gamma", "gae_lambda", "rollout_steps", "minibatch_size", "epochs", "initial_std"),
     "schedules",
 )
+_TASK_SETTINGS = ("env_args", "wrapper", "horizon", "cost_limit")
 _FEWEST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 10, 20, 100
 _TRAINING_STEPS_AN_EVALUATION_STEP = 25
 
@@ -97,7 +98,11 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     # Read once, so that all trials start alike, even if the parent is still training.
     code = dict(code)
     parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", "latest"))
-    request = RunRequest.new(first, {"env": env, **code}, None, False, parent)
+    trust = code.pop("trust", False)
+    request = RunRequest.new(first, {"env": env, **code}, None, False, parent, trust)
+    # Trials get factories and no name, and so could not tell that this is the parent's environment.
+    inherited = _given(request.config)
+    fixed |= {name: inherited[name] for name in _TASK_SETTINGS if name in inherited and name not in start}
     for name, given in (("env", env), ("eval_env", code.get("eval_env"))):
         if given is not None:
             code[name] = EnvFactory.of(given, vector=first.vector).factories
@@ -105,8 +110,8 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     with closing(Environments.inspect(request)) as envs:
         run = set_up(request, envs.config, envs.info)
         searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
-        if parent and (inherited := [name for name in searched if name in SHAPE_SETTINGS]):
-            raise InputError(f"{inherited[0]} cannot be searched with init_from, which fixes the network.")
+        if parent and (shaping := [name for name in searched if name in SHAPE_SETTINGS]):
+            raise InputError(f"{shaping[0]} cannot be searched with init_from, which fixes the network.")
         _check_score(run, envs)
         envs.warn()
     _warn_of_unused(run, searched)
@@ -130,13 +135,13 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         parent=request.parent_entry,
         digests=digests,
     )
-    code["init_from"] = parent
+    code |= {"init_from": parent, "trust": trust}
     return Task(search, run.config, run.memory_bytes, code, named, _has_one_copy(envs))
 
 
 def _digests(config: Config, code: Mapping[str, Any]) -> Digests:
     digests = Digests.of_named(config, code.get("policies"))
-    for name in sorted(code.keys() - {"init_from"}):
+    for name in sorted(code.keys() - {"init_from", "trust"}):
         digests.add(name, code[name])
     digests.add_files_in([config.env_args, config.eval_env_args, config.eval_reset_options])
     return digests

@@ -68,7 +68,7 @@ class RunnerSpec:
 class TrialRunner(Callback):
     """What a `ProcessHost` calls. It is also each trainer's callback, which prunes."""
 
-    def __init__(self, code: bytes, pauses: bool) -> None:
+    def __init__(self, code: bytes, pauses: bool = False) -> None:
         self._code, self._pauses, self.progress = code, pauses, 0
         self._trainer: Trainer | None = None
 
