@@ -14,7 +14,9 @@ import paceline
 from paceline.cli.output import MessageHandler, say
 from paceline.cli.parsing import Parser
 from paceline.errors import InputError, PacelineError
+from paceline.machine import require_memory
 
+_LIBRARY_BYTES = 450e6  # With less address space, importing them fails or hangs.
 COMMANDS = {
     "train": "Train policies for an environment.",
     "eval": "Evaluate a run's policies.",
@@ -52,12 +54,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         arguments = build_parser().parse_args(argv)
+        require_memory(0, "Loading Paceline's libraries", here=_LIBRARY_BYTES)
         return arguments.handler(arguments) or 0
     except PacelineError as error:
         if "--debug" in argv:
             traceback.print_exc()
         say(" ".join([f"paceline: {error}", *getattr(error, "__notes__", ())]))
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError as error:
+        if "--debug" in argv:
+            traceback.print_exc()
+        say(f"paceline: The memory ran out. {error}".rstrip())
+        return 1
     except KeyboardInterrupt:
         return 130
     finally:

@@ -57,8 +57,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _flags_to_repeat(config: Config) -> list[str]:
     """The flags that say how the environment is opened and who plays it, which `--init-from` leaves out."""
     flags = []
-    if config.vector:
-        flags.append("--vector")
     if not config.compile_env:
         flags.append("--no-compile-env")
     if config.sharing != "auto":

@@ -43,6 +43,7 @@ CHANGEABLE = (
 IMITATION_SETTINGS = (
     *("steps", "seed", "eval_episodes", "eval_seed", "test_seed", "label"),
     *("env_args", "vector", "horizon", "wrapper", "drop_keys", "critic_keys", "max_entities", "frame_stack"),
+    "cost_limit",  # Only for the runs that start from the clone.
     *("seed_each_episode", "compile_env", "minibatch_size", "epochs", "learning_rate", "max_grad_norm"),
     *("normalize_observations", "scale_by_nonzero", "observation_clip", "outlier_clip"),
     *("hidden", "critic_hidden", "activation", "layer_norm", "grid", "initial_std"),

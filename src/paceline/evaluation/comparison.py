@@ -91,7 +91,7 @@ def compare(
             runs or policies that differ only in their training seed.
         env: The environment, in the forms that `evaluate` takes. Default: that of the runs.
         episodes: The number of episodes that each policy plays.
-        checkpoint: "latest", "best" or a version number, for run folders.
+        checkpoint: Which checkpoint of each run folder, as for `load`.
         deterministic: Take the most likely actions instead of sampling. Default: each policy's own way.
         seed: Seeds the resets and the sampled actions. Default: the first run's `test_seed`, or 0.
         env_args: Keyword arguments for the environment, on top of a run's.

@@ -87,7 +87,7 @@ class Learner(Closeable):
             Default: num_envs × rollout_steps.
         update_episodes: If given, an update is due at this many episodes instead.
         init_from: What to start from, as for `Trainer`: a run folder, a file or a `Policy`.
-        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
+        init_checkpoint: Which of that run folder's checkpoints, as for `load`.
         encoder: Your own torch module for the encoder, or a dict of them by policy.
         actor: Your own torch module for the actor, or a dict of them by policy.
         critic: Your own torch module for the critic, or a dict of them by policy.
@@ -104,7 +104,7 @@ class Learner(Closeable):
         update_steps: int | None = None,
         update_episodes: int | None = None,
         init_from: PathLike | Policy | None = None,
-        init_checkpoint: Which = "latest",
+        init_checkpoint: Which = None,
         encoder: Any = None,
         actor: Any = None,
         critic: Any = None,

@@ -27,7 +27,8 @@ SHAPE_SETTINGS = (
 )
 """The settings that shape a network, so that its weights fit no other value."""
 _INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")
-_TASK_SETTINGS = (*ENV_SETTINGS, "horizon", "cost_limit", "teams")
+TASK_SETTINGS = (*ENV_SETTINGS, "horizon", "cost_limit", "teams")
+"""The settings that a new run inherits on its parent's environment."""
 _DEFAULTS = Config()
 
 
@@ -102,7 +103,7 @@ class Parent:
         origin = self.origin
         if origin is None:
             return config
-        left_out = [name for name in _TASK_SETTINGS if _is_left_out(config, name)]
+        left_out = [name for name in TASK_SETTINGS if _is_left_out(config, name)]
         if not origin.is_env(env):
             origin.warn_of_left_out(self.name, env, left_out)
             return config

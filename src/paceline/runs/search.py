@@ -17,7 +17,7 @@ from paceline.sharing import masked
 from paceline.version import __version__
 
 COMPLETE, PRUNED, FAILED, UNFINISHED = "complete", "pruned", "failed", "unfinished"
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass

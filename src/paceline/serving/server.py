@@ -73,7 +73,7 @@ class Server(TrainingLoop):
         out: The run folder. With None, nothing is saved.
         overwrite: Replace a run that is already in `out`.
         init_from: What to start from, as for `Trainer`: a run folder, a file or a `Policy`.
-        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
+        init_checkpoint: Which of that run folder's checkpoints, as for `load`.
         progress: Show training progress.
         callbacks: `Callback` instances to notify during training.
         encoder: Your own torch encoder, or a dict of them by policy name, as for `Trainer`.
@@ -170,7 +170,7 @@ class Server(TrainingLoop):
 
         Args:
             run: A run folder, `RUN@CHECKPOINT`, a checkpoint file or a policy file.
-            checkpoint: "latest", "best" or a version number.
+            checkpoint: Which checkpoint, as for `load`.
             watch: Load each new latest or best checkpoint as it appears, or the file when it is replaced.
             token: The bearer token, as for `Server`.
             **settings: Server settings, as for `Server`.

@@ -13,6 +13,7 @@ from paceline.config.files import read_text
 from paceline.envs import EnvInfo, joint_state, stacked_layout
 from paceline.errors import InputError, suggest
 from paceline.experience import SOLO_AGENT
+from paceline.learning.footprint import check_spaces_fit
 from paceline.sampling import look_up
 from paceline.spaces import (
     Codec,
@@ -121,6 +122,7 @@ def _layout(data: Any, prefix: str, config: Config) -> Layout:
     if missing := [key for key in _PAIR if key not in data]:
         raise InputError(f"{prefix}{missing[0]} is missing.")
     observation, action = (_space(data[key], prefix + key) for key in _PAIR)
+    check_spaces_fit(config, observation, action)
     options = ObservationOptions(config.drop_keys, config.max_entities)
     return with_critic_keys(Layout.of(observation, action, options), config.critic_keys)
 

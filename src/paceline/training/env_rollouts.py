@@ -18,6 +18,7 @@ from paceline.learning import (
     unused_by_workers,
     warn_of_unused,
 )
+from paceline.learning.footprint import workers_that_fit
 from paceline.machine import usable_cores
 from paceline.policy import Policy
 from paceline.sampling import HISTORY_LENGTH, CollectorConfig, postprocess_rollout
@@ -151,7 +152,11 @@ class EnvRollouts:
         if self._run.env_info.compiled:
             return 0 if on_torch or spec.config.policies.actors else compiled_worker_count(config)
         workers = default_worker_count(spec, config, config.steps - state.env_steps)
-        if workers and on_torch and not config.max_lag:
+        networks = [each.architecture for each in state.snapshots.values()]
+        workers = min(workers, workers_that_fit(config, networks, self._run.memory_bytes))
+        if workers < 2:
+            return 0
+        if on_torch and not config.max_lag:
             logger.info(
                 f"Setting workers to {workers} would be faster. On the torch backend results depend on "
                 "that number, so it is not chosen automatically."

@@ -9,9 +9,10 @@ from paceline.config import Config
 from paceline.config.settings import validation_seed
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.envs.source import Source
-from paceline.errors import InputError, logger
+from paceline.errors import InputError, PacelineError, logger
 from paceline.evaluation.episodes import envs_to_play
 from paceline.learning.batch_sizes import batch_shape
+from paceline.learning.footprint import check_observations_fit, probe_options
 from paceline.sampling import check_horizon, episodes_begun
 from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.copies import InspectedEnvFactory, check_copies
@@ -58,6 +59,7 @@ class Environments:
         if config.eval_every:
             eval_factory.refuse_editor("eval_every")
 
+        _check_observations_fit(factory, config)
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
         with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
@@ -130,6 +132,22 @@ class Environments:
         envs = envs_to_play(self.eval_factory, self.config.eval_episodes)
         with self.eval_factory.borrow(envs, validation_seed(self.config)):
             pass
+
+
+def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
+    """A look at small observations tells whether stacked or padded ones would fit, before any are made."""
+    if not (options := probe_options(config)):
+        return
+    small = dataclasses.replace(factory, frame_stack=1, observations=options)
+    try:
+        with small.borrow(_envs_to_inspect(config, factory), config.seed) as adapter:
+            layouts = EnvInfo.of(adapter, config.roster).layouts
+    except PacelineError:  # It has longer lists than these, or a fault that the inspection will report.
+        return
+    with ExitStack() as on_failure:
+        on_failure.callback(factory.spares.close)
+        check_observations_fit(config, layouts.values())
+        on_failure.pop_all()
 
 
 def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:

@@ -23,6 +23,7 @@ from paceline.learning import (
     with_defaults,
     with_first_pool,
 )
+from paceline.learning.footprint import check_pool_fills
 from paceline.policy import Architecture, Backend, Network
 from paceline.runs.format import Players
 from paceline.runs.loading import read_players
@@ -73,6 +74,8 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     }
     assert config.num_envs and config.rollout_steps  # noqa: PT018
     batch_steps = config.num_envs * config.rollout_steps
+    if config.self_play and not checkpoint:
+        check_pool_fills(config, architectures.values())
     memory_bytes = check_fits(
         estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
     )

@@ -44,7 +44,7 @@ class Trainer(TrainingLoop):
         overwrite: Replace a run that is already in `out`.
         init_from: A run folder, a checkpoint file, a policy file or a Policy, whose weights and statistics to
             start from. The network's settings that `config` leaves out are taken from it too.
-        init_checkpoint: Which of that run folder's checkpoints: "latest", "best" or a version number.
+        init_checkpoint: Which of that run folder's checkpoints, as for `load`.
         trust: Import what `init_from` or `eval_opponent` names, if that run is someone else's.
         progress: Show progress while training.
         callbacks: `Callback` instances, called in order.

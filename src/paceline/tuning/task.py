@@ -15,7 +15,7 @@ from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.learning import Parent, warn_of_unused, with_defaults
-from paceline.learning.parent import SHAPE_SETTINGS
+from paceline.learning.parent import SHAPE_SETTINGS, TASK_SETTINGS
 from paceline.learning.unused_settings import EVALUATION_SETTINGS
 from paceline.runs.folder import RunFolder
 from paceline.runs.search import Search, Trial
@@ -37,7 +37,6 @@ _HYPERPARAMETERS = (
     *("learning_rate", "gamma", "gae_lambda", "rollout_steps", "minibatch_size", "epochs", "initial_std"),
     "schedules",
 )
-_TASK_SETTINGS = ("env_args", "wrapper", "horizon", "cost_limit")
 _FEWEST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 10, 20, 100
 _TRAINING_STEPS_AN_EVALUATION_STEP = 25
 
@@ -97,12 +96,12 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
 
     # Read once, so that all trials start alike, even if the parent is still training.
     code = dict(code)
-    parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", "latest"))
     trust = code.pop("trust", False)
+    parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", None), trust)
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent, trust)
     # Trials get factories and no name, and so could not tell that this is the parent's environment.
     inherited = _given(request.config)
-    fixed |= {name: inherited[name] for name in _TASK_SETTINGS if name in inherited and name not in start}
+    fixed |= {name: inherited[name] for name in TASK_SETTINGS if name in inherited and name not in start}
     for name, given in (("env", env), ("eval_env", code.get("eval_env"))):
         if given is not None:
             code[name] = EnvFactory.of(given, vector=first.vector).factories
@@ -135,7 +134,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         parent=request.parent_entry,
         digests=digests,
     )
-    code |= {"init_from": parent, "trust": trust}
+    code |= {"init_from": parent and dataclasses.replace(parent, origin=None), "trust": trust}
     return Task(search, run.config, run.memory_bytes, code, named, _has_one_copy(envs))
 
 
