@@ -22,7 +22,6 @@ _SHORTEST_RUN = 4096  # A shorter one only tries whether things work.
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
 """The most episodes of each candidate, and the most steps so far as a share of the run's."""
 _ERROR_RATE = 0.1  # Of both tails, of which only one counts.
-_COST_TOLERANCE = 0.05
 
 
 @dataclass
@@ -39,6 +38,13 @@ class Candidate:
         self.returns += result.returns
         self.costs += result.costs or [0.0] * result.episodes
         self.steps += round(result.mean_length * result.episodes)
+
+    @property
+    def met_limit_before(self) -> bool:
+        """Whether this play met the cost limit in training, or in the evaluation that chose `best`."""
+        return self.checkpoint == "best" or (
+            self.state.stochastic and self.state.default_checkpoint == "latest"
+        )
 
     @property
     def name(self) -> str:
@@ -91,9 +97,13 @@ def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
     limit = config.cost_limit
     if within := [candidate for candidate in candidates if _is_within(candidate, limit)]:
         return _better(within, config)
-    cheapest = min(candidates, key=lambda candidate: fmean(candidate.costs))
-    noise = min(2 * _error(cheapest.costs), _COST_TOLERANCE * abs(limit))
-    return cheapest if fmean(cheapest.costs) <= limit + noise else None
+    # A few costly episodes can be chance. Then earlier evidence that the limit was met still stands.
+    unrefuted = [
+        candidate
+        for candidate in candidates
+        if candidate.met_limit_before and fmean(candidate.costs) - 2 * _error(candidate.costs) <= limit
+    ]
+    return min(unrefuted, key=lambda candidate: fmean(candidate.costs), default=None)
 
 
 def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Config) -> str:
@@ -105,6 +115,10 @@ def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: C
         episodes = f"{len(candidate.returns)} episode{'s' if len(candidate.returns) > 1 else ''}"
         lines.append(
             f"  {candidate.name}: return {fmean(candidate.returns):.4g}{cost} in {episodes}{choice}."
+        )
+    if chosen and config.cost_limit is not None and fmean(chosen.costs) > config.cost_limit:
+        lines.append(
+            "It met the limit before, and is over it here by less than chance. To be sure, use eval."
         )
     return "\n".join(lines)
 
