@@ -103,12 +103,17 @@ def test_an_argument_of_the_wrong_type_is_named(call, name):
         call()
 
 
-@pytest.mark.parametrize(
-    ("postprocess", "warnings"), [(lambda each: 2 * each.rewards, 1), (lambda each: each, 0)]
-)
-def test_a_result_of_postprocess_that_is_discarded_is_named_once(postprocess, warnings, caplog):
-    collect(Probe, episodes=2, postprocess=postprocess)
-    assert caplog.text.count("postprocess returned") == warnings
-    with paceline.Trainer(Probe, small(), postprocess=postprocess) as trainer:
+def test_new_data_from_postprocess_is_refused():
+    with pytest.raises(paceline.InputError, match="postprocess returned a value of the type ndarray"):
+        collect(Probe, episodes=2, postprocess=lambda each: 2 * each.rewards)
+    trainer = paceline.Trainer(Probe, small(), postprocess=lambda each: {"rewards": each.rewards})
+    with trainer, pytest.raises(paceline.InputError, match="postprocess returned a value of the type dict"):
         trainer.train()
-    assert caplog.text.count("postprocess returned") == 2 * warnings
+
+
+@pytest.mark.parametrize(
+    ("postprocess", "reward"),
+    [(lambda each: each, 1), (len, 1), (lambda each: np.multiply(each.rewards, 2, out=each.rewards), 2)],
+)
+def test_postprocess_may_return_what_it_has_changed_in_place(postprocess, reward):
+    assert collect(Probe, episodes=1, postprocess=postprocess)[0].rewards.tolist() == [reward] * 3

@@ -269,11 +269,11 @@ def test_closing_closes_the_environments():
 
 
 @pytest.mark.parametrize("options", [{}, {"observation_filter": np.negative}], ids=["raw", "filtered"])
-@pytest.mark.parametrize(("action", "warnings"), [(0, 1), (1, 0)])
-def test_a_function_that_ignores_the_mask_is_named_once(action, warnings, options, caplog):
-    with Sampler(Probe(info=lambda _: {"action_mask": [0, 1]}), lambda _: action, **options) as sampler:
-        assert sampler.collect(2).steps == sampler.collect(2).steps == 2
-    assert caplog.text.count("action_mask forbids") == warnings
+def test_a_function_that_ignores_the_mask_is_refused(options):
+    env = partial(Probe, info=lambda _: {"action_mask": [0, 1]})
+    assert collect(env, lambda _: 1, steps=2, **options)[0].actions.tolist() == [1, 1]
+    with pytest.raises(paceline.InputError, match="the action 0, which action_mask forbids"):
+        collect(env, lambda _: 0, steps=2, **options)
 
 
 @pytest.mark.parametrize("parts", [2**10, 2**20])

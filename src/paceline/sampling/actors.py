@@ -1,18 +1,25 @@
 """Actors that need no network."""
 
+import copy
 import inspect
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from paceline.config.values import checked, count
-from paceline.errors import InputError, logger
+from paceline.envs import is_env
+from paceline.errors import InputError
 from paceline.experience import Actor, Request, Response
 from paceline.policy import ActionDistribution, Architecture, Policy, network_of
 from paceline.policy.kernels import sample_actions
 from paceline.spaces import MASK_KEY, Array, Layout, ObservationCodec
+
+Script = Callable[[Any, Any], Any]
+"""From an observation and its mask to an action."""
 
 
 class RandomActor:
@@ -35,44 +42,108 @@ class RandomActor:
         return Response(actions)
 
 
+class Controllers:
+    """Gives each agent in each episode its own controller, freshly reset. A plain function serves all.
+
+    A controller is a callable object with `reset()`, a method of such an object, or an instance of the class
+    `source`. With `lends`, the first in use is `source` itself. The others are copies.
+    """
+
+    def __init__(self, source: Any, lends: bool = True) -> None:
+        self._source = source
+        self._plain = None if has_state(source) else with_optional_argument(source)
+        self._idle = [source] if lends and not isinstance(source, type) else []
+        self._episodes: dict[int, tuple[int, dict[int, tuple[Any, Script]]]] = {}
+        """For each environment: its episode, and by slot a controller and its form with two arguments."""
+
+    def get(self, env: int, episode: int, slot: int) -> Script:
+        if self._plain:
+            return self._plain
+        known, seats = self._episodes.get(env, (None, {}))
+        if known != episode:
+            self._idle += [controller for controller, _ in seats.values() if _reset_of(controller)]
+            seats = {}
+            self._episodes[env] = episode, seats
+        if slot not in seats:
+            controller = self._idle.pop() if self._idle else self._another()
+            if reset := _reset_of(controller):
+                reset()
+            seats[slot] = controller, with_optional_argument(controller)
+        return seats[slot][1]
+
+    def _another(self) -> Any:
+        source = self._source
+        if isinstance(source, type):
+            return source()
+        problem = f"{_name_of(source)} has reset(), so each agent that plays at a time needs a copy of it"
+        advice = "Pass a class that takes no arguments, or give it __deepcopy__."
+        try:
+            controller = copy.deepcopy(source)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{problem}, and copying failed: {error}. {advice}") from None
+        if controller is source:
+            raise InputError(f"{problem}, and a function cannot be copied. {advice}")
+        return controller
+
+
+def has_state(script: Any) -> bool:
+    """Whether it is a controller, or a class whose instances are called."""
+    if isinstance(script, type):
+        return any("__call__" in vars(base) for base in script.__mro__)
+    return _reset_of(script) is not None
+
+
+def _reset_of(script: Any) -> Callable[[], Any] | None:
+    owner = script.__self__ if inspect.ismethod(script) else script
+    reset = getattr(owner, "reset", None)
+    # An environment's own expert is a method of something with `reset`, too.
+    return reset if callable(reset) and not isinstance(owner, type) and not is_env(owner) else None
+
+
+def _name_of(script: Any) -> str:
+    return getattr(script, "__name__", type(script).__name__)
+
+
+@dataclass(slots=True)
+class ScriptRequest(Request):
+    """A request with the controller of each row's agent."""
+
+    scripts: list[Script]
+
+
 @dataclass(frozen=True)
 class ScriptedActor:
-    """A function from one observation, and its mask if the function takes two arguments, to an action."""
+    """A function or a controller: from one observation, and its mask if it takes one, to an action."""
 
-    function: Callable[[Any, Any], Any]
+    source: Any
     layout: Layout
-    name: str
     filtered: bool = False
     """Whether the observations were filtered, after which an integer Box may hold fractions."""
-    warned: set[str] = field(default_factory=set, compare=False)
-    """The warnings logged so far. Copies of this actor share the set."""
+
+    @cached_property
+    def _function(self) -> Script:
+        return with_optional_argument(self.source)
 
     def decide(self, request: Request) -> Response:
         codec, rows = self.layout.observation, request.observations.copy()
         values = codec.read_raw(rows, True) if self.filtered else codec.read_batch(rows)
         observations = observations_for_script(codec, values, request.masks)
-        actions: list[Array] = []
-        for observation, mask in zip(observations, request.masks.copy(), strict=True):
-            actions.append(self._encoded(self.function(observation, mask)))
-        response = Response(np.array(actions))
-        if not self.warned and not request.masks.all():
-            self._warn_if_masked(request.masks, response.actions)
-        return response
-
-    def _encoded(self, action: Any) -> Array:
+        scripts = request.scripts if isinstance(request, ScriptRequest) else [self._function] * len(request)
+        chosen = [
+            script(observation, mask)
+            for script, observation, mask in zip(scripts, observations, request.masks.copy(), strict=True)
+        ]
+        name, action = _name_of(self.source), self.layout.action
         try:
-            return self.layout.action.encode(action)
+            actions = np.array([action.encode(each) for each in chosen])
         except InputError as error:
-            function = getattr(self.function, "__name__", self.name)
-            raise InputError(f"The function {function} returned an invalid action: {error}") from None
-
-    def _warn_if_masked(self, masks: Array, actions: Array) -> None:
-        if fault := self.layout.action.find_mask_fault(masks, actions):
-            self.warned.add(fault[1])
-            logger.warning(
-                f"The policy {self.name!r} chose an action that action_mask forbids, and it is played. "
-                "A function that takes two arguments gets the mask as its second."
+            raise InputError(f"The function {name} returned an invalid action: {error}") from None
+        if not request.masks.all() and (fault := action.find_mask_fault(request.masks, actions)):
+            raise InputError(
+                f"The function {name} returned the action {chosen[fault[0]]!s:.60}, which action_mask "
+                "forbids. A function gets the mask if it has a second parameter, mask."
             )
+        return Response(actions)
 
 
 def observations_for_script(codec: ObservationCodec, stacked: Any, masks: Array) -> list[Any]:
@@ -84,7 +155,7 @@ def observations_for_script(codec: ObservationCodec, stacked: Any, masks: Array)
 
 
 def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
-    """Convert a Policy, an Actor, "random" or a function of the observation to an Actor."""
+    """Convert a Policy, an Actor, "random", a function of the observation or a controller to an Actor."""
     if isinstance(policy, str) and policy == "random":
         return RandomActor(layout)
     if isinstance(policy, Policy):  # The recorder has checked its requests already.
@@ -94,8 +165,10 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
     if hasattr(policy, "decide"):
         checked(f"memory_size of the policy {name!r}", count(0), getattr(policy, "memory_size", 0))
         return policy
+    if isinstance(policy, type) and hasattr(policy, "reset") and not has_state(policy):
+        raise InputError(f"The controller {policy.__name__} needs a method __call__(self, observation).")
     if callable(policy):
-        return ScriptedActor(with_optional_argument(policy), layout, name)
+        return ScriptedActor(policy, layout)
     raise InputError(
         f"The policy {name!r} must be a Policy, an Actor, a function or 'random', not {policy!r:.60}."
     )
@@ -106,21 +179,23 @@ def architecture_of(policy: Any) -> Architecture | None:
     return getattr(getattr(policy, "snapshot", None), "architecture", None)
 
 
-def with_optional_argument(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """Make a user's function of one or two arguments callable with two."""
+def with_optional_argument(
+    function: Callable[..., Any], names: str = "mask|^(legal|valid|avail)"
+) -> Callable[[Any, Any], Any]:
+    """Make a user's function of one or two arguments callable with two.
+
+    An optional parameter gets the second only if it defaults to None and its name matches `names`.
+    """
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        others = list(inspect.signature(function).parameters.values())[1:]
     except (TypeError, ValueError):
-        parameters = []
-    if (
-        len(parameters) > 1
-        and parameters[1].default is parameters[1].empty
-        and parameters[1].kind <= parameters[1].POSITIONAL_OR_KEYWORD
-    ):
+        others = []
+    if others and others[0].default is others[0].empty and others[0].kind <= others[0].POSITIONAL_OR_KEYWORD:
         return function
-
-    def with_two(first: Any, _: Any) -> Any:
-        return function(first)
-
-    with_two.__name__ = getattr(function, "__name__", type(function).__name__)
-    return with_two
+    for parameter in others:
+        by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        is_open = parameter.default is None or parameter.default is parameter.empty
+        if by_keyword and is_open and re.search(names, parameter.name):
+            keyword = parameter.name
+            return lambda first, second: function(first, **{keyword: second})
+    return lambda first, _: function(first)

@@ -1,10 +1,12 @@
 """The loop that steps environments: receive, record, decide, send."""
 
 import dataclasses
+import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any, cast
 
@@ -15,8 +17,9 @@ from paceline.envs import Adapter, AdapterOptions, StepError
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.infos import as_number, numbers_in
 from paceline.errors import EnvError, InputError
-from paceline.experience import Recorder, RecorderConfig, RolloutData, Steps
+from paceline.experience import Recorder, RecorderConfig, Request, Response, RolloutData, Steps
 from paceline.experience.tables import GONE, NONE, RESTING
+from paceline.sampling.actors import Controllers, ScriptedActor, ScriptRequest, has_state
 from paceline.sampling.fused import FusedLoop
 from paceline.sampling.mapping import AgentRule, EpisodeId, EpisodeRule, Rule
 from paceline.sampling.policy_plan import empty_plan, extend_plan
@@ -58,6 +61,7 @@ class Collector:
         self.episode_options = np.full(adapter.num_envs, None, object)
         self.fixed_policies: dict[tuple[int, str], str] = {}
         """Policies by environment and agent that override the map, for episodes that are being replayed."""
+        self._controllers: dict[Any, Controllers] = {}
         self.stats = CollectStats()
         self.rounds = 0
         """The number of `adapter.receive` calls so far."""
@@ -95,8 +99,8 @@ class Collector:
         goal = recorder.env_steps + steps * adapter.num_envs if together else None
         recorder.allow(None if together else steps, episodes)
         policies = [
-            (index, self.actors[spec.name].decide, spec.layout.action.read_batch)
-            for index, spec in enumerate(recorder.specs)
+            (index, decide, recorder.specs[index].layout.action.read_batch)
+            for index, decide in enumerate(self._deciders())
         ]
         fused = self._fused_loop()
         self._begin_episodes()
@@ -138,6 +142,32 @@ class Collector:
         self.recorder.abandon(np.arange(self.adapter.num_envs))
         with suppress(EnvError):  # The invalid observation may be in the storage.
             self.cut()
+
+    def _deciders(self) -> list[Callable[[Request], Response]]:
+        """Each policy's `decide`. The requests of a script that has a state carry its controllers."""
+        policies, earlier, self._controllers = self.config.policies, self._controllers, {}
+        # In training, other workers and the evaluations have the same script, so none gets the original.
+        lends = policies.actors.keys() == policies.specs.keys()
+        deciders: list[Callable[[Request], Response]] = []
+        for index, spec in enumerate(self.recorder.specs):
+            decide, script = self.actors[spec.name].decide, policies.actors.get(spec.name)
+            if isinstance(script, ScriptedActor) and has_state(source := script.source):
+                key = source if inspect.ismethod(source) else id(source)
+                controllers = self._controllers.setdefault(
+                    key, earlier.get(key) or Controllers(source, lends)
+                )
+                deciders.append(partial(self._decide_by_controllers, decide, index, controllers))
+            else:
+                deciders.append(decide)
+        return deciders
+
+    def _decide_by_controllers(
+        self, decide: Callable[[Request], Response], policy: int, controllers: Controllers, request: Request
+    ) -> Response:
+        slots, envs = self.recorder.buffers[policy].filled[0], self.recorder.requested_envs(policy)
+        seats = zip(envs.tolist(), self.recorder.envs["episode"][envs].tolist(), slots.tolist(), strict=True)
+        columns = {name: getattr(request, name) for name in Request.__slots__}
+        return decide(ScriptRequest(**columns, scripts=[controllers.get(*seat) for seat in seats]))
 
     def _record(self, steps: Steps) -> None:
         """Resets are received at once, so that their first observations join the next batch of requests."""

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from paceline.envs import EnvInfo
@@ -54,6 +55,13 @@ def look_up(table: Mapping[str, Any], agent: str) -> Any:
     return table.get(agent, table.get(stem(agent)))
 
 
+@lru_cache(maxsize=4096)
+def prefixes(agent: str) -> tuple[str, ...]:
+    """The name and its beginnings that split no word or number, longest first: `red` for `red_knight`."""
+    ends = [word.end() for word in re.finditer(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+|.", agent)]
+    return (*(agent[:end] for end in reversed(ends)), stem(agent))
+
+
 @dataclass(frozen=True)
 class Teams:
     """From an agent to the name of its side."""
@@ -68,7 +76,8 @@ class Teams:
         return Teams(named, len(set(map(stem, agents))) > 1)
 
     def __call__(self, agent: str) -> str:
-        return look_up(self.named, agent) or (stem(agent) if self.by_stem else agent)
+        named = next((self.named[prefix] for prefix in prefixes(agent) if prefix in self.named), None)
+        return named or (stem(agent) if self.by_stem else agent)
 
     def sides(self, agents: Collection[str]) -> dict[str, list[str]]:
         """Each side's agents, in the order of their first appearance."""
@@ -79,7 +88,10 @@ class Teams:
 
 
 def check_agent_names(setting: str, names: Collection[str], env_info: EnvInfo) -> None:
+    """Refuse a key that covers no agent. `teams` takes any of an agent's `prefixes`."""
     keys = {key for agent in env_info.layouts for key in (agent, stem(agent))}
+    if setting == "teams":
+        keys |= {key for agent in env_info.layouts for key in prefixes(agent)}
     if env_info.knows_all_agents and (unknown := sorted(set(names) - keys)):
         hint = suggest(unknown[0], keys)
         raise InputError(f"{setting} names the agent {unknown[0]!r}, which the environment lacks.{hint}")
@@ -88,7 +100,7 @@ def check_agent_names(setting: str, names: Collection[str], env_info: EnvInfo) -
 def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
     """Build a rule from the user's function or dict. Agents that are not mapped follow `sharing`."""
     if callable(policy_map):
-        return with_optional_argument(policy_map)
+        return with_optional_argument(policy_map, "episode")
     if policy_map is not None and not isinstance(policy_map, Mapping):
         raise InputError(
             f"policy_map must be a function or a dict from agent to policy, not {policy_map!r:.60}."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config.values import check_function
-from paceline.errors import InputError, logger
+from paceline.errors import InputError
 from paceline.experience import Rollout, RolloutData, Segment
 from paceline.sampling.actors import with_optional_argument
 
@@ -14,19 +14,21 @@ Postprocess = Callable[[Segment, list[Segment]], None]
 
 
 def as_postprocess(function: Any) -> Postprocess | None:
-    """The user's function of one or two arguments as one of two. It warns once if a result is discarded."""
+    """The user's function of one or two arguments as one of two, which refuses new data as its result."""
     check_function("postprocess", function)
     if function is None:
         return None
-    call, warned = with_optional_argument(function), False
+    call = with_optional_argument(function, "others")
 
     def postprocess(segment: Segment, others: list[Segment]) -> None:
-        nonlocal warned
         result = call(segment, others)
-        if not (warned or result is None or result is segment):
-            warned = True
-            logger.warning(
-                f"postprocess returned a value of the type {type(result).__name__}, which is ignored. "
+        if result is None or result is segment or np.isscalar(result):
+            return
+        # NumPy's functions return the array that `out=` names.
+        columns = segment.rewards, segment.observations, segment.actions
+        if not (isinstance(result, np.ndarray) and any(np.array_equal(result, each) for each in columns)):
+            raise InputError(
+                f"postprocess returned a value of the type {type(result).__name__}, which would be lost. "
                 "It must change the segment in place, as in segment.rewards[:] = new_rewards."
             )
 

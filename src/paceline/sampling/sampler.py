@@ -59,8 +59,8 @@ class Sampler(Closeable):
 
     Args:
         env: A name, a factory, a list of those, or an environment, which the sampler then closes.
-        policy: A Policy, an Actor, "random", or a function of the observation (and of its action mask, if it
-            takes two arguments). Or a dict of those by name.
+        policy: A Policy, an Actor, "random", a function of the observation (and of its action mask, if it
+            takes two arguments), or a controller with `reset()`. Or a dict of those by name.
         num_envs: The number of environments. Default: one per factory, or the size of an existing batch.
         seed: Seeds the resets and the sampled actions.
         env_args: Keyword arguments for the environment.
