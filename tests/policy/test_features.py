@@ -86,9 +86,9 @@ def test_channels_first_and_last_give_the_same_features_standardised_by_channel(
 
 
 @pytest.mark.parametrize("side", [2, 16])
-def test_each_channel_has_its_own_codes_and_one_out_of_bounds_is_the_nearest(side):
+def test_each_channel_has_its_own_codes(side):
     board = np.full((side, side, 2), 3)
-    board[0, 0], board[0, 1] = (2, 40), (0, 4)
+    board[0, 0], board[0, 1] = (2, 5), (2, 4)
     found = features(spaces.Box(2, 5, board.shape, np.uint8), [board])
     assert found[0, :6].tolist() == [0, 7, 0, 6, 1, 5]
 

@@ -330,7 +330,7 @@ class Recorder:
             self.storage.segments["agent"][: len(playing)] = self.slots["agent"][playing]
         experiences = storage.split(agents, self.first_env, version)
         for experience in experiences.values():
-            self._check_closing_rows(experience)
+            self._check_observations(experience)
         policies = np.array([spec.name for spec in self.specs], object)
         return RolloutData(experiences, env_steps, EpisodeTable.of(outcomes, agents, policies))
 
@@ -407,18 +407,22 @@ class Recorder:
         problem = fault[1] if fault else "action_mask leaves no legal action"
         raise self.fault(slot["env"], self.agents[slot["agent"]], problem, self.envs["tick"][slot["env"]])
 
-    def _check_closing_rows(self, experience: Experience) -> None:
-        """Validate the final observations. Other rows were validated when a policy was asked to act."""
-        segments, codec = experience.segments, experience.layout.observation
-        closing = experience.closing_rows
-        numbers = experience.observations[closing, : codec.numbers]
+    def _check_observations(self, experience: Experience) -> None:
+        """Validate what `request` has not: final observations, and grids' codes in images or as fractions."""
+        codec, rows = experience.layout.observation, experience.closing_rows
+        numbers = experience.observations[rows, : codec.numbers]
         # A terminal observation is never used, so a choice outside the space does no harm there.
-        unused = (segments["ending"] == TERMINATED)[:, np.newaxis] & np.isfinite(numbers)
-        if fault := codec.find_fault(np.where(unused, codec.starts, numbers)):
-            index, problem = fault
-            env, episode = segments[["env", "episode"]][index].tolist()
-            tick = experience.rows["tick"][closing[index]]
-            raise self.fault(env - self.first_env, experience.agents[index], problem, tick, episode)
+        unused = (experience.segments["ending"] == TERMINATED)[:, np.newaxis] & np.isfinite(numbers)
+        fault = codec.find_fault(np.where(unused, codec.blank_row()[: codec.numbers], numbers))
+        if codec.coded and not fault:
+            rows = experience.decision_rows
+            fault = codec.find_fault(experience.observations[rows])
+        if fault:
+            row = rows[fault[0]]
+            segment = np.searchsorted(experience.closing_rows, row)
+            env, episode = experience.segments[["env", "episode"]][segment].tolist()
+            tick = experience.rows["tick"][row]
+            raise self.fault(env - self.first_env, experience.agents[segment], fault[1], tick, episode)
 
 
 def _hash(name: str) -> int:
@@ -448,4 +452,6 @@ def _detached(value: Any) -> Any:
         return {key: _detached(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_detached, value))
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.detach().clone() if hasattr(value, "requires_grad") else value  # A torch tensor.

@@ -102,7 +102,7 @@ class FeatureMap:
             added = self._add(Block(part, self.width, cells.size, cells.shape), cells.ravel())
             self._pooled.append((added.reshape(by_channel.shape), None))
             return
-        # The channels' codes are numbered one after the other. A code out of bounds counts as the nearest.
+        # The channels' codes are numbered one after the other. The clip keeps an index within the embeddings.
         lowest, highest = bounds[0][by_channel].min(axis=0), bounds[1][by_channel].max(axis=0)
         ends = np.cumsum(highest - lowest + 1)
         firsts = np.append(0, ends[:-1])

@@ -43,6 +43,11 @@ def code_range(part: Part) -> tuple[Array, Array] | None:
     return (low, high) if is_code else None
 
 
+def coded_grids(codec: Codec, grids: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of `grids` that are Boxes of category codes, whose reading depends on their bounds."""
+    return tuple(index for index in grids if codec.parts[index].is_box and code_range(codec.parts[index]))
+
+
 def choose_grids(codec: Codec, setting: str, frames: int) -> tuple[int, ...]:
     """The indices of the parts that get convolutions under the setting `grid`."""
     chosen = []

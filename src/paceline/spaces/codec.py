@@ -163,7 +163,9 @@ class Codec:
         if (abs(self.starts) + self.categories > _LARGEST_EXACT_INTEGER).any():
             raise InputError(f"The {role} space {space} has choices beyond ±{_LARGEST_EXACT_INTEGER}.")
         discrete = self.categories > 0
-        self._has_choices = bool(discrete.any())
+        self.whole = discrete.astype(np.int64)
+        """1 for each column that must hold a whole number."""
+        self._has_whole = bool(discrete.any())
         self.valid_range = np.array(
             [
                 np.where(discrete, self.starts, -FLOAT32_MAX),
@@ -215,15 +217,16 @@ class Codec:
         """The index of the first invalid row and what is wrong with it, or None."""
         numbers, (low, high) = rows[:, : self.numbers], self.valid_range
         valid = (numbers >= low) & (numbers <= high)
-        if self._has_choices:
-            valid &= (self.categories == 0) | (numbers == np.floor(numbers))
+        if self._has_whole:
+            valid &= (self.whole == 0) | (numbers == np.floor(numbers))
         if valid.all():
             return None
         row, column = np.argwhere(~valid)[0]
         part = next(part for part in self.parts if column < part.columns.stop)
         place = _place_in(part, column - part.columns.start)
-        choices = f"a whole number from {low[column]:.0f} to {high[column]:.0f}"
-        wanted = choices if self.categories[column] else "finite as a float32"
+        wanted = (
+            whole_numbers(part, low[column], high[column]) if self.whole[column] else "finite as a float32"
+        )
         name = field_name(self.role, part.path)
         return int(row), f"{name} is {numbers[row, column]:g}{place}, but must be {wanted}"
 
@@ -349,12 +352,30 @@ class Codec:
             array = np.asarray(value)
             if array.dtype == object:  # pandas gives this for a table that also holds text.
                 array = np.array(array.tolist())
-        except (TypeError, ValueError):
-            raise InputError(f"{name} must be numbers in rows of equal length.") from None
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{name} {_why_unreadable(value, error)}") from None
         if array.dtype.kind not in "biuf":
             dtype = f" of the dtype {value.dtype}" if hasattr(value, "dtype") else ""
             raise InputError(f"{name} must be numbers, not {value!r:.60}{dtype}.")
         return array
+
+
+def whole_numbers(part: Part, low: float, high: float) -> str:
+    """What a choice or a grid's category code must be, for an error message."""
+    why = ", since the policy reads this grid as categories within its Box's bounds" if part.is_box else ""
+    return f"a whole number from {low:.0f} to {high:.0f}{why}"
+
+
+def _why_unreadable(value: Any, error: Exception) -> str:
+    """The end of a sentence on why NumPy could not convert `value`."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    device = str(getattr(value, "device", "cpu"))
+    if "cpu" not in device.lower():
+        return f"is on the device {device}. Move it to the CPU, as with tensor.cpu()."
+    if isinstance(error, ValueError):
+        return "must be numbers in rows of equal length."
+    return f"is a {type(value).__name__} that NumPy cannot read: {str(error).removesuffix('.')}."
 
 
 def raise_if_fault(fault: tuple[int, str] | None, rows: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -75,6 +75,12 @@ class Layout:
             critic = CriticCodec(whole, tuple(data["critic"]["keys"]))
         return Layout.of_reduced(observation, action, tuple(data.get("dropped", ())), critic)
 
+    def with_codes(self, coded: tuple[int, ...]) -> "Layout":
+        """An equal layout that holds these parts of the observation to their bounds."""
+        if coded == self.observation.coded:
+            return self
+        return replace(self, observation=ObservationCodec(self.observation.space, coded))
+
     @property
     def row_width(self) -> int:
         """The columns of a recorded observation, with what only the critic reads."""
@@ -108,10 +114,15 @@ class Layout:
 
     def __reduce__(self) -> Any:
         # A layout is pickled with every rollout, and its description is much cheaper than its spaces.
-        return Layout.parse, (self.description,)
+        return _unpickled, (self.description, self.observation.coded)
 
     def __repr__(self) -> str:
         return f"observations {self.observation.space} and actions {self.action.space}"
+
+
+@lru_cache(maxsize=64)
+def _unpickled(description: str, coded: tuple[int, ...]) -> Layout:
+    return Layout.parse(description).with_codes(coded)
 
 
 @lru_cache(maxsize=64)

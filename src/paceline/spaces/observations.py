@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.spaces.codec import Codec, Space, leaves
+from paceline.spaces.codec import Array, Codec, Space, field_name, leaves, whole_numbers
 
 MASK_KEY = "action_mask"
 _SMALLEST_IMAGE_SIDE = 16
@@ -25,13 +25,44 @@ def is_image(space: Space) -> bool:
 
 
 class ObservationCodec(Codec):
-    """A Dict's `action_mask` entry is left out of the row, so it is never an input of the network."""
+    """A Dict's `action_mask` entry is left out of the row, so it is never an input of the network.
 
-    def __init__(self, space: Space) -> None:
+    `coded` are the indices of the Box parts that a network reads as category codes. It has no reading for a
+    value beyond their bounds, so that is a fault.
+    """
+
+    def __init__(self, space: Space, coded: tuple[int, ...] = ()) -> None:
         found = list(leaves(space, "observation"))
         parts = [(path, leaf, is_image(leaf)) for path, leaf in found if path[:1] != (MASK_KEY,)]
         super().__init__(space, "observation", parts)
         self.has_mask = len(parts) < len(found)
+        self.coded = coded
+        for part in (self.parts[index] for index in coded):
+            if not part.image:
+                self.valid_range[:, part.columns] = part.space.low.ravel(), part.space.high.ravel()
+                self.whole[part.columns] = self._has_whole = True
+
+    def blank_row(self) -> Array:
+        """A valid row: zeros, but for the first of each part's choices or codes."""
+        rows = np.zeros((1, self.width), np.float32)
+        rows[0, : self.numbers] = self.starts
+        for part in (self.parts[index] for index in self.coded):
+            part.view(rows)[...] = part.space.low
+        return rows[0]
+
+    def find_fault(self, rows: Array) -> tuple[int, str] | None:
+        """Rows may end before their images."""
+        for part in (self.parts[index] for index in self.coded):
+            if part.image and rows.shape[1] >= self.width:
+                codes, low, high = part.view(rows), part.space.low, part.space.high
+                if (outside := (codes < low) | (codes > high)).any():
+                    row, *cell = np.argwhere(outside)[0].tolist()
+                    name, wanted = (
+                        field_name(self.role, part.path),
+                        whole_numbers(part, low[*cell], high[*cell]),
+                    )
+                    return row, f"{name} is {codes[row, *cell]} at index {cell}, but must be {wanted}"
+        return super().find_fault(rows)
 
     def mask_in(self, observation: Any) -> Any:
         """The mask that an observation carries, or None."""
