@@ -451,17 +451,14 @@ def test_the_final_state_is_taken_while_the_agents_are_all_there():
     assert {tuple(state) for state in states} == {(3, 0), (3, 1)}
 
 
-def test_a_mistake_in_state_is_not_passed_over_in_silence(caplog):
+@pytest.mark.parametrize("mistake", [lambda game: game.cion, lambda game: game.agents.state])
+def test_a_mistake_in_state_is_refused(mistake):
     class Game(Secret):
-        def state(self):
-            return self.cion
+        state = mistake
 
-    trained(Secret, tiny(1, algo="mappo"))
-    trained(lambda: Crowd(has_state=False), tiny(1, algo="mappo"))
-    assert "state()" not in caplog.text
-    trained(Game, tiny(1, algo="mappo"))
-    assert "state() raised AttributeError" in caplog.text
-    assert "'cion'" in caplog.text
+    with pytest.raises(paceline.InputError, match=r"state\(\) raised AttributeError.*'(cion|state)'"):
+        trained(Game, tiny(1, algo="mappo"))
+    assert trained(Game, tiny(1, algo="ippo")).version == 1
 
 
 def test_masks_in_info_are_obeyed_and_remembered():

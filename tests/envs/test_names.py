@@ -121,9 +121,9 @@ def test_vector_takes_effect_or_draws_one_warning(env, package, caplog):
     assert caplog.text.count("vector has no effect") == (env != "CartPole-v1")
 
 
-def test_env_args_cannot_reach_a_made_environment(caplog):
-    assert list(map(len, collect([Probe(), Probe], episodes=1, env_args={"length": 5}))) == [3, 5]
-    assert caplog.text.count("env_args have no effect") == 1
+def test_env_args_cannot_reach_a_made_environment():
+    with pytest.raises(paceline.InputError, match="env_args cannot change"):
+        collect([Probe(), Probe], episodes=1, env_args={"length": 5})
 
 
 @pytest.mark.parametrize(

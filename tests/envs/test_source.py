@@ -149,8 +149,8 @@ def test_a_source_must_call_the_base_class():
         collect(Orphan, steps=1)
 
 
-@pytest.mark.parametrize(("limit", "horizon", "length"), [(3, None, 3), (4.0, None, 4), (3, 2, 2), (3, 5, 5)])
-def test_the_time_limit_truncates_unless_a_horizon_replaces_it(limit, horizon, length):
+@pytest.mark.parametrize(("limit", "horizon", "length"), [(3, None, 3), (4.0, None, 4), (3, 2, 2), (3, 5, 3)])
+def test_the_time_limit_or_a_shorter_horizon_truncates(limit, horizon, length):
     source = Echo()
     source.time_limit = limit
     segments = collect(source, episodes=2, horizon=horizon)

@@ -5,6 +5,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import paceline
@@ -127,14 +128,15 @@ def test_flags_that_are_neither_true_nor_false_are_refused():
 
 
 @in_every_mode
-def test_a_wrapper_may_outlast_the_time_limit_beneath_it(mode, caplog):
+def test_a_wrapper_may_outlast_the_time_limit_beneath_it(mode):
     make = partial(SyncVectorEnv, [ThreeTrials] * 2, autoreset_mode=mode)
     assert list(map(len, collect(make, episodes=2))) == [12] * 4
     assert list(map(len, collect(make, episodes=2, horizon=12))) == [12] * 4
-    assert not caplog.records
-    kept = mode == AutoresetMode.DISABLED
-    assert list(map(len, collect(make, episodes=2, horizon=7))) == [7 if kept else 12] * 4
-    assert caplog.text.count("outlasted horizon=7") == (not kept)
+    if mode == AutoresetMode.DISABLED:
+        assert list(map(len, collect(make, episodes=2, horizon=7))) == [7] * 4
+    else:
+        with pytest.raises(paceline.EnvError, match="step 8: the episode has outlasted horizon=7"):
+            collect(make, episodes=2, horizon=7)
 
 
 class Homemade(gymnasium.vector.VectorEnv):
@@ -152,18 +154,32 @@ class Homemade(gymnasium.vector.VectorEnv):
         return observations, *columns, {self.key: info.get("final_obs", observations)} if self.key else {}
 
 
-def test_an_undeclared_mode_is_taken_for_next_step_with_one_warning(caplog):
-    make = partial(Homemade, "NextStep", key=None)
-    trained(make, num_envs=4)
-    assert caplog.text.count("Homemade declares no autoreset mode") == 1
-    assert list(map(story, collect(make, episodes=2))) == list(map(story, collect(ENVS, episodes=2)))
+@pytest.mark.parametrize("real", ["NextStep", "SameStep"])
+def test_an_undeclared_mode_is_refused(real):
+    with pytest.raises(paceline.InputError, match=r"Homemade declares no autoreset mode.*'NextStep'"):
+        trained(partial(Homemade, real, key=None), num_envs=4)
+
+
+def test_gymnasiums_own_batches_need_no_mode_since_its_first_version_has_none():
+    class Batch(CartPoleVectorEnv):
+        metadata = {}  # noqa: RUF012
+
+    declared = collect(CartPoleVectorEnv(2), episodes=2)
+    assert list(map(story, collect(Batch(2), episodes=2))) == list(map(story, declared))
+
+
+def test_copies_that_reset_themselves_inside_a_batch_are_refused():
+    def resetting():
+        return Probe(info=lambda step: {"terminal_observation": np.float32([9])} if step == 3 else {})
+
+    with pytest.raises(paceline.EnvError, match="must not reset themselves"):
+        collect(SyncVectorEnv([resetting]), steps=4)
 
 
 @pytest.mark.parametrize("key", ["final_obs", "final_observation", "terminal_observation"])
 def test_same_step_autoreset_must_be_declared(key):
-    for declared in (None, "NextStep"):
-        with pytest.raises(paceline.EnvError, match=r"reset in the same step.*autoreset_mode"):
-            collect(Homemade("SameStep", declared, key), steps=4)
+    with pytest.raises(paceline.EnvError, match=r"reset in the same step.*autoreset_mode"):
+        collect(Homemade("SameStep", "NextStep", key), steps=4)
     single = list(map(story, collect(ENVS, episodes=2)))
     for mode in ("SameStep", "NextStep"):
         assert list(map(story, collect(Homemade(mode, mode, key), episodes=2))) == single
@@ -177,26 +193,34 @@ def test_an_unknown_autoreset_mode_is_refused():
         collect(Homemade("SameStep", "same"), steps=1)
 
 
-@pytest.mark.filterwarnings("ignore:.*precision lowered")
-@pytest.mark.parametrize("mode", [*AutoresetMode, "envpool"])
-def test_reset_options_take_effect_or_draw_one_warning(mode, caplog):
-    seen = []
+class Levels(Probe):
+    """Pays the level that its reset was given."""
 
-    class Listening(Probe):
-        def reset(self, *, seed=None, options=None):
-            seen.append(options)
-            return super().reset(seed=seed)
+    def reset(self, *, seed=None, options=None):
+        self.reward = lambda *_: (options or {}).get("level", 0)
+        return super().reset(seed=seed)
 
-    if mode == "envpool":
-        env = pytest.importorskip("envpool") and "envpool/CartPole-v1"
+
+@in_every_mode
+def test_reset_options_reach_every_episode_or_are_refused(mode):
+    def returns(lengths, episodes):
+        make = partial(SyncVectorEnv, [partial(Levels, each) for each in lengths], autoreset_mode=mode)
+        return paceline.evaluate("random", make, episodes, reset_options={"level": 2}).returns
+
+    assert returns([1, 3], 2) == [2, 6]
+    assert returns([3, 3], 6) == [6] * 6
+    if mode == AutoresetMode.DISABLED:
+        assert returns([1, 3], 4) == [2, 2, 6, 6]
     else:
-        env = partial(SyncVectorEnv, [Listening] * 2, autoreset_mode=mode)
-    with paceline.Trainer(env, small()) as trainer:
-        trainer.set_reset_options({"level": 2})
-        trainer.train()
-    heard = len(seen) > 2 and all(options == {"level": 2} for options in seen)
-    assert heard == (mode == AutoresetMode.DISABLED)
-    assert caplog.text.count("Reset options have no effect") == (not heard)
+        with pytest.raises(paceline.InputError, match="Reset options cannot reach"):
+            returns([1, 3], 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_envpool_refuses_reset_options():
+    pytest.importorskip("envpool")
+    with pytest.raises(paceline.InputError, match="EnvPool takes no reset options"):
+        paceline.evaluate("random", "envpool/CartPole-v1", 1, reset_options={"level": 2})
 
 
 @pytest.mark.parametrize(

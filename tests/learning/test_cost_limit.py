@@ -129,7 +129,7 @@ def test_a_run_that_never_met_the_limit_says_so(tmp_path, capsys):
     ("info", "error", "words"),
     [
         (lambda _: {"costs": 1}, paceline.InputError, r"had a number in info\['cost'\]"),
-        (lambda _: {"cost": "high"}, paceline.InputError, r"had a number in info\['cost'\]"),
+        (lambda _: {"cost": "high"}, paceline.EnvError, r"info\['cost'\] must be numbers, not 'high'"),
         (
             lambda step: {"cost": np.nan if step == 2 else 0},
             paceline.EnvError,

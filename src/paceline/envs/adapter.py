@@ -54,6 +54,8 @@ class Adapter(ABC):
     """For a Godot game, whether its plugin reads logits from an exported model."""
     turn_based = False
     roster: tuple[str, ...] = ()
+    needs_costs = False
+    """True under a `cost_limit`, where a cost that cannot be read is an error."""
     progress = 0
     """Counts environment steps, so that a slow `receive` is not mistaken for a hang."""
     adapter_options = AdapterOptions()
@@ -83,6 +85,7 @@ class Adapter(ABC):
         """Call this before the first reset."""
         self.adapter_options = options
         self._steps.keeps_infos = options.infos or (options.state and not self.multi_agent)
+        self._steps.needs_costs = self.needs_costs
         self._seeded_envs: set[int] = set()
 
     def _set_spaces(

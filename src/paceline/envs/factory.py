@@ -39,7 +39,7 @@ from paceline.envs.source import Source, SourceAdapter
 from paceline.envs.spares import Spares, close_every_spare
 from paceline.envs.stacking import FrameStack
 from paceline.envs.vector import VectorAdapter
-from paceline.envs.wrappers import NamedWrapper
+from paceline.envs.wrappers import NamedWrapper, RequiredMasks, hidden_mask, refuse_hidden_costs
 from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
 from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
@@ -72,6 +72,10 @@ class EnvFactory:
     """The setting `critic_keys`."""
     unread_keys: tuple[str, ...] = ()
     """The critic's keys among those that `observations` drops."""
+    needs_costs: bool = False
+    """Whether there is a `cost_limit`."""
+    resumed: bool = False
+    """Whether a stored run goes on, which keeps its wrappers even if they hide a mask or a cost."""
     inspector: Callable[[Adapter], Adapter] | None = None
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
@@ -113,6 +117,7 @@ class EnvFactory:
             wrappers=tuple(map(NamedWrapper.find, config.wrapper)),
             observations=ObservationOptions(config.drop_keys, config.max_entities),
             critic_keys=config.critic_keys,
+            needs_costs=config.cost_limit is not None,
         )
 
     def for_acting(self) -> "EnvFactory":
@@ -224,6 +229,8 @@ class EnvFactory:
 
     def open(self, envs: range, seed: int) -> Adapter:
         """An adapter over the environments with these numbers. A fixed-size batch keeps its size."""
+        if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
+            raise InputError("env_args cannot change an environment that is made already. Pass a factory.")
         self._warn_of_unused_settings()
         claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
         with ExitStack() as on_failure:
@@ -238,7 +245,10 @@ class EnvFactory:
             elif isinstance(first, Source):
                 adapter = SourceAdapter(first, self.observations)
             else:
-                adapter = VectorAdapter(first, self.observations, self._warn_once)
+                adapter = VectorAdapter(first, self.observations)
+            adapter.needs_costs = self.needs_costs
+            if not (self.resumed or adapter.compiled):
+                adapter = self._guarded(adapter, claim.envs[: len(self.factories)])
             if self.inspector:
                 adapter = self.inspector(adapter)
             if self.critic_keys:
@@ -247,6 +257,15 @@ class EnvFactory:
                 adapter = FrameStack(adapter, self.frame_stack)
             adapter.claim, adapter.compilable = claim, is_compiled(first)
             on_failure.pop_all()
+        return adapter
+
+    def _guarded(self, adapter: Adapter, envs: list[Any]) -> Adapter:
+        """Refuse what the wrappers of these environments, one from each factory, hide."""
+        for env in envs:
+            if self.needs_costs:
+                refuse_hidden_costs(env)
+            if problem := hidden_mask(env):
+                return RequiredMasks(adapter, problem)
         return adapter
 
     def _open_copies(self, claim: Claim, envs: range) -> Adapter:
@@ -313,8 +332,6 @@ class EnvFactory:
                 f"The setting vector has no effect on {self.name or 'a factory'}: "
                 "it only chooses the native vector form of a Gymnasium id."
             )
-        if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
-            self._warn_once("env_args have no effect on an environment that is made already. Pass a factory.")
         if self.is_godot:
             for warning in argument_warnings(self.arguments, self.in_editor):
                 self._warn_once(warning)

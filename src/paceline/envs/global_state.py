@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.adapter import StepError
-from paceline.envs.values import outermost_method
-from paceline.errors import InputError, logger
+from paceline.envs.values import layers_of, outermost_method
+from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import RETIRED
 from paceline.spaces import Array, Codec
@@ -37,9 +37,9 @@ def state_size(env: Any) -> int:
         return 0
     except AttributeError as error:
         # PettingZoo's own `state` reads `metadata` for the message of its NotImplementedError.
-        if error.name not in (None, "state", "metadata"):
-            logger.warning(f"state() raised {error!r}, so the critic sees the agents' observations instead.")
-        return 0
+        if error.name in ("state", "metadata") and any(error.obj is each for each in layers_of(env)):
+            return 0
+        raise InputError(f"state() raised {error!r}.") from error
     except TypeError:
         # Many environments, like PettingZoo's tutorial, hide the method behind an attribute of that name.
         if callable(getattr(getattr(env, "unwrapped", env), "state", None)):

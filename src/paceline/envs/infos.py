@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.values import as_flag
+from paceline.envs.values import as_flag, as_reward
 from paceline.errors import InputError
 from paceline.experience import Steps
 from paceline.experience.tables import ACT, COST_KEY
@@ -25,14 +25,16 @@ def as_info(info: Any) -> Mapping[str, Any] | None:
 
 
 def as_number(value: Any) -> float | None:
-    """A finite number, a flag or an array of one of those as a float. Otherwise None."""
+    """A finite number or a flag as a float, also if it is alone in a list, array or tensor. Else None."""
     if isinstance(value, float):  # The usual case, in a hot path.
         return float(value) if math.isfinite(value) else None
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
-    if isinstance(value, numbers.Real):
-        with suppress(OverflowError):
+    with suppress(OverflowError, RuntimeError):
+        if isinstance(value, numbers.Real):
             return as_number(float(value))
+        if isinstance(value, list | tuple) and len(value) == 1:
+            return as_number(value[0])
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
+            return as_number(item) if isinstance(item := value.item(), numbers.Real) else None
     return None
 
 
@@ -62,11 +64,13 @@ def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, ma
 
 
 def _read_cost(steps: Steps, event: int, cost: Any) -> None:
-    """One that is not finite is kept. It is refused only where there is a `cost_limit`."""
-    if isinstance(cost, np.ndarray | np.generic) and cost.size == 1:
-        cost = cost.item()
-    if isinstance(cost, numbers.Real):
-        steps.set_cost(event, float(cost))
+    """Without a `cost_limit`, a cost that is not one finite number is just another entry of `info`."""
+    if (number := as_number(cost)) is None and cost is not None and steps.needs_costs:
+        name = f"info[{COST_KEY!r}]"
+        if not math.isfinite(number := as_reward(cost, name)):
+            raise InputError(f"{name} is {number}, but must be finite.")
+    if number is not None:
+        steps.set_cost(event, number)
 
 
 def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:

@@ -11,7 +11,7 @@ from paceline.envs.agent_values import as_dict, as_infos, ending_of, reward_of
 from paceline.envs.agents import Game, MultiAgentAdapter, wrappers_of
 from paceline.envs.infos import as_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.values import registered_time_limit, unpack
+from paceline.envs.values import outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.experience.tables import ACT, TERMINATED, WAIT
 from paceline.spaces import MASK_KEY, ObservationOptions
@@ -141,6 +141,7 @@ class TupleAgents:
         self.agents: list[str] = []
         self.max_cycles = registered_time_limit(env.spec)
         self.render = env.render
+        self._mask_method = outermost_method(env, "action_masks")
         self._actions = self._by_agent(
             [space.sample() for space in copy.deepcopy(env.action_space)], "action"
         )
@@ -152,8 +153,7 @@ class TupleAgents:
         return self._by_agent(self._env.action_space.spaces, "action")[agent]
 
     def state(self) -> Any:
-        method = self._env.get_wrapper_attr("state")
-        if not callable(method):
+        if not (method := outermost_method(self._env, "state")):
             raise NotImplementedError
         return method()
 
@@ -177,9 +177,15 @@ class TupleAgents:
         return dict(zip(self.possible_agents, values, strict=True))
 
     def _infos(self, info: Any) -> dict[str, Any]:
-        """From a list of infos, or from one for all agents, whose `action_mask` has an entry for each."""
+        """From a list of infos, or from one for all agents. A mask for all agents has an entry for each."""
         if isinstance(info, tuple | list) and len(info) == len(self.possible_agents):
-            return self._by_agent(info, "info")
-        info = as_info(info) or {}
-        masks = self._by_agent(info.get(MASK_KEY), MASK_KEY)
-        return {agent: info if mask is None else {**info, MASK_KEY: mask} for agent, mask in masks.items()}
+            infos, masks = self._by_agent(info, "info"), None
+        else:
+            info = as_info(info) or {}
+            infos, masks = dict.fromkeys(self.possible_agents, info), info.get(MASK_KEY)
+        if self._mask_method and self.agents:
+            masks = self._mask_method()
+        if masks is None:
+            return infos
+        masks = self._by_agent(masks, MASK_KEY)
+        return {agent: {**(as_info(own) or {}), MASK_KEY: masks[agent]} for agent, own in infos.items()}

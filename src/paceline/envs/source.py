@@ -39,8 +39,8 @@ class Source(ABC):
         lockstep: Set it to True if no environment can step until all that are in an episode have their
             actions.
         restartable: Set it to False if an environment cannot be reset in the middle of an episode, or at all.
-        time_limit: The most steps in an episode, or None. If the source is restartable and there is no
-            `horizon`, Paceline truncates episodes at this length.
+        time_limit: The most steps in an episode, or None. If the source is restartable, Paceline
+            truncates episodes at this length, or at a `horizon` that is shorter.
     """
 
     lockstep = False
@@ -200,7 +200,7 @@ class SourceAdapter(Adapter):
         self._ticks[envs] = ticks = self._ticks[envs] + 1
         if status.any() and (unplayed := (ticks == 0) & (status != ACT) & (status != RETIRED)).any():
             raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))
-        if self.time_limit and self.restartable and not self.adapter_options.horizon:
+        if self.time_limit and self.restartable:
             status[(ticks >= self.time_limit) & (status == ACT)] = TRUNCATED
         if self.adapter_options.state:
             self._add_states(steps)

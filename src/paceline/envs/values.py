@@ -1,5 +1,6 @@
 """Conversion and validation of the rewards, flags and results that an environment returns."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -66,6 +67,17 @@ def outermost_method(env: Any, name: str) -> Any:
         env = env.env
     method = getattr(env, name, None)
     return method if callable(method) else None
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """The environment and all that it wraps, outermost first. Of a batch, that is the first copy."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        own = getattr(env, "__dict__", {})
+        inner = [own[name] for name in ("env", "aec_env", "venv", "envs") if name in own]
+        env = next((each[0] if isinstance(each, list) and each else each for each in inner), None)
 
 
 def registered_time_limit(spec: gymnasium.envs.registration.EnvSpec | None) -> int | None:

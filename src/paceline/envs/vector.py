@@ -5,20 +5,23 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.blame import blame
 from paceline.envs.global_state import STATE_KEY, SoloStates, state_method
 from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.values import as_columns, registered_time_limit, unpack
+from paceline.envs.values import as_columns, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.experience import Steps
+from paceline.experience.tables import COST_KEY
 from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
+# Their vector environments are next-step unless they say otherwise. In Gymnasium 1.0 none says so.
+_NEXT_STEP_PACKAGES = {"gymnasium", "ale_py", "envpool"}
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _DECLARE = f'Set its metadata["autoreset_mode"] to one of {", ".join(map(repr, _MODES))}.'
 
@@ -31,22 +34,16 @@ class VectorAdapter(Adapter):
 
     lockstep = True
 
-    def __init__(self, env: Any, options: ObservationOptions, warn_once: Callable[[str], None]) -> None:
-        self._envpool = any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
+    def __init__(self, env: Any, options: ObservationOptions) -> None:
+        self._envpool = "envpool" in _packages_of(env)
         prefix = "" if self._envpool else "single_"
         count = env.config["num_envs"] if self._envpool else env.num_envs
         self._set_spaces(
             count, getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space"), options
         )
-        self._env, self._warn_once = env, warn_once
+        self._env = env
         self._inner = inner = env if self._envpool else env.unwrapped
-        self._declared_mode = _NEXT_STEP if self._envpool else _autoreset_mode(env, inner)
-        self._mode = self._declared_mode or _NEXT_STEP
-        if not self._declared_mode:
-            warn_once(
-                f"The vector environment {type(inner).__name__} declares no autoreset mode, so it is taken "
-                f"to reset on the step after an episode's end, not in the same step. {_DECLARE}"
-            )
+        self._mode = _NEXT_STEP if self._envpool else _autoreset_mode(env, inner)
         self.restartable = self._mode == _DISABLED
         if self._envpool:
             if env.config["batch_size"] != count:
@@ -66,6 +63,8 @@ class VectorAdapter(Adapter):
         self._options: dict[str, Any] | None = None
         self._rows = np.zeros((count, self.layout.observation.width), np.float32)
         self._masks: Array | None = None
+        self._first_info: Mapping[str, Any] = {}
+        self._had_integer_costs = self._had_fractional_costs = False
         self._state_reader = SoloStates()
         self._states: dict[int, Array | None] = {}
         self._actions = self.layout.action.first_legal(np.ones((count, self.layout.action.logits), bool))
@@ -75,10 +74,10 @@ class VectorAdapter(Adapter):
         self._playing[envs] = self._due[envs] = False
         self._lengths[envs] = 0
         if options and self._envpool:
-            self._warn_once("Reset options have no effect: EnvPool takes none.")
-        elif options and not self.restartable:
-            self._warn_once(
-                "Reset options have no effect on episodes that a vector environment begins by itself. "
+            raise InputError("EnvPool takes no reset options. Leave them out.")
+        if options and not self.restartable and self._playing.any():
+            raise InputError(
+                "Reset options cannot reach the episodes that a vector environment begins by itself. "
                 "Disable its autoreset, or use single environments."
             )
 
@@ -92,14 +91,21 @@ class VectorAdapter(Adapter):
             self._reset_where_needed()
             starting = self._wanted & self._fresh
             if starting.any() or self._due.any():
-                return self._report(starting, self._rows, 0.0, False, False)
+                steps = self._report(starting, self._rows, 0.0, False, False)
+                if self._first_info and steps.keeps_infos:
+                    for event, env in enumerate(np.flatnonzero(starting).tolist()):
+                        steps.set_info(event, info_of(self._first_info, env, self.num_envs))
+                self._first_info = {}
+                return steps
             return self._step()
         except InputError as error:
             raise StepError(error) from None
 
     def _reset_where_needed(self) -> None:
         waiting = self._wanted & ~self._fresh
-        if (self._wanted.all() or not self.progress) and (waiting & ~self._finished).any():
+        # An episode that the environment begins by itself would not get the options.
+        needs_options = bool(self._options) and not self.restartable and self._wanted.any()
+        if needs_options or ((self._wanted.all() or not self.progress) and (waiting & ~self._finished).any()):
             seed = {} if self._envpool else {"seed": int(self._seeds[0]), **reset_keywords(self._options)}
             self._take_reset(self._env.reset(**seed), np.ones_like(waiting))
         elif self.restartable and (chosen := waiting | self._finished).any():
@@ -111,6 +117,7 @@ class VectorAdapter(Adapter):
         observations, info = unpack(result, "reset", "observation, info")
         self._observe(observations, info := as_vector_info(info, self.num_envs))
         self._observe_states(info, chosen)
+        self._first_info = info
         self._fresh |= chosen
         self._finished &= ~chosen
 
@@ -150,27 +157,24 @@ class VectorAdapter(Adapter):
 
     def _check_not_reset(self, ended: Array, info: Mapping[str, Any]) -> None:
         """A final observation in `info` indicates same-step autoreset, unless `step` returned it too."""
-        if self._declared_mode:
-            try:
-                if self._with_final_observations(ended, info).tobytes() == self._rows.tobytes():
-                    return
-            except InputError:  # The entry has that name, but is not an observation.
+        try:
+            if self._with_final_observations(ended, info).tobytes() == self._rows.tobytes():
                 return
-        problem = (
-            "info holds a final observation, so the vector environment seems to reset in the same step, "
-            f"but does not declare that autoreset mode. {_DECLARE}"
-        )
-        if not isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
-            raise InputError(problem)
-        self._warn_once(problem)  # They pass on what each environment puts in its own `info`.
+        except InputError:  # The entry has that name, but is not an observation.
+            return
+        problem = "info holds a final observation, so the vector environment seems to reset in the same step"
+        if isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
+            raise InputError(f"{problem}. The environments inside it must not reset themselves.")
+        raise InputError(f"{problem}, but does not declare that autoreset mode. {_DECLARE}")
 
     def _check_horizon(self, stepped: Array, horizon: int) -> None:
         """The horizon was accepted because of the spec's time limit, but a wrapper may extend episodes."""
         self._lengths += stepped
         if self._lengths.max() > horizon:
-            self._warn_once(
-                f"An episode has outlasted horizon={horizon}, which has no effect on a vector environment "
-                "that resets itself. Disable its autoreset, or use single environments."
+            raise StepError(
+                f"the episode has outlasted horizon={horizon}, and a vector environment that resets itself "
+                "cannot be cut short. Disable its autoreset, or use single environments.",
+                int(self._lengths.argmax()),
             )
 
     def _observe(self, observations: Any, info: Mapping[str, Any]) -> None:
@@ -261,7 +265,11 @@ class VectorAdapter(Adapter):
         return steps
 
     def _read_infos(self, info: Mapping[str, Any], ended: Array) -> None:
-        final = as_vector_info(info.get("final_info"), self.num_envs) if self._mode == _SAME_STEP else info
+        final = info
+        if self._mode == _SAME_STEP and "final_info" in info:
+            final = as_vector_info(info["final_info"], self.num_envs)
+        if self.needs_costs and isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
+            self._check_cost_types(info.get(COST_KEY), final.get(COST_KEY))
         if self.adapter_options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
                 own = info_of(final if ended[env] else info, env, self.num_envs)
@@ -270,24 +278,45 @@ class VectorAdapter(Adapter):
                 except InputError as error:
                     raise StepError(error, env) from None
 
+    def _check_cost_types(self, *columns: Any) -> None:
+        """Gymnasium casts a step's costs to the type of the first, so after a 0 it turns 0.5 into 0."""
+        for costs in columns:
+            if isinstance(costs, np.ndarray) and costs.dtype != object:
+                self._had_integer_costs |= costs.dtype.kind in "biu"
+                self._had_fractional_costs |= costs.dtype.kind == "f" and bool((costs % 1).any())
+        if self._had_integer_costs and self._had_fractional_costs:
+            raise InputError(
+                f"info[{COST_KEY!r}] is sometimes an integer and sometimes a fraction, which Gymnasium's "
+                "vector environments then round down. Always give a float."
+            )
 
-def _autoreset_mode(env: Any, inner: Any) -> str | None:
+
+def _packages_of(env: Any) -> set[str]:
+    """The packages that its class and base classes come from, without `VectorEnv` itself."""
+    bases = [base for base in type(env).__mro__ if base is not VectorEnv]
+    return {base.__module__.partition(".")[0] for base in bases}
+
+
+def _autoreset_mode(env: Any, inner: Any) -> str:
     """The mode that a wrapper declares, else that of the environment beneath."""
     outer, own = ((each.metadata or {}).get("autoreset_mode") for each in (env, inner))
     # Some environments share one `metadata` among instances, so their attribute is more reliable.
     mode = outer if outer and outer != own else getattr(inner, "autoreset_mode", None) or own
-    if not mode:  # In Gymnasium 1.0 its own vector environments are all next-step, and do not say so.
-        built_in = type(inner).__module__.startswith("gymnasium.")
-        return _NEXT_STEP if built_in or isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+    if not mode:
+        if _packages_of(inner) & _NEXT_STEP_PACKAGES:
+            return _NEXT_STEP
+        raise InputError(
+            f"The vector environment {type(inner).__name__} declares no autoreset mode, so it is not known "
+            f"whether it resets in the step that ends an episode, or in the next. {_DECLARE}"
+        )
     if (name := getattr(mode, "value", mode)) not in _MODES:
         raise InputError(f"The vector environment has the unknown autoreset mode {mode!r}. {_DECLARE}")
     return name
 
 
 def _mask_method(env: Any, inner: Any) -> Callable[[], Any] | None:
-    for owner in (env, inner):
-        if callable(method := getattr(owner, "action_masks", None)):
-            return method
+    if method := outermost_method(env, "action_masks"):
+        return method
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(
         inner.call("has_wrapper_attr", "action_masks")
     ):

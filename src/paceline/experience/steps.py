@@ -22,6 +22,8 @@ class Steps:
     def __init__(self, capacity: int, width: int, mask_width: int) -> None:
         self.count = 0
         self.keeps_infos = False
+        self.needs_costs = False
+        """Whether a cost that cannot be read is an error."""
         self.events = np.zeros(0, EVENT)
         self.observations = np.zeros((0, width), np.float32)
         self.masks = np.zeros((0, mask_width), bool)
