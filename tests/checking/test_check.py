@@ -122,15 +122,12 @@ OUTSIDE = partial(Probe, observation_space=spaces.Box(0, 1, (1,)), observe=seein
         (partial(Shifts, {"a": (0, 3, "terminated")}), "api", "PettingZoo's checker"),
         (partial(Probe, length=np.inf), "never_ends", "--horizon"),
         (partial(Probe, info=lambda step: {"action_mask": [1, 0]} if step else {}), "mask_missing", "reset"),
-        (partial(Probe, info=lambda _: {"legal_actions": [1, 0]}), "mask_ignored", "'legal_actions'"),
         (partial(Probe, action_space=spaces.Box(-np.inf, np.inf, (2,))), "unbounded_action", "unbounded"),
-        (lambda: TimeLimit(NormalizeObservation(Probe()), 9), "normalising_wrapper", "NormalizeObservation"),
         (SharingASimulator, "copies_interfere", "num_envs"),
         ("MountainCar-v0", "constant_reward", "-1 in each"),
         (partial(Probe, reward=lambda *_: 0), "constant_reward", "0 in each"),
         (showing(spaces.Box(0, 255, (32, 32, 3))), "image_not_uint8", "float32"),
         (showing(spaces.Box(0, 255, (32, 32), np.int64)), "image_not_uint8", "int64"),
-        (vector_of(lambda: NormalizeReward(Probe())), "normalising_wrapper", "NormalizeReward"),
     ],
 )
 def test_what_hurts_without_stopping_training_is_a_warning(env, kind, words):
@@ -149,6 +146,9 @@ def test_what_hurts_without_stopping_training_is_a_warning(env, kind, words):
         (partial(Probe, observation_space=spaces.Discrete(2), observe=lambda step: step), "from 0 to 1"),
         (partial(Probe, info=lambda _: {"action_mask": [0, 0]}), "no legal action"),
         (partial(Probe, info=lambda _: {"action_mask": [1, 1, 1]}), "has 3 entries"),
+        (partial(Probe, info=lambda _: {"legal_actions": [1, 0]}), "'legal_actions' looks like"),
+        (lambda: TimeLimit(NormalizeObservation(Probe()), 9), "NormalizeObservation"),
+        (vector_of(lambda: NormalizeReward(Probe())), "NormalizeReward"),
         (partial(Probe, observation_space=spaces.Text(3)), "Text, which is not supported"),
         (partial(Probe, reward=lambda step, _: 1 / (step - 2)), f"by zero') at {__file__}:"),
     ],
@@ -220,8 +220,6 @@ def test_the_memory_that_training_needs_is_shown_and_too_much_is_an_error(capfd)
         ("MountainCar-v0", "no action looks better"),
         (showing(spaces.Box(0, 1, (16, 16))), "make it uint8"),
         (partial(Probe, action_space=spaces.Box(-np.inf, np.inf, (2,))), "unbounded"),
-        (partial(Probe, info=lambda _: {"legal_actions": [1, 0]}), "looks like an action mask"),
-        (lambda: NormalizeObservation(Sign()), "NormalizeObservation"),
     ],
 )
 def test_training_also_says_what_would_spoil_it(env, words, caplog):

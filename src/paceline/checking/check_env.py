@@ -17,7 +17,7 @@ from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
 from paceline.errors import InputError
 from paceline.policy import Architecture, Dense
 from paceline.spaces import BoundedSequence
-from paceline.training.diagnostics.copies import check_copies
+from paceline.training.diagnostics.copies import COPIES_INTERFERE, copies_interfere
 from paceline.training.diagnostics.findings import Finding, Findings
 from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
@@ -56,8 +56,10 @@ def check(env: Any, config: Config) -> CheckResult:
             run = set_up(request, envs.config, envs.info)
             _describe(run, result)
             _play(envs.factory, run, result, findings)
-            if run.config.num_envs != 1 and not envs.info.batched:
-                check_copies(envs.factory, envs.info, config.seed, findings)
+            # Training compares only copies from one factory, and lets an error from the second one pass.
+            side_by_side = run.config.num_envs != 1 and not envs.info.batched
+            if side_by_side and copies_interfere(envs.factory, envs.info, config.seed):
+                findings.warn("copies_interfere", f"{COPIES_INTERFERE} Give each copy its own.")
             if config.eval_every:
                 with envs.factory.borrow(range(1), config.seed):
                     envs.check_evaluation_opens()
@@ -117,7 +119,10 @@ def _brief(space: Any) -> str:
 def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings: Findings) -> None:
     config, env_info = run.config, run.env_info
     adapter_options = AdapterOptions(
-        state=bool(env_info.state_size), horizon=config.horizon, roster=env_info.roster
+        infos=config.cost_limit is not None,
+        state=bool(env_info.state_size),
+        horizon=config.horizon,
+        roster=env_info.roster,
     )
     first, again = (RandomRollout(env_info, adapter_options, config.seed, findings) for _ in range(2))
     num_envs = (config.num_envs or 1) if env_factory.sized else 1

@@ -10,7 +10,6 @@ import numpy as np
 from paceline.envs.source import Source
 from paceline.training.diagnostics.copies import InspectedEnvFactory
 from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.spaces import check_mask_keys
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,19 @@ class _Probe:
         self._returned: deque[list[tuple[Any, Any]]] = deque(maxlen=4)
 
     def wrap(self, method: Callable[..., Any], whole: bool = False) -> Callable[..., Any]:
-        """The method returns an observation: as its `whole` result, or first in a tuple that ends in info."""
+        """The method returns an observation: as its `whole` result, or first in a tuple."""
 
         def watched(*arguments: Any, **keywords: Any) -> Any:
             result = method(*arguments, **keywords)
             if whole:
-                self._inspect(result, None)
+                self._inspect(result)
             elif isinstance(result, tuple) and result:
-                self._inspect(result[0], result[-1])
+                self._inspect(result[0])
             return result
 
         return watched
 
-    def _inspect(self, observation: Any, info: Any) -> None:
+    def _inspect(self, observation: Any) -> None:
         if any(array.tobytes() != content for each in self._returned for array, content in each):
             self._findings.warn(
                 "changed_in_place",
@@ -54,7 +53,6 @@ class _Probe:
                 "but wrappers that keep observations see the wrong ones. Return a copy.",
             )
         self._returned.append([(array, array.tobytes()) for array in _arrays(observation)])
-        check_mask_keys({*_keys(observation), *_keys(info)}, self._findings)
 
 
 def _arrays(value: Any) -> Iterator[Any]:
@@ -65,10 +63,3 @@ def _arrays(value: Any) -> Iterator[Any]:
     elif isinstance(value, tuple | list):
         for each in value:
             yield from _arrays(each)
-
-
-def _keys(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping):
-        for key, each in value.items():
-            yield key
-            yield from _keys(each)

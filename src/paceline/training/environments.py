@@ -2,11 +2,12 @@
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from paceline.config import Config
-from paceline.config.settings import validation_seed
+from paceline.config.settings import validation_seed, was_given
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.envs.source import Source
 from paceline.errors import InputError, PacelineError, logger
@@ -15,15 +16,18 @@ from paceline.learning.batch_sizes import batch_shape
 from paceline.learning.footprint import check_observations_fit, probe_options
 from paceline.sampling import check_horizon, episodes_begun
 from paceline.training.diagnostics.budget import check_budget
-from paceline.training.diagnostics.copies import InspectedEnvFactory, check_copies
+from paceline.training.diagnostics.copies import COPIES_INTERFERE, InspectedEnvFactory, copies_interfere
 from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.spaces import check_spaces
+from paceline.training.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
+from paceline.training.diagnostics.spaces import check_first_masks, check_spaces
 from paceline.training.request import RunRequest
 
 # For a shorter run, the extra steps and resets of the checks are not worth their time.
 _SHORTEST_PROBED_RUN = 4096
 # A larger batch is not opened before the run's memory has been estimated.
 _LARGEST_INSPECTED_BATCH = 4096
+# Nor are wider observations played.
+_WIDEST_PROBED_ROW = 2**18
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Environments:
     eval_factory: EnvFactory
     info: EnvInfo
     config: Config
-    """With `num_envs` and `seed_each_episode` as the environments require, and wrappers' full names."""
+    """With `num_envs`, `seed_each_episode` and `agent_identity` as needed, and wrappers' full names."""
     findings: Findings
     can_play_again: bool = True
     """False if no episodes can be begun after training, or only by a person."""
@@ -53,7 +57,8 @@ class Environments:
         factory = EnvFactory.configured(env, config, config.env_args)
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
         eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
-        eval_factory = dataclasses.replace(eval_factory, warned=factory.warned)
+        factory = dataclasses.replace(factory, resumed=request.checkpoint is not None)
+        eval_factory = dataclasses.replace(eval_factory, warned=factory.warned, resumed=factory.resumed)
         if config.ray or config.workers:
             factory.refuse_editor("Training in workers")
         if config.eval_every:
@@ -67,11 +72,20 @@ class Environments:
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
+            is_probed = not (factory.resumed or factory.is_godot) and _is_small(info)
+            if is_probed and config.steps >= _SHORTEST_PROBED_RUN and _may_hide_masks(adapter, info):
+                check_first_masks(adapter, info)
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
                 seed_each_episode=_seeds_each_episode(config, adapter),
             )
+        if is_probed:
+            with ExitStack() as on_failure:
+                on_failure.callback(factory.spares.close)
+                config = _with_sound_copies(config, factory, info, findings)
+                config = _with_needed_identity(config, request, factory, info, findings)
+                on_failure.pop_all()
         check_spaces(info, config, findings)
         check_budget(config, findings)
 
@@ -92,8 +106,8 @@ class Environments:
 
     def close_unfit(self, inline: bool) -> None:
         """Close the copies that must not train: in a worker's thread, or because a check has played them."""
-        spares = self.factory.spares
-        if not (inline or self.factory.is_godot) or (spares.played and not self._one_copy_each):
+        spares, replaceable = self.factory.spares, not _one_copy_each(self.config, self.factory, self.info)
+        if not (inline or self.factory.is_godot) or (spares.played and replaceable):
             spares.close()
 
     def close_if_from_another_thread(self) -> None:
@@ -101,18 +115,7 @@ class Environments:
             with suppress(Exception):  # Such a copy may also refuse to be closed from here.
                 self.close()
 
-    @property
-    def _one_copy_each(self) -> bool:
-        """Whether a run calls each factory once. Then it may be a simulator that connects only once."""
-        return self.info.batched or self.config.num_envs == len(self.factory.factories)
-
     def warn(self) -> None:
-        """Log the findings. Copies are checked for interference if they share a factory and this process."""
-        config = self.config
-        side_by_side = not (self._one_copy_each or config.workers or self.info.compiled)
-        if side_by_side and config.steps >= _SHORTEST_PROBED_RUN:
-            with suppress(Exception):  # Training will hit a real error again, and report it.
-                check_copies(self.factory, self.info, config.seed, self.findings)
         self.findings.log()
 
     def check_evaluation_opens(self) -> None:
@@ -130,7 +133,8 @@ class Environments:
     def _open_for_evaluation(self) -> None:
         """It stays open for the first evaluation."""
         envs = envs_to_play(self.eval_factory, self.config.eval_episodes)
-        with self.eval_factory.borrow(envs, validation_seed(self.config)):
+        inspected = InspectedEnvFactory(**vars(self.eval_factory), findings=self.findings)
+        with inspected.borrow(envs, validation_seed(self.config)):
             pass
 
 
@@ -148,6 +152,70 @@ def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
         on_failure.callback(factory.spares.close)
         check_observations_fit(config, layouts.values())
         on_failure.pop_all()
+
+
+def _one_copy_each(config: Config, factory: EnvFactory, info: EnvInfo) -> bool:
+    """Whether a run calls each factory once. Then it may be a simulator that connects only once."""
+    return info.batched or config.num_envs == len(factory.factories)
+
+
+def _is_small(info: EnvInfo) -> bool:
+    return all(layout.observation.width <= _WIDEST_PROBED_ROW for layout in info.layouts.values())
+
+
+def _may_hide_masks(adapter: Adapter, info: EnvInfo) -> bool:
+    """A `Source` is not reset for this, since it may have only so many episodes."""
+    is_source = isinstance(adapter.claim.envs[0], Source)
+    return not (is_source or info.compilable) and any(each.action.logits for each in info.layouts.values())
+
+
+def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findings: Findings) -> Config:
+    """Train on one copy if copies disturb each other. If the settings ask for more, refuse them."""
+    one_to_a_process = config.worker_kind == "process" and config.workers == batch_shape(config)[0]
+    is_safe = _one_copy_each(config, factory, info) or one_to_a_process or info.compilable
+    if is_safe or config.steps < _SHORTEST_PROBED_RUN:
+        return config
+    interfere = False
+    with suppress(Exception):  # Training will hit a real error again, and report it.
+        interfere = copies_interfere(factory, info, config.seed)
+    if not interfere:
+        return config
+    factory.spares.close()
+    asking = {
+        "num_envs": config.num_envs,
+        "workers": (config.workers or 0) > 1,
+        "eval_every": config.eval_every,
+    }
+    if name := next((name for name, asks in asking.items() if asks), None):
+        raise InputError(f"{COPIES_INTERFERE} Leave {name} out, or give each copy its own.")
+    findings.warn("copies_interfere", f"{COPIES_INTERFERE} So num_envs is 1.")
+    return config.replace(num_envs=1)
+
+
+def _with_needed_identity(
+    config: Config, request: RunRequest, factory: EnvFactory, info: EnvInfo, findings: Findings
+) -> Config:
+    """Turn `agent_identity` on for agents that share a policy and cannot tell their roles apart."""
+    is_decided = config.agent_identity or was_given(config, "agent_identity") or request.parent
+    if is_decided or not info.multi_agent or not probe_steps(config, info):
+        return config
+    agents: Sequence[str] = ()
+    with suppress(Exception):  # Training will hit a real error again, and report it.
+        if groups := sharing_agents(config, request.code, info):
+            agents = confusable_agents(factory, info, config, groups)
+    if not agents:
+        return config
+    problem = (
+        f"The agents {', '.join(agents):.100} share a policy, and the same action does different things for "
+        "them, but their observations do not show which one is acting."
+    )
+    if not info.roster or request.networks.actor is not None or request.networks.critic is not None:
+        needs = (
+            "Its one-hot input needs room in your modules" if info.roster else "It needs the setting roster"
+        )
+        raise InputError(f"{problem} Add that to the observation, or turn agent_identity on. {needs}.")
+    findings.warn("agent_identity", f"{problem} So agent_identity is on, and act() needs agent=.")
+    return config.replace(agent_identity=True)
 
 
 def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:
