@@ -236,7 +236,11 @@ class Config:
     scale_by_nonzero: bool = _ppo(
         True, SWITCH, "Scale a Box observation by its nonzero values, so that rare ones are not magnified."
     )
-    observation_clip: float = _ppo(10.0, number(positive=True), "Clip standardised observations to ± this.")
+    observation_clip: float = _ppo(
+        10.0,
+        number(positive=True),
+        "Clip standardised observations to ± this. Without normalize_observations, only if you set it.",
+    )
     outlier_clip: float = _ppo(
         30.0,
         number(0),

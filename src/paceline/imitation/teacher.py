@@ -3,7 +3,6 @@
 That is DAgger (Ross, Gordon and Bagnell, 2011).
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,9 +14,9 @@ from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, StepErro
 from paceline.envs.adapter import AdapterWrapper
 from paceline.errors import InputError, suggest
 from paceline.experience import SOLO_AGENT, Actor, RolloutData, Steps
-from paceline.experience.tables import ACT, WAIT
+from paceline.experience.tables import ACT
 from paceline.sampling import Collector, CollectorConfig, look_up
-from paceline.sampling.actors import observations_for_script, with_optional_argument
+from paceline.sampling.actors import Controllers, observations_for_script
 from paceline.spaces import Array, Layout
 from paceline.training.setup import RunSetup
 
@@ -51,10 +50,9 @@ class Labeller(AdapterWrapper):
     def __init__(self, inner: Adapter, teacher: Teacher) -> None:
         super().__init__(inner)
         self.plays = True
-        self._teacher, self._functions = teacher, dict[tuple[int, str], Any]()
-        self._originals: set[int] = set()
-        self._playing: dict[int, tuple[int, Callable[[Any, Any], Any]]] = {}
-        """The environment and the teacher, for each slot whose episode has begun."""
+        self._teacher, self._episodes = teacher, np.zeros(inner.num_envs, np.int64)
+        self._controllers: dict[int, Controllers] = {}
+        """By the id of the teacher's function."""
         self._labels: dict[int, tuple[int, Array]] = {}
         """The environment and the teacher's action, for each slot that has not had its action's result."""
 
@@ -63,7 +61,7 @@ class Labeller(AdapterWrapper):
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         self._labels = {slot: each for slot, each in self._labels.items() if each[0] not in envs}
-        self._playing = {slot: each for slot, each in self._playing.items() if each[0] not in envs}
+        self._episodes[envs] += 1
         super().reset(envs, seeds, options)
 
     def send(self, envs: Array, actions: Any) -> None:
@@ -82,35 +80,21 @@ class Labeller(AdapterWrapper):
             if slot in self._labels:
                 steps.set_taken(event, self._labels.pop(slot)[1])
             if status == ACT:
-                agent = steps.agents.get(slot, SOLO_AGENT)
-                if slot not in self._playing:
-                    self._playing[slot] = env, self._for_new_episode(env, agent)
-                self._labels[slot] = env, self._label(self._playing[slot][1], event, env, agent)
-            elif status != WAIT:
-                self._playing.pop(slot, None)
+                self._labels[slot] = env, self._label(event, env, slot, steps.agents.get(slot, SOLO_AGENT))
         return steps
 
-    def _for_new_episode(self, env: int, agent: str) -> Callable[[Any, Any], Any]:
-        """A teacher with `reset` keeps a state, so each further environment or agent gets a copy of it."""
-        if (env, agent) not in self._functions:
-            own = function_for(self._teacher, agent)
-            if hasattr(own, "reset") and id(own) in self._originals:
-                own = copy.deepcopy(own)
-            self._originals.add(id(own))
-            self._functions[env, agent] = own, with_optional_argument(own)
-        own, function = self._functions[env, agent]
-        if hasattr(own, "reset"):
-            own.reset()
-        return function
-
-    def _label(self, teacher: Callable[[Any, Any], Any], event: int, env: int, agent: str) -> Array:
+    def _label(self, event: int, env: int, slot: int, agent: str) -> Array:
         steps, layout = self._steps, self.layout_of(agent)
+        function = function_for(self._teacher, agent)
+        if id(function) not in self._controllers:
+            self._controllers[id(function)] = Controllers(function)
+        script = self._controllers[id(function)].get(env, int(self._episodes[env]), slot)
         rows = steps.observations[event : event + 1, : layout.observation.width].copy()
         masks = steps.masks[event : event + 1, : layout.action.logits] | ~steps.events["masked"][event]
         (observation,) = observations_for_script(
             layout.observation, layout.observation.read_batch(rows), masks
         )
-        action = teacher(observation, masks[0].copy())
+        action = script(observation, masks[0].copy())
         try:
             label = layout.action.encode(action)
             layout.action.check_masks(masks, label[np.newaxis])

@@ -18,6 +18,7 @@ _SHORT_EPISODE, _VERY_SHORT_EPISODE = 50, 25
 _CLONE_LEARNING_RATE = 0.3
 _LONG_RUN = 1_000_000
 _FEW_GAUSSIANS = 4
+_NO_CLIP = 1e30
 # With less noise, some seeds settle on a poor gait. But a short run has no time to narrow it again.
 _STEPS_FOR_WIDE_NOISE = 250_000
 DEFAULT_LAG = 2
@@ -62,6 +63,9 @@ def with_defaults(
     has_time_to_explore = config.steps >= _STEPS_FOR_WIDE_NOISE and not parent
     if few_gaussians and has_time_to_explore and _is_left_open(config, "initial_std"):
         config = config.replace(initial_std=1.0)
+    is_raw = not (config.normalize_observations or parent) and any(each.standardizes for each in inputs)
+    if is_raw and _is_left_open(config, "observation_clip"):  # Its default is in standard deviations.
+        config = config.replace(observation_clip=_NO_CLIP)
     if parent and parent.is_clone:
         defaults["learning_rate"] *= _CLONE_LEARNING_RATE
         if not gaussians and _is_left_open(config, "clip_range"):

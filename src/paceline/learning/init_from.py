@@ -119,7 +119,7 @@ def _warn_of_new_codes(name: str, parent: Architecture, layout: Layout) -> None:
         if (new.space.low < old.space.low).any() or (new.space.high > old.space.high).any():
             logger.warning(
                 f"{field_name('observation', old.path)} has wider bounds than in init_from. The policy "
-                f"{name!r} knows only the category codes of {old.space}, and reads any other as the nearest."
+                f"{name!r} knows only the category codes of {old.space}, and stops at any other."
             )
 
 

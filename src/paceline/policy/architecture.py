@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from paceline.policy.distribution import ActionDistribution
 from paceline.policy.features import FeatureMap
-from paceline.policy.grids import grid_cells
+from paceline.policy.grids import coded_grids, grid_cells
 from paceline.policy.layers import (
     Branch,
     Cnn,
@@ -64,6 +64,10 @@ class Architecture:
     layer_norm: bool = False
     grids: tuple[int, ...] = ()
     """The indices of the observation's parts that get convolutions."""
+
+    def __post_init__(self) -> None:
+        coded = coded_grids(self.layout.observation, self.grids)
+        object.__setattr__(self, "layout", self.layout.with_codes(coded))
 
     def with_scaling(self) -> "Architecture":
         """A copy with each scaling on if it matters for these spaces. Format 1 networks have neither."""

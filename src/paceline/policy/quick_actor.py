@@ -20,7 +20,7 @@ class _Inbox(Struct):
     given_observation: Doubles
     given_mask: Doubles
     valid_range: FloatRows
-    categories: Integers
+    whole: Integers
     action_categories: Integers
     observation: Floats
     mask: Flags
@@ -33,7 +33,7 @@ def _accept(inbox: _Inbox, masked: bool) -> bool:
         value = inbox.given_observation[column]
         if not inbox.valid_range[0, column] <= value <= inbox.valid_range[1, column]:
             return False
-        if inbox.categories[column] and value != int(value):
+        if inbox.whole[column] and value != int(value):
             return False
         inbox.observation[column] = value
     first = 0
@@ -65,7 +65,7 @@ class QuickActor:
             given_observation=np.zeros(codec.width),
             given_mask=np.zeros(action_codec.logits),
             valid_range=codec.valid_range,
-            categories=codec.categories,
+            whole=codec.whole,
             action_categories=action_codec.categories,
             observation=request.observations[0],
             mask=request.masks[0],

@@ -15,6 +15,7 @@ import numpy as np
 from paceline.errors import logger
 from paceline.experience import Recorder, Request, Response
 from paceline.experience.tables import NONE, READY, ranges
+from paceline.sampling.actors import ScriptRequest
 from paceline.sampling.collector import Collector
 from paceline.spaces import Array
 
@@ -99,6 +100,8 @@ def _replay(
     def decide(policy: int, request: Request) -> Response:
         if monotonic() > deadline:
             raise TimeoutError
+        if isinstance(request, ScriptRequest):  # Its controllers get back their state.
+            actors[recorder.specs[policy].name].decide(request)
         envs, width = recorder.requested_envs(policy), recorder.specs[policy].layout.action.width
         actions = np.array([next(action_history[env]) for env in envs.tolist()])
         return Response(actions[:, :width], np.zeros(len(envs)), request.memory)

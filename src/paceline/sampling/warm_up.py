@@ -15,7 +15,7 @@ def warm_up(policies: PolicySet, actors: Mapping[str, Actor], state_size: int = 
     steps = Steps(len(specs), recorder.storage.observations.shape[1], recorder.storage.masks.shape[1])
     steps.count, steps.env[:] = len(specs), recorder.begin()[0]
     for index, spec in enumerate(specs):
-        steps.observations[index, : spec.layout.observation.numbers] = spec.layout.observation.starts
+        steps.observations[index, : spec.layout.observation.width] = spec.layout.observation.blank_row()
         steps.set_state(index, np.zeros(state_size))
     for _ in range(3):
         recorder.record(steps)

@@ -33,7 +33,7 @@ def _check_observation(code: Code, interface: Interface) -> None:
     codec = interface.layout.observation
     for field in interface.observations:
         part = field.part
-        if part.is_box or part.capacity:
+        if part.image or not codec.whole[part.columns].any():
             _check_finite(code, "observation", field.first, field.size)
         else:
             _check_choices(code, field.first, *codec.valid_range[:, part.columns][:, : field.size])
