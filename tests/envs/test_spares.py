@@ -96,7 +96,7 @@ def test_a_copy_that_a_check_has_stepped_does_not_train(monkeypatch, settings, f
     monkeypatch.setattr("paceline.workers.placing.pickled", lambda spec: None)
     monkeypatch.setattr("paceline.workers.placing._START_SECONDS", math.inf)
     made = []
-    trainer = trained([partial(Remembering, made, **parts)] * factories, **settings)
+    trainer = trained([partial(Remembering, made, **parts)] * factories, final_eval=False, **settings)
     *checked, first, second = sorted(made, key=lambda env: len(env.calls))
     steps = trainer.env_steps // 2
     assert [env.calls for env in (first, second)] == [episodes_of_three(steps)] * 2

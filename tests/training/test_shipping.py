@@ -12,6 +12,8 @@ from gymnasium.spaces import Box, Discrete
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
+from paceline.runs.search import read_search
+from paceline.tuning import tune
 from tests.games import Nim, bits, tiny, trained
 from tests.probes import Sign
 
@@ -243,6 +245,23 @@ def test_init_from_keeps_the_parents_task_on_the_parents_environment(caplog):
     assert not caplog.records
     assert paceline.Trainer("plant.py:other", init_from="run").config.env_args == {}
     assert "does not get its env_args {'pay': 5, 'length': 9}, wrapper" in caplog.text
+
+
+def test_a_run_from_python_gives_its_arguments_to_any_environment_that_takes_them(tmp_path, capsys, caplog):
+    trained(lambda pays: Blind(pays), tiny(1, env_args={"pays": "gear"}), tmp_path)
+    assert result(capsys, tmp_path, "--env", BLIND, "--stochastic") == result(
+        capsys, tmp_path, "--env", BLIND, "--env-arg", "pays=gear", "--stochastic"
+    )
+    assert not caplog.records
+    assert paceline.Trainer(lambda: Blind(), init_from=tmp_path).config.env_args == {}
+    assert "does not get its env_args {'pays': 'gear'}" in caplog.text
+
+
+@pytest.mark.usefixtures("plant")
+def test_a_search_from_a_parent_keeps_its_task():
+    tune("plant.py:make", tiny(1), out="search", trials=2, finalists=0, jobs=1, init_from="run")
+    assert read_search("search").config.env_args == {"pay": 5, "length": 9}
+    assert read_search("search").trials[0].outcome.score == 2 * 5 * 4
 
 
 def test_init_from_keeps_the_cost_limit(tmp_path):

@@ -130,6 +130,14 @@ class EnvFactory:
         """Whether the factory makes a batch of any size that is asked for."""
         return "num_envs" in _parameters(self.factories[0]) and "num_envs" not in self.arguments
 
+    def takes(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the first factory's signature admits these keywords."""
+        try:
+            inspect.signature(_creator(self.factories[0])).bind_partial(**arguments)
+        except (TypeError, ValueError):
+            return False
+        return True
+
     @property
     def is_godot(self) -> bool:
         return isinstance(self.factories[0], GodotFactory)
@@ -386,8 +394,12 @@ def _parameters(factory: Any) -> list[str]:
 
 
 def _parameters_behind(factory: Any) -> list[str]:
-    """The keywords of a factory or, for a registered id, of the class that it stands for."""
+    return _parameters(_creator(factory))
+
+
+def _creator(factory: Any) -> Any:
+    """The factory or, for a registered id, the class that it stands for."""
     with suppress(AttributeError, IndexError, ImportError):
         creator = factory.args[-1].entry_point
-        return _parameters(load_env_creator(creator) if isinstance(creator, str) else creator)
-    return _parameters(factory)
+        return load_env_creator(creator) if isinstance(creator, str) else creator
+    return factory.load() if isinstance(factory, FileFactory) else factory

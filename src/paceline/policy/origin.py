@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import Config
+from paceline.envs import EnvFactory, is_env
 from paceline.errors import InputError, logger
 from paceline.policy.snapshot import Snapshot
 from paceline.provenance import is_registered_id, untrusted
@@ -39,12 +40,14 @@ class Origin:
     def is_env(self, env: object) -> bool:
         """Whether `env` is the environment of training, wherever its file lies now.
 
-        If that came from Python, the user has to give it again, so any name or factory is taken for it.
+        If that came from Python, it has no name, so any that takes its arguments counts as the same.
         """
-        if isinstance(env, str):
-            return self.env is None or _short_name(env) == _short_name(self.env)
+        if is_env(env):  # It has been made already.
+            return False
         if self.env is None:
-            return callable(env) or isinstance(env, list | tuple)
+            return EnvFactory.of(env).takes(self.config.env_args)
+        if isinstance(env, str):
+            return _short_name(env) == _short_name(self.env)
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', '')}"
         return _short_name(name) == _short_name(self.env)
 

@@ -21,6 +21,9 @@ from paceline.runs.estimates import student_quantile
 _SHORTEST_RUN = 4096  # A shorter one only tries whether things work.
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
 """The most episodes of each candidate, and the most steps so far as a share of the run's."""
+_SLIGHT_LEAD = (
+    0.2  # In standard deviations of training's returns. Less is not worth leaving the usual choice.
+)
 _ERROR_RATE = 0.1  # Of both tails, of which only one counts.
 
 
@@ -162,7 +165,9 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
         leads = np.subtract(one.returns, other.returns if is_paired else fmean(other.returns))
     else:
         leads = np.subtract(fmean(one.returns), other.returns)
-    return bool(leads.mean() > student_quantile(_ERROR_RATE, max(len(leads) - 1, 1)) * _error(leads))
+    chance = student_quantile(_ERROR_RATE, max(len(leads) - 1, 1)) * _error(leads)
+    slight = _SLIGHT_LEAD * np.std([episode_return for episode_return, _ in one.state.recent_episodes])
+    return bool(leads.mean() > max(chance, slight))
 
 
 def _error(values: Any) -> float:
