@@ -10,6 +10,8 @@ from gymnasium import spaces
 
 import paceline
 from paceline.cli import main
+from paceline.evaluation.comparison import compare_results
+from paceline.evaluation.results import Evaluation, pooled
 from tests import games
 from tests.probes import LINE, Probe, Sign, trained
 
@@ -99,21 +101,60 @@ def test_returns_that_never_vary_get_plain_words(action, episodes, words):
 
 
 def test_the_command_compares_runs_seeds_and_scripts_in_a_compiled_environment(capsys):
-    for seed in range(3):
+    for seed in range(6):
         trained("paceline/CartPole-v1", f"seeds/seed-{seed}", seed=seed)
     trained("paceline/CartPole-v1", "memory", recurrent="gru", recurrent_size=2)
     command = "seeds memory --baseline scripts.py:lean --baseline random --episodes 12"
     result = compared(capsys, command)
-    evaluations = result["evaluations"]
-    assert (next(iter(evaluations)), len(result["differences"])) == ("scripts.py:lean", 6)
+    evaluations, differences = result["evaluations"], result["differences"]
+    assert (next(iter(evaluations)), result["reference"], len(differences)) == ("scripts.py:lean", "seeds", 3)
     assert evaluations["memory"] == compared(capsys, "memory --episodes 12")
     assert evaluations["seeds"] == compared(capsys, "seeds --episodes 12")
     assert evaluations["random"] == paceline.evaluate("random", "paceline/CartPole-v1", 12).to_dict()
-    assert all(each["significant"] for each in result["differences"][:3])
+    assert differences[0]["verdict"].startswith("scripts.py:lean is better than seeds")
     assert main(["eval", *command.split()]) == 0
     printed = capsys.readouterr().out
-    assert all(each["verdict"] in printed for each in result["differences"])
+    assert all(each["verdict"] in printed for each in differences)
     assert "of training where there are seeds" in printed
+
+
+def scoring(*levels):
+    """The evaluation of one policy, or of seeds, whose returns scatter a little around these levels."""
+    generator, seeds = np.random.default_rng(abs(hash(levels))), {}
+    for seed, level in enumerate(levels):
+        returns = generator.normal(level, 0.1, 30)
+        seeds[str(seed)] = Evaluation(returns.mean(), returns.std(), 1, 30, returns.tolist(), {}, {})
+    return pooled(seeds) if len(seeds) > 1 else seeds["0"]
+
+
+def test_a_noisy_variant_does_not_blind_the_others():
+    levels = {"base": (0, 0.1, -0.1), "worse": (-10, -10.1, -9.9), "noisy": (-90, 5, 100)}
+    levels |= {"same": (0.1, 0, -0.1), "better": (10, 10.1, 9.9)}
+    comparison = compare_results({name: scoring(*each) for name, each in levels.items()})
+    found = [(each.first, each.second) for each in comparison.differences if each.significant]
+    assert found == [("better", "base"), ("base", "worse")]
+    (row,) = (line for line in str(comparison).splitlines() if line.startswith("worse"))
+    difference, low, _, high, verdict = row.split()[-5:]
+    assert (-11 < float(low) < float(difference) < float(high) < -9, verdict) == (True, "worse")
+    assert "and 75% if half of all seeds fail" in str(comparison)
+    assert "but not all of them together" in str(comparison)
+
+
+def test_many_contestants_get_a_row_each():
+    comparison = compare_results(
+        {f"run-{number}": scoring(number % 2 + number / 1e6) for number in range(200)}
+    )
+    assert sum(each.significant for each in comparison.differences) == 100
+    assert len(str(comparison).splitlines()) < 210
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [((100, 100.1), (0, 0.1)), ((100, 100.1, 99.9), (50,))])
+def test_too_few_seeds_get_no_verdict_and_no_interval(ours, theirs):
+    comparison = compare_results({"ours": scoring(*ours), "theirs": scoring(*theirs)})
+    (difference,) = json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["differences"]
+    assert (difference["significant"], difference["low"], difference["high"]) == (False, None, None)
+    assert "too few seeds" in difference["verdict"]
+    assert "95%" not in str(comparison)
 
 
 def test_python_takes_folders_policies_and_lists_of_seeds_alike():
@@ -152,9 +193,9 @@ def test_self_play_runs_are_compared_against_an_opponent(capsys):
         assert result["evaluations"]["scripts.py:best_move"]["wins"] > 22
 
 
-def test_a_zero_sum_game_without_an_opponent_is_pointed_out(capsys):
+def test_a_zero_sum_game_without_an_opponent_is_refused(capsys):
     games.trained("tests.games:Nim", games.tiny(), "run")
-    assert main(["eval", "run", "--baseline", "random", "--episodes", "5"]) == 0
+    assert main(["eval", "run", "--baseline", "random", "--episodes", "5"]) == 2
     assert "give an opponent" in capsys.readouterr().err
 
 
@@ -186,9 +227,10 @@ def test_runs_from_unlike_environments_are_not_compared_in_silence(capsys):
     trained("tests.probes:Probe", "short")
     trained("tests.probes:Probe", "long", env_args={"length": 5}, test_seed=1)
     trained("tests.probes:Sign", "other")
-    assert main(["eval", "short", "long"]) == 0
-    messages = capsys.readouterr().err
-    assert all(words in messages for words in ("different environment arguments", "differ in test_seed"))
+    assert main(["eval", "short", "long"]) == 2
+    assert "short and long play with different environment arguments" in capsys.readouterr().err
+    assert main(["eval", "short", "long", "--env-arg", "length=4"]) == 0
+    assert "differ in test_seed" in capsys.readouterr().err
     assert main(["eval", "short", "long", "--env-arg", "length=4", "--seed", "3"]) == 0
     assert "differ" not in capsys.readouterr().err
     assert main(["eval", "short", "other"]) == 2

@@ -1,6 +1,7 @@
 """Playing several contestants on the same episodes, and saying which can be told apart."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,14 @@ import numpy as np
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
 from paceline.evaluation.contestants import Conditions, check_costs, entries_for, notes, play_entries
-from paceline.evaluation.intervals import Interval, paired_intervals
+from paceline.evaluation.intervals import Interval, chance_of_a_split, paired_intervals
 from paceline.evaluation.results import Evaluation
+from paceline.runs.estimates import ENOUGH_SEEDS, ERROR_RATE, coverage_note
 from paceline.runs.folder import Which
 from paceline.spaces import Array
+
+_MOST_SENTENCES = 3
+_FLOAT32_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class Difference:
         first: The name of the contestant with the higher mean return.
         second: The name of the other.
         mean: The first's mean return minus the second's.
-        low: The lower end of the confidence interval. All intervals of a comparison hold together at 95%.
-        high: The upper end.
+        low: The lower end of the 95% confidence interval. -inf if seeds or episodes are too few for one.
+        high: The upper end, or inf.
         significant: Whether the two can be told apart: the interval lies above 0.
         verdict: The same in a sentence.
     """
@@ -46,23 +51,35 @@ class Comparison:
 
     Args:
         evaluations: The `Evaluation` of each contestant by name, from the highest mean return down.
-        differences: A `Difference` for each pair of contestants.
+        differences: A `Difference` between the reference and each other contestant, in that order.
+        reference: The name of the contestant that was given first.
     """
 
     evaluations: dict[str, Evaluation]
     differences: list[Difference]
+    reference: str = ""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return both fields as JSON-compatible data."""
+        """Return the fields as JSON-compatible data. An infinite end of an interval becomes None."""
         return {
-            "evaluations": {name: each.to_dict() for name, each in self.evaluations.items()},
-            "differences": [dataclasses.asdict(each) for each in self.differences],
+            "evaluations": {name: result.to_dict() for name, result in self.evaluations.items()},
+            "differences": [
+                dataclasses.asdict(difference) | ({"low": None, "high": None} if _is_open(difference) else {})
+                for difference in self.differences
+            ],
+            "reference": self.reference,
         }
 
     def __str__(self) -> str:
-        verdicts = [each.verdict for each in self.differences]
-        lines = [*_table(self.evaluations), "", *verdicts, "", *_notes(list(self.evaluations.values()))]
-        return "\n".join(map(printable, lines))
+        rows = {name: _scores(name, result) for name, result in self.evaluations.items()}
+        if len(self.differences) <= _MOST_SENTENCES:
+            verdicts = [difference.verdict for difference in self.differences]
+        else:
+            verdicts = [f"Each difference and verdict is against {self.reference}, which was named first."]
+            for difference in self.differences:
+                name = difference.second if difference.first == self.reference else difference.first
+                rows[name] |= _against_reference(name, difference)
+        return "\n".join(map(printable, [*_table(list(rows.values())), "", *verdicts, "", *_notes(self)]))
 
 
 def compare(
@@ -84,11 +101,11 @@ def compare(
     overwrite: bool = False,
     trust: bool = False,
 ) -> Comparison:
-    """Play two or more contestants on the same episodes, and find which can be told apart.
+    """Play two or more contestants on the same episodes, and find which differ from the first.
 
     Args:
         contestants: By name: a run folder, a folder of seeds, any policy that `evaluate` takes, or a list of
-            runs or policies that differ only in their training seed.
+            runs or policies that differ only in their training seed. The first is the reference.
         env: The environment, in the forms that `evaluate` takes. Default: that of the runs.
         episodes: The number of episodes that each policy plays.
         checkpoint: Which checkpoint of each run folder, as for `load`.
@@ -131,32 +148,28 @@ def compare(
 
 
 def compare_results(results: Mapping[str, Evaluation]) -> Comparison:
-    """Compare evaluations of the same episodes."""
-    names = sorted(results, key=lambda name: -results[name].mean_return)
-    played = {each.episodes for result in results.values() for each in _seeds(result)}
+    """Compare evaluations of the same episodes, each with the first."""
+    played = {seed.episodes for result in results.values() for seed in _seeds(result)}
     if len(played) > 1 or min(played) < 2:
         raise InputError(
             "The environments retired early, so the contestants have not played the same episodes."
         )
     if all(map(_is_zero_sum, results.values())):
-        logger.warning(
+        raise InputError(
             "The agents' returns add up to 0 in every episode, whoever plays. To compare in a zero-sum game, "
             "give an opponent, such as --opponent random."
         )
-    returns: list[Array] = [np.array([each.returns for each in _seeds(results[name])]) for name in names]
-    differences = [
-        Difference(
-            names[i],
-            names[j],
-            each.mean,
-            each.low,
-            each.high,
-            each.excludes_zero,
-            _verdict(names[i], names[j], each),
-        )
-        for (i, j), each in paired_intervals(returns).items()
+    reference = next(iter(results))
+    ranked = sorted(results, key=lambda name: -results[name].mean_return)
+    others = [name for name in ranked if name != reference]
+    returns: list[Array] = [
+        np.array([seed.returns for seed in _seeds(results[name])]) for name in (reference, *others)
     ]
-    return Comparison({name: results[name] for name in names}, differences)
+    differences = [
+        _difference(reference, name, interval)
+        for name, interval in zip(others, paired_intervals(returns).values(), strict=True)
+    ]
+    return Comparison({name: results[name] for name in ranked}, differences, reference)
 
 
 def _seeds(result: Evaluation) -> list[Evaluation]:
@@ -164,51 +177,97 @@ def _seeds(result: Evaluation) -> list[Evaluation]:
 
 
 def _is_zero_sum(result: Evaluation) -> bool:
-    was_paid = any(each["mean_return"] or each["std_return"] for each in result.agents.values())
-    return was_paid and result.wins is None and not any(result.returns)
+    agents = result.agents.values()
+    tolerance = _FLOAT32_ROUNDING * sum(abs(agent["mean_return"]) + agent["std_return"] for agent in agents)
+    totals = [*result.returns, sum(agent["mean_return"] for agent in agents)]
+    return result.wins is None and max(map(abs, totals)) < tolerance
+
+
+def _is_open(difference: Difference) -> bool:
+    return math.isinf(difference.low)
+
+
+def _difference(first: str, second: str, interval: Interval) -> Difference:
+    """`interval` is that of the first minus the second. The result has the higher one first."""
+    if interval.mean < 0:
+        first, second = second, first
+        interval = dataclasses.replace(interval, mean=-interval.mean, low=-interval.high, high=-interval.low)
+    verdict = _verdict(first, second, interval)
+    return Difference(first, second, interval.mean, interval.low, interval.high, interval.low > 0, verdict)
 
 
 def _verdict(first: str, second: str, interval: Interval) -> str:
-    span = f"95% interval {interval.low:.4g} to {interval.high:.4g}"
-    if interval.low == interval.high == 0:
-        return f"{first} and {second} cannot be told apart: they scored the same in every episode."
+    gap, span = f"{interval.mean:.4g}", f"95% interval {interval.low:.4g} to {interval.high:.4g}"
+    undecided = f"{first} and {second} cannot be told apart"
+    if interval.identical:
+        return f"{undecided}: they scored the same in every episode."
+    if interval.lacks == "seeds":
+        return f"{undecided}: {first} leads by {gap}, but on too few seeds to rule out chance."
+    if interval.lacks == "episodes":
+        return f"{undecided}: they differ by {gap}, but in too few episodes to rule out chance."
+    if not interval.excludes_zero:
+        return f"{undecided}: they differ by {gap} ({span})."
     if interval.low == interval.high:
-        return f"{first} is better than {second}, by {interval.mean:.4g} in every episode."
-    if interval.excludes_zero:
-        return f"{first} is better than {second}, by {interval.mean:.4g} ({span})."
-    reason = ", but in too few episodes to rule out chance" if interval.too_few else ""
-    return f"{first} and {second} cannot be told apart: they differ by {interval.mean:.4g} ({span}){reason}."
+        return f"{first} is better than {second}, by {gap} in every episode."
+    return f"{first} is better than {second}, by {gap} ({span})."
 
 
-def _table(results: Mapping[str, Evaluation]) -> list[str]:
-    """A line for each contestant, with the columns that any of them has."""
-    rows = []
-    for name, result in results.items():
-        row = {"": printable(str(name)), "mean return": f"{result.mean_return:.6g}"}
-        if result.mean_cost is not None:
-            row["mean cost"] = f"{result.mean_cost:.6g}"
-        if result.success_rate is not None:
-            row["success"] = f"{result.success_rate:.1%}"
-        if result.wins is not None:
-            row["wins/draws/losses"] = f"{result.wins}/{result.draws}/{result.losses}"
-        if result.runs:
-            row["by seed"] = " ".join(f"{each.mean_return:.4g}" for each in result.runs.values())
-        rows.append(row)
-    rows.insert(0, {title: title for row in rows for title in row})
+def _scores(name: str, result: Evaluation) -> dict[str, str]:
+    """A contestant's cells in the table, by column."""
+    row = {"": printable(str(name)), "mean return": f"{result.mean_return:.6g}"}
+    if result.mean_cost is not None:
+        row["mean cost"] = f"{result.mean_cost:.6g}"
+    if result.success_rate is not None:
+        row["success"] = f"{result.success_rate:.1%}"
+    if result.wins is not None:
+        row["wins/draws/losses"] = f"{result.wins}/{result.draws}/{result.losses}"
+    if result.runs:
+        row["by seed"] = " ".join(f"{seed.mean_return:.4g}" for seed in result.runs.values())
+    return row
+
+
+def _against_reference(name: str, difference: Difference) -> dict[str, str]:
+    """The cells that say how a contestant differs from the reference."""
+    sign, verdict = (1, "better") if name == difference.first else (-1, "worse")
+    low, high = sorted((sign * difference.low, sign * difference.high))
+    return {
+        "difference": f"{sign * difference.mean + 0:+.4g}",
+        "95% interval": "none" if _is_open(difference) else f"{low:.4g} to {high:.4g}",
+        "verdict": verdict if difference.significant else "cannot be told apart",
+    }
+
+
+def _table(rows: Sequence[Mapping[str, str]]) -> list[str]:
+    """A header and a line for each row, with the columns that any of them has."""
+    rows = [{title: title for row in rows for title in row}, *rows]
     widths = {title: max(len(row.get(title, "")) for row in rows) for title in rows[0]}
     return ["   ".join(row.get(title, "").ljust(widths[title]) for title in widths).rstrip() for row in rows]
 
 
-def _notes(results: Sequence[Evaluation]) -> list[str]:
-    """What the intervals do and do not cover."""
-    counts = {len(_seeds(each)) for each in results}
-    notes = [f"Each policy played the same {_seeds(results[0])[0].episodes:,} episodes."]
-    if max(counts) == 1:
-        notes.append("This compares policies, not their settings. For that, train each with --seeds.")
-    else:
-        notes.append("The intervals cover the luck of episodes, and of training where there are seeds.")
-    if len(results) > 2:
-        notes.append("The intervals are widened for the number of pairs, so that all hold together.")
-    if 2 in counts:
-        notes.append("Two seeds often agree by luck. Train three or more before you trust a difference.")
-    return notes
+def _notes(comparison: Comparison) -> list[str]:
+    """What the intervals do and do not cover, and why some are missing."""
+    seeds = {name: len(_seeds(result)) for name, result in comparison.evaluations.items()}
+    episodes = _seeds(next(iter(comparison.evaluations.values())))[0].episodes
+    lines = [f"Each policy played the same {episodes:,} episodes."]
+    if max(seeds.values()) == 1:
+        lines.append("This compares policies, not their settings. For that, train each with --seeds.")
+    splits, fewest_seeds = [], ENOUGH_SEEDS
+    for difference in comparison.differences:
+        pair = seeds[difference.first], seeds[difference.second]
+        if chance_of_a_split(*pair) > ERROR_RATE:
+            lines.append(
+                f"Seeds can all succeed or all fail by luck, so an interval takes {ENOUGH_SEEDS} of them: "
+                "in two folders together, or in one against a single policy. Train more, or name single runs."
+            )
+        elif _is_open(difference):
+            lines.append("An interval takes more episodes in which the returns differ.")
+        elif max(pair) > 1:
+            lines.append("The intervals cover the luck of episodes, and of training where there are seeds.")
+            splits.append(chance_of_a_split(*pair))
+            fewest_seeds = min(fewest_seeds, *(count for count in pair if count > 1))
+    lines.append(coverage_note(fewest_seeds))
+    if sum(splits) > ERROR_RATE:
+        lines.append("With so few seeds, each verdict is 95% sure by itself, but not all of them together.")
+    elif len(comparison.differences) > 1:
+        lines.append("The intervals are widened for their number, so that all hold together.")
+    return list(dict.fromkeys(filter(None, lines)))

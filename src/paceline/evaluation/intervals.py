@@ -3,17 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import combinations
+from typing import Literal
 
 import numpy as np
 
+from paceline.runs.estimates import ERROR_RATE, ROUNDING, chance_of_agreeing, margins, variance_of_mean
 from paceline.spaces import Array
-
-ERROR_RATE = 0.05
-"""The chance that any interval of a comparison misses its true difference."""
-_ROUNDING = 1e-9
-_MOST_DEGREES = 1000
 
 
 @dataclass(frozen=True)
@@ -21,8 +16,10 @@ class Interval:
     mean: float
     low: float
     high: float
-    too_few: bool
-    """Whether so few episodes differ that chance could give them all the same sign."""
+    lacks: Literal["seeds", "episodes"] | None = None
+    """What there is too little of for any interval. Its ends are then infinite."""
+    identical: bool = False
+    """Whether all policies had the same return in every episode."""
 
     @property
     def excludes_zero(self) -> bool:
@@ -30,55 +27,55 @@ class Interval:
 
 
 def paired_intervals(returns: Sequence[Array]) -> dict[tuple[int, int], Interval]:
-    """For each pair i < j, the mean of returns[i] minus that of returns[j]. Each is [seeds, episodes].
+    """By (0, j), the mean of the reference returns[0] minus that of returns[j]. Each is [seeds, episodes].
 
     Training seeds and episodes are both samples, so the variance of a difference is
 
-        var(differences by episode) / episodes + var(seed means of i) / seeds of i + the same for j,
+        var(differences by episode) / episodes + var(seed means of 0) / seeds of 0 + the same for j.
 
-    and the interval is Student's, with Welch-Satterthwaite degrees of freedom and Bonferroni's correction.
-    A few seeds can agree by luck, so their variance counts as at least that pooled over all contestants.
+    The error rate is divided among the differences (Bonferroni's correction).
     """
-    pairs = list(combinations(range(len(returns)), 2))
-    degrees = [len(each) - 1 for each in returns]
-    variances = [float(each.mean(axis=1).var(ddof=1)) if len(each) > 1 else 0.0 for each in returns]
-    pooled = np.dot(degrees, variances) / max(sum(degrees), 1)
-    seed_terms = [
-        [(max(variance, pooled) / (degree + 1), degree)] if degree else []
-        for variance, degree in zip(variances, degrees, strict=True)
-    ]
-    return {
-        (i, j): _interval(returns[i], returns[j], seed_terms[i] + seed_terms[j], ERROR_RATE / len(pairs))
-        for i, j in pairs
-    }
+    error_rate = ERROR_RATE / max(len(returns) - 1, 1)
+    return {(0, j): _interval(returns[0], returns[j], error_rate) for j in range(1, len(returns))}
 
 
-def _interval(
-    first: Array, second: Array, seed_terms: list[tuple[float, int]], error_rate: float
-) -> Interval:
-    """A term is a part of the variance, with its degrees of freedom."""
+def chance_of_a_split(first: int, second: int) -> float:
+    """The chance that equal settings put all seeds of one side above the other's, if half of all seeds fail.
+
+    The arguments count each side's seeds. A single policy has no luck of training, and counts for nothing.
+    """
+    seeds = sum(count for count in (first, second) if count > 1)
+    return chance_of_agreeing(seeds) if seeds else 0.0
+
+
+def _interval(first: Array, second: Array, error_rate: float) -> Interval:
     ours, theirs = first.mean(axis=0), second.mean(axis=0)
-    differences = np.where(np.isclose(ours, theirs, rtol=_ROUNDING, atol=0), 0, ours - theirs)
-    episodes, mean = len(differences), float(differences.mean())
-    terms = [(float(differences.var(ddof=1)) / episodes, episodes - 1), *seed_terms]
-    variance, margin = sum(part for part, _ in terms), 0.0
-    if math.sqrt(variance) > _ROUNDING * abs(mean) and variance > 0:
-        degrees = 1 / sum((part / variance) ** 2 / degree for part, degree in terms)
-        margin = student_quantile(error_rate, min(int(degrees + _ROUNDING), _MOST_DEGREES)) * variance**0.5
-    low, high = mean - margin, mean + margin
-    # Between equal policies, k differences have one sign with the chance 2 / 2^k, however large they are.
-    if 2 * 0.5 ** np.count_nonzero(differences) > error_rate and (low > 0 or high < 0):
-        return Interval(mean, min(low, 0.0), max(high, 0.0), too_few=True)
-    return Interval(mean, low, high, too_few=False)
+    differences = np.where(np.isclose(ours, theirs, rtol=ROUNDING, atol=0), 0, ours - theirs)
+    seed_means = [side.mean(axis=1) for side in (first, -second) if len(side) > 1]
+    samples, mean = [differences, *seed_means], float(differences.mean())
+    differing = _episodes_that_differ(first, second)
+    if chance_of_a_split(len(first), len(second)) > ERROR_RATE:
+        return Interval(mean, -math.inf, math.inf, "seeds", identical=not differing)
+    if chance_of_agreeing(differing) > error_rate:
+        return Interval(mean, -math.inf, math.inf, "episodes", identical=not differing)
+
+    variances = [float(variance_of_mean(sample)) for sample in samples]
+    if math.sqrt(sum(variances)) <= ROUNDING * max(abs(first.mean()), abs(second.mean())):
+        return Interval(mean, mean, mean)
+    degrees = _degrees(samples, variances)
+    if seed_means:  # A few seeds can agree by luck, which must not lend them the others' degrees.
+        degrees = min(degrees, _degrees(seed_means, [1 / len(means) for means in seed_means]))
+    below, above = margins(samples, degrees, error_rate)
+    return Interval(mean, mean - float(below), mean + float(above))
 
 
-@lru_cache(maxsize=4096)
-def student_quantile(error_rate: float, degrees: int) -> float:
-    """The t for which P(|T| > t) is `error_rate`.
+def _degrees(samples: Sequence[Array], variances: Sequence[float]) -> float:
+    """Welch and Satterthwaite's degrees of freedom, for the variances of the samples' means."""
+    shares = np.divide(variances, sum(variances))
+    return float(1 / np.sum(shares**2 / [len(sample) - 1 for sample in samples]))
 
-    With T = √degrees tan θ, the density of θ is proportional to cos(θ)^(degrees - 1).
-    """
-    edges = np.linspace(0, np.pi / 2, 8193)
-    masses = np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1)
-    below = np.append(0, np.cumsum(masses)) / masses.sum()
-    return math.sqrt(degrees) * math.tan(np.interp(1 - error_rate, below, edges))
+
+def _episodes_that_differ(first: Array, second: Array) -> int:
+    """The number of episodes in which not all policies had the same return."""
+    returns = np.vstack([first, second])
+    return int(np.count_nonzero(np.ptp(returns, axis=0) > ROUNDING * abs(returns).max(axis=0)))
