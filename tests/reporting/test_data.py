@@ -18,7 +18,9 @@ def test_the_table_is_the_same_from_python_and_as_csv(tmp_path):
     runs = [str(tmp_path / name) for name in ("seeds", "wide")]
     seeds, wide = load_scores(*runs)
     assert (seeds["seeds"], seeds["episode_return"], seeds["learning_rate"]) == (3, 30, 0.01)
-    assert (seeds["episode_return_low"], seeds["episode_return_high"]) == (10, 60)
+    assert (seeds["episode_return_low"], seeds["episode_return_high"]) == pytest.approx(
+        (-35.72, 95.72), abs=0.01
+    )
     assert (seeds["env_steps"], seeds["elapsed_s"], seeds["steps_per_s"]) == (200, 1, 200)
     assert (wide["episode_return"], wide["episode_return_low"], wide["eval_return"]) == (-7.125, None, None)
 

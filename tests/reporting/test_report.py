@@ -17,8 +17,9 @@ from PIL import Image, ImageColor
 import paceline
 from paceline.cli import main
 from paceline.reporting.charts import colour
-from paceline.reporting.curves import MOST_POINTS, curve_of, interval
+from paceline.reporting.curves import MOST_POINTS, curve_of
 from paceline.reporting.groups import read_groups
+from paceline.runs.estimates import mean_interval
 from paceline.runs.folder import RunFolder
 from tests.games import Nim
 from tests.probes import Probe, small, trained
@@ -71,14 +72,17 @@ def report(*runs, out):
 def test_the_interval_is_near_the_normal_one_for_many_seeds():
     values = np.random.default_rng(1).normal(5, 2, 400)
     error = 1.96 * values.std() / 20
-    assert interval(values) == pytest.approx([values.mean() + each for each in (0, -error, error)], abs=0.02)
+    assert mean_interval(values) == pytest.approx(
+        [values.mean() + each for each in (0, -error, error)], abs=0.02
+    )
 
 
 def test_a_seed_counts_as_far_as_it_goes():
     curve = curve_of([(np.array([1, 3]), np.array([0, 4])), (np.arange(1, 5), np.full(4, 10.0))])
     assert curve.mean.tolist() == [5, 6, 7, 10]
     assert curve.complete == 3
-    assert (curve.low[0], curve.high[0], curve.low[3], curve.high[3]) == (0, 10, 10, 10)
+    assert (curve.low[0], curve.high[0]) == pytest.approx((5 - 5 * 12.706, 5 + 5 * 12.706), abs=0.01)
+    assert np.isnan([curve.low[3], curve.high[3]]).all()
 
 
 def test_thinning_averages_and_does_not_alias():
@@ -111,9 +115,40 @@ def test_scores_and_settings(tmp_path):
         run_with(tmp_path / f"out/seed-{seed}", [None, 1, last], seed=seed, label="three")
     other = run_with(tmp_path / "other", [5], label="one", env_args={"sutton_barto_reward": True})
     text = report(tmp_path / "out", other, out=tmp_path / "a.html")
-    assert "three 3 30 [10, 60] 300 1.5 s 200 one 1 5 100 0.5 s 200" in text
-    assert "95% bootstrap confidence interval" in text
+    assert "three 3 30 [-35.72, 95.72] 300 1.5 s 200 one 1 5 100 0.5 s 200" in text
+    assert "With 3 seeds, an interval holds the mean 95% of the time" in text
     assert "Those that differ. env_args.sutton_barto_reward three – one true Shared" in text
+
+
+def test_seeds_that_lag_behind_are_named_and_not_scored(tmp_path):
+    for seed, returns in enumerate([[0, 0, 0, 10], [0, 0, 0, 10], [0], [], [0, 40]]):
+        run_with(tmp_path / f"seed-{seed}", returns, seed=seed, steps=400, target_return=30)
+    text = report(tmp_path, out=tmp_path / "a.html")
+    assert "CartPole-v1 3 20 [" in text
+    assert re.findall(r"Not counted: (\S+) has trained for (\d+) steps", text) == [
+        ("seed-2", "100"),
+        ("seed-3", "0"),
+    ]
+
+
+def test_seeds_that_all_score_the_same_get_no_interval(tmp_path):
+    for seed in range(3):
+        run_with(tmp_path / f"seed-{seed}", [500], seed=seed)
+    assert "CartPole-v1 3 500 100" in report(tmp_path, out=tmp_path / "a.html")
+
+
+def test_runs_that_may_be_of_different_tasks_are_not_pooled(tmp_path):
+    for seed, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "task.py").write_text("from tests.probes import Probe\n")
+        trained(f"{tmp_path / name}/task.py:Probe", tmp_path / f"file-{name}", seed=seed)
+        trained(partial(Probe, 3 + seed), tmp_path / f"python-{name}", seed=seed)
+        trained(Probe, tmp_path / f"label-{name}", seed=seed, label="one")
+        trained(Probe, tmp_path / f"folder/seed-{seed}", seed=seed)
+    paths = [
+        path for kind in ("file", "python", "label", "folder") for path in sorted(tmp_path.glob(f"{kind}*"))
+    ]
+    assert [len(group.runs) for group in read_groups(paths)] == [1, 1, 1, 1, 2, 2]
 
 
 def test_one_run_shows_its_settings_and_how_it_was_evaluated(tmp_path):

@@ -62,8 +62,8 @@ def colour(index: int) -> str:
 def chart(title: str, x_label: str, lines: Sequence[Line], size: tuple[int, int], unit: float = 1) -> Markup:
     """An SVG chart of the lines. Their x values are divided by `unit`."""
     width, height = size
-    low = min(float(min(line.curve.low.min(), line.curve.mean.min())) for line in lines)
-    high = max(float(max(line.curve.high.max(), line.curve.mean.max())) for line in lines)
+    # Two seeds have a band so wide that it would flatten every line, so the seeds themselves set the scale.
+    low, high = min(line.curve.extent[0] for line in lines), max(line.curve.extent[1] for line in lines)
     x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
     y = _y_scale(low, high, height - _BOTTOM)
     parts = _axes(x, y, x.ticks(width // 65), x_label, height)
@@ -118,8 +118,11 @@ def _axes(
 def _drawn(line: Line, across: Array, y: _Scale) -> Markup:
     curve, mean = line.curve, y(line.curve.mean)
     parts = [element("title", line.name)]
-    if (curve.high > curve.low).any():
-        outline = f"{_points(across, y(curve.high))} {_points(across[::-1], y(curve.low)[::-1])}"
+    if not np.isnan(curve.low).all():
+        edges = np.where(np.isnan(curve.low), curve.mean, [curve.high, curve.low])[:, : curve.complete]
+        top, bottom = y(np.clip(edges, y.low, y.high))
+        reach = across[: curve.complete]
+        outline = f"{_points(reach, top)} {_points(reach[::-1], bottom[::-1])}"
         parts.append(element("polygon", points=outline, class_="band"))
     whole, rest = slice(curve.complete), slice(max(curve.complete - 1, 0), None)
     parts.append(element("polyline", points=_points(across[whole], mean[whole])))

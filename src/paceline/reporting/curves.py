@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paceline.runs.estimates import mean_interval
 from paceline.spaces import Array
 
 MOST_POINTS = 200
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,11 @@ class Curve:
     mean: Array
     low: Array
     high: Array
+    """The ends of the 95% interval. NaN where there is none."""
     complete: int
     """How many of the points every seed has reached."""
-
-
-def interval(values: Array) -> tuple[Array, Array, Array]:
-    """The mean over the first axis, and the ends of its 95% percentile bootstrap confidence interval."""
-    seeds = len(values)
-    weights = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), _RESAMPLES) / seeds
-    low, high = np.percentile(weights @ values, [2.5, 97.5], axis=0) if seeds > 1 else (values[0], values[0])
-    return values.mean(axis=0), low, high
+    extent: tuple[float, float]
+    """The lowest and the highest value of any seed."""
 
 
 def downsample(values: Array) -> Array:
@@ -48,7 +43,8 @@ def curve_of(seeds: Iterable[tuple[Array, Array]]) -> Curve | None:
     grid = grid[grid >= max(x[0] for x, _ in series)]
     values = np.array([np.interp(grid, x, y) for x, y in series])
     present = np.sum([grid <= x[-1] for x, _ in series], axis=0)
-    bands = np.empty((3, len(grid)))
-    for count in np.unique(present):
-        bands[:, present == count] = interval(values[:count, present == count])
-    return Curve(grid, bands[0], bands[1], bands[2], int((present == len(series)).sum()))
+    mean = np.cumsum(values, axis=0)[present - 1, np.arange(len(grid))] / present
+    # The seeds that go on longest are no fair sample, if the others stopped at a target.
+    is_complete = present == len(series)
+    low, high = np.where(is_complete, mean_interval(values)[1:], np.nan)
+    return Curve(grid, mean, low, high, int(is_complete.sum()), (float(values.min()), float(values.max())))

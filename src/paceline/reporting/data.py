@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from paceline.errors import InputError
-from paceline.reporting.curves import interval
 from paceline.reporting.groups import SECONDS, STEPS, Group, differing, named_folders, read_groups
 from paceline.runs.scalars import flat
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search, is_search, read_search
@@ -80,14 +77,11 @@ def _some(runs: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[
 
 
 def _scores(group: Group) -> Row:
-    started = [run for run in group.runs if run.columns]
+    started = group.scored
     row: Row = {"name": group.name, "env": group.env, "seeds": len(started)}
     optional = [name for name in ("team_return", "episode_cost", "rating") if (name,) in group.keys]
     for name in ("episode_return", "eval_return", *optional):
-        values = [value for run in started if (value := run.last((name,))) is not None]
-        mean, low, high = map(float, interval(np.array(values))) if values else (None, None, None)
-        if len(values) < 2:
-            low = high = None
+        mean, low, high = group.final((name,))
         row |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     steps, seconds = (sum(run.last(key) or 0 for run in started) for key in (STEPS, SECONDS))
     return row | {

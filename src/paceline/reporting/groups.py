@@ -1,6 +1,5 @@
 """Runs as the report sees them: columns of numbers, grouped and named by their settings."""
 
-import dataclasses
 import json
 import os
 import re
@@ -14,9 +13,11 @@ import numpy as np
 
 from paceline.config import Config, read_settings
 from paceline.errors import InputError
+from paceline.runs.estimates import mean_interval
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import checkpoint_of
 from paceline.runs.health import run_findings
+from paceline.runs.pooling import Seed, lagging
 from paceline.runs.scalars import Key, scalars
 from paceline.sharing import masked
 from paceline.spaces import Array
@@ -33,7 +34,8 @@ _MOST_AGENTS = 16
 @dataclass(frozen=True)
 class Run:
     name: str
-    env: str
+    full_env: str | None
+    """The environment's name, with its file's whole path. None if it came from Python."""
     config: Config
     columns: dict[Key, Array]
     """One entry per update, NaN where the update lacks the metric."""
@@ -62,11 +64,12 @@ class Run:
                 columns[key][index] = value
         if _EXPLAINED in columns:  # One update's -1000 would flatten the whole chart.
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
-        short = masked(env) if isinstance(env, str) else ""
         arrays = {key: np.asarray(column) for key, column in columns.items()}
         findings = run_findings(config, lines, inherited=bool(parent))
         league = next((line["league"] for line in reversed(lines) if "league" in line), ())
-        return Run(name, short, config, arrays, findings, parent, masked(league))
+        return Run(
+            name, env if isinstance(env, str) else None, config, arrays, findings, parent, masked(league)
+        )
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
         """Where on the axis the metric was measured, and its values there."""
@@ -80,21 +83,19 @@ class Run:
         return float(values[-1]) if len(values) else None
 
     @property
+    def env(self) -> str:
+        return masked(self.full_env or "")
+
+    @property
+    def seed(self) -> Seed:
+        returns = [*self.series(("eval_return",))[1], *self.series(("episode_return",))[1][-1:]]
+        progress = self.last(STEPS) or 0, self.last(SECONDS) or 0, returns
+        return Seed(self.name, self.full_env, self.config, self.parent, *progress)
+
+    @property
     def private_settings(self) -> dict[str, Any]:
-        """The settings that affect the run's curves. A table gives one item per entry."""
-        settings: dict[str, Any] = {"env": self.env or None}
-        if self.parent:
-            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
-            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
-            settings["init_from"] = (
-                path if seeds else f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
-            )
-        for name, value in dataclasses.asdict(self.config).items():
-            if isinstance(value, Mapping):
-                settings |= {f"{name}.{key}": each for key, each in value.items()}
-            elif name not in _NO_EFFECT_ON_CURVES:
-                settings[name] = value
-        return {name: value for name, value in settings.items() if value not in (None, ())}
+        """The settings that affect the run's curves."""
+        return {name: value for name, value in self.seed.settings.items() if name not in _NO_EFFECT_ON_CURVES}
 
     @property
     def setting_values(self) -> dict[str, Any]:
@@ -121,6 +122,25 @@ class Group:
     def keys(self) -> list[Key]:
         return list(dict.fromkeys(key for run in self.runs for key in run.columns))
 
+    @property
+    def lagging(self) -> dict[str, str]:
+        """By name, the seeds that are too far behind the others for a final score, and how far."""
+        return lagging([run.seed for run in self.runs])
+
+    @property
+    def scored(self) -> list[Run]:
+        """The seeds that count in the final scores."""
+        behind = self.lagging
+        return [run for run in self.runs if run.columns and run.name not in behind]
+
+    def final(self, key: Key) -> tuple[float | None, float | None, float | None]:
+        """The mean of the seeds' last values, and the ends of its interval. None for what does not exist."""
+        values = [value for run in self.scored if (value := run.last(key)) is not None]
+        if not values:
+            return None, None, None
+        mean, low, high = map(float, mean_interval(np.array(values)))
+        return (mean, None, None) if np.isnan(low) else (mean, low, high)
+
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
@@ -140,12 +160,20 @@ def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
     repeats: Counter[Any] = Counter()
     for name, folder in named_folders(paths).items():
         run = Run.read(folder, name)
-        experiment = run.config.label, as_text(run.private_settings)
+        experiment = _experiment(run, folder), as_text(run.private_settings)
         # A second run of one seed is not an independent sample, so it must not narrow the interval.
         repeats[experiment, run.config.seed] += 1
         alike[experiment, repeats[experiment, run.config.seed]].append(run)
     names = _names([runs[0] for runs in alike.values()])
     return [Group(name, runs) for name, runs in zip(names, alike.values(), strict=True)]
+
+
+def _experiment(run: Run, folder: RunFolder) -> object:
+    """What seeds share beside their settings. An environment with no name needs a label or a folder."""
+    if run.config.label or run.full_env:
+        return run.config.label
+    path = folder.path.resolve()
+    return path.parent if re.fullmatch(r"seed-\d+", path.name) else path
 
 
 def differing(runs: Sequence[Run]) -> list[str]:

@@ -9,6 +9,7 @@ from paceline.reporting.groups import SECONDS, STEPS, Group
 from paceline.reporting.layout import document, grid, section
 from paceline.reporting.markup import Markup, element, join
 from paceline.reporting.numbers import time_unit
+from paceline.runs.estimates import coverage_note
 from paceline.runs.scalars import Key
 
 _HEALTH: dict[Key, tuple[str, str]] = {
@@ -39,9 +40,8 @@ _COSTS: dict[Key, tuple[str, str]] = {
     ("cost_multiplier",): ("Lagrange multiplier", "At 1, cost counts as much as reward."),
 }
 _SEEDS_NOTE = (
-    "Over several seeds, a line or a score is the mean, and a band or a bracket is its 95% bootstrap "
-    "confidence interval. With five seeds or fewer that is a rough guide. A line is dashed where some of "
-    "its seeds have ended. "
+    "Over several seeds, a line is the mean, and a band is its confidence interval, as under Final scores. "
+    "A band may run off its chart. Where some seeds have ended, the line is dashed and has no band. "
 )
 
 LineSpec = tuple[str, str, Group, Key]
@@ -64,7 +64,9 @@ def runs_page(groups: Sequence[Group]) -> str:
             _ratings(groups),
             *map(tables.league, (run for group in groups for run in group.runs[:1])),
         ),
-        section("Final scores", _scores_note(groups), tables.scores(groups)),
+        section(
+            "Final scores", " ".join([_scores_note(groups), *_seeds_notes(groups)]), tables.scores(groups)
+        ),
         section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
         section("Evaluation", "", _evaluation(groups)),
@@ -97,6 +99,15 @@ def _scores_note(groups: Sequence[Group]) -> str:
         return f"{note} Evaluation samples its actions."
     exceptions = f", except in {', '.join(sampled)}" if sampled else ""
     return f"{note} Evaluation uses deterministic actions{exceptions}."
+
+
+def _seeds_notes(groups: Sequence[Group]) -> list[str]:
+    """How sure the intervals are, and which seeds do not count."""
+    notes = [f"Not counted: {why}." for group in groups for why in group.lagging.values()]
+    if counts := {len(group.scored) for group in groups} - {0, 1}:
+        notes.append("A bracket is the 95% confidence interval of the mean, where seeds differ in score.")
+        notes.append(coverage_note(min(counts)))
+    return notes
 
 
 def _cost_note(groups: Sequence[Group]) -> str:

@@ -95,8 +95,8 @@ def _cost(measured: Finalist | Outcome) -> Markup:
 def _finalist(trial: Trial, finalist: Finalist) -> list[object]:
     gain: object = NOTHING
     if finalist.difference:
-        mean, low, high = map(rounded, finalist.difference)
-        gain = join([mean, element("small", f" [{low}, {high}]")])
+        mean, *ends = map(rounded, finalist.difference)
+        gain = join([mean, element("small", f" [{', '.join(ends)}]") if ends else ""])
     return [
         element("b", rounded(fmean(finalist.scores))) if finalist.scores else "failed",
         gain,

@@ -1,11 +1,10 @@
 """The report's tables: scores, time and settings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from paceline.reporting.charts import colour
-from paceline.reporting.curves import interval
 from paceline.reporting.groups import SECONDS, STEPS, Group, Run, differing
 from paceline.reporting.layout import definitions
 from paceline.reporting.markup import Markup, element, join, table
@@ -36,9 +35,9 @@ def scores(groups: Sequence[Group]) -> Markup:
     rows = [
         [
             name,
-            sum(bool(run.columns) for run in group.runs),
-            *(_with_interval(run.last((key,)) for run in group.runs) for key in names),
-            *_steps_and_time(group.runs),
+            len(group.scored),
+            *(_with_interval(*group.final((key,))) for key in names),
+            *_steps_and_time(group.scored),
         ]
         for name, group in zip(swatches(groups), groups, strict=True)
     ]
@@ -68,7 +67,7 @@ def every_run(groups: Sequence[Group]) -> Markup:
         [
             swatch(run.name, colour(index)),
             run.config.seed,
-            _with_interval([run.last(("episode_return",))]),
+            _with_interval(run.last(("episode_return",))),
             rounded(max(run.series(("eval_return",))[1], default=None)),
             *_steps_and_time([run]),
             f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
@@ -135,9 +134,8 @@ def _steps_and_time(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def _with_interval(seeds: Iterable[float | None]) -> Markup:
-    values = np.array([value for value in seeds if value is not None])
-    if not len(values):
+def _with_interval(mean: float | None, low: float | None = None, high: float | None = None) -> Markup:
+    if mean is None:
         return join(NOTHING)
-    mean, low, high = (rounded(float(each)) for each in interval(values))
-    return join([element("b", mean), element("small", f" [{low}, {high}]") if len(values) > 1 else ""])
+    bracket = "" if low is None else element("small", f" [{rounded(low)}, {rounded(high)}]")
+    return join([element("b", rounded(mean)), bracket])

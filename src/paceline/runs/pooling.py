@@ -1,0 +1,172 @@
+"""Which runs may be pooled as seeds of one experiment, and which may be compared with each other."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import gymnasium
+
+from paceline.config import Config
+from paceline.config.settings import CHANGEABLE
+from paceline.envs import EnvFactory
+from paceline.envs.names import FileFactory
+from paceline.envs.wrappers import NamedWrapper
+from paceline.errors import InputError
+from paceline.runs.folder import RunFolder, Which
+from paceline.runs.format import read_checkpoint
+
+_BUDGET = ("steps", "target_return", "max_seconds")
+_NO_EFFECT_ON_WEIGHTS = {*CHANGEABLE, "seed", "seed_each_episode", "backend"} - {*_BUDGET}
+_LEAST_SHARE = 0.9
+"""Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
+_REMEDIES = {
+    "environments": "Choose one for all with --env.",
+    "environment arguments": "Give the values for all with --env-arg.",
+    "wrappers": "Give those for all with --wrapper. For none, give gymnasium:Wrapper.",
+    "horizons": "Give one for all with --horizon.",
+    "reset options": "Give the values for all with --reset-option.",
+}
+
+
+@dataclass(frozen=True)
+class Seed:
+    """A run as one sample of its settings: how it was trained, and how far."""
+
+    name: str
+    env: str | None
+    config: Config
+    parent: Mapping[str, Any] | None
+    env_steps: float
+    elapsed_s: float
+    returns: Sequence[float]
+    """Its best evaluation and its last training return, where it has them."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The environment, the parent and the settings that have a value. A table gives an item per entry."""
+        settings: dict[str, Any] = {"env": self.env}
+        if self.parent:
+            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
+            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
+            whole = f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
+            settings["init_from"] = path if seeds else whole
+        for name, value in dataclasses.asdict(self.config).items():
+            if isinstance(value, Mapping):
+                settings |= {f"{name}.{key}": entry for key, entry in value.items()}
+            else:
+                settings[name] = value
+        return {name: value for name, value in settings.items() if value not in (None, ())}
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has used up its steps or its time, or reached its target."""
+        config = self.config
+        if config.target_return is not None and any(score >= config.target_return for score in self.returns):
+            return True
+        is_out_of_time = config.max_seconds is not None and self.elapsed_s >= config.max_seconds
+        return is_out_of_time or self.env_steps >= config.steps
+
+
+def lagging(seeds: Sequence[Seed]) -> dict[str, str]:
+    """By name, the unfinished seeds that are well behind the furthest, each with a phrase that says so."""
+    furthest = max(seeds, key=lambda seed: seed.env_steps)
+    return {
+        seed.name: f"{seed.name} has trained for {seed.env_steps:,.0f} steps, and {furthest.name} "
+        f"for {furthest.env_steps:,.0f}"
+        for seed in seeds
+        if not seed.is_finished and seed.env_steps < _LEAST_SHARE * furthest.env_steps
+    }
+
+
+def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
+    """Raise InputError unless these checkpoints of runs differ only in their training seed."""
+    seeds, remedy = [], "Finish it with paceline resume, move it away, or name the runs one by one."
+    for path, which in runs:
+        is_chosen = str(which).isdecimal() or RunFolder(path).path.is_file()
+        saved = read_checkpoint(path, which if str(which).isdecimal() else "latest")
+        if "env_steps" not in saved.entries:  # A policy file does not say how it was trained.
+            continue
+        if not saved.version and not is_chosen:
+            raise InputError(f"{path} is untrained, so it cannot count as a seed. {remedy}")
+        best = saved.entries["best_return"]
+        recent = [float(episode_return) for episode_return, _ in saved.entries["recent"]]
+        returns = [score for score in (best, fmean(recent) if recent else None) if score is not None]
+        progress = saved.entries["env_steps"], saved.entries["elapsed_s"], returns
+        seeds.append(Seed(str(path), saved.info.env, saved.config, saved.info.parent, *progress))
+    if not seeds:
+        return
+    _check_alike(seeds)
+    if behind := lagging(seeds):
+        raise InputError(f"{next(iter(behind.values()))}, so they cannot be pooled as seeds. {remedy}")
+
+
+def _check_alike(seeds: Sequence[Seed]) -> None:
+    first, by_number = seeds[0], dict[int, Seed]()
+    for seed in seeds:
+        ours, theirs = first.settings, seed.settings
+        for name in ours | theirs:
+            if name not in _NO_EFFECT_ON_WEIGHTS and ours.get(name) != theirs.get(name):
+                raise InputError(
+                    f"{first.name} and {seed.name} are not seeds of one experiment: they differ in {name}, "
+                    f"{ours.get(name)} and {theirs.get(name)}. Move one away, or name the runs one by one."
+                )
+        if (twin := by_number.setdefault(seed.config.seed, seed)) is not seed:
+            raise InputError(
+                f"{twin.name} and {seed.name} both have the seed {seed.config.seed}, so they are one sample "
+                "and not two. Leave one out."
+            )
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that decides a policy's return, other than the policy."""
+
+    env_factory: EnvFactory
+    horizon: int | None
+    reset_options: Mapping[str, Any] | None
+    frozen: Mapping[str, str] | None = None
+    """The setting `frozen`."""
+    teams: Mapping[str, str] | None = None
+    """The setting `teams`, if there is an opponent."""
+
+
+def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False) -> None:
+    """Raise InputError unless all these named players face one task, so that their returns compare.
+
+    Each may have wrappers of its own for observations and actions, unless they all play `in_one_env`.
+    """
+    parts = [_parts(task, in_one_env) for _, task in tasks]
+    for (name, _), own in zip(tasks, parts, strict=True):
+        for what, value in own.items():
+            if value != parts[0][what]:
+                raise InputError(
+                    f"{tasks[0][0]} and {name} play with different {what}, {parts[0][what]} and {value}, so "
+                    f"their returns cannot be compared. {_REMEDIES.get(what, 'Evaluate each by itself.')}"
+                )
+
+
+def _parts(task: Task, in_one_env: bool) -> dict[str, object]:
+    factory = task.env_factory
+    return {
+        "environments": factory.name,
+        "environment arguments": dict(factory.arguments),
+        "wrappers": [each.name for each in factory.wrappers if in_one_env or _may_change_returns(each)],
+        "horizons": task.horizon,
+        "reset options": dict(task.reset_options or {}),
+        "frozen policies": dict(task.frozen or {}),
+        "teams": dict(task.teams or {}),
+    }
+
+
+def _may_change_returns(wrapper: NamedWrapper) -> bool:
+    """False if it only changes how the policy sees or acts, which makes it a part of the policy."""
+    function = wrapper.function.load() if isinstance(wrapper.function, FileFactory) else wrapper.function
+    harmless = gymnasium.ObservationWrapper, gymnasium.ActionWrapper
+    return not any(
+        getattr(function, "step", None) is base.step and getattr(function, "reset", None) is base.reset
+        for base in harmless
+    )
