@@ -23,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "players", metavar="RUN_OR_SCRIPT", nargs="+", help="random, FILE.py:FUNCTION, RUN or RUN@CHECKPOINT."
     )
-    add("--env", metavar="ENV", help="The game. Default: the first run's.")
+    add("--env", metavar="ENV", help="The game. Default: the runs'.")
     add("--episodes", "--games", metavar="N", default="100", help="Games of each pair. Default: 100.")
     add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the games. Default: the test_seed.")
     add_acting_arguments(parser, temperature="Sample actions at this temperature.")
     add("--json", action="store_true", help="Print the result as JSON.")
     add_trust_argument(parser)
-    add_settings(parser, ("env_args", "horizon", "teams"))
+    add_settings(parser, ("env_args", "wrapper", "horizon", "teams"))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,17 +1,23 @@
 """Every player against every other, with ratings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, permutations
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from paceline.config import Config
+from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger
-from paceline.evaluation.episodes import EvalSpec, at_temperature, play
+from paceline.evaluation.episodes import EvalSpec, at_temperature, envs_to_play, play
 from paceline.evaluation.results import Evaluation
 from paceline.evaluation.saved_run import SavedRun
 from paceline.ratings import Games, Rating, Ratings
 from paceline.runs.loading import PlayerName, load_opponent
-from paceline.sampling import env_factory_for
+from paceline.runs.pooling import Task, check_same_task
+from paceline.sampling import Teams
 
 
 @dataclass(frozen=True)
@@ -19,14 +25,12 @@ class Standings:
     ratings: dict[str, Rating]
     """The strongest first. Random play has 0 if it took part, and otherwise the players' mean has."""
     matches: dict[tuple[str, str], Evaluation]
-    """For each pair once, as its first player saw it."""
+    """As the first of the two saw it. With three sides or more, each has a match in which it plays alone."""
 
     def score(self, player: str, opponent: str) -> float:
-        """Wins plus half the draws, as a share of the games."""
-        if (player, opponent) not in self.matches:
-            return 1 - self.score(opponent, player)
-        result = self.matches[player, opponent]
-        return (_total(result, "wins") + _total(result, "draws") / 2) / result.episodes
+        """Wins plus half the draws, as a share of the games. Every seating counts the same."""
+        games = games_between(player, opponent, self.matches)
+        return games.score / games.played
 
     @property
     def favoured_sides(self) -> list[str]:
@@ -37,7 +41,8 @@ class Standings:
     @property
     def repeated(self) -> list[tuple[str, str]]:
         """The pairs that played one game over and over."""
-        return [pair for pair, each in self.matches.items() if _total(each, "independent") < each.episodes]
+        pairs = [pair for pair, each in self.matches.items() if _total(each, "independent") < each.episodes]
+        return list(dict.fromkeys((min(pair), max(pair)) for pair in pairs))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -59,9 +64,10 @@ def play_tournament(
     trust: bool = False,
     **options: Any,
 ) -> Standings:
-    """Without `env`, they play in the first run's environment. `options` are fields of `EvalSpec`."""
+    """Without `env`, they play in the runs' environment. `options` are fields of `EvalSpec`."""
     if len(set(names)) < max(len(names), 2):
         raise InputError("A tournament needs two players or more, each named once.")
+    names = sorted(names)  # So that their order changes nothing.
     players = {name: load_opponent(name, trust) for name in names}
     if (temperature is not None or options["deterministic"] is False) and not any(
         map(PlayerName.parse, names)
@@ -69,32 +75,59 @@ def play_tournament(
         logger.warning("No player is a run, so --stochastic and --temperature have no effect.")
     if temperature is not None:
         players = {name: at_temperature(player, temperature) for name, player in players.items()}
-    spec, matches = _conditions(names, env, env_args, trust).replace(handicap=True, **options), {}
-    for player, opponent in combinations(names, 2):
+    spec = _conditions(names, env, env_args, trust, options)
+    pairs = seatings = list(combinations(names, 2))
+    if _count_sides(spec) > 2:  # One side alone wins less often than the rest together, so they swap.
+        seatings, spec = list(permutations(names, 2)), spec.replace(episodes=-(-spec.episodes // 2))
+    matches = {}
+    # Each match has its own seed. A player who got the same cards in all would have that luck counted often.
+    for seed, (player, opponent) in enumerate(seatings, spec.seed):
         logger.info(f"{player} against {opponent}")
-        matches[player, opponent] = play(spec.replace(policy=players[player], opponent=players[opponent]))
-    ratings = Ratings.unknown(names).with_games(
-        games for pair, result in matches.items() for games in _games(*pair, result)
-    )
+        match = spec.replace(policy=players[player], opponent=players[opponent], seed=seed)
+        matches[player, opponent] = play(match)
+    ratings = Ratings.unknown(names).with_games(games_between(*pair, matches) for pair in pairs)
     rated = {name: ratings.of(name, "random" if "random" in names else None) for name in names}
     return Standings(dict(sorted(rated.items(), key=lambda entry: -entry[1].rating)), matches)
 
 
-def _conditions(names: Sequence[str], env: str | None, env_args: dict[str, Any], trust: bool) -> EvalSpec:
-    if first := next(filter(None, map(PlayerName.parse, names)), None):
-        saved = SavedRun.open(first.run, first.which, trust=trust)
-        return saved.spec(saved.env_factory(env, env_args), env).replace(policy_map=None)
+def _conditions(
+    names: Sequence[str], env: str | None, env_args: dict[str, Any], trust: bool, options: Mapping[str, Any]
+) -> EvalSpec:
+    """The game of all matches, on which the runs must agree. Policy files count only if there is no run."""
+    options = dict(options, handicap=True, policy_map=None)
+    wrappers = options.pop("wrapper", None)
+    named = list(filter(None, map(PlayerName.parse, names)))
+    folders = [name for name in named if Path(name.run).expanduser().is_dir()]
+    runs = [SavedRun.open(name.run, name.which, with_scripts=False, trust=trust) for name in folders or named]
+    runs = [run for run in runs if run.origin.env or env] or runs
+    specs = [run.spec(run.env_factory(env, env_args, wrappers), env).replace(**options) for run in runs]
+    tasks = [Task(spec.env_factory, spec.horizon, spec.reset_options, teams=spec.teams) for spec in specs]
+    check_same_task([(str(run.path), task) for run, task in zip(runs, tasks, strict=True)], in_one_env=True)
+    if specs:
+        return specs[0]
     if env is None:
         raise InputError("No player is a run, so give the environment with --env.")
-    return EvalSpec(None, env_factory_for(None, env, env_args))
+    factory = EnvFactory.configured(env, Config(wrapper=wrappers or ()), env_args)
+    return EvalSpec(None, factory).replace(**options)
 
 
-def _games(player: str, opponent: str, result: Evaluation) -> list[Games]:
-    games = []
-    for record in (result.sides or {}).values():
-        share = (record["wins"] + record["draws"] / 2) / (record["wins"] + record["draws"] + record["losses"])
-        games.append(Games(player, opponent, share * record["independent"], record["independent"]))
-    return games
+def _count_sides(spec: EvalSpec) -> int:
+    with closing(spec.env_factory.open(envs_to_play(spec.env_factory, 1), spec.seed)) as adapter:
+        agents = EnvInfo.of(adapter).layouts
+    return len(Teams.of(agents, spec.teams or {}).sides(agents))
+
+
+def games_between(player: str, opponent: str, matches: Mapping[tuple[str, str], Evaluation]) -> Games:
+    """The pair's mean score over seatings, as a number of games that gives that mean's variance."""
+    shares, variances = [], []
+    for pair in (player, opponent), (opponent, player):
+        records = matches[pair].sides if pair in matches else None
+        for record in (records or {}).values():
+            points = record["wins" if pair[0] == player else "losses"] + record["draws"] / 2
+            shares.append(points / (record["wins"] + record["draws"] + record["losses"]))
+            variances.append(1 / record["independent"])
+    played = len(shares) ** 2 / sum(variances)
+    return Games(player, opponent, fmean(shares) * played, played)
 
 
 def _total(result: Evaluation, name: str) -> int:
