@@ -13,6 +13,7 @@ import paceline
 from paceline.runs.folder import RunFolder
 from tests.games import Nim
 from tests.probes import Probe, trained
+from tests.training.test_trackers import ODD_NAMES, OddName
 
 
 def read_scalars(run):
@@ -37,6 +38,12 @@ def test_events_hold_the_metrics(tmp_path):
         "info/stones": [line["info"]["stones"] for line in lines],
     }.items():
         assert scalars[tag] == list(zip([32, 64], map(pytest.approx, expected), strict=True))
+
+
+def test_odd_names_stay_apart(tmp_path):
+    trained(Probe, tmp_path, [OddName()], tensorboard=True)
+    scalars = read_scalars(tmp_path)
+    assert [scalars[f"custom/{name}"][-1][1] for name in ODD_NAMES] == list(range(len(ODD_NAMES)))
 
 
 def test_a_return_that_is_not_known_yet_is_left_out(tmp_path):

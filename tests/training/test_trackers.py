@@ -63,30 +63,110 @@ def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, tmp_pa
     assert __file__.encode() not in sent
 
 
+ODD_NAMES = ["arm.reach", "arm_reach", "arm%reach", "arm$reach", "/lead", "lead", "../gain (%)", "end/", ""]
+ODD_NAMES += ["a//b", "a/./b", "x" * 300, "x" * 301]
+
+
 class OddName(paceline.Callback):
     def on_metrics(self, trainer, metrics):
-        return {"../gain (%)": 1}
+        return {name: number for number, name in enumerate(ODD_NAMES)}
 
 
-def test_mlflow_gets_one_run_across_a_resume(tmp_path, monkeypatch, caplog):
+class Raise(paceline.Callback):
+    def __init__(self, error):
+        self.error = error
+
+    def on_update(self, trainer, metrics):
+        raise self.error
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Making its tables takes seconds, so the tests share it."""
+    return tmp_path_factory.mktemp("store") / "mlflow.db"
+
+
+@pytest.fixture
+def mlflow_run(store, tmp_path, monkeypatch):
+    """A function that returns a client, and the one run of this test."""
     from mlflow import MlflowClient
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{store}")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
     monkeypatch.chdir(tmp_path)
+    client = MlflowClient()
+
+    def read():
+        (run,) = client.search_runs([client.get_experiment_by_name(tmp_path.name).experiment_id])
+        return client, run
+
+    return read
+
+
+def test_mlflow_gets_one_run_across_a_resume(mlflow_run, tmp_path, caplog):
     out, config = tmp_path / "run", tiny(2, track="mlflow", label="mine")
     trained("CartPole-v1", config, out, callbacks=[OddName()])
     with paceline.Trainer.resume(out, steps=2 * config.steps, callbacks=[OddName()]) as trainer:
         trainer.train()
     assert "failed" not in caplog.text
 
-    client = MlflowClient()
-    (run,) = client.search_runs([client.get_experiment_by_name("paceline").experiment_id])
+    client, run = mlflow_run()
     assert (run.info.status, run.data.tags["label"]) == ("FINISHED", "mine")
     assert (run.data.params["env"], run.data.params["steps"]) == ("CartPole-v1", str(config.steps))
     assert run.data.tags["resumed.steps"] == str(2 * config.steps)
-    assert run.data.metrics["custom/__/gain ___"] == 1
+    custom = {name: value for name, value in run.data.metrics.items() if name.startswith("custom")}
+    assert sorted(custom.values()) == list(range(len(ODD_NAMES)))
+    assert (custom["custom/arm.reach"], custom["custom/arm_reach"]) == (0, 1)
     history = client.get_metric_history(run.info.run_id, "kl")
     assert sorted((each.step, each.value) for each in history) == logged(out, "kl")
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(ValueError, "FAILED"), (KeyboardInterrupt, "KILLED"), (SystemExit, "KILLED")]
+)
+def test_mlflow_shows_how_training_ended(mlflow_run, tmp_path, error, status):
+    try:
+        trained(Probe, tiny(2, track="mlflow"), "run", callbacks=[Raise(error)])
+    except error:
+        assert mlflow_run()[1].info.status == status
+        with paceline.Trainer.resume("run", Probe, callbacks=[paceline.Callback()]) as trainer:
+            trainer.train()
+    assert (mlflow_run()[1].info.status, trainer.version) == ("FINISHED", 2)
+
+
+def test_a_run_whose_last_save_fails_has_failed(mlflow_run, tmp_path):
+    class Obstruct(paceline.Callback):
+        def on_update(self, trainer, metrics):
+            (tmp_path / "run/checkpoints/00000001.safetensors/taken").mkdir(parents=True)
+
+    with pytest.raises((paceline.PacelineError, OSError)):
+        trained(Probe, tiny(1, track="mlflow"), "run", callbacks=[Obstruct()])
+    assert mlflow_run()[1].info.status == "FAILED"
+
+
+def test_mlflow_gets_a_fast_run_thinned_but_with_every_evaluation(mlflow_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "_SECONDS_BETWEEN_BATCHES", None)
+    config = tiny(120, track="mlflow", eval_episodes=1)
+    trained(Probe, config.replace(eval_every=config.steps // 120 * 7), "run")
+    client, run = mlflow_run()
+    kl, evaluations = (client.get_metric_history(run.info.run_id, name) for name in ("kl", "eval_return"))
+    assert sorted((each.step, each.value) for each in kl) == logged(tmp_path / "run", "kl")[2::3]
+    assert len(evaluations) == 18
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(ValueError, 1), (KeyboardInterrupt, 255)])
+def test_wandb_shows_how_training_ended_and_keeps_names_apart(tmp_path, error, exit_code):
+    program = (
+        "from tests.training.test_trackers import *\n"
+        f"try: trained(Probe, tiny(track='wandb'), callbacks=[OddName(), Raise({error.__name__})])\n"
+        f"except {error.__name__}: pass"
+    )
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"WANDB_DIR": str(tmp_path)}, check=True)
+    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    records = list(offline_records(path.read_bytes()))
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [exit_code]
+    names = {"/".join(item.nested_key) or item.key for record in records for item in record.history.item}
+    assert names >= {f"custom/{name}" for name in ODD_NAMES}
 
 
 def test_wandb_gets_the_settings_and_every_line(tmp_path):

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import queue
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Protocol
 
 from paceline.errors import logger
 from paceline.runs.folder import RunFolder
@@ -16,9 +17,11 @@ from paceline.sharing import masked
 from paceline.training.callbacks import Callback
 
 _MOST_WAITING_LINES = 100_000
+_SECONDS_BETWEEN_BATCHES = 10.0  # A call to a tracker holds the GIL for longer than a fast update takes.
 _SECONDS_TO_FINISH = 30.0
 
 Line = dict[str, float]
+Status = Literal["finished", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,20 @@ class TrackedRun:
 class Tracker(Protocol):
     def log(self, lines: list[Line]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, status: Status) -> None: ...
+
+
+@dataclass
+class _Outbox:
+    """What one call of `train` hands to the thread that sends."""
+
+    lines: deque[Line] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING_LINES))
+    ended: threading.Event = field(default_factory=threading.Event)
+    status: Status = "finished"
 
 
 class Tracking(Callback):
-    """A tracker that fails gets one warning, and nothing more is sent to it."""
+    """A tracker that fails gets one warning, and no more metrics."""
 
     def __init__(
         self, name: str, open_tracker: Callable[[TrackedRun], Tracker], env_name: str | None
@@ -45,22 +57,28 @@ class Tracking(Callback):
         self._name, self._open_tracker, self._env_name = name, open_tracker, env_name
         self._id: str | None = None
         self._thread: threading.Thread | None = None
-        self._lines: queue.Queue[Line | None] = queue.Queue()
+        self._outbox = _Outbox()
+        self._outer_error: BaseException | None = None
+
+    def on_start(self, trainer: Any) -> None:
+        self._outer_error = sys.exception()  # `train` may be called in an except block, to try again.
 
     def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         if self._thread is None:
-            self._lines = queue.Queue()
-            arguments = self._describe(trainer, metrics), self._lines
+            self._outbox = _Outbox()
+            arguments = self._describe(trainer, metrics), self._outbox
             self._thread = threading.Thread(target=self._send, args=arguments, name=self._name, daemon=True)
             self._thread.start()
-        if self._thread.is_alive() and self._lines.qsize() < _MOST_WAITING_LINES:
-            self._lines.put(flat(metrics))
+        self._outbox.lines.append(flat(metrics))
 
     def on_end(self, trainer: Any) -> None:
         thread, self._thread = self._thread, None
         if thread is None:
             return
-        self._lines.put(None)
+        error = sys.exception()
+        if error is not None and error is not self._outer_error:
+            self._outbox.status = "failed" if isinstance(error, Exception) else "interrupted"
+        self._outbox.ended.set()
         thread.join(_SECONDS_TO_FINISH)
         if thread.is_alive():
             logger.warning(f"{self._name} did not finish in {_SECONDS_TO_FINISH:g} s, and may lack metrics.")
@@ -76,13 +94,23 @@ class Tracking(Callback):
             self._id, masked(name), config.label, masked({"env": self._env_name} | asdict(config))
         )
 
-    def _send(self, run: TrackedRun, waiting: "queue.Queue[Line | None]") -> None:
+    def _send(self, run: TrackedRun, outbox: _Outbox) -> None:
         try:
-            with closing(self._open_tracker(run)) as tracker:
-                has_ended = False
-                while not has_ended:
-                    lines = [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
-                    has_ended = lines[-1] is None
-                    tracker.log([line for line in lines if line is not None])
+            tracker = self._open_tracker(run)
         except Exception as error:
-            logger.warning(f"{self._name} failed, and training goes on without it: {error!r:.300}")
+            self._warn(error)
+            return
+        try:
+            has_ended = False
+            while not has_ended:
+                has_ended = outbox.ended.wait(_SECONDS_BETWEEN_BATCHES)
+                tracker.log([outbox.lines.popleft() for _ in range(len(outbox.lines))])
+            tracker.close(outbox.status)
+        except Exception as error:
+            self._warn(error)
+            outbox.ended.wait()
+            with suppress(Exception):  # The tracker may be back by now, and can then be told the status.
+                tracker.close(outbox.status)
+
+    def _warn(self, error: Exception) -> None:
+        logger.warning(f"{self._name} failed, and training goes on without it: {error!r:.300}")

@@ -4,7 +4,9 @@ import os
 
 import wandb
 
-from paceline.training.trackers.tracking import Line, TrackedRun
+from paceline.training.trackers.tracking import Line, Status, TrackedRun
+
+_EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # wandb itself reports Ctrl-C as 255.
 
 
 class Tracker:
@@ -27,5 +29,5 @@ class Tracker:
         for line in lines:
             self._run.log(line)
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, status: Status) -> None:
+        self._run.finish(_EXIT_CODES[status])
