@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numba
 import numpy as np
 import pytest
+from numba.core.compiler_lock import global_compiler_lock
 
-from paceline.jit import kernel, subroutine
+from paceline.jit import compile_seconds, kernel, subroutine
 from paceline.jit.fingerprint import fingerprint
 
 PROGRAM = """
@@ -112,3 +114,39 @@ def test_a_fingerprint_follows_arrays_closures_and_options():
     changed = np.arange(3000)
     changed[1500] = 0
     assert len({made(np.arange(3000)), made(changed), made(changed, fastmath=True)}) == 3
+
+
+def test_the_compile_clock_runs_while_a_kernel_compiles_and_not_while_it_runs():
+    tripled, before = kernel(lambda number: 3 * number), compile_seconds()
+    tripled(2)
+    after = compile_seconds()
+    tripled(3)
+    assert before < after == compile_seconds()
+
+
+def test_nested_and_concurrent_compiling_counts_once(monkeypatch):
+    now, waits = [0.0], threading.Event()
+    monkeypatch.setattr("paceline.jit.perf_counter", lambda: now[0])
+
+    class Waiting(numba.core.event.Listener):
+        def on_start(self, event):
+            waits.set()
+
+        def on_end(self, event):
+            pass
+
+    def compile_too():
+        with global_compiler_lock:
+            pass
+
+    other, before = threading.Thread(target=compile_too), compile_seconds()
+    with global_compiler_lock, global_compiler_lock:
+        now[0] += 1
+        with numba.core.event.install_listener("numba:compiler_lock", Waiting()):
+            other.start()
+            waits.wait()
+        now[0] += 2
+        assert compile_seconds() - before == pytest.approx(3)
+    other.join()
+    now[0] += 4
+    assert compile_seconds() - before == pytest.approx(3)

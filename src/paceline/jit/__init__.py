@@ -1,6 +1,8 @@
 """How every kernel is compiled and cached, and the counter-based random numbers that kernels share."""
 
+import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import numba
@@ -91,6 +93,39 @@ def mix(key: np.uint64, counter: int) -> np.uint64:
 def uniform(key: np.uint64, counter: int) -> float:
     """A number strictly between 0 and 1 that depends only on the key and the counter."""
     return (float(mix(key, counter) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+def compile_seconds() -> float:
+    """The wall-clock seconds that this process has spent compiling or loading kernels so far."""
+    return _compile_clock.seconds()
+
+
+class _CompileClock(event.Listener):
+    """Runs while any thread holds Numba's compiler lock, or waits for it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._holders = 0
+        self._seconds = self._started = 0.0
+
+    def seconds(self) -> float:
+        with self._lock:
+            return self._seconds + (perf_counter() - self._started if self._holders else 0.0)
+
+    def on_start(self, started: Any) -> None:
+        with self._lock:
+            if not self._holders:
+                self._started = perf_counter()
+            self._holders += 1
+
+    def on_end(self, ended: Any) -> None:
+        with self._lock:
+            self._seconds, self._started = self.seconds(), perf_counter()
+            self._holders = max(self._holders - 1, 0)  # This module may be imported during a compilation.
+
+
+_compile_clock = _CompileClock()
+event.register("numba:compiler_lock", _compile_clock)
 
 
 class _Announcer(event.Listener):
