@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
-from paceline.jit import compile_seconds, kernel, subroutine
+from paceline.jit import compile_seconds, kernel, subroutine, working_clock
 from paceline.jit.fingerprint import fingerprint
 
 PROGRAM = """
@@ -48,6 +48,7 @@ def run(tmp_path):
         )
         if done.returncode:
             return done.stderr
+        run.log = done.stderr
         value, compiled = done.stdout.split()
         return float(value), compiled == "1"
 
@@ -81,6 +82,18 @@ def test_a_full_disk_costs_only_the_cache(run, tmp_path):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     assert run(before=full) == (2, True)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert run.log.count("Set NUMBA_CACHE_DIR") == 1
+
+
+def test_without_a_folder_for_the_cache_the_message_says_what_to_set(run, tmp_path):
+    run()
+    assert "NUMBA_CACHE_DIR" not in run.log
+    blocked = tmp_path / "__pycache__"
+    blocked.write_text("A file, where each of Numba's folders would be.")
+    folders = dict.fromkeys(("NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"), str(blocked))
+    assert run(**folders) == (2, True)
+    assert "every run compiles them. Set NUMBA_CACHE_DIR" in run.log
+    assert "later" not in run.log.lower()
 
 
 def test_bounds_checks_are_not_defeated_by_a_kernel_that_was_cached_without_them(run):
@@ -139,7 +152,7 @@ def test_nested_and_concurrent_compiling_counts_once(monkeypatch):
         with global_compiler_lock:
             pass
 
-    other, before = threading.Thread(target=compile_too), compile_seconds()
+    other, before, started = threading.Thread(target=compile_too), compile_seconds(), working_clock()
     with global_compiler_lock, global_compiler_lock:
         now[0] += 1
         with numba.core.event.install_listener("numba:compiler_lock", Waiting()):
@@ -149,4 +162,5 @@ def test_nested_and_concurrent_compiling_counts_once(monkeypatch):
         assert compile_seconds() - before == pytest.approx(3)
     other.join()
     now[0] += 4
+    assert working_clock() - started == pytest.approx(4)
     assert compile_seconds() - before == pytest.approx(3)

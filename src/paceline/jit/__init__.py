@@ -97,7 +97,13 @@ def uniform(key: np.uint64, counter: int) -> float:
 
 def compile_seconds() -> float:
     """The wall-clock seconds that this process has spent compiling or loading kernels so far."""
-    return _compile_clock.seconds()
+    return _compile_clock.read()[1]
+
+
+def working_clock() -> float:
+    """Seconds on a clock that stands still while this process compiles or loads kernels."""
+    now, compiling = _compile_clock.read()
+    return now - compiling
 
 
 class _CompileClock(event.Listener):
@@ -108,19 +114,20 @@ class _CompileClock(event.Listener):
         self._holders = 0
         self._seconds = self._started = 0.0
 
-    def seconds(self) -> float:
+    def read(self) -> tuple[float, float]:
+        """The time, and the seconds of compiling up to it."""
         with self._lock:
-            return self._seconds + (perf_counter() - self._started if self._holders else 0.0)
+            now = perf_counter()
+            return now, self._seconds + (now - self._started if self._holders else 0.0)
 
     def on_start(self, started: Any) -> None:
         with self._lock:
-            if not self._holders:
-                self._started = perf_counter()
+            self._started, self._seconds = self.read()
             self._holders += 1
 
     def on_end(self, ended: Any) -> None:
         with self._lock:
-            self._seconds, self._started = self.seconds(), perf_counter()
+            self._started, self._seconds = self.read()
             self._holders = max(self._holders - 1, 0)  # This module may be imported during a compilation.
 
 
@@ -136,7 +143,7 @@ class _Announcer(event.Listener):
     def on_start(self, started: Any) -> None:
         if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("paceline."):
             self.announced = True
-            logger.warning("Compiling kernels. Later runs load them from a cache.")
+            logger.warning("Compiling kernels that are not in the cache yet.")
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -4,11 +4,11 @@ Numba's own cache watches only a kernel's own file, trusts whatever it reads, an
 cannot write. This cache replaces it and uses its folder.
 """
 
+import functools
 import hashlib
 import os
 import pickle
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,18 @@ import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
 
+from paceline.errors import logger
 from paceline.jit.fingerprint import fingerprint
 
 _CHECKSUM_BYTES = 32
+
+
+@functools.cache  # Once in a process.
+def _say_that_nothing_is_cached() -> None:
+    logger.warning(
+        "The cache of kernels cannot be written, so every run compiles them. "
+        "Set NUMBA_CACHE_DIR to a folder that can be written."
+    )
 
 
 class KernelCache(caching.NullCache):
@@ -41,11 +50,11 @@ class KernelCache(caching.NullCache):
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        """Write errors are ignored: each process then compiles the kernel itself."""
+        """A write error costs only time: each process then compiles the kernel itself."""
         if result.library.has_dynamic_globals:  # It holds addresses of this process.
             return
         payload = serialize.dumps(result._reduce())
-        with suppress(OSError, RuntimeError):
+        try:
             file = self._file(signature, result.target_context)
             partial = file.with_suffix(f".{os.getpid()}.partial")
             try:
@@ -53,6 +62,8 @@ class KernelCache(caching.NullCache):
                 partial.replace(file)
             finally:
                 partial.unlink(missing_ok=True)
+        except (OSError, RuntimeError):
+            _say_that_nothing_is_cached()
 
     def _file(self, signature: Any, context: Any) -> Path:
         """Raises RuntimeError if no folder can be written."""
