@@ -64,6 +64,13 @@ def test_the_bounds_admit_the_versions_that_ci_uses():
     assert [name for name, versions in DECLARED.items() if pinned[name] not in versions] == []
 
 
+@pytest.mark.parametrize(("platform", "admitted"), [("win32", False), ("linux", True), ("darwin", True)])
+def test_numpy_1_is_admitted_only_where_its_default_integer_has_64_bits(platform, admitted):
+    requirements = [each for each in map(Requirement, PROJECT["dependencies"]) if each.name == "numpy"]
+    (numpy,) = [each for each in requirements if each.marker.evaluate({"sys_platform": platform})]
+    assert ("1.26.4" in numpy.specifier) == admitted
+
+
 # The tests below use only what the lowest versions have, for scripts/try-lowest-versions.
 @pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
 def test_no_step_of_a_vector_environment_is_a_reset(mode):

@@ -78,6 +78,20 @@ def test_transfers_do_not_grow_with_the_number_of_minibatches(batch):
     assert counts[0] == counts[1] > 0
 
 
+def test_learning_uses_no_operation_that_mps_lacks_before_torch_2_8(batch):
+    used = set()
+
+    class Operations(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            used.add(function.__name__.rstrip("_"))
+            return function(*arguments, **keywords or {})
+
+    with Operations():
+        batch.train(TorchBackend(EVERYTHING, "cpu"))
+    assert "lstm" in used
+    assert not used & {"hardshrink", "index_copy"}
+
+
 def test_a_small_network_runs_on_one_thread_and_restores_the_setting():
     shape, seen, threads = architecture(custom=("encoder",)), set(), torch.get_num_threads()
     encoder = torch.nn.Identity()

@@ -170,7 +170,8 @@ class Memory(nn.Module):
         The chunks are padded to a grid [steps, chunks], and `places` is each row's index in the flattened
         grid. Padding comes after a chunk's rows, so it changes none of their outputs.
         """
-        grid = values.new_zeros(steps * len(states), values.shape[1]).index_copy(0, places, values)
+        grid = values.new_zeros(steps * len(states), values.shape[1])
+        grid[places] = values
         parts = [part.contiguous() for part in states.unsqueeze(0).split(self.rnn.hidden_size, 2)]
         start = parts[0] if isinstance(self.rnn, nn.GRU) else tuple(parts)
         outputs, _ = self.rnn(grid.unflatten(0, (steps, -1)), start)

@@ -75,5 +75,6 @@ class Optimizer:
         state = {"step": np.array(self._step)}
         for moment, tensors in self._moments.items():
             for name, tensor in zip(self._weights, tensors, strict=True):
-                state[f"{moment}.{name}"] = tensor.hardshrink(_NEGLIGIBLE[moment]).cpu().numpy()
+                kept = tensor.masked_fill(tensor.abs() <= _NEGLIGIBLE[moment], 0)
+                state[f"{moment}.{name}"] = kept.cpu().numpy()
         return state
