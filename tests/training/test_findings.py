@@ -112,6 +112,23 @@ def test_a_long_runs_only_reward_is_not_forgotten():
     assert not run_findings(config, lines)
 
 
+def test_a_reward_for_survival_is_constant_only_if_lengths_are_known_to_be_equal():
+    config = paceline.Config(num_envs=8, rollout_steps=256)
+
+    def findings(*episodes_and_lengths):
+        lines = [
+            {"env_steps": 2048 * number, "episodes": episodes, "episode_length": length}
+            | {"episode_return": length, "reward_min": 1, "reward_max": 1}
+            for number, (episodes, length) in enumerate(episodes_and_lengths, 1)
+        ]
+        return run_findings(config, lines)
+
+    assert not findings((90, 22.0))
+    assert not findings((90, 22.0), (90, 22.0))
+    assert not findings((90, 22.35), (180, 22.35))
+    assert "never fails" not in findings((90, 22.0), (180, 22.0))["constant_reward"]
+
+
 def test_exploration_is_measured_against_the_bounds_and_the_legal_choices():
     def info(step):
         return {"action_mask": np.array([1, 0, 1, 0, 0], np.int8)}

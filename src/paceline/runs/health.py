@@ -63,8 +63,9 @@ def _over_cost_limit(config: Config, history: History) -> str | None:
 def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, str]:
     if history.steps < _FEWEST_STEPS:
         return {}
-    if history.constant_reward is not None:  # Every other symptom would only follow from this.
-        message = constant_reward(history.constant_reward, history.steps)
+    reward = history.constant_reward
+    if reward == 0 or (reward is not None and _lengths_never_differed(history)):
+        message = constant_reward(reward, history.steps)  # Every other symptom would only follow from this.
         return {} if inherited else {"constant_reward": message}
     assert config.num_envs and config.rollout_steps  # noqa: PT018
     # In self-play the opponents improve too, so the return says nothing about progress.
@@ -82,12 +83,21 @@ def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, st
     return {kind: message for kind, message in messages.items() if message}
 
 
+def _lengths_never_differed(history: History) -> bool:
+    """Only means are logged, and one mean says nothing: it takes the same whole number at two counts."""
+    lengths, counts = history.values("episode_length"), set(history.values("episodes")) - {0}
+    return not len(lengths) or (len(counts) > 1 and lengths[0].is_integer())
+
+
 def constant_reward(reward: float, steps: int) -> str:
-    return (
+    message = (
         f"The reward was {reward:g} in each of {steps:,} steps, so no action looks better than another yet. "
         "Learning starts once exploration finds another reward. If it finds none, add one for progress or "
-        "begin episodes nearer the goal. If the reward is for survival, the policy already never fails."
+        "begin episodes nearer the goal."
     )
+    if reward > 0:
+        message += " A reward for survival teaches only once some episodes end sooner than others."
+    return message
 
 
 def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
