@@ -11,9 +11,8 @@ import numpy as np
 from paceline.envs.adapter import Adapter, AdapterOptions, StepError
 from paceline.envs.compiled import kernels
 from paceline.envs.compiled.declaration import Declaration, Form
-from paceline.envs.compiled.entries import ROLES, Scratch
+from paceline.envs.compiled.entries import ROLES, new_scratch
 from paceline.envs.compiled.programs import Programs
-from paceline.envs.compiled.rng import Rng
 from paceline.envs.compiled.simulation import Simulation, declaration_of, is_compiled, own_params
 from paceline.envs.global_state import joint_state
 from paceline.errors import InputError
@@ -30,6 +29,8 @@ _PLAIN_WRAPPERS = (
     gymnasium.wrappers.TimeLimit,
 )
 _STEPPING_METHODS = ("reset", "step", "state", "action_masks")
+_OWN_PACKAGES = ("paceline.", "pettingzoo.")
+_TURN_METHODS = (*_STEPPING_METHODS, "observe", "last")
 
 
 def time_limit_of(env: Any) -> int | None:
@@ -52,9 +53,9 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
             env = env.env
         if not isinstance(env, Simulation):
             return f"it has the wrapper {type(env).__name__}"
-        for name in _STEPPING_METHODS:
+        for name in _TURN_METHODS if hasattr(env, "agent_iter") else _STEPPING_METHODS:
             method = getattr(env, name, None)
-            if callable(method) and not str(getattr(method, "__module__", "")).startswith("paceline."):
+            if callable(method) and not str(getattr(method, "__module__", "")).startswith(_OWN_PACKAGES):
                 return f"it has a method {name} of its own"
     first = declaration_of(envs[0].unwrapped)
     if any(time_limit_of(env) != time_limit_of(envs[0]) or not first.fits(env.unwrapped) for env in envs[1:]):
@@ -74,7 +75,7 @@ class CompiledAdapter(Adapter):
         self.num_envs, self.layout, self.time_limit = count, declaration.layout, time_limit_of(envs[0])
         self.multi_agent, self.turn_based = declaration.form != Form.SINGLE, declaration.form == Form.TURNS
         self.roster = declaration.agents if self.multi_agent else ()
-        self.programs = Programs(declaration, [own_params(env.unwrapped) for env in envs])
+        self.programs = Programs(declaration, [own_params(env.unwrapped) for env in envs], self.time_limit)
         size = declaration.state_dtype.itemsize
         require_memory(count * size, f"The states of {count:,} environments", "Lower num_envs.")
         self._states, self._positions = np.zeros((count, size), np.uint8), np.zeros(count, kernels.POSITION)
@@ -91,15 +92,8 @@ class CompiledAdapter(Adapter):
     def configure(self, options: AdapterOptions) -> None:
         super().configure(options)
         declaration, steps, count = self.declaration, self._steps, self.num_envs
-        dtype, shape = declaration.observation_form
         info_names = declaration.info_names if options.infos else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
-        scratch = Scratch(
-            rng=Rng(position=np.zeros(2, np.uint64)),
-            rewards=np.zeros(len(declaration.agents)),
-            mask=np.zeros(self.layout.action.logits, bool),
-            observation=np.zeros(-(-np.empty(shape, dtype).nbytes // 8)),
-        )
         self.batch = kernels.Batch(
             agents=len(declaration.agents),
             turn_based=self.turn_based,
@@ -111,7 +105,7 @@ class CompiledAdapter(Adapter):
             positions=self._positions,
             programs=self.programs.current,
             upcoming=self.programs.upcoming,
-            scratch=scratch,
+            scratch=new_scratch(declaration),
             counters=self._counters,
             action_bounds=declaration.action_bounds,
             whole_actions=declaration.actions_form[0].kind == "i",

@@ -1,16 +1,18 @@
 """The forms for several agents, which are PettingZoo environments."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium import spaces
 
 from paceline.envs.compiled.declaration import Declaration, Form
+from paceline.envs.compiled.outputs import as_terminated
 from paceline.envs.compiled.simulation import Simulation
 from paceline.errors import InputError, import_extra
-from paceline.spaces import Array, Space
+from paceline.spaces import MASK_KEY, Array, Space
 
 if TYPE_CHECKING:
     from builtins import object as AECEnv
@@ -53,13 +55,23 @@ class _Agents(Simulation):
     @cached_property
     def _spaces(self) -> dict[str, tuple[Space, Space]]:
         """Each agent has its own copies, which can be seeded apart."""
-        pair = self._declaration.layout.observation.space, self.single_action_space
+        pair = self.single_observation_space, self.single_action_space
         return {agent: copy.deepcopy(pair) for agent in self.possible_agents}
 
     def _declare(self) -> Declaration:
         names = "possible_agents", "single_observation_space", "single_action_space"
         values: Any = (getattr(self, name, None) for name in names)
-        return Declaration.of(self, self._form, *values)
+        declaration = Declaration.of(self, self._form, *values)
+        for name in ("observation_space", "action_space"):
+            method, shared = getattr(self, name), getattr(self, f"single_{name}")
+            if getattr(method, "__func__", None) is getattr(_Agents, name):
+                continue
+            if not callable(method) or any(method(agent) != shared for agent in declaration.agents):
+                raise InputError(
+                    f"{declaration.name} has its own {name}, which does not return single_{name} for every "
+                    "agent. All agents of a compiled environment have the same spaces, so remove it."
+                )
+        return declaration
 
     def _start(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
         # PettingZoo's API tests require that this one meaningless option is accepted.
@@ -68,12 +80,29 @@ class _Agents(Simulation):
     def _play(self, actions: Any) -> tuple[dict[str, float], dict[str, bool], dict[str, bool]]:
         """Advance, and return the rewards, terminations and truncations."""
         agents, rewards = self.possible_agents, np.zeros(len(self.possible_agents))
-        terminated = bool(self._advance(actions, rewards))
+        terminated = bool(as_terminated(self._advance(actions, rewards) or False))
         by_agent = dict(zip(agents, rewards.tolist(), strict=True))
         return by_agent, dict.fromkeys(agents, terminated), dict.fromkeys(agents, self._out_of_time())
 
     def _infos(self) -> dict[str, Any]:
-        return {agent: self._info(index) for index, agent in enumerate(self.possible_agents)}
+        infos = {agent: self._info(index) for index, agent in enumerate(self.possible_agents)}
+        for info in infos.values():
+            if MASK_KEY in info:
+                pieces = np.split(info[MASK_KEY], self._declaration.layout.action.first_logits[1:])
+                info[MASK_KEY] = _mask_by_part(self.single_action_space, iter(pieces))
+        return infos
+
+
+def _mask_by_part(space: Space, pieces: Iterator[Array]) -> Any:
+    """A mask in the form that `space.sample` takes, from a piece for each of its discrete columns."""
+    if isinstance(space, spaces.Dict):
+        return {key: _mask_by_part(part, pieces) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple | spaces.MultiDiscrete):
+        count = len(space) if isinstance(space, spaces.Tuple) else len(space.nvec)
+        return tuple(_mask_by_part(space[index], pieces) for index in range(count))
+    if isinstance(space, spaces.MultiBinary):  # Paceline reads two entries for each bit.
+        return np.concatenate([next(pieces) for _ in np.ndindex(space.shape)])
+    return next(pieces) if isinstance(space, spaces.Discrete) else None
 
 
 class CompiledParallelEnv(_Agents, ParallelEnv):

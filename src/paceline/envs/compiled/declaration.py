@@ -102,6 +102,12 @@ class Declaration:
                 bounds[2, part.columns] = part.space.dtype.kind != "f"
         return bounds
 
+    def as_actions(self, rows: Array) -> Array:
+        """Rows of actions as `advance` takes them: within their bounds, and in its dtype."""
+        dtype, shape = self.actions_form
+        low, high, whole = self.action_bounds
+        return np.clip(np.where(whole, rows.round(), rows), low, high).astype(dtype).reshape(-1, *shape[1:])
+
     @property
     def masked(self) -> bool:
         return "action_mask" in self.functions or self.layout.observation.has_mask
@@ -163,6 +169,18 @@ def _state_dtype(name: str, fields: Any) -> np.dtype[Any]:
         raise InputError(f"{wanted}: {error}.") from None
     if not dtype.names or dtype.hasobject:
         raise InputError(f"{wanted}, not {fields!r:.100}.")
-    if any(dtype[field].base == np.float16 for field in dtype.names):
-        raise InputError(f"{name}.state_dtype has float16, which Numba lacks. Use float32.")
+    _check_fields(name, dtype)
     return dtype
+
+
+def _check_fields(name: str, record: np.dtype[Any]) -> None:
+    for field in record.names or ():
+        item = record[field].base
+        is_text_array = item.kind in "SU" and record[field].shape
+        if item.names:
+            _check_fields(name, item)
+        elif item.char in "egGV" or not item.isnative or is_text_array:
+            raise InputError(
+                f"{name}.state_dtype has {item} in the field {field!r}, which Numba lacks. Use bool, an "
+                "integer type, float32 or float64."
+            )

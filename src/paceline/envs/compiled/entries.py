@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from paceline.envs.compiled import checks
 from paceline.envs.compiled.declaration import Declaration, Form
+from paceline.envs.compiled.outputs import as_terminated
 from paceline.envs.compiled.records import record_at
 from paceline.envs.compiled.rng import METHODS, Rng
 from paceline.envs.compiled.user_code import UserCode
 from paceline.errors import logger
-from paceline.jit import kernel, subroutine
+from paceline.jit import inlined, kernel, subroutine
 from paceline.jit.fingerprint import fingerprint
 from paceline.jit.pointers import Callee
 from paceline.jit.structs import Doubles, Flags, Struct, reader_of, type_of, view_at
@@ -36,6 +38,16 @@ class Scratch(Struct):
     """Room for the `out` of `observe`, in the space's own dtypes."""
 
 
+def new_scratch(declaration: Declaration) -> Scratch:
+    dtype, shape = declaration.observation_form
+    return Scratch(
+        rng=Rng(position=np.zeros(2, np.uint64)),
+        rewards=np.zeros(len(declaration.agents)),
+        mask=np.zeros(declaration.layout.action.logits, bool),
+        observation=np.zeros(-(-np.empty(shape, dtype).nbytes // 8)),
+    )
+
+
 ENTRY = Callee(types.int64, *[types.int64] * 4, type_of(Scratch))
 Entry = Callable[[int, int, int, int, Scratch], int]
 
@@ -46,17 +58,20 @@ _CONTRACTS = {
 }
 _kernels: dict[bytes, Any] = {}
 """By fingerprint. They stay loaded, since others hold their addresses."""
+_as_terminated = inlined(as_terminated)
 
 
-def entry_addresses(declaration: Declaration, params_class: type[Struct]) -> list[int]:
-    """For each of `ROLES`. This compiles the functions for parameters of these types, or loads them."""
+def compiled_entries(declaration: Declaration, params_class: type[Struct]) -> dict[str, Any]:
+    """A kernel for each function. This compiles them for parameters of these types, or loads them."""
     forms = declaration.state_dtype, declaration.observation_form, declaration.actions_form
     argument_types = f"{forms} {type_of(params_class)}"
-    code, addresses = UserCode(argument_types), dict.fromkeys(ROLES, 0)
+    single = declaration.form == Form.SINGLE
+    code, entries = UserCode(argument_types, declaration.functions["advance"] if single else None), {}
+    new_scratch(declaration).rng.random()  # Python draws too, so load that kernel apart from the user's code.
     state_at, params_at = record_at(declaration.state_dtype), reader_of(params_class)
     for role, function in declaration.functions.items():
-        entry = _ENTRIES[role](code.compiled(function), state_at, params_at, declaration)
-        digest = fingerprint([entry, METHODS])
+        entry = _ENTRIES[role](code.copy_of(function), state_at, params_at, declaration)
+        digest = fingerprint([entry, METHODS, checks.DIGEST])
         if digest not in _kernels:
             # The name is that of the cache's file, which an edit then replaces. The linker sees the other.
             file = function.__globals__.get("__file__")  # A notebook has none, and so finds it again.
@@ -64,13 +79,14 @@ def entry_addresses(declaration: Declaration, params_class: type[Struct]) -> lis
             entry.__name__ = f"{role}-{hashlib.sha256(origin.encode(errors='replace')).hexdigest()[:12]}"
             entry.__qualname__ = f"{role}_{digest.hex()[:16]}"
             _kernels[digest] = kernel(entry)
+        entries[role] = _kernels[digest]
         try:
-            addresses[role] = ENTRY.address_of(_kernels[digest])
+            ENTRY.address_of(entries[role])
         except Exception as error:
             logger.debug("Numba's whole message:", exc_info=True)
-            contract = _CONTRACTS.get((role, declaration.form == Form.SINGLE), "")
+            contract = _CONTRACTS.get((role, single), "")
             raise code.error(error, function, contract) from None
-    return list(addresses.values())
+    return entries
 
 
 def _start(start: Any, state_at: Any, params_at: Any, declaration: Declaration) -> Entry:
@@ -87,15 +103,15 @@ def _advance(advance: Any, state_at: Any, params_at: Any, declaration: Declarati
     def single(state: int, params: int, agent: int, actions: int, scratch: Scratch) -> int:
         reward, terminated = advance(state_at(state), params_at(params), actions_at(actions)[0], scratch.rng)
         scratch.rewards[0] = reward
-        return terminated != 0
+        return _as_terminated(terminated)
 
     def parallel(state: int, params: int, agent: int, actions: int, scratch: Scratch) -> int:
         each = actions_at(actions)
-        return advance(state_at(state), params_at(params), each, scratch.rewards, scratch.rng) > 0
+        return _as_terminated(advance(state_at(state), params_at(params), each, scratch.rewards, scratch.rng))
 
     def turns(state: int, params: int, agent: int, actions: int, scratch: Scratch) -> int:
-        action = actions_at(actions)[agent]
-        return advance(state_at(state), params_at(params), action, scratch.rewards, scratch.rng) > 0
+        own = actions_at(actions)[agent]
+        return _as_terminated(advance(state_at(state), params_at(params), own, scratch.rewards, scratch.rng))
 
     return (single, parallel, turns)[declaration.form]
 

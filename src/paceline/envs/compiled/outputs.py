@@ -1,13 +1,31 @@
-"""Finding a function that drops its result, because it does not write into the argument that is for it."""
+"""Finding a function whose results would be misread: not written in place, or returned in the wrong order."""
 
 import dis
 import re
 from itertools import pairwise
 from types import CodeType, FunctionType
+from typing import Any
 
-from paceline.errors import InputError
+import numpy as np
+
+from paceline.errors import EnvError, InputError
+
+SWAPPED = "advance must return reward, terminated, in that order, with terminated as True or False"
 
 _VARIABLE_OPCODES = {*dis.haslocal, *dis.hasfree}
+
+
+def is_swapped(reward: np.dtype[Any], terminated: np.dtype[Any]) -> bool:
+    """Whether these look like `terminated, reward`: the second is the wider of bool, integer and float."""
+    ranks = {"b": 0, "i": 1, "u": 1}
+    return ranks.get(terminated.kind, 2) > ranks.get(reward.kind, 2)
+
+
+def as_terminated(returned: Any) -> bool:
+    """Whether what `advance` returned ends the episode. Kernels compile this too."""
+    if returned < 0 or returned % 1:
+        raise EnvError("terminated must be True or False, not a negative number or a fraction")
+    return returned > 0
 
 
 def check_writes_in_place(function: FunctionType, arguments: list[str]) -> None:

@@ -1,7 +1,7 @@
 """The records that the user's functions get, in which `record["field"] = value` means what it does in NumPy.
 
 For a field that is an array, Numba's own records take no number or tuple, and copy an array without a look at
-its shape.
+its shape. They cannot hold an array of booleans.
 """
 
 from typing import Any
@@ -19,12 +19,23 @@ class _Record(types.Record):
     pass
 
 
+class _FlagArray(types.NestedArray):
+    """Numba asks for the width of a field's items, which its boolean lacks."""
+
+    size = 1
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        types.Array.__init__(self, types.boolean, len(shape), "C", name=f"nestedarray(bool, {shape})")
+
+
 register_model(_Record)(models.RecordModel)
+register_model(_FlagArray)(models.NestedArrayModel)
 
 
 def record_at(dtype: np.dtype[Any]) -> Any:
     """A function for kernels, from an address to the record that is there."""
-    kind = _checked(from_dtype(dtype))
+    kind = _numba_type(dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(kind))
@@ -35,15 +46,16 @@ def record_at(dtype: np.dtype[Any]) -> Any:
     return intrinsic(record)
 
 
-def _checked(kind: Any) -> Any:
-    if isinstance(kind, types.NestedArray):
-        return types.NestedArray(_checked(kind.dtype), kind.shape)
-    if not isinstance(kind, types.Record):
-        return kind
+def _numba_type(dtype: np.dtype[Any]) -> Any:
+    if dtype.shape:
+        item = _numba_type(dtype.base)
+        return _FlagArray(dtype.shape) if item == types.boolean else types.NestedArray(item, dtype.shape)
+    if not dtype.fields:
+        return from_dtype(dtype)
     fields: Any = [
-        (name, {"type": _checked(each.type), "offset": each.offset}) for name, each in kind.fields.items()
+        (name, {"type": _numba_type(field[0]), "offset": field[1]}) for name, field in dtype.fields.items()
     ]
-    return _Record(fields, kind.size, kind.aligned)
+    return _Record(fields, dtype.itemsize, dtype.isalignedstruct)
 
 
 @templates.infer

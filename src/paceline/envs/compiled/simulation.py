@@ -62,10 +62,8 @@ class Simulation:
 
     def _flat_actions(self, actions: Sequence[Any]) -> Array:
         """One row for each action, as `advance` takes them."""
-        dtype, shape = self._declaration.actions_form
-        low, high, whole = self._declaration.action_bounds
         rows = np.array([self._declaration.layout.action.encode(action) for action in actions])
-        return np.clip(np.where(whole, rows.round(), rows), low, high).astype(dtype).reshape(-1, *shape[1:])
+        return self._declaration.as_actions(rows)
 
     def _filled(self, role: str, dtype: Any, shape: Any, *agent: int) -> Array:
         out = np.zeros(shape, dtype)

@@ -3,9 +3,12 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from paceline.envs.compiled.declaration import Declaration, Form
+from paceline.envs.compiled.outputs import SWAPPED, as_terminated, is_swapped
 from paceline.envs.compiled.simulation import Simulation
+from paceline.errors import EnvError
 from paceline.experience import SOLO_AGENT
 from paceline.spaces import Array
 
@@ -54,7 +57,10 @@ class CompiledEnv(Simulation, gymnasium.Env[Any, Any]):
             action: A value of the action space. Box actions are clipped to their bounds.
         """
         reward, terminated = self._advance(self._flat_actions([action])[0])
-        return self._observation(), float(reward), bool(terminated), self._out_of_time(), self._info()
+        if terminated is not None and is_swapped(np.asarray(reward).dtype, np.asarray(terminated).dtype):
+            raise EnvError(f"{SWAPPED}. It returned {reward}, {terminated}.")
+        terminated = bool(as_terminated(terminated or False))
+        return self._observation(), float(reward), terminated, self._out_of_time(), self._info()
 
     def state(self) -> Array:
         """Return what `global_state` writes."""

@@ -15,11 +15,13 @@ from typing import Any
 import numba
 import numpy as np
 
+from paceline.envs.compiled.checks import CheckingCompiler
 from paceline.errors import InputError
 from paceline.jit.fingerprint import fingerprint, is_library, names_in
 
 # Numba passes a caller's options on to its callees, so those that differ from a kernel's are all given.
 _OPTIONS = {
+    "pipeline_class": CheckingCompiler,
     "boundscheck": True,
     "error_model": "numpy",
     "fastmath": False,
@@ -42,38 +44,67 @@ _LITERAL_TYPE = re.compile(r"Literal\[\w+\]\((.*?)\)")
 _PREAMBLES = ("Failed in nopython", "During:", "Pass ")
 
 
-class UserCode:
-    """Copies of the user's functions, in which each name of a helper stands for a compiled copy of it."""
+class PythonCode:
+    """Copies of the user's functions, in which each name of a helper stands for a copy of it.
 
-    def __init__(self, argument_types: str) -> None:
-        self._argument_types = argument_types
+    They run as Python, even a helper that has Numba's decorator.
+    """
+
+    def __init__(self) -> None:
         self._copies: dict[FunctionType, Any] = {}
 
-    def compiled(self, function: FunctionType) -> Any:
-        """It is compiled when a kernel that calls it is."""
+    def copy_of(self, function: FunctionType) -> Any:
         if function in self._copies:
             return self._copies[function]
         names = set(names_in(function.__code__))
-        for name in sorted(names & _UNCHECKED.keys()):
+        # A cached kernel imports its functions' module, so they get one that is always there.
+        scope: dict[str, Any] = {"__name__": __name__}
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        self._copies[function] = self._prepared(copy, function)
+        for name in names & function.__globals__.keys():
+            scope[name] = self._replacement(function.__globals__[name], names)
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self._replacement(original.cell_contents, names)
+        return self._copies[function]
+
+    def _prepared(self, copy: FunctionType, function: FunctionType) -> Any:
+        return copy
+
+    def _replacement(self, value: Any, names: set[str], owners: tuple[Any, ...] = ()) -> Any:
+        """A class or a module of the user's becomes a module with the attributes that the code uses."""
+        value = getattr(value, "py_func", value)
+        if isinstance(value, FunctionType):
+            return value if is_library(sys.modules.get(value.__module__)) else self.copy_of(value)
+        if not _is_namespace(value) or value in owners:
+            return value
+        namespace = ModuleType(value.__name__)
+        for name in names.intersection(dir(value)):
+            setattr(namespace, name, self._replacement(getattr(value, name), names, (*owners, value)))
+        return namespace
+
+
+class UserCode(PythonCode):
+    """Copies that are compiled when a kernel that calls them is."""
+
+    def __init__(self, argument_types: str, returning_reward: FunctionType | None) -> None:
+        super().__init__()
+        self._argument_types, self._returning_reward = argument_types, returning_reward
+
+    def _prepared(self, copy: FunctionType, function: FunctionType) -> Any:
+        for name in sorted(_UNCHECKED.keys() & names_in(function.__code__)):
             if name not in function.__globals__:
                 raise InputError(
                     f"{_place(function)}: {name} cannot be compiled with a check of its indices. "
                     f"Use {_UNCHECKED[name]} instead."
                 )
         _refuse_known_faults(function)
-        # A cached kernel imports its functions' module, so they get one that is always there.
-        scope: dict[str, Any] = {"__name__": __name__}
-        cells = tuple(CellType() for _ in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
         # The linker would take two functions of one name for the same, as after an edit in a notebook.
         # Numba's part of the name does not tell apart the records of two processes.
         copy.__qualname__ = f"{function.__name__}_{fingerprint([function, self._argument_types]).hex()[:16]}"
-        self._copies[function] = _njit(**_OPTIONS)(copy)
-        for name in names & function.__globals__.keys():
-            scope[name] = self._replacement(function.__globals__[name], names)
-        for cell, original in zip(cells, function.__closure__ or (), strict=True):
-            cell.cell_contents = self._replacement(original.cell_contents, names)
-        return self._copies[function]
+        vars(copy)["returns_reward"] = function is self._returning_reward  # For `CheckingCompiler`.
+        return _njit(**_OPTIONS)(copy)
 
     def error(self, error: Exception, function: FunctionType, contract: str) -> InputError:
         """From Numba's pages of text, the innermost line of the user's and the reason."""
@@ -89,20 +120,11 @@ class UserCode:
         return InputError(f"{_place(function)}: {function.__name__} cannot be compiled. {problem}")
 
     def _replacement(self, value: Any, names: set[str], owners: tuple[Any, ...] = ()) -> Any:
-        """A class or a module of the user's becomes a module with the attributes that the code uses."""
-        value = getattr(value, "py_func", value)
-        if isinstance(value, FunctionType):
-            return value if is_library(sys.modules.get(value.__module__)) else self.compiled(value)
         if isinstance(value, list):
             return _as_tuple(value)
         if _is_own_exception(value):  # A cached kernel would import its module, whose name may have changed.
             return type(value.__name__, (Exception,), {"__module__": __name__})
-        if not _is_namespace(value) or value in owners:
-            return value
-        namespace = ModuleType(value.__name__)
-        for name in names.intersection(dir(value)):
-            setattr(namespace, name, self._replacement(getattr(value, name), names, (*owners, value)))
-        return namespace
+        return super()._replacement(value, names, owners)
 
 
 def _refuse_known_faults(function: FunctionType) -> None:
