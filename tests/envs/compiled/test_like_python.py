@@ -1,6 +1,7 @@
 """Compiled code gives Python's result, or an error."""
 
 import math
+import time
 
 import numba
 import numpy as np
@@ -11,6 +12,7 @@ from pettingzoo.test import parallel_api_test
 import paceline
 from paceline.checking import check
 from paceline.envs.compiled import comparison
+from paceline.envs.compiled.user_code import PythonCode
 from tests.envs.compiled.samples import Corridor, Shop, Stones, Team, transitions
 from tests.games import bits, tiny, trained
 
@@ -308,6 +310,11 @@ def test_rounding_is_no_difference(monkeypatch):
     assert trained(Rounding, tiny(1)).version == 1
 
 
+def test_a_python_copy_may_call_c_code_that_imports():
+    """NumPy's `array.max()` does so at its first call in a process, and `strptime` at every call."""
+    assert PythonCode().copy_of(lambda: time.strptime("1999", "%Y").tm_year)() == 1999
+
+
 def test_comparing_changes_no_bit_of_a_run(monkeypatch):
     monkeypatch.setattr(comparison, "_compared", set())
     compared = bits(trained(Shop, tiny(2)).policy())
@@ -389,7 +396,9 @@ def test_a_mask_of_several_parts_has_the_form_that_pettingzoo_samples_with(space
     parallel_api_test(env(), 10)
     runs = [trained(env, tiny(1, compile_env=compile_env)) for compile_env in (True, False)]
     assert bits(runs[0].policy("scout")) == bits(runs[1].policy("scout"))
-    assert "api" not in [finding.kind for finding in check(env, paceline.Config()).findings]
+    result = check(env, paceline.Config())
+    assert result.ok
+    assert "api" not in [finding.kind for finding in result.findings]
 
 
 def test_a_mask_of_bits_is_read_in_python_too():

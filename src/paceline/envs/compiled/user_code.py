@@ -58,7 +58,7 @@ class PythonCode:
             return self._copies[function]
         names = set(names_in(function.__code__))
         # A cached kernel imports its functions' module, so they get one that is always there.
-        scope: dict[str, Any] = {"__name__": __name__}
+        scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__ = function.__kwdefaults__
