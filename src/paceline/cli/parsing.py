@@ -109,7 +109,11 @@ def add_settings(
         text = f"{field.metadata['help']} {default_of(field) if names is None else ''}".strip()
         groups[title] = groups.get(title) or parser.add_argument_group(title)
         groups[title].add_argument(
-            flag_of(field), dest=field.name, default=argparse.SUPPRESS, help=text, **options
+            flag_of(field),
+            dest=field.name,
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+            **options,
         )
 
 
