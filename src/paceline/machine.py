@@ -74,7 +74,7 @@ def in_bytes(size: float) -> str:
 
 def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's Linux control groups and of their parents, in versions 1 and 2."""
-    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, name in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):
             group = PurePosixPath(name.lstrip("/"))
@@ -83,5 +83,5 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 def _numbers(*files: Path) -> list[int]:
     """The numbers in the readable files. `max` and -1 mean no limit, and are left out."""
-    words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
+    words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text("utf-8").split()]
     return [int(word) for word in words if word.isdecimal()]

@@ -89,6 +89,19 @@ def test_equal_settings_are_seldom_said_to_beat_the_defaults_and_better_ones_are
     assert rate(0, 0, 6, 0) >= 0.95
 
 
+@pytest.mark.parametrize(("seeds", "finalists"), [(2, 1), (3, 3), (3, 8), (4, 3)])
+def test_seeds_that_fail_by_luck_seldom_make_a_winner(seeds, finalists):
+    random, improved = np.random.default_rng(0), []
+    for _ in range(300):
+        search = scored(*[0] * (finalists + 1))
+        for trial in search.trials:
+            for seed in SEEDS[:seeds]:
+                returns = 100 * random.integers(2) + random.normal(size=10)
+                trial.reruns[seed] = Outcome(COMPLETE, returns.mean(), returns.tolist())
+        improved.append(verdict_of(search).improved)
+    assert np.mean(improved) <= 0.06
+
+
 def test_the_winner_is_the_best_on_fresh_seeds_and_not_in_the_search():
     verdict = verdict_of(with_reruns(scored(0, 99, 1), [0, -20, 20], np.random.default_rng(0)))
     assert [each.number for each in verdict.finalists] == [2, 0, 1]

@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.utils import env_checker
 
 from paceline.envs import EnvFactory
+from paceline.envs.compiled.simulation import Simulation
 from paceline.training.diagnostics.findings import Findings, described
 
 _CYCLES = 30
@@ -24,6 +25,8 @@ def check_standards(env_factory: EnvFactory, masked: bool, findings: Findings) -
     with closing(env_factory.make()) as env, warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         is_gymnasium = isinstance(env, gymnasium.Env)
+        if masked and isinstance(env, Simulation) and not is_gymnasium:
+            return  # Paceline shapes its masks, and PettingZoo's checker cannot read those of bits.
         try:
             if is_gymnasium:
                 _check_gymnasium(env, masked)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli.output import MessageHandler, say
+from paceline.cli.output import MessageHandler, escape_what_cannot_be_encoded, say
 from paceline.cli.parsing import Parser
 from paceline.errors import InputError, PacelineError
 from paceline.machine import require_memory
@@ -48,6 +48,7 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 2 for bad input, 1 for a failed run, and 130 or 143 after Ctrl-C or SIGTERM."""
     argv = sys.argv[1:] if argv is None else argv
+    escape_what_cannot_be_encoded()
     logger, handler = logging.getLogger("paceline"), MessageHandler()
     level = logger.level
     logger.addHandler(handler)

@@ -1,5 +1,6 @@
 """What the command prints. Results go to standard output, and everything else to standard error."""
 
+import io
 import json
 import logging
 import os
@@ -18,11 +19,16 @@ def quoted(path: object) -> str:
     return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
+def escape_what_cannot_be_encoded() -> None:
+    """Make standard output escape a character that it lacks, as a pipe on Windows lacks most."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def _print(text: object, stream: TextIO) -> None:
     safe = "\n".join(map(printable, str(text).split("\n")))
-    encoding = stream.encoding or "utf-8"
     try:
-        print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(safe, file=stream, flush=True)
     except BrokenPipeError:  # The reader closed the pipe, as with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

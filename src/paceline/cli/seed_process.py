@@ -20,10 +20,10 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 
 
 def main() -> int:
-    job_pipe, reports = os.dup(0), os.fdopen(os.dup(1), "w")
+    job_pipe, reports = os.dup(0), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    with os.fdopen(job_pipe, closefd=False) as lines:
+    with os.fdopen(job_pipe, encoding="utf-8", closefd=False) as lines:
         job = json.loads(lines.readline())
     signal.signal(signal.SIGTERM, _exit_once)
     if hasattr(os, "sched_setaffinity"):  # The numbers of workers and threads follow the usable cores.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,18 +18,10 @@ from paceline.evaluation.saved_run import SavedRun
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.health import meets_limit
 from paceline.runs.loading import load_opponent, run_and_checkpoint
+from paceline.runs.pooling import Task, check_same_task, check_seeds
 from paceline.sampling import env_factory_for
 from paceline.sampling.actors import architecture_of
 from paceline.sharing import masked
-
-_CONDITIONS: dict[str, Callable[[EvalSpec], object]] = {
-    "environment arguments": lambda spec: spec.env_factory.arguments,
-    "wrappers": lambda spec: [each.name for each in spec.env_factory.wrappers],
-    "settings for vector": lambda spec: spec.env_factory.vector,
-    "settings for seed_each_episode": lambda spec: spec.seed_once,
-    "horizons": lambda spec: spec.horizon,
-    "reset options": lambda spec: spec.reset_options or {},
-}
 
 
 @dataclass(frozen=True)
@@ -82,8 +74,7 @@ def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[
             spec = spec.replace(scored=saved.learning)
         options = {**(spec.reset_options or {}), **given_options}
         entries.append(Entry(name, run, spec.replace(reset_options=options, **common), saved))
-    if len(contestants) > 1:
-        _check_alike([entry for entry in entries if entry.saved or not conditions.bare_baselines] or entries)
+    _check_alike(entries)
     return entries
 
 
@@ -227,17 +218,14 @@ def _as_seen_by(policy: Any, factory: EnvFactory, keep_open: bool) -> EnvFactory
 
 
 def _check_alike(entries: Sequence[Entry]) -> None:
-    """Returns from different environments cannot be compared."""
-    names = list(dict.fromkeys(entry.spec.env_factory.name for entry in entries))
-    if len(names) > 1:
-        raise InputError(
-            f"The runs were trained on different environments, {names[0]} and {names[1]}. "
-            "Choose one for all with --env."
-        )
-    first = entries[0]
-    for what, read in _CONDITIONS.items():
-        if other := next((each for each in entries if read(each.spec) != read(first.spec)), None):
-            logger.warning(
-                f"{first.contestant} and {other.contestant} play with different {what}, {read(first.spec)} "
-                f"and {read(other.spec)}, so their episodes and returns may not be comparable."
-            )
+    """Refuse to pool runs that are not seeds of one experiment, or to compare runs on different tasks."""
+    runs = [(entry, entry.saved) for entry in entries if entry.saved]
+    for name in dict.fromkeys(entry.contestant for entry, _ in runs if entry.run):
+        check_seeds([(saved.path, saved.which) for entry, saved in runs if entry.contestant == name])
+    tasks = []
+    for entry, saved in runs:
+        spec = entry.spec
+        teams = None if spec.opponent is None else spec.teams
+        task = Task(spec.env_factory, spec.horizon, spec.reset_options, saved.config.frozen, teams)
+        tasks.append((entry.contestant, task))
+    check_same_task(tasks)

@@ -18,7 +18,7 @@ from paceline.learning.teams import SideReturns, scores_of
 from paceline.ratings import Games, Rating, Ratings, is_lopsided
 
 LEARNER, BEST = "learner", "best"
-_DRIFT = 20.0  # How much an update may change the learner's rating.
+DRIFT = 80.0  # How much an update may change the learner's rating. With less, it lags behind a quick learner.
 _MEMORY = 0.9  # The share of its record against an opponent that the learner keeps at each update.
 _LEAST_WEIGHT = 0.02
 
@@ -66,7 +66,7 @@ class League:
         for side, means in zip(returns.sides, returns.means.T, strict=True):
             mean = float(np.nanmean(means))
             usual[side] = _MEMORY * usual.get(side, mean) + (1 - _MEMORY) * mean
-        return League(self.ratings.with_drift(LEARNER, _DRIFT).with_games(games), self.random, records, usual)
+        return League(self.ratings.with_drift(LEARNER, DRIFT).with_games(games), self.random, records, usual)
 
     def _games(self, returns: SideReturns, learning: Collection[str]) -> list[Games]:
         """The learner's results, by place. Unlike sides are each measured from their usual return."""

@@ -67,7 +67,7 @@ class Finalist:
     scores: list[float]
     """On the fresh seeds that all finalists have run. Empty if one of its runs failed."""
     difference: list[float] | None = None
-    """Its mean less trial 0's, and the ends of that difference's 95% confidence interval."""
+    """Its mean less trial 0's, and the ends of that difference's 95% interval, if it has one."""
     cost: float | None = None
     """Its mean on those seeds, if there is a cost limit."""
     over_limit: bool = False

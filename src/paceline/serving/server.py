@@ -4,12 +4,12 @@ import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from time import perf_counter
 from typing import Any, Self
 
 from paceline.config import Config
 from paceline.errors import InputError, logger, suggest
 from paceline.experience import RolloutData
+from paceline.jit import working_clock
 from paceline.learning import (
     DEFAULT_LAG,
     WORKER_SETTINGS,
@@ -330,7 +330,7 @@ class Server(TrainingLoop):
 
     def _should_stop(self) -> bool:
         """Whether to stop waiting for a batch."""
-        limit, spent = self.config.max_seconds, self._state.elapsed_s + perf_counter() - self._clock
+        limit, spent = self.config.max_seconds, self._state.elapsed_s + working_clock() - self._clock
         return self._stopping or self._listener.has_ended() or (limit is not None and spent >= limit)
 
     def _report(self, evaluate: Evaluate | None) -> None:

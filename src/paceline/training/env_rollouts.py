@@ -8,6 +8,7 @@ from typing import Any, Self
 from paceline.backends import BackendChoice
 from paceline.envs import AdapterOptions
 from paceline.errors import logger
+from paceline.jit import working_clock
 from paceline.learning import (
     TrainState,
     past_policies,
@@ -86,16 +87,19 @@ class EnvRollouts:
         return self._workers.waiting
 
     def collect(self, state: TrainState) -> RolloutResult | None:
+        started, startup_s = working_clock(), 0.0
         results = self._workers.collect(self._job(state))
         if self._opens_late:  # Workers open their environments with their first job.
             self._opens_late = False
             self._envs.check_evaluation_opens()
+            slowest = max((result.seconds for result in results), default=0.0)
+            startup_s = max(working_clock() - started - slowest, 0.0)
         for result in results:
             if result.exhausted:
                 logger.warning(f"Environments {result.cursors['env'].tolist()} have retired.")
         rollouts = [postprocess_rollout(result.rollout, self._postprocess) for result in results]
         stats = [result.stats for result in results]
-        return RolloutResult(rollouts, stats, self._workers.cursors) if results else None
+        return RolloutResult(rollouts, stats, self._workers.cursors, startup_s) if results else None
 
     def _job(self, state: TrainState) -> Job:
         frozen = {name: network.snapshot for name, network in self._run.frozen.items()}

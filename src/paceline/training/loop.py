@@ -16,6 +16,7 @@ from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import DATA, checked, table
 from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
 from paceline.experience import Rollout, RolloutData
+from paceline.jit import working_clock
 from paceline.learning import RECENT_EPISODES, TrainState, learn, state_entries, warn_of_unused
 from paceline.policy import Policy
 from paceline.runs.folder import RunFolder
@@ -80,30 +81,33 @@ class TrainingLoop(Closeable):
         if self._closed:
             raise ClosedError("The trainer is closed.")
         self._stopping, self._dropped_rows = False, 0
-        with sigterm_raises(), ExitStack() as stack:
+        # `on_end` has a stack of its own, so that `sys.exception()` there includes a failure to save.
+        with sigterm_raises(), ExitStack() as ending, ExitStack() as stack:
             if self._writer:
-                stack.enter_context(self._writer.in_use())
-            stack.callback(self._notify, "on_end")
+                ending.enter_context(self._writer.in_use())
+            ending.callback(self._notify, "on_end")
             self._notify("on_start")
             collecting = stack.enter_context(ExitStack())
             source = None if self._finished() else collecting.enter_context(rollout_source)
             for backend in self._run.backends.values():
                 stack.enter_context(backend.training())
             stack.callback(self._save)
-            self._clock = self._saved_at = perf_counter()
+            self._clock, self._saved_at = working_clock(), perf_counter()
             is_unreported = self._state.evaluation_due or self._state.callbacks_due
             if is_unreported and self.metrics.get("version") == self.version:
                 self._report(evaluate)  # An interrupt came between the last update and its report.
 
             while source and not self._finished():
-                started = perf_counter()
+                started = working_clock()
                 batch = source.collect(self._state)
                 if batch is None:
                     break
+                started += batch.startup_s
+                self._clock += batch.startup_s
                 self._inspect(batch)
-                collected = perf_counter()
+                collected = working_clock()
                 state, metrics = learn(self._state, batch.rollouts, self._run.backends, self.config)
-                metrics |= batch.metrics(collected - started, perf_counter() - collected)
+                metrics |= batch.metrics(collected - started, working_clock() - collected)
                 self._commit(state.replace(cursors=batch.cursors), metrics | {"queue_depth": source.waiting})
                 del batch  # Or it would be held while the next one is collected.
                 self._report(evaluate)
@@ -123,7 +127,7 @@ class TrainingLoop(Closeable):
 
     def _commit(self, state: TrainState, metrics: dict[str, Any]) -> None:
         """Adopt the new state. It is then saved even if evaluation or a callback fails."""
-        before, every, now = self._state, self.config.eval_every, perf_counter()
+        before, every, now = self._state, self.config.eval_every, working_clock()
         state = state.replace(
             elapsed_s=before.elapsed_s + now - self._clock,
             evaluation_due=bool(

@@ -17,10 +17,13 @@ class RolloutResult:
     rollouts: Sequence[RolloutData]
     stats: Sequence[CollectStats] = ()
     cursors: list[Cursors] = field(default_factory=list)
+    startup_s: float = 0.0
+    """The part of the wait for it in which workers started and compiled, which is not training."""
 
     def metrics(self, collecting: float, learning: float) -> dict[str, Any]:
         """Timing and info metrics. `collecting` seconds are split in the proportion that workers measured."""
-        total, working = collecting + learning, sum(each.seconds for each in self.stats)
+        total = max(collecting + learning, 1e-6)  # The clock stands still while any thread compiles.
+        working = sum(each.seconds for each in self.stats)
         in_envs = sum(each.env_seconds for each in self.stats) / working if working else 1.0
         metrics: dict[str, Any] = {
             "steps_per_s": sum(rollout.env_steps for rollout in self.rollouts) / total,

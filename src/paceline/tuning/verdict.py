@@ -6,8 +6,9 @@ from statistics import fmean
 import numpy as np
 
 from paceline.config import Config
-from paceline.evaluation.intervals import paired_intervals
+from paceline.evaluation.intervals import chance_of_a_split, paired_intervals
 from paceline.reporting.numbers import rounded
+from paceline.runs.estimates import ERROR_RATE, coverage_note
 from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, Finalist, Search, Trial, Verdict
 
@@ -57,7 +58,7 @@ def _best(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Ver
 
 
 def _ranking(trials: Sequence[Trial], seeds: Sequence[int], config: Config) -> list[Finalist]:
-    """The intervals hold for all pairs together, so picking the best of them does not flatter it."""
+    """The intervals hold together, so picking the best of them does not flatter it."""
     returns = [np.array([trial.reruns[seed].returns for seed in seeds]) for trial in trials]
     finalists = [
         Finalist(trial.number, each.mean(axis=1).tolist())
@@ -67,9 +68,12 @@ def _ranking(trials: Sequence[Trial], seeds: Sequence[int], config: Config) -> l
         for trial, finalist in zip(trials, finalists, strict=True):
             finalist.cost = fmean(trial.reruns[seed].cost or 0 for seed in seeds)
             finalist.over_limit = not meets_limit(config, finalist.cost)
+    # Each finalist has its own chance that all its seeds land above those of trial 0.
+    has_enough_seeds = (len(trials) - 1) * chance_of_a_split(len(seeds), len(seeds)) / 2 <= ERROR_RATE
     for (first, second), interval in paired_intervals(returns).items():
         if trials[first].number == 0:
-            finalists[second].difference = [0 - interval.mean, 0 - interval.high, 0 - interval.low]
+            ends = [0 - interval.high, 0 - interval.low] if has_enough_seeds and not interval.lacks else []
+            finalists[second].difference = [0 - interval.mean, *ends]
     return sorted(finalists, key=lambda each: (1, each.cost) if each.over_limit else (0, -fmean(each.scores)))
 
 
@@ -85,10 +89,12 @@ def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:
     first = next(each for each in ranking if not each.number)
     if first.over_limit:
         return True, f"Trial {winner.number} {scored}, and {baseline} broke the cost limit."
-    mean, low, high = map(rounded, winner.difference)
-    against = (
-        f"{scored}, against {rounded(fmean(first.scores))}: a gain of {mean} (95% interval {low} to {high})"
-    )
+    mean, *ends = map(rounded, winner.difference)
+    against = f"{scored}, against {rounded(fmean(first.scores))}: a gain of {mean}"
+    if not ends:
+        too_few = "but on too few seeds or episodes to rule out chance. Raise --final-seeds."
+        return False, f"{not_beaten} Trial {winner.number} {against}, {too_few}"
+    against, note = f"{against} (95% interval {' to '.join(ends)})", coverage_note(len(winner.scores))
     if winner.difference[1] > 0:
-        return True, f"Trial {winner.number} beat {baseline}. It {against}."
-    return False, f"{not_beaten} Trial {winner.number} {against}, which may be chance."
+        return True, f"Trial {winner.number} beat {baseline}. It {against}. {note}".rstrip()
+    return False, f"{not_beaten} Trial {winner.number} {against}, which may be chance. {note}".rstrip()

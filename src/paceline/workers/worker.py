@@ -9,6 +9,7 @@ from paceline.backends import BackendChoice
 from paceline.envs import Adapter, EnvFactory
 from paceline.errors import InputError
 from paceline.experience import RolloutData
+from paceline.jit import working_clock
 from paceline.policy import Network, Snapshot
 from paceline.sampling import (
     Collector,
@@ -59,6 +60,8 @@ class WorkerResult:
     stats: CollectStats
     cursors: Cursors
     exhausted: bool = False
+    seconds: float = 0.0
+    """How long the job took, apart from compiling."""
 
 
 class Worker:
@@ -110,6 +113,7 @@ class Worker:
     def collect(self, job: Job) -> WorkerResult:
         collector = self._collector
         assert collector is not None
+        started = working_clock()
         self._install(job.snapshots)
         collector.options = job.options
         if job.rule:
@@ -122,7 +126,9 @@ class Worker:
             }
             collector.actors = {**collector.config.policies.actors, **self._networks, **clients}
             collector.run(job.steps)
-        return WorkerResult(*collector.cut(job.version), take_cursors(collector), collector.exhausted)
+        rollout, stats = collector.cut(job.version)
+        cursors = take_cursors(collector)
+        return WorkerResult(rollout, stats, cursors, collector.exhausted, working_clock() - started)
 
     def cancel(self) -> None:
         """From any thread: end a rollout in progress at its next step."""
