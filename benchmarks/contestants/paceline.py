@@ -43,6 +43,7 @@ def train(
         recurrent=workload.recurrent,
         recurrent_size=RECURRENT_SIZE,
         target_kl=0,
+        final_eval=False,
         outlier_clip=0,
         scale_by_nonzero=False,
         bounds_coef=0,

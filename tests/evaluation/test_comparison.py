@@ -1,6 +1,7 @@
 """Runs, folders of seeds and scripts play the same episodes, and words say which can be told apart."""
 
 import json
+import re
 import sys
 from functools import partial
 
@@ -210,8 +211,10 @@ def test_a_baseline_takes_the_learners_place_beside_frozen_policies(capsys):
 def test_a_contestant_over_the_cost_limit_is_pointed_out(capsys):
     trained("tests.learning.constrained:Offers", "run", cost_limit=19.5)
     baselines = ["--baseline", "scripts.py:first", "--baseline", "scripts.py:second"]
-    assert main(["eval", "run", *baselines, "--episodes", "2"]) == 0
-    messages = capsys.readouterr().err
+    assert main(["eval", "run", *baselines, "--episodes", "20"]) == 0
+    verdicts, messages = capsys.readouterr()
+    assert re.search(r"scripts.py:second earns \S+ more than run .* over the cost limit 19.5", verdicts)
+    assert "second is better" not in verdicts
     assert "scripts.py:second is over the cost limit 19.5, with a mean cost of 20." in messages
     assert "scripts.py:first" not in messages
 
@@ -221,6 +224,15 @@ def test_the_best_checkpoint_on_its_own_episodes_is_pointed_out_however_it_is_na
     for name, warns in (("run@best", True), ("run", False)):
         assert main(["eval", name, "--seed", "7", "--episodes", "1"]) == 0
         assert ("chose the best checkpoint" in capsys.readouterr().err) == warns
+
+
+def test_the_best_checkpoint_is_by_default_never_tested_on_the_episodes_that_chose_it(capsys):
+    trained("Pendulum-v1", "run", eval_every=16, eval_episodes=1, eval_seed=0, horizon=5)
+    assert (
+        compared(capsys, "run@best")
+        == compared(capsys, "run@best --seed 1")
+        != compared(capsys, "run@best --seed 0")
+    )
 
 
 def test_runs_from_unlike_environments_are_not_compared_in_silence(capsys):

@@ -72,7 +72,7 @@ def test_unfinished_seeds_are_pooled_at_a_version_that_all_have():
         ({"horizon": 2}, "different horizons", "--horizon 2"),
         ({"eval_env_args": {"length": 9}}, "different environment arguments", "--env-arg length=4"),
         ({"eval_reset_options": {"level": 1}}, "different reset options", "--reset-option level=2"),
-        ({"wrapper": [f"{__name__}:doubled"]}, "different wrappers", "--wrapper gymnasium:Wrapper"),
+        ({"wrapper": [f"{__name__}:doubled"]}, "different wrappers", "--wrapper"),
     ],
 )
 def test_runs_of_different_tasks_are_refused_until_they_are_put_on_one(settings, words, remedy, capsys):

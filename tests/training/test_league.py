@@ -297,11 +297,12 @@ def test_a_missing_version_lists_those_of_the_pool_too(chase):
         paceline.load(chase, "prey", checkpoint=7)
 
 
-def test_settings_that_self_play_cannot_follow_are_named(caplog):
+def test_settings_that_self_play_cannot_follow_are_named():
     with pytest.raises(paceline.InputError, match='sharing="all" needs agents with the same spaces'):
         paceline.Trainer(partial(Chase, 2), tiny(self_play=True, sharing="all"))
-    paceline.Trainer(Chase, tiny(self_play=True, pool_share=0)).close()
-    assert "With pool_share 0 no game is rated" in caplog.text
+    assert "rating" not in trained(Chase, tiny(self_play=True, pool_share=0)).metrics
+    with pytest.raises(paceline.InputError, match="pool_opponent needs a pool_share"):
+        paceline.Trainer(Chase, tiny(self_play=True, pool_share=0, pool_opponent="random"))
 
 
 def test_self_play_suggests_an_evaluation_against_an_opponent(tmp_path, capsys):

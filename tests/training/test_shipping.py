@@ -267,6 +267,9 @@ def test_a_search_from_a_parent_keeps_its_task():
 def test_init_from_keeps_the_cost_limit(tmp_path):
     trained(BLIND, tiny(1, cost_limit=0), tmp_path)
     assert paceline.Trainer(BLIND, init_from=tmp_path).config.cost_limit == 0
+    flags = ["--init-from", str(tmp_path), "--cost-limit", "none", "--steps", "1", "--workers", "0"]
+    assert main(["train", BLIND, *flags, "--out", str(tmp_path / "free")]) == 0
+    assert RunFolder(tmp_path / "free").read()["config"]["cost_limit"] is None
 
 
 @pytest.mark.usefixtures("plant")

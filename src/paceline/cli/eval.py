@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
         from paceline.evaluation.comparison import compare_results
-        from paceline.evaluation.contestants import check_costs, notes, play_entries
+        from paceline.evaluation.contestants import notes, over_limit, play_entries
 
         entries = _entries(arguments)
         if arguments.video:
@@ -81,9 +81,9 @@ def run(arguments: argparse.Namespace) -> None:
         results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv, arguments.overwrite)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
-        check_costs(entries, results)
+        broken_limits = over_limit(entries, results)
     if len(results) > 1:
-        comparison = compare_results(results)
+        comparison = compare_results(results, broken_limits)
         text, data = str(comparison), comparison.to_dict()
     else:
         (result,) = results.values()

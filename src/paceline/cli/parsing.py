@@ -99,7 +99,7 @@ def add_settings(
             "switch": {"action": argparse.BooleanOptionalAction},
             # Repeating the flag extends a list of names, but replaces a list of layer sizes.
             "list": {
-                "nargs": "+",
+                "nargs": "*" if field.name == "wrapper" else "+",
                 "metavar": kind.metavar,
                 "action": "store" if kind.metavar == "N" else "extend",
             },
@@ -134,7 +134,8 @@ def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str,
             kind, value = field.metadata["kind"], getattr(arguments, field.name)
             if kind.shape == "table":
                 value = settings.get(field.name, {}) | table_entries(flag_of(field), value, kind)
-            settings[field.name] = checked(flag_of(field), kind, value)
+            is_off = value == "none" and field.default is None and kind.metavar in ("N", "X")
+            settings[field.name] = None if is_off else checked(flag_of(field), kind, value)
     return settings
 
 

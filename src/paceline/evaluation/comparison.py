@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
-from paceline.evaluation.contestants import Conditions, check_costs, entries_for, notes, play_entries
+from paceline.evaluation.contestants import Conditions, entries_for, notes, over_limit, play_entries
 from paceline.evaluation.intervals import Interval, chance_of_a_split, paired_intervals
 from paceline.evaluation.results import Evaluation
 from paceline.runs.estimates import ENOUGH_SEEDS, ERROR_RATE, coverage_note
@@ -34,6 +34,7 @@ class Difference:
         high: The upper end, or inf.
         significant: Whether the two can be told apart: the interval lies above 0.
         verdict: The same in a sentence.
+        over_limit: Whether the first is over its cost limit, and so is not called better.
     """
 
     first: str
@@ -43,6 +44,7 @@ class Difference:
     high: float
     significant: bool
     verdict: str
+    over_limit: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,14 +143,15 @@ def compare(
     )
     entries = entries_for(contestants, conditions)
     results = play_entries(entries, episodes_csv, steps_csv, overwrite)
-    check_costs(entries, results)
     for note in notes(entries):
         logger.info(note)
-    return compare_results(results)
+    return compare_results(results, over_limit(entries, results))
 
 
-def compare_results(results: Mapping[str, Evaluation]) -> Comparison:
-    """Compare evaluations of the same episodes, each with the first."""
+def compare_results(
+    results: Mapping[str, Evaluation], broken_limits: Mapping[str, float] | None = None
+) -> Comparison:
+    """Compare evaluations of the same episodes, each with the first. None over its cost limit is "better"."""
     played = {seed.episodes for result in results.values() for seed in _seeds(result)}
     if len(played) > 1 or min(played) < 2:
         raise InputError(
@@ -166,7 +169,7 @@ def compare_results(results: Mapping[str, Evaluation]) -> Comparison:
         np.array([seed.returns for seed in _seeds(results[name])]) for name in (reference, *others)
     ]
     differences = [
-        _difference(reference, name, interval)
+        _difference(reference, name, interval, broken_limits or {})
         for name, interval in zip(others, paired_intervals(returns).values(), strict=True)
     ]
     return Comparison({name: results[name] for name in ranked}, differences, reference)
@@ -187,16 +190,19 @@ def _is_open(difference: Difference) -> bool:
     return math.isinf(difference.low)
 
 
-def _difference(first: str, second: str, interval: Interval) -> Difference:
+def _difference(
+    first: str, second: str, interval: Interval, broken_limits: Mapping[str, float]
+) -> Difference:
     """`interval` is that of the first minus the second. The result has the higher one first."""
     if interval.mean < 0:
         first, second = second, first
         interval = dataclasses.replace(interval, mean=-interval.mean, low=-interval.high, high=-interval.low)
-    verdict = _verdict(first, second, interval)
-    return Difference(first, second, interval.mean, interval.low, interval.high, interval.low > 0, verdict)
+    verdict = _verdict(first, second, interval, broken_limits.get(first))
+    span = interval.mean, interval.low, interval.high
+    return Difference(first, second, *span, interval.low > 0, verdict, first in broken_limits)
 
 
-def _verdict(first: str, second: str, interval: Interval) -> str:
+def _verdict(first: str, second: str, interval: Interval, broken_limit: float | None) -> str:
     gap, span = f"{interval.mean:.4g}", f"95% interval {interval.low:.4g} to {interval.high:.4g}"
     undecided = f"{first} and {second} cannot be told apart"
     if interval.identical:
@@ -207,6 +213,10 @@ def _verdict(first: str, second: str, interval: Interval) -> str:
         return f"{undecided}: they differ by {gap}, but in too few episodes to rule out chance."
     if not interval.excludes_zero:
         return f"{undecided}: they differ by {gap} ({span})."
+    if broken_limit is not None:
+        return (
+            f"{first} earns {gap} more than {second} ({span}), but is over the cost limit {broken_limit:g}."
+        )
     if interval.low == interval.high:
         return f"{first} is better than {second}, by {gap} in every episode."
     return f"{first} is better than {second}, by {gap} ({span})."
@@ -229,6 +239,8 @@ def _scores(name: str, result: Evaluation) -> dict[str, str]:
 def _against_reference(name: str, difference: Difference) -> dict[str, str]:
     """The cells that say how a contestant differs from the reference."""
     sign, verdict = (1, "better") if name == difference.first else (-1, "worse")
+    if difference.over_limit:
+        verdict = "earns more, over the limit" if sign > 0 else "earns less"
     low, high = sorted((sign * difference.low, sign * difference.high))
     return {
         "difference": f"{sign * difference.mean + 0:+.4g}",

@@ -1,6 +1,7 @@
 """From runs, folders of seeds, policies and scripts to evaluations of the same episodes."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
@@ -16,7 +17,6 @@ from paceline.evaluation.log import CsvPath, open_log
 from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.saved_run import SavedRun
 from paceline.runs.folder import RunFolder, Which
-from paceline.runs.health import meets_limit
 from paceline.runs.loading import load_opponent, run_and_checkpoint
 from paceline.runs.pooling import Task, check_same_task, check_seeds
 from paceline.sampling import env_factory_for
@@ -117,22 +117,22 @@ def notes(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"{entry.contestant} played the bare environment, without {names}."
 
 
-def check_costs(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> None:
-    """Warn of each contestant that is over its cost limit, or if it has none, the first that a run has."""
-    limited = {
-        entry.contestant: entry.saved.config
+def over_limit(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> dict[str, float]:
+    """Return and log the cost limit of each contestant that is over it. One without a limit has a run's."""
+    limits = {
+        entry.contestant: entry.saved.config.cost_limit
         for entry in entries
         if entry.saved and entry.saved.config.cost_limit is not None
     }
-    if not limited:
-        return
+    broken = {}
     for name, result in results.items():
-        config = limited.get(name) or next(iter(limited.values()))
-        if result.mean_cost is not None and not meets_limit(config, result.mean_cost):
+        limit = limits.get(name, next(iter(limits.values()), math.inf))
+        if result.mean_cost is not None and result.mean_cost > limit:
+            broken[name] = limit
             logger.warning(
-                f"{name} is over the cost limit {config.cost_limit:g}, with a mean cost of "
-                f"{result.mean_cost:.4g}. Its return may be higher for that."
+                f"{name} is over the cost limit {limit:g}, with a mean cost of {result.mean_cost:.4g}."
             )
+    return broken
 
 
 def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | None, Any]:
@@ -158,11 +158,14 @@ def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | N
 def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[str, Any]:
     """The fields of `EvalSpec` that are the same for all."""
     seed, opponent = conditions.seed, conditions.opponent
+    validation_seeds = {validation_seed(run.config) for run in runs if run.which == "best"}
     if seed is None:
         seed = runs[0].config.test_seed if runs else 0
         if any(each.config.test_seed != seed for each in runs):
             logger.warning(f"The runs differ in test_seed. All play the episodes of the first, with {seed}.")
-    if any(each.which == "best" and validation_seed(each.config) == seed for each in runs):
+        while seed in validation_seeds:  # A best checkpoint scores too well on the episodes that chose it.
+            seed += 1
+    elif seed in validation_seeds:
         logger.warning(
             f"The episodes of the seed {seed} chose the best checkpoint, so its score on them is too high. "
             "For a fair test, give another --seed."

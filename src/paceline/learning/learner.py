@@ -47,7 +47,8 @@ from paceline.learning.unused_settings import (
 )
 from paceline.learning.update import learn
 from paceline.policy import Architecture, Backend, Origin, Policy, Snapshot
-from paceline.runs.folder import Which
+from paceline.runs.edits import with_config_edits
+from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import Checkpoint, RunInfo, run_entries
 from paceline.sampling import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
@@ -189,6 +190,7 @@ class Learner(Closeable):
         code = {each.name: arguments.pop(each.name, None) for each in dataclasses.fields(UserNetworks)}
         checkpoint.info.check_needs(run, code)
         learner._networks = UserNetworks(**code)
+        arguments = with_config_edits(RunFolder(run), checkpoint, arguments)
         config = with_resume_changes(checkpoint.config, arguments)
         # Without the entry, a learner that had the default steps is taken to have been given none.
         was_endless = checkpoint.entries["learner"].get(

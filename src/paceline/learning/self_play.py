@@ -14,7 +14,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.envs import EnvInfo
-from paceline.errors import InputError, logger
+from paceline.errors import InputError
 from paceline.experience import PolicySpec
 from paceline.learning.footprint import OPPONENT_BYTES
 from paceline.learning.league import League
@@ -99,11 +99,6 @@ def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, s
     sides = list(teams.sides(agents))
     if len(sides) < 2:
         raise InputError("self_play needs an environment with at least two agents, on different sides.")
-    if config.league and not config.pool_share:
-        logger.warning(
-            "With pool_share 0 no game is rated, so the rating stays at 0 and cannot choose the best "
-            "checkpoint. Raise pool_share, or turn league off."
-        )
     require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
     learner = PolicySet.of({}, _learner_rule(env_info, config), env_info, complete=False)
     specs, actors, count = dict(learner.specs), {}, len(learner.specs)

@@ -118,8 +118,6 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
         reasons |= _each("without self_play", *_POOL_SETTINGS)
         if was_given(config, "league"):  # A released run's config has it off.
             reasons["league"] = "without self_play"
-    elif not config.pool_share:
-        reasons["pool_opponent"] = "with pool_share 0"
     if not multi_agent:
         reasons |= _each("with one agent", "sharing", "roster", "team_reward", "teams")
     if not multi_agent and config.algo == "mappo" and not env_info.state_size:

@@ -26,7 +26,7 @@ _LEAST_SHARE = 0.9
 _REMEDIES = {
     "environments": "Choose one for all with --env.",
     "environment arguments": "Give the values for all with --env-arg.",
-    "wrappers": "Give those for all with --wrapper. For none, give gymnasium:Wrapper.",
+    "wrappers": "Give those for all with --wrapper. For none, give it alone.",
     "horizons": "Give one for all with --horizon.",
     "reset options": "Give the values for all with --reset-option.",
 }

@@ -37,8 +37,8 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _SECONDS_FOR_CALLBACKS = 3.0
 _BY_AGENT = ("policies", "agents", "teams")
 
-Evaluate = Callable[[], dict[str, Any]]
-"""Returns metrics of the current policies. An `eval_return` among them decides the best checkpoint."""
+Evaluate = Callable[[TrainState], dict[str, Any]]
+"""Returns metrics of a state's policies. An `eval_return` among them decides the best checkpoint."""
 
 
 class TrainingLoop(Closeable):
@@ -163,12 +163,12 @@ class TrainingLoop(Closeable):
         return bool(league and is_candidate and is_allowed and league.is_at_its_best)
 
     def _report(self, evaluate: Evaluate | None) -> None:
-        """Evaluate, log, call back and save. Without `eval_every`, `evaluate` runs after each update."""
+        """Evaluate, log, call back and save."""
         is_scheduled = self._state.passed(self.config.checkpoint_every, since=self._saved)
         if self._state.evaluation_due and self._is_save_overdue:  # On a slow simulator, that may take hours.
             self._save(timed=True)
-        if evaluate and (self._state.evaluation_due or not self.config.eval_every):
-            self._commit_evaluation(evaluate())
+        if evaluate and self._state.evaluation_due:
+            self._commit_evaluation(evaluate(self._state))
         # What a callback changes, such as a curriculum's level, belongs to this update's checkpoint.
         with uninterrupted(_SECONDS_FOR_CALLBACKS) if self._has_callbacks else nullcontext():
             self._state = self._state.replace(callbacks_due=False)

@@ -59,6 +59,10 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
     parent = request.parent
     config = parent.without_absent_keys(config, env_info.layouts.values()) if parent else config
     config = with_defaults(config, env_info, default_lag, request.networks, parent)
+    if config.self_play and not config.pool_share and not request.checkpoint:
+        if config.pool_opponent:
+            raise InputError("pool_opponent needs a pool_share above 0.")
+        config = config.replace(league=False)  # No game would be rated.
     # A served run saves its spaces without the dropped keys, so a resume would not find them.
     typo = unknown_key(config, env_info.layouts.values())
     if typo and not request.checkpoint:

@@ -4,22 +4,17 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any, Self
 
 from paceline.config import Config
-from paceline.config.settings import validation_seed
-from paceline.config.values import as_env_args
 from paceline.errors import InputError, logger
-from paceline.evaluation.episodes import RunEnv, evaluate
-from paceline.evaluation.matches import for_every_side
 from paceline.evaluation.results import Evaluation
 from paceline.learning import Parent, TrainState, read_state
 from paceline.policy import Policy
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
-from paceline.runs.loading import load_opponent, load_players
 from paceline.sampling import as_postprocess
-from paceline.sampling.actors import architecture_of
 from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.findings import described
 from paceline.training.env_rollouts import EnvRollouts
@@ -27,11 +22,11 @@ from paceline.training.environments import Environments
 from paceline.training.final_evaluation import choose, measure, summary
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
-from paceline.training.setup import RunSetup, set_up
+from paceline.training.setup import set_up
+from paceline.training.validation import Validation
 from paceline.workers.placing import check_placement
 
 _CODE = ("env", "eval_env", "policy_map", "policies", "postprocess", *NETWORK_ARGUMENTS, "callbacks")
-_LONGEST_EPISODE = 4  # In the final evaluation, as a multiple of the longest recent one of training.
 
 
 class Trainer(TrainingLoop):
@@ -127,7 +122,7 @@ class Trainer(TrainingLoop):
         with ExitStack() as on_failure:
             on_failure.callback(self._envs.close)
             run = set_up(request, self._envs.config, self._envs.info)
-            self._eval_opponent = _eval_opponent(run, request)
+            self._validation = Validation(request, run, self._envs, self._policy_in)
             super().__init__(request, run, progress, env_name=self._envs.factory.name)
             on_failure.pop_all()
 
@@ -145,7 +140,7 @@ class Trainer(TrainingLoop):
         self._is_training = True
         try:
             with closing(self._envs):
-                self._train(rollouts, self._scheduled_evaluation if self.config.eval_every else None)
+                self._train(rollouts, self._validation.metrics if self.config.eval_every else None)
         finally:
             self._is_training = False
         return self.metrics
@@ -186,60 +181,7 @@ class Trainer(TrainingLoop):
         """
         if episodes == 0:
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {self.config.eval_episodes}.")
-        return self._evaluate(self._shown_state(), episodes or self.config.eval_episodes, options)
-
-    def _evaluate(
-        self, state: TrainState, episodes: int, options: Mapping[str, Any], **spec: Any
-    ) -> Evaluation:
-        """`options` are arguments of `evaluate`, and `spec` are further fields of `EvalSpec`."""
-        config, factory = self.config, self._envs.eval_factory
-        policies, seats = self._players(state)
-        options = {
-            "seed": validation_seed(config),
-            "deterministic": False if config.eval_stochastic else None,
-            "reset_options": config.eval_reset_options,
-            "horizon": config.horizon,
-            "teams": config.teams,
-            **seats,
-            **options,
-        }
-        arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
-        factory = dataclasses.replace(factory, arguments=arguments)
-        self._envs.close_if_from_another_thread()
-        self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
-        return evaluate(
-            policies, RunEnv(factory, config, self._run.policies.actors.keys(), spec), episodes, **options
-        )
-
-    def _players(self, state: TrainState) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The policies of an evaluation, and the options that seat them. An opponent replaces frozen ones."""
-        policies: dict[str, Any] = {name: self._policy_in(state, name) for name in state.policies}
-        run, opponent = self._run, self._eval_opponent
-        if self.config.self_play:
-            seats = {"policy_map": run.agent_policies} if len(policies) > 1 else {}
-            return policies, seats | {"opponent": opponent or "random"}
-        if opponent is None or not run.policies.actors:
-            return policies | run.policies.actors, {"policy_map": run.policies.rule, "opponent": opponent}
-        return policies | _in_place_of_frozen(opponent, run), {"policy_map": run.policies.rule}
-
-    def _scheduled_evaluation(self) -> dict[str, Any]:
-        config = self.config
-        result = self._evaluate(self._state.acting(config.eval_stochastic), config.eval_episodes, {})
-        # Against frozen opponents, only the learners' own returns say which checkpoint is best.
-        own = [
-            result.policies[name]["mean_return"] for name in self._state.policies if name in result.policies
-        ]
-        score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
-        metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
-        if config.cost_limit is not None:
-            metrics["eval_cost"] = result.mean_cost or 0.0
-        if result.wins is not None:
-            metrics["eval_win_rate"] = result.wins / result.episodes
-        if result.success_rate is not None:
-            metrics["eval_success_rate"] = result.success_rate
-        if info := {name: each["mean"] for name, each in result.info.items() if name in config.log_info}:
-            metrics["eval_info"] = info
-        return metrics
+        return self._validation.evaluate(self._shown_state(), episodes or self.config.eval_episodes, options)
 
     def _finish(self) -> None:
         """Measure what ships, and record the choice in the latest checkpoint and in the best."""
@@ -248,7 +190,7 @@ class Trainer(TrainingLoop):
             return
         best = self._best_state()
         try:
-            candidates = measure(state, best, config, self._play_final)
+            candidates = measure(state, best, config, partial(self._validation.play_final, state))
         except Exception as error:  # Training has succeeded, and is saved.
             logger.warning(f"The final evaluation failed, and chose nothing: {described(error)}")
             return
@@ -269,20 +211,6 @@ class Trainer(TrainingLoop):
         )
         self._state, self._best = state, best
 
-    def _play_final(self, state: TrainState, episodes: int, steps: int, round_number: int) -> Evaluation:
-        config, run = self.config, self._run
-        options: dict[str, Any] = {"seed": validation_seed(config) + 1 + round_number}
-        # Deterministic play may go round in a circle for ever.
-        cut_off = _LONGEST_EPISODE * int(max(length for _, length in self._state.recent_episodes))
-        if run.env_info.restartable and not 0 < run.env_info.episode_limit(config.horizon) <= cut_off:
-            options["horizon"] = cut_off
-        if config.self_play and not self._eval_opponent:  # Random play would not punish a habit.
-            sampling = self._players(self._state.acting(stochastic=True))[0]
-            options["opponent"] = {agent: sampling[name] for agent, name in run.agent_policies.items()}
-        has_frozen = run.policies.actors and not run.env_info.agents_apart
-        scored = list(state.policies) if has_frozen else None
-        return self._evaluate(state, episodes, options, borrows=True, step_budget=steps, scored=scored)
-
     def _shown_state(self) -> TrainState:
         ships_best = not self._is_training and self._state.default_checkpoint == "best"
         return (self._best_state() if ships_best else None) or self._state
@@ -293,34 +221,3 @@ class Trainer(TrainingLoop):
             with suppress(InputError):
                 self._best = self._saved_best = read_state(read_checkpoint(self.out, "best"))
         return self._best
-
-
-def _eval_opponent(run: RunSetup, request: RunRequest) -> Any:
-    """An opponent that does not fit is refused now, and not at the first evaluation."""
-    config = run.config
-    opponent = load_players(run.opponent) if run.opponent else load_opponent(config.eval_opponent)
-    if opponent is None:
-        return None
-    if not run.env_info.multi_agent:
-        raise InputError("eval_opponent needs an environment with at least two agents.")
-    if config.eval_env_args or request.code["eval_env"] is not None:  # It may have other agents.
-        return opponent
-    try:
-        if config.self_play or not run.policies.actors:
-            for_every_side(opponent, None, run.env_info, "opponent")
-        else:
-            for name, policy in _in_place_of_frozen(opponent, run).items():
-                needed, architecture = run.policies.specs[name].layout, architecture_of(policy)
-                if architecture and not architecture.layout.fits(needed):
-                    raise InputError(f"It is for {architecture.layout}, but {name!r} needs {needed}.")
-    except InputError as error:
-        raise InputError(f"eval_opponent is {config.eval_opponent}. {error}") from None
-    return opponent
-
-
-def _in_place_of_frozen(opponent: Any, run: RunSetup) -> dict[str, Any]:
-    """For each frozen policy, the opponent's policy for the same agent."""
-    if not isinstance(opponent, dict):
-        return dict.fromkeys(run.policies.actors, opponent)
-    first = next(iter(opponent.values()))
-    return {name: opponent.get(run.policies.members[name][0], first) for name in run.policies.actors}
