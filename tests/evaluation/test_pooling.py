@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from gymnasium.wrappers import TransformReward
+from gymnasium.wrappers import FlattenObservation, RecordEpisodeStatistics, TransformReward
 
 import paceline
 from paceline.cli import main
@@ -88,11 +88,23 @@ def doubled(env):
     return TransformReward(env, lambda reward: 2 * reward)
 
 
-def test_runs_that_differ_in_how_they_learn_or_see_are_compared():
-    trained(PROBE, "plain")
-    wrapper = ["gymnasium.wrappers:FlattenObservation"]
-    trained(PROBE, "other", learning_rate=0.5, steps=32, frame_stack=2, wrapper=wrapper)
-    assert main(["eval", "plain", "other"]) == 0
+def flattened(env):
+    return FlattenObservation(RecordEpisodeStatistics(env))
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "gymnasium.wrappers:FlattenObservation",
+        "gymnasium.wrappers:TimeAwareObservation",
+        f"{__name__}:flattened",
+    ],
+)
+def test_runs_that_differ_in_how_they_learn_or_see_are_compared(wrapper):
+    trained("CartPole-v1", "plain")
+    settings = {"learning_rate": 0.5, "steps": 32, "frame_stack": 2, "horizon": 500}
+    trained("gymnasium:CartPole-v1", "other", wrapper=[wrapper], **settings)
+    assert main(["eval", "plain", "other", "--episodes", "2"]) == 0
 
 
 def test_runs_against_different_frozen_policies_are_refused(capsys):

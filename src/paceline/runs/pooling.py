@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -13,8 +14,6 @@ import gymnasium
 from paceline.config import Config
 from paceline.config.settings import CHANGEABLE
 from paceline.envs import EnvFactory
-from paceline.envs.names import FileFactory
-from paceline.envs.wrappers import NamedWrapper
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import read_checkpoint
@@ -23,6 +22,10 @@ _BUDGET = ("steps", "target_return", "max_seconds")
 _NO_EFFECT_ON_WEIGHTS = {*CHANGEABLE, "seed", "seed_each_episode", "backend"} - {*_BUDGET}
 _LEAST_SHARE = 0.9
 """Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
+_OBSERVING_WRAPPERS = {
+    *("TimeAwareObservation", "FrameStackObservation", "DelayObservation", "RecordEpisodeStatistics"),
+}
+"""Gymnasium's wrappers that have a `step` of their own, and pass rewards and endings on."""
 _REMEDIES = {
     "environments": "Choose one for all with --env.",
     "environment arguments": "Give the values for all with --env-arg.",
@@ -139,7 +142,8 @@ def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False)
 
     Each may have wrappers of its own for observations and actions, unless they all play `in_one_env`.
     """
-    parts = [_parts(task, in_one_env) for _, task in tasks]
+    wrappers = {tuple(wrapper.name for wrapper in task.env_factory.wrappers) for _, task in tasks}
+    parts = [_parts(task, in_one_env or len(wrappers) == 1) for _, task in tasks]
     for (name, _), own in zip(tasks, parts, strict=True):
         for what, value in own.items():
             if value != parts[0][what]:
@@ -149,24 +153,47 @@ def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False)
                 )
 
 
-def _parts(task: Task, in_one_env: bool) -> dict[str, object]:
+def _parts(task: Task, all_wrappers: bool) -> dict[str, object]:
     factory = task.env_factory
+    registered = gymnasium.registry.get(str(factory.name).rpartition(":")[2])
+    limit = factory.arguments.get("max_episode_steps", registered and registered.max_episode_steps)
     return {
-        "environments": factory.name,
+        "environments": registered.id if registered else factory.name,
         "environment arguments": dict(factory.arguments),
-        "wrappers": [each.name for each in factory.wrappers if in_one_env or _may_change_returns(each)],
-        "horizons": task.horizon,
+        "wrappers": [wrapper.name for wrapper in factory.wrappers]
+        if all_wrappers
+        else _scoring_wrappers(factory),
+        "horizons": None if task.horizon == limit else task.horizon,
         "reset options": dict(task.reset_options or {}),
         "frozen policies": dict(task.frozen or {}),
         "teams": dict(task.teams or {}),
     }
 
 
-def _may_change_returns(wrapper: NamedWrapper) -> bool:
-    """False if it only changes how the policy sees or acts, which makes it a part of the policy."""
-    function = wrapper.function.load() if isinstance(wrapper.function, FileFactory) else wrapper.function
-    harmless = gymnasium.ObservationWrapper, gymnasium.ActionWrapper
-    return not any(
-        getattr(function, "step", None) is base.step and getattr(function, "reset", None) is base.reset
-        for base in harmless
+def _scoring_wrappers(factory: EnvFactory) -> list[str]:
+    """The wrappers that may change a return, and not only what a policy sees or does.
+
+    A function's layers are known only once it has wrapped an environment.
+    """
+    if not factory.wrappers:
+        return []
+    names = []
+    with closing(dataclasses.replace(factory, wrappers=()).make()) as env:
+        for wrapper in factory.wrappers:
+            inner, env = env, wrapper.wrap(env)
+            layer = env
+            while layer is not inner and _keeps_returns(layer):
+                layer = layer.env
+            if layer is not inner or env is inner:  # It may have changed the environment in place.
+                names.append(wrapper.name)
+    return names
+
+
+def _keeps_returns(layer: Any) -> bool:
+    kind = type(layer)
+    if kind.__module__.startswith("gymnasium.") and kind.__name__ in _OBSERVING_WRAPPERS:
+        return True
+    return any(
+        getattr(kind, "step", None) is base.step and getattr(kind, "reset", None) is base.reset
+        for base in (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
     )

@@ -143,6 +143,8 @@ def with_arrays(state, case, n):
         state["pair"] = [1, n]
     elif case == 38:
         state["pair"].fill(n)
+    elif case == 39:
+        return float((state["small"] > n) + (grid[0, 0] > n) + ((case > n) + (case > 1)))
     return row[2]
 
 
@@ -183,6 +185,7 @@ def last_reward(case, n, compile_env):
         (36, 1, 2, "cannot be broadcast"),
         (32, 2, 3, "IndexError"),
         (33, 2, 3, "IndexError"),
+        (39, 2, 0, r"True \+ True is True in NumPy"),
         (34, 3, 2, "boolean index has another shape"),
     ],
 )

@@ -170,6 +170,9 @@ class _CheckedLowering(lowering.Lower):
             numbers = [self._load(each, types.float32) for each in (expr.lhs, expr.rhs)]
             compare = self.builder.fcmp_unordered if plain is operator.ne else self.builder.fcmp_ordered
             return self._cast(compare(_COMPARISONS[plain], *numbers), types.boolean, resty)
+        if plain is operator.add and target == operand == types.boolean and self._has_numpy_operand(expr):
+            both = self.builder.and_(*(self._load(each, types.boolean) for each in (expr.lhs, expr.rhs)))
+            self._raise_if(both, TypeError, "True + True is True in NumPy, and not 2. Apply int() to each")
         self._check_integers(plain, expr.lhs, expr.rhs)
         result = super().lower_binop(resty, expr, op)
         if plain is operator.lshift and (narrow := self._numpy_type(expr.lhs, expr.rhs)):
@@ -360,6 +363,18 @@ class _CheckedLowering(lowering.Lower):
             return isinstance(owner, StructType)
         is_arithmetic = isinstance(origin, ir.Expr) and origin.op in ("binop", "unary")
         return is_arithmetic and all(map(self._is_python_number, origin.list_vars()))
+
+    def _has_numpy_operand(self, expr: Any) -> bool:
+        """Whether it is known to compute with a field of the state or an item of an array."""
+        if not isinstance(expr, ir.Expr):
+            return False
+        if expr.op in ("getitem", "static_getitem", "getattr"):
+            owner = self._type(expr.value)
+            return isinstance(owner, types.Record) or (
+                isinstance(owner, types.Array) and expr.op != "getattr"
+            )
+        operands = expr.list_vars() if expr.op in ("binop", "inplace_binop") else []
+        return any(self._has_numpy_operand(self._origin(operand)) for operand in operands)
 
     def _is_computed(self, variable: Any) -> bool:
         """Whether it is the new array that an operator gave."""
