@@ -6,17 +6,20 @@ from typing import Any
 
 MASK = "***"
 
-# These match a name whose words are joined by underscores. A password may be all digits, and so a number.
-_PASSWORD = re.compile(r"(^|_)\w*(password|passwd|passphrase|passcode)$|(^|_)(pwd|pw|pass|pin)$")
+# These match a name whose words are joined by underscores.
+_PASSWORD = re.compile(r"password|passwd|passphrase|passcode")
 _SECRET = re.compile(
-    r"(^|_)(secrets?|credentials?|creds|auth|authorization|bearer|cookies?|dsn|jwt|webhook|password)(_|$)"
-    r"|(token|secret|(^|_)(sig|signature|license|licence))$"
+    r"(^|_)(secrets?|credentials?|creds|auth|authorization|bearer|cookies?|dsn|jwt|webhook|pwd|token)(_|$)"
+    r"|(token|secret|(^|_)(sig|signature|license|licence|pw|pass|pin))$"
     r"|(api|access|private|secret|licen[cs]e|auth|client|session|subscription|app|account|signing|encryption"
-    r"|ssh|service|master)_?keys?(_id)?$"
+    r"|ssh|service|master)_?keys?(_|$)"
 )
+_SMALLEST_SECRET_NUMBER = 1000  # A smaller one counts or chooses something, as in pad_token=0.
 # Under a name such as `key` or `openai_key`, a long run of letters and digits is no key of a dict.
 _RANDOM_TEXT = re.compile(r"(?=\S*\d)\S{12,}")
-_USER_IN_URL = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<![^\s=])[\w.-]+:[^\s:/@]+(?=@[\w.-]+[:/(])")
+_USER_IN_URL = re.compile(
+    r"(?<=://)(?:[^\s/]+|[\w.-]+:(?!\d+/)\S+)(?=@)|(?<![^\s=])[\w.-]+:[^\s:/@]+(?=@[\w.-]+[:/(])"
+)
 _BEARER = re.compile(r"(?<=\bBearer )\S+|(?<=\bBasic )[\w+/=]{16,}")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]+)["']?(?:\s*[=:]\s*|(?<=\w) +(?=[^\s=:]))"""
@@ -24,6 +27,7 @@ _ASSIGNMENT = re.compile(
 )
 _WHOLE_PATH = re.compile(r"(godot/)?(?:/[^/\n]+/|[A-Za-z]:[/\\]|\\\\|~[/\\])(?:.*[/\\])?(?=[^/\\]+[/\\]?$)")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s'"(=,])(?:/[^\s/'"]+/|[A-Za-z]:[/\\])(?:[^\s'"]*[/\\])?""")
+_FOLDERS_IN_URL = re.compile(r"""(?<=:///)[^\s'"?]*/""")
 _SCRIPT = re.compile(r"[^/\\]*\.py:\w+$")
 
 
@@ -47,14 +51,14 @@ def masked(value: Any, name: str = "", keep_paths: bool = False) -> Any:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
+    words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
     if isinstance(value, bool) or value is None:
         return False
     if _PASSWORD.search(words):
         return True
-    if not isinstance(value, str):
-        return False
-    return bool(_SECRET.search(words) or (words.endswith("key") and _RANDOM_TEXT.fullmatch(value)))
+    if isinstance(value, str):
+        return bool(_SECRET.search(words) or (words.endswith("key") and _RANDOM_TEXT.fullmatch(value)))
+    return bool(_SECRET.search(words)) and isinstance(value, int) and value >= _SMALLEST_SECRET_NUMBER
 
 
 def _without_secrets(text: str) -> str:
@@ -69,6 +73,7 @@ def _without_secrets(text: str) -> str:
 
 def _without_folders(text: str) -> str:
     """A script keeps a name that finds it in the working folder."""
+    text = _FOLDERS_IN_URL.sub(f"{MASK}/", text)
     whole = _WHOLE_PATH.match(text)
     if whole is None:
         return _FOLDERS_IN_TEXT.sub(f"{MASK}/", text)

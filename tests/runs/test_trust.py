@@ -144,6 +144,25 @@ def test_a_users_own_file_that_someone_has_changed_is_no_longer_theirs(entries, 
     assert not folder.path.with_name("made").exists()
 
 
+def test_a_runs_script_is_its_own_file_from_any_folder_and_can_be_moved(code, tmp_path, monkeypatch):
+    trained(GAME, tiny(1, self_play=True, eval_opponent="code/mine.py:bot"), "run")
+    shutil.copytree("code", "elsewhere/code")
+    monkeypatch.chdir("elsewhere")
+    assert run("eval", "../run") == 0
+    assert [str(file.parent) for file in tmp_path.rglob("bot.ran")] == [str(code.parent)]
+    shutil.rmtree(code.parent)
+    file = tmp_path / "run/config.toml"
+    file.write_text(file.read_text().replace("/code/", "/elsewhere/code/"))
+    assert (run("resume", "../run"), run("resume", "../run", "--trust"), run("eval", "../run")) == (2, 0, 0)
+
+
+def test_a_secret_reset_option_is_given_again_as_one(capsys):
+    trained("CartPole-v1", tiny(1, eval_reset_options={"token": "abc"})).policy().save("p.safetensors")
+    assert run("eval", "p.safetensors") == 2
+    assert "--reset-option token=" in capsys.readouterr().err
+    assert run("eval", "p.safetensors", "--reset-option", "token=abc") == 0
+
+
 def test_saving_someone_elses_policy_again_does_not_make_its_code_trusted(code, receive, monkeypatch):
     trained(f"{code}:pole", tiny(1), "run")
     ran = receive()
@@ -186,7 +205,12 @@ def test_a_report_has_no_secret_and_no_path(name, code, tmp_path):
     [
         ("apiKey", "abc", "***"),
         ("HF_TOKEN", "abc", "***"),
-        ("db_password", 1234, "***"),
+        ("db_password", 123, "***"),
+        ("API_KEY_2", "abc", "***"),
+        ("token_prod", 99887766, "***"),
+        ("passwords", ["a", "b"], ["***", "***"]),
+        ("store", "sqlite:////home/bob/a.db", "sqlite:///***/a.db"),
+        ("store", "postgres://bob:pa/ss@host/db", "postgres://***@host/db"),
         ("key", "sk-0123456789ab", "***"),
         ("auth", {"user": "bob", "code": "abc"}, {"user": "***", "code": "***"}),
         ("headers", {"Authorization": "abc", "Accept": "a"}, {"Authorization": "***", "Accept": "a"}),
@@ -203,8 +227,16 @@ def test_secrets_and_folders_are_masked(name, value, expected):
 
 
 def test_ordinary_arguments_are_not_masked():
-    arguments = {"max_tokens": 5, "pad_token": 0, "key": "position", "use_auth": True, "author": "Bob"}
-    arguments |= {"env": "ALE/Pong-v5", "url": "http://localhost:80/a?b=1", "map": ["S.#", "..G"]}
+    arguments = {
+        "max_tokens": 5,
+        "pad_token": 0,
+        "pin": 3,
+        "tokens": ["x"],
+        "key": "position",
+        "use_auth": True,
+        "author": "Bob",
+    }
+    arguments |= {"env": "ALE/Pong-v5", "url": "http://localhost:80/a@2?b=1", "map": ["S.#", "..G"]}
     assert masked(arguments) == arguments
     defaults = json.loads(json.dumps(vars(paceline.Config()), default=list))
     assert masked(defaults) == defaults

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -30,8 +31,8 @@ class Blind(gymnasium.Env):
     action_space = Discrete(2)
     steps = opened = 0
 
-    def __init__(self, pays="change", fee=0.0):
-        self.pays, self.fee = pays, fee
+    def __init__(self, pays="change", fee=0.0, length=10):
+        self.pays, self.fee, self.length = pays, fee, length
         Blind.opened += 1
 
     def reset(self, *, seed=None, options=None):
@@ -43,7 +44,13 @@ class Blind(gymnasium.Env):
         Blind.steps += 1
         reward = action if self.pays == "gear" else self.last not in (None, action)
         self.time, self.last = self.time + 1, action
-        return np.zeros(1, np.float32), float(reward), self.time == 10, False, {"cost": action + self.fee}
+        return (
+            np.zeros(1, np.float32),
+            float(reward),
+            self.time == self.length,
+            False,
+            {"cost": action + self.fee},
+        )
 
 
 class Stubborn(Blind):
@@ -71,7 +78,7 @@ def restless(tmp_path_factory):
 def test_a_policy_that_needs_its_randomness_samples_wherever_it_is_used(restless, tmp_path, capsys):
     policy = paceline.load(restless)
     policy.save(tmp_path / "policy.safetensors")
-    for run in (restless, f"{restless}@best", tmp_path / "policy.safetensors"):
+    for run in (restless, f"{restless}@best", f"{restless}@0", tmp_path / "policy.safetensors"):
         assert result(capsys, run, "--episodes", 50)["mean_return"] > 3
     assert result(capsys, restless, "--deterministic")["mean_return"] == 0
     assert paceline.evaluate(policy, Blind, 50).mean_return > 3
@@ -105,6 +112,55 @@ def test_the_measurement_is_a_small_share_says_so_and_can_be_turned_off(caplog):
     extra = counts[True] - counts[False]
     assert 0 < extra == trainer.final_evaluation["env_steps"] <= 0.05 * trainer.env_steps
     assert f"took {extra} steps" in caplog.text
+
+
+def test_a_run_with_few_long_episodes_is_measured_or_says_that_it_is_not(caplog):
+    caplog.set_level(logging.INFO, "paceline")
+    assert not trained(Blind, paceline.Config(**FAST, env_args={"length": 200})).policy().deterministic
+    assert trained(Blind, paceline.Config(**FAST, env_args={"length": 500})).final_evaluation is None
+    assert "too few episodes for a final evaluation" in caplog.text
+
+
+def test_the_way_of_acting_survives_further_training_that_is_interrupted(restless, tmp_path):
+    class Interrupt(paceline.Callback):
+        def on_update(self, trainer, metrics):
+            raise KeyboardInterrupt
+
+    run = shutil.copytree(restless, tmp_path / "run")
+    with (
+        paceline.Trainer.resume(run, steps=10**6, callbacks=[Interrupt()]) as trainer,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        trainer.train()
+    assert paceline.load(run).version > paceline.load(restless).version
+    assert not paceline.load(run).deterministic
+
+
+def test_a_version_is_judged_by_its_own_steps_and_not_by_earlier_episodes():
+    class Rising(Blind):
+        def step(self, action):
+            self.fee = 5 * (Blind.steps >= 600)
+            return super().step(action)
+
+    Blind.steps = 0
+    trainer = trained(
+        Rising, tiny(8, cost_limit=400, num_envs=1, rollout_steps=100, env_args={"length": 300})
+    )
+    assert trainer.metrics["episode_cost"] < 400
+    assert trainer.policy().version == 5
+
+
+def test_a_clone_over_its_cost_limit_ships_only_by_name(tmp_path):
+    config = paceline.Config(steps=512, cost_limit=7, env_args={"pays": "gear"})
+    clone = paceline.imitate(BLIND, config, tmp_path / "run", teacher=lambda observation: 1).policy
+    for policy in (clone, paceline.load(tmp_path / "run")):
+        with pytest.raises(paceline.InputError, match="cost limit"):
+            paceline.export(policy, tmp_path / "policy.h")
+
+
+def test_what_a_partial_binds_is_not_inherited():
+    parent = trained(Blind, tiny(1, env_args={"length": 20, "pays": "gear"})).policy()
+    assert paceline.Trainer(partial(Blind, length=50), init_from=parent).config.env_args == {"pays": "gear"}
 
 
 def test_deterministic_play_that_never_ends_costs_few_steps():
@@ -180,8 +236,12 @@ def test_if_nothing_meets_the_limit_training_fails_and_shipping_needs_a_name(ste
     assert main([*command, "--out", run]) == main(["resume", run]) == 1
     assert "meets the cost limit 7" in capsys.readouterr().err
     assert main(["export", run, "--out", str(file)]) == 2
-    with pytest.raises(paceline.InputError, match="--checkpoint latest"):
-        paceline.export(paceline.load(run), file)
+    paceline.load(run).save(saved := tmp_path / "policy.safetensors")
+    with paceline.Trainer.resume(run) as trainer:
+        paceline.export(trainer.policy(latest=True), tmp_path / "named.h")
+        for policy in (trainer.policy(), paceline.load(run), paceline.load(saved)):
+            with pytest.raises(paceline.InputError, match="--checkpoint latest"):
+                paceline.export(policy, file)
     with pytest.raises(paceline.InputError, match="--checkpoint latest"):
         paceline.Server.load(run, port=0)
     assert not file.exists()
@@ -259,7 +319,9 @@ def test_a_run_from_python_gives_its_arguments_to_any_environment_that_takes_the
 
 @pytest.mark.usefixtures("plant")
 def test_a_search_from_a_parent_keeps_its_task():
-    tune("plant.py:make", tiny(1), out="search", trials=2, finalists=0, jobs=1, init_from="run")
+    tune(
+        "plant.py:make", tiny(1), out="search", trials=2, finalists=1, final_seeds=2, jobs=1, init_from="run"
+    )
     assert read_search("search").config.env_args == {"pay": 5, "length": 9}
     assert read_search("search").trials[0].outcome.score == 2 * 5 * 4
 

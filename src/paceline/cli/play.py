@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="ENV", help="Play in this environment instead of the run's.")
     add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the game. Default: a new one.")
     add_trust_argument(parser)
-    add_settings(parser, ("env_args",))
+    add_settings(parser, ("env_args", "wrapper"))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,5 +32,5 @@ def run(arguments: argparse.Namespace) -> None:
     saved = SavedRun.open(
         *run_and_checkpoint(arguments.run, arguments.checkpoint), with_scripts=False, trust=arguments.trust
     )
-    factory = saved.env_factory(arguments.env, settings.get("env_args"))
+    factory = saved.env_factory(arguments.env, settings.get("env_args"), settings.get("wrapper"))
     play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), settings.get("seed"))

@@ -45,6 +45,8 @@ def main() -> int:
             finally:
                 done.set()
                 reporter.join()
+            if final := trainer.final_evaluation:
+                say(f"The final evaluation took {final['env_steps']:,} steps.")
             require_cost_limit(trainer)
     except PacelineError as error:
         say(error)

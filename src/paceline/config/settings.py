@@ -23,6 +23,7 @@ from paceline.config.values import (
     table,
 )
 from paceline.errors import InputError, suggest
+from paceline.sharing import masked
 
 _run = partial(setting, group="run")
 _env = partial(setting, group="environment")
@@ -395,11 +396,17 @@ def as_config(config: object) -> Config:
     return config or Config()
 
 
+def may_change(saved: Config, name: str, value: Any) -> bool:
+    """Whether a resume takes this value: a `CHANGEABLE` setting's, or the same file's in another folder."""
+    if name in ("wrapper", "frozen", "pool_opponent", "eval_opponent"):
+        return masked(value) == masked(getattr(saved, name))
+    return name in CHANGEABLE or value == getattr(saved, name)
+
+
 def with_resume_changes(saved: Config, changes: Mapping[str, Any]) -> Config:
-    """A saved run's settings with the changes, each of which must be `CHANGEABLE` or change nothing."""
+    """Return a saved run's settings with the changes, if a resume takes them all."""
     config = saved.replace(**changes)
-    differing = [name for name in changes if getattr(config, name) != getattr(saved, name)]
-    if fixed := [name for name in differing if name not in CHANGEABLE]:
+    if fixed := [name for name in changes if not may_change(saved, name, getattr(config, name))]:
         raise InputError(
             f"{fixed[0]} cannot change in a resumed run. Start a new run from its weights with init_from."
         )

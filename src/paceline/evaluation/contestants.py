@@ -188,7 +188,10 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[st
 
 def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:
     factory = saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper)
-    return saved.spec(factory, conditions.env)
+    spec = saved.spec(factory, conditions.env)
+    if spec.reset_options:
+        saved.origin.check_reset_options(saved.path, conditions.reset_options or {}, "--reset-option")
+    return spec
 
 
 def _policy_spec(policy: Any, conditions: Conditions, runs: Sequence[SavedRun]) -> EvalSpec:

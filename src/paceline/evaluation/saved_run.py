@@ -91,7 +91,11 @@ class SavedRun:
             origin.warn_of_left_out(self.path, env, [name for name in ENV_SETTINGS if name not in replaced])
             config = config.replace(**{name: getattr(Config(), name) for name in ENV_SETTINGS})
         config = config if wrappers is None else config.replace(wrapper=wrappers)
-        arguments = {**config.env_args, **config.eval_env_args, **(env_args or {})}
+        arguments = {
+            **(origin.arguments_for(env) if is_own else {}),
+            **config.eval_env_args,
+            **(env_args or {}),
+        }
         return EnvFactory.configured(env, config, arguments).for_acting()
 
     def usual_opponent(self) -> Any:

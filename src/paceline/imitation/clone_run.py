@@ -9,6 +9,7 @@ from paceline.config import Config
 from paceline.config.settings import validation_seed
 from paceline.envs import EnvFactory
 from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.evaluation.results import Evaluation
 from paceline.imitation.exploration import Snapshots
 from paceline.learning import Parent, state_entries, with_defaults
 from paceline.learning.init_from import LONGEST_WARMUP
@@ -27,19 +28,22 @@ class CloneRun:
     envs: Environments
     setup: RunSetup
 
-    def policies(self, clones: Snapshots) -> dict[str, Policy]:
-        origin, backends = self._info.origin(self.setup.config, clones), self.setup.backends
+    def policies(self, clones: Snapshots, is_over_limit: bool = False) -> dict[str, Policy]:
+        origin = replace(self._info.origin(self.setup.config, clones), is_over_limit=is_over_limit)
+        backends = self.setup.backends
         return {name: Policy(backends[name].network(each), origin) for name, each in clones.items()}
 
-    def clone_return(self, clones: Snapshots, deterministic: bool) -> float:
+    def evaluate_clones(self, clones: Snapshots, deterministic: bool) -> Evaluation:
         options = {"policy_map": self.setup.policies.rule, "deterministic": deterministic}
-        return self._mean_return(self.policies(clones), self.envs.eval_factory, **options)
+        return self._evaluate(self.policies(clones), self.envs.eval_factory, **options)
 
     def teacher_return(self, teacher: Any) -> float:
         """A teacher sees single frames, with the critic's keys."""
-        return self._mean_return(teacher, replace(self.envs.factory, frame_stack=1, critic_keys=()))
+        return self._evaluate(teacher, replace(self.envs.factory, frame_stack=1, critic_keys=())).mean_return
 
-    def save(self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike) -> None:
+    def save(
+        self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike, is_over_limit: bool
+    ) -> None:
         """A resume goes on with PPO, so the state and the settings are those that `init_from` would have."""
         first = self.setup.first_state
         policies = {
@@ -47,7 +51,9 @@ class CloneRun:
             for name, each in clones.items()
         }
         counters = {name: lines[-1][name] for name in ("version", "env_steps", "elapsed_s")}
-        state = first.replace(policies=policies, **counters)
+        state = first.replace(
+            policies=policies, default_checkpoint=None if is_over_limit else "latest", **counters
+        )
         config = self._ppo_config(clones, state.version).replace(steps=state.env_steps)
         with closing(RunWriter(out)) as writer:
             writer.check_free(out, self.request.overwrite)
@@ -62,10 +68,10 @@ class CloneRun:
         )
         return with_defaults(config, self.setup.env_info, 0, self.request.networks, parent)
 
-    def _mean_return(self, policy: Any, factory: EnvFactory, **options: Any) -> float:
+    def _evaluate(self, policy: Any, factory: EnvFactory, **options: Any) -> Evaluation:
         config = self.setup.config
         options |= {"seed": validation_seed(config), "horizon": config.horizon}
-        return evaluate(policy, RunEnv(factory, config), config.eval_episodes, **options).mean_return
+        return evaluate(policy, RunEnv(factory, config), config.eval_episodes, **options)
 
     @property
     def _info(self) -> RunInfo:

@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from paceline.config import Config
 from paceline.config.settings import IMITATION_SETTINGS, as_config, was_given
 from paceline.envs import EnvFactory
-from paceline.errors import InputError
+from paceline.errors import InputError, logger
 from paceline.experience import Trajectory
 from paceline.imitation.clone_run import CloneRun
 from paceline.imitation.cloning import with_steady_statistics
@@ -20,6 +19,7 @@ from paceline.imitation.rounds import CloneTraining
 from paceline.imitation.teacher import Teacher, checked_teacher
 from paceline.learning import warn_of_unused
 from paceline.policy import Policy
+from paceline.runs.health import meets_limit
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import set_up
@@ -116,15 +116,22 @@ def _finish(run: CloneRun, training: CloneTraining, teacher_return: float) -> Im
     """Make the clones ready for PPO, and save them."""
     given = run.request.config
     clones = {name: with_steady_statistics(each) for name, each in training.clones.items()}
-    clone_return = run.clone_return(clones, deterministic=True)
+    result = run.evaluate_clones(clones, deterministic=True)
+    clone_return, is_over_limit = result.mean_return, not meets_limit(given, result.mean_cost or 0.0)
+    if is_over_limit:
+        logger.info(f"The clone is over the cost limit {given.cost_limit:g}, at {result.mean_cost or 0:.4g}.")
     std = given.initial_std if was_given(given, "initial_std") else None
-    exploring = with_exploration(clones, clone_return, partial(run.clone_return, deterministic=False), std)
+    exploring = with_exploration(
+        clones, clone_return, lambda noisy: run.evaluate_clones(noisy, deterministic=False).mean_return, std
+    )
     *earlier, last = training.lines
     if run.request.out is not None:
         returns = {"eval_return": clone_return, "teacher_return": teacher_return}
-        run.save(exploring, [*earlier, last | returns], run.request.out)
+        run.save(exploring, [*earlier, last | returns], run.request.out, is_over_limit)
     losses = last["held_out_loss"], last["cloning_loss"]
-    return Imitation(clone_return, teacher_return, *losses, last["env_steps"], run.policies(exploring))
+    return Imitation(
+        clone_return, teacher_return, *losses, last["env_steps"], run.policies(exploring, is_over_limit)
+    )
 
 
 def _imitation_config(given: Config, has_teacher: bool) -> Config:

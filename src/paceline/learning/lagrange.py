@@ -30,6 +30,8 @@ class Multiplier:
     """A moving average of an episode's transitions."""
     reported: bool = False
     """Whether any step has had a cost, even one of 0."""
+    latest: float | None = None
+    """An episode's cost as the last batch's steps imply it."""
 
     def updated(self, batches: Sequence[Experience], limit: float) -> "Multiplier":
         """An episode's cost is estimated from the steps', which show a change before episodes end."""
@@ -49,7 +51,7 @@ class Multiplier:
         scale = max(abs(aim), abs(cost)) or 1.0
         integral = min(max(self.integral + _INTEGRAL * (latest - aim) / scale, 0.0), _LARGEST)
         value = math.expm1(min(max(integral + _PROPORTIONAL * (cost - aim) / scale, 0.0), _LARGEST))
-        return Multiplier(value, integral, cost, length, reported)
+        return Multiplier(value, integral, cost, length, reported, latest)
 
 
 def _averaged(average: float | None, latest: float) -> float:

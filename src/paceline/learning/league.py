@@ -16,6 +16,7 @@ import numpy as np
 from paceline.config import Config
 from paceline.learning.teams import SideReturns, scores_of
 from paceline.ratings import Games, Rating, Ratings, is_lopsided
+from paceline.sharing import masked
 
 LEARNER, BEST = "learner", "best"
 DRIFT = 80.0  # How much an update may change the learner's rating. With less, it lags behind a quick learner.
@@ -115,7 +116,7 @@ class League:
 
     def table(self, versions: Sequence[int], config: Config) -> list[dict[str, Any]]:
         """A row for each opponent, the strongest first."""
-        names = [*(f"version {each}" for each in versions), "random", *config.pool_opponent]
+        names = [*(f"version {each}" for each in versions), "random", *masked(config.pool_opponent)]
         rows = [
             {"name": names[place], **self.rating(place).to_dict(), "score": self.score(place)}
             for place in self.places

@@ -108,12 +108,15 @@ class Parent:
             origin.warn_of_left_out(self.name, env, left_out)
             return config
         taken = origin.changed_settings(left_out)
-        if config.env_args and origin.config.env_args.keys() - config.env_args.keys():
-            taken["env_args"] = {**origin.config.env_args, **config.env_args}
+        arguments = origin.arguments_for(env)
+        if "env_args" in taken or (config.env_args and arguments.keys() - config.env_args.keys()):
+            taken["env_args"] = {**arguments, **config.env_args}
         if "wrapper" in taken:
             origin.check_wrappers(self.name)
-        if taken.keys() & {"env_args", "eval_env_args", "eval_reset_options"}:
+        if taken.keys() & {"env_args", "eval_env_args"}:
             origin.check_arguments(self.name, env, {*config.env_args, *config.eval_env_args})
+        if "eval_reset_options" in taken:
+            origin.check_reset_options(self.name, (), "--eval-reset-option")
         if taken:
             shown = ", ".join(f"{name}={masked(value, keep_paths=True)}" for name, value in taken.items())
             logger.info(f"Taken from init_from, for the same environment: {shown}.")

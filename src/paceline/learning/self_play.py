@@ -173,7 +173,7 @@ def after_update(
         league = league.after(returns, state.policies)
     if is_due:
         place = league.place_for(state.version, versions) if league else versions.index(min(versions))
-        pool[place * count : (place + 1) * count] = state.snapshots.values()
+        pool[place * count : (place + 1) * count] = state.acting(stochastic=False).snapshots.values()
         versions[place] = state.version
         if league:
             league = league.with_snapshot(place)

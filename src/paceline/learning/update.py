@@ -27,8 +27,10 @@ def learn(
 ) -> tuple[TrainState, dict[str, Any]]:
     """Return the next state and the update's metrics. No argument is changed, even if this fails."""
     config, learning_rate = _scheduled(config, state)
-    # Until a final evaluation chooses: a cost limit is known to hold only for the sampled play of training.
-    state = state.acting(config.eval_stochastic or config.cost_limit is not None)
+    if (
+        config.eval_stochastic or config.cost_limit is not None
+    ):  # Training holds only sampled play to a limit.
+        state = state.acting(stochastic=True)
     novelty = novelty_left(config, state.env_steps, state.version)
     batches, dropped_rows = _fresh_batches(state, rollouts, config.max_lag or 0)
     multiplier = state.multiplier
@@ -72,7 +74,9 @@ def learn(
     if config.cost_limit is not None:
         _check_costs_are_reported(state, config)
         returns["episode_cost"], recent_costs = cost_metrics(episodes, policies, state.recent_costs)
-        default = "latest" if meets_limit(config, returns["episode_cost"]) else "best"
+        # Long episodes span many versions, so the batch's own steps must meet the limit too.
+        is_within = meets_limit(config, returns["episode_cost"]) and meets_limit(config, multiplier.latest)
+        default = "latest" if is_within else "best"
         state = state.replace(recent_costs=recent_costs, default_checkpoint=default)
     if state.pool or config.teams:
         by_side = SideReturns.of(episodes, config.teams)

@@ -34,7 +34,8 @@ class Origin:
         if self.is_over_limit:
             raise InputError(
                 f"No checkpoint of this run meets its cost limit of {self.config.cost_limit:g}. To use one "
-                'anyway, name it, as in --checkpoint latest (in Python, load it with checkpoint="latest").'
+                'anyway, name it, as in --checkpoint latest (in Python, load it with checkpoint="latest", or '
+                "call trainer.policy(latest=True))."
             )
 
     def is_env(self, env: object) -> bool:
@@ -45,9 +46,10 @@ class Origin:
         if is_env(env):  # It has been made already.
             return False
         if self.env is None:
-            return EnvFactory.of(env).takes(self.config.env_args)
+            return EnvFactory.of(env).takes(self.arguments_for(env))
         if isinstance(env, str):
             return _short_name(env) == _short_name(self.env)
+        env = getattr(env, "func", env)
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', '')}"
         return _short_name(name) == _short_name(self.env)
 
@@ -78,16 +80,28 @@ class Origin:
         if self.config.wrapper and not self.is_own:
             raise untrusted(file, f"the wrappers {' '.join(self.config.wrapper)}", "--wrapper")
 
+    def arguments_for(self, env: object) -> dict[str, Any]:
+        """Return `env_args`, without those that a `functools.partial` has bound."""
+        bound = getattr(env, "keywords", ())
+        return {name: value for name, value in self.config.env_args.items() if name not in bound}
+
     def check_arguments(self, file: object, env: object, given: Collection[str]) -> None:
         """Raise InputError unless `env` can get the arguments that are not `given` anew."""
-        if missing := [name for name in self.withheld if name not in given]:
+        taken = [name for name in (*self.arguments_for(env), *self.config.eval_env_args) if name not in given]
+        self._check_not_withheld(file, taken, "--env-arg")
+        if taken and str(env).startswith("godot/") and not self.is_own:  # Such as --script, which Godot runs.
+            raise untrusted(file, f"{taken[0]} for the game's command line")
+
+    def check_reset_options(self, file: object, given: Collection[str], flag: str) -> None:
+        """Raise InputError unless each reset option has its value, or is `given` anew."""
+        self._check_not_withheld(file, self.config.eval_reset_options.keys() - given, flag)
+
+    def _check_not_withheld(self, file: object, names: Collection[str], flag: str) -> None:
+        if missing := [name for name in self.withheld if name in names]:
             raise InputError(
                 f"{file} is made for sharing, so it has no value for {missing[0]}, a secret or a path. "
-                f"Give it, as in --env-arg {missing[0]}=VALUE."
+                f"Give it, as in {flag} {missing[0]}=VALUE."
             )
-        taken = [name for name in (*self.config.env_args, *self.config.eval_env_args) if name not in given]
-        if taken and str(env).startswith("godot/") and not self.is_own:  # Such as --script, which Godot runs.
-            raise untrusted(file, f"{taken[0]} for the game's command line", "--env-arg")
 
     @staticmethod
     def inferred(snapshot: Snapshot) -> "Origin":

@@ -51,7 +51,7 @@ def _origin_entries(origin: Origin, keep_paths: bool) -> dict[str, Any]:
         if name in origin.withheld or masked(value, name, keep_paths) != value
     ]
     entries = {"config": dataclasses.asdict(config), "env": origin.env}
-    return masked(entries, keep_paths=keep_paths) | {"withheld": withheld}
+    return masked(entries, keep_paths=keep_paths) | {"withheld": withheld, "over_limit": origin.is_over_limit}
 
 
 def _is_policy_file(file: Path) -> bool:

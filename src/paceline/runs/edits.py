@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.config import Config, read_settings, to_toml
 from paceline.config.files import read_text
-from paceline.config.settings import CHANGEABLE
+from paceline.config.settings import may_change
 from paceline.errors import InputError
 from paceline.provenance import NAMING_SETTINGS, untrusted
 from paceline.runs.folder import RunFolder
@@ -17,7 +17,7 @@ def with_config_edits(
 ) -> dict[str, Any]:
     """Return the changes of a resume, with the edits of the other settings."""
     edits = {name: value for name, value in _edits(folder, checkpoint).items() if name not in changes}
-    if fixed := [name for name in edits if name not in CHANGEABLE]:
+    if fixed := [name for name, value in edits.items() if not may_change(checkpoint.config, name, value)]:
         raise InputError(
             f"{fixed[0]} has been edited in {folder.config_file}, and cannot change in a resumed run. Put it "
             f"back to {getattr(checkpoint.config, fixed[0])!r}, or start a new run with that file as "
@@ -25,7 +25,7 @@ def with_config_edits(
         )
     named = [name for name, value in edits.items() if value and name in NAMING_SETTINGS]
     if named and not trust:  # Anyone may have made that edit.
-        raise untrusted(folder.config_file, f"{named[0]} {edits[named[0]]}", f"--{named[0]}")
+        raise untrusted(folder.config_file, f"{named[0]} {edits[named[0]]}")
     return edits | dict(changes)
 
 

@@ -105,12 +105,13 @@ class RunFolder:
                     "Self-play also has easy, medium and hard."
                 )
             if int(which) in self.versions():
-                return self._read_version(int(which))
+                data = self._read_version(int(which))
+                return _acting_like(data, self.newest_intact()[0])
             if self.best_file.exists() and (best := _read_whole_run(self.best_file))["version"] == int(which):
                 return best
         latest = self._read_latest()
         if rated := with_rated_snapshots(latest, which, self.path):
-            return rated
+            return _acting_like(rated, latest)
         versions = sorted({*self.versions(), *rated_versions(latest)})
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {versions}.")
 
@@ -173,6 +174,14 @@ class RunFolder:
             raise InputError(" ".join([f"{self.path} has no usable checkpoint.", *damage.values()]))
         newest = max(intact, key=lambda data: data["version"])
         return newest, {version: text for version, text in damage.items() if version >= newest["version"]}
+
+
+def _acting_like(data: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """Earlier versions sample too, if the final evaluation found that the run's policies should."""
+    for name, policy in latest["policies"].items():
+        if policy["snapshot"].get("stochastic") and name in data["policies"]:
+            data["policies"][name]["snapshot"]["stochastic"] = True
+    return data
 
 
 def _read_whole_run(file: Path) -> dict[str, Any]:

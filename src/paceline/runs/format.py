@@ -108,8 +108,13 @@ def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: boo
     """Read a run folder, a checkpoint file or a policy file. With `trust`, it counts as the user's own."""
     folder = RunFolder(run)
     entries = _read_file(folder.path, which) if folder.path.is_file() else folder.read(which)
-    is_unfit = which is None and not folder.path.is_file() and entries.get("default", "latest") != "latest"
-    return dataclasses.replace(checkpoint_of(entries, trust), is_over_limit=is_unfit)
+    # A checkpoint's own file is a choice, as its version is. A policy file says how it was chosen.
+    is_unfit = (
+        entries.get("over_limit", False)
+        if folder.path.is_file()
+        else entries.get("default", "latest") != "latest"
+    )
+    return dataclasses.replace(checkpoint_of(entries, trust), is_over_limit=is_unfit and which is None)
 
 
 def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:

@@ -30,10 +30,7 @@ def with_rated_snapshots(entries: Entries, which: str | int, run: object) -> dic
         chosen = players[min(rated, key=lambda player: abs(rated[player] - wanted))]
     elif not (chosen := next((each for each in players.values() if each[0]["version"] == int(which)), [])):
         return None
-    policies = {
-        name: {"snapshot": {**snapshot, "stochastic": latest["snapshot"].get("stochastic", False)}}
-        for (name, latest), snapshot in zip(entries["policies"].items(), chosen, strict=True)
-    }
+    policies = {name: {"snapshot": each} for name, each in zip(entries["policies"], chosen, strict=True)}
     return {**entries, "policies": policies, "version": chosen[0]["version"], "env_steps": None}
 
 

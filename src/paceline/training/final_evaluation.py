@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
+from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
 from paceline.learning import TrainState
 from paceline.runs.estimates import student_quantile
@@ -83,14 +84,25 @@ def measure(latest: TrainState, best: TrainState | None, config: Config, play: P
         spent = sum(candidate.steps for candidate in candidates)
         steps = int(share * latest.env_steps - spent) // len(contenders)
         episodes = min(most_episodes, int(steps / length))
+        if number == 0 and episodes < 2:
+            episodes, steps = 2, math.ceil(2 * length)
+            if steps * len(contenders) > _most_share(config) * latest.env_steps:
+                logger.info(
+                    "The run has too few episodes for a final evaluation. To see whether the policy does "
+                    "better with sampled actions, evaluate it with --deterministic and with --stochastic."
+                )
+                return []
         if episodes >= 2:
             for candidate in contenders:
                 candidate.add(play(candidate.state, episodes, steps, number))
-        elif number == 0:
-            return []
         if not (contenders := _in_doubt(candidates, config, after_round=number)):
             break
     return candidates
+
+
+def _most_share(config: Config) -> float:
+    """The share of a run's steps that two long episodes of each candidate may take."""
+    return 0.1 if config.cost_limit is None else 0.2
 
 
 def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
@@ -107,6 +119,14 @@ def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
         if candidate.met_limit_before and fmean(candidate.costs) - 2 * _error(candidate.costs) <= limit
     ]
     return min(unrefuted, key=lambda candidate: fmean(candidate.costs), default=None)
+
+
+def best_after(chosen: Candidate, best: TrainState) -> TrainState:
+    """Return the best checkpoint, given the latest one's way of acting, in a run without a cost limit."""
+    if best.league or best.best_return is None:  # Ratings are of sampled play, and say nothing of the way.
+        return best.acting(chosen.state.stochastic)
+    was_misjudged = chosen.state.stochastic and not best.stochastic
+    return chosen.state if was_misjudged and fmean(chosen.returns) > best.best_return else best
 
 
 def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Config) -> str:

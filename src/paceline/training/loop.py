@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from paceline.closing import Closeable
+from paceline.config import Config
 from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import DATA, checked, table
 from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
@@ -186,7 +187,7 @@ class TrainingLoop(Closeable):
         score = results.get("eval_return") if meets_limit(self.config, results.get("eval_cost")) else None
         if score is not None and (state.best_return is None or score >= state.best_return):
             state = state.replace(best_return=score)
-            best = best if state.league else state.acting(self.config.eval_stochastic)
+            best = best if state.league else as_validated(state, self.config)
         self._state, self._best, self.metrics = state, best, self.metrics | dict(results)
 
     @property
@@ -268,13 +269,13 @@ class TrainingLoop(Closeable):
         """
         return self._policy_in(self._state, name)
 
-    def _policy_in(self, state: TrainState, name: str | None) -> Policy:
+    def _policy_in(self, state: TrainState, name: str | None, is_over_limit: bool = False) -> Policy:
         snapshots = state.snapshots
         if name is None and len(snapshots) == 1:
             (name,) = snapshots
         if name is None or name not in snapshots:
             raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, snapshots)}")
-        origin = self._info.origin(self.config, snapshots)
+        origin = dataclasses.replace(self._info.origin(self.config, snapshots), is_over_limit=is_over_limit)
         return Policy(self._run.backends[name].network(snapshots[name]), origin)
 
     def close(self) -> None:
@@ -345,6 +346,11 @@ class TrainingLoop(Closeable):
     def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(self, *arguments)
+
+
+def as_validated(state: TrainState, config: Config) -> TrainState:
+    """Return the state as scheduled evaluations play it. A cost limit alone does not make them sample."""
+    return state if config.cost_limit is None else state.acting(config.eval_stochastic)
 
 
 def _callbacks(request: RunRequest, progress: bool, env_name: str | None) -> list[Callback]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from paceline.config import Config
@@ -45,7 +46,7 @@ class RunRequest:
         parent: Parent | None,
         trust: bool = False,
     ) -> "RunRequest":
-        config = as_config(config)
+        config = _with_full_paths(as_config(config))
         if parent:
             config, code = parent.fill_in(config), parent.with_modules(code)
         if parent and "env" in code:
@@ -109,8 +110,24 @@ def _check_trusted(checkpoint: Checkpoint, run: PathLike, env: Any, changes: Col
     opponents = [*config.frozen.values(), *config.pool_opponent, config.eval_opponent or "random"]
     scripts = [text for text in opponents if not PlayerName.parse(text)]
     check_scripts(checkpoint, run, [*scripts, *(checkpoint.info.opponent or {}).values()])
-    for name in ("wrapper", "ray", "track"):
+    if config.wrapper and not origin.is_own:
+        raise untrusted(run, f"the wrappers {' '.join(config.wrapper)}")
+    for name in ("ray", "track"):
         if (value := getattr(config, name)) and name not in changes and not origin.is_own:
-            raise untrusted(
-                run, f"{name} {value if isinstance(value, str) else ' '.join(value)}", f"--{name}"
-            )
+            raise untrusted(run, f"{name} {value}", f"--{name}")
+
+
+def _with_full_paths(config: Config) -> Config:
+    """Name each script's file so that it is found from any folder, and no other file in its place."""
+
+    def in_full(text: str) -> str:
+        file, _, function = text.rpartition(":")
+        is_script = file.endswith(".py") and not PlayerName.parse(text)
+        return f"{Path(file).expanduser().resolve()}:{function}" if is_script else text
+
+    named = {
+        "frozen": {name: in_full(text) for name, text in config.frozen.items()},
+        "pool_opponent": tuple(map(in_full, config.pool_opponent)),
+        "eval_opponent": config.eval_opponent and in_full(config.eval_opponent),
+    }
+    return config.replace(**{name: value for name, value in named.items() if value != getattr(config, name)})

@@ -19,7 +19,7 @@ from paceline.training.callbacks import Callback
 from paceline.training.diagnostics.findings import described
 from paceline.training.env_rollouts import EnvRollouts
 from paceline.training.environments import Environments
-from paceline.training.final_evaluation import choose, measure, summary
+from paceline.training.final_evaluation import best_after, choose, measure, summary
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
@@ -161,15 +161,18 @@ class Trainer(TrainingLoop):
         default = self._state.default_checkpoint
         return default == "latest" or (default == "best" and self._best_state() is not None)
 
-    def policy(self, name: str | None = None) -> Policy:
+    def policy(self, name: str | None = None, *, latest: bool = False) -> Policy:
         """Return a learning policy, which later updates do not change.
 
         While `train` runs, it has the current weights. Afterwards it is the one that `paceline.load` gives.
 
         Args:
             name: The policy's name. Required if several policies learn.
+            latest: Return the last weights, even if they are over the cost limit.
         """
-        return self._policy_in(self._shown_state(), name)
+        if latest or self._is_training:
+            return self._policy_in(self._state, name)
+        return self._policy_in(self._shown_state(), name, is_over_limit=not self.meets_cost_limit)
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
         """Evaluate the policies of `policy` on the validation episodes. The opponent is `eval_opponent`.
@@ -200,8 +203,8 @@ class Trainer(TrainingLoop):
         logger.info(summary(candidates, chosen, config))
         if chosen and chosen.checkpoint == "latest":
             state = chosen.state
-        if best and config.cost_limit is None:  # Under a limit, it keeps the way in which it met that.
-            best = best.acting(state.stochastic)
+        if chosen and best and config.cost_limit is None:
+            best = best_after(chosen, best)
         found = {
             "env_steps": sum(candidate.steps for candidate in candidates),
             "candidates": [candidate.to_dict(config.cost_limit is not None) for candidate in candidates],

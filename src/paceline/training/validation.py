@@ -15,6 +15,7 @@ from paceline.policy import Policy
 from paceline.runs.loading import load_opponent, load_players
 from paceline.sampling.actors import architecture_of
 from paceline.training.environments import Environments
+from paceline.training.loop import as_validated
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 
@@ -59,7 +60,7 @@ class Validation:
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the metrics of an evaluation that `eval_every` has scheduled."""
         config = self._config
-        result = self.evaluate(state.acting(config.eval_stochastic), config.eval_episodes, {})
+        result = self.evaluate(as_validated(state, config), config.eval_episodes, {})
         # Against frozen opponents, only the learners' own returns say which checkpoint is best.
         own = [result.policies[name]["mean_return"] for name in state.policies if name in result.policies]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
