@@ -122,6 +122,51 @@ def test_roles_are_found_in_rewards_and_in_what_actions_change(env, settings):
     assert chosen(env, **settings).agent_identity
 
 
+class Noisy(Roles):
+    """The first agent is paid for the first action and the second for the second, with much noise."""
+
+    def __init__(self, noise):
+        super().__init__(lambda index, cue, action: (action == index) + noise * self.generator.normal(), 2)
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+
+@pytest.mark.parametrize(("noise", "steps"), [(3, 20_000), (4.5, 100_000)])
+def test_a_borderline_game_is_played_longer(noise, steps):
+    assert chosen(partial(Noisy, noise), steps=steps).agent_identity
+
+
+@pytest.mark.parametrize("game", [Sign, Roles])
+def test_the_checks_play_alike_for_every_training_seed(game):
+    def seeds_played(seed):
+        seeds = []
+
+        class Recording(game):
+            def reset(self, seed=None, options=None):
+                seeds.append(seed)
+                return super().reset(seed=seed)
+
+        chosen(Recording, steps=4096, seed=seed, seed_each_episode=True)
+        return seeds
+
+    first = seeds_played(1)
+    assert len(first) > 5
+    assert seeds_played(2) == first
+
+
+class Sides(Roles):
+    """Each agent sees whether it is one of the first two."""
+
+    def observations(self):
+        return {agent: [cue, at < 2] for at, (agent, (cue, _)) in enumerate(super().observations().items())}
+
+
+def test_only_agents_whose_roles_differ_must_look_different():
+    assert not chosen(partial(Sides, lambda index, cue, action: action == (index < 2), 4)).agent_identity
+    assert chosen(partial(Sides, lambda index, cue, action: action == min(index, 2), 4)).agent_identity
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("env", "settings"),

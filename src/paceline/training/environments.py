@@ -24,6 +24,8 @@ from paceline.training.request import RunRequest
 
 # For a shorter run, the extra steps and resets of the checks are not worth their time.
 _SHORTEST_PROBED_RUN = 4096
+# Not the run's own seed, so that runs which differ only in that get the same settings.
+_PROBE_SEED = 0
 # A larger batch is not opened before the run's memory has been estimated.
 _LARGEST_INSPECTED_BATCH = 4096
 # Nor are wider observations played.
@@ -177,7 +179,7 @@ def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findi
         return config
     interfere = False
     with suppress(Exception):  # Training will hit a real error again, and report it.
-        interfere = copies_interfere(factory, info, config.seed)
+        interfere = copies_interfere(factory, info, _PROBE_SEED)
     if not interfere:
         return config
     factory.spares.close()
@@ -202,7 +204,7 @@ def _with_needed_identity(
     agents: Sequence[str] = ()
     with suppress(Exception):  # Training will hit a real error again, and report it.
         if groups := sharing_agents(config, request.code, info):
-            agents = confusable_agents(factory, info, config, groups)
+            agents = confusable_agents(factory, info, config, groups, _PROBE_SEED)
     if not agents:
         return config
     problem = (

@@ -6,6 +6,7 @@ observations do not show which of them is acting. Random play gives both answers
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,15 @@ from paceline.learning import reward_teams
 from paceline.sampling import Collector, CollectorConfig, PolicySet, as_rule
 from paceline.spaces import Array
 
-_FEWEST_STEPS, _MOST_STEPS, _MOST_TRANSITIONS = 32, 1024, 8192
+_FEWEST_STEPS, _ROUND_STEPS, _MOST_TRANSITIONS = 32, 1024, 8192
 _MOST_NUMBERS = 2**24
 _BUDGET_PER_STEP = 16
 _MOST_COLUMNS = 512
 _BOX_BINS = 5
 # In standard errors. Chance does not reach one of the first, or two of the second, in millions of trials.
 _CLEAR_DIFFERENCE, _CLEAR_EFFECT = 6.5, 4.5
+# The fraction of those from which more play may still reach them.
+_BORDERLINE = 0.5
 _RECOGNISED = 0.98
 
 
@@ -43,30 +46,31 @@ def probe_steps(config: Config, env_info: EnvInfo) -> int:
     """How many steps of random play the run can afford, or 0 if they would be too few to show anything."""
     width = max(layout.observation.width for layout in env_info.layouts.values())
     transitions = min(_MOST_TRANSITIONS, _MOST_NUMBERS // width)
-    steps = min(config.steps // _BUDGET_PER_STEP, _MOST_STEPS, transitions // env_info.agents_a_step)
+    steps = min(config.steps // _BUDGET_PER_STEP, transitions // env_info.agents_a_step)
     return steps if steps >= _FEWEST_STEPS else 0
 
 
 def confusable_agents(
-    env_factory: EnvFactory, env_info: EnvInfo, config: Config, groups: Collection[Sequence[str]]
+    env_factory: EnvFactory, env_info: EnvInfo, config: Config, groups: Collection[Sequence[str]], seed: int
 ) -> Sequence[str]:
-    """The first of `groups` whose agents need their identities, or none."""
+    """The first of `groups` whose agents need their identities, or none. A borderline case plays longer."""
     policies = PolicySet.for_playing(dict.fromkeys(env_info.layouts, "random"), None, env_info)
     options = AdapterOptions(horizon=config.horizon, roster=env_info.roster)
     teams = reward_teams(config, env_info)
-    playing = CollectorConfig(
-        policies, options, seed=config.seed, team_reward=config.team_reward, teams=teams
-    )
-    with env_factory.borrow(range(1), config.seed) as adapter:
+    playing = CollectorConfig(policies, options, seed=seed, team_reward=config.team_reward, teams=teams)
+    rounds: dict[str, list[_Sample]] = {agent: [] for agents in groups for agent in agents}
+    budget = probe_steps(config, env_info)
+    with env_factory.borrow(range(1), seed) as adapter:
         collector = Collector(adapter, playing)
-        collector.run(probe_steps(config, env_info))
-        played = collector.cut()[0].experiences
-    for agents in groups:
-        samples = [_sample(played[agent]) for agent in agents if played[agent].steps > 1]
-        differ = len(samples) > 1 and (_rewards_conflict(samples) or _changes_differ(samples))
-        if differ and not _recognisable([each.observations for each in samples]):
-            return agents
-    return ()
+        for played in range(0, budget, _ROUND_STEPS):
+            collector.run(min(_ROUND_STEPS, budget - played))
+            for agent, experience in collector.cut()[0].experiences.items():
+                if agent in rounds and experience.steps > 1:
+                    rounds[agent].append(_sample(experience))
+            confusion = [_confusion([_joined(rounds[a]) for a in agents if rounds[a]]) for agents in groups]
+            if not _BORDERLINE < max(confusion) <= 1:
+                break
+    return next((agents for agents, score in zip(groups, confusion, strict=True) if score > 1), ())
 
 
 class _Sample(NamedTuple):
@@ -109,6 +113,10 @@ def _sample(experience: Experience) -> _Sample:
     )
 
 
+def _joined(samples: Sequence[_Sample]) -> _Sample:
+    return _Sample(*map(np.vstack, zip(*samples, strict=True)))
+
+
 def _centred(values: Array) -> Array:
     return values - values.mean(axis=0)
 
@@ -118,33 +126,28 @@ def _covariances(actions: Array, effects: Array) -> tuple[Array, Array]:
     return actions.T @ effects / len(actions), (actions**2).T @ effects**2 / len(actions) ** 2 + 1e-24
 
 
-def _rewards_conflict(samples: Sequence[_Sample]) -> bool:
-    """Whether some action clearly pays one agent and clearly costs another."""
-    highest = lowest = np.zeros(1)
-    for sample in samples:
-        covariance, variance = _covariances(sample.actions, sample.rewards)
-        scores = covariance / np.sqrt(variance)
-        highest, lowest = np.maximum(highest, scores), np.minimum(lowest, scores)
-    return bool(((highest > _CLEAR_EFFECT) & (lowest < -_CLEAR_EFFECT)).any())
+def _confusion(samples: Sequence[_Sample]) -> float:
+    """The most that actions' effects differ between two agents that look alike. Above 1, that is clear."""
+    rewards = [_covariances(sample.actions, sample.rewards) for sample in samples]
+    pays = [covariance / np.sqrt(variance) for covariance, variance in rewards]
+    changes = [_covariances(sample.actions, sample.changes) for sample in samples]
+    highest = _BORDERLINE
+    for one, other in combinations(range(len(samples)), 2):
+        # An action pays one and costs the other, or changes their observations in different ways.
+        conflict = np.minimum(abs(pays[one]), abs(pays[other]))[pays[one] * pays[other] < 0].max(initial=0)
+        gap = abs(changes[one][0] - changes[other][0]) / np.sqrt(changes[one][1] + changes[other][1])
+        score = max(conflict / _CLEAR_EFFECT, gap.max() / _CLEAR_DIFFERENCE)
+        if score > highest and not _recognisable(samples[one].observations, samples[other].observations):
+            highest = score
+    return highest
 
 
-def _changes_differ(samples: Sequence[_Sample]) -> bool:
-    """Whether some action clearly changes another agent's observation in another way than the first's."""
-    first, first_variance = _covariances(samples[0].actions, samples[0].changes)
-    for sample in samples[1:]:
-        covariance, variance = _covariances(sample.actions, sample.changes)
-        if ((covariance - first) ** 2 > _CLEAR_DIFFERENCE**2 * (variance + first_variance)).any():
-            return True
-    return False
-
-
-def _recognisable(observations: Sequence[Array]) -> bool:
-    """Whether a linear function, fitted to every other observation, names the agent of the rest."""
-    seen = _centred(np.vstack(observations))
+def _recognisable(first: Array, second: Array) -> bool:
+    """Whether one number, or a linear function fitted to half of the rows, tells whose an observation is."""
+    if ((first.max(axis=0) < second.min(axis=0)) | (second.max(axis=0) < first.min(axis=0))).any():
+        return True
+    seen = _centred(np.vstack([first, second]))
     seen = np.column_stack([seen / np.where(seen.std(axis=0) > 0, seen.std(axis=0), 1), np.ones(len(seen))])
-    agents = np.repeat(np.arange(len(observations)), [len(each) for each in observations])
-    # Both as one-hot and as a number, which is how observations usually give an identity.
-    targets = np.column_stack([np.eye(len(observations))[agents], agents])
-    scores = seen[1::2] @ np.linalg.lstsq(seen[::2], targets[::2], rcond=1e-6)[0]
-    guesses = scores[:, :-1].argmax(axis=1), scores[:, -1].round()
-    return any((guess == agents[1::2]).mean() >= _RECOGNISED for guess in guesses)
+    sides = np.repeat([-1, 1], [len(first), len(second)])
+    guesses = np.sign(seen[1::2] @ np.linalg.lstsq(seen[::2], sides[::2], rcond=1e-6)[0])
+    return bool((guesses == sides[1::2]).mean() >= _RECOGNISED)
