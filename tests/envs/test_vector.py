@@ -160,6 +160,14 @@ def test_an_undeclared_mode_is_refused(real):
         trained(partial(Homemade, real, key=None), num_envs=4)
 
 
+def test_another_base_class_from_gymnasium_declares_no_mode():
+    class Pickled(Homemade, gymnasium.utils.EzPickle):
+        pass
+
+    with pytest.raises(paceline.InputError, match="Pickled declares no autoreset mode"):
+        trained(partial(Pickled, "SameStep", key=None), num_envs=4)
+
+
 def test_gymnasiums_own_batches_need_no_mode_since_its_first_version_has_none():
     class Batch(CartPoleVectorEnv):
         metadata = {}  # noqa: RUF012

@@ -21,7 +21,7 @@ from paceline.spaces import MASK_KEY, Array, ObservationOptions
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
 # Their vector environments are next-step unless they say otherwise. In Gymnasium 1.0 none says so.
-_NEXT_STEP_PACKAGES = {"gymnasium", "ale_py", "envpool"}
+_NEXT_STEP_PACKAGES = {"gymnasium", "ale_py"}
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _DECLARE = f'Set its metadata["autoreset_mode"] to one of {", ".join(map(repr, _MODES))}.'
 
@@ -35,7 +35,7 @@ class VectorAdapter(Adapter):
     lockstep = True
 
     def __init__(self, env: Any, options: ObservationOptions) -> None:
-        self._envpool = "envpool" in _packages_of(env)
+        self._envpool = _is_envpool(env)
         prefix = "" if self._envpool else "single_"
         count = env.config["num_envs"] if self._envpool else env.num_envs
         self._set_spaces(
@@ -291,10 +291,8 @@ class VectorAdapter(Adapter):
             )
 
 
-def _packages_of(env: Any) -> set[str]:
-    """The packages that its class and base classes come from, without `VectorEnv` itself."""
-    bases = [base for base in type(env).__mro__ if base is not VectorEnv]
-    return {base.__module__.partition(".")[0] for base in bases}
+def _is_envpool(env: Any) -> bool:
+    return any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
 
 
 def _autoreset_mode(env: Any, inner: Any) -> str:
@@ -303,7 +301,8 @@ def _autoreset_mode(env: Any, inner: Any) -> str:
     # Some environments share one `metadata` among instances, so their attribute is more reliable.
     mode = outer if outer and outer != own else getattr(inner, "autoreset_mode", None) or own
     if not mode:
-        if _packages_of(inner) & _NEXT_STEP_PACKAGES:
+        bases = [base for base in type(inner).__mro__ if VectorEnv in base.__mro__[1:]]
+        if _is_envpool(inner) or {base.__module__.partition(".")[0] for base in bases} & _NEXT_STEP_PACKAGES:
             return _NEXT_STEP
         raise InputError(
             f"The vector environment {type(inner).__name__} declares no autoreset mode, so it is not known "
