@@ -19,6 +19,8 @@ MASKED = partial(Probe, info=lambda step: {"action_mask": [step % 2, 1 - step % 
         lambda observation, allowed: allowed.argmax(),
         lambda observation, mask=None: mask.argmax(),
         lambda observation, gain=1, *, action_mask=None: action_mask.argmax(),
+        lambda observation, available_force=None, legal_mask=None: available_force or legal_mask.argmax(),
+        lambda observation, sensor_mask=None: 1 - int(observation[0]) % 2 if sensor_mask is None else None,
         lambda observation, odd=1, rng=None: odd - int(observation[0]) % 2 + (rng or 0),
     ],
 )
@@ -30,6 +32,17 @@ def test_a_frozen_script_that_breaks_the_mask_stops_training():
     sides = {"policy_map": {"player_0": "main", "player_1": "greedy"}}
     with pytest.raises(paceline.InputError, match="the action 2, which action_mask forbids"):
         trained(Nim, tiny(), policies={"main": None, "greedy": lambda _: 2}, **sides)
+
+
+def test_a_reset_that_needs_arguments_makes_no_controller():
+    class Agent:
+        def reset(self, observation):
+            raise AssertionError
+
+        def act(self, observation):
+            return 1
+
+    assert collect(Probe, Agent().act, episodes=1)[0].actions.tolist() == [1, 1, 1]
 
 
 class Opener:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from paceline.errors import InputError
 from paceline.experience import Actor, Request, Response
 from paceline.policy import ActionDistribution, Architecture, Policy, network_of
 from paceline.policy.kernels import sample_actions
-from paceline.spaces import MASK_KEY, Array, Layout, ObservationCodec
+from paceline.spaces import MASK_KEY, MASK_NAMES, Array, Layout, ObservationCodec
 
 Script = Callable[[Any, Any], Any]
 """From an observation and its mask to an action."""
@@ -97,7 +98,14 @@ def _reset_of(script: Any) -> Callable[[], Any] | None:
     owner = script.__self__ if inspect.ismethod(script) else script
     reset = getattr(owner, "reset", None)
     # An environment's own expert is a method of something with `reset`, too.
-    return reset if callable(reset) and not isinstance(owner, type) and not is_env(owner) else None
+    if not callable(reset) or isinstance(owner, type) or is_env(owner):
+        return None
+    try:
+        with suppress(ValueError):  # Some compiled functions have no signature.
+            inspect.signature(reset).bind()
+    except TypeError:  # It needs arguments, so it is for its owner to call.
+        return None
+    return reset
 
 
 def _name_of(script: Any) -> str:
@@ -180,11 +188,11 @@ def architecture_of(policy: Any) -> Architecture | None:
 
 
 def with_optional_argument(
-    function: Callable[..., Any], names: str = "mask|^(legal|valid|avail)"
+    function: Callable[..., Any], names: str = MASK_NAMES
 ) -> Callable[[Any, Any], Any]:
     """Make a user's function of one or two arguments callable with two.
 
-    An optional parameter gets the second only if it defaults to None and its name matches `names`.
+    An optional parameter gets the second only if it defaults to None and its whole name matches `names`.
     """
     try:
         others = list(inspect.signature(function).parameters.values())[1:]
@@ -195,7 +203,7 @@ def with_optional_argument(
     for parameter in others:
         by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         is_open = parameter.default is None or parameter.default is parameter.empty
-        if by_keyword and is_open and re.search(names, parameter.name):
+        if by_keyword and is_open and re.fullmatch(names, parameter.name):
             keyword = parameter.name
             return lambda first, second: function(first, **{keyword: second})
     return lambda first, _: function(first)

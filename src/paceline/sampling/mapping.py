@@ -100,7 +100,7 @@ def check_agent_names(setting: str, names: Collection[str], env_info: EnvInfo) -
 def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
     """Build a rule from the user's function or dict. Agents that are not mapped follow `sharing`."""
     if callable(policy_map):
-        return with_optional_argument(policy_map, "episode")
+        return with_optional_argument(policy_map, ".*episode.*")
     if policy_map is not None and not isinstance(policy_map, Mapping):
         raise InputError(
             f"policy_map must be a function or a dict from agent to policy, not {policy_map!r:.60}."

@@ -18,7 +18,7 @@ def as_postprocess(function: Any) -> Postprocess | None:
     check_function("postprocess", function)
     if function is None:
         return None
-    call = with_optional_argument(function, "others")
+    call = with_optional_argument(function, ".*others.*")
 
     def postprocess(segment: Segment, others: list[Segment]) -> None:
         result = call(segment, others)

@@ -16,5 +16,5 @@ from paceline.spaces.codec import (
 from paceline.spaces.description import describe_space, parse_space
 from paceline.spaces.entities import BoundedSequence
 from paceline.spaces.layout import LARGEST_STATE, Layout, options_of, unknown_key, with_critic_keys
-from paceline.spaces.observations import MASK_KEY, ObservationCodec, has_image_shape
+from paceline.spaces.observations import MASK_KEY, MASK_NAMES, ObservationCodec, has_image_shape
 from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, keys_of

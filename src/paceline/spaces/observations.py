@@ -9,6 +9,9 @@ from gymnasium import spaces
 from paceline.spaces.codec import Array, Codec, Space, field_name, leaves, whole_numbers
 
 MASK_KEY = "action_mask"
+_LEGAL, _ACTIONS = "(legal|valid|avail|available|allowed)", "(action|move)s?"
+MASK_NAMES = f"({_LEGAL}_)?({_ACTIONS}_)?masks?|{_LEGAL}_(actions|moves)|legal"
+"""A pattern for the whole names that plainly mean the action mask."""
 _SMALLEST_IMAGE_SIDE = 16
 
 
