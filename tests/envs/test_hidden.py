@@ -15,7 +15,6 @@ from tests.games import Secret
 from tests.probes import LINE, TWO, Probe, Sign, collect, small, trained
 
 MASK = np.array([0, 1], np.int8)
-LONG = paceline.Config(steps=4096, workers=0)
 
 
 def masked(key="action_mask", **parts):
@@ -27,6 +26,10 @@ def masked(key="action_mask", **parts):
 
 def flattened(**parts):
     return wrappers.FlattenObservation(masked(**parts))
+
+
+def give_mask(step):
+    return {"action_mask": MASK}
 
 
 def tictactoe():
@@ -41,6 +44,14 @@ def tictactoe():
         (lambda: wrappers.FrameStackObservation(masked(), 3), "FrameStackObservation"),
         (lambda: wrappers.DelayObservation(masked(), 1), "DelayObservation"),
         (lambda: SyncVectorEnv([flattened] * 2), "FlattenObservation"),
+        (lambda: AsyncVectorEnv([lambda: wrappers.TimeLimit(flattened(), 9)] * 2), "FlattenObservation"),
+        (lambda: AsyncVectorEnv([lambda: wrappers.StickyAction(masked(), 0.5)] * 2), "StickyAction"),
+        (lambda: wrappers.StickyAction(masked(), 0.5), "StickyAction"),
+        (
+            lambda: wrappers.StickyAction(wrappers.FlattenObservation(masked(info=give_mask)), 0.5),
+            "StickyAction",
+        ),
+        (lambda: wrappers.MaxAndSkipObservation(Probe(info=give_mask), 2), "MaxAndSkipObservation"),
         (lambda: wrappers.vector.FlattenObservation(SyncVectorEnv([masked] * 2)), "FlattenObservation"),
         (lambda: zoo_wrappers.FlattenObservationV1(tictactoe()), "FlattenObservationV1"),
         (lambda: zoo_wrappers.DelayObservationV1(tictactoe(), 1), "DelayObservationV1"),
@@ -57,10 +68,17 @@ def actions_in(env):
 
 
 def test_a_hidden_mask_may_also_come_in_another_way():
-    assert actions_in(flattened(info=lambda _: {"action_mask": MASK})) == {1}
+    assert actions_in(flattened(info=give_mask)) == {1}
     env = flattened()
     env.unwrapped.action_masks = lambda: MASK
     assert actions_in(env) == {1}
+
+
+def test_a_flattened_observation_without_a_mask_plays_in_other_processes():
+    assert actions_in(lambda: AsyncVectorEnv([lambda: wrappers.FlattenObservation(masked("other"))])) == {
+        0,
+        1,
+    }
 
 
 def test_a_wrapper_with_actions_of_its_own_needs_no_mask():
@@ -92,19 +110,36 @@ def naming(**info):
     "make",
     [
         naming(legal_moves=[1]),
+        naming(available_actions={0}),
+        naming(legal_action_mask=MASK),
+        naming(valid_action_mask=[True, False]),
         partial(masked, "avail_actions"),
-        lambda: SyncVectorEnv([naming(action_masks=MASK)]),
+        lambda: SyncVectorEnv([naming(action_masks=MASK)] * 2),
     ],
 )
 def test_a_mask_under_another_name_is_refused(make):
-    with pytest.raises(paceline.InputError, match="looks like an action mask"):
-        paceline.Trainer(make, LONG)
+    with pytest.raises(paceline.EnvError, match="looks like an action mask"):
+        trained(make)
 
 
-@pytest.mark.parametrize("make", [naming(legal_moves=[1], action_mask=MASK), naming(legal_moves=1)])
-def test_a_second_form_of_the_mask_or_a_count_is_no_fault(make):
-    with paceline.Trainer(make, LONG) as trainer:
-        assert trainer.config.num_envs == 8
+@pytest.mark.parametrize(
+    "make",
+    [
+        naming(legal_moves=[1], action_mask=MASK),
+        naming(legal_moves=1),
+        naming(legal_moves=["e2e4"], valid_actions=[5], available_actions=[], legal_actions=None),
+        naming(mask=np.ones(7), masks=np.eye(2), action_masks={"a": 1}, available_force=MASK),
+    ],
+)
+def test_a_second_form_of_the_mask_or_another_entry_is_no_fault(make):
+    assert trained(make).version == 2
+
+
+def test_a_stored_run_with_a_mask_under_another_name_resumes_and_is_evaluated(tmp_path):
+    trained(Probe, tmp_path)
+    assert paceline.evaluate(paceline.load(tmp_path), naming(legal_moves=[1]), 2).mean_return == 3
+    with paceline.Trainer.resume(tmp_path, naming(legal_moves=[1]), steps=128) as trainer:
+        assert trainer.train()["env_steps"] == 128
 
 
 NORMALISED = {

@@ -5,6 +5,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import Wrapper
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import MaxAndSkipObservation, TimeLimit
 
@@ -113,9 +114,14 @@ def test_costs_that_a_vector_environment_rounds_down_are_refused():
         trained(partial(SyncVectorEnv, copies), cost_limit=1)
 
 
-def test_a_frame_skip_that_drops_costs_is_refused():
+class Unchanged(Wrapper):
+    pass
+
+
+@pytest.mark.parametrize("wrap", [lambda env: TimeLimit(env, 9), Unchanged])
+def test_a_frame_skip_that_drops_costs_is_refused(wrap):
     def skipping():
-        return TimeLimit(MaxAndSkipObservation(Probe(4, info=lambda _: {"cost": 1}), 2), 9)
+        return wrap(MaxAndSkipObservation(Probe(4, info=lambda _: {"cost": 1}), 2))
 
     with pytest.raises(paceline.InputError, match="MaxAndSkipObservation keeps only the last"):
         trained(skipping, cost_limit=1)

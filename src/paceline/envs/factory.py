@@ -39,7 +39,15 @@ from paceline.envs.source import Source, SourceAdapter
 from paceline.envs.spares import Spares, close_every_spare
 from paceline.envs.stacking import FrameStack
 from paceline.envs.vector import VectorAdapter
-from paceline.envs.wrappers import NamedWrapper, RequiredMasks, hidden_mask, refuse_hidden_costs
+from paceline.envs.wrappers import (
+    MaskGuard,
+    MaskNameCheck,
+    NamedWrapper,
+    hidden_mask,
+    inspected_layers,
+    refuse_hidden_costs,
+    repeated_actions,
+)
 from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
 from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
@@ -76,6 +84,8 @@ class EnvFactory:
     """Whether there is a `cost_limit`."""
     resumed: bool = False
     """Whether a stored run goes on, which keeps its wrappers even if they hide a mask or a cost."""
+    checks_mask_names: bool = False
+    """Whether a mask under another name is refused, as it is where a new run trains."""
     inspector: Callable[[Adapter], Adapter] | None = None
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
@@ -269,11 +279,18 @@ class EnvFactory:
 
     def _guarded(self, adapter: Adapter, envs: list[Any]) -> Adapter:
         """Refuse what the wrappers of these environments, one from each factory, hide."""
-        for env in envs:
+        if self.checks_mask_names and not (isinstance(envs[0], Source) or is_compiled(envs[0])):
+            adapter = MaskNameCheck(adapter)
+        for layers in map(inspected_layers, envs):
             if self.needs_costs:
-                refuse_hidden_costs(env)
-            if problem := hidden_mask(env):
-                return RequiredMasks(adapter, problem)
+                refuse_hidden_costs(layers)
+            hidden, repeated = hidden_mask(layers), repeated_actions(layers)
+            if hidden:
+                adapter = MaskGuard(adapter, hidden, required=True)
+            if repeated:
+                adapter = MaskGuard(adapter, repeated, required=False)
+            if hidden or repeated:
+                break
         return adapter
 
     def _open_copies(self, claim: Claim, envs: range) -> Adapter:

@@ -1,12 +1,15 @@
 """Wrappers: those that the setting `wrapper` names, and what any wrapper hides or changes."""
 
 import inspect
-from contextlib import suppress
+import re
+from collections.abc import Set
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import gymnasium
+from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv
 
 from paceline.envs.adapter import Adapter, AdapterWrapper, StepError
@@ -14,9 +17,9 @@ from paceline.envs.names import Factory, FileFactory, find_wrapper, naming_missi
 from paceline.envs.source import Source
 from paceline.envs.values import layers_of
 from paceline.errors import InputError
-from paceline.experience import Steps
+from paceline.experience import SOLO_AGENT, Steps
 from paceline.experience.tables import ACT, COST_KEY
-from paceline.spaces import MASK_KEY, Layout
+from paceline.spaces import MASK_KEY, MASK_NAMES, ActionCodec, Layout, is_list, leaves
 
 _SINGLE, _VECTOR, _SOURCE = "a single Gymnasium environment", "a vector environment", "a Source"
 _AEC, _PARALLEL = "a PettingZoo AEC environment", "a PettingZoo Parallel environment"
@@ -29,6 +32,8 @@ _TAKES = {
 }
 # The beginnings of the names of standard wrappers. These sum several steps' rewards, and keep one's info.
 _FRAME_SKIPS = ("RepeatAction", "MaxAndSkipObservation", "AtariPreprocessing", "FrameSkip", "frame_skip")
+# These play an action again on a step whose mask may forbid it.
+_REPEATERS = (*_FRAME_SKIPS, "StickyAction", "sticky_actions")
 # These pass on a mask in the observation, but not as that of the present step.
 _MASK_SHIFTERS = ("FrameStackObservation", "DelayObservation")
 _STATISTICS = ("obs_rms", "return_rms", "ret_rms")
@@ -101,25 +106,57 @@ def running_normalizer(env: Any) -> str | None:
     return None
 
 
-def refuse_hidden_costs(env: Any) -> None:
-    """Raise if a frame skip drops costs. A wrapper of the user's around it may be what reports them."""
-    for layer in layers_of(env):
+def inspected_layers(env: Any) -> list[Any]:
+    """`layers_of`, and beneath an `AsyncVectorEnv` those of a copy whose wrappers may hide something.
+
+    Its processes can send their wrappers' names, but not the spaces between them. So one more copy is made
+    and closed here, as Gymnasium does for its own look at the spaces.
+    """
+    layers = list(layers_of(env))
+    if isinstance(batch := layers[-1], AsyncVectorEnv):
+        is_discrete = not all(
+            isinstance(each, Box) for _, each in leaves(batch.single_action_space, "action")
+        )
+        observes = is_discrete and batch.call("has_wrapper_attr", "observation")[0]
+        if observes or re.search("|".join(_REPEATERS + _MASK_SHIFTERS), batch.call("__str__")[0]):
+            # A simulator may allow no further copy.
+            with suppress(Exception), closing(batch.env_fns[0]()) as copy:
+                layers += layers_of(copy)
+    return layers
+
+
+def refuse_hidden_costs(layers: list[Any]) -> None:
+    """Raise if a frame skip drops costs. A `step` of the user's around it may be what reports them."""
+    for layer in layers:
         if (name := type(layer).__name__).startswith(_FRAME_SKIPS):
             raise InputError(
                 f"The wrapper {name} keeps only the last info[{COST_KEY!r}] of the steps that it joins, so "
                 "cost_limit would miss the others. Repeat actions in the environment, and sum their costs."
             )
-        if not type(layer).__module__.startswith(("gymnasium.", "pettingzoo.", "supersuit.")):
+        step = getattr(layer, "step", None)
+        if not getattr(step, "__module__", "").startswith(("gymnasium.", "pettingzoo.", "supersuit.")):
             return
 
 
-def hidden_mask(env: Any) -> str | None:
+def repeated_actions(layers: list[Any]) -> str | None:
+    """A message about a wrapper that would break a mask by repeating the policy's actions, or None."""
+    for layer in layers:
+        name = type(layer).__name__
+        if name.startswith(_REPEATERS) and _spaces_of(layer)[1] == _spaces_of(layers[0])[1]:
+            return (
+                f"The wrapper {name} repeats an action on steps whose {MASK_KEY!r} may forbid it. Leave it "
+                "out, or repeat actions in the environment while they are legal"
+            )
+    return None
+
+
+def hidden_mask(layers: list[Any]) -> str | None:
     """A message about a mask that the environment has and its adapter does not read, or None."""
-    if isinstance(env, Source):
+    if isinstance(env := layers[0], Source):
         return None
     if _kind_of(env) in (_AEC, _PARALLEL) and hasattr(getattr(env, "unwrapped", env), "action_masks"):
         return f"action_masks() is not read with several agents. Instead, {_GIVE_A_MASK}"
-    for wrapper, inner in pairwise(layers_of(env)):
+    for wrapper, inner in pairwise(layers):
         (outer_space, _), (space, actions) = _spaces_of(wrapper), _spaces_of(inner)
         if not _has_mask(space) or actions != _spaces_of(env)[1]:  # It is no mask of the policy's actions.
             continue
@@ -153,21 +190,68 @@ def _has_mask(space: Any) -> bool:
     return isinstance(space, gymnasium.spaces.Dict) and MASK_KEY in space.spaces
 
 
-class RequiredMasks(AdapterWrapper):
-    """Refuses a decision without a mask. Only a step shows whether a hidden one also comes in `info`."""
+class MaskGuard(AdapterWrapper):
+    """Refuses a decision without a mask, or one with a mask. Only a step shows whether `info` has one."""
 
-    def __init__(self, inner: Adapter, problem: str) -> None:
+    def __init__(self, inner: Adapter, problem: str, required: bool) -> None:
         super().__init__(inner)
-        self._problem = problem
+        self._problem, self._required = problem, required
 
     def layout_of(self, agent: str) -> Layout:
         return self._inner.layout_of(agent)
 
     def receive(self) -> Steps:
         steps = self._inner.receive()
-        for env, slot, status, masked in steps.events[["env", "slot", "status", "masked"]][
-            : steps.count
-        ].tolist():
-            if status == ACT and not masked and self.layout_of(steps.agents.get(slot, "")).action.logits:
-                raise StepError(self._problem, env)
+        if self._required or steps.annotated:
+            events = steps.events[: steps.count]
+            for event in events[(events["status"] == ACT) & (events["masked"] != self._required)]:
+                if self.layout_of(steps.agents.get(event["slot"], SOLO_AGENT)).action.logits:
+                    raise StepError(self._problem, int(event["env"]))
         return steps
+
+
+class MaskNameCheck(AdapterWrapper):
+    """Refuses a first decision whose mask comes under another name. Later calls go straight through."""
+
+    def __init__(self, inner: Adapter) -> None:
+        super().__init__(inner)
+        self.send = inner.send  # type: ignore[method-assign]
+
+    def layout_of(self, agent: str) -> Layout:
+        return self._inner.layout_of(agent)
+
+    def receive(self) -> Steps:
+        steps = self._inner._steps
+        kept, steps.keeps_infos = steps.keeps_infos, True
+        try:
+            self._inner.receive()
+        finally:
+            steps.keeps_infos = kept
+        for index, event in enumerate(steps.events[: steps.count]):
+            layout = self.layout_of(steps.agents.get(event["slot"], SOLO_AGENT))
+            if event["status"] != ACT or event["masked"] or not layout.action.logits:
+                continue
+            row = steps.observations[index : index + 1]
+            parts = {part.path[-1]: part.view(row)[0] for part in layout.observation.parts if part.path}
+            for key, value in {**parts, **steps.infos.get(index, {})}.items():
+                if re.fullmatch(MASK_NAMES, str(key)) and _gives_actions(value, layout.action):
+                    raise StepError(
+                        f"{key!r} looks like an action mask, but Paceline applies only {MASK_KEY!r}, at the "
+                        "top of the observation or in info. Give that too, with 1 for each legal action",
+                        int(event["env"]),
+                    )
+        if not kept:
+            steps.infos = {}
+        self.receive = self._inner.receive  # type: ignore[method-assign]
+        return steps
+
+
+def _gives_actions(value: Any, codec: ActionCodec) -> bool:
+    """Whether it is a mask for this action space, or a list of different actions from it."""
+    with suppress(InputError):
+        if codec.encode_masks(value).any():
+            return True
+    with suppress(InputError):
+        if is_list(value) or isinstance(value, Set):
+            return 0 < len(value) == len({codec.encode(action).tobytes() for action in value})
+    return False

@@ -19,7 +19,7 @@ from paceline.training.diagnostics.budget import check_budget
 from paceline.training.diagnostics.copies import COPIES_INTERFERE, InspectedEnvFactory, copies_interfere
 from paceline.training.diagnostics.findings import Findings
 from paceline.training.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
-from paceline.training.diagnostics.spaces import check_first_masks, check_spaces
+from paceline.training.diagnostics.spaces import check_spaces
 from paceline.training.request import RunRequest
 
 # For a shorter run, the extra steps and resets of the checks are not worth their time.
@@ -59,7 +59,7 @@ class Environments:
         factory = EnvFactory.configured(env, config, config.env_args)
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
         eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
-        factory = dataclasses.replace(factory, resumed=request.checkpoint is not None)
+        factory = dataclasses.replace(factory, resumed=request.checkpoint is not None, checks_mask_names=True)
         eval_factory = dataclasses.replace(eval_factory, warned=factory.warned, resumed=factory.resumed)
         if config.ray or config.workers:
             factory.refuse_editor("Training in workers")
@@ -75,8 +75,6 @@ class Environments:
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
             is_probed = not (factory.resumed or factory.is_godot) and _is_small(info)
-            if is_probed and config.steps >= _SHORTEST_PROBED_RUN and _may_hide_masks(adapter, info):
-                check_first_masks(adapter, info)
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
@@ -163,12 +161,6 @@ def _one_copy_each(config: Config, factory: EnvFactory, info: EnvInfo) -> bool:
 
 def _is_small(info: EnvInfo) -> bool:
     return all(layout.observation.width <= _WIDEST_PROBED_ROW for layout in info.layouts.values())
-
-
-def _may_hide_masks(adapter: Adapter, info: EnvInfo) -> bool:
-    """A `Source` is not reset for this, since it may have only so many episodes."""
-    is_source = isinstance(adapter.claim.envs[0], Source)
-    return not (is_source or info.compilable) and any(each.action.logits for each in info.layouts.values())
 
 
 def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findings: Findings) -> Config:

@@ -1,28 +1,12 @@
 """Checks on the observation and action spaces."""
 
-from collections.abc import Mapping, Set
-from typing import Any
-
 import numpy as np
 
 from paceline.config import Config
 from paceline.config.settings import was_given
-from paceline.envs import Adapter, AdapterOptions, EnvInfo
-from paceline.errors import InputError
-from paceline.experience import SOLO_AGENT
-from paceline.experience.tables import ACT
-from paceline.spaces import MASK_KEY, Part, field_name, has_image_shape, has_real_bounds, is_list
+from paceline.envs import EnvInfo
+from paceline.spaces import Part, field_name, has_image_shape, has_real_bounds
 from paceline.training.diagnostics.findings import Findings
-
-# With `action_mask` itself, which is not applied where it is nested.
-_OTHER_MASK_KEYS = (
-    MASK_KEY,
-    "action_masks",
-    "legal_actions",
-    "legal_moves",
-    "valid_actions",
-    "avail_actions",
-)
 
 
 def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
@@ -38,32 +22,6 @@ def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
         for part in layout.observation.parts:
             if part.capacity or (part.is_box and not part.image):
                 _check_observation(part, field_name("observation", part.path) + whose, config, findings)
-
-
-def check_first_masks(adapter: Adapter, env_info: EnvInfo) -> None:
-    """Reset environment 0, and refuse a mask that comes under another name."""
-    adapter.configure(AdapterOptions(infos=True, roster=env_info.roster))
-    adapter.reset(np.zeros(1, np.int64), np.zeros(1, np.int64), None)
-    try:
-        steps = adapter.receive()
-    except Exception:  # Training will hit it again, and report it with its context.
-        return
-    for index, event in enumerate(steps.events[: steps.count]):
-        layout = adapter.layout_of(steps.agents.get(event["slot"], SOLO_AGENT))
-        if event["status"] == ACT and layout.action.logits and not event["masked"]:
-            row = steps.observations[index : index + 1]
-            parts = {part.path[-1]: part.view(row)[0] for part in layout.observation.parts if part.path}
-            _refuse_misnamed_mask({**parts, **steps.infos.get(index, {})})
-
-
-def _refuse_misnamed_mask(entries: Mapping[Any, Any]) -> None:
-    """`entries` are those of an observation and its info, for a discrete action that has no mask."""
-    for key, value in entries.items():
-        if key in _OTHER_MASK_KEYS and (is_list(value) or isinstance(value, Set)):
-            raise InputError(
-                f"{key!r} looks like an action mask, but Paceline applies only {MASK_KEY!r}, at the top of "
-                "the observation or in info. Give that too, with 1 for each action that may be played."
-            )
 
 
 def _check_observation(part: Part, name: str, config: Config, findings: Findings) -> None:
