@@ -142,6 +142,17 @@ def test_a_stored_run_with_a_mask_under_another_name_resumes_and_is_evaluated(tm
         assert trainer.train()["env_steps"] == 128
 
 
+@pytest.mark.parametrize("make", [naming(legal_moves=[1]), flattened])
+def test_resuming_does_not_get_past_a_refusal(make, tmp_path):
+    with pytest.raises(paceline.EnvError, match="action_mask"):
+        trained(make, tmp_path)
+    with (
+        pytest.raises(paceline.EnvError, match="action_mask"),
+        paceline.Trainer.resume(tmp_path, make) as again,
+    ):
+        again.train()
+
+
 NORMALISED = {
     "observations": lambda: wrappers.NormalizeObservation(Sign()),
     "rewards": lambda: wrappers.NormalizeReward(Sign()),

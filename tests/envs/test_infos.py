@@ -125,6 +125,7 @@ def test_a_frame_skip_that_drops_costs_is_refused(wrap):
 
     with pytest.raises(paceline.InputError, match="MaxAndSkipObservation keeps only the last"):
         trained(skipping, cost_limit=1)
+    assert not check(skipping, paceline.Config(cost_limit=1)).ok
     assert trained(skipping).version == 2
 
 

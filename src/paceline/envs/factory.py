@@ -83,7 +83,7 @@ class EnvFactory:
     needs_costs: bool = False
     """Whether there is a `cost_limit`."""
     resumed: bool = False
-    """Whether a stored run goes on, which keeps its wrappers even if they hide a mask or a cost."""
+    """Whether a trained run goes on, which keeps its wrappers even if they hide a mask or a cost."""
     checks_mask_names: bool = False
     """Whether a mask under another name is refused, as it is where a new run trains."""
     inspector: Callable[[Adapter], Adapter] | None = None

@@ -133,7 +133,7 @@ def refuse_hidden_costs(layers: list[Any]) -> None:
                 f"The wrapper {name} keeps only the last info[{COST_KEY!r}] of the steps that it joins, so "
                 "cost_limit would miss the others. Repeat actions in the environment, and sum their costs."
             )
-        step = getattr(layer, "step", None)
+        step = getattr(type(layer), "step", None)
         if not getattr(step, "__module__", "").startswith(("gymnasium.", "pettingzoo.", "supersuit.")):
             return
 
@@ -211,16 +211,18 @@ class MaskGuard(AdapterWrapper):
 
 
 class MaskNameCheck(AdapterWrapper):
-    """Refuses a first decision whose mask comes under another name. Later calls go straight through."""
+    """Refuses a first decision whose mask comes under another name."""
 
     def __init__(self, inner: Adapter) -> None:
         super().__init__(inner)
-        self.send = inner.send  # type: ignore[method-assign]
+        self._checked = False
 
     def layout_of(self, agent: str) -> Layout:
         return self._inner.layout_of(agent)
 
     def receive(self) -> Steps:
+        if self._checked:
+            return self._inner.receive()
         steps = self._inner._steps
         kept, steps.keeps_infos = steps.keeps_infos, True
         try:
@@ -233,7 +235,7 @@ class MaskNameCheck(AdapterWrapper):
                 continue
             row = steps.observations[index : index + 1]
             parts = {part.path[-1]: part.view(row)[0] for part in layout.observation.parts if part.path}
-            for key, value in {**parts, **steps.infos.get(index, {})}.items():
+            for key, value in [*parts.items(), *steps.infos.get(index, {}).items()]:
                 if re.fullmatch(MASK_NAMES, str(key)) and _gives_actions(value, layout.action):
                     raise StepError(
                         f"{key!r} looks like an action mask, but Paceline applies only {MASK_KEY!r}, at the "
@@ -242,7 +244,7 @@ class MaskNameCheck(AdapterWrapper):
                     )
         if not kept:
             steps.infos = {}
-        self.receive = self._inner.receive  # type: ignore[method-assign]
+        self._checked = True
         return steps
 
 

@@ -59,7 +59,9 @@ class Environments:
         factory = EnvFactory.configured(env, config, config.env_args)
         eval_args = {**(config.env_args if eval_env is None else {}), **config.eval_env_args}
         eval_factory = EnvFactory.configured(eval_env or env, config, eval_args).for_acting()
-        factory = dataclasses.replace(factory, resumed=request.checkpoint is not None, checks_mask_names=True)
+        # A run that was refused at its first step has a checkpoint too.
+        has_trained = request.checkpoint is not None and request.checkpoint.version > 0
+        factory = dataclasses.replace(factory, resumed=has_trained, checks_mask_names=True)
         eval_factory = dataclasses.replace(eval_factory, warned=factory.warned, resumed=factory.resumed)
         if config.ray or config.workers:
             factory.refuse_editor("Training in workers")
@@ -74,7 +76,7 @@ class Environments:
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
-            is_probed = not (factory.resumed or factory.is_godot) and _is_small(info)
+            is_probed = not (request.checkpoint or factory.is_godot) and _is_small(info)
             config = config.replace(
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
