@@ -132,9 +132,9 @@ class Noisy(Roles):
         return Discrete(2)
 
 
-@pytest.mark.parametrize(("noise", "steps"), [(3, 20_000), (4.5, 100_000)])
-def test_a_borderline_game_is_played_longer(noise, steps):
-    assert chosen(partial(Noisy, noise), steps=steps).agent_identity
+def test_a_borderline_game_is_played_longer_if_the_budget_allows():
+    assert not chosen(partial(Noisy, 6), steps=16 * 1024).agent_identity
+    assert chosen(partial(Noisy, 6), steps=100_000).agent_identity
 
 
 @pytest.mark.parametrize("game", [Sign, Roles])
