@@ -20,6 +20,7 @@ def play(env, episode):
 
 def main():
     env = gymnasium.make("CartPole-v1")
+    env.reset(seed=0)  # Later episodes follow from this seed.
     spaces = {"observation": env.observation_space, "action": env.action_space}
     config = paceline.Config(steps=15_000, rollout_steps=64)
     with paceline.Server(spaces, config, port=0) as server, paceline.Client(server.url) as client:

@@ -16,9 +16,17 @@ const PACELINE = process.env.PACELINE ?? "paceline";
 const WIDTH = 7, HEIGHT = 7, GAMES = 64, ROUNDS = 30;
 const SPACES = { observation: { type: "Box", shape: [2] }, action: { type: "Discrete", n: 3 } };
 
+// Math.random takes no seed, so the games come from Park and Miller's generator.
+let randomState = 1;
+
+function randomColumn() {
+  randomState = (randomState * 48271) % 2147483647;
+  return randomState % WIDTH;
+}
+
 class Game {
-  ball = Math.floor(Math.random() * WIDTH);
-  paddle = Math.floor(Math.random() * WIDTH);
+  ball = randomColumn();
+  paddle = randomColumn();
   height = HEIGHT;
 
   move(action) {

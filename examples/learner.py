@@ -30,6 +30,7 @@ with (
     gymnasium.make("CartPole-v1") as env,
     paceline.Learner(env.observation_space, env.action_space, update_steps=1000) as learner,
 ):
+    env.reset(seed=0)  # Later episodes follow from this seed.
     update = None
     while learner.version < 15:
         learner.receive(play(env, learner.policy()))

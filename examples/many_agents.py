@@ -38,7 +38,8 @@ class Doors(ParallelEnv):
         return {}, rewards, dict.fromkeys(self.possible_agents, True), {}, {}
 
 
-config = paceline.Config(algo="mappo", team_reward=True, steps=20_000, rollout_steps=64)
+# With less of an entropy bonus, the scout often settles on one signal for two doors.
+config = paceline.Config(algo="mappo", team_reward=True, steps=20_000, rollout_steps=64, entropy_coef=0.2)
 with tempfile.TemporaryDirectory() as run:
     with paceline.Trainer(Doors, config, run) as trainer:
         trainer.train()

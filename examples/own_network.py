@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import torch
 from torch import nn
 
 import paceline
@@ -20,7 +21,8 @@ def penalized(minibatch, outputs, terms):
 
 
 def main():
-    config = paceline.Config(steps=12_000, minibatch_size=256, hidden=(32,), workers=0)
+    config = paceline.Config(steps=24_000, minibatch_size=256, hidden=(32,), workers=0)
+    torch.manual_seed(config.seed)  # The encoder's first weights are yours to seed.
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
         with paceline.Trainer("CartPole-v1", config, run, encoder=make_encoder(), loss=penalized) as trainer:

@@ -24,7 +24,7 @@ class Recall(gymnasium.Env):
 
 
 def main():
-    config = paceline.Config(recurrent="gru", steps=6_000, rollout_steps=64, epochs=4, workers=0)
+    config = paceline.Config(recurrent="gru", steps=12_000, rollout_steps=64, epochs=4, workers=0)
     with paceline.Trainer(Recall, config) as trainer:
         trainer.train()
         policy = trainer.policy()

@@ -31,7 +31,7 @@ class SqliteTracker(paceline.Callback):
 
 with tempfile.TemporaryDirectory() as folder:
     path = Path(folder, "metrics.sqlite")
-    config = paceline.Config(steps=16_000)
+    config = paceline.Config(steps=50_000)
     with paceline.Trainer("CartPole-v1", config, callbacks=[SqliteTracker(path)]) as trainer:
         trainer.train()
 
