@@ -81,7 +81,7 @@ class Shifts(Spaces, ParallelEnv):
         self.agents = [agent for agent, (first, last, _) in self.shifts.items() if first <= self.tick < last]
         self.due = {agent for agent in self.agents if self.tick % self.every.get(agent, 1) == 0}
         flags = [{agent: True for agent in endings if endings[agent] == each} for each in ENDINGS]
-        return {agent: [self.tick] for agent in {*self.due, *endings}}, rewards, *flags, {}
+        return {agent: [self.tick] for agent in sorted({*self.due, *endings})}, rewards, *flags, {}
 
 
 ENDINGS = ("terminated", "truncated")

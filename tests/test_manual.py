@@ -169,6 +169,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("name", ["README", *GUIDES])
 def test_a_page_runs_from_top_to_bottom(name, script, capfd):
     if name in PROGRAMS and not shutil.which(PROGRAMS[name]):
@@ -193,6 +194,7 @@ def test_a_guide_opens_with_an_example_that_runs(name):
     assert "<!--" not in first.lead
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_gets_its_result_from_any_folder_and_leaves_nothing(example, script, tmp_path, capfd):
     if example.stem == "inference_server":  # It spawns a process, which imports the script.

@@ -139,15 +139,18 @@ def mean_return(env, **settings):
         return paceline.evaluate(trainer.policy(), env, episodes=200).mean_return
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_recall_is_solved_with_memory(recurrent):
     assert mean_return(Recall, steps=5000, recurrent=recurrent) == 1
 
 
+@pytest.mark.learns
 def test_recall_stays_at_chance_without_memory():
     assert mean_return(Recall, steps=5000) == pytest.approx(0.5, abs=0.12)
 
 
+@pytest.mark.learns
 def test_a_pixel_task_is_learned():
     assert mean_return(Quadrant, steps=5000) > 0.95
 

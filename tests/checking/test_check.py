@@ -227,6 +227,7 @@ def test_training_also_says_what_would_spoil_it(env, words, caplog):
     assert caplog.text.count(words) == 1
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "classic/tictactoe-v3", Sign])
 def test_training_says_nothing_of_a_sound_environment(env, caplog):
     paceline.Trainer(env, paceline.Config(steps=4096, workers=0, epochs=1)).train()

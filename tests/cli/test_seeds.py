@@ -85,7 +85,7 @@ def test_a_signal_saves_all_and_leaves_no_process(number):
         [sys.executable, "-m", "paceline", "train", "CartPole-v1", *flags],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: (os.sched_setaffinity(0, [core]), signal.signal(signal.SIGINT, signal.SIG_DFL)),
+        preexec_fn=lambda: os.sched_setaffinity(0, [core]),
     ) as command:
         next(line for line in command.stderr if line.startswith("seed-0  "))
         children = psutil.Process(command.pid).children(recursive=True)

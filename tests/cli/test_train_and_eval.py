@@ -134,7 +134,6 @@ def test_ctrl_c_saves_and_exits():
         [sys.executable, "-m", "paceline", "train", "CartPole-v1", "--out", "run", *TINY, "--steps", "1G"],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stderr if "steps/s" in line)
         process.send_signal(signal.SIGINT)

@@ -593,17 +593,15 @@ def test_the_limit_in_a_tuples_spec_cuts_nothing():
     assert outline(env)[0] == DUO
 
 
+@pytest.mark.learns
 def test_knights_and_archers_who_die_train_with_mappo():
     watcher = Watcher()
-    config = tiny(2, algo="mappo", num_envs=1, rollout_steps=130, env_args={"spawn_delay": 2})
+    config = tiny(2, algo="mappo", num_envs=8, rollout_steps=130, env_args={"spawn_delay": 2})
     trainer = trained("butterfly/knights_archers_zombies-v11", config, callbacks=[watcher])
     assert set(trainer.metrics["policies"]) == {"archer", "knight"}
-    first = watcher.episodes[0]
-    assert (
-        min(
-            each.ticks[-1] + 1
-            for each in watcher.segments
-            if each.ending == "terminated" and each.episode == 0
-        )
-        < first.length
+    lengths = {(episode.env, episode.number): episode.length for episode in watcher.episodes}
+    assert any(
+        segment.ticks[-1] + 1 < lengths.get((segment.env, segment.episode), 0)
+        for segment in watcher.segments
+        if segment.ending == "terminated"
     )

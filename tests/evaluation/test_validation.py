@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 import paceline
 from paceline.cli import main
 from paceline.config import read_settings
@@ -59,6 +61,7 @@ def test_reset_options_reach_validation_and_test_episodes_but_not_training(tmp_p
     assert 10 < score_of(tmp_path, capsys) < 11
 
 
+@pytest.mark.learns
 def test_scheduled_evaluation_can_sample_actions():
     def env():
         return Probe(30, reward=lambda _, action: action, observe=lambda _: 0)

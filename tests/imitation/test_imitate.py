@@ -83,12 +83,14 @@ def run_json(capsys, *arguments):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.learns
 def test_ppo_alone_does_not_find_the_goal(tmp_path, capsys):
     """Like a run from a clone, it has no novelty bonus. With one, two seeds in ten stumble on the goal."""
     metrics = run_json(capsys, "train", LEDGE, "--out", tmp_path, "--novelty-coef", 0, *STEPS)
     assert metrics["episode_return"] == 0
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "source", [["--teacher", f"{__name__}:careful", "--steps", "4k"], ["--dataset", "ledge/careful-v0"]]
 )
@@ -114,6 +116,7 @@ def imitate(env, teacher, steps=1000, **settings):
     return paceline.imitate(env, paceline.Config(steps=steps, threads=1, **settings), teacher=teacher)
 
 
+@pytest.mark.learns
 def test_a_clone_is_labelled_in_the_states_that_it_reaches_itself():
     """The teacher sees the secret and so never errs. The clone does, and the teacher is asked there too."""
     asked = []
@@ -158,6 +161,7 @@ class Remembers:
         return self.sign
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "settings",
     [{"recurrent": "gru", "recurrent_size": 8, "chunk_length": 4, "minibatch_size": 32}, {"frame_stack": 6}],
@@ -177,6 +181,7 @@ def test_a_clone_with_memory(source, settings):
         result.policy.episode().act([1])
 
 
+@pytest.mark.learns
 def test_several_agents_are_cloned_and_mappo_gives_them_a_new_critic(caplog):
     teachers = {
         "bot_0": lambda each: int(each["seen"][0] > 0),
@@ -190,6 +195,7 @@ def test_several_agents_are_cloned_and_mappo_gives_them_a_new_critic(caplog):
         assert [policy.act({"seen": [0.5]}, agent=agent) for agent in teachers] == [1, 0]
 
 
+@pytest.mark.learns
 def test_the_torch_backend_clones_and_leaves_a_shared_encoder_alone_in_the_warmup():
     import torch
 
@@ -197,7 +203,6 @@ def test_the_torch_backend_clones_and_leaves_a_shared_encoder_alone_in_the_warmu
         pass
 
     config = paceline.Config(steps=200, hidden=(), minibatch_size=256, learning_rate=0.01, eval_episodes=5)
-    torch.manual_seed(0)
     result = paceline.imitate(Sign, config, teacher=lambda each: int(each[0] > 0), encoder=Encoder(1, 4))
     assert result.clone_return >= 3.8
     with paceline.Trainer(
@@ -266,6 +271,7 @@ def test_a_setting_of_ppo_gets_a_warning(caplog):
     ]
 
 
+@pytest.mark.learns
 def test_given_epochs_are_kept_on_a_small_dataset():
     dataset = [dataclasses.replace(GOOD, actions=[1, 1, 1])]
     one, two = (
@@ -275,6 +281,7 @@ def test_given_epochs_are_kept_on_a_small_dataset():
     assert 0.6 < two < one
 
 
+@pytest.mark.learns
 def test_many_actions_do_not_slow_cloning_down(tmp_path):
     env, dataset = (
         partial(Probe, action_space=Box(-1, 1, (12,))),

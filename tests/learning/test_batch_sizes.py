@@ -41,6 +41,7 @@ def test_a_budget_of_fifty_steps_an_environment_leaves_dozens_of_updates(num_env
     assert default_minibatch_size(batch, steps, 64) <= batch
 
 
+@pytest.mark.learns
 def test_many_environments_learn_as_few_do():
     trainer = trained("paceline/Pendulum-v1", paceline.Config(num_envs=256, steps=200_000))
     assert trainer.evaluate(300).mean_return > -250

@@ -16,6 +16,7 @@ from tests.probes import LINE, TWO, Probe, trained
 from tests.reporting.test_report import report
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_every_seed_ends_near_the_limit_and_the_best_return(unit):
     for seed in range(5):
@@ -30,6 +31,7 @@ def test_every_seed_ends_near_the_limit_and_the_best_return(unit):
         assert not trainer.findings
 
 
+@pytest.mark.learns
 def test_a_limit_that_does_not_bind_changes_nothing_for_the_multiplier():
     with paceline.Trainer(Throttle, paceline.Config(steps=20_000, cost_limit=100)) as trainer:
         metrics = trainer.train()
@@ -37,6 +39,7 @@ def test_a_limit_that_does_not_bind_changes_nothing_for_the_multiplier():
     assert metrics["episode_cost"] > 35
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("settings", [{"backend": "torch"}, {"recurrent": "gru", "minibatch_size": 64}])
 def test_other_networks_lower_their_cost_too(settings):
     with paceline.Trainer(Offers, paceline.Config(steps=3000, cost_limit=1, epochs=4, **settings)) as trainer:
@@ -94,12 +97,14 @@ def test_the_multiplier_follows_the_mean_cost_of_a_team(team_reward):
     assert above["cost_multiplier"] > below["cost_multiplier"] == 0
 
 
+@pytest.mark.learns
 def test_a_compiled_environment_has_the_costs_of_its_python_form():
     costs = [trained(Throttle, cost_limit=1, steps=256, compile_env=each).metrics for each in (True, False)]
     assert costs[0]["episode_cost"] == pytest.approx(costs[1]["episode_cost"], rel=1e-4)
     assert costs[0]["episode_cost"] > 5
 
 
+@pytest.mark.learns
 def test_best_is_the_best_checkpoint_that_meets_the_limit(tmp_path):
     config = paceline.Config(steps=12_000, cost_limit=8, eval_every=1)
     with paceline.Trainer(Throttle, config, tmp_path) as trainer:
@@ -113,6 +118,7 @@ def test_best_is_the_best_checkpoint_that_meets_the_limit(tmp_path):
         assert words in text
 
 
+@pytest.mark.learns
 def test_a_run_that_never_met_the_limit_says_so(tmp_path, capsys):
     flags = ["--cost-limit", "-1", "--steps", "500", "--eval-every", "250", "--target-return", "0"]
     assert main(["train", "tests.learning.constrained:Offers", "--out", str(tmp_path), *flags]) == 0

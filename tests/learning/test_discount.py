@@ -147,6 +147,7 @@ def test_a_resume_is_exact_with_an_adapted_discount(tmp_path):
     assert bits(resumed.policy()) == bits(whole.policy())
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("center_values", "found"), [(True, True), (False, False)])
 def test_centred_values_find_a_long_horizons_constant_at_once(center_values, found):
     env = partial(Probe, 500, "truncated", observe=lambda step: [0.0])

@@ -44,6 +44,7 @@ def episode(learner, agent="agent", steps=16, policy=None, **changes):
     return paceline.Trajectory(agent=agent, **fields | changes)
 
 
+@pytest.mark.learns
 @every_algorithm
 def test_each_key_learns_from_its_own_trajectories_while_more_arrive(algo):
     with make_learner(algo, {"update_steps": 16 * len(AGENTS[algo])}) as learner:
@@ -109,6 +110,7 @@ def test_stale_data_is_dropped_and_counted():
         assert (learner.buffer().steps, learner.buffer().dropped) == (0, 32)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     ("probabilities", "drifts"), [([0.8, 0.2], False), ([0.5, 0.5], True)], ids=["true", "control"]
 )

@@ -83,6 +83,7 @@ def test_a_resume_goes_on_with_the_same_weight(tmp_path):
     assert bits(resumed.policy()) == bits(trained(env, config).policy())
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("seed", range(3))
 def test_it_finds_a_goal_that_chance_does_not(seed):
     def evaluated(**settings):

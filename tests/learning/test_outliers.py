@@ -127,6 +127,7 @@ def test_a_run_without_outliers_has_the_same_bits_and_the_users_rollout_is_untou
     assert max(segment.rewards.max() for segment in watcher.segments) == 1e6
 
 
+@pytest.mark.learns
 def test_a_solved_task_stays_solved():
     steps = count()
 

@@ -69,6 +69,7 @@ def explained(env, **changes):
         return trainer.train()["explained_variance"]
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     ("env", "changes"),
     [
@@ -99,10 +100,12 @@ def test_a_compiled_environment_names_its_keys_as_what_slows_evaluation(caplog):
     ]
 
 
+@pytest.mark.learns
 def test_without_the_key_it_cannot():
     assert explained(Lottery, drop_keys="secret") < 0.1
 
 
+@pytest.mark.learns
 def test_nothing_that_acts_needs_or_reads_the_keys(tmp_path):
     with paceline.Trainer(Lottery, settings(critic_keys="secret"), tmp_path) as trainer:
         trainer.train()
@@ -124,6 +127,7 @@ def test_nothing_that_acts_needs_or_reads_the_keys(tmp_path):
         policy.value({"seen": seen})
 
 
+@pytest.mark.learns
 def test_a_sampler_and_trajectories_bring_the_keys_to_a_learner():
     config = paceline.Config(critic_keys="secret", schedule="constant")
     with paceline.Learner(SPACE, Discrete(2), config, update_steps=256) as learner:
@@ -208,6 +212,7 @@ class InSource(paceline.Source):
         return self.report(list(results), *map(np.array, columns), infos=infos)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "env",
     [
@@ -228,6 +233,7 @@ def test_a_single_agents_own_critic_gets_no_state_as_in_the_first_release(caplog
     assert "the critic is not your own" in caplog.text
 
 
+@pytest.mark.learns
 def test_ppo_leaves_the_state_alone():
     assert explained(InInfo, gamma=0.1) < 0.1
 

@@ -36,6 +36,7 @@ def test_points_are_joined_by_lines_and_the_ends_hold(tmp_path, capsys):
     assert column(tmp_path, "clip_range") == pytest.approx([0.3, 0.225, 0.15, 0.075, 0], abs=1e-6)
 
 
+@pytest.mark.learns
 def test_a_scheduled_entropy_bonus_takes_effect(tmp_path):
     train(tmp_path, steps=2000, schedule="constant", schedules={"entropy_coef": [[900, 0], [1000, 10]]})
     entropy = column(tmp_path, "entropy")

@@ -68,7 +68,6 @@ def train(case, folder, *callbacks, **workers):
 
 def main(case, folder, signal_name, stops, *workers):
     folder, generator = Path(folder), random.Random(case + signal_name)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     env, settings, _ = CASES[case]
     trained(env, tiny(1, **settings))  # The forks inherit the loaded kernels.
     for life in range(int(stops) + 1):

@@ -237,7 +237,6 @@ def test_the_command_saves_on_a_signal_and_says_how_to_go_on(number, tmp_path):
         env=os.environ | {"PACELINE_TEST_SIGNAL": ""},
         capture_output=True,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert result.returncode == 128 + number
     assert f"paceline resume {tmp_path / 'stopped'}" in result.stderr

@@ -50,6 +50,7 @@ def client_acts(client, envs):
         yield
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("play", [server_acts, client_acts])
 def test_a_client_in_another_process_teaches_cartpole(play, tmp_path):
     envs = [gymnasium.make("CartPole-v1") for _ in range(32)]
@@ -172,11 +173,12 @@ def test_mistakes_are_named_and_leave_no_run(spaces, flags, message, tmp_path, c
     assert not out.exists()
 
 
+@pytest.mark.learns
 @pytest.mark.skipif(not shutil.which("node"), reason="The example needs Node.")
 def test_the_javascript_example_learns_its_game_and_plays_from_its_exported_module(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "external_game.mjs"
     spaces = json.loads(subprocess.run(["node", example, "--spaces"], capture_output=True, check=True).stdout)
-    with served(spaces, batch=512, config={"epochs": 10}) as (server, _, _):
+    with served(spaces, batch=512, config={"epochs": 10, "max_lag": 0}) as (server, _, _):
         output = subprocess.run(
             ["node", example, server.url], capture_output=True, text=True, check=True
         ).stdout

@@ -90,6 +90,7 @@ def return_at_lag_2(seed):
         return paceline.evaluate(learner.policy(), name, 20).mean_return
 
 
+@pytest.mark.learns
 def test_cartpole_is_solved_at_lag_2():
     """A solved policy sometimes drifts again, and which seed's does depends on the CPU's rounding."""
     assert statistics.median(map(return_at_lag_2, range(3))) >= 475

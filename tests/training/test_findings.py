@@ -90,6 +90,7 @@ def test_noise_is_no_trend():
     assert alarms <= 3
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
@@ -103,6 +104,7 @@ def test_advice_names_what_is_in_force(settings, advice):
     assert advice in run_findings(config, lines)["large_updates"]
 
 
+@pytest.mark.learns
 def test_a_long_runs_only_reward_is_not_forgotten():
     config = paceline.Config(num_envs=8, rollout_steps=256)
     same = {"episodes": 1, "episode_return": None, "reward_min": 0, "reward_max": 0}
@@ -129,6 +131,7 @@ def test_a_reward_for_survival_is_constant_only_if_lengths_are_known_to_be_equal
     assert "never fails" not in findings((90, 22.0), (180, 22.0))["constant_reward"]
 
 
+@pytest.mark.learns
 def test_exploration_is_measured_against_the_bounds_and_the_legal_choices():
     def info(step):
         return {"action_mask": np.array([1, 0, 1, 0, 0], np.int8)}

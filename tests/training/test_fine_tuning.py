@@ -152,6 +152,7 @@ def test_a_wrapper_is_not_inherited_and_a_warning_says_so(caplog):
     assert "RecordEpisodeStatistics, and this run has no wrapper" in caplog.text
 
 
+@pytest.mark.learns
 def test_initial_std_reopens_the_exploration_of_a_policy_file(tmp_path):
     file = tmp_path / "policy.safetensors"
     trained("Pendulum-v1", tiny(1, initial_std=0.05)).policy().save(file)

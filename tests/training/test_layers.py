@@ -63,11 +63,13 @@ class Beside(gymnasium.Env):
         return self.board, float(action == self.side), True, False, {}
 
 
+@pytest.mark.learns
 def test_a_list_is_learned_from():
     policy = trained(Nearest, paceline.Config(steps=16_000, workers=0)).policy()
     assert paceline.evaluate(policy, Nearest, 300).mean_return > 0.9
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("grid", "least", "most"), [("auto", 0.95, 1), ("flat", 0, 0.5)])
 def test_codes_that_are_close_as_numbers_are_told_apart_anywhere_on_a_grid(grid, least, most):
     policy = trained(Beside, paceline.Config(steps=10_000, workers=0, grid=grid)).policy()

@@ -14,6 +14,7 @@ from pettingzoo import ParallelEnv
 import paceline
 from paceline.cli import main
 from paceline.learning.league import League
+from paceline.policy import network_of
 from paceline.ratings import Games, Ratings, is_lopsided
 from paceline.runs.folder import RunFolder
 from tests.games import Nim, tiny, trained
@@ -87,6 +88,7 @@ def run_json(capsys, *arguments):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
+@pytest.mark.learns
 def test_two_a_side_rises_in_rating_and_beats_a_script(duel, capsys):
     lines = RunFolder(duel).metrics()
     assert abs(lines[0]["rating"]) < 150
@@ -103,6 +105,7 @@ def test_two_a_side_rises_in_rating_and_beats_a_script(duel, capsys):
         assert words in text
 
 
+@pytest.mark.learns
 def test_the_rating_in_training_agrees_with_a_tournament_and_levels_differ(duel, capsys):
     players = ["random", *(f"{duel}@{level}" for level in ("easy", "medium", "hard"))]
     ratings = run_json(capsys, "tournament", *players, "--stochastic", "--games", 300)["ratings"]
@@ -113,6 +116,7 @@ def test_the_rating_in_training_agrees_with_a_tournament_and_levels_differ(duel,
     assert paceline.load(duel, checkpoint=version).version == version
 
 
+@pytest.mark.learns
 def test_a_higher_temperature_plays_worse(duel):
     policy = paceline.load(duel)
     wins = [
@@ -130,8 +134,11 @@ def test_a_higher_temperature_plays_worse(duel):
         policy.act([0], temperature=-1)
 
 
+@pytest.mark.learns
 def test_a_temperature_divides_the_logits_and_keeps_the_mask():
-    policy = trained(Nim, tiny(10, learning_rate=0.01)).policy()
+    untrained = trained(Nim, tiny(1, learning_rate=0)).policy()
+    weights = untrained.snapshot.weights | {"actor.1.bias": np.float32([0, 1, 2])}
+    policy = paceline.Policy(network_of(untrained).rebuild(untrained.snapshot.replace(weights=weights)))
 
     def log_odds(temperature):
         actions = policy.act_batch(
@@ -153,6 +160,7 @@ def test_the_pool_keeps_a_spread_of_the_past():
     assert np.diff([0, *sorted(versions)]).max() < 350
 
 
+@pytest.mark.learns
 def test_the_learner_meets_most_the_opponent_that_it_loses_to(tmp_path, capsys):
     watcher, settings = Watcher(), {"self_play": True, "pool_size": 1, "pool_every": 100, "learning_rate": 0}
     config = tiny(15, rollout_steps=60, pool_opponent=PERFECT, pool_share=1, **settings)
@@ -182,6 +190,7 @@ def test_a_released_run_resumes_without_a_league(tmp_path):
     assert [snapshot["version"] for snapshot in RunFolder(run).read()["pool"]] == [6]
 
 
+@pytest.mark.learns
 def test_sides_with_different_spaces_each_get_a_policy_and_a_pool(tmp_path, capsys):
     watcher, config = Watcher(), tiny(4, rollout_steps=25, self_play=True, pool_every=2, eval_every=200)
     metrics = trained("mpe/simple_tag-v4", config, tmp_path, callbacks=[watcher]).metrics
@@ -226,6 +235,7 @@ def exact(observation):
     return observation[:1]
 
 
+@pytest.mark.learns
 def test_a_tournament_allows_for_a_side_that_always_earns_more(capsys):
     players = [f"{__name__}:exact", f"{__name__}:half_way", "random"]
     result = run_json(capsys, "tournament", *players[::-1], "--env", CHASE, "--games", 60)
@@ -237,6 +247,7 @@ def test_a_tournament_allows_for_a_side_that_always_earns_more(capsys):
     assert paceline.evaluate(exact, Chase, 10, opponent="random").sides["hunter"]["wins"] == 0
 
 
+@pytest.mark.learns
 def test_a_league_allows_for_a_side_that_always_earns_more():
     settings = {"self_play": True, "pool_share": 1, "pool_size": 1, "pool_every": 5, "learning_rate": 0}
     trainer = trained(CHASE, tiny(10, rollout_steps=10, pool_opponent=f"{__name__}:exact", **settings))
@@ -363,6 +374,7 @@ def test_a_misspelt_member_of_a_team_is_refused():
         trained(Skirmish, tiny(teams={"anne": "us"}))
 
 
+@pytest.mark.learns
 def test_a_script_may_be_frozen_or_be_the_opponent_in_evaluation(tmp_path, capsys):
     settings = {"policy_map": {"player_0": "boss"}, "frozen": {"boss": PERFECT}, "eval_every": 1}
     assert trained(NIM, tiny(**settings), tmp_path).metrics["eval_return"] == -1
@@ -458,6 +470,7 @@ def test_a_person_plays_and_is_asked_again_after_an_illegal_move(tmp_path, capsy
     assert "turn-based" in capsys.readouterr().err
 
 
+@pytest.mark.learns
 def test_a_served_game_is_rated_and_can_ask_for_the_learners_seats():
     config = {"self_play": True, "roster": ["a_0", "a_1"], "pool_share": 1, "max_lag": 0}
     with served(LINE, 30, config=config) as (server, caller, spy), paceline.Client(server.url) as client:

@@ -118,6 +118,7 @@ def test_a_frozen_policy_stays_as_it_was_and_outlives_its_own_run(tmp_path):
     assert paceline.load(tmp_path / "new").version == trainer.version
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("identity", [True, False])
 def test_a_shared_policy_can_tell_its_agents_apart_only_with_identities(identity):
     class Roles(Secret):
@@ -129,6 +130,7 @@ def test_a_shared_policy_can_tell_its_agents_apart_only_with_identities(identity
     assert trained(Roles, config).evaluate(1).mean_return == (1 if identity else 0.5)
 
 
+@pytest.mark.learns
 def test_only_mappos_critic_explains_what_only_the_state_shows_and_it_bootstraps_from_the_final_state():
     config = tiny(40, rollout_steps=16, gamma=0.5, learning_rate=0.01)
     ippo, mappo = (trained(Secret, config.replace(algo=algo)) for algo in ("ippo", "mappo"))
@@ -155,6 +157,7 @@ def test_postprocess_sees_the_other_agents_of_the_episode_as_they_were():
     assert trainer.metrics["episode_return"] == 3
 
 
+@pytest.mark.learns
 def test_without_a_league_self_play_meets_the_latest_snapshots_and_learns_only_from_its_own_moves():
     watcher = Watcher()
     config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4, league=False)
@@ -173,6 +176,7 @@ def best_move(stones):
     return max(stones % 4 - 1, 0)
 
 
+@pytest.mark.learns
 def test_self_play_learns_nim():
     config = tiny(40, rollout_steps=64, minibatch_size=64, hidden=(16,), self_play=True, learning_rate=0.01)
     policy = trained(Nim, config).policy()

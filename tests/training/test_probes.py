@@ -13,6 +13,7 @@ from tests.probes import Arrivals, Probe, Sign, trained
 QUICK = {"num_envs": 4, "rollout_steps": 32, "epochs": 4, "learning_rate": 0.01}
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     ("ending", "bootstrap", "tends_to_ten"),
     [("truncated", True, True), ("truncated", False, False), ("both", True, False)],
@@ -25,6 +26,7 @@ def test_a_time_limit_is_no_end_of_the_rewards(ending, bootstrap, tends_to_ten):
     )
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "settings", [{}, {"normalize_returns": False}, {"value_target": "return"}, {"value_clip": 0.2}]
 )
@@ -33,6 +35,7 @@ def test_values_are_discounted_returns_in_reward_units(settings):
     assert [policy.value([step]) for step in range(3)] == pytest.approx([1.75, 1.5, 1], abs=0.05)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -50,6 +53,7 @@ def test_learning_does_not_depend_on_scales(arguments):
     assert trainer.metrics["episode_return"] > 0.9 * env.length * env.reward_scale
 
 
+@pytest.mark.learns
 def test_choices_keep_their_start():
     space = Discrete(2, start=10)
     env = partial(

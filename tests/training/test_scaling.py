@@ -36,6 +36,7 @@ def test_a_users_encoder_gets_bytes_over_255_as_it_always_did():
     assert value == pytest.approx(0.2)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("high", [1.0, 5e7, 3e12])
 def test_actions_in_any_units_are_learned(high, tmp_path):
     space = spaces.Box(0, high, (1,))

@@ -75,6 +75,7 @@ def restless(tmp_path_factory):
     return trained(BLIND, paceline.Config(**FAST, eval_every=2048), tmp_path_factory.mktemp("restless")).out
 
 
+@pytest.mark.learns
 def test_a_policy_that_needs_its_randomness_samples_wherever_it_is_used(restless, tmp_path, capsys):
     policy = paceline.load(restless)
     policy.save(tmp_path / "policy.safetensors")

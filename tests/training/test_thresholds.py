@@ -5,6 +5,7 @@ import pytest
 import paceline
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("env", "steps", "threshold"), [("CartPole-v1", 100_000, 475), ("Pendulum-v1", 200_000, -200)]

@@ -53,6 +53,7 @@ class Mishaps(paceline.Callback):
             os._exit(3)
 
 
+@pytest.mark.learns
 def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     (tmp_path / "start.toml").write_text("learning_rate = 0\nepochs = 9")
     (tmp_path / "space.toml").write_text(
@@ -72,7 +73,7 @@ def test_a_search_gets_away_from_a_start_that_fails(tmp_path, capsys):
     pruned = [row for row in trials if row["state"] == "pruned"]
     assert {row["env_steps"] for row in pruned} in ({256}, {512}, {256, 512})
     assert importances(search)["learning_rate"] > 0.5
-    assert {seed for trial in search.trials for seed in trial.reruns} == {1, 2, 3, 4}
+    assert {seed - paceline.Config().seed for trial in search.trials for seed in trial.reruns} == {1, 2, 3, 4}
 
     winner = trials[result["trial"]]
     searched = {name: winner[name] for name in ("learning_rate", "clip_range")}
@@ -110,6 +111,7 @@ class Steer(paceline.Callback):
         trainer.policy = lambda name: lambda observation: action
 
 
+@pytest.mark.learns
 def test_a_trial_that_earns_more_by_breaking_the_cost_limit_does_not_win(tmp_path):
     options = {"space": {"epochs": [2, 3]}, "start": paceline.Config(epochs=3), "callbacks": [Steer()]}
     options |= {"trials": 4, **QUICK}

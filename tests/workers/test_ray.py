@@ -136,6 +136,7 @@ def test_a_scripts_own_ray_runs_lagged_agents_on_torch(cluster):
     assert 0 < max(line["lag"] for line in watcher.lines) <= 2
 
 
+@pytest.mark.learns
 def test_a_run_outlives_a_node_and_solves_cartpole(cluster, tmp_path, monkeypatch, caplog):
     file = tmp_path / "pole.py"
     file.write_text(f"import gymnasium\ndef make():\n    return gymnasium.make({ENV!r})\n")
@@ -231,6 +232,7 @@ def test_actors_that_die_or_hang_are_replaced_and_a_slow_one_is_not(cluster, tmp
     assert 7 in sizes, "training went on with one worker meanwhile"
 
 
+@pytest.mark.learns
 def test_the_tune_example_finds_the_best_learning_rate(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     command = [sys.executable, Path(__file__).parents[2] / "examples" / "ray_tune.py"]

@@ -182,7 +182,6 @@ def test_workers_and_their_children_go_with_a_script_that_is_ended(name, tmp_pat
         [sys.executable, script, tmp_path / "run"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as trainer:
         try:
             assert json.loads(trainer.stdout.readline())["env_steps"] == 32

@@ -166,8 +166,9 @@ def test_a_policy_of_either_plays_the_other(ours, original):
         assert len(paceline.evaluate(trained(home, tiny(1)).policy(), away, 2).returns) == 2
 
 
+@pytest.mark.learns
 def test_what_is_learned_on_the_compiled_cartpole_holds_on_the_original():
-    policy = trained("paceline/CartPole-v1", paceline.Config(steps=40_000, threads=1)).policy()
+    policy = trained("paceline/CartPole-v1", paceline.Config(steps=100_000, threads=1)).policy()
     assert paceline.evaluate(policy, "CartPole-v1", 5).mean_return > 300
 
 

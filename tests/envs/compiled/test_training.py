@@ -178,6 +178,7 @@ def test_a_time_limit_wrapper_needs_no_python(caplog):
     assert "uncompiled" not in caplog.text
 
 
+@pytest.mark.learns
 def test_a_file_trains_evaluates_and_is_checked_from_the_command_line(tmp_path, capsys):
     env, run = [f"{samples.__file__}:Corridor", "--env-arg", "length=6"], str(tmp_path / "run")
     assert main(["train", *env, "--steps", "8000", "--threads", "1", "--out", run]) == 0

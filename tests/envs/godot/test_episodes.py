@@ -140,6 +140,7 @@ def test_a_mask_in_info_also_holds_for_the_first_step_after_done(build):
     assert {turn for each in later for turn in each.actions["turn"].tolist()} == {2}
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("flags", "envs", "resets"), [({}, 1, 8), ({"autoreset": True}, 3, 1)], ids=str)
 def test_the_games_policy_names_choose_the_policies(build, flags, envs, resets):
     flags = {"policies": ["team1", "wide", "team1"], "lengths": [2, 3, 2], **flags}
