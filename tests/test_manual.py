@@ -243,11 +243,9 @@ def test_the_index_lists_every_page_and_the_api_reference_every_name():
     assert [name for name in paceline.__all__ if f"`{name}`" not in reference] == []
 
 
-def test_the_changelog_begins_with_this_version():
-    assert (
-        re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[1]
-        == paceline.__version__
-    )
+def test_the_changelogs_newest_release_is_this_version():
+    releases = re.findall(r"^## (\d.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    assert releases[0] == paceline.__version__
 
 
 @pytest.mark.parametrize("name", ["settings_page.py", "commands_page.py"])

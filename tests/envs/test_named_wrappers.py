@@ -75,7 +75,7 @@ def test_only_what_makes_the_runs_environment_imports_its_wrappers(tmp_path, cap
     assert "its clients must apply them" in caplog.text
     assert evaluated(capsys, "run", "--wrapper", "moved.py:Double") == 6
     assert main(["eval", "run", "--env", "tests.probes:Sign"]) == 0
-    assert "wrappers are not put around tests.probes:Sign" in capsys.readouterr().err + caplog.text
+    assert "does not get its wrapper ['mine.py:Double']" in capsys.readouterr().err + caplog.text
     assert main(["eval", "run"]) == 2
     assert "mine.py" in capsys.readouterr().err
 

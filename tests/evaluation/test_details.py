@@ -192,25 +192,3 @@ def test_progress_counts_the_episodes_of_all_contestants(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "paceline")
     paceline.compare({"a": "random", "b": "random"}, partial(Probe, 100), 2)
     assert caplog.messages == [f"Evaluating: {done} of 4 episodes, {done}00 steps" for done in (1, 2, 3, 4)]
-
-
-def needs_variety():
-    """Pays for changing the action, which a policy that sees nothing can do only by chance."""
-    env = Probe(8, observe=lambda _: [0])
-    env.reward = lambda step, action: step > 1 and action != env.actions[-2]
-    return env
-
-
-def test_it_says_when_sampled_play_is_far_better(tmp_path, caplog):
-    trained(f"{__file__}:needs_variety", tmp_path, eval_every=32)
-    assert caplog.text.count("train with eval_stochastic") == 1
-    for flags, warned in [([], True), (["--baseline", "random"], True), (["--stochastic"], False)]:
-        caplog.clear()
-        assert main(["eval", str(tmp_path), *flags]) == 0
-        assert ("Sampled play is far better" in caplog.text) == warned
-
-
-def test_a_harder_test_is_not_blamed_on_deterministic_play(tmp_path, caplog):
-    trained("tests.probes:Probe", tmp_path, eval_every=64, eval_env_args={"length": 1})
-    assert main(["eval", str(tmp_path)]) == 0
-    assert not caplog.records

@@ -209,7 +209,9 @@ def test_a_module_that_cannot_be_traced_leaves_the_old_file(tmp_path, encoder, p
 
 def test_a_wrong_graph_is_not_written(tmp_path, monkeypatch):
     other = make_policy(spaces.Discrete(2), spaces.Discrete(3, start=1))._network
-    monkeypatch.setattr(building, "build", lambda _, critic, build=building.build: build(other, critic))
+    monkeypatch.setattr(
+        building, "build", lambda _, *rest, build=building.build, **options: build(other, *rest, **options)
+    )
     with pytest.raises(paceline.PacelineError, match="output 'action' differs"):
         paceline.export(make_policy(spaces.Discrete(2), spaces.Discrete(3)), tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
@@ -295,7 +297,7 @@ def test_the_command_exports_an_mlp_without_torch(run, tmp_path):
     ("flags", "message"),
     [
         (["--out", "."], "is a folder"),
-        (["--out", "file/policy.onnx"], "cannot be written"),
+        (["--out", "file/policy.onnx"], "Cannot write"),
         (["--out", "policy.onnx", "--policy", "other"], "no policy 'other'"),
         (["--out", "policy.onnx", "--checkpoint", "999"], "no checkpoint of version 999"),
     ],

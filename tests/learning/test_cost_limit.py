@@ -121,7 +121,7 @@ def test_best_is_the_best_checkpoint_that_meets_the_limit(tmp_path):
 @pytest.mark.learns
 def test_a_run_that_never_met_the_limit_says_so(tmp_path, capsys):
     flags = ["--cost-limit", "-1", "--steps", "500", "--eval-every", "250", "--target-return", "0"]
-    assert main(["train", "tests.learning.constrained:Offers", "--out", str(tmp_path), *flags]) == 0
+    assert main(["train", "tests.learning.constrained:Offers", "--out", str(tmp_path), *flags]) == 1
     printed = capsys.readouterr().err
     assert "The cost limit -1 was never met, so there is no best checkpoint" in printed
     assert "  multiplier " in printed

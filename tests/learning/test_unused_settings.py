@@ -97,6 +97,7 @@ CHANGES = {
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode", "track"}
+ELSEWHERE |= {"final_eval"}  # These runs are too short for one.
 # Whether these apply depends on the observations, the rewards and the episodes.
 ELSEWHERE |= {"novelty_coef", "adapt_discount", "stagger_episodes", "scale_by_nonzero"}
 TEAMS = {"bot": "red", "boss": "blue"}
@@ -170,7 +171,7 @@ def test_a_resume_warns_only_of_what_it_changes(tmp_path, caplog):
         (lambda: paceline.Learner(LINE, TWO, update_steps=9, update_episodes=2), "update_steps"),
         (lambda: paceline.Sampler(Probe, "random", deterministic=True), "deterministic"),
         (lambda: paceline.Sampler([Probe, Probe], "random", num_envs=1), "num_envs"),
-        (lambda: paceline.Trainer(Probe, eval_env=Probe), "eval_env"),
+        (lambda: paceline.Trainer(Probe, tiny(), eval_env=Probe), "eval_env"),
     ],
 )
 def test_the_parts_name_what_they_cannot_use(make, name, caplog):

@@ -256,7 +256,9 @@ class SlowToSeed(Probe):
 
 
 def test_an_environment_that_is_slow_to_seed_is_seeded_once_also_after_a_resume(tmp_path, caplog):
-    config = paceline.Config(steps=4096, num_envs=1, rollout_steps=2048, epochs=1, workers=0)
+    config = paceline.Config(
+        steps=4096, num_envs=1, rollout_steps=2048, epochs=1, workers=0, final_eval=False
+    )
     with paceline.Trainer(SlowToSeed, config, tmp_path) as trainer:
         SlowToSeed.seeds.clear()
         trainer.train()

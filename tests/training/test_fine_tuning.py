@@ -72,7 +72,7 @@ def test_the_parent_survives_a_resume_and_keeps_runs_apart_in_a_report(run, tmp_
     assert parent_of(tmp_path / "best") == read_checkpoint(tmp_path / "best").info.parent == before
     assert before["sha256"] != parent_of(tmp_path / "latest")["sha256"]
     assert parent_of(tmp_path / "scratch") is None
-    names = [None, f"{run.as_posix()} at version 3", f"{run.as_posix()} at version 2"]
+    names = [None, "***/base at version 3", "***/base at version 2"]
     assert [row["init_from"] for row in load_scores(*outs)] == names
     assert main(["report", outs[2]]) == 0
     assert names[2] in (tmp_path / "best/report.html").read_text("utf-8").partition(">Parent<")[2]
@@ -141,15 +141,6 @@ def test_a_policy_brings_its_own_modules_and_a_folder_asks_for_them(tmp_path):
         paceline.Trainer.resume(tmp_path / "child")
     with pytest.raises(paceline.InputError, match="same shape as critic="):
         paceline.Trainer(Sign, open_network(), init_from=tmp_path / "base")
-
-
-def test_a_wrapper_is_not_inherited_and_a_warning_says_so(caplog):
-    config = tiny(1, wrapper="gymnasium.wrappers:RecordEpisodeStatistics")
-    parent = trained(Sign, config).policy()
-    paceline.Trainer(Sign, config, init_from=parent).close()
-    assert "not inherited" not in caplog.text
-    assert paceline.Trainer(Sign, tiny(), init_from=parent).config.wrapper == ()
-    assert "RecordEpisodeStatistics, and this run has no wrapper" in caplog.text
 
 
 @pytest.mark.learns

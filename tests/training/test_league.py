@@ -168,7 +168,7 @@ def test_the_learner_meets_most_the_opponent_that_it_loses_to(tmp_path, capsys):
     met = Counter(name for episode in watcher.episodes for name in episode.policies.values())
     assert met["past/2"] > 2 * max(met["past/0"], met["past/1"]) > 0
     assert {segment.policy for segment in watcher.segments} == {"player"}
-    assert run_json(capsys, "eval", tmp_path)["policies"].keys() == {"player"}
+    assert run_json(capsys, "eval", tmp_path)["policies"].keys() == {"policy", "opponent"}
 
 
 def test_another_run_in_the_pool_is_kept_for_a_resume(tmp_path):
@@ -314,11 +314,6 @@ def test_settings_that_self_play_cannot_follow_are_named():
     assert "rating" not in trained(Chase, tiny(self_play=True, pool_share=0)).metrics
     with pytest.raises(paceline.InputError, match="pool_opponent needs a pool_share"):
         paceline.Trainer(Chase, tiny(self_play=True, pool_share=0, pool_opponent="random"))
-
-
-def test_self_play_suggests_an_evaluation_against_an_opponent(tmp_path, capsys):
-    assert main(["train", NIM, "--self-play", "--steps", "8", "--workers", "0", "--out", str(tmp_path)]) == 0
-    assert capsys.readouterr().out.endswith(" --opponent random\n")
 
 
 class Skirmish(ParallelEnv):

@@ -6,8 +6,8 @@ import pytest
 import paceline
 from paceline.tuning.task import inspect_task
 from paceline.tuning.trial import Job, TrialRunner
-from tests.evaluation.test_details import needs_variety
 from tests.games import TINY, Nim, Shifts, trained
+from tests.training.test_shipping import Blind
 
 
 def score_of(env, **settings):
@@ -42,12 +42,8 @@ def test_agents_that_all_learn_are_scored_by_their_mean_with_a_warning_if_they_m
     assert "misleads if they compete" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("number", "settings", "warnings"),
-    [(0, {}, 1), (0, {"eval_every": 256}, 1), (0, {"eval_stochastic": True}, 0), (1, {}, 0)],
-)
-def test_trial_0_says_when_sampled_play_would_score_far_better(number, settings, warnings):
-    runner = TrialRunner(cloudpickle.dumps({"env": needs_variety}))
-    result = runner.run(Job(number, TINY | {"steps": 256} | settings, 10))
-    assert result.outcome.error is None
-    assert sum("Sampled play is far better" in each for each in result.warnings) == warnings
+def test_a_trial_is_scored_in_the_way_of_acting_that_it_would_ship():
+    runner = TrialRunner(cloudpickle.dumps({"env": Blind}), pauses=False)
+    outcome = runner.run(Job(0, {"steps": 2048, "workers": 0}, 20)).outcome
+    assert outcome.error is None
+    assert outcome.score > 3

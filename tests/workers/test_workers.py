@@ -152,9 +152,11 @@ def test_training_ends_when_every_environment_has_retired(workers, caplog):
 
 
 SCRIPT = """
-import json, subprocess, sys
+import json, os, subprocess, sys
 import paceline
 from tests.probes import Probe, small
+
+TRAINER = os.getpid()
 
 class WithChild(Probe):
     child = None
@@ -162,6 +164,11 @@ class WithChild(Probe):
     def step(self, action):
         self.child = self.child or subprocess.Popen(["sleep", "300"])
         return super().step(action)
+
+    def close(self):
+        if self.child and os.getpid() == TRAINER:  # A check before training has stepped this copy.
+            self.child.kill()
+            self.child.wait()
 
 class Announce(paceline.Callback):
     def on_update(self, trainer, metrics):

@@ -41,6 +41,9 @@ CHANGEABLE = (
 )
 """The settings that may differ after a resume. None of them changes what is learned from a batch."""
 
+SHORTEST_MEASURED_RUN = 2000
+"""A shorter run only tries whether things work, and has no final evaluation."""
+
 IMITATION_SETTINGS = (
     *("steps", "seed", "eval_episodes", "eval_seed", "test_seed", "label"),
     *("env_args", "vector", "horizon", "wrapper", "drop_keys", "critic_keys", "max_entities", "frame_stack"),
@@ -411,6 +414,11 @@ def with_resume_changes(saved: Config, changes: Mapping[str, Any]) -> Config:
             f"{fixed[0]} cannot change in a resumed run. Start a new run from its weights with init_from."
         )
     return config
+
+
+def is_evaluated(config: Config) -> bool:
+    """Whether training plays evaluation episodes, on a schedule or at its end."""
+    return bool(config.eval_every or (config.final_eval and config.steps >= SHORTEST_MEASURED_RUN))
 
 
 def validation_seed(config: Config) -> int:

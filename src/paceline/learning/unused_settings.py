@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from paceline.config import Config
-from paceline.config.settings import was_given
+from paceline.config.settings import is_evaluated, was_given
 from paceline.envs import EnvInfo
 from paceline.errors import logger
 from paceline.experience import SOLO_AGENT
@@ -112,6 +112,8 @@ def unused_by_run(config: Config, env_info: EnvInfo, *, has_folder: bool, policy
     for name, default in default_discount(config, env_info).items():
         if config.adapt_discount and getattr(config, name) != default:
             reasons[name] = "where adapt_discount raises it. Turn that off to keep your value"
+    if not is_evaluated(config):
+        reasons |= _each("on training without eval_every or a final evaluation", *EVALUATION_SETTINGS)
     if not config.eval_every:
         reasons["eval_episodes"] = "on training without eval_every"
     if not config.self_play:

@@ -48,9 +48,10 @@ def _over_cost_limit(config: Config, history: History) -> str | None:
     if lowest is None:
         return "The cost limit was never checked, because no episode ended. Set horizon, or raise steps."
     if lowest > config.cost_limit:
-        no_best = ", so there is no best checkpoint" * (name == "eval_cost")
+        met_in_training = meets_limit(config, history.lowest.get("episode_cost"))
+        where = " in evaluation" if met_in_training else ", so there is no best checkpoint"
         return (
-            f"The cost limit {config.cost_limit:g} was never met{no_best}: "
+            f"The cost limit {config.cost_limit:g} was never met{where}: "
             f"{name} was {lowest:.4g} at its lowest. {remedy}"
         )
     latest = history.median(name, 0.9) if name == "episode_cost" else latest

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from paceline.config import Config
-from paceline.config.settings import validation_seed, was_given
+from paceline.config.settings import is_evaluated, validation_seed, was_given
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.envs.source import Source
 from paceline.errors import InputError, PacelineError, logger
@@ -98,6 +98,8 @@ class Environments:
                 on_failure.callback(envs.close)
                 envs._open_for_evaluation()
                 on_failure.pop_all()
+        elif eval_env is not None and not (is_evaluated(config) or request.checkpoint):
+            logger.warning("eval_env has no effect on training without eval_every or a final evaluation.")
         return envs
 
     def close(self) -> None:

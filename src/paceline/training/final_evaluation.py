@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
+from paceline.config.settings import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
 from paceline.learning import TrainState
 from paceline.runs.estimates import student_quantile
 
-_SHORTEST_RUN = 4096  # A shorter one only tries whether things work.
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
 """The most episodes of each candidate, and the most steps so far as a share of the run's."""
 _SLIGHT_LEAD = (
@@ -75,7 +75,7 @@ def measure(latest: TrainState, best: TrainState | None, config: Config, play: P
     if config.cost_limit is not None and best and best.version != latest.version:
         candidates.append(Candidate("best", best))
     has_choice = len(candidates) > 1 or config.cost_limit is not None
-    if not has_choice or latest.env_steps < _SHORTEST_RUN or not latest.recent_episodes:
+    if not has_choice or latest.env_steps < SHORTEST_MEASURED_RUN or not latest.recent_episodes:
         return []
 
     length = max(fmean(length for _, length in latest.recent_episodes), 1)

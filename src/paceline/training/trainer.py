@@ -170,9 +170,10 @@ class Trainer(TrainingLoop):
             name: The policy's name. Required if several policies learn.
             latest: Return the last weights, even if they are over the cost limit.
         """
-        if latest or self._is_training:
+        if latest or self._is_training or self._state.default_checkpoint == "latest":
             return self._policy_in(self._state, name)
-        return self._policy_in(self._shown_state(), name, is_over_limit=not self.meets_cost_limit)
+        best = self._best_state() if self.meets_cost_limit else None
+        return self._policy_in(best or self._state, name, is_over_limit=best is None)
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
         """Evaluate the policies of `policy` on the validation episodes. The opponent is `eval_opponent`.
@@ -184,7 +185,8 @@ class Trainer(TrainingLoop):
         """
         if episodes == 0:
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {self.config.eval_episodes}.")
-        return self._validation.evaluate(self._shown_state(), episodes or self.config.eval_episodes, options)
+        policies = {name: self.policy(name) for name in self._state.policies}
+        return self._validation.evaluate(policies, episodes or self.config.eval_episodes, options)
 
     def _finish(self) -> None:
         """Measure what ships, and record the choice in the latest checkpoint and in the best."""
@@ -213,10 +215,6 @@ class Trainer(TrainingLoop):
             default_checkpoint=chosen.checkpoint if chosen else None, final_evaluation=found
         )
         self._state, self._best = state, best
-
-    def _shown_state(self) -> TrainState:
-        ships_best = not self._is_training and self._state.default_checkpoint == "best"
-        return (self._best_state() if ships_best else None) or self._state
 
     def _best_state(self) -> TrainState | None:
         """The state of the best checkpoint, which after a resume is read from the run folder."""

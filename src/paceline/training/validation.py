@@ -36,11 +36,11 @@ class Validation:
         self._opponent = _eval_opponent(run, request)
 
     def evaluate(
-        self, state: TrainState, episodes: int, options: Mapping[str, Any], **spec: Any
+        self, policies: Mapping[str, Policy], episodes: int, options: Mapping[str, Any], **spec: Any
     ) -> Evaluation:
         """`options` are arguments of `paceline.evaluate`, and `spec` are further fields of `EvalSpec`."""
         config, factory = self._config, self._envs.eval_factory
-        policies, seats = self._players(state)
+        players, seats = self._players(policies)
         options = {
             "seed": validation_seed(config),
             "deterministic": False if config.eval_stochastic else None,
@@ -55,12 +55,12 @@ class Validation:
         self._envs.close_if_from_another_thread()
         self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
         env = RunEnv(factory, config, self._run.policies.actors.keys(), spec)
-        return evaluate(policies, env, episodes, **options)
+        return evaluate(players, env, episodes, **options)
 
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the metrics of an evaluation that `eval_every` has scheduled."""
         config = self._config
-        result = self.evaluate(as_validated(state, config), config.eval_episodes, {})
+        result = self.evaluate(self._policies(as_validated(state, config)), config.eval_episodes, {})
         # Against frozen opponents, only the learners' own returns say which checkpoint is best.
         own = [result.policies[name]["mean_return"] for name in state.policies if name in result.policies]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return
@@ -86,15 +86,20 @@ class Validation:
         if run.env_info.restartable and not 0 < run.env_info.episode_limit(config.horizon) <= cut_off:
             options["horizon"] = cut_off
         if config.self_play and not self._opponent:  # Random play would not punish a habit.
-            sampling = self._players(latest.acting(stochastic=True))[0]
+            sampling = self._policies(latest.acting(stochastic=True))
             options["opponent"] = {agent: sampling[name] for agent, name in run.agent_policies.items()}
         has_frozen = run.policies.actors and not run.env_info.agents_apart
         scored = list(state.policies) if has_frozen else None
-        return self.evaluate(state, episodes, options, borrows=True, step_budget=steps, scored=scored)
+        return self.evaluate(
+            self._policies(state), episodes, options, borrows=True, step_budget=steps, scored=scored
+        )
 
-    def _players(self, state: TrainState) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _policies(self, state: TrainState) -> dict[str, Policy]:
+        return {name: self._policy_in(state, name) for name in state.policies}
+
+    def _players(self, learning: Mapping[str, Policy]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The policies of an evaluation, and the options that seat them. An opponent replaces frozen ones."""
-        policies: dict[str, Any] = {name: self._policy_in(state, name) for name in state.policies}
+        policies: dict[str, Any] = dict(learning)
         run, opponent = self._run, self._opponent
         if self._config.self_play:
             seats = {"policy_map": run.agent_policies} if len(policies) > 1 else {}

@@ -53,7 +53,8 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
             env = env.env
         if not isinstance(env, Simulation):
             return f"it has the wrapper {type(env).__name__}"
-        for name in _TURN_METHODS if hasattr(env, "agent_iter") else _STEPPING_METHODS:
+        methods = _TURN_METHODS if hasattr(env, "agent_iter") else _STEPPING_METHODS
+        for name in methods:
             method = getattr(env, name, None)
             if callable(method) and not str(getattr(method, "__module__", "")).startswith(_OWN_PACKAGES):
                 return f"it has a method {name} of its own"
