@@ -75,6 +75,14 @@ class Adapter(ABC):
     def receive(self) -> Steps:
         """Report on any of the environments that were reset or sent an action."""
 
+    def receive_with_infos(self) -> Steps:
+        """`receive`, keeping each event's `info` whatever the options say."""
+        kept, self._steps.keeps_infos = self._steps.keeps_infos, True
+        try:
+            return self.receive()
+        finally:
+            self._steps.keeps_infos = kept
+
     def close(self) -> None:
         self.claim.close()
 

@@ -223,12 +223,7 @@ class MaskNameCheck(AdapterWrapper):
     def receive(self) -> Steps:
         if self._checked:
             return self._inner.receive()
-        steps = self._inner._steps
-        kept, steps.keeps_infos = steps.keeps_infos, True
-        try:
-            self._inner.receive()
-        finally:
-            steps.keeps_infos = kept
+        steps = self._inner.receive_with_infos()
         for index, event in enumerate(steps.events[: steps.count]):
             layout = self.layout_of(steps.agents.get(event["slot"], SOLO_AGENT))
             if event["status"] != ACT or event["masked"] or not layout.action.logits:
@@ -242,7 +237,7 @@ class MaskNameCheck(AdapterWrapper):
                         "top of the observation or in info. Give that too, with 1 for each legal action",
                         int(event["env"]),
                     )
-        if not kept:
+        if not steps.keeps_infos:
             steps.infos = {}
         self._checked = True
         return steps
