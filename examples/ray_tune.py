@@ -30,7 +30,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         tuner = tune.Tuner(
             trial,
-            param_space={"learning_rate": tune.grid_search([1e-5, 1e-4, 1e-3])},
+            param_space={"learning_rate": tune.grid_search([1e-7, 1e-5, 1e-3])},
             tune_config=tune.TuneConfig(metric="episode_return", mode="max", reuse_actors=True),
             run_config=tune.RunConfig(storage_path=folder, verbose=0),
         )

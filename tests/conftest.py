@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -37,6 +38,10 @@ def pytest_configure(config):
     # A shell's background job ignores SIGINT, and every process that a test starts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # Paceline records its runs there.
+    config.add_cleanup(home.cleanup)
+    os.environ["HOME"] = home.name
 
     seeding.np_random = np_random
     os.urandom = urandom

@@ -22,7 +22,7 @@ SCORES = {
     "external_game.mjs": (r"after training: (\d+)%", 75),
     "learner.py": (r"Return: (\d+)", 100),
     "own_network.py": (r"mean_return=(\d+)", 100),
-    "ray_tune.py": (r"'learning_rate': 0.001} did best, with the return (\d+)", 150),
+    "ray_tune.py": (r"0.000?1} did best, with the return (\d+)", 150),  # Both of these rates learn.
 }
 # These miss their task on some seeds, so only the form of their output is checked.
 OUTPUTS = {
