@@ -43,6 +43,10 @@ class Game {
 
 async function post(url, body) {
   const token = process.env.PACELINE_TOKEN;
+  const { protocol, hostname } = new URL(url);
+  if (token && protocol === "http:" && !["localhost", "127.0.0.1", "[::1]"].includes(hostname)) {
+    throw new Error(`The token would cross the network to ${hostname} as plain text. Use https.`);
+  }
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   const reply = await (await fetch(url, { method: "POST", headers, body: JSON.stringify(body) })).json();
   const refusal = [reply].flat().find((each) => each.code);

@@ -7,6 +7,7 @@ secret. Without a record, a file counts as someone else's.
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -63,6 +64,17 @@ def _names_in(entries: Mapping[str, Any]) -> dict[str, Any]:
     names["env"] = None if is_registered_id(env or "") else env
     names["scripts"] = [each for each in entries.get("opponent", {}).values() if isinstance(each, str)]
     return {name: value for name, value in names.items() if value}
+
+
+def stamp(command: str, content: bytes) -> str:
+    """Return words for the line above `content`, by which `has_stamp` knows that nobody has edited it."""
+    bare = re.sub(rb"\s", b"", content)  # Editors and git change white space.
+    return f"Written by paceline {command}, checksum {hashlib.sha256(bare).hexdigest()[:8]}."
+
+
+def has_stamp(command: str, content: bytes) -> bool:
+    first_line, _, rest = content.partition(b"\n")
+    return stamp(command, rest).encode() in first_line
 
 
 def _is_recorded(path: Path) -> bool:

@@ -100,6 +100,15 @@ def test_a_report_replaces_only_an_earlier_report(tmp_path, capsys):
     assert "--overwrite" in capsys.readouterr().err
     assert page.read_bytes() == b"<title>My thesis</title>"
 
+    assert main(["report", str(tmp_path), "--overwrite"]) == 0
+    annotated = page.read_bytes().replace(b"</h1>", b"</h1><p>My conclusions</p>")
+    page.write_bytes(annotated)
+    assert main(["report", str(tmp_path)]) == 2
+    assert page.read_bytes() == annotated
+
+    page.write_text("<!doctype html>\n<title>A report of 0.2.0 · Paceline</title>", "utf-8")
+    assert main(["report", str(tmp_path)]) == 0
+
 
 @pytest.fixture(scope="module")
 def donor(tmp_path_factory):

@@ -190,6 +190,17 @@ def test_the_javascript_example_learns_its_game_and_plays_from_its_exported_modu
     assert exported > 90
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="The example needs Node.")
+def test_the_javascript_example_sends_no_token_in_plain_text(monkeypatch):
+    example = Path(__file__).parents[2] / "examples" / "external_game.mjs"
+    with paceline.Server(TEAMS, port=0) as server:
+        monkeypatch.setenv("PACELINE_TOKEN", "a-secret-of-some-length")
+        url = server.url.replace("127.0.0.1", "0.0.0.0")  # Not a name of loopback, though it leads there.
+        done = subprocess.run(["node", example, url], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "cross the network to 0.0.0.0 as plain text" in done.stderr
+
+
 def test_a_run_that_only_answers_names_the_nearest_agent(tmp_path):
     paceline.Server(TEAMS, out=tmp_path, port=0).close()
     with paceline.Server.load(tmp_path, port=0) as server, closing(Caller(server.url)) as caller:

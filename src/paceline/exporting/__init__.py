@@ -5,10 +5,10 @@ from pathlib import Path
 from types import ModuleType
 
 from paceline.errors import InputError, import_extra, logger
-from paceline.exporting.source import LANGUAGES, is_exported, to_source
+from paceline.exporting.source import LANGUAGES, to_source
 from paceline.policy import Policy, network_of, origin_of
 from paceline.policy.policy import acting
-from paceline.provenance import Kind, output_file
+from paceline.provenance import Kind, has_stamp, output_file
 from paceline.sharing import masked
 
 # Besides .onnx, these name no format. Unity reads a model from a .bytes file.
@@ -135,4 +135,4 @@ def _check_onnx_suffix(path: Path, any_suffix: bool) -> None:
 
 def _is_export(path: Path) -> bool:
     content = path.read_bytes()
-    return is_exported(content) or content[2:].startswith(_ONNX_PRODUCER)
+    return has_stamp("export", content) or content[2:].startswith(_ONNX_PRODUCER)

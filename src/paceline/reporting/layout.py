@@ -5,6 +5,7 @@ from datetime import date
 from importlib.resources import files
 from pathlib import Path
 
+from paceline.provenance import has_stamp, stamp
 from paceline.reporting.markup import Markup, element, join
 from paceline.version import __version__
 
@@ -21,11 +22,16 @@ def document(title: str, extent: str, *sections: Markup) -> str:
     body = element("main", element("header", element("h1", title), element("p", byline)), *sections)
     style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
     head = element("head", Markup(_HEAD), element("title", title + _TITLE_END), element("style", style))
-    return f"<!doctype html>\n{element('html', head, element('body', body), lang='en')}\n"
+    page = f"{element('html', head, element('body', body), lang='en')}\n"
+    return f"<!doctype html><!-- {stamp('report', page.encode(errors='replace'))} -->\n{page}"
 
 
 def is_report(path: Path) -> bool:
-    return f"{_TITLE_END}</title>".encode() in path.read_bytes()
+    """Whether it is a report that nobody has edited. Those of 0.2.0 have no stamp, and only a title."""
+    content = path.read_bytes()
+    if content.startswith(b"<!doctype html>\n"):
+        return f"{_TITLE_END}</title>".encode() in content
+    return has_stamp("report", content)
 
 
 def section(title: str, note: str, *content: Markup) -> Markup:

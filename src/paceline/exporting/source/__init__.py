@@ -3,8 +3,6 @@
 `program.py` writes the function once, through `Code`. A `Language` holds only syntax.
 """
 
-import hashlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,10 +16,10 @@ from paceline.exporting.source.javascript import JAVASCRIPT
 from paceline.exporting.source.language import Language
 from paceline.exporting.source.program import write_body
 from paceline.policy import Network
+from paceline.provenance import stamp
 
 LANGUAGES = {".h": C, ".js": JAVASCRIPT, ".mjs": JAVASCRIPT, ".cs": CSHARP, ".gd": GDSCRIPT}
 _SAMPLES = "Samples an action, since training measured that this policy should."
-_MARK = "Written by paceline export, checksum"
 
 
 def to_source(network: Network, language: Language, path: Path, wrappers: Sequence[str] = ()) -> bytes:
@@ -67,14 +65,4 @@ def to_source(network: Network, language: Language, path: Path, wrappers: Sequen
         body=code.body,
     )
     content = f"{comment}\n{rest}".encode("ascii")
-    return f"{language.comment} {_MARK} {_checksum(content)}.\n".encode() + content
-
-
-def is_exported(content: bytes) -> bool:
-    """Whether it is what `to_source` wrote, apart from the white space that editors and git change."""
-    first_line, _, rest = content.partition(b"\n")
-    return f"{_MARK} {_checksum(rest)}.".encode() in first_line
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(re.sub(rb"\s", b"", content)).hexdigest()[:8]
+    return f"{language.comment} {stamp('export', content)}\n".encode() + content
