@@ -84,6 +84,17 @@ def test_an_environment_or_a_wrapper_runs_for_its_author_and_on_request(command,
     assert run("eval", "trusted", "--episodes", "1") == (0 if command[0] == "resume" else 2)
 
 
+def test_a_search_inherits_someone_elses_wrapper_only_on_request(code, receive, capsys):
+    trained("CartPole-v1", tiny(1, wrapper=[f"{code}:wrap"]), "run")
+    has_run = receive()
+    search = ["tune", "CartPole-v1", "--init-from", "run", "--steps", 64, "--trials", 2, "--out", "search"]
+    assert run(*search) == 2
+    assert "--trust" in capsys.readouterr().err
+    assert has_run() == []
+    assert run(*search, "--trust") == 0
+    assert has_run() == ["wrap"]
+
+
 def test_loading_exporting_reporting_and_a_registered_id_need_no_trust(code, receive):
     trained(f"{code}:pole", tiny(1, wrapper=[f"{code}:wrap"]), "run")
     trained("Pendulum-v1", tiny(1, env_args={"g": 9}, horizon=5), "plain")
