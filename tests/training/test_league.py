@@ -177,7 +177,7 @@ def test_another_run_in_the_pool_is_kept_for_a_resume(tmp_path):
     trained(NIM, tiny(self_play=True, pool_every=1, pool_opponent=f"{other}@3"), tmp_path / "run")
     other.rename(tmp_path / "moved")
     with paceline.Trainer.resume(tmp_path / "run", steps=200) as trainer:
-        assert {f"{other}@3", "random"} < {row["name"] for row in trainer.train()["league"]}
+        assert {"***/other@3", "random"} < {row["name"] for row in trainer.train()["league"]}
     assert paceline.load(tmp_path / "run").version == trainer.version
     renamed = 'names=["left", "right"]'
     assert main(["eval", str(tmp_path / "run"), "--env-arg", renamed]) == 0

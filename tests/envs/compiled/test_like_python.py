@@ -238,8 +238,11 @@ def test_a_boolean_reward_and_a_number_as_terminated_are_read(advance):
     assert paceline.evaluate("random", corridor(advance=advance), 2).mean_return == 1
 
 
-def adds_flags(state, params, action, rng):
-    return 1.0 * ((state["position"] >= 0) + (action >= 0)), False
+def pays_bytes(state, params, action, rng):
+    total = 0
+    for number in np.full(2, 100, np.int8):
+        total += number
+    return float(total), False
 
 
 def sums_into_a_byte(state, params, out):
@@ -258,7 +261,7 @@ def forgets_a_variable(state, params, rng):
 @pytest.mark.parametrize(
     ("functions", "words"),
     [
-        ({"advance": adds_flags}, "adds_flags differs.*step 1 .*reward was 2.0 compiled, and 1.0 in Python"),
+        ({"advance": pays_bytes}, "pays_bytes differs.*step 1 .*reward was 200.0 compiled, and -56.0 in"),
         ({"observe": sums_into_a_byte}, "out was 300.0 compiled, and 44.0 in Python"),
         (
             {"start": forgets_a_variable},
