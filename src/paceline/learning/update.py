@@ -27,9 +27,8 @@ def learn(
 ) -> tuple[TrainState, dict[str, Any]]:
     """Return the next state and the update's metrics. No argument is changed, even if this fails."""
     config, learning_rate = _scheduled(config, state)
-    if (
-        config.eval_stochastic or config.cost_limit is not None
-    ):  # Training holds only sampled play to a limit.
+    # Training holds only sampled play to a cost limit.
+    if config.eval_stochastic or config.cost_limit is not None:
         state = state.acting(stochastic=True)
     novelty = novelty_left(config, state.env_steps, state.version)
     batches, dropped_rows = _fresh_batches(state, rollouts, config.max_lag or 0)

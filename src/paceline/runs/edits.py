@@ -49,6 +49,7 @@ def _edits(folder: RunFolder, checkpoint: Checkpoint) -> dict[str, Any]:
         if is_whole:
             raise
         return {}
-    deleted = {name: getattr(Config(), name) for name in stored if is_whole}
+    defaults = Config()
+    deleted = {name: getattr(defaults, name) for name in stored if is_whole}
     values = deleted | {name: getattr(Config(**{name: value}), name) for name, value in written.items()}
     return {name: value for name, value in values.items() if value != getattr(saved, name)}

@@ -110,7 +110,7 @@ class Environments:
 
     def close_unfit(self, inline: bool) -> None:
         """Close the copies that must not train: in a worker's thread, or because a check has played them."""
-        spares, replaceable = self.factory.spares, not _one_copy_each(self.config, self.factory, self.info)
+        spares, replaceable = self.factory.spares, not one_copy_each(self.config, self.factory, self.info)
         if not (inline or self.factory.is_godot) or (spares.played and replaceable):
             spares.close()
 
@@ -158,7 +158,7 @@ def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
         on_failure.pop_all()
 
 
-def _one_copy_each(config: Config, factory: EnvFactory, info: EnvInfo) -> bool:
+def one_copy_each(config: Config, factory: EnvFactory, info: EnvInfo) -> bool:
     """Whether a run calls each factory once. Then it may be a simulator that connects only once."""
     return info.batched or config.num_envs == len(factory.factories)
 
@@ -170,7 +170,7 @@ def _is_small(info: EnvInfo) -> bool:
 def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findings: Findings) -> Config:
     """Train on one copy if copies disturb each other. If the settings ask for more, refuse them."""
     one_to_a_process = config.worker_kind == "process" and config.workers == batch_shape(config)[0]
-    is_safe = _one_copy_each(config, factory, info) or one_to_a_process or info.compilable
+    is_safe = one_copy_each(config, factory, info) or one_to_a_process or info.compilable
     if is_safe or config.steps < _SHORTEST_PROBED_RUN:
         return config
     interfere = False

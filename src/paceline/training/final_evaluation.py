@@ -18,7 +18,7 @@ from paceline.config.settings import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
 from paceline.learning import TrainState
-from paceline.runs.estimates import student_quantile
+from paceline.runs.estimates import student_quantile, variance_of_mean
 
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
 """The most episodes of each candidate, and the most steps so far as a share of the run's."""
@@ -192,4 +192,4 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
 
 def _error(values: Any) -> float:
     """The standard error of the mean, or 0 for one value."""
-    return float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    return math.sqrt(variance_of_mean(np.asarray(values))) if len(values) > 1 else 0.0

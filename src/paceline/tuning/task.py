@@ -20,7 +20,7 @@ from paceline.learning.unused_settings import EVALUATION_SETTINGS
 from paceline.runs.folder import RunFolder
 from paceline.runs.search import Search, Trial
 from paceline.runs.search_space import Space
-from paceline.training.environments import Environments
+from paceline.training.environments import Environments, one_copy_each
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.training.trainer import Trainer
@@ -150,7 +150,7 @@ def _has_one_copy(envs: Environments) -> bool:
     factory = envs.factory
     if envs.info.compiled or factory.is_godot or factory.sized:
         return False
-    return envs.info.batched or envs.config.num_envs == len(factory.factories)
+    return one_copy_each(envs.config, factory, envs.info)
 
 
 def _as_start(start: Any) -> Config:
