@@ -105,7 +105,7 @@ def _policy():
 def _measure(policy, way: str, seconds: float) -> dict:
     if way == "direct":
         return {"actions_per_s": _race(policy, [policy] * _THREADS, seconds), "mean_batch": 1}
-    from paceline.sampling.inference import InferenceServer
+    from paceline.inference.server import InferenceServer
 
     with InferenceServer(policy) as server:
         speed = _race(policy, [server.client() for _ in range(_THREADS)], seconds)

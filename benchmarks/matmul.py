@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> list[dict]:
     import numba
 
     from paceline.backends.compiled.matmul import multiply_add
-    from paceline.backends.compiled.packing import aligned_zeros
+    from paceline.backends.compiled.weights import aligned_zeros
 
     @numba.njit
     def own(out, a, b, calls):

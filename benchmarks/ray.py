@@ -16,7 +16,7 @@ import time
 from benchmarks import options, race, report
 from benchmarks.machine import CORES
 from benchmarks.workloads import HIDDEN, WORKLOADS
-from paceline.training.env_rollouts import EnvRollouts
+from paceline.training.sources import EnvRollouts
 
 _SLEEP_S = 0.01
 _LANDER = WORKLOADS["lander"]

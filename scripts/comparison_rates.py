@@ -7,8 +7,8 @@ A single policy has no seed's part, and the mean return that the seeds have on a
 import numpy as np
 
 from paceline import Config
+from paceline.algorithms.league import DRIFT, LEARNER, League
 from paceline.evaluation.intervals import paired_intervals
-from paceline.learning.league import DRIFT, LEARNER, League
 from paceline.ratings import Games, Ratings
 from paceline.runs.estimates import mean_interval
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import paceline
 from paceline import machine
-from paceline.training import env_rollouts
+from paceline.training import sources
 from tests.probes import TWO, Probe
 
 HUGE = spaces.Discrete(10**7)
@@ -151,15 +151,15 @@ def test_ulimit_counts(limit, flags, tmp_path):
 
 
 def test_the_trainer_chooses_no_more_workers_than_fit(monkeypatch):
-    chosen, open_workers = [], env_rollouts.open_workers
+    chosen, open_workers = [], sources.open_workers
 
     def inline(spec, config, count, *rest):
         chosen.append(count)
         return open_workers(spec, config, 0, *rest)
 
-    monkeypatch.setattr(env_rollouts, "default_worker_count", lambda *_: 8)
-    monkeypatch.setattr(env_rollouts, "open_workers", inline)
+    monkeypatch.setattr(sources, "default_worker_count", lambda *_: 8)
+    monkeypatch.setattr(sources, "open_workers", inline)
     for memory in (10**11, 9 * 10**8, 5 * 10**8):
-        monkeypatch.setattr("paceline.learning.footprint.usable_memory", lambda memory=memory: memory)
+        monkeypatch.setattr("paceline.training.memory.usable_memory", lambda memory=memory: memory)
         paceline.Trainer(Probe, paceline.Config(steps=64)).train()
     assert chosen == [8, 3, 0]

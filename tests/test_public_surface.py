@@ -14,17 +14,16 @@ import paceline
 from paceline.backends import torch as torch_backend
 from paceline.cli import build_parser
 from paceline.evaluation.comparison import Difference
-from paceline.experience.buffer import Receipt
-from paceline.learning.learner import UpdateResult
+from paceline.inference.batching import InferenceStats
+from paceline.inference.client import InferenceHandle, LocalClient
 from paceline.policy.distribution import Distribution
 from paceline.policy.policy import PolicyEpisode
-from paceline.sampling.inference.batching import InferenceStats
-from paceline.sampling.inference.client import LocalClient
-from paceline.sampling.inference.remote import InferenceHandle
-from paceline.sampling.mapping import EpisodeId
+from paceline.rollout.policy_set import EpisodeId
 from paceline.serving.client.local import LocalEpisode
 from paceline.serving.client.remote import RemoteEpisode
 from paceline.serving.protocol.openapi import describe_api
+from paceline.toolkit.buffer import Receipt
+from paceline.toolkit.learner import UpdateResult
 
 LIST = Path(__file__).with_name("public_surface.txt")
 NOT_CONSTRUCTED = {"Actor", "Policy", "Rollout", "Segment"}

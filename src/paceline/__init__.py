@@ -16,28 +16,26 @@ _EXPORTS = {
     "envs.compiled.single": ["CompiledEnv"],
     "envs.source": ["Source"],
     "errors": ["ClosedError", "EnvError", "InputError", "PacelineError", "WaitTimeoutError", "WorkerError"],
-    "experience.batch": ["Batch"],
-    "experience.buffer": ["Buffer"],
-    "experience.episodes": ["Episode"],
-    "experience.exchange": ["Actor", "Request", "Response"],
-    "experience.rollout": ["Rollout"],
-    "experience.segment": ["Segment"],
-    "experience.trajectory": ["Trajectory"],
+    "rollout.episodes": ["Episode"],
+    "rollout.views": ["Rollout", "Segment"],
+    "toolkit.buffer": ["Batch", "Buffer"],
+    "toolkit.trajectory": ["Trajectory"],
+    "policy.actor": ["Actor", "Request", "Response"],
     "policy.normalizer": ["Normalizer"],
     "policy.policy": ["Policy"],
     "policy.snapshot": ["Snapshot"],
     "exporting": ["export"],
     "runs.loading": ["load"],
-    "sampling.background": ["AsyncSampler"],
-    "sampling.inference": ["InferenceServer"],
-    "sampling.sampler": ["Bound", "Sampler"],
+    "toolkit.async_sampler": ["AsyncSampler"],
+    "inference.server": ["InferenceServer"],
+    "toolkit.sampler": ["Bound", "Sampler"],
     "serving": ["Client", "Server"],
     "training.callbacks": ["Callback"],
     "evaluation.comparison": ["Comparison", "compare"],
     "evaluation.episodes": ["evaluate"],
     "evaluation.results": ["Evaluation"],
     "imitation": ["Imitation", "imitate"],
-    "learning.learner": ["Learner"],
+    "toolkit.learner": ["Learner"],
     "training.trainer": ["Trainer"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -60,29 +58,29 @@ if TYPE_CHECKING:
     from paceline.evaluation.comparison import compare as compare
     from paceline.evaluation.episodes import evaluate as evaluate
     from paceline.evaluation.results import Evaluation as Evaluation
-    from paceline.experience.batch import Batch as Batch
-    from paceline.experience.buffer import Buffer as Buffer
-    from paceline.experience.episodes import Episode as Episode
-    from paceline.experience.exchange import Actor as Actor
-    from paceline.experience.exchange import Request as Request
-    from paceline.experience.exchange import Response as Response
-    from paceline.experience.rollout import Rollout as Rollout
-    from paceline.experience.segment import Segment as Segment
-    from paceline.experience.trajectory import Trajectory as Trajectory
     from paceline.exporting import export as export
     from paceline.imitation import Imitation as Imitation
     from paceline.imitation import imitate as imitate
-    from paceline.learning.learner import Learner as Learner
+    from paceline.inference.server import InferenceServer as InferenceServer
+    from paceline.policy.actor import Actor as Actor
+    from paceline.policy.actor import Request as Request
+    from paceline.policy.actor import Response as Response
     from paceline.policy.normalizer import Normalizer as Normalizer
     from paceline.policy.policy import Policy as Policy
     from paceline.policy.snapshot import Snapshot as Snapshot
+    from paceline.rollout.episodes import Episode as Episode
+    from paceline.rollout.views import Rollout as Rollout
+    from paceline.rollout.views import Segment as Segment
     from paceline.runs.loading import load as load
-    from paceline.sampling.background import AsyncSampler as AsyncSampler
-    from paceline.sampling.inference import InferenceServer as InferenceServer
-    from paceline.sampling.sampler import Bound as Bound
-    from paceline.sampling.sampler import Sampler as Sampler
     from paceline.serving import Client as Client
     from paceline.serving import Server as Server
+    from paceline.toolkit.async_sampler import AsyncSampler as AsyncSampler
+    from paceline.toolkit.buffer import Batch as Batch
+    from paceline.toolkit.buffer import Buffer as Buffer
+    from paceline.toolkit.learner import Learner as Learner
+    from paceline.toolkit.sampler import Bound as Bound
+    from paceline.toolkit.sampler import Sampler as Sampler
+    from paceline.toolkit.trajectory import Trajectory as Trajectory
     from paceline.training.callbacks import Callback as Callback
     from paceline.training.trainer import Trainer as Trainer
 

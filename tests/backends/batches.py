@@ -9,13 +9,14 @@ from gymnasium import spaces
 from hypothesis import assume
 
 from paceline.backends.torch.layers import DenseLayer
-from paceline.experience.exchange import Request
-from paceline.experience.experience import Experience
-from paceline.experience.tables import NONE, ROW, SEGMENT
+from paceline.envs.steps import NONE
+from paceline.policy import choose_grids
+from paceline.policy.actor import Request
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import TARGETS, Chunks, Objective
-from paceline.policy.grids import choose_grids
 from paceline.policy.snapshot import Snapshot, initial_snapshot
+from paceline.rollout.experience import Experience
+from paceline.rollout.tables import ROW, SEGMENT
 from paceline.spaces import Layout
 
 VECTOR = spaces.Box(-3, 3, (5,))

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 import paceline
-from paceline.checking import check
 from paceline.cli import main
+from paceline.exporting.checking import check
 from tests.games import Nim, Shifts
 from tests.probes import Probe, Sign
 

@@ -10,8 +10,8 @@ from paceline.envs import seeding
 from paceline.envs.adapter import AdapterOptions
 from paceline.envs.env_info import EnvInfo
 from paceline.envs.factory import EnvFactory
-from paceline.sampling.collector import Collector, CollectorConfig
-from paceline.sampling.policy_set import PolicySet
+from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.policy_set import PolicySet
 from tests.probes import Probe
 
 

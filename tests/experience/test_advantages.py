@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paceline
-from paceline.experience.advantages import AdvantageEstimator
+from paceline.algorithms.advantages import AdvantageEstimator
 from tests.probes import Probe
 
 shapes = st.tuples(st.integers(1, 6), st.sampled_from(["terminated", "truncated", "both"]))

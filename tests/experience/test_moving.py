@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paceline.experience.moving import PIECE_BYTES, drained, moved_together, spanning_view
+from paceline.arrays import PIECE_BYTES, drained, moved_together, spanning_view
 
 
 def noise(*shape):

@@ -4,8 +4,8 @@ import numba
 import numpy as np
 
 import paceline
-from paceline.experience import recorder
 from paceline.jit import Pinned, kernel
+from paceline.rollout import recorder
 
 RUNS = {
     "CartPole-v1": {"vector": True},

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paceline
-from paceline.learning.batch_sizes import default_minibatch_size, default_rollout_steps
+from paceline.training.batch_sizes import default_minibatch_size, default_rollout_steps
 from tests.games import trained
 
 

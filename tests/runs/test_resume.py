@@ -16,8 +16,8 @@ import pytest
 
 import paceline
 from paceline.cli import main
+from paceline.rollout import resume
 from paceline.runs.folder import RunFolder
-from paceline.sampling import replay
 from tests.games import Crowd, Shifts, TurnCrowd, bits, tiny, trained
 from tests.learning.constrained import Offers, Throttle
 from tests.learning.test_privileged_critic import InInfo, Lotteries
@@ -167,9 +167,9 @@ class Fussy(Crowd):
 def test_episodes_that_cannot_be_replayed_start_afresh_and_say_so(problem, tmp_path, caplog, monkeypatch):
     env = {"unseeded": Unseeded, "raises": Crowd}.get(problem, "CartPole-v1")
     if problem == "too long":
-        monkeypatch.setattr("paceline.training.env_rollouts.HISTORY_LENGTH", 2)
+        monkeypatch.setattr("paceline.training.sources.HISTORY_LENGTH", 2)
     if problem == "too slow":
-        monkeypatch.setattr(replay, "_MOST_REPLAY_SECONDS", -1)
+        monkeypatch.setattr(resume, "_MOST_REPLAY_SECONDS", -1)
     trained(env, tiny(1, vector=problem == "batched"), tmp_path)
     with paceline.Trainer.resume(tmp_path, Fussy if problem == "raises" else env, steps=200) as trainer:
         trainer.train()

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.backends import BackendChoice
-from paceline.experience.exchange import Request
+from paceline.policy.actor import Request
 from paceline.policy.architecture import Architecture
 from paceline.policy.backend import Network
 from paceline.policy.policy import Policy

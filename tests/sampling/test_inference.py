@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from paceline.errors import ClosedError, InputError, PacelineError
+from paceline.inference import batching
+from paceline.inference.server import InferenceServer
 from paceline.policy.normalizer import Statistics
-from paceline.sampling.inference import InferenceServer, batching
-from paceline.sampling.sampler import Sampler
 from paceline.spaces import Layout
+from paceline.toolkit.sampler import Sampler
 from tests.sampling.served import LAYOUT, PATIENCE, Wired, assert_same, make_policy, make_request
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from paceline.errors import ClosedError, InputError, PacelineError
-from paceline.sampling.inference import InferenceServer, LocalClient
+from paceline.inference.client import LocalClient
+from paceline.inference.server import InferenceServer
 from tests.sampling.served import PATIENCE, Wired, assert_same, make_policy, make_request
 
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import paceline
-from paceline.runs.health import run_findings
+from paceline.diagnostics.health import run_findings
 from tests.games import tiny, trained
 from tests.probes import Probe
 

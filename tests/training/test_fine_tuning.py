@@ -75,7 +75,7 @@ def test_the_parent_survives_a_resume_and_keeps_runs_apart_in_a_report(run, tmp_
     names = [None, "***/base at version 3", "***/base at version 2"]
     assert [row["init_from"] for row in load_scores(*outs)] == names
     assert main(["report", outs[2]]) == 0
-    assert names[2] in (tmp_path / "best/report.html").read_text("utf-8").partition(">Parent<")[2]
+    assert names[2] in (tmp_path / "best/report.html").read_text("utf-8").partition(">WarmStart<")[2]
 
 
 def test_children_of_the_seeds_of_one_experiment_are_seeds_too(tmp_path):

@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 import paceline
 from paceline.cli import main
-from paceline.sampling import Teams
+from paceline.rollout.policy_set import Teams
 from tests.checking.test_check import SharingASimulator
 from tests.games import Nim, tiny, trained
 from tests.probes import Sign

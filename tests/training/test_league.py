@@ -12,8 +12,8 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 import paceline
+from paceline.algorithms.league import League
 from paceline.cli import main
-from paceline.learning.league import League
 from paceline.policy import network_of
 from paceline.ratings import Games, Ratings, is_lopsided
 from paceline.runs.folder import RunFolder

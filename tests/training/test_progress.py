@@ -8,7 +8,7 @@ import types
 import pytest
 
 import paceline
-from paceline.training.progress import Display
+from paceline.training.callbacks import Display
 from tests.probes import Probe, small
 
 

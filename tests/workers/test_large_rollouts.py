@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import paceline
-from paceline.experience.moving import PIECE_BYTES
+from paceline.arrays import PIECE_BYTES
 from paceline.policy.format import snapshot_entries
 from paceline.workers.messages import encode, read_message
 from tests.probes import Probe, small, trained

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.errors import InputError, import_extra
-from paceline.policy import Architecture, Backend, Origin, Policy, Snapshot
+from paceline.policy import Architecture, Backend, Policy, PolicyMetadata, Snapshot
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ class BackendChoice:
             return "your own loss function"
         return f"on the device {self.device}" if self.device in ("cuda", "mps") else None
 
-    def policy(self, snapshot: Snapshot, origin: Origin | None = None) -> Policy:
-        return Policy(self.build(snapshot.architecture).network(snapshot), origin)
+    def policy(self, snapshot: Snapshot, metadata: PolicyMetadata | None = None) -> Policy:
+        return Policy(self.build(snapshot.architecture).network(snapshot), metadata)

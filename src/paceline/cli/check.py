@@ -10,7 +10,7 @@ from paceline.config import Config
 from paceline.machine import in_bytes
 
 if TYPE_CHECKING:
-    from paceline.checking import CheckResult
+    from paceline.training.check import CheckResult
 
 _SETTINGS = (
     *("algo", "seed", "env_args", "vector", "compile_env", "horizon", "frame_stack"),
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = Config(**given_settings(arguments))
     with stdout_to_stderr():
-        from paceline.checking import check
+        from paceline.exporting.checking import check
 
         result = check(arguments.env, config)
     text = "\n".join([arguments.env, *_summary(result), "", *_verdict(result)])

@@ -17,13 +17,13 @@ from paceline.cli.output import quoted, say, show, stdout_to_stderr
 from paceline.config import Config, read_settings
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, PacelineError
-from paceline.learning import Parent
 from paceline.machine import usable_cores
 from paceline.runs.folder import RunFolder
 from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises, uninterrupted
-from paceline.training.progress import Display
+from paceline.training.callbacks import Display
 from paceline.training.trainer import Trainer
+from paceline.training.warm_start import WarmStart
 from paceline.workers.host import CLOSE_SECONDS
 from paceline.workers.process import SINGLE_THREADED, kill_group
 
@@ -41,7 +41,9 @@ def create_seeds(
     for folder in folders:
         RunWriter.check_free(folder.path, options["overwrite"])
     # Read once, so that all seeds start alike, even if the parent is still training or is one of them.
-    parent = Parent.of(options.pop("init_from", None), options.pop("init_checkpoint", None), options["trust"])
+    parent = WarmStart.of(
+        options.pop("init_from", None), options.pop("init_checkpoint", None), options["trust"]
+    )
     options["init_from"] = parent
     with stdout_to_stderr(), sigterm_raises(), uninterrupted(_SECONDS_TO_SAVE), ExitStack() as on_failure:
         for seed, folder in zip(seeds, folders, strict=True):

@@ -7,12 +7,13 @@ from functools import partial, wraps
 from typing import Any
 
 from paceline.config.other_libraries import advice_for
-from paceline.config.schedules import SCHEDULES, Points
 from paceline.config.values import (
     ADDRESS,
     DATA,
+    SCHEDULES,
     SWITCH,
     TEXT,
+    Points,
     check_fields,
     choice,
     count,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.envs.claims import Claim
+from paceline.envs.steps import Steps
 from paceline.errors import EnvError
-from paceline.experience import Steps
 from paceline.spaces import Array, Layout, ObservationOptions, Space
 
 

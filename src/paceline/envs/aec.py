@@ -8,8 +8,8 @@ from paceline.envs.agent_values import as_infos, ending_of, reward_of
 from paceline.envs.agents import Game, MultiAgentAdapter
 from paceline.envs.infos import as_info
 from paceline.envs.single import reset_keywords
+from paceline.envs.steps import ACT, TERMINATED, WAIT
 from paceline.errors import InputError
-from paceline.experience.tables import ACT, TERMINATED, WAIT
 
 
 class AECAdapter(MultiAgentAdapter):

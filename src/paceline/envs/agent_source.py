@@ -7,8 +7,8 @@ from paceline.envs.adapter import StepError
 from paceline.envs.global_state import joint_state
 from paceline.envs.infos import read_info
 from paceline.envs.source import Source, SourceAdapter
+from paceline.envs.steps import Steps
 from paceline.errors import InputError
-from paceline.experience import Steps
 from paceline.spaces import Array, Layout, ObservationOptions, Space
 
 

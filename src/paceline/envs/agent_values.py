@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.infos import TRAINING_KEY, as_info
+from paceline.envs.steps import TERMINATED, TRUNCATED
 from paceline.envs.values import as_flag, as_reward
 from paceline.errors import InputError
-from paceline.experience.tables import TERMINATED, TRUNCATED
 from paceline.spaces import MASK_KEY
 
 ALL_AGENTS = "__all__"

@@ -11,10 +11,9 @@ from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.agent_values import ALL_AGENTS, as_dict
 from paceline.envs.global_state import flattened, joint_state, state_size
 from paceline.envs.infos import read_info
+from paceline.envs.steps import ACT, WAIT, Steps
 from paceline.envs.values import as_time_limit
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import ACT, WAIT
 from paceline.spaces import Array, Layout, ObservationOptions
 
 _MOST_KNOWN_AGENTS = 4096

@@ -5,8 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from paceline.envs.adapter import Adapter, AdapterWrapper, StepError
-from paceline.experience import Steps
-from paceline.experience.tables import RETIRED, TERMINATED
+from paceline.envs.steps import RETIRED, TERMINATED, Steps
 from paceline.spaces import Array, Layout, with_critic_keys
 
 

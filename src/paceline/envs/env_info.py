@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.envs.adapter import Adapter, AdapterOptions, StepError
+from paceline.envs.steps import ACT, SOLO_AGENT
 from paceline.errors import EnvError, InputError
-from paceline.experience import SOLO_AGENT
-from paceline.experience.tables import ACT
 from paceline.spaces import LARGEST_STATE, Layout
 
 _DISCOVERY_STEPS = 200

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.adapter import StepError
+from paceline.envs.steps import RETIRED, Steps
 from paceline.envs.values import layers_of, outermost_method
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import RETIRED
 from paceline.spaces import Array, Codec
 
 STATE_KEY = "state"

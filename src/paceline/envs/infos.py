@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.steps import ACT, COST_KEY, Steps
 from paceline.envs.values import as_flag, as_reward
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import ACT, COST_KEY
 from paceline.spaces import MASK_KEY, Layout
 
 TRAINING_KEY = "training_enabled"

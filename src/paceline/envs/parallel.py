@@ -11,9 +11,9 @@ from paceline.envs.agent_values import as_dict, as_infos, ending_of, reward_of
 from paceline.envs.agents import Game, MultiAgentAdapter, wrappers_of
 from paceline.envs.infos import as_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
+from paceline.envs.steps import ACT, TERMINATED, WAIT
 from paceline.envs.values import outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
-from paceline.experience.tables import ACT, TERMINATED, WAIT
 from paceline.spaces import MASK_KEY, ObservationOptions
 
 _CONVERSION = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"

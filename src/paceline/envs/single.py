@@ -13,10 +13,9 @@ from paceline.envs.claims import note_second_copy
 from paceline.envs.foreign import FOREIGN_BATCH
 from paceline.envs.global_state import SoloStates, state_method, states_in_infos
 from paceline.envs.infos import TRAINING_KEY, read_info
+from paceline.envs.steps import ACT, Steps
 from paceline.envs.values import as_reward, as_status, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import ACT
 from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 
 STEP_RESULT = "observation, reward, terminated, truncated, info"

@@ -13,10 +13,9 @@ from paceline.envs.adapter import Adapter, StepError
 from paceline.envs.blame import blame
 from paceline.envs.global_state import SoloStates, states_in_infos
 from paceline.envs.infos import read_info, split_infos
+from paceline.envs.steps import ACT, RETIRED, TRUNCATED, Steps
 from paceline.envs.values import as_columns
 from paceline.errors import EnvError, InputError, logger
-from paceline.experience import Steps
-from paceline.experience.tables import ACT, RETIRED, TRUNCATED
 from paceline.spaces import Array, Codec, Layout, ObservationOptions, Space
 
 # A source that reports no environment is polled again at once, and after a while once a millisecond.

@@ -7,9 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.envs.adapter import Adapter, AdapterWrapper
+from paceline.envs.steps import ACT, RETIRED, WAIT, Steps
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import ACT, RETIRED, WAIT
 from paceline.machine import require_memory
 from paceline.spaces import MASK_KEY, Array, Layout, Path, Space, field_name
 

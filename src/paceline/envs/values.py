@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from paceline.envs.steps import ACT, TERMINATED, TRUNCATED
 from paceline.errors import InputError
-from paceline.experience.tables import ACT, TERMINATED, TRUNCATED
 from paceline.spaces import Array, Codec
 
 

@@ -12,10 +12,9 @@ from paceline.envs.blame import blame
 from paceline.envs.global_state import STATE_KEY, SoloStates, state_method
 from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
 from paceline.envs.single import STEP_RESULT, reset_keywords
+from paceline.envs.steps import COST_KEY, Steps
 from paceline.envs.values import as_columns, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.tables import COST_KEY
 from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.

@@ -15,10 +15,9 @@ from gymnasium.vector import AsyncVectorEnv
 from paceline.envs.adapter import Adapter, AdapterWrapper, StepError
 from paceline.envs.names import Factory, FileFactory, find_wrapper, naming_missing_modules
 from paceline.envs.source import Source
+from paceline.envs.steps import ACT, COST_KEY, SOLO_AGENT, Steps
 from paceline.envs.values import layers_of
 from paceline.errors import InputError
-from paceline.experience import SOLO_AGENT, Steps
-from paceline.experience.tables import ACT, COST_KEY
 from paceline.spaces import MASK_KEY, MASK_NAMES, ActionCodec, Layout, is_list, leaves
 
 _SINGLE, _VECTOR, _SOURCE = "a single Gymnasium environment", "a vector environment", "a Source"

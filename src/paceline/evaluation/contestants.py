@@ -16,11 +16,11 @@ from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
 from paceline.evaluation.log import CsvPath, open_log
 from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.saved_run import SavedRun
+from paceline.rollout.actors import architecture_of
+from paceline.rollout.policy_set import env_factory_for
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.loading import load_opponent, run_and_checkpoint
 from paceline.runs.pooling import Task, check_same_task, check_seeds
-from paceline.sampling import env_factory_for
-from paceline.sampling.actors import architecture_of
 from paceline.sharing import masked
 
 
@@ -190,7 +190,7 @@ def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:
     factory = saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper)
     spec = saved.spec(factory, conditions.env)
     if spec.reset_options:
-        saved.origin.check_reset_options(saved.path, conditions.reset_options or {}, "--reset-option")
+        saved.metadata.check_reset_options(saved.path, conditions.reset_options or {}, "--reset-option")
     return spec
 
 

@@ -22,12 +22,14 @@ from paceline.evaluation.log import EvalLog, open_log
 from paceline.evaluation.matches import Match, for_every_side
 from paceline.evaluation.results import Evaluation, summarize
 from paceline.evaluation.rows import episode_row, infos_of, step_rows
-from paceline.experience import EpisodeTable, RolloutData
 from paceline.policy import Network, Policy, network_of
 from paceline.policy.temperature import TemperedActor, as_temperature
+from paceline.rollout.actors import architecture_of
+from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.episodes import EpisodeTable
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import PolicySet, env_factory_for
 from paceline.runs.loading import load_opponent
-from paceline.sampling import Collector, CollectorConfig, PolicySet, env_factory_for
-from paceline.sampling.actors import architecture_of
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from paceline.experience.tables import COST_KEY
+from paceline.envs.steps import COST_KEY
 
 SUCCESS_KEY = "is_success"
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
-from paceline.experience import EpisodeTable, RolloutData
 from paceline.ratings import is_lopsided
-from paceline.sampling import EpisodeId, PolicySet, Teams, check_agent_names
+from paceline.rollout.episodes import EpisodeTable
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import EpisodeId, PolicySet, Teams, check_agent_names
 from paceline.spaces import Array
 
 _SELF, _OPPONENT = "policy", "opponent"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import fmean, pvariance
 from typing import Any
 
+from paceline.envs.steps import COST_KEY
 from paceline.evaluation.infos import SUCCESS_KEY, InfoTotals, over_episodes
-from paceline.experience import EpisodeTable
-from paceline.experience.tables import COST_KEY
+from paceline.rollout.episodes import EpisodeTable
 from paceline.spaces import Array
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.infos import numbers_in
+from paceline.envs.steps import TERMINATED, TRUNCATED
 from paceline.evaluation.infos import InfoTotals
-from paceline.experience import Episode, Experience, RolloutData
-from paceline.experience.tables import TERMINATED, TRUNCATED
+from paceline.rollout.episodes import Episode
+from paceline.rollout.experience import Experience, RolloutData
 from paceline.spaces import Array
 from paceline.spaces.codec import Codec, dotted
 

@@ -10,12 +10,12 @@ from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, suggest
 from paceline.evaluation.episodes import EvalSpec
-from paceline.policy import Origin
-from paceline.policy.origin import ENV_SETTINGS
+from paceline.policy import PolicyMetadata
+from paceline.policy.metadata import ENV_SETTINGS
+from paceline.rollout.policy_set import look_up, stem
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, read_checkpoint
 from paceline.runs.loading import PlayerName, check_scripts, load_opponent, load_players, scripts_of
-from paceline.sampling import look_up, stem
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class SavedRun:
         return self.checkpoint.config
 
     @property
-    def origin(self) -> Origin:
-        return self.checkpoint.run_origin
+    def metadata(self) -> PolicyMetadata:
+        return self.checkpoint.run_metadata
 
     @property
     def version(self) -> int:
@@ -79,20 +79,20 @@ class SavedRun:
         wrappers: Sequence[str] | None = None,
     ) -> EnvFactory:
         """Return the run's environment as it was evaluated, or `env`. `wrappers` replace the run's."""
-        origin, config = self.origin, self.config
-        is_own = env is None or origin.is_env(env)
-        env = origin.named_env(self.path) if env is None else env
+        metadata, config = self.metadata, self.config
+        is_own = env is None or metadata.is_env(env)
+        env = metadata.named_env(self.path) if env is None else env
         if is_own:
-            origin.check_arguments(self.path, env, env_args or {})
+            metadata.check_arguments(self.path, env, env_args or {})
             if wrappers is None:
-                origin.check_wrappers(self.path)
+                metadata.check_wrappers(self.path)
         else:
             replaced = ["wrapper"] if wrappers is not None else []
-            origin.warn_of_left_out(self.path, env, [name for name in ENV_SETTINGS if name not in replaced])
+            metadata.warn_of_left_out(self.path, env, [name for name in ENV_SETTINGS if name not in replaced])
             config = config.replace(**{name: getattr(Config(), name) for name in ENV_SETTINGS})
         config = config if wrappers is None else config.replace(wrapper=wrappers)
         arguments = {
-            **(origin.arguments_for(env) if is_own else {}),
+            **(metadata.arguments_for(env) if is_own else {}),
             **config.eval_env_args,
             **(env_args or {}),
         }
@@ -116,6 +116,8 @@ class SavedRun:
             horizon=self.config.horizon,
             teams=self.config.teams,
             frozen=self.policies.keys() - self.learning,
-            reset_options=self.config.eval_reset_options if env is None or self.origin.is_env(env) else None,
+            reset_options=self.config.eval_reset_options
+            if env is None or self.metadata.is_env(env)
+            else None,
             seed_once=self.config.seed_each_episode is False,
         )

@@ -15,7 +15,7 @@ from paceline.envs.infos import as_info
 from paceline.errors import InputError, printable, suggest
 from paceline.evaluation.saved_run import SavedRun
 from paceline.policy import Policy
-from paceline.sampling import Teams
+from paceline.rollout.policy_set import Teams
 from paceline.spaces import MASK_KEY, Array
 
 _QUIT = ("q", "quit")

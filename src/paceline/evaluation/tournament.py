@@ -15,9 +15,9 @@ from paceline.evaluation.episodes import EvalSpec, at_temperature, envs_to_play,
 from paceline.evaluation.results import Evaluation
 from paceline.evaluation.saved_run import SavedRun
 from paceline.ratings import Games, Rating, Ratings
+from paceline.rollout.policy_set import Teams
 from paceline.runs.loading import PlayerName, load_opponent
 from paceline.runs.pooling import Task, check_same_task
-from paceline.sampling import Teams
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _conditions(
     named = list(filter(None, map(PlayerName.parse, names)))
     folders = [name for name in named if Path(name.run).expanduser().is_dir()]
     runs = [SavedRun.open(name.run, name.which, with_scripts=False, trust=trust) for name in folders or named]
-    runs = [run for run in runs if run.origin.env or env] or runs
+    runs = [run for run in runs if run.metadata.env or env] or runs
     specs = [run.spec(run.env_factory(env, env_args, wrappers), env).replace(**options) for run in runs]
     tasks = [Task(spec.env_factory, spec.horizon, spec.reset_options, teams=spec.teams) for spec in specs]
     check_same_task([(str(run.path), task) for run, task in zip(runs, tasks, strict=True)], in_one_env=True)

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from paceline.envs import Adapter, EnvFactory
+from paceline.envs.steps import Steps
 from paceline.errors import InputError, import_extra, logger
-from paceline.experience import Steps
 from paceline.provenance import output_file
 from paceline.spaces import Array
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, to_source
-from paceline.policy import Policy, network_of, origin_of
+from paceline.policy import Policy, metadata_of, network_of
 from paceline.policy.policy import acting
 from paceline.provenance import Kind, has_stamp, output_file
 from paceline.sharing import masked
@@ -66,7 +66,7 @@ def write_policy(
     unknown one gets ONNX, as in the first release.
     """
     _check_is_policy(policy)
-    origin_of(policy).check_may_ship()
+    metadata_of(policy).check_may_ship()
     policy, path = acting(policy, deterministic), path.expanduser()
     if language := LANGUAGES.get(path.suffix.lower()):
         if target or critic:
@@ -115,7 +115,7 @@ def _check_is_policy(policy: object) -> None:
 
 
 def _wrappers(policy: Policy) -> list[str]:
-    return masked(origin_of(policy).config.wrapper)
+    return masked(metadata_of(policy).config.wrapper)
 
 
 def _onnx_module(name: str) -> ModuleType:

@@ -9,9 +9,9 @@ from paceline.spaces import Array
 
 
 def box_means(graph: Graph, distribution: ActionDistribution, outputs: str, out: str = "") -> str:
-    """The Gaussians' means [batch, gaussians], unclipped, from the actor's outputs."""
+    """The Gaussians' means [batch, num_continuous], unclipped, from the actor's outputs."""
     codec = distribution.codec
-    scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.gaussians), distribution.scale)
+    scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.num_continuous), distribution.scale)
     return graph.add("Add", scaled, distribution.center, out=out)
 
 

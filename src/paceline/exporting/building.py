@@ -101,7 +101,7 @@ def _box_actions(graph: Graph, network: Network, ports: Ports, outputs: str, sam
     """The Gaussians in the environment's units, and each Box part's sample or mean within its bounds."""
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
-    if not codec.gaussians:
+    if not codec.num_continuous:
         return
     means = box_means(graph, distribution, outputs, out="action_mean")
     graph.add("Expand", distribution.std(network.log_std), graph.add("Shape", means), out="action_std")

@@ -4,9 +4,9 @@ import numpy as np
 import onnxruntime
 
 from paceline.errors import InputError, PacelineError
-from paceline.experience import Request
 from paceline.exporting.ports import Ports
 from paceline.policy import Network, Snapshot, Statistics
+from paceline.policy.actor import Request
 from paceline.spaces import MASK_KEY, Array
 
 _ROWS = 16

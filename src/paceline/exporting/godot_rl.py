@@ -18,7 +18,7 @@ from paceline.exporting.checking import example, verify
 from paceline.exporting.graph import Graph
 from paceline.exporting.model import make_model, port
 from paceline.exporting.ports import Ports, Shapes
-from paceline.policy import Network, Policy, network_of, origin_of
+from paceline.policy import Network, Policy, metadata_of, network_of
 from paceline.spaces import MASK_KEY, Array, Part, field_name
 
 _FIXED_NAMES = ("state_ins", "state_outs", "output")
@@ -58,7 +58,7 @@ def _check_plugin(policy: Policy) -> None:
         return
     if snapshot.godot_logits is False:
         cause = "The game that trained this policy has such a plugin."
-    elif (origin_of(policy).env or "").startswith("godot/"):
+    elif (metadata_of(policy).env or "").startswith("godot/"):
         cause = "This policy does not record which plugin its game had."
     else:
         return
@@ -125,7 +125,7 @@ def _output(graph: Graph, network: Network, ports: Ports, actor: str, samples: b
     """
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
-    means = box_means(graph, distribution, actor) if codec.gaussians else ""
+    means = box_means(graph, distribution, actor) if codec.num_continuous else ""
     means = with_gaussian_noise(graph, network, means) if means and samples else means
     pieces, logit, gaussian = [], 0, 0
     for part in ports.actions.values():
@@ -142,7 +142,7 @@ def _output(graph: Graph, network: Network, ports: Ports, actor: str, samples: b
             largest = graph.add("ReduceMax", logits, axes=[1])
             pieces.append(graph.add("Add", graph.add("Sub", logits, largest), 1.0))
             logit += choices
-    return graph.join(pieces), codec.logits + codec.gaussians * (2 if codec.logits else 1)
+    return graph.join(pieces), codec.logits + codec.num_continuous * (2 if codec.logits else 1)
 
 
 def _expected(network: Network, ports: Ports, found: dict[str, Array]) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.experience.tables import ranges
+from paceline.arrays import ranges
 from paceline.exporting.graph import FLOAT, Graph
 from paceline.exporting.ports import Ports
 from paceline.policy import Snapshot, feature_sources

@@ -36,8 +36,8 @@ class Ports:
         outputs = _present(
             ("state_out", (memory,), True),
             ("action_log_probs", (action.logits,), True),
-            ("action_mean", (action.gaussians,), True),
-            ("action_std", (action.gaussians,), True),
+            ("action_mean", (action.num_continuous,), True),
+            ("action_std", (action.num_continuous,), True),
             ("value", (), critic),
             ("critic_state_out", (memory,), critic),
         )

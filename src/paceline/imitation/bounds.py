@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError
-from paceline.experience import Experience
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array, Codec, Part, Path, Space, field_name
 from paceline.spaces.actions import has_real_bounds
 

@@ -5,21 +5,22 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from paceline.algorithms.novelty import ENOUGH_FINDS
 from paceline.config import Config
 from paceline.config.settings import validation_seed
 from paceline.envs import EnvFactory
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.results import Evaluation
 from paceline.imitation.exploration import Snapshots
-from paceline.learning import Parent, state_entries, with_defaults
-from paceline.learning.init_from import LONGEST_WARMUP
-from paceline.learning.novelty import ENOUGH_FINDS
 from paceline.policy import Policy
 from paceline.runs.format import RunInfo, run_entries
 from paceline.runs.writer import RunWriter
+from paceline.training.checkpoints import state_entries
+from paceline.training.defaults import with_defaults
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import RunSetup
+from paceline.training.warm_start import LONGEST_WARMUP, WarmStart
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class CloneRun:
     setup: RunSetup
 
     def policies(self, clones: Snapshots, is_over_limit: bool = False) -> dict[str, Policy]:
-        origin = replace(self._info.origin(self.setup.config, clones), is_over_limit=is_over_limit)
+        metadata = replace(self._info.metadata(self.setup.config, clones), is_over_limit=is_over_limit)
         backends = self.setup.backends
-        return {name: Policy(backends[name].network(each), origin) for name, each in clones.items()}
+        return {name: Policy(backends[name].network(each), metadata) for name, each in clones.items()}
 
     def evaluate_clones(self, clones: Snapshots, deterministic: bool) -> Evaluation:
         options = {"policy_map": self.setup.policies.rule, "deterministic": deterministic}
@@ -62,7 +63,7 @@ class CloneRun:
 
     def _ppo_config(self, clones: Snapshots, version: int) -> Config:
         """PPO's defaults for a clone and the usual budget, in place of what suited cloning."""
-        parent = Parent(None, version, clones, dict.fromkeys(clones, self.setup.config))
+        parent = WarmStart(None, version, clones, dict.fromkeys(clones, self.setup.config))
         config = self.envs.config.replace(
             steps=Config().steps, learning_rate=None, epochs=None, minibatch_size=None
         )
@@ -76,4 +77,4 @@ class CloneRun:
     @property
     def _info(self) -> RunInfo:
         env = self.envs.factory.name
-        return RunInfo(env, self.request.needs_beside(env), self.setup.agent_policies, {})
+        return RunInfo(env, self.request.required_on_resume(env), self.setup.agent_policies, {})

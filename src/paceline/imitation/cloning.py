@@ -6,15 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from paceline.algorithms.epochs import finite_result, run_epochs
+from paceline.algorithms.input_statistics import merged_statistics
+from paceline.algorithms.outliers import Outliers
+from paceline.algorithms.state import PolicyState
+from paceline.arrays import ranges
 from paceline.config import Config
-from paceline.experience import Experience, Request
-from paceline.experience.tables import ranges
 from paceline.imitation.demonstrations import Demonstrations, batch_rows, in_batches
-from paceline.learning.epochs import finite_result, run_epochs
-from paceline.learning.input_statistics import merged_statistics
-from paceline.learning.outliers import Outliers
-from paceline.learning.state import PolicyState
 from paceline.policy import TARGETS, Backend, Chunks, Network, Objective, Snapshot
+from paceline.policy.actor import Request
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 # This share of the discrete labels is drawn at random, so that PPO can still explore in every state.

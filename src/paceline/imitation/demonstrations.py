@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from paceline.arrays import ranges
 from paceline.envs import stacked_layout
-from paceline.experience import Experience
-from paceline.experience.tables import CUT, NONE, ROW, SEGMENT, ranges
+from paceline.envs.steps import NONE
 from paceline.imitation.bounds import as_played
 from paceline.machine import require_memory
 from paceline.policy import Architecture, Chunks
+from paceline.rollout.experience import Experience
+from paceline.rollout.tables import CUT, ROW, SEGMENT
 from paceline.spaces import Array, Layout
 
 UNLABELLED = 127

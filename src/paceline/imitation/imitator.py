@@ -8,21 +8,21 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.config.settings import IMITATION_SETTINGS, as_config, was_given
+from paceline.diagnostics.health import meets_limit
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger
-from paceline.experience import Trajectory
 from paceline.imitation.clone_run import CloneRun
 from paceline.imitation.cloning import with_steady_statistics
 from paceline.imitation.exploration import with_exploration
 from paceline.imitation.recordings import Recordings
 from paceline.imitation.rounds import CloneTraining
 from paceline.imitation.teacher import Teacher, checked_teacher
-from paceline.learning import warn_of_unused
 from paceline.policy import Policy
-from paceline.runs.health import meets_limit
+from paceline.toolkit.trajectory import Trajectory
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import set_up
+from paceline.training.unused_settings import warn_of_unused
 
 # PPO's learning rate falls with the number of actions, to keep its KL divergence small. Cloning need not.
 _DEFAULTS: dict[str, Any] = {"steps": 50_000, "eval_episodes": 20, "chunk_length": 64, "learning_rate": 1e-3}

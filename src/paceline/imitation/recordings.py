@@ -9,14 +9,16 @@ import numpy as np
 
 from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, import_extra, suggest
-from paceline.experience import Actor, Experience, Trajectory, row_bytes
-from paceline.experience.trajectory import to_experience
 from paceline.imitation.bounds import Overshoot, check_same_scale
 from paceline.imitation.demonstrations import UNLABELLED, Demonstrations
 from paceline.imitation.teacher import CloneRollouts
 from paceline.machine import require_memory
+from paceline.policy.actor import Actor
+from paceline.rollout.experience import Experience
+from paceline.rollout.storage import row_bytes
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, Space
 from paceline.spaces.codec import is_list
+from paceline.toolkit.trajectory import Trajectory, to_experience
 from paceline.training.setup import RunSetup
 
 _PIECE_BYTES = 2**22

@@ -10,12 +10,13 @@ import numpy as np
 
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger
-from paceline.experience import Actor, row_bytes
 from paceline.imitation.cloning import default_epochs, fit, loss_on, with_statistics
 from paceline.imitation.demonstrations import UNLABELLED, Demonstrations
 from paceline.imitation.exploration import Snapshots, with_noise
 from paceline.imitation.teacher import CloneRollouts, Teacher
 from paceline.machine import require_memory
+from paceline.policy.actor import Actor
+from paceline.rollout.storage import row_bytes
 from paceline.spaces import Array
 from paceline.training.setup import RunSetup
 

@@ -12,11 +12,13 @@ import numpy as np
 from paceline.closing import Closeable
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, StepError
 from paceline.envs.adapter import AdapterWrapper
+from paceline.envs.steps import ACT, SOLO_AGENT, Steps
 from paceline.errors import InputError, suggest
-from paceline.experience import SOLO_AGENT, Actor, RolloutData, Steps
-from paceline.experience.tables import ACT
-from paceline.sampling import Collector, CollectorConfig, look_up
-from paceline.sampling.actors import Controllers, observations_for_script
+from paceline.policy.actor import Actor
+from paceline.rollout.actors import Controllers, observations_for_script
+from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import look_up
 from paceline.spaces import Array, Layout
 from paceline.training.setup import RunSetup
 

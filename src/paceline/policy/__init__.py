@@ -1,5 +1,6 @@
 """Policies, their snapshots and statistics, and the interface that both backends implement."""
 
+from paceline.policy.actor import RequestForm, check_replacement, columns_of
 from paceline.policy.architecture import SCALINGS, Architecture
 from paceline.policy.backend import (
     ADAM_BETAS,
@@ -14,8 +15,7 @@ from paceline.policy.backend import (
     Update,
 )
 from paceline.policy.distribution import HEAD, ActionDistribution, Distribution
-from paceline.policy.features import Block, FeatureMap
-from paceline.policy.grids import choose_grids
+from paceline.policy.features import Block, FeatureMap, choose_grids
 from paceline.policy.layers import (
     LAYER_NORM_EPSILON,
     Branch,
@@ -30,10 +30,9 @@ from paceline.policy.layers import (
     Recurrent,
     initial_value,
 )
+from paceline.policy.metadata import PolicyMetadata
 from paceline.policy.normalizer import Normalizer, Statistics
-from paceline.policy.origin import Origin
-from paceline.policy.policy import Policy, PolicyEpisode, network_of, origin_of, stack_frames
-from paceline.policy.requests import RequestForm, check_replacement, columns_of
+from paceline.policy.policy import Policy, PolicyEpisode, metadata_of, network_of, stack_frames
 from paceline.policy.snapshot import (
     Snapshot,
     check_snapshot,

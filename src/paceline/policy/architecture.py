@@ -11,8 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from paceline.policy.distribution import ActionDistribution
-from paceline.policy.features import FeatureMap
-from paceline.policy.grids import coded_grids, grid_cells
+from paceline.policy.features import FeatureMap, coded_grids, grid_cells
 from paceline.policy.layers import (
     Branch,
     Cnn,
@@ -38,7 +37,7 @@ class Architecture:
     The critic's has the identity if there is a roster, and then a state of `state_size` numbers: the
     global state, followed by the features of the layout's critic keys.
 
-    Besides its layers' weights, a policy has `log_std` [gaussians] if the action has Box parts.
+    Besides its layers' weights, a policy has `log_std` [num_continuous] if the action has Box parts.
     """
 
     layout: Layout
@@ -171,8 +170,8 @@ class Architecture:
     def shapes(self) -> Shapes:
         """The name and shape of each weight, except those of custom modules."""
         shapes = {name: shape for layer in self.all_layers for name, shape in layer.shapes.items()}
-        gaussians = self.layout.action.gaussians
-        return shapes | ({"log_std": (gaussians,)} if gaussians else {})
+        num_continuous = self.layout.action.num_continuous
+        return shapes | ({"log_std": (num_continuous,)} if num_continuous else {})
 
     @property
     def gains(self) -> dict[str, float]:

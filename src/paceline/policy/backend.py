@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
-from paceline.experience import Experience, Request, Response
+from paceline.policy.actor import Request, Response
 from paceline.policy.distribution import Distribution
 from paceline.policy.kernels import sample_actions
 from paceline.policy.snapshot import Snapshot
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 ADAM_BETAS = (0.9, 0.999)

@@ -18,8 +18,8 @@ class Distribution:
     Args:
         log_probs: [n, logits]: the log-probability of each choice of each discrete part, concatenated in
             order. It is −inf where a choice is masked.
-        mean: [n, gaussians]: the mean of each Box entry, in the environment's units.
-        std: [n, gaussians]: the standard deviation of each Box entry, in the environment's units.
+        mean: [n, Box entries]: the mean of each Box entry, in the environment's units.
+        std: [n, Box entries]: the standard deviation of each Box entry, in the environment's units.
         memory: [n, memory_size]: the recurrent state after this step. None if the policy is not recurrent.
         version: The version of the policy.
     """
@@ -51,7 +51,7 @@ class ActionDistribution:
         self.heads["bounded"] = codec.bounded(widest_bound)
 
     def std(self, log_std: Array) -> Array:
-        """[gaussians], in the environment's units."""
+        """[num_continuous], in the environment's units."""
         return self.scale * np.exp(log_std)
 
     def parameters(self, outputs: Array, masks: Array, log_std: Array) -> tuple[Array, Array, Array]:

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from paceline.errors import InputError, suggest
-from paceline.experience import Request, Response
+from paceline.policy.actor import Request, RequestForm, Response
 from paceline.policy.backend import Network
-from paceline.policy.origin import Origin
-from paceline.policy.policy_file import write_policy_file
+from paceline.policy.metadata import PolicyMetadata, write_policy_file
 from paceline.policy.quick_actor import QuickActor
-from paceline.policy.requests import RequestForm
 from paceline.policy.snapshot import Snapshot
 from paceline.policy.temperature import as_temperature, decide_at
 from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble, is_list
@@ -33,8 +31,8 @@ class Policy:
             chose. Otherwise it samples them.
     """
 
-    def __init__(self, network: Network, origin: Origin | None = None) -> None:
-        self._network, self._origin = network, origin
+    def __init__(self, network: Network, metadata: PolicyMetadata | None = None) -> None:
+        self._network, self._metadata = network, metadata
         self._architecture = network.snapshot.architecture
         self._layout = self._architecture.layout
         self._form = RequestForm(self._architecture)
@@ -245,7 +243,7 @@ class Policy:
         Raises:
             InputError: The path cannot be written, or another kind of file is there.
         """
-        write_policy_file(path, self.snapshot, origin_of(self), overwrite)
+        write_policy_file(path, self.snapshot, metadata_of(self), overwrite)
 
     def _quick_actor(self) -> QuickActor | None:
         """This thread's, if the network allows one."""
@@ -341,7 +339,7 @@ class Policy:
             )
 
     def __reduce__(self) -> Any:
-        return Policy, (self._network, self._origin)
+        return Policy, (self._network, self._metadata)
 
     def __repr__(self) -> str:
         return f"<Policy version {self.version} for {self._layout}>"
@@ -416,11 +414,11 @@ def acting(policy: Policy, deterministic: bool | None) -> Policy:
     if deterministic in (None, policy.deterministic):
         return policy
     snapshot = policy.snapshot.replace(stochastic=not deterministic)
-    return Policy(policy._network.backend.network(snapshot), policy._origin)
+    return Policy(policy._network.backend.network(snapshot), policy._metadata)
 
 
-def origin_of(policy: Policy) -> Origin:
-    return policy._origin or Origin.inferred(policy.snapshot)
+def metadata_of(policy: Policy) -> PolicyMetadata:
+    return policy._metadata or PolicyMetadata.inferred(policy.snapshot)
 
 
 def load_kernels(policy: Policy) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from paceline.errors import InputError
 from paceline.jit import Pinned, kernel
 from paceline.jit.structs import Doubles, Flags, FloatRows, Floats, Integers, Struct
-from paceline.policy.requests import RequestForm
+from paceline.policy.actor import RequestForm
 from paceline.spaces import ActionCodec, Array
 
 

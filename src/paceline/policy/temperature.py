@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from paceline.config.values import checked, number
-from paceline.experience import Request, Response
+from paceline.policy.actor import Request, Response
 from paceline.policy.backend import Network
 from paceline.spaces import Array
 

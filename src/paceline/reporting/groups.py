@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config, read_settings
+from paceline.diagnostics.health import run_findings
 from paceline.errors import InputError
 from paceline.runs.estimates import mean_interval
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import checkpoint_of
-from paceline.runs.health import run_findings
 from paceline.runs.pooling import Seed, lagging
 from paceline.runs.scalars import Key, scalars
 from paceline.sharing import masked

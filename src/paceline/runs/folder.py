@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline import serialization
 from paceline.errors import InputError, logger
-from paceline.policy.policy_file import SUFFIX, is_policy
+from paceline.policy.metadata import SUFFIX, is_policy
 from paceline.runs.rated import LEVELS, rated_versions, with_rated_snapshots
 from paceline.serialization import DamagedError
 

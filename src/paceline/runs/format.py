@@ -16,12 +16,12 @@ from paceline import serialization
 from paceline.config import Config
 from paceline.config.settings import ADDED_SETTINGS
 from paceline.errors import InputError
-from paceline.policy import Origin, Snapshot
+from paceline.policy import PolicyMetadata, Snapshot
 from paceline.policy.format import Entries, read_snapshot, snapshot_entries
-from paceline.policy.policy_file import is_policy
+from paceline.policy.metadata import is_policy
 from paceline.provenance import claim, claimed
+from paceline.rollout.policy_set import SOLO_POLICY
 from paceline.runs.folder import RunFolder, Which
-from paceline.sampling import SOLO_POLICY
 from paceline.sharing import masked
 
 Players = Mapping[str, Snapshot | str]
@@ -56,10 +56,10 @@ class RunInfo:
                 f"Resume it from Python, passing {'it' if len(missing) == 1 else 'them'} again."
             )
 
-    def origin(self, config: Config, learning: Sized) -> Origin:
-        """The origin of each of the run's policies that learn."""
+    def metadata(self, config: Config, learning: Sized) -> PolicyMetadata:
+        """The metadata of each of the run's policies that learn."""
         plays_alone = len(learning) == 1 and not config.frozen and "policies" not in self.needs
-        return Origin(config, self.env if plays_alone else None, self.is_own, self.withheld)
+        return PolicyMetadata(config, self.env if plays_alone else None, self.is_own, self.withheld)
 
 
 @dataclass(frozen=True)
@@ -92,16 +92,18 @@ class Checkpoint:
         return f"the policy after update {self.version} ({steps:,}{share} steps){untrained}"
 
     @property
-    def run_origin(self) -> Origin:
-        """The origin of all its policies together."""
-        return Origin(self.config, self.info.env, self.info.is_own, self.info.withheld, self.is_over_limit)
+    def run_metadata(self) -> PolicyMetadata:
+        """The metadata of all its policies together."""
+        return PolicyMetadata(
+            self.config, self.info.env, self.info.is_own, self.info.withheld, self.is_over_limit
+        )
 
-    def origin(self, name: str) -> Origin:
+    def metadata(self, name: str) -> PolicyMetadata:
         """A frozen policy was trained in another run, with other settings."""
         if name in self.learning:
-            origin = self.info.origin(self.config, self.learning)
-            return dataclasses.replace(origin, is_over_limit=self.is_over_limit)
-        return Origin.inferred(self.info.frozen[name])
+            metadata = self.info.metadata(self.config, self.learning)
+            return dataclasses.replace(metadata, is_over_limit=self.is_over_limit)
+        return PolicyMetadata.inferred(self.info.frozen[name])
 
 
 def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: bool = False) -> Checkpoint:
@@ -122,7 +124,7 @@ def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
     entries, is_own = {**entries, **(private or {})}, trust or private is not None
     if is_policy(entries):
         snapshot = read_snapshot(entries)
-        config = _read_config(entries) if "config" in entries else Origin.inferred(snapshot).config
+        config = _read_config(entries) if "config" in entries else PolicyMetadata.inferred(snapshot).config
         withheld = tuple(entries.get("withheld", ()))
         info = RunInfo(entries.get("env"), [], {}, {}, is_own=is_own, withheld=withheld)
         return Checkpoint(config, info, snapshot.version, {SOLO_POLICY: snapshot}, entries)

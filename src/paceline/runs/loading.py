@@ -58,7 +58,7 @@ def load(
 def policy_in(saved: Checkpoint, name: str | None, run: object, choice: BackendChoice = _ON_CPU) -> Policy:
     """Return a checkpoint's policy of that name or agent, with its kernels loaded. `run` is for errors."""
     name = _pick_policy(saved, name, run)
-    policy = choice.policy(saved.snapshots[name], saved.origin(name))
+    policy = choice.policy(saved.snapshots[name], saved.metadata(name))
     load_kernels(policy)
     return policy
 

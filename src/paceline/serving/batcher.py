@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from paceline.config import Config
 from paceline.errors import logger
-from paceline.experience import Request, Response
+from paceline.inference.batching import answer, stack
 from paceline.policy import Network
-from paceline.sampling import CollectStats
-from paceline.sampling.inference.answers import answer, stack
+from paceline.policy.actor import Request, Response
+from paceline.rollout.collector import CollectStats
 from paceline.serving.episode_recorder import EpisodeRecorder
 from paceline.serving.episodes import EpisodeRegistry, ServedEpisode
 from paceline.serving.evaluations import Evaluations, Series

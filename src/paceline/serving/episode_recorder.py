@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from paceline.config import Config
-from paceline.experience import Actor, Recorder, RecorderConfig, Request, RolloutData, Steps
-from paceline.experience.tables import ACT, SEGMENTS
+from paceline.envs.steps import ACT, Steps
 from paceline.policy import Network
+from paceline.policy.actor import Actor, Request
 from paceline.policy.temperature import decide_at
-from paceline.sampling import Teams
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import Teams
+from paceline.rollout.recorder import Recorder, RecorderConfig
+from paceline.rollout.tables import SEGMENTS
 from paceline.serving.episodes import Agent, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Acted

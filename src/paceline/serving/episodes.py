@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from paceline.sampling.mapping import EpisodeId, Rule
+from paceline.rollout.policy_set import EpisodeId, Rule
 from paceline.serving.protocol.messages import Open, id_text
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.settings import ServerSettings

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from paceline.experience import Actor
-from paceline.learning import TrainState
+from paceline.algorithms.state import TrainState
+from paceline.policy.actor import Actor
 from paceline.serving.episodes import ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.ticks import Tick

@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping
 
+from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import InputError
-from paceline.experience import SOLO_AGENT, PolicySpec
 from paceline.policy import Network, check_replacement
-from paceline.sampling import EpisodeId, PolicySet
-from paceline.sampling.mapping import Rule
+from paceline.rollout.policy_set import EpisodeId, PolicySet, Rule
+from paceline.rollout.storage import PolicySpec
 from paceline.serving.episodes import ServedEpisode
 from paceline.serving.protocol.refusals import RequestError
 

@@ -4,10 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from paceline.experience import RolloutData, is_fresh
-from paceline.learning import TrainState
-from paceline.sampling import CollectStats
-from paceline.training.rollout_source import RolloutResult
+from paceline.algorithms.state import TrainState
+from paceline.rollout.collector import CollectStats
+from paceline.rollout.experience import RolloutData, is_fresh
+from paceline.training.sources import RolloutResult
 
 
 class RolloutQueue:

@@ -8,8 +8,9 @@ from paceline.closing import Closeable
 from paceline.errors import InputError, PacelineError, logger
 from paceline.evaluation.saved_run import SavedRun
 from paceline.policy import Network, Policy, network_of
+from paceline.rollout.collector import warm_up
+from paceline.rollout.policy_set import PolicySet, spec_of
 from paceline.runs.folder import RunFolder, Which
-from paceline.sampling import PolicySet, spec_of, warm_up
 from paceline.serving.http.listener import Listener
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.service import Service
@@ -36,7 +37,7 @@ class RunServer(Closeable):
             """The address that clients connect to."""
             seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
             saved = SavedRun.open(run, which, with_scripts=False)
-            saved.origin.check_may_ship()
+            saved.metadata.check_may_ship()
             if saved.config.wrapper:
                 logger.warning(
                     f"{run} was trained inside {', '.join(saved.config.wrapper)}. A server runs no wrappers, "
@@ -93,7 +94,7 @@ class RunServer(Closeable):
             seen = stamp
             try:
                 saved = SavedRun.open(self._folder.path, self._which, with_scripts=False)
-                saved.origin.check_may_ship()
+                saved.metadata.check_may_ship()
                 self._policies.update(_networks(saved), saved.version)
             except (PacelineError, OSError) as error:
                 logger.warning(f"Still serving version {self.version}: {error}")

@@ -6,26 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Self
 
+from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
+from paceline.algorithms.state import TrainState
 from paceline.config import Config
+from paceline.diagnostics.environment import check_budget, check_spaces
+from paceline.diagnostics.findings import Findings
+from paceline.diagnostics.health import meets_limit
 from paceline.errors import InputError, logger, suggest
-from paceline.experience import RolloutData
 from paceline.jit import working_clock
-from paceline.learning import (
-    DEFAULT_LAG,
-    WORKER_SETTINGS,
-    Parent,
-    TrainState,
-    learn,
-    past_policies,
-    past_snapshots,
-    reward_teams,
-    rule_at,
-)
 from paceline.policy import Network, Policy
+from paceline.rollout.collector import warm_up
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import PolicySet, look_up, reward_teams
 from paceline.runs.folder import Which
-from paceline.runs.health import meets_limit
 from paceline.runs.loading import run_and_checkpoint
-from paceline.sampling import PolicySet, look_up, warm_up
 from paceline.serving.http.listener import Listener
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.rollout_queue import RolloutQueue
@@ -35,12 +29,13 @@ from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSet
 from paceline.serving.spaces_file import Spaces
 from paceline.serving.ticks import ItemRules
 from paceline.training.callbacks import Callback
-from paceline.training.diagnostics.budget import check_budget
-from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.spaces import check_spaces
+from paceline.training.defaults import DEFAULT_LAG
 from paceline.training.loop import Evaluate, TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
+from paceline.training.unused_settings import WORKER_SETTINGS
+from paceline.training.update import learn
+from paceline.training.warm_start import WarmStart
 
 _NOT_FOR_SERVERS = {
     "The simulators run the episodes": (
@@ -108,7 +103,7 @@ class Server(TrainingLoop):
         **settings: Any,
     ) -> None:
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss, "callbacks": callbacks}
-        request = RunRequest.new(config, code, out, overwrite, Parent.of(init_from, init_checkpoint))
+        request = RunRequest.new(config, code, out, overwrite, WarmStart.of(init_from, init_checkpoint))
         parsed = Spaces.of(spaces, request.config)
         self._start(request, parsed, ServerSettings.of(settings), token, progress)
         self._warn_about(parsed)

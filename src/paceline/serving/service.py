@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from paceline.config import Config
-from paceline.experience import SOLO_AGENT
+from paceline.envs.steps import SOLO_AGENT
 from paceline.policy.temperature import decide_at
 from paceline.serving.batcher import RequestBatcher
 from paceline.serving.episodes import REMEMBERED, ServedEpisode

@@ -11,10 +11,9 @@ import gymnasium
 from paceline.config import Config
 from paceline.config.files import read_text
 from paceline.envs import EnvInfo, joint_state, stacked_layout
+from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import InputError, suggest
-from paceline.experience import SOLO_AGENT
-from paceline.learning.footprint import check_spaces_fit
-from paceline.sampling import look_up
+from paceline.rollout.policy_set import look_up
 from paceline.spaces import (
     Codec,
     Layout,
@@ -25,6 +24,7 @@ from paceline.spaces import (
     parse_space,
     with_critic_keys,
 )
+from paceline.training.memory import check_spaces_fit
 
 _PAIR = ("observation", "action")
 _EXAMPLE = '{"observation": {"type": "Box", "shape": [4]}, "action": {"type": "Discrete", "n": 2}}'

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from paceline.envs import joint_state
-from paceline.experience import SOLO_AGENT, PolicySpec
-from paceline.experience.tables import ACT, COST_KEY, TERMINATED, TRUNCATED, WAIT
-from paceline.sampling import Teams
+from paceline.envs.steps import ACT, COST_KEY, SOLO_AGENT, TERMINATED, TRUNCATED, WAIT
+from paceline.rollout.policy_set import Teams
+from paceline.rollout.storage import PolicySpec
 from paceline.serving.episodes import Replies, ServedEpisode
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.messages import Ended, Item, Noted

@@ -4,14 +4,17 @@ import re
 
 import numpy as np
 
+from paceline.envs.steps import NONE, SOLO_AGENT
 from paceline.errors import InputError
-from paceline.experience import SOLO_AGENT, EpisodeTable, RolloutData, Trajectory
-from paceline.experience.tables import NONE, OUTCOME
-from paceline.learning.learner import routed
+from paceline.rollout.episodes import EpisodeTable
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.tables import OUTCOME
 from paceline.serving.protocol.messages import Upload
 from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.serving.ticks import ItemRules
 from paceline.serving.values import read_actions, read_masks, read_row, read_rows, unpacked
+from paceline.toolkit.learner import routed
+from paceline.toolkit.trajectory import Trajectory
 
 # A trajectory's error begins with a field's name. These fields have another name in an upload.
 _FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}

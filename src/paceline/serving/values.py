@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.errors import InputError
-from paceline.experience import Request
 from paceline.policy import Snapshot, stack_frames
+from paceline.policy.actor import Request
 from paceline.serving.protocol.messages import Act
 from paceline.serving.protocol.refusals import RequestError, in_field
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, ObservationCodec

@@ -24,8 +24,8 @@ class ActionCodec(Codec):
     def __init__(self, space: Space) -> None:
         super().__init__(space, "action", [(path, leaf, False) for path, leaf in leaves(space, "action")])
         self.logits = int(self.categories.sum())
-        self.gaussians = int((self.categories == 0).sum())
-        self.outputs = self.logits + self.gaussians
+        self.num_continuous = int((self.categories == 0).sum())
+        self.outputs = self.logits + self.num_continuous
         self.center, self.scale = self.box_ranges()
         sizes = self.categories[self.categories > 0]
         self.first_logits = np.cumsum(sizes) - sizes

@@ -8,18 +8,23 @@ from dataclasses import dataclass, field
 
 from paceline.config import Config
 from paceline.config.settings import is_evaluated, validation_seed, was_given
+from paceline.diagnostics.environment import (
+    COPIES_INTERFERE,
+    InspectedEnvFactory,
+    check_budget,
+    check_spaces,
+    copies_interfere,
+)
+from paceline.diagnostics.findings import Findings
+from paceline.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.envs.source import Source
 from paceline.errors import InputError, PacelineError, logger
 from paceline.evaluation.episodes import envs_to_play
-from paceline.learning.batch_sizes import batch_shape
-from paceline.learning.footprint import check_observations_fit, probe_options
-from paceline.sampling import check_horizon, episodes_begun
-from paceline.training.diagnostics.budget import check_budget
-from paceline.training.diagnostics.copies import COPIES_INTERFERE, InspectedEnvFactory, copies_interfere
-from paceline.training.diagnostics.findings import Findings
-from paceline.training.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
-from paceline.training.diagnostics.spaces import check_spaces
+from paceline.rollout.collector import check_horizon
+from paceline.rollout.resume import episodes_begun
+from paceline.training.batch_sizes import batch_shape
+from paceline.training.memory import check_observations_fit, probe_options
 from paceline.training.request import RunRequest
 
 # For a shorter run, the extra steps and resets of the checks are not worth their time.
@@ -108,7 +113,7 @@ class Environments:
         finally:
             self.eval_factory.spares.close()
 
-    def close_unfit(self, inline: bool) -> None:
+    def close_probed(self, inline: bool) -> None:
         """Close the copies that must not train: in a worker's thread, or because a check has played them."""
         spares, replaceable = self.factory.spares, not one_copy_each(self.config, self.factory, self.info)
         if not (inline or self.factory.is_godot) or (spares.played and replaceable):

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from paceline.algorithms.state import TrainState
 from paceline.config import Config
 from paceline.config.settings import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
-from paceline.learning import TrainState
 from paceline.runs.estimates import student_quantile, variance_of_mean
 
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))

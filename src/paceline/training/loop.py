@@ -11,28 +11,29 @@ from typing import Any, Self
 
 import numpy as np
 
+from paceline.algorithms.state import TrainState
 from paceline.closing import Closeable
 from paceline.config import Config
-from paceline.config.schedules import SCHEDULES, Points
-from paceline.config.values import DATA, checked, table
+from paceline.config.values import DATA, SCHEDULES, Points, checked, table
+from paceline.diagnostics.health import RunWatch, meets_limit
 from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
-from paceline.experience import Rollout, RolloutData
 from paceline.jit import working_clock
-from paceline.learning import RECENT_EPISODES, TrainState, learn, state_entries, warn_of_unused
 from paceline.policy import Policy
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.resume import policies_in_play
+from paceline.rollout.views import Rollout
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import RunInfo, run_entries
-from paceline.runs.health import meets_limit
 from paceline.runs.writer import RunWriter
-from paceline.sampling import policies_in_play
 from paceline.signals import sigterm_raises, uninterrupted
-from paceline.training.callbacks import Callback, custom_metrics
-from paceline.training.diagnostics.watch import RunWatch
-from paceline.training.progress import Progress
+from paceline.training.callbacks import Callback, Progress, custom_metrics
+from paceline.training.checkpoints import state_entries
 from paceline.training.request import RunRequest
-from paceline.training.rollout_source import RolloutResult, RolloutSource
 from paceline.training.setup import RunSetup
+from paceline.training.sources import RolloutResult, RolloutSource
 from paceline.training.trackers.tracking import Tracking
+from paceline.training.unused_settings import warn_of_unused
+from paceline.training.update import RECENT_EPISODES, learn
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _SECONDS_FOR_CALLBACKS = 3.0
@@ -59,7 +60,7 @@ class TrainingLoop(Closeable):
         self._best: TrainState | None = None
         """The state at its best, if this trainer has reached that."""
         self._saved_best: TrainState | None = None
-        needs = request.needs_beside(env_name)
+        needs = request.required_on_resume(env_name)
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
         self._info = RunInfo(
             env_name, needs, run.agent_policies, frozen, serve, request.parent_entry, opponent=run.opponent
@@ -275,8 +276,10 @@ class TrainingLoop(Closeable):
             (name,) = snapshots
         if name is None or name not in snapshots:
             raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, snapshots)}")
-        origin = dataclasses.replace(self._info.origin(self.config, snapshots), is_over_limit=is_over_limit)
-        return Policy(self._run.backends[name].network(snapshots[name]), origin)
+        metadata = dataclasses.replace(
+            self._info.metadata(self.config, snapshots), is_over_limit=is_over_limit
+        )
+        return Policy(self._run.backends[name].network(snapshots[name]), metadata)
 
     def close(self) -> None:
         """Release the run folder's lock. `train` cannot be called afterwards."""

@@ -9,13 +9,14 @@ from typing import Any
 from paceline.config import Config
 from paceline.config.settings import as_config, with_resume_changes
 from paceline.errors import InputError
-from paceline.learning import Parent, UserNetworks
 from paceline.provenance import untrusted
 from paceline.runs.edits import with_config_edits
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import Checkpoint, checkpoint_of
 from paceline.runs.loading import PlayerName, check_scripts
 from paceline.runs.writer import RunWriter
+from paceline.training.networks import UserNetworks
+from paceline.training.warm_start import WarmStart
 
 PathLike = str | os.PathLike[str]
 NETWORK_ARGUMENTS = ("encoder", "actor", "critic", "loss")
@@ -28,7 +29,7 @@ class RunRequest:
     """The arguments that a run folder cannot hold, by name: factories, modules, callbacks and so on."""
     out: PathLike | None = None
     overwrite: bool = False
-    parent: Parent | None = None
+    parent: WarmStart | None = None
     trust: bool = False
     """Whether to import what runs from someone else name."""
     checkpoint: Checkpoint | None = None
@@ -43,7 +44,7 @@ class RunRequest:
         code: Mapping[str, Any],
         out: PathLike | None,
         overwrite: bool,
-        parent: Parent | None,
+        parent: WarmStart | None,
         trust: bool = False,
     ) -> "RunRequest":
         config = _with_full_paths(as_config(config))
@@ -96,24 +97,24 @@ class RunRequest:
         given = {name: each for name, each in self.code.items() if each is not None}
         return [name for name, each in given.items() if not isinstance(each, list | tuple | dict) or each]
 
-    def needs_beside(self, env_name: str | None) -> list[str]:
+    def required_on_resume(self, env_name: str | None) -> list[str]:
         """`needs`, without the environment if the run knows it by name."""
         return [name for name in self.needs if not (name == "env" and env_name)]
 
 
 def _check_trusted(checkpoint: Checkpoint, run: PathLike, env: Any, changes: Collection[str]) -> None:
     """Raise InputError if resuming someone else's run would import, start or contact what it names."""
-    config, origin = checkpoint.config, checkpoint.run_origin
-    if env is None and origin.env:
-        origin.named_env(run)
-    origin.check_arguments(run, env, ())
+    config, metadata = checkpoint.config, checkpoint.run_metadata
+    if env is None and metadata.env:
+        metadata.named_env(run)
+    metadata.check_arguments(run, env, ())
     opponents = [*config.frozen.values(), *config.pool_opponent, config.eval_opponent or "random"]
     scripts = [text for text in opponents if not PlayerName.parse(text)]
     check_scripts(checkpoint, run, [*scripts, *(checkpoint.info.opponent or {}).values()])
-    if config.wrapper and not origin.is_own:
+    if config.wrapper and not metadata.is_own:
         raise untrusted(run, f"the wrappers {' '.join(config.wrapper)}")
     for name in ("ray", "track"):
-        if (value := getattr(config, name)) and name not in changes and not origin.is_own:
+        if (value := getattr(config, name)) and name not in changes and not metadata.is_own:
             raise untrusted(run, f"{name} {value}", f"--{name}")
 
 

@@ -3,33 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from paceline.algorithms.self_play import past_snapshots, with_first_pool
+from paceline.algorithms.state import TrainState
 from paceline.config import Config
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
-from paceline.learning import (
-    Parent,
-    Reasons,
-    TrainState,
-    check_fits,
-    check_same_network,
-    estimate,
-    inherited_policies,
-    new_policy,
-    past_snapshots,
-    read_state,
-    training_policies,
-    unused_by_networks,
-    unused_by_run,
-    with_defaults,
-    with_first_pool,
-)
-from paceline.learning.footprint import check_pool_fills
 from paceline.policy import Architecture, Backend, Network
+from paceline.rollout.policy_set import EpisodeId, PolicySet
 from paceline.runs.format import Players
 from paceline.runs.loading import read_players
-from paceline.sampling import EpisodeId, PolicySet
 from paceline.spaces import unknown_key
+from paceline.training.checkpoints import read_state
+from paceline.training.defaults import with_defaults
+from paceline.training.memory import check_fits, check_pool_fills, estimate
+from paceline.training.networks import check_same_network, new_policy
+from paceline.training.policies import training_policies
 from paceline.training.request import RunRequest
+from paceline.training.unused_settings import Reasons, unused_by_networks, unused_by_run
+from paceline.training.warm_start import WarmStart, inherited_policies
 
 
 @dataclass(frozen=True)
@@ -120,7 +111,7 @@ def _with_plugin(state: TrainState, godot_logits: bool) -> TrainState:
 
 
 def _first_state(
-    request: RunRequest, parent: Parent | None, config: Config, architectures: Mapping[str, Architecture]
+    request: RunRequest, parent: WarmStart | None, config: Config, architectures: Mapping[str, Architecture]
 ) -> tuple[TrainState, dict[str, Backend]]:
     """Start from the checkpoint, `init_from` or new weights. Saved weights keep their own architecture."""
     state = TrainState({})

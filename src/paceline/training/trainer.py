@@ -7,23 +7,25 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, Self
 
+from paceline.algorithms.state import TrainState
 from paceline.config import Config
+from paceline.diagnostics.findings import described
 from paceline.errors import InputError, logger
 from paceline.evaluation.results import Evaluation
-from paceline.learning import Parent, TrainState, read_state
 from paceline.policy import Policy
+from paceline.rollout.views import as_postprocess
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
-from paceline.sampling import as_postprocess
 from paceline.training.callbacks import Callback
-from paceline.training.diagnostics.findings import described
-from paceline.training.env_rollouts import EnvRollouts
+from paceline.training.checkpoints import read_state
 from paceline.training.environments import Environments
 from paceline.training.final_evaluation import best_after, choose, measure, summary
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
+from paceline.training.sources import EnvRollouts
 from paceline.training.validation import Validation
+from paceline.training.warm_start import WarmStart
 from paceline.workers.placing import check_placement
 
 _CODE = ("env", "eval_env", "policy_map", "policies", "postprocess", *NETWORK_ARGUMENTS, "callbacks")
@@ -81,7 +83,7 @@ class Trainer(TrainingLoop):
     ) -> None:
         arguments = locals()
         code = {name: arguments[name] for name in _CODE}
-        parent = Parent.of(init_from, init_checkpoint, trust)
+        parent = WarmStart.of(init_from, init_checkpoint, trust)
         self._start(RunRequest.new(config, code, out, overwrite, parent, trust), progress)
         self._envs.warn()
 

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from paceline.algorithms.state import TrainState
 from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.errors import InputError
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.matches import for_every_side
 from paceline.evaluation.results import Evaluation
-from paceline.learning import TrainState
 from paceline.policy import Policy
+from paceline.rollout.actors import architecture_of
 from paceline.runs.loading import load_opponent, load_players
-from paceline.sampling.actors import architecture_of
 from paceline.training.environments import Environments
 from paceline.training.loop import as_validated
 from paceline.training.request import RunRequest

@@ -29,9 +29,9 @@ from paceline.config import Config
 from paceline.envs.godot.factory import GodotFactory
 from paceline.envs.names import FileFactory, find_wrapper
 from paceline.jit.fingerprint import names_in
-from paceline.learning import Parent
 from paceline.policy import Policy
 from paceline.runs.loading import PlayerName, load_named
+from paceline.training.warm_start import WarmStart
 
 _PACELINE = Path(__file__).resolve().parents[1]
 _INSTALLED = [
@@ -188,7 +188,7 @@ def _is_own(file: Path) -> bool:
 
 
 def _weights(*source: Any) -> str:
-    parent = Parent.of(*source)
+    parent = WarmStart.of(*source)
     assert parent
     return str(parent.entry["sha256"])
 
@@ -236,8 +236,8 @@ def _files_of(module: str, level: int, importer: Path) -> Iterator[Path]:
             spec = importlib.util.find_spec(parts.pop(0))
         except ValueError:  # The script itself has no spec.
             return
-        if spec and spec.origin and spec.has_location:
-            yield Path(spec.origin).resolve()
+        if spec and spec.metadata and spec.has_location:
+            yield Path(spec.metadata).resolve()
         folders = [Path(each).resolve() for each in (spec and spec.submodule_search_locations) or ()]
     for folder in folders:
         for depth in range(1, len(parts) + 1):

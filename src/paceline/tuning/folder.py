@@ -13,13 +13,13 @@ import tomli_w
 from paceline.closing import Closeable
 from paceline.config import Config, to_toml
 from paceline.errors import InputError, PacelineError
-from paceline.learning import WORKER_SETTINGS
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search
 from paceline.runs.writer import RunWriter
 from paceline.serialization import write_atomically
 from paceline.sharing import masked
+from paceline.training.unused_settings import WORKER_SETTINGS
 from paceline.tuning.task import FOR_A_RUN_FOLDER
 
 _MAY_CHANGE = {*WORKER_SETTINGS, *FOR_A_RUN_FOLDER, "threads", "device", "compile_env"}

@@ -32,7 +32,7 @@ def default_space(usual: Config, env_info: EnvInfo) -> Space:
     minibatches = {max(64, int(minibatch * factor)) for factor in (0.5, 1, 2, 4, 8)}
     low_gamma = usual.gamma is not None and usual.gamma < 0.99
     low_lambda = usual.gae_lambda is not None and usual.gae_lambda < 0.9
-    gaussians = max(layout.action.gaussians for layout in env_info.layouts.values())
+    num_continuous = max(layout.action.num_continuous for layout in env_info.layouts.values())
     space: Space = {
         "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 10), "log"),
         "gamma": Range(0.8, 0.999, "complement") if low_gamma else Range(0.9, 0.9999, "complement"),
@@ -42,7 +42,7 @@ def default_space(usual: Config, env_info: EnvInfo) -> Space:
         "epochs": Range(2, 16, whole=True),
         "clip_range": Range(0.1, 0.4),
     }
-    if gaussians:
+    if num_continuous:
         space["initial_std"] = Range(_to_one_digit(usual.initial_std / 3), usual.initial_std * 2, "log")
     else:
         space["entropy_coef"] = Range(0.003, 0.3, "log") if usual.self_play else Range(0.0001, 0.1, "log")

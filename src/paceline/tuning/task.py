@@ -14,16 +14,16 @@ from paceline.config.settings import DISCOUNTS, as_config, was_given
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
-from paceline.learning import Parent, warn_of_unused, with_defaults
-from paceline.learning.parent import SHAPE_SETTINGS, TASK_SETTINGS
-from paceline.learning.unused_settings import EVALUATION_SETTINGS
 from paceline.runs.folder import RunFolder
 from paceline.runs.search import Search, Trial
 from paceline.runs.search_space import Space
+from paceline.training.defaults import with_defaults
 from paceline.training.environments import Environments, one_copy_each
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup, set_up
 from paceline.training.trainer import Trainer
+from paceline.training.unused_settings import EVALUATION_SETTINGS, warn_of_unused
+from paceline.training.warm_start import SHAPE_SETTINGS, TASK_SETTINGS, WarmStart
 from paceline.tuning.digests import Digests
 from paceline.tuning.space import as_space, default_space
 
@@ -97,7 +97,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     # Read once, so that all trials start alike, even if the parent is still training.
     code = dict(code)
     trust = code.pop("trust", False)
-    parent = Parent.of(code.pop("init_from", None), code.pop("init_checkpoint", None), trust)
+    parent = WarmStart.of(code.pop("init_from", None), code.pop("init_checkpoint", None), trust)
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent, trust)
     # Trials get factories and no name, and so could not tell that this is the parent's environment.
     inherited = _given(request.config)
@@ -134,7 +134,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
         parent=request.parent_entry,
         digests=digests,
     )
-    code |= {"init_from": parent and dataclasses.replace(parent, origin=None), "trust": trust}
+    code |= {"init_from": parent and dataclasses.replace(parent, metadata=None), "trust": trust}
     return Task(search, run.config, run.memory_bytes, code, named, _has_one_copy(envs))
 
 

@@ -14,15 +14,15 @@ from time import perf_counter
 from typing import Any
 
 from paceline.config import Config
+from paceline.diagnostics.findings import described
+from paceline.diagnostics.health import meets_limit
 from paceline.envs import EnvFactory
 from paceline.envs.names import register_missing
 from paceline.errors import PacelineError, logger
 from paceline.evaluation.results import Evaluation
-from paceline.runs.health import meets_limit
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.sharing import MASK, masked
 from paceline.training.callbacks import Callback
-from paceline.training.diagnostics.findings import described
 from paceline.training.trainer import Trainer
 
 CHECKS = {0.25: 0.25, 0.5: 0.5}

@@ -161,7 +161,7 @@ def _run(
     say: Callable[[str], None],
 ) -> None:
     search = schedule.search
-    origin = perf_counter() - search.elapsed_s
+    metadata = perf_counter() - search.elapsed_s
     try:
         while search.elapsed_s < schedule.max_seconds and not _is_hopeless(search):
             while processes.has_room and (job := schedule.next_job(processes.running)):
@@ -171,7 +171,7 @@ def _run(
             if not processes.running:
                 break
             finished = processes.take_finished()
-            search.elapsed_s = perf_counter() - origin
+            search.elapsed_s = perf_counter() - metadata
             if finished:
                 task.check_unchanged()
                 search.digests = task.steady(search.digests)

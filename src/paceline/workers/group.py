@@ -10,9 +10,9 @@ from typing import NamedTuple
 from paceline.config import Config
 from paceline.envs import Adapter
 from paceline.errors import WorkerError, logger
-from paceline.experience import RolloutData, is_fresh
 from paceline.policy import Snapshot
-from paceline.sampling import Cursors
+from paceline.rollout.experience import RolloutData, is_fresh
+from paceline.rollout.resume import Cursors
 from paceline.workers.host import Host, WorkerLostError
 from paceline.workers.worker import Job, Worker, WorkerResult, WorkerSpec
 

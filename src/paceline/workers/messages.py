@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.experience.moving import PIECE_BYTES, drained
+from paceline.arrays import PIECE_BYTES, drained
 from paceline.spaces import Array
 
 

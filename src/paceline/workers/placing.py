@@ -9,9 +9,12 @@ from types import ModuleType
 
 from paceline.config import Config
 from paceline.errors import InputError, import_extra
-from paceline.experience import PolicySpec
 from paceline.machine import usable_cores
-from paceline.sampling import Collector, Cursors, PolicySet, RandomActor
+from paceline.rollout.actors import RandomActor
+from paceline.rollout.collector import Collector
+from paceline.rollout.policy_set import PolicySet
+from paceline.rollout.resume import Cursors
+from paceline.rollout.storage import PolicySpec
 from paceline.workers.group import InlineWorker, WorkerGroup
 from paceline.workers.host import ThreadHost, pickled
 from paceline.workers.process import ProcessHost

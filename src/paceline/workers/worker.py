@@ -8,20 +8,12 @@ from typing import Any
 from paceline.backends import BackendChoice
 from paceline.envs import Adapter, EnvFactory
 from paceline.errors import InputError
-from paceline.experience import RolloutData
 from paceline.jit import working_clock
 from paceline.policy import Network, Snapshot
-from paceline.sampling import (
-    Collector,
-    CollectorConfig,
-    CollectStats,
-    Cursors,
-    episodes_begun,
-    restore,
-    take_cursors,
-    warm_up,
-)
-from paceline.sampling.mapping import Rule
+from paceline.rollout.collector import Collector, CollectorConfig, CollectStats, warm_up
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import Rule
+from paceline.rollout.resume import Cursors, episodes_begun, restore, take_cursors
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from pettingzoo.test import parallel_api_test
 
 import paceline
-from paceline.checking import check
 from paceline.envs.compiled import comparison
 from paceline.envs.compiled.user_code import PythonCode
+from paceline.exporting.checking import check
 from tests.envs.compiled.samples import Corridor, Shop, Stones, Team, transitions
 from tests.games import bits, tiny, trained
 

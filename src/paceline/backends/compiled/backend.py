@@ -15,7 +15,6 @@ from paceline.backends.compiled.packing import Packing
 from paceline.backends.compiled.threads import Threads
 from paceline.backends.compiled.tower import NO_VECTORS, Tower
 from paceline.backends.compiled.update import CompiledUpdate
-from paceline.experience import Experience, Request, Response
 from paceline.jit import Pinned
 from paceline.machine import usable_cores
 from paceline.policy import (
@@ -28,6 +27,8 @@ from paceline.policy import (
     feature_sources,
     features_of,
 )
+from paceline.policy.actor import Request, Response
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 

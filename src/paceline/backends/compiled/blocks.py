@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.arrays import ranges
 from paceline.backends.compiled.network import BLOCK
-from paceline.experience.tables import ranges
 from paceline.policy import Chunks
 from paceline.spaces import Array
 

@@ -52,7 +52,7 @@ class Packing:
             else:
                 assert isinstance(layer, Dense)
                 values = self._add_dense(layer, values)
-        has_log_std = role == "actor" and architecture.layout.action.gaussians
+        has_log_std = role == "actor" and architecture.layout.action.num_continuous
         self.log_std = self.weights.add_vector("log_std") if has_log_std else 0
         rows = [tuple(entry.get(name, 0) for name in LAYER.names or ()) for entry in self._entries]
         self._table = np.array(rows, LAYER)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from paceline.arrays import ranges
 from paceline.backends.compiled.blocks import (
     even_blocks,
     split_chunks,
@@ -18,9 +19,8 @@ from paceline.backends.compiled.network import Inputs, run_network
 from paceline.backends.compiled.threads import Threads
 from paceline.backends.compiled.tower import NO_INDICES, NO_VECTORS, Tower
 from paceline.backends.compiled.weights import aligned_zeros
-from paceline.experience import Experience
-from paceline.experience.tables import ranges
 from paceline.policy import Chunks, Objective, Snapshot, Update, features_of
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 _MOMENTS = ("mean.", "variance.")

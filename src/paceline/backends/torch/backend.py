@@ -13,8 +13,9 @@ from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.loss import Loss, check_loss
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.update import TorchUpdate
-from paceline.experience import Experience, Request
 from paceline.policy import Architecture, Backend, Network, Snapshot, Update, check_snapshot
+from paceline.policy.actor import Request
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 # From this many weights on, or with a CNN, a network gains from more threads and from a GPU.

@@ -50,8 +50,8 @@ class Outputs:
         log_prob: [n]: the log-probability of the action taken.
         entropy: [n]: the entropy of the action distribution.
         logits: [n, logits]: the log-probability of each choice of each discrete part, about −1e9 if masked.
-        mean: [n, gaussians]: the mean of each Box entry, in the environment's units.
-        std: [n, gaussians]: the standard deviation of each Box entry, in the environment's units.
+        mean: [n, Box entries]: the mean of each Box entry, in the environment's units.
+        std: [n, Box entries]: the standard deviation of each Box entry, in the environment's units.
         value: [n]: the critic's standardised prediction.
         encoding: [n, features]: the output of the actor's encoder.
     """

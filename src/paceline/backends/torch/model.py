@@ -47,10 +47,12 @@ class Model(nn.Module):
             check_head(role, own[role], cast(OwnModule, layers[-1]).inputs, layers[-1].outputs, meaning)
             return memory, own[role]
 
-        needs = f"{action.logits} logits and {action.gaussians} means for the action space {action.space}"
+        needs = (
+            f"{action.logits} logits and {action.num_continuous} means for the action space {action.space}"
+        )
         self.actor_memory, self.actor = network("actor", needs)
         self.critic_memory, self.critic = network("critic", "the value")
-        self.log_std = nn.Parameter(torch.zeros(action.gaussians)) if action.gaussians else None
+        self.log_std = nn.Parameter(torch.zeros(action.num_continuous)) if action.num_continuous else None
         # An attention mask of −∞ is part of the module's design, not something that it learns.
         self._constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
 

@@ -11,6 +11,7 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
+from paceline.arrays import ranges
 from paceline.backends.torch.devices import on_device, on_threads
 from paceline.backends.torch.distribution import ActionHeads
 from paceline.backends.torch.inputs import Inputs
@@ -19,9 +20,8 @@ from paceline.backends.torch.loss import Loss, Minibatch, Outputs, checked_terms
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.optimizer import Optimizer
 from paceline.errors import InputError
-from paceline.experience import Experience
-from paceline.experience.tables import ranges
 from paceline.policy import TARGET_NAMES, Chunks, Objective, Snapshot, Update
+from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 # Without gradients, rows go through in blocks of about this many input numbers.

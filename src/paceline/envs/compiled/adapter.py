@@ -15,10 +15,8 @@ from paceline.envs.compiled.entries import ROLES, new_scratch
 from paceline.envs.compiled.programs import Programs
 from paceline.envs.compiled.simulation import Simulation, declaration_of, is_compiled, own_params
 from paceline.envs.global_state import joint_state
+from paceline.envs.steps import COST_KEY, NONE, UNBOUNDED, WAIT, Steps
 from paceline.errors import InputError
-from paceline.experience import Steps
-from paceline.experience.recorder import UNBOUNDED
-from paceline.experience.tables import COST_KEY, NONE, WAIT
 from paceline.machine import require_memory
 from paceline.spaces import Array
 

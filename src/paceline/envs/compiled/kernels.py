@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, Scratch
-from paceline.experience.tables import ACT, EVENT, NONE, TERMINATED, TRUNCATED, WAIT
+from paceline.envs.steps import ACT, EVENT, NONE, TERMINATED, TRUNCATED, WAIT
 from paceline.jit import inlined, kernel, subroutine
 from paceline.jit.structs import (
     DoubleRows,

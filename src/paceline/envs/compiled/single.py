@@ -8,8 +8,8 @@ import numpy as np
 from paceline.envs.compiled.declaration import Declaration, Form
 from paceline.envs.compiled.outputs import SWAPPED, as_terminated, is_swapped
 from paceline.envs.compiled.simulation import Simulation
+from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import EnvError
-from paceline.experience import SOLO_AGENT
 from paceline.spaces import Array
 
 

@@ -8,9 +8,9 @@ from paceline.envs.godot.agents import AgentSpec, agents_of
 from paceline.envs.godot.connection import Connection, DisconnectedError, ProtocolError
 from paceline.envs.godot.options import EDITOR_PORT, GodotOptions
 from paceline.envs.godot.process import GameProcess
+from paceline.envs.steps import ACT, TERMINATED, TRUNCATED
 from paceline.envs.values import as_flag, as_reward
 from paceline.errors import EnvError, InputError, logger
-from paceline.experience.tables import ACT, TERMINATED, TRUNCATED
 
 _HANDSHAKE = {"type": "handshake", "major_version": "0", "minor_version": "7"}
 _ANSWERS = {"env_info": "env_info", "reset": "reset", "action": "step"}

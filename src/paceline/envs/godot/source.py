@@ -12,9 +12,8 @@ from paceline.envs.agent_source import AgentSource, AgentStep, Slot
 from paceline.envs.godot.agents import AgentSpec
 from paceline.envs.godot.game import Game, Result
 from paceline.envs.godot.options import GodotOptions
+from paceline.envs.steps import ACT, Steps
 from paceline.errors import EnvError, InputError
-from paceline.experience import Steps
-from paceline.experience.tables import ACT
 from paceline.spaces import MASK_KEY, Array
 
 _MOST_BLACK_STEPS = 200

@@ -28,7 +28,7 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     graph = Graph(ports.inputs)
     outputs = add_networks(graph, snapshot, network_inputs(graph, snapshot, ports), critic=False)
     wanted = {"actor": outputs["actor"]}
-    if distribution.codec.gaussians:
+    if distribution.codec.num_continuous:
         wanted["means"] = box_means(graph, distribution, outputs["actor"])
     if interface.state_size:
         wanted["state"] = outputs["state_out"]

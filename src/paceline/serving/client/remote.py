@@ -19,9 +19,9 @@ from paceline.serving.settings import find_token
 from paceline.spaces import Layout
 
 if TYPE_CHECKING:
-    from paceline.experience import Trajectory
     from paceline.policy import Policy
     from paceline.serving.client.local import LocalEpisode
+    from paceline.toolkit.trajectory import Trajectory
 
 # The server has restarted, or the episode has expired.
 _LOST = ("unknown_episode", "episode_expired")

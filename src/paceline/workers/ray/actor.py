@@ -38,7 +38,6 @@ def actor_class() -> Any:
             return node, None
 
         def call(self, message: bytes, *snapshots: bytes) -> bytes:
-            from paceline.workers.ray.actor import run_call
 
             return run_call(self, message, snapshots)
 

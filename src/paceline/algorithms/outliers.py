@@ -1,0 +1,107 @@
+"""Keeps a freak observation or reward from spoiling the running statistics.
+
+A value beyond `outlier_clip` standard deviations counts as if it lay at that distance. One such value adds
+little to the variance, but a feature that really changes its scale multiplies it with every batch.
+
+Rewards are clipped for training too, and a rare one may be real. So their limit grows whenever it is passed.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.config import Config
+from paceline.errors import logger
+from paceline.policy import Snapshot, Statistics
+from paceline.rollout.experience import Experience
+from paceline.spaces import Array, field_name
+
+_REPORTED_BEYOND = 30  # In multiples of the limit. Contact forces and goal rewards often pass it by less.
+_TRIMMED_SHARE = 0.005
+_REWARD_LIMIT_GROWTH = 3
+
+
+@dataclass
+class Outliers:
+    """Clips the values of one update."""
+
+    snapshot: Snapshot
+    config: Config
+    reported: frozenset[str]
+    """The kinds of value that have had their warning."""
+    trusted_reward: float = 0.0
+    """Rewards up to this size are never clipped."""
+    count: int = 0
+
+    def in_rewards(self, experience: Experience) -> Experience:
+        """No reward may be larger than all the returns that were likely so far, unless it recurs."""
+        if not self.config.outlier_clip or not self.config.normalize_returns:
+            return experience
+        decisions, returns = experience.decision_rows, self.snapshot.return_statistics
+        rewards = experience.rows["reward"][decisions, np.newaxis]
+        if returns.varied:
+            limit = float(abs(returns.mean) + self.config.outlier_clip * returns.std)
+        else:
+            usual = float(np.quantile(abs(rewards), 1 - _TRIMMED_SHARE, method="lower"))
+            limit = self.config.outlier_clip * (usual or 1.0)
+        limit = max(limit, self.trusted_reward)
+        largest = min(float(abs(rewards).max()), _REWARD_LIMIT_GROWTH * limit)
+        self.trusted_reward = max(self.trusted_reward, largest)
+        clipped = self._clip("reward", rewards, np.zeros(1), np.array([limit]))
+        if clipped is rewards:
+            return experience
+        rows = experience.rows.copy()
+        rows["reward"][decisions] = clipped[:, 0]
+        return dataclasses.replace(experience, rows=rows)
+
+    def in_observations(self, observations: Array) -> Array:
+        """For the statistics only. The networks' inputs have `observation_clip`."""
+        if not self.config.outlier_clip or not observations.size:
+            return observations
+        statistics = _or_typical(self.snapshot.observation_statistics, observations)
+        center, std = self.snapshot.architecture.feature_map.scales(statistics)
+        return self._clip("observation", observations, center, self.config.outlier_clip * std)
+
+    def in_states(self, states: Array) -> Array:
+        if not self.config.outlier_clip:
+            return states
+        statistics = _or_typical(self.snapshot.state_statistics, states)
+        limits = self.config.outlier_clip * statistics.usual_deviation
+        return self._clip("state", states, statistics.mean, limits)
+
+    def _clip(self, kind: str, values: Array, center: Array, limits: Array) -> Array:
+        """`values` [rows, columns], or a copy in which each is within its column's limit of the center."""
+        distances = abs(values - center.astype(values.dtype))
+        beyond = distances > limits.astype(values.dtype)
+        if not beyond.any():
+            return values
+        self.count += int(np.count_nonzero(beyond))
+        row, column = np.unravel_index((distances / limits).argmax(), values.shape)
+        if distances[row, column] > _REPORTED_BEYOND * limits[column] and kind not in self.reported:
+            self.reported |= {kind}
+            use = "training, until they recur" if kind == "reward" else "the running statistics"
+            logger.warning(
+                f"{self._name(kind, int(column))} was {values[row, column]:g}, far outside its usual range. "
+                f"Such values are clipped for {use} (the setting outlier_clip), and counted in the metric "
+                "outliers."
+            )
+        return np.clip(values, center - limits, center + limits).astype(values.dtype)
+
+    def _name(self, kind: str, column: int) -> str:
+        if kind == "reward":
+            return "A reward"
+        if kind == "state":
+            return f"The global state at index {column}"
+        parts = self.snapshot.architecture.layout.observation.parts
+        part = next(part for part in parts if column < part.columns.stop)
+        return f"The {field_name(kind, part.path)} at index {column - part.columns.start}"
+
+
+def _or_typical(statistics: Statistics, values: Array) -> Statistics:
+    """Before the first update, the statistics of the batch itself, without the extremes of each column."""
+    if statistics.count:
+        return statistics
+    low = np.quantile(values, _TRIMMED_SHARE, axis=0, method="higher")
+    high = np.quantile(values, 1 - _TRIMMED_SHARE, axis=0, method="lower")
+    return statistics.merged(np.clip(values, np.minimum(low, high), np.maximum(low, high)))

@@ -1,0 +1,283 @@
+"""Why a run may not have learned, read from its metrics. docs/troubleshooting.md explains each finding."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paceline.config import Config
+from paceline.diagnostics.history import History, Trend
+from paceline.errors import logger
+
+_FEWEST_STEPS = 2_000  # A shorter run only tries whether things work.
+_FEWEST_STEPS_FOR_A_TREND = 5_000
+_FEW_UPDATES = 8
+_COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
+_FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Of their spread at the start.
+_SATURATED = 0.8
+_COST_TOLERANCE = 0.05
+_LARGE_KL, _SMALL_KL = 0.1, 1e-5
+_RISE, _FALL = 0.1, 0.3  # Of all that the return has gained.
+
+_STEPS_BEFORE_INFO_CHECK = 10_000
+# Exploration may need tens of thousands of steps to reach a goal once, as on Acrobot-v1.
+_STEPS_BEFORE_REWARD_CHECK = 100_000
+
+
+def run_findings(
+    config: Config, lines: Iterable[Mapping[str, Any]], inherited: bool = False
+) -> dict[str, str]:
+    """What the lines of a run's metrics show to be wrong: a message for each kind of finding."""
+    history = History()
+    for line in lines:
+        history.add(line)
+    return judge(config, history, inherited)
+
+
+def judge(config: Config, history: History, inherited: bool = False) -> dict[str, str]:
+    """A policy that is `inherited` may have mastered its task, so its return need not vary or rise."""
+    if "cloning_loss" in history.last:  # PPO has not run.
+        return {}
+    over_limit = _over_cost_limit(config, history)
+    return ({"over_cost_limit": over_limit} if over_limit else {}) | _symptoms(config, history, inherited)
+
+
+def meets_limit(config: Config, cost: float | None) -> bool:
+    return config.cost_limit is None or (cost is not None and cost <= config.cost_limit)
+
+
+def _over_cost_limit(config: Config, history: History) -> str | None:
+    if config.cost_limit is None or not history.steps:
+        return None
+    name = "eval_cost" if "eval_cost" in history.lowest else "episode_cost"
+    lowest, latest = history.lowest.get(name), history.last.get(name)
+    remedy = "Train for more steps, or check that some policy can meet the limit."
+    if lowest is None:
+        return "The cost limit was never checked, because no episode ended. Set horizon, or raise steps."
+    if lowest > config.cost_limit:
+        met_in_training = meets_limit(config, history.lowest.get("episode_cost"))
+        where = " in evaluation" if met_in_training else ", so there is no best checkpoint"
+        return (
+            f"The cost limit {config.cost_limit:g} was never met{where}: "
+            f"{name} was {lowest:.4g} at its lowest. {remedy}"
+        )
+    latest = history.median(name, 0.9) if name == "episode_cost" else latest
+    if latest is not None and latest - config.cost_limit > _COST_TOLERANCE * abs(config.cost_limit):
+        best = "The best checkpoint meets it." if name == "eval_cost" else remedy
+        return f"The run ended above the cost limit {config.cost_limit:g}: {name} was {latest:.4g}. {best}"
+    return None
+
+
+def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, str]:
+    if history.steps < _FEWEST_STEPS:
+        return {}
+    reward = history.constant_reward
+    if reward == 0 or (reward is not None and _lengths_never_differed(history)):
+        message = constant_reward(reward, history.steps)  # Every other symptom would only follow from this.
+        return {} if inherited else {"constant_reward": message}
+    assert config.num_envs and config.rollout_steps  # noqa: PT018
+    # In self-play the opponents improve too, so the return says nothing about progress.
+    trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
+    messages = {
+        "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
+        "no_episodes": _no_episodes(config, history),
+        "large_updates": _large_updates(config, history),
+        "small_updates": None if inherited else _small_updates(config, history, trend),
+        "exploration_ended": None if inherited else _exploration_ended(config, history, trend),
+        "actions_at_bounds": _actions_at_bounds(history),
+        "return_fell": _return_fell(config, trend),
+        "still_rising": _still_rising(trend) if history.steps >= config.steps else None,
+    }
+    return {kind: message for kind, message in messages.items() if message}
+
+
+def _lengths_never_differed(history: History) -> bool:
+    """Only means are logged, and one mean says nothing: it takes the same whole number at two counts."""
+    lengths, counts = history.values("episode_length"), set(history.values("episodes")) - {0}
+    return not len(lengths) or (len(counts) > 1 and lengths[0].is_integer())
+
+
+def constant_reward(reward: float, steps: int) -> str:
+    message = (
+        f"The reward was {reward:g} in each of {steps:,} steps, so no action looks better than another yet. "
+        "Learning starts once exploration finds another reward. If it finds none, add one for progress or "
+        "begin episodes nearer the goal."
+    )
+    if reward > 0:
+        message += " A reward for survival teaches only once some episodes end sooner than others."
+    return message
+
+
+def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
+    updates = -(-steps // (num_envs * rollout_steps))
+    if updates >= _FEW_UPDATES or steps < _FEWEST_STEPS:
+        return None
+    return (
+        f"With {num_envs:,} environments and rollouts of {rollout_steps:,} steps, {steps:,} steps end at "
+        f"update {updates}, and PPO needs dozens. Lower num_envs or rollout_steps, or raise steps."
+    )
+
+
+def _no_episodes(config: Config, history: History) -> str | None:
+    if history.steps < config.steps or history.last.get("episodes") != 0:
+        return None
+    return (
+        f"No whole episode was played in {history.steps:,} steps, so the run has no return. "
+        "Lower num_envs, raise steps, or set horizon."
+    )
+
+
+def _setting(config: Config, name: str) -> str:
+    """A setting to change, with its value. A schedule overrides the setting, so that is what to change."""
+    if name in config.schedules:
+        return f"the schedule of {name}"
+    value = getattr(config, name)
+    return name if value is None else f"{name} (now {value:g})"
+
+
+def _large_updates(config: Config, history: History) -> str | None:
+    """The first fifth counts alone: a policy that large steps have made deterministic stops moving."""
+    early = history.values("kl", end=0.2)
+    kl = max(early.mean() if len(early) else 0.0, history.median("kl"))
+    if not kl > _LARGE_KL:
+        return None
+    return (
+        f"Updates were too large: the KL divergence of one was about {kl:.2g}, where 0.01 is usual. "
+        f"Lower {_setting(config, 'learning_rate')} or epochs, or set target_kl to 0.02."
+    )
+
+
+def _small_updates(config: Config, history: History, trend: Trend | None) -> str | None:
+    kl = history.values("kl")
+    if len(kl) < _FEW_UPDATES or kl.max() > _SMALL_KL or not _stalled(trend):
+        return None
+    return (
+        f"Updates were too small: the KL divergence of one was at most {kl.max():.1g}, where 0.01 is usual, "
+        f"and the return did not rise. Raise {_setting(config, 'learning_rate')} or epochs, or lower "
+        "minibatch_size."
+    )
+
+
+def _exploration_ended(config: Config, history: History, trend: Trend | None) -> str | None:
+    """A policy that has solved its task stops exploring too, so there must be a sign that it has not."""
+    if not _stalled(trend) and not _idles(history):
+        return None
+    for name, limit in _COLLAPSED.items():
+        if (value := history.median(name, 0.4, 0.6)) < limit:
+            remedy = _setting(config, "initial_std" if name == "action_std" else "entropy_coef")
+            return (
+                f"Exploration ended early: {name} was {value:.2g} halfway through the run, and the return "
+                f"stopped rising. Raise {remedy} or novelty_coef, or lower learning_rate."
+            )
+    return None
+
+
+def _stalled(trend: Trend | None) -> bool:
+    return trend is not None and trend.means[-1] - trend.first <= trend.noise
+
+
+def _idles(history: History) -> bool:
+    """Whether the policy only avoids costs: it sits out its longest episodes on flat rewards of 0 or less."""
+    lengths, highs, lows = map(history.values, ("episode_length", "reward_max", "reward_min"))
+    if not len(lengths) or not len(highs):
+        return False
+    late_high, late_low = history.median("reward_max", 0.8), history.median("reward_min", 0.8)
+    late_mean, spread = history.median("episode_return", 0.8) / lengths[-1], highs[0] - lows[0]
+    # A rare slip widens a batch's range, and hardly moves its mean.
+    is_flat = late_high - late_low <= _FLAT_REWARDS * spread or late_high - late_mean <= _RARE_SLIPS * spread
+    return bool(is_flat and late_high <= 0 and lengths[-1] == lengths.max() > 1)
+
+
+def _actions_at_bounds(history: History) -> str | None:
+    share = history.median("saturated_fraction", 0.8)
+    if not share > _SATURATED:
+        return None
+    return (
+        f"Actions sat at their bounds: {share:.0%} of them were clipped at the end of the run. If the best "
+        "actions lie beyond the bounds, widen the Box. If not, add a cost for large actions, raise "
+        "bounds_coef, or lower initial_std and entropy_coef."
+    )
+
+
+def _return_fell(config: Config, trend: Trend | None) -> str | None:
+    if trend is None or config.cost_limit is not None:  # It may have to fall to meet the limit.
+        return None
+    best, last = trend.means.max(), trend.means[-1]
+    if best - last <= max(trend.noise, _FALL * (best - trend.first)):
+        return None
+    return (
+        f"The return fell from its best, {best:.4g}, to {last:.4g} in the last fifth of the run. Unless the "
+        f"task became harder, lower {_setting(config, 'learning_rate')}, and set eval_every to keep the best "
+        "checkpoint."
+    )
+
+
+def _still_rising(trend: Trend | None) -> str | None:
+    if trend is None:
+        return None
+    *_, before, last = trend.means
+    if last < trend.means.max() or last - before <= max(trend.noise, _RISE * (last - trend.first)):
+        return None
+    return (
+        f"The return was still rising, from {before:.4g} to {last:.4g} over the last two fifths of the run. "
+        "Train for more steps."
+    )
+
+
+class RunWatch:
+    """Warns once of each finding about a run's metrics, and of each name in `log_info` that never came."""
+
+    def __init__(self, config: Config, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
+        self._config, self._history = config, History()
+        self._missing = list(config.log_info)
+        self._inherited = inherited
+        self.ships_within_limit: bool | None = None
+        """What the final evaluation found, which overrules the metrics. None if there was none."""
+        self._warned = {"few_updates"}  # Before training began.
+        for line in earlier:
+            self._history.add(line)
+        self._first_step = self._history.steps
+
+    @property
+    def findings(self) -> dict[str, str]:
+        findings = judge(self._config, self._history, self._inherited)
+        if self.ships_within_limit:
+            findings.pop("over_cost_limit", None)
+        elif self.ships_within_limit is False:
+            findings["over_cost_limit"] = (
+                f"No checkpoint met the cost limit {self._config.cost_limit:g} in the final evaluation. "
+                "Train for more steps, or check that some policy can meet the limit."
+            )
+        return findings
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        self._history.add(line)
+        self.ships_within_limit = None
+        self._missing = [name for name in self._missing if line.get("info", {}).get(name) is None]
+        if not line["episodes"]:
+            return
+        if self._steps >= _STEPS_BEFORE_INFO_CHECK:
+            self._warn_of_info()
+        if self._steps >= _STEPS_BEFORE_REWARD_CHECK and self._history.constant_reward is not None:
+            self._warn_of_findings()
+
+    def finish(self) -> None:
+        if self._steps:
+            self._warn_of_findings()
+            self._warn_of_info()
+
+    @property
+    def _steps(self) -> int:
+        return self._history.steps - self._first_step
+
+    def _warn_of_findings(self) -> None:
+        for kind, message in self.findings.items():
+            if kind not in self._warned:
+                logger.warning(message)
+                self._warned.add(kind)
+
+    def _warn_of_info(self) -> None:
+        steps = self._steps
+        for name in self._missing:
+            logger.warning(
+                f"log_info names {name!r}, but no info has had a number of that name in {steps:,} steps."
+            )
+        self._missing = []

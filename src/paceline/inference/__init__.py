@@ -1,0 +1,1 @@
+"""`InferenceServer`: one forward pass for the requests of many threads and processes."""

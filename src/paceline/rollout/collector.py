@@ -1,0 +1,270 @@
+"""The loop that steps environments: receive, record, decide, send."""
+
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter
+from typing import Any, cast
+
+import numpy as np
+
+from paceline.backends.compiled.backend import CompiledNetwork
+from paceline.envs import Adapter, AdapterOptions, StepError
+from paceline.envs.compiled.adapter import CompiledAdapter
+from paceline.envs.infos import as_number, numbers_in
+from paceline.envs.steps import NONE, Steps
+from paceline.errors import EnvError, InputError
+from paceline.policy.actor import Actor, Request, Response
+from paceline.rollout.actors import Controllers, ScriptedActor, ScriptRequest, has_state
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.fused import FusedLoop, empty_plan, extend_plan
+from paceline.rollout.policy_set import AgentRule, EpisodeId, EpisodeRule, PolicySet, Rule
+from paceline.rollout.recorder import Recorder, RecorderConfig
+from paceline.rollout.tables import GONE, RESTING
+
+
+@dataclass(frozen=True)
+class CollectorConfig(RecorderConfig):
+    """Which policies a collector runs and what it records. It is the same for all workers of a run."""
+
+    policies: PolicySet
+    adapter_options: AdapterOptions = field(default_factory=AdapterOptions)
+    log_info: tuple[str, ...] = ()
+
+
+@dataclass
+class CollectStats:
+    """Timings and `log_info` totals since the last `Collector.cut`."""
+
+    env_seconds: float = 0.0
+    seconds: float = 0.0
+    info_sums: Counter[str] = field(default_factory=Counter)
+    info_counts: Counter[str] = field(default_factory=Counter)
+
+    def add_info(self, name: str, total: float, count: int = 1) -> None:
+        self.info_sums[name] += total  # type: ignore[assignment]
+        self.info_counts[name] += count
+
+
+class Collector:
+    """Steps an adapter's environments with one actor per policy. It owns the adapter."""
+
+    def __init__(self, adapter: Adapter, config: CollectorConfig, first_env: int = 0) -> None:
+        self.adapter, self.config = adapter, config
+        self.compiled_adapter = cast(CompiledAdapter, adapter) if adapter.compiled else None
+        self.actors = dict(config.policies.actors)
+        self.options: dict[str, Any] | None = None
+        """The `options` for each environment's next reset."""
+        self.episode_options = np.full(adapter.num_envs, None, object)
+        self.fixed_policies: dict[tuple[int, str], str] = {}
+        """Policies by environment and agent that override the map, for episodes that are being replayed."""
+        self._controllers: dict[Any, Controllers] = {}
+        self.stats = CollectStats()
+        self.rounds = 0
+        """The number of `adapter.receive` calls so far."""
+        specs = list(config.policies.specs.values())
+        adapter.configure(config.adapter_options)
+        self.recorder = Recorder(
+            specs,
+            adapter.num_envs,
+            dataclasses.replace(config, history_length=0) if adapter.lockstep or adapter.compiled else config,
+            assign=self._assign if adapter.multi_agent or len(specs) > 1 else None,
+            solo=not adapter.multi_agent,
+            first_env=first_env,
+            horizon=check_horizon(adapter, config.adapter_options.horizon),
+        )
+        if self.compiled_adapter:
+            agents, rule = self.compiled_adapter.declaration.agents, config.policies.rule
+            self.recorder.fix_slots(agents, assign_once=isinstance(rule, AgentRule))
+            self._plan = empty_plan(adapter.num_envs, len(agents), isinstance(rule, EpisodeRule))
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the adapter has retired all its environments."""
+        return bool((self.recorder.envs["phase"] == GONE).all())
+
+    def run(self, steps: Any = None, episodes: Any = None) -> None:
+        """Run until each environment has taken `steps` more steps or finished `episodes` more episodes.
+
+        Each is a number, a number per environment, or None. Environments in lockstep cannot wait for each
+        other, so they meet `steps` on average.
+        """
+        recorder, adapter, started = self.recorder, self.adapter, perf_counter()
+        if adapter.claim.displaced:
+            adapter.claim.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())
+        together = steps is not None and adapter.lockstep
+        goal = recorder.env_steps + steps * adapter.num_envs if together else None
+        recorder.allow(None if together else steps, episodes)
+        policies = [
+            (index, decide, recorder.specs[index].layout.action.read_batch)
+            for index, decide in enumerate(self._deciders())
+        ]
+        fused = self._fused_loop()
+        self._begin_episodes()
+        if fused and recorder.outstanding:
+            self._record(self._receive())
+        while goal is None or recorder.env_steps < goal:
+            if fused and (unrecorded := self._run_fused(fused)):
+                self._record(unrecorded)
+                continue
+            for index, decide, read_actions in policies:
+                if asked := recorder.request(index):
+                    slots, request = asked
+                    adapter.send(slots, read_actions(recorder.commit(index, slots, decide(request))))
+            if not recorder.outstanding:
+                break
+            self._record(self._receive())
+        self.stats.seconds += perf_counter() - started
+
+    def set_rule(self, rule: Rule) -> None:
+        """Episodes in progress keep their policies."""
+        policies = dataclasses.replace(self.config.policies, rule=rule)
+        self.config = dataclasses.replace(self.config, policies=policies)
+        if self.compiled_adapter:
+            self._plan.episodes[:] = NONE
+
+    def cut(self, version: int = 0) -> tuple[RolloutData, CollectStats]:
+        """Take the rollout and the statistics collected since the last call."""
+        stats, self.stats = self.stats, CollectStats()
+        return self.recorder.cut(version), stats
+
+    def restart(self) -> None:
+        """Drop what was collected and the episodes in progress. The next run begins new ones."""
+        while self.recorder.outstanding and not (self.adapter.lockstep or self.adapter.multi_agent):
+            self.recorder.record(self._receive())
+        self.discard()
+
+    def discard(self) -> None:
+        """`restart` without waiting for any environment, as is needed after an error within a step."""
+        self.recorder.abandon(np.arange(self.adapter.num_envs))
+        with suppress(EnvError):  # The invalid observation may be in the storage.
+            self.cut()
+
+    def _deciders(self) -> list[Callable[[Request], Response]]:
+        """Each policy's `decide`. The requests of a script that has a state carry its controllers."""
+        policies, earlier, self._controllers = self.config.policies, self._controllers, {}
+        # In training, other workers and the evaluations have the same script, so none gets the original.
+        lends = policies.actors.keys() == policies.specs.keys()
+        deciders: list[Callable[[Request], Response]] = []
+        for index, spec in enumerate(self.recorder.specs):
+            decide, script = self.actors[spec.name].decide, policies.actors.get(spec.name)
+            if isinstance(script, ScriptedActor) and has_state(source := script.source):
+                key = source if inspect.ismethod(source) else id(source)
+                controllers = self._controllers.setdefault(
+                    key, earlier.get(key) or Controllers(source, lends)
+                )
+                deciders.append(partial(self._decide_by_controllers, decide, index, controllers))
+            else:
+                deciders.append(decide)
+        return deciders
+
+    def _decide_by_controllers(
+        self, decide: Callable[[Request], Response], policy: int, controllers: Controllers, request: Request
+    ) -> Response:
+        slots, envs = self.recorder.buffers[policy].filled[0], self.recorder.requested_envs(policy)
+        seats = zip(envs.tolist(), self.recorder.envs["episode"][envs].tolist(), slots.tolist(), strict=True)
+        columns = {name: getattr(request, name) for name in Request.__slots__}
+        return decide(ScriptRequest(**columns, scripts=[controllers.get(*seat) for seat in seats]))
+
+    def _record(self, steps: Steps) -> None:
+        """Resets are received at once, so that their first observations join the next batch of requests."""
+        while True:
+            if steps.infos and self.config.log_info:
+                self._count_infos(_numbers_in_infos(steps, self.config.log_info))
+            if not (self.recorder.record(steps) and self._begin_episodes()):
+                return
+            steps = self._receive()
+
+    def _fused_loop(self) -> FusedLoop | None:
+        actors = [self.actors[spec.name] for spec in self.recorder.specs]
+        networks = [actor for actor in actors if isinstance(actor, CompiledNetwork)]
+        if not self.compiled_adapter or networks != actors or self.config.record_infos:
+            return None
+        self.compiled_adapter.programs.follow(slice(None), self.options)
+        return FusedLoop(self.compiled_adapter, self.recorder, networks, self._plan)
+
+    def _run_fused(self, fused: FusedLoop) -> Steps | None:
+        """Returns the results that it has left for Python to record."""
+        episodes, started = self.recorder.envs["episode"].copy(), perf_counter()
+        extend_plan(self._plan, self.recorder, self.adapter.roster, self._assign)
+        try:
+            steps = fused.run()
+        except StepError as error:
+            raise self.recorder.fault(error.env, error.agent, str(error)) from None
+        finally:
+            self.episode_options[self.recorder.envs["episode"] != episodes] = self.options
+        self.stats.env_seconds += perf_counter() - started
+        self._count_infos(fused.take_infos().items())
+        return steps
+
+    def _begin_episodes(self) -> int:
+        envs, seeds = self.recorder.begin()
+        if len(envs):
+            self.episode_options[envs] = self.options
+            self.adapter.reset(envs, seeds, self.options)
+        return len(envs)
+
+    def _receive(self) -> Steps:
+        started = perf_counter()
+        try:
+            steps = self.adapter.receive()
+        except StepError as error:
+            raise self.recorder.fault(error.env, error.agent, str(error)) from None
+        self.rounds += 1
+        self.stats.env_seconds += perf_counter() - started
+        return steps
+
+    def _count_infos(self, totals: Iterable[tuple[str, Sequence[float]]]) -> None:
+        """Each is a name, with the sum and the count of some of its values."""
+        for name, (total, count) in totals:
+            if count and name in self.config.log_info:
+                self.stats.add_info(name, total, int(count))
+
+    def _assign(self, agent: str, env: int, episode: int) -> tuple[int, int]:
+        policies = self.config.policies
+        name = self.fixed_policies.get((env, agent)) or policies.rule(agent, EpisodeId(env, episode))
+        policies.check(name, agent, self.adapter.layout_of(agent))
+        return policies.assign(agent, name)
+
+
+def _numbers_in_infos(steps: Steps, names: Sequence[str]) -> Iterator[tuple[str, Sequence[float]]]:
+    """Each finite number that an info has under one of `names`, as a sum of one value."""
+    for info in steps.infos.values():
+        for name in names:
+            value = dict(numbers_in(info)).get(name) if "." in name else as_number(info.get(name))
+            if value is not None:
+                yield name, (value, 1)
+
+
+def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:
+    """Return the horizon for the recorder to apply. An adapter applies its own time limit itself."""
+    if adapter.restartable:
+        return horizon
+    if horizon and not (adapter.time_limit and adapter.time_limit <= horizon):
+        raise InputError(
+            "horizon needs environments that can be reset in the middle of an episode, and these cannot. "
+            "Set the environment's own time limit instead, or for a Godot game add --env-arg autoreset=false."
+        )
+    return None
+
+
+def warm_up(policies: PolicySet, actors: Mapping[str, Actor], state_size: int = 0) -> RolloutData:
+    """Each of the `actors` plays two steps on zeros, in an environment of its own."""
+    specs = [policies.specs[name] for name in actors]
+    recorder = Recorder(specs, len(specs), RecorderConfig(), assign=lambda _, env, __: (env, 0))
+    steps = Steps(len(specs), recorder.storage.observations.shape[1], recorder.storage.masks.shape[1])
+    steps.count, steps.env[:] = len(specs), recorder.begin()[0]
+    for index, spec in enumerate(specs):
+        steps.observations[index, : spec.layout.observation.width] = spec.layout.observation.blank_row()
+        steps.set_state(index, np.zeros(state_size))
+    for _ in range(3):
+        recorder.record(steps)
+        for index, actor in enumerate(actors.values()):
+            if asked := recorder.request(index):
+                recorder.commit(index, asked[0], actor.decide(asked[1]))
+    recorder.storage.rows["supplied"] = True  # Makes the update run its extra forward pass for lagged data.
+    return recorder.cut()

@@ -1,0 +1,256 @@
+"""Collected transitions: `Experience` for one policy, and `RolloutData` for all of them."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paceline.arrays import PIECE_BYTES, joined_tables, moved_together, ranges, spanning_view
+from paceline.envs.steps import NONE
+from paceline.rollout.episodes import EpisodeTable
+from paceline.rollout.tables import CUT
+from paceline.spaces import Array, Layout
+
+
+def _no_vectors() -> Array:
+    return np.zeros((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Segments laid end to end. Each is `length` transitions and a closing row with only an observation.
+
+    So a transition's next observation is always in the next row, however the segment ended.
+    """
+
+    layout: Layout
+    observations: Array
+    masks: Array
+    actions: Array
+    rows: Array
+    segments: Array
+    agents: Array
+    """The name of each segment's agent."""
+    states: Array = field(default_factory=_no_vectors)
+    memories: Array = field(default_factory=_no_vectors)
+    extras: Mapping[str, Array] = field(default_factory=dict)
+    """Further columns, one entry a row."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) - len(self.segments)
+
+    @property
+    def episodes(self) -> int:
+        """The number of segments that end their agent's episode."""
+        return int(np.count_nonzero(self.segments["ending"] != CUT))
+
+    @property
+    def version(self) -> int:
+        """The version from which the first segment's staleness counts."""
+        return int(self.segments["version"][0])
+
+    @property
+    def closing_rows(self) -> Array:
+        return self.segments["offset"] + self.segments["length"]
+
+    @property
+    def decision_rows(self) -> Array:
+        return np.flatnonzero(self.is_decision)
+
+    @property
+    def is_decision(self) -> Array:
+        """For each row, whether it is a transition and not a closing row."""
+        flags = np.ones(len(self.rows), bool)
+        flags[self.closing_rows] = False
+        return flags
+
+    @property
+    def is_trained(self) -> Array:
+        return self.is_decision & self.rows["trainable"]
+
+    def find_fault(self) -> str | None:
+        """What is invalid in transitions that the user's code has made or changed, or None."""
+        decisions, action = self.decision_rows, self.layout.action
+        own = decisions[~self.rows["foreign"][decisions]]
+        fault = (
+            self.layout.observation.find_fault(
+                self.observations[decisions, : self.layout.observation.numbers]
+            )
+            or action.find_fault(self.actions[decisions])
+            or action.find_mask_fault(self.masks[own], self.actions[own])
+        )
+        if not np.isfinite(self.rows["reward"][decisions]).all() or np.isnan(self.rows["log_prob"]).any():
+            return "a reward or a log-probability is not finite"
+        return fault[1] if fault else None
+
+    def per_row(self, name: str) -> Array:
+        """A field of the segment table, repeated for each row."""
+        return np.repeat(self.segments[name], self.segments["length"] + 1)
+
+    def slice(self, first: int, end: int) -> "Experience":
+        """The segments from `first` up to `end`, as views."""
+        segments = self.segments[first:end].copy()
+        start = int(segments["offset"][0]) if len(segments) else 0
+        rows = slice(start, start + int(segments["length"].sum()) + len(segments))
+        return self._with(segments, self.agents[first:end], rows)
+
+    def select(self, indices: Array, skip: Array | int = 0, lengths: Array | None = None) -> "Experience":
+        """A copy of some segments, or of `lengths` transitions after the first `skip` of each."""
+        segments = self.segments.take(indices)
+        if lengths is not None:
+            segments["ending"][skip + lengths < segments["length"]] = CUT
+            segments["start"] += skip
+            segments["length"] = lengths
+        return self._with(
+            segments, self.agents[indices], ranges(segments["offset"] + skip, segments["length"] + 1)
+        )
+
+    def joined(self) -> "Experience":
+        """In (environment, episode, seat) order, with each cut segment joined to its continuation."""
+        # Origins are random numbers, so they are ranked by when they first appear.
+        _, first_seen, origins = np.unique(self.segments["origin"], return_index=True, return_inverse=True)
+        keys = [self.segments[name] for name in ("start", "seat", "episode", "env")]
+        order = np.lexsort([*keys, first_seen[origins]])
+        segments = self.segments.take(order)
+        before, after = segments[:-1], segments[1:]
+        continues = (before["ending"] == CUT) & (before["start"] + before["length"] == after["start"])
+        for name in ("origin", "env", "episode", "seat"):
+            continues &= before[name] == after[name]
+        if not continues.any() and (order == np.arange(len(order))).all():
+            return self
+        is_last = np.append(~continues, True)
+        firsts = np.flatnonzero(np.append(True, ~continues))
+        merged = segments.take(firsts)
+        merged["length"] = np.add.reduceat(segments["length"], firsts)
+        merged["masked"] = np.logical_or.reduceat(segments["masked"], firsts)
+        merged["ending"] = segments["ending"][is_last]
+        return self._with(
+            merged, self.agents[order[firsts]], ranges(segments["offset"], segments["length"] + is_last)
+        )
+
+    def with_critic_keys(self, columns: Array) -> "Experience":
+        """Give each row a state of its own: the global one, if any, and then the critic's keys."""
+        if not self.layout.critic:
+            return self
+        states, rows = self.layout.critic.features_of(columns), self.rows.copy()
+        if self.states.size:
+            states = np.hstack([self.states[rows["state"]], states])
+        rows["state"] = np.arange(len(rows))
+        return dataclasses.replace(self, rows=rows, states=states)
+
+    def compacted(self) -> "Experience":
+        """Without the global and recurrent states that no row refers to."""
+        rows, tables = self.rows.copy(), {}
+        for name, reference in (("states", "state"), ("memories", "memory")):
+            if len(table := getattr(self, name)):
+                refers = rows[reference] != NONE
+                used, rows[reference][refers] = np.unique(rows[reference][refers], return_inverse=True)
+                tables[name] = table[used]
+        return dataclasses.replace(self, rows=rows, **tables)
+
+    def _with(self, segments: Array, agents: Array, rows: "Array | slice") -> "Experience":  # type: ignore[valid-type]
+        segments["offset"] = np.cumsum(segments["length"] + 1) - segments["length"] - 1
+        return dataclasses.replace(
+            self,
+            observations=self.observations[rows],
+            masks=self.masks[rows],
+            actions=self.actions[rows],
+            rows=self.rows[rows],
+            segments=segments,
+            agents=agents,
+            extras={name: values[rows] for name, values in self.extras.items()},
+        )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Experience"]) -> "Experience":
+        """One after the other. Only the extras that all parts have are kept.
+
+        Observations that already lie end to end in one array are shared with the parts, and not copied.
+        """
+        parts = [part for part in parts if len(part.segments)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+
+        def join(name: str) -> Array:
+            arrays = [getattr(part, name) for part in parts]
+            return joined_tables([each for each in arrays if len(each)] or arrays[:1])
+
+        def shifts(name: str) -> Array:
+            sizes = [len(getattr(part, name)) for part in parts]
+            return np.repeat(np.cumsum(sizes) - sizes, [len(part.rows) for part in parts])
+
+        observations = spanning_view([part.observations for part in parts])
+        names = ("masks", "actions", "rows", "segments", "agents", "states", "memories")
+        shared = [name for name in parts[0].extras if all(name in part.extras for part in parts)]
+        whole = Experience(
+            layout=parts[0].layout,
+            observations=join("observations") if observations is None else observations,
+            extras={name: np.concatenate([part.extras[name] for part in parts]) for name in shared},
+            **{name: join(name) for name in names},
+        )
+        sizes = whole.segments["length"] + 1
+        whole.segments["offset"] = np.cumsum(sizes) - sizes
+        if len(whole.states):
+            whole.rows["state"] += shifts("states")
+        if len(whole.memories):
+            whole.rows["memory"] += np.where(whole.rows["memory"] == NONE, 0, shifts("memories"))
+        return whole
+
+
+@dataclass(frozen=True)
+class RolloutData:
+    experiences: Mapping[str, Experience]
+    """By policy."""
+    env_steps: int
+    episodes: EpisodeTable = field(default_factory=EpisodeTable)
+    """The episodes that ended in this rollout."""
+
+    @property
+    def steps(self) -> int:
+        return sum(experience.steps for experience in self.experiences.values())
+
+    def with_own_rows(self) -> "RolloutData":
+        """A copy with its own row table, which later changes to this one's rewards do not affect."""
+        copies = {
+            name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self.experiences.items()
+        }
+        return dataclasses.replace(self, experiences=copies)
+
+    @staticmethod
+    def side_by_side(parts: Sequence["RolloutData"]) -> list["RolloutData"]:
+        """The same rollouts, with large observations moved so that concatenating them needs no copy.
+
+        This destroys the observations of `parts`, so nobody else may hold them.
+        """
+        tables = [dict(part.experiences) for part in parts]
+        for policy in {policy for table in tables for policy in table}:
+            holders = [table for table in tables if policy in table]
+            observations = [table[policy].observations for table in holders]
+            if len(holders) > 1 and sum(each.nbytes for each in observations) >= PIECE_BYTES:
+                for table, moved in zip(holders, moved_together(observations), strict=True):
+                    table[policy] = dataclasses.replace(table[policy], observations=moved)
+        return [
+            dataclasses.replace(part, experiences=table) for part, table in zip(parts, tables, strict=True)
+        ]
+
+    @staticmethod
+    def join(parts: Sequence["RolloutData"]) -> "RolloutData":
+        if len(parts) == 1:
+            return parts[0]
+        pieces = defaultdict(list)
+        for part in parts:
+            for policy, experience in part.experiences.items():
+                pieces[policy].append(experience)
+        return RolloutData(
+            {policy: Experience.concatenate(own).joined() for policy, own in pieces.items()},
+            sum(part.env_steps for part in parts),
+            EpisodeTable.concatenate([part.episodes for part in parts]),
+        )
+
+
+def is_fresh(acted: int, learning: int, max_lag: int) -> bool:
+    """Whether the version `learning` may train on what the version `acted` collected."""
+    return learning - acted <= max_lag

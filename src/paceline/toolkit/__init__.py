@@ -1,0 +1,1 @@
+"""Parts for the user's own training loop: `Sampler`, `Buffer` and `Learner`."""

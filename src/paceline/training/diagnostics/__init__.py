@@ -1,1 +1,0 @@
-"""Problems that harm training without stopping it. Training and `paceline check` both report them."""

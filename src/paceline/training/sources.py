@@ -1,0 +1,203 @@
+"""Where the training loop gets its batches: the interface, and environments that Paceline steps itself."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
+from paceline.algorithms.state import TrainState
+from paceline.backends import BackendChoice
+from paceline.envs import AdapterOptions
+from paceline.errors import logger
+from paceline.inference.server import InferenceServer
+from paceline.jit import working_clock
+from paceline.machine import usable_cores
+from paceline.policy import Policy
+from paceline.rollout.collector import CollectorConfig, CollectStats
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.policy_set import reward_teams
+from paceline.rollout.resume import HISTORY_LENGTH, Cursors
+from paceline.rollout.views import postprocess_rollout
+from paceline.training.batch_sizes import stagger_steps
+from paceline.training.environments import Environments
+from paceline.training.memory import workers_that_fit
+from paceline.training.request import RunRequest
+from paceline.training.setup import RunSetup
+from paceline.training.unused_settings import unused_by_workers, warn_of_unused
+from paceline.workers.group import InlineWorker
+from paceline.workers.placing import compiled_worker_count, default_worker_count, open_workers
+from paceline.workers.worker import Job, WorkerSpec
+
+
+@dataclass(frozen=True)
+class RolloutResult:
+    """One update's batch."""
+
+    rollouts: Sequence[RolloutData]
+    stats: Sequence[CollectStats] = ()
+    cursors: list[Cursors] = field(default_factory=list)
+    startup_s: float = 0.0
+    """The part of the wait for it in which workers started and compiled, which is not training."""
+
+    def metrics(self, collecting: float, learning: float) -> dict[str, Any]:
+        """Timing and info metrics. `collecting` seconds are split in the proportion that workers measured."""
+        total = max(collecting + learning, 1e-6)  # The clock stands still while any thread compiles.
+        working = sum(each.seconds for each in self.stats)
+        in_envs = sum(each.env_seconds for each in self.stats) / working if working else 1.0
+        metrics: dict[str, Any] = {
+            "steps_per_s": sum(rollout.env_steps for rollout in self.rollouts) / total,
+            "time_env": collecting * in_envs / total,
+            "time_act": collecting * (1 - in_envs) / total,
+            "time_learn": learning / total,
+        }
+        for name, count in sum((each.info_counts for each in self.stats), Counter[str]()).items():
+            metrics.setdefault("info", {})[name] = sum(each.info_sums[name] for each in self.stats) / count
+        return metrics
+
+
+class RolloutSource(Protocol):
+    @property
+    def waiting(self) -> int:
+        """Environment steps that are under way or collected, and not yet handed out."""
+
+    def collect(self, state: TrainState) -> RolloutResult | None:
+        """Act with the state's policies from now on, and wait for a batch. None ends training."""
+
+
+class EnvRollouts:
+    """The `RolloutSource` of a `Trainer`. Its workers run inside a `with` block, and start from `state`."""
+
+    def __init__(self, request: RunRequest, envs: Environments, run: RunSetup, state: TrainState) -> None:
+        self._envs, self._run, self._config, self._first_state = envs, run, run.config, state
+        self._postprocess: Callable[..., Any] | None = request.code.get("postprocess")
+        # Warn of each unused setting once: when a run first trains, or when a resume changes it.
+        first_call = state.version == run.first_state.version
+        to_check = request.changed if state.version else None  # None means all.
+        self._settings_to_check = to_check if first_call else ()
+        self._is_evaluated_here = run.config.final_eval and request.code.get("eval_env") is None
+        self._servers: dict[str, InferenceServer] = {}
+
+    def __enter__(self) -> Self:
+        config, backends, state = self._config, self._run.backends, self._first_state
+        spec = self._worker_spec()
+        count = self._worker_count(spec) if config.workers is None else config.workers
+        warn_of_unused(config, unused_by_workers(config, count), self._settings_to_check)
+        if config.workers is None and self._run.env_info.compiled:  # Their kernels release the GIL.
+            config = config.replace(worker_kind="thread")
+        if config.ray or (count and config.worker_kind != "thread"):  # Other processes open their own.
+            self._envs.close()
+        else:
+            self._envs.close_probed(inline=not (count or config.max_lag))
+        on_device = any(backend.device != "cpu" for backend in backends.values())
+        with ExitStack() as stack:
+            if config.inference == "server" or (config.inference == "auto" and on_device and not config.ray):
+                for name, snapshot in state.snapshots.items():
+                    policy = Policy(backends[name].network(snapshot))
+                    self._servers[name] = stack.enter_context(InferenceServer(policy))
+            spec = dataclasses.replace(
+                spec, servers={name: each.handle() for name, each in self._servers.items()}
+            )
+            self._workers = stack.enter_context(
+                open_workers(spec, config, count, state.cursors, self._job(state))
+            )
+            self._opens_late = bool(count or config.max_lag)
+            if not self._opens_late:
+                self._envs.check_evaluation_opens()
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._resources:
+            # The final evaluation goes on with them, since a simulator may open slowly, or only once.
+            if self._is_evaluated_here and isinstance(self._workers, InlineWorker) and exception[0] is None:
+                factory = dataclasses.replace(self._envs.factory, spares=self._envs.eval_factory.spares)
+                factory.keep(self._workers.adapter, range(self._config.num_envs or 1), self._config.seed)
+
+    @property
+    def waiting(self) -> int:
+        return self._workers.waiting
+
+    def collect(self, state: TrainState) -> RolloutResult | None:
+        started, startup_s = working_clock(), 0.0
+        results = self._workers.collect(self._job(state))
+        if self._opens_late:  # Workers open their environments with their first job.
+            self._opens_late = False
+            self._envs.check_evaluation_opens()
+            slowest = max((result.seconds for result in results), default=0.0)
+            startup_s = max(working_clock() - started - slowest, 0.0)
+        for result in results:
+            if result.exhausted:
+                logger.warning(f"Environments {result.cursors['env'].tolist()} have retired.")
+        rollouts = [postprocess_rollout(result.rollout, self._postprocess) for result in results]
+        stats = [result.stats for result in results]
+        return RolloutResult(rollouts, stats, self._workers.cursors, startup_s) if results else None
+
+    def _job(self, state: TrainState) -> Job:
+        frozen = {name: network.snapshot for name, network in self._run.frozen.items()}
+        snapshots = state.snapshots | past_snapshots(state) | frozen
+        for name, server in self._servers.items():
+            server.update(snapshots.pop(name))
+        rule = rule_at(self._run.policies.rule, state) if state.league else None
+        return Job(snapshots, state.version, self._config.rollout_steps or 1, state.reset_options, rule)
+
+    def _worker_spec(self) -> WorkerSpec:
+        config, run, info = self._config, self._run, self._run.env_info
+        # Workers act on the CPU, and with an MLP on the compiled backend whatever the loss is.
+        device = config.device if config.worker_gpus else "cpu"
+        choices = {
+            name: BackendChoice(config.backend, device, each.modules) for name, each in run.backends.items()
+        }
+        choices |= {past: choices[name] for past, name in past_policies(self._first_state).items()}
+        choices |= {
+            name: BackendChoice("auto", device, each.backend.modules) for name, each in run.frozen.items()
+        }
+        scripts = {name: actor for name, actor in run.policies.actors.items() if name not in choices}
+        policies = dataclasses.replace(
+            run.policies, actors=scripts, rule=rule_at(run.policies.rule, self._first_state)
+        )
+        collector = CollectorConfig(
+            # A postprocess function may look at any agent's segments.
+            policies.recording(True) if self._postprocess else policies,
+            AdapterOptions(
+                infos=bool(config.log_info) or config.cost_limit is not None,
+                state=bool(info.state_size),
+                horizon=config.horizon,
+                roster=info.roster,
+                seed_once=not config.seed_each_episode,
+            ),
+            seed=config.seed,
+            team_reward=config.team_reward,
+            teams=reward_teams(config, info),
+            chunk_length=config.chunk_length,
+            history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
+            stagger=stagger_steps(config, info) if config.stagger_episodes else 0,
+            log_info=config.log_info,
+        )
+        return WorkerSpec(self._envs.factory, collector, choices)
+
+    def _worker_count(self, spec: WorkerSpec) -> int:
+        """If results depend on the worker count, it must not depend on a timing or on the machine."""
+        config, state = self._config, self._first_state
+        if self._run.env_info.batched:
+            return 1 if config.ray else 0
+        if config.ray:
+            return min(config.num_envs or 1, usable_cores())
+        snapshots = self._job(state).snapshots
+        on_torch = any(spec.choices[name].uses_torch(each.architecture) for name, each in snapshots.items())
+        if self._run.env_info.compiled:
+            return 0 if on_torch or spec.config.policies.actors else compiled_worker_count(config)
+        workers = default_worker_count(spec, config, config.steps - state.env_steps)
+        networks = [each.architecture for each in state.snapshots.values()]
+        workers = min(workers, workers_that_fit(config, networks, self._run.memory_bytes))
+        if workers < 2:
+            return 0
+        if on_torch and not config.max_lag:
+            logger.info(
+                f"Setting workers to {workers} would be faster. On the torch backend results depend on "
+                "that number, so it is not chosen automatically."
+            )
+            return 0
+        return workers

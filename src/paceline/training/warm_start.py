@@ -1,0 +1,311 @@
+"""`init_from`: the weights and the settings that a new run takes from an earlier run or a policy."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.algorithms.novelty import ENOUGH_FINDS
+from paceline.algorithms.state import PolicyState
+from paceline.config import Config
+from paceline.config.settings import was_given
+from paceline.errors import InputError, logger, suggest
+from paceline.policy import (
+    Architecture,
+    Policy,
+    PolicyMetadata,
+    Snapshot,
+    critic_part,
+    initial_snapshot,
+    metadata_of,
+    network_of,
+)
+from paceline.policy.format import snapshot_entries
+from paceline.policy.metadata import ENV_SETTINGS
+from paceline.rollout.policy_set import SOLO_POLICY
+from paceline.runs.folder import Which
+from paceline.runs.format import read_checkpoint
+from paceline.runs.loading import run_and_checkpoint
+from paceline.serialization import checksum_of
+from paceline.sharing import masked
+from paceline.spaces import Layout, field_name
+from paceline.spaces.entities import with_room
+from paceline.training.networks import check_same_network
+
+SHAPE_SETTINGS = (
+    *("hidden", "critic_hidden", "activation", "layer_norm", "recurrent", "recurrent_size"),
+    *("grid", "share_encoder", "agent_identity", "frame_stack", "drop_keys"),
+)
+"""The settings that shape a network, so that its weights fit no other value."""
+_INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")
+TASK_SETTINGS = (*ENV_SETTINGS, "horizon", "cost_limit", "teams")
+"""The settings that a new run inherits on its parent's environment."""
+_DEFAULTS = Config()
+
+LONGEST_WARMUP = 10
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    path: str | None
+    """None for a Policy."""
+    version: int
+    snapshots: Mapping[str, Snapshot]
+    configs: Mapping[str, Config]
+    """The settings that each policy was trained with."""
+    modules: Mapping[str, Any] = field(default_factory=dict)
+    """The user's own modules, which only a Policy has."""
+    metadata: PolicyMetadata | None = None
+
+    @staticmethod
+    def of(source: Any, which: Which = None, trust: bool = False) -> "WarmStart | None":
+        """From the arguments `init_from` and `init_checkpoint`."""
+        if isinstance(source, str | os.PathLike):
+            saved = read_checkpoint(*run_and_checkpoint(source, which), trust)
+            configs = {name: saved.metadata(name).config for name in saved.snapshots}
+            return WarmStart(
+                Path(source).as_posix(), saved.version, saved.snapshots, configs, metadata=saved.run_metadata
+            )
+        if not isinstance(source, Policy | WarmStart | None):
+            raise InputError(f"init_from must be a run folder, a file or a Policy, not {source!r:.60}.")
+        if which not in (None, "latest"):
+            raise InputError("init_checkpoint chooses a checkpoint of the run folder in init_from. Give one.")
+        if not isinstance(source, Policy):
+            return source
+        snapshots, configs = {SOLO_POLICY: source.snapshot}, {SOLO_POLICY: metadata_of(source).config}
+        return WarmStart(
+            None,
+            source.version,
+            snapshots,
+            configs,
+            dict(network_of(source).backend.modules),
+            metadata_of(source),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.path or "The policy in init_from"
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """What a run records of its parent. The hash is the same wherever the weights were read from."""
+        sums = sorted(checksum_of(snapshot_entries(each)) for each in self.snapshots.values())
+        digest = hashlib.sha256("".join(sums).encode()).hexdigest()
+        return {"path": self.path, "version": self.version, "sha256": digest}
+
+    def fill_in(self, config: Config) -> Config:
+        """Each network setting that the user left out gets the value that the parent's policies agree on."""
+        learning = [name for name in self.snapshots if name not in config.frozen] or list(self.snapshots)
+        networks = [_network_settings(self.snapshots[name], self.configs[name]) for name in learning]
+        taken = {
+            name: value
+            for name, value in networks[0].items()
+            if _is_left_out(config, name)
+            and value != getattr(config, name)
+            and all(each[name] == value for each in networks)
+        }
+        for name, other in (("drop_keys", config.critic_keys), ("critic_keys", config.drop_keys)):
+            if name in taken:  # The actor sees neither kind, so a key may move from one to the other.
+                taken[name] = tuple(key for key in taken[name] if key not in other)
+        if shown := [f"{name}={value}" for name, value in taken.items() if name != "grid"]:
+            logger.info(f"Taken from init_from: {', '.join(shown)}.")
+        return config.replace(**taken)
+
+    def with_task(self, config: Config, env: Any) -> Config:
+        """On the parent's environment, fill in the settings of its task. Tables of arguments are merged."""
+        metadata = self.metadata
+        if metadata is None:
+            return config
+        left_out = [name for name in TASK_SETTINGS if _is_left_out(config, name)]
+        if not metadata.is_env(env):
+            metadata.warn_of_left_out(self.name, env, left_out)
+            return config
+        taken = metadata.changed_settings(left_out)
+        arguments = metadata.arguments_for(env)
+        if "env_args" in taken or (config.env_args and arguments.keys() - config.env_args.keys()):
+            taken["env_args"] = {**arguments, **config.env_args}
+        if "wrapper" in taken:
+            metadata.check_wrappers(self.name)
+        if taken.keys() & {"env_args", "eval_env_args"}:
+            metadata.check_arguments(self.name, env, {*config.env_args, *config.eval_env_args})
+        if "eval_reset_options" in taken:
+            metadata.check_reset_options(self.name, (), "--eval-reset-option")
+        if taken:
+            shown = ", ".join(f"{name}={masked(value, keep_paths=True)}" for name, value in taken.items())
+            logger.info(f"Taken from init_from, for the same environment: {shown}.")
+        return config.replace(**taken)
+
+    def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A Policy's own modules take the place of those that the arguments leave out."""
+        inherited = {role: each for role, each in self.modules.items() if arguments.get(role) is None}
+        return {**arguments, **inherited}
+
+    def without_absent_keys(self, config: Config, layouts: Iterable[Layout]) -> Config:
+        """A key that the parent's actor did not see need not be in the new observations."""
+        inherited = {key for each in self.configs.values() for key in (*each.drop_keys, *each.critic_keys)}
+        absent = inherited - {key for layout in layouts for key in layout.dropped}
+        return config.replace(
+            drop_keys=[key for key in config.drop_keys if key not in absent],
+            critic_keys=[key for key in config.critic_keys if key not in absent],
+        )
+
+    @property
+    def is_clone(self) -> bool:
+        return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
+
+
+def has_new_critic(snapshot: Snapshot, config: Config) -> bool:
+    """Whether the actor has been trained, as by imitation, and the critic has never seen a return."""
+    return bool(snapshot.version and config.normalize_returns and not snapshot.return_statistics.count)
+
+
+def _network_settings(snapshot: Snapshot, config: Config) -> dict[str, Any]:
+    network = snapshot.architecture
+    has_state = network.state_size > network.layout.critic_features
+    return {name: getattr(config, name) for name in (*SHAPE_SETTINGS, *_INPUT_SETTINGS)} | {
+        # A flat parent makes `auto` flat, so that the other defaults suit the network.
+        "grid": config.grid if network.grids else "flat",
+        "algo": "mappo" if config.algo == "mappo" and has_state else None,
+        "roster": config.roster if network.roster else (),
+    }
+
+
+def _is_left_out(config: Config, name: str) -> bool:
+    """`grid="auto"` and `algo=None` leave the choice open even when they are given."""
+    is_default = getattr(config, name) == getattr(_DEFAULTS, name)
+    return is_default and (name in ("grid", "algo") or not was_given(config, name))
+
+
+def inherited_policies(
+    parent: WarmStart, wanted: Mapping[str, Architecture], config: Config
+) -> dict[str, PolicyState]:
+    """Give each policy the weights and statistics of the parent's policy of that name, or of its only one."""
+    inherited = parent.snapshots
+    states = {}
+    for name, own in wanted.items():
+        if name not in inherited and len(inherited) > 1:
+            raise InputError(
+                f"{parent.name} has no policy {name!r}.{suggest(name, inherited)} "
+                "The settings sharing and policy_map name this run's policies."
+            )
+        source = name if name in inherited else next(iter(inherited))
+        snapshot = inherited[source]
+        if not snapshot.architecture.layout.fits(own.layout):
+            snapshot = _with_longer_lists(snapshot, config.max_entities)
+        snapshot = _with_fitting_critic(snapshot, own, config)
+        check_same_network(name, snapshot.architecture, own, config)
+        _warn_of_new_codes(name, snapshot.architecture, own.layout)
+        snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, own.layout))
+        snapshot = _with_settings(snapshot, config, parent.configs[source])
+        if not config.normalize_observations and _standardises(snapshot):
+            logger.warning(
+                f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
+                "the statistics from init_from, which its weights need. They are no longer updated."
+            )
+        # A policy that has mastered its task may see the same reward at every step, and needs no novelty.
+        states[name] = PolicyState(
+            snapshot.replace(version=0, masked=False),
+            finds=ENOUGH_FINDS,
+            warmup=critic_warmup(config, has_new_critic(snapshot, parent.configs[source])),
+        )
+    return states
+
+
+def critic_warmup(config: Config, is_new: bool) -> int:
+    """A new critic's advantages would pull a trained actor anywhere. A short run spends a fifth on it."""
+    if config.critic_warmup is not None or not is_new:
+        return config.critic_warmup or 0
+    assert config.num_envs and config.rollout_steps  # noqa: PT018
+    updates = config.steps // (config.num_envs * config.rollout_steps)
+    return LONGEST_WARMUP if config.schedule == "constant" else min(updates // 5, LONGEST_WARMUP)
+
+
+def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Config) -> Snapshot:
+    """Replace a critic that reads another state or other keys. The actor needs neither."""
+    old = snapshot.architecture
+    roster = old.roster if old.actor_identity else wanted.roster
+    inputs = [(each.state_size, each.layout.critic and each.layout.critic.keys) for each in (old, wanted)]
+    if old.custom or (inputs[0] == inputs[1] and roster == old.roster):
+        return snapshot
+    logger.info("The critic has other inputs than that of init_from, so it starts anew.")
+    network = dataclasses.replace(old, state_size=wanted.state_size, roster=roster)
+    weights = {**snapshot.weights, **critic_part(network.initial_weights(config.seed, config.initial_std))}
+    new = initial_snapshot(network, weights, snapshot.observation_statistics.clip)
+    return new.replace(
+        observation_statistics=snapshot.observation_statistics,
+        version=snapshot.version,
+        godot_logits=snapshot.godot_logits,
+    )
+
+
+def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
+    """No weight depends on a list's limit. The added places were always empty, so their moments are 0."""
+    old, statistics = snapshot.architecture.layout, snapshot.observation_statistics
+    new = Layout.of_reduced(
+        with_room(old.observation.space, max_entities), old.action.space, old.dropped, old.critic
+    )
+    names = [name for name in ("mean", "variance", "nonzero") if getattr(statistics, name) is not None]
+    known = np.array([getattr(statistics, name) for name in names])
+    moments = np.zeros((len(names), new.observation.numbers))
+    for before, after in zip(old.observation.parts, new.observation.parts, strict=True):
+        if before.capacity:
+            for source, target in zip(before.entities(known), after.entities(moments), strict=True):
+                target[:, : before.capacity] = source
+        elif not before.image:
+            moments[:, after.columns] = known[:, before.columns]
+    return snapshot.replace(
+        architecture=dataclasses.replace(snapshot.architecture, layout=new),
+        observation_statistics=dataclasses.replace(statistics, **dict(zip(names, moments, strict=True))),
+    )
+
+
+def _with_layout(parent: Architecture, layout: Layout) -> Architecture:
+    """Scaled images and grids depend on the observations' bounds, so a network with those keeps its own."""
+    if parent.scales_images or parent.grids:
+        layout = Layout.of_reduced(
+            parent.layout.observation.space, layout.action.space, layout.dropped, layout.critic
+        )
+    return dataclasses.replace(parent, layout=layout)
+
+
+def _warn_of_new_codes(name: str, parent: Architecture, layout: Layout) -> None:
+    for index in parent.grids:
+        old, new = parent.layout.observation.parts[index], layout.observation.parts[index]
+        if not (old.is_box and parent.feature_map.blocks[old.path].codes):
+            continue
+        if (new.space.low < old.space.low).any() or (new.space.high > old.space.high).any():
+            logger.warning(
+                f"{field_name('observation', old.path)} has wider bounds than in init_from. The policy "
+                f"{name!r} knows only the category codes of {old.space}, and stops at any other."
+            )
+
+
+def _standardises(snapshot: Snapshot) -> bool:
+    has_box = snapshot.architecture.feature_map.standardizes
+    return bool((has_box and snapshot.observation_statistics.count) or snapshot.state_statistics.count)
+
+
+def _with_settings(snapshot: Snapshot, config: Config, parent_config: Config) -> Snapshot:
+    """Override the snapshot's `initial_std` and `observation_clip` if the user set them."""
+
+    def asked_for(name: str) -> bool:
+        usual = getattr(parent_config, name), getattr(Config(), name)
+        return was_given(config, name) or getattr(config, name) not in usual
+
+    if asked_for("initial_std") and "log_std" in snapshot.weights:
+        log_std = np.full_like(snapshot.weights["log_std"], np.log(config.initial_std))
+        snapshot = snapshot.replace(weights={**snapshot.weights, "log_std": log_std})
+        logger.info("initial_std replaces the standard deviation that the policy had learned.")
+    if asked_for("observation_clip"):
+        snapshot = snapshot.replace(
+            **{
+                name: dataclasses.replace(getattr(snapshot, name), clip=config.observation_clip)
+                for name in ("observation_statistics", "state_statistics")
+            }
+        )
+    return snapshot
