@@ -13,7 +13,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 import paceline
 from paceline.cli import main
-from paceline.exporting.checking import check
+from paceline.training.check import check
 from tests.games import Nim, Shifts
 from tests.probes import Probe, Sign
 

@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import MaxAndSkipObservation, TimeLimit
 
 import paceline
-from paceline.exporting.checking import check
+from paceline.training.check import check
 from tests.games import Secret
 from tests.probes import LINE, TWO, Probe, collect, trained
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Tuple
 from gymnasium.vector import SyncVectorEnv
 
 import paceline
-from paceline.exporting.checking import check
+from paceline.training.check import check
 from tests.envs.test_copies import Exclusive
 from tests.probes import TWO, Arrivals, Probe, small, trained
 

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = Config(**given_settings(arguments))
     with stdout_to_stderr():
-        from paceline.exporting.checking import check
+        from paceline.training.check import check
 
         result = check(arguments.env, config)
     text = "\n".join([arguments.env, *_summary(result), "", *_verdict(result)])

@@ -236,8 +236,8 @@ def _files_of(module: str, level: int, importer: Path) -> Iterator[Path]:
             spec = importlib.util.find_spec(parts.pop(0))
         except ValueError:  # The script itself has no spec.
             return
-        if spec and spec.metadata and spec.has_location:
-            yield Path(spec.metadata).resolve()
+        if spec and spec.origin and spec.has_location:
+            yield Path(spec.origin).resolve()
         folders = [Path(each).resolve() for each in (spec and spec.submodule_search_locations) or ()]
     for folder in folders:
         for depth in range(1, len(parts) + 1):

@@ -12,7 +12,7 @@ from pettingzoo.test import parallel_api_test
 import paceline
 from paceline.envs.compiled import comparison
 from paceline.envs.compiled.user_code import PythonCode
-from paceline.exporting.checking import check
+from paceline.training.check import check
 from tests.envs.compiled.samples import Corridor, Shop, Stones, Team, transitions
 from tests.games import bits, tiny, trained
 
