@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from paceline.cli.parsing import default_of, flag_of
-from paceline.config.settings import CHANGEABLE, Config
+from paceline.config.settings import Config, Tag, tagged
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 
@@ -13,7 +13,8 @@ INTRODUCTION = """\
 # Settings
 
 Each setting is a field of `paceline.Config`, a key in a `--config` file and a flag. Flags override the
-file. A run's `config.toml` holds all its settings, defaults included, and `--config` takes it.
+file. A run's `config.toml` holds all its settings, and marks those that you gave. `--config` takes it, and
+repeats the run. In a copy, delete a line to get its default.
 
 ```toml
 steps = "2M"                 # a count is 2000000, 2_000_000, 2e6, "2M" or "2000k"
@@ -35,7 +36,7 @@ The settings marked † may change when a run is resumed.
 def page() -> str:
     groups = defaultdict(list)
     for field in dataclasses.fields(Config):
-        mark = " †" if field.name in CHANGEABLE else ""
+        mark = " †" if field.name in tagged(Tag.RESUMABLE) else ""
         usage = f"{flag_of(field)} {field.metadata['kind'].metavar}".strip().replace("|", "\\|")
         text = f"{field.metadata['help']} {default_of(field)}".strip()
         groups[field.metadata["group"]].append(f"| `{field.name}`{mark} | `{usage}` | {text} |\n")

@@ -213,7 +213,7 @@ def test_an_example_gets_its_result_from_any_folder_and_leaves_nothing(example, 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_config_changes_the_defaults(path):
-    assert paceline.Config(**paceline.config.read_settings(path)) != paceline.Config()
+    assert paceline.Config(**paceline.config.read_values(path)) != paceline.Config()
 
 
 def test_every_command_in_the_manual_parses():

@@ -14,13 +14,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from paceline.config.settings import Tag, tagged
 from paceline.errors import InputError
 from paceline.serialization import atomic_file
-
-NAMING_SETTINGS = (
-    *("env_args", "eval_env_args", "wrapper", "frozen", "pool_opponent", "eval_opponent", "ray", "track"),
-)
-"""The settings that choose what is imported, started or contacted."""
 
 
 def is_registered_id(env: str) -> bool:
@@ -60,7 +56,7 @@ def untrusted(file: object, what: str, flag: str | None = None) -> InputError:
 
 def _names_in(entries: Mapping[str, Any]) -> dict[str, Any]:
     env, config = entries.get("env"), entries.get("config", {})
-    names = {name: config.get(name) for name in NAMING_SETTINGS}
+    names = {name: config.get(name) for name in tagged(Tag.RUNS_CODE)}
     names["env"] = None if is_registered_id(env or "") else env
     names["scripts"] = [each for each in entries.get("opponent", {}).values() if isinstance(each, str)]
     return {name: value for name, value in names.items() if value}

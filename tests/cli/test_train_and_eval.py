@@ -12,6 +12,7 @@ import pytest
 
 import paceline
 from paceline.cli import main
+from paceline.runs.settings_file import read_config
 
 TINY = ["--steps", "64", "--num-envs", "2", "--rollout-steps", "16", "--workers", "0"]
 NOISY = """
@@ -64,7 +65,7 @@ def test_flags_go_on_top_of_a_file_and_the_written_config_repeats_the_run(folder
     flags = ["--config", "own.toml", "--gamma", "0.25", "--env-arg", "scale=1e-2", "--hidden", "8", "4"]
     main(["train", "tests.probes:Sign", "--out", "first", *flags, *TINY])
     main(["train", "tests.probes:Sign", "--out", "second", "--config", "first/config.toml"])
-    config = paceline.Config(**paceline.config.read_settings("second/config.toml"))
+    config = read_config("second/config.toml")
     assert (config.seed, config.gamma, config.hidden) == (5, 0.25, (8, 4))
     assert config.env_args == {"length": 2, "scale": 0.01}
     assert paceline.load("first").value([0.01]) == paceline.load("second").value([0.01])

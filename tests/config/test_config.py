@@ -3,7 +3,6 @@
 import dataclasses
 import pickle
 from functools import partial
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,8 +10,7 @@ import pytest
 
 import paceline
 from paceline import Config, InputError
-from paceline.config import read_settings, to_toml
-from paceline.config.settings import was_given
+from paceline.runs.settings_file import read_config, read_values, to_toml
 from tests.probes import Probe
 
 TOML = '# Größe\nsteps = "500k"\nlearning-rate = 1e-4\nhidden = [32, 16]\n\n[env_args]\nname = "é"\n'
@@ -57,13 +55,13 @@ def test_a_config_is_a_frozen_value():
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding, newline, tmp_path):
     (file := tmp_path / "settings.toml").write_text(TOML, encoding, newline=newline)
-    assert Config(**read_settings(file)) == SETTINGS
+    assert read_config(file) == SETTINGS
 
 
 def test_a_written_config_reads_back(tmp_path):
     config = SETTINGS.replace(env_args={"map": None, "walls": [[0, 1.5], None], "inner": {"on": True}})
-    (file := tmp_path / "settings.toml").write_text(to_toml(config), "utf-8")
-    assert Config(**read_settings(file)) == config
+    (file := tmp_path / "settings.toml").write_text(to_toml(config.overrides), "utf-8")
+    assert read_config(file) == config
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,7 @@ def test_a_written_config_reads_back(tmp_path):
 def test_a_faulty_file_is_named_with_the_cause(text, message, tmp_path):
     (file := tmp_path / "settings.toml").write_text(text, "utf-8")
     with pytest.raises(InputError, match=rf"settings\.toml: .*{message}"):
-        read_settings(file)
+        read_values(file)
 
 
 def test_defaults_follow_the_time_limit_and_yield_to_the_user():
@@ -105,13 +103,9 @@ def test_another_librarys_name_is_mapped_to_ours(theirs, ours):
         paceline.Config(**{theirs: 1})
 
 
-def test_a_config_knows_what_was_given_however_much_that_is():
-    settings = dataclasses.asdict(Config())
-    del settings["observation_clip"]
-    config = Config(**settings)
-    assert (was_given(config, "initial_std"), was_given(config, "observation_clip")) == (True, False)
-
-
-def test_the_config_file_of_a_released_run_does_not_count_as_given():
-    files = list((Path(__file__).parents[1] / "runs/format-1").rglob("config.toml"))
-    assert {was_given(Config(**read_settings(file)), "initial_std") for file in files} == {False}
+def test_a_config_knows_what_was_given_even_at_its_default():
+    config = Config(initial_std=0.6, gamma=None)
+    assert config.overrides == {"initial_std": 0.6}
+    assert config != Config()
+    assert dataclasses.replace(config, seed=1) == config.replace(seed=1) == Config(initial_std=0.6, seed=1)
+    assert dataclasses.replace(Config(), initial_std=0.6) == config == Config(**dataclasses.asdict(config))

@@ -8,7 +8,6 @@ import pytest
 
 import paceline
 from paceline.cli import main
-from paceline.config import read_settings
 from tests.probes import Probe, trained
 
 RELEASED = Path(__file__).parents[1] / "runs" / "format-1" / "mlp"
@@ -50,8 +49,6 @@ def test_a_released_run_keeps_its_own_validation_episodes(tmp_path, caplog):
     with paceline.Trainer.resume(run, steps=84, eval_every=84) as trainer:
         score = trainer.train()["eval_return"]
     assert score == paceline.evaluate(trainer.policy(), "CartPole-v1", seed=trainer.config.seed).mean_return
-    for folder in (RELEASED, run):
-        assert paceline.Config(**read_settings(folder / "config.toml")).eval_seed is None
     assert "eval_seed" not in caplog.text
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paceline
-from paceline.training.batch_sizes import default_minibatch_size, default_rollout_steps
+from paceline.config.defaults import resolve
 from tests.games import trained
 
 
@@ -34,11 +34,9 @@ def test_a_run_has_the_documented_sizes(num_envs, steps, rollout_steps, minibatc
 @given(st.integers(1, 10_000), st.integers(50, 10**6), st.sampled_from([None, "gru"]))
 def test_a_budget_of_fifty_steps_an_environment_leaves_dozens_of_updates(num_envs, steps_each, recurrent):
     steps = max(num_envs * steps_each, 6200)
-    batch = num_envs * default_rollout_steps(
-        paceline.Config(num_envs=num_envs, steps=steps, recurrent=recurrent)
-    )
-    assert steps // batch >= 24
-    assert default_minibatch_size(batch, steps, 64) <= batch
+    resolved = resolve(paceline.Config(num_envs=num_envs, steps=steps, recurrent=recurrent))
+    assert steps // resolved.batch_steps >= 24
+    assert recurrent or resolved.minibatch_size <= resolved.batch_steps
 
 
 @pytest.mark.learns

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.wrappers import TransformReward
 
 import paceline
-from paceline.config import read_settings
+from paceline.runs.settings_file import read_config
 from tests.games import Crowd, bits, tiny, trained
 from tests.probes import LINE, TWO, Probe, Sign
 
@@ -92,7 +92,6 @@ CHANGES = {
     "schedules": {"clip_range": "0:1e-5"},
     "eval_opponent": "random",
     "teams": {"agent": "red"},
-    "league": False,
     "pool_opponent": ["random"],
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
@@ -141,7 +140,7 @@ def test_a_setting_changes_the_run_or_is_named(name, caplog):
 )
 def test_settings_that_apply_get_no_warning_nor_does_a_runs_own_config(env, settings, tmp_path, caplog):
     trained(env, tiny(**settings), tmp_path / "first")
-    trained(env, paceline.Config(**read_settings(tmp_path / "first/config.toml")), tmp_path / "second")
+    trained(env, read_config(tmp_path / "first/config.toml"), tmp_path / "second")
     assert not caplog.records
 
 

@@ -14,8 +14,8 @@ import pytest
 import paceline
 from paceline import serialization
 from paceline.cli import main
-from paceline.config import read_settings
 from paceline.runs.folder import RunFolder
+from paceline.runs.settings_file import read_config, read_values
 from tests.games import Crowd, bits, tiny, trained
 
 CONFIG = tiny(4, checkpoint_every=28, eval_every=56, eval_episodes=1)
@@ -133,11 +133,11 @@ def edit(run, old, new):
 
 def test_a_resume_applies_the_edits_of_its_config_that_it_can(run):
     edit(run, "steps = 112", "steps = 140")
-    edit(run, "eval_every = 56\n", "")
+    edit(run, "eval_every = 56  # given\n", "")
     edit(run, "keep_checkpoints = 3", "keep_checkpoints = 9")
     with paceline.Trainer.resume(run.path, keep_checkpoints=5) as trainer:
         assert (trainer.train()["version"], trainer.config.eval_every) == (5, None)
-    assert trainer.config.keep_checkpoints == read_settings(run.config_file)["keep_checkpoints"] == 5
+    assert trainer.config.keep_checkpoints == read_values(run.config_file)["keep_checkpoints"] == 5
 
 
 @pytest.mark.parametrize(
@@ -313,5 +313,5 @@ def test_initial_std_replaces_an_inherited_deviation_only_when_it_is_asked_for(t
 
     learned = np.exp(parent.policy().snapshot.weights["log_std"].item())
     assert learned != pytest.approx(0.1)
-    assert std(tiny()) == std(paceline.Config(**read_settings(tmp_path / "config.toml"))) == learned
+    assert std(tiny()) == std(read_config(tmp_path / "config.toml")) == learned
     assert [std(tiny(initial_std=each)) for each in (0.1, 0.6, 2)] == pytest.approx([0.1, 0.6, 2])

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import paceline
-from paceline.config import read_settings
-from paceline.config.settings import ADDED_SETTINGS
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
 from paceline.runs.search import read_search
+from paceline.runs.settings_file import read_config
 from tests.runs import kept_runs
 
 RELEASED_FORMAT = 2
@@ -110,14 +109,7 @@ def test_a_network_of_format_1_keeps_its_scaling_in_a_new_run_and_in_onnx(kind, 
         paceline.export(paceline.load(run.parents[1] / f"format-{number}" / kind), tmp_path / "policy.onnx")
 
 
-def test_every_setting_that_format_1_lacks_has_the_value_of_that_release():
-    run = Path(__file__).parent / "format-1" / "mlp"
-    lacking = paceline.Config.__dataclass_fields__.keys() - RunFolder(run).read()["config"].keys()
-    assert lacking == ADDED_SETTINGS.keys()
-    assert {name: getattr(read_checkpoint(run).config, name) for name in lacking} == ADDED_SETTINGS
-
-
-def test_a_released_runs_config_still_describes_the_same_network():
-    settings = read_settings(Path(__file__).parent / "format-1" / "mlp" / "config.toml")
-    assert paceline.Config(**settings).grid == "flat"
-    assert paceline.Config(hidden=settings["hidden"]).grid == "auto"
+def test_a_kept_runs_config_file_starts_a_run_and_gives_nothing(run):
+    config = read_config(run / "config.toml")
+    assert config.overrides == {}
+    assert config.learning_rate == read_checkpoint(run).config.learning_rate

@@ -11,10 +11,10 @@ from gymnasium import spaces
 import paceline
 from paceline.backends import BackendChoice
 from paceline.cli import main
-from paceline.config import read_settings
 from paceline.reporting import load_scores
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
+from paceline.runs.settings_file import read_config
 from paceline.tuning import tune
 from tests.games import TINY, Crowd, bits, tiny, trained
 from tests.probes import LINE, TWO, Probe, Sign
@@ -75,7 +75,7 @@ def test_the_parent_survives_a_resume_and_keeps_runs_apart_in_a_report(run, tmp_
     names = [None, "***/base at version 3", "***/base at version 2"]
     assert [row["init_from"] for row in load_scores(*outs)] == names
     assert main(["report", outs[2]]) == 0
-    assert names[2] in (tmp_path / "best/report.html").read_text("utf-8").partition(">WarmStart<")[2]
+    assert names[2] in (tmp_path / "best/report.html").read_text("utf-8").partition(">Parent<")[2]
 
 
 def test_children_of_the_seeds_of_one_experiment_are_seeds_too(tmp_path):
@@ -108,7 +108,7 @@ def test_the_settings_that_are_left_out_follow_the_parent(env, settings, tmp_pat
         with paceline.Trainer(env, config, tmp_path / "child", init_from=source, overwrite=True) as trainer:
             assert bits(trainer.policy()) == start_of(parent.policy())
             trainer.train()
-        written = paceline.Config(**read_settings(tmp_path / "child/config.toml"))
+        written = read_config(tmp_path / "child/config.toml")
         assert {name: getattr(written, name) for name in settings} == settings
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
 

@@ -183,11 +183,11 @@ def test_another_run_in_the_pool_is_kept_for_a_resume(tmp_path):
     assert main(["eval", str(tmp_path / "run"), "--env-arg", renamed]) == 0
 
 
-def test_a_released_run_resumes_without_a_league(tmp_path):
+def test_a_run_that_was_stored_without_ratings_gets_them_when_it_resumes(tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / "runs/format-1/multi-agent", tmp_path / "run")
     with paceline.Trainer.resume(run, steps=2 * RunFolder(run).read()["env_steps"], trust=True) as trainer:
-        assert "rating" not in trainer.train()
-    assert [snapshot["version"] for snapshot in RunFolder(run).read()["pool"]] == [6]
+        assert "rating" in trainer.train()
+    assert [snapshot["version"] for snapshot in RunFolder(run).read()["pool"]] == [6, 2]
 
 
 @pytest.mark.learns

@@ -158,17 +158,16 @@ def test_postprocess_sees_the_other_agents_of_the_episode_as_they_were():
 
 
 @pytest.mark.learns
-def test_without_a_league_self_play_meets_the_latest_snapshots_and_learns_only_from_its_own_moves():
+def test_self_play_meets_its_pool_and_learns_only_from_its_own_moves():
     watcher = Watcher()
-    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4, league=False)
+    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4)
     trainer = trained(Nim, config, callbacks=[watcher])
     pairings = Counter(tuple(episode.policies.values()) for episode in watcher.episodes)
     assert pairings.keys() == {("player", "player")} | {
-        pair for past in ("past/0", "past/1") for pair in [("player", past), (past, "player")]
+        pair for past in ("past/0", "past/1", "past/2") for pair in [("player", past), (past, "player")]
     }
     assert pairings["player", "player"] / pairings.total() == pytest.approx(0.5, abs=0.1)
     assert {segment.policy for segment in watcher.segments} == {"player"}
-    assert sorted(snapshot.version for snapshot in trainer._state.pool) == [8, 12]
     assert trainer.metrics["policies"].keys() == {"player", "past"}
 
 

@@ -7,6 +7,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import paceline
+from paceline.config.defaults import resolve
 from paceline.runs.search import Trial
 from paceline.runs.search_space import Choice, Range
 from paceline.tuning.space import as_space
@@ -165,7 +166,11 @@ def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tm
     search = inspect_task("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
     first, later = search.settings(search.trials[0]), search.settings(Trial(1, {"gamma": 0.9, "epochs": 7}))
     assert (first["epochs"], first["adapt_discount"]) == (3, True)
-    assert (later["epochs"], later["gamma"], "adapt_discount" in later) == (7, 0.9, False)
+    assert (later["epochs"], later["gamma"], resolve(paceline.Config(**later)).adapt_discount) == (
+        7,
+        0.9,
+        False,
+    )
     assert first["env_args"] == later["env_args"] == {"g": 5, "max_episode_steps": 100}
 
 

@@ -8,7 +8,7 @@ from paceline.algorithms.advantages import AdvantageEstimator
 from paceline.algorithms.critic import Estimates, estimate_values
 from paceline.algorithms.epochs import finite_result, run_epochs
 from paceline.algorithms.state import CostCritic, PolicyState
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.policy import Backend, Chunks, Objective, Statistics, critic_part
 from paceline.rollout.experience import Experience
 
@@ -19,7 +19,7 @@ def update_cost_critic(
     chunks: Chunks,
     backend: Backend,
     estimator: AdvantageEstimator,
-    config: Config,
+    config: Settings,
     learning_rate: float,
     generator: np.random.Generator,
 ) -> tuple[PolicyState, Estimates]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.algorithms.advantages import AdvantageEstimator
 from paceline.algorithms.state import PolicyState
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import NONE
 from paceline.policy import TARGETS, Statistics, Update
 from paceline.rollout.experience import Experience
@@ -27,7 +27,11 @@ class Estimates:
 
 
 def estimate_values(
-    state: PolicyState, experience: Experience, update: Update, estimator: AdvantageEstimator, config: Config
+    state: PolicyState,
+    experience: Experience,
+    update: Update,
+    estimator: AdvantageEstimator,
+    config: Settings,
 ) -> Estimates:
     scale, is_trained = state.snapshot.return_statistics, experience.is_trained
     predictions, last_memory = update.predictions(_first_memory(state, experience))

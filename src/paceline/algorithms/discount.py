@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from paceline.algorithms.advantages import AdvantageEstimator
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import TERMINATED
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import CUT
@@ -43,7 +43,7 @@ class EpisodeLengths:
         return self.shortest_terminated is not None and self.shortest_terminated < self.longest
 
 
-def adapted_estimator(config: Config, lengths: EpisodeLengths, num_continuous: int) -> AdvantageEstimator:
+def adapted_estimator(config: Settings, lengths: EpisodeLengths, num_continuous: int) -> AdvantageEstimator:
     estimator = AdvantageEstimator.of(config)
     if not config.adapt_discount or (lengths.end_early and num_continuous > MANY_CONTINUOUS):
         return estimator

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import NONE
 from paceline.errors import PacelineError
 from paceline.policy import Chunks, Update
@@ -19,13 +19,11 @@ def run_epochs(
     update: Update,
     chunks: Chunks,
     targets: Array,
-    config: Config,
+    config: Settings,
     learning_rate: float,
     generator: np.random.Generator,
 ) -> dict[str, float]:
     """Run the epochs and return mean metrics. Minibatches have equal size, so none is a tiny remainder."""
-    assert config.minibatch_size
-    assert config.epochs
     count, rows = len(chunks.firsts), int(chunks.lengths.sum())
     minibatches = min(count, -(-rows // config.minibatch_size))
     policy_rows = max(1, int(np.count_nonzero(targets["policy_weight"])))

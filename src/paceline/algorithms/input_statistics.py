@@ -3,14 +3,14 @@
 import numpy as np
 
 from paceline.algorithms.outliers import Outliers
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.policy import Snapshot, Statistics
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 
 def merged_statistics(
-    snapshot: Snapshot, experience: Experience, outliers: Outliers, config: Config
+    snapshot: Snapshot, experience: Experience, outliers: Outliers, config: Settings
 ) -> dict[str, Statistics]:
     """The snapshot's new statistics, by the name of their field."""
 

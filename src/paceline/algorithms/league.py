@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.teams import SideReturns, scores_of
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.ratings import Games, Rating, Ratings, is_lopsided
 from paceline.sharing import masked
 
@@ -35,7 +35,7 @@ class League:
     """A moving average of each side's mean return."""
 
     @staticmethod
-    def new(config: Config) -> "League":
+    def new(config: Settings) -> "League":
         fixed = [str(config.pool_size + index) for index in range(1 + len(config.pool_opponent))]
         return League(Ratings.unknown([*fixed, LEARNER]).with_copy("0", LEARNER), random=fixed[0])
 
@@ -114,7 +114,7 @@ class League:
     def with_best(self) -> "League":
         return dataclasses.replace(self, ratings=self.ratings.with_copy(BEST, LEARNER))
 
-    def table(self, versions: Sequence[int], config: Config) -> list[dict[str, Any]]:
+    def table(self, versions: Sequence[int], config: Settings) -> list[dict[str, Any]]:
         """A row for each opponent, the strongest first."""
         names = [*(f"version {each}" for each in versions), "random", *masked(config.pool_opponent)]
         rows = [

@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 from paceline.algorithms.advantages import AdvantageEstimator
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import TERMINATED
 from paceline.policy import Snapshot, features_of
 from paceline.rollout.experience import Experience
@@ -39,14 +39,14 @@ def count_finds(experience: Experience) -> int:
     return ENOUGH_FINDS if is_dense else finds
 
 
-def novelty_left(config: Config, env_steps: int, version: int) -> float:
+def novelty_left(config: Settings, env_steps: int, version: int) -> float:
     """The share of the bonus that a run without finds still has. A constant schedule ignores the budget."""
     if config.schedule == "constant":
         return max(0.0, 1 - version / _FADING_UPDATES)
     return max(0.0, 1 - env_steps / (_FADING_SHARE * config.steps))
 
 
-def novelty_weight(config: Config, finds: int, left: float) -> float:
+def novelty_weight(config: Settings, finds: int, left: float) -> float:
     return config.novelty_coef * max(0.0, 1 - finds / ENOUGH_FINDS) * left
 
 

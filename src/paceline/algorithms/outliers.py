@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.errors import logger
 from paceline.policy import Snapshot, Statistics
 from paceline.rollout.experience import Experience
@@ -27,7 +27,7 @@ class Outliers:
     """Clips the values of one update."""
 
     snapshot: Snapshot
-    config: Config
+    config: Settings
     reported: frozenset[str]
     """The kinds of value that have had their warning."""
     trusted_reward: float = 0.0

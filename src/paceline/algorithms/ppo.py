@@ -13,7 +13,7 @@ from paceline.algorithms.input_statistics import merged_statistics
 from paceline.algorithms.novelty import count_finds, novelty_advantages, novelty_weight
 from paceline.algorithms.outliers import Outliers
 from paceline.algorithms.state import PolicyState
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.policy import Backend, Chunks, Objective, Update
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array
@@ -26,7 +26,7 @@ def update_policy(
     state: PolicyState,
     experience: Experience,
     backend: Backend,
-    config: Config,
+    config: Settings,
     learning_rate: float,
     novelty_left: float,
     generator: np.random.Generator,

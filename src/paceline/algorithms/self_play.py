@@ -15,7 +15,7 @@ import numpy as np
 from paceline.algorithms.league import League
 from paceline.algorithms.state import TrainState
 from paceline.algorithms.teams import SideReturns
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
 from paceline.machine import require_memory
@@ -94,7 +94,9 @@ def rule_at(rule: Rule, state: TrainState) -> Rule:
     return rule
 
 
-def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, str, str], Any]) -> PolicySet:
+def self_play_policies(
+    env_info: EnvInfo, config: Settings, load: Callable[[str, str, str], Any]
+) -> PolicySet:
     """`load` gives an entry of `pool_opponent` as a policy, from its text, its name here and an agent."""
     agents, teams = tuple(env_info.layouts), Teams.of(env_info.layouts, config.teams)
     sides = list(teams.sides(agents))
@@ -103,8 +105,9 @@ def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, s
     require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
     learner = PolicySet.of({}, _learner_rule(env_info, config), env_info, complete=False)
     specs, actors, count = dict(learner.specs), {}, len(learner.specs)
+    snapshots = config.pool_size + 1 if config.pool_share else 0
     for policy, spec in learner.specs.items():
-        for place in range(config.pool_size + config.league):
+        for place in range(snapshots):
             name = past_name(place, policy, count)
             specs[name] = PolicySpec(name, spec.layout, recorded=False)
         for place, text in enumerate(config.pool_opponent, config.pool_size + 1):
@@ -120,7 +123,7 @@ def self_play_policies(env_info: EnvInfo, config: Config, load: Callable[[str, s
     return PolicySet(rule, specs, actors, learner.members)
 
 
-def _learner_rule(env_info: EnvInfo, config: Config) -> Rule:
+def _learner_rule(env_info: EnvInfo, config: Settings) -> Rule:
     """One policy plays every agent, unless their spaces differ."""
     first, *others = env_info.layouts.values()
     if not all(first.fits(each) for each in others):
@@ -134,11 +137,11 @@ def _learner_rule(env_info: EnvInfo, config: Config) -> Rule:
     return AgentRule(lambda _: name)
 
 
-def with_first_pool(state: TrainState, config: Config) -> TrainState:
+def with_first_pool(state: TrainState, config: Settings) -> TrainState:
     """Every place starts with the first version."""
     first = tuple(state.snapshots.values())
-    if not config.league:
-        return state.replace(pool=first * config.pool_size)
+    if not config.pool_share:  # No game would be rated.
+        return state
     return state.replace(
         pool=(*first * config.pool_size, *map(_random_play, first)), league=League.new(config)
     )
@@ -164,7 +167,7 @@ def past_snapshots(state: TrainState) -> dict[str, Snapshot]:
 
 
 def after_update(
-    state: TrainState, returns: SideReturns, config: Config
+    state: TrainState, returns: SideReturns, config: Settings
 ) -> tuple[TrainState, dict[str, Any]]:
     """Rate the update's games, and every `pool_every` versions put the learner into the pool."""
     count, pool, league = len(state.policies), list(state.pool), state.league

@@ -5,33 +5,26 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from paceline.cli.output import show_result, stdout_to_stderr
-from paceline.cli.parsing import add_settings, given_settings
-from paceline.config import Config
+from paceline.cli.parsing import add_settings, given_config
 from paceline.machine import in_bytes
 
 if TYPE_CHECKING:
     from paceline.training.check import CheckResult
 
-_SETTINGS = (
-    *("algo", "seed", "env_args", "vector", "compile_env", "horizon", "frame_stack"),
-    *("wrapper", "drop_keys", "critic_keys", "max_entities"),
-    *("num_envs", "rollout_steps", "minibatch_size", "workers", "eval_every"),
-    *("hidden", "critic_hidden", "activation", "layer_norm", "grid"),
-    *("recurrent", "recurrent_size", "backend", "device"),
-    *("sharing", "policy_map", "frozen", "roster", "agent_identity", "self_play", "teams"),
-)
 _AGENTS_NAMED = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help="The environment, as for train.")
-    parser.add_argument("--config", metavar="FILE.toml", help="A settings file. Flags override it.")
+    parser.add_argument(
+        "--config", metavar="FILE.toml", help="A settings file. The flags of train override it."
+    )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_settings(parser, _SETTINGS)
+    add_settings(parser, in_help=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = Config(**given_settings(arguments))
+    config = given_config(arguments)
     with stdout_to_stderr():
         from paceline.training.check import check
 

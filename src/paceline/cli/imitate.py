@@ -7,7 +7,7 @@ from paceline.cli.output import quoted, show_result, stdout_to_stderr
 from paceline.cli.parsing import add_settings, given_config
 from paceline.cli.train import out_folder
 from paceline.config import Config
-from paceline.config.settings import IMITATION_SETTINGS
+from paceline.config.settings import Tag, tagged
 
 _RESULTS = ("clone_return", "teacher_return", "held_out_loss", "training_loss", "transitions")
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is in that folder.")
     parser.add_argument("--config", metavar="FILE.toml", help="A settings file. Flags override it.")
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_settings(parser, IMITATION_SETTINGS)
+    add_settings(parser, tagged(Tag.IMITATION))
 
 
 def run(arguments: argparse.Namespace) -> None:

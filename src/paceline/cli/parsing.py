@@ -9,9 +9,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from paceline.config import Config, read_settings
+from paceline.config import Config
 from paceline.config.other_libraries import advice_for
-from paceline.config.settings import DISCOUNTS
 from paceline.config.values import DATA, Kind, checked, number
 from paceline.errors import InputError, suggest
 
@@ -87,7 +86,10 @@ def given_temperature(arguments: argparse.Namespace) -> float | None:
 
 
 def add_settings(
-    parser: argparse.ArgumentParser, names: Collection[str] | None = None, of: Any = Config
+    parser: argparse.ArgumentParser,
+    names: Collection[str] | None = None,
+    of: Any = Config,
+    in_help: bool = True,
 ) -> None:
     """Add a flag for each setting, or for those in `names`. A flag that is not given sets no attribute."""
     groups: dict[str, Any] = {}
@@ -112,7 +114,7 @@ def add_settings(
             flag_of(field),
             dest=field.name,
             default=argparse.SUPPRESS,
-            help=text.replace("%", "%%"),
+            help=text.replace("%", "%%") if in_help else argparse.SUPPRESS,
             **options,
         )
 
@@ -127,26 +129,26 @@ def default_of(field: dataclasses.Field[Any]) -> str:
 
 
 def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str, Any]:
-    """The settings of the `--config` file, if the command has one, overridden by the flags."""
-    settings = read_settings(arguments.config) if of is Config and getattr(arguments, "config", None) else {}
+    """Return the settings that were given as flags."""
+    settings = {}
     for field in dataclasses.fields(of):
         if field.name in arguments:
             kind, value = field.metadata["kind"], getattr(arguments, field.name)
             if kind.shape == "table":
-                value = settings.get(field.name, {}) | table_entries(flag_of(field), value, kind)
+                value = table_entries(flag_of(field), value, kind)
             is_off = value == "none" and field.default is None and kind.metavar in ("N", "X")
             settings[field.name] = None if is_off else checked(flag_of(field), kind, value)
     return settings
 
 
 def given_config(arguments: argparse.Namespace) -> Config:
-    """The config of `given_settings`. A flag counts as explicit, even beside a run's own `config.toml`."""
-    settings = given_settings(arguments)
-    flags = {name: value for name, value in settings.items() if name in arguments}
-    if flags.keys() & DISCOUNTS and "adapt_discount" not in flags:
-        settings.pop("adapt_discount", None)  # A run's file has it on, which would override these flags.
-    # The file alone may not be a valid config, so the flags are there from the start.
-    return Config(**settings).replace(**flags)
+    """Return the settings of the `--config` file, overridden by the flags."""
+    flags = given_settings(arguments)
+    if not arguments.config:
+        return Config(**flags)
+    from paceline.runs.settings_file import read_config
+
+    return read_config(arguments.config, flags)
 
 
 def table_entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:

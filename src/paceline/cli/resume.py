@@ -7,7 +7,7 @@ from paceline.cli import serve
 from paceline.cli.output import stdout_to_stderr
 from paceline.cli.parsing import add_settings, add_trust_argument, given_settings
 from paceline.cli.train import train_and_report
-from paceline.config.settings import CHANGEABLE
+from paceline.config.settings import Tag, tagged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="ENV", help="The environment, if it has moved or came from Python.")
     parser.add_argument("--json", action="store_true", help="Print the last metrics as JSON.")
     add_trust_argument(parser)
-    add_settings(parser, CHANGEABLE)
+    add_settings(parser, tagged(Tag.RESUMABLE))
     serve.add_server_arguments(parser)
 
 

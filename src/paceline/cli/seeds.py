@@ -14,11 +14,12 @@ from time import monotonic
 from typing import IO, Any
 
 from paceline.cli.output import quoted, say, show, stdout_to_stderr
-from paceline.config import Config, read_settings
+from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, PacelineError
 from paceline.machine import usable_cores
 from paceline.runs.folder import RunFolder
+from paceline.runs.settings_file import read_values
 from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Display
@@ -81,7 +82,7 @@ def train_seeds(
         _save_changes(folders, env, changes, trust)
     out, settings = folders[0].path.parent, dict(changes)
     with suppress(InputError):  # A damaged run is reported by its own process.
-        settings = read_settings(folders[0].config_file) | settings
+        settings = read_values(folders[0].config_file) | settings
     core_groups = min(len(folders), max(1, usable_cores() // (settings.get("workers") or 1)))
     seeds = [_Seed(folder, {"env": env, "changes": changes, "trust": trust}) for folder in folders]
     display = Display()

@@ -1,4 +1,3 @@
-"""Settings and hyperparameters: their declarations, validation and TOML form."""
+"""Settings and hyperparameters: their declarations, their validation and their defaults."""
 
-from paceline.config.files import read_settings, to_toml
-from paceline.config.settings import Config
+from paceline.config.settings import Config, Settings

@@ -1,10 +1,15 @@
-"""Every setting of a run."""
+"""Every setting, declared once. The flags, the settings page and the rules of a resume follow from that.
 
+`Config` holds what the user gave. `resolve` in `defaults.py` chooses the rest, and returns `Settings`.
+"""
+
+import copy
 import dataclasses
+import enum
 import inspect
 from collections.abc import Mapping
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from paceline.config.other_libraries import advice_for
 from paceline.config.values import (
@@ -13,159 +18,239 @@ from paceline.config.values import (
     SCHEDULES,
     SWITCH,
     TEXT,
+    Kind,
     Points,
-    check_fields,
+    checked_field,
     choice,
     count,
     number,
-    optional,
     setting,
     several,
     table,
 )
 from paceline.errors import InputError, suggest
-from paceline.sharing import masked
-
-_run = partial(setting, group="run")
-_env = partial(setting, group="environment")
-_ppo = partial(setting, group="PPO")
-_network = partial(setting, group="network")
-_agents = partial(setting, group="many agents")
-_workers = partial(setting, group="workers")
-
-CHANGEABLE = (
-    *("steps", "target_return", "max_seconds", "checkpoint_every", "keep_checkpoints"),
-    *("eval_every", "eval_episodes", "final_eval", "test_seed", "tensorboard", "track", "label"),
-    *("device", "threads", "compile_env"),
-    *("workers", "worker_kind", "worker_timeout", "max_restarts", "inference"),
-    *("ray", "worker_cpus", "worker_gpus"),
-)
-"""The settings that may differ after a resume. None of them changes what is learned from a batch."""
-
-SHORTEST_MEASURED_RUN = 2000
-"""A shorter run only tries whether things work, and has no final evaluation."""
-
-IMITATION_SETTINGS = (
-    *("steps", "seed", "eval_episodes", "eval_seed", "test_seed", "label"),
-    *("env_args", "vector", "horizon", "wrapper", "drop_keys", "critic_keys", "max_entities", "frame_stack"),
-    "cost_limit",  # Only for the runs that start from the clone.
-    *("seed_each_episode", "compile_env", "minibatch_size", "epochs", "learning_rate", "max_grad_norm"),
-    *("normalize_observations", "scale_by_nonzero", "observation_clip", "outlier_clip"),
-    *("hidden", "critic_hidden", "activation", "layer_norm", "grid", "initial_std"),
-    *("recurrent", "recurrent_size", "chunk_length", "share_encoder", "backend", "device", "threads"),
-    *("sharing", "policy_map", "roster", "agent_identity"),
-)
-"""The settings that `imitate` takes."""
-
-ADDED_SETTINGS: dict[str, Any] = {
-    "seed_each_episode": True,
-    "compile_env": True,
-    "threads": None,
-    "wrapper": (),
-    "drop_keys": (),
-    "max_entities": 32,
-    "critic_hidden": None,
-    "layer_norm": False,
-    "grid": "flat",
-    "outlier_clip": 0.0,
-    "bounds_coef": 0.0,
-    "novelty_coef": 0.0,
-    "center_values": False,
-    "adapt_discount": False,
-    "stagger_episodes": False,
-    "scale_by_nonzero": False,
-    "eval_seed": None,
-    "eval_stochastic": False,
-    "final_eval": True,
-    "eval_reset_options": {},
-    "test_seed": 0,
-    "track": None,
-    "critic_keys": (),
-    "schedules": {},
-    "cost_limit": None,
-    "critic_warmup": None,
-    "teams": {},
-    "league": False,
-    "pool_opponent": (),
-    "eval_opponent": None,
-}
-"""The settings that the first release lacked, each with the value that trains as it did."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tag(enum.Flag):
+    """What the rest of Paceline needs to know about a setting."""
+
+    NONE = 0
+    RESUMABLE = 1
+    """A resume may change it, since it does not change what is learned from a batch."""
+    BUDGET = 2 | RESUMABLE
+    """It decides when training ends."""
+    OUTPUT = 4 | RESUMABLE
+    """It decides only what is written or sent."""
+    MACHINE = 8 | RESUMABLE
+    """It decides only where the work runs."""
+    INHERITED = 16
+    """A new run takes it from `init_from`."""
+    NETWORK = 32 | INHERITED
+    """It shapes the network, so that the weights fit no other value."""
+    TASK = 64
+    """A new run takes it from `init_from` on the same environment."""
+    ENV = 128 | TASK
+    """It belongs to one environment."""
+    RUNS_CODE = 256
+    """It chooses what is imported, started or contacted, so a run from someone else needs trust."""
+    PLAYERS = 512 | RUNS_CODE
+    """It names other runs or scripts."""
+    IMITATION = 1024
+    """`imitate` takes it."""
+    SEARCH = 2048
+    """`tune` can search it."""
+
+
+def _setting(group: str, default: Any, kind: Kind, text: str, tags: Tag = Tag.NONE, needs: str = "") -> Any:
+    """Declare a field. A default of None means off, or that `resolve` chooses the value.
+
+    `needs` lists what the setting has no effect without: `with_NAME` for another setting, an algorithm's
+    name, or a condition that `diagnostics/unused_settings.py` tests.
+    """
+    return setting(default, kind, text, group, tags=tags, needs=tuple(needs.split()))
+
+
+_run, _env = partial(_setting, "run"), partial(_setting, "environment")
+_ppo, _network = partial(_setting, "PPO"), partial(_setting, "network")
+_agents, _workers = partial(_setting, "many agents"), partial(_setting, "workers")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Config:
     """The settings and hyperparameters of a run: immutable, validated plain data.
 
-    A setting that is None is off, or is chosen from the environment's spaces, agents and time limit.
-    `Trainer.config` and the run's `config.toml` hold the chosen values. An unknown setting or an invalid
-    value raises InputError.
+    A config remembers which settings it was given, in `overrides`. Paceline chooses the others from the
+    environment's spaces, agents and time limit, and from the budget. `Trainer.config` and the run's
+    `config.toml` hold the chosen values. An unknown setting or an invalid value raises InputError.
     """
 
     algo: str | None = _run(
-        None, choice("ppo", "ippo", "mappo"), "The algorithm. Default: ppo for one agent, ippo for several."
+        None,
+        choice("ppo", "ippo", "mappo"),
+        "The algorithm. Default: ppo for one agent, ippo for several.",
+        Tag.SEARCH,
     )
-    steps: int = _run(1_000_000, count(), "Total environment steps, rounded up to a whole batch.")
-    seed: int = _run(0, count(0), "Seed of all the run's randomness.")
+    steps: int = _run(
+        1_000_000,
+        count(),
+        "Total environment steps, rounded up to a whole batch.",
+        Tag.BUDGET | Tag.IMITATION,
+    )
+    seed: int = _run(0, count(0), "Seed of all the run's randomness.", Tag.IMITATION)
     target_return: float | None = _run(
-        None, number(), "Stop at this mean return: in evaluation if eval_every is set, else in training."
+        None,
+        number(),
+        "Stop at this mean return: in evaluation if eval_every is set, else in training.",
+        Tag.BUDGET,
+        needs="loop",
     )
-    max_seconds: float | None = _run(None, number(positive=True), "Stop after this many training seconds.")
+    max_seconds: float | None = _run(
+        None, number(positive=True), "Stop after this many training seconds.", Tag.BUDGET, needs="loop"
+    )
     checkpoint_every: int = _run(
-        500_000, count(), "Most steps between checkpoints. One a minute is saved anyway."
+        500_000,
+        count(),
+        "Most steps between checkpoints. One a minute is saved anyway.",
+        Tag.OUTPUT,
+        needs="loop run_folder",
     )
-    keep_checkpoints: int = _run(3, count(), "Number of recent checkpoints to keep, besides the best.")
-    eval_every: int | None = _run(None, count(), "Steps between evaluations on separate environments.")
-    eval_episodes: int = _run(10, count(), "Episodes per evaluation.")
-    eval_seed: int | None = _run(
-        1_000_000, optional(count(0)), "Seed of the validation episodes, which choose the best checkpoint."
+    keep_checkpoints: int = _run(
+        3, count(), "Number of recent checkpoints to keep, besides the best.", Tag.OUTPUT, needs="run_folder"
+    )
+    eval_every: int | None = _run(
+        None, count(), "Steps between evaluations on separate environments.", Tag.RESUMABLE, needs="episodes"
+    )
+    eval_episodes: int = _run(
+        10, count(), "Episodes per evaluation.", Tag.RESUMABLE | Tag.IMITATION, needs="evaluation"
+    )
+    eval_seed: int = _run(
+        1_000_000,
+        count(0),
+        "Seed of the validation episodes, which choose the best checkpoint.",
+        Tag.IMITATION,
+        needs="evaluation",
     )
     eval_stochastic: bool = _run(False, SWITCH, "Sample actions in validation, and by default afterwards.")
     final_eval: bool = _run(
-        True, SWITCH, "End by measuring which checkpoint and way of acting to ship, in about 5% more steps."
+        True,
+        SWITCH,
+        "End by measuring which checkpoint and way of acting to ship, in about 5% more steps.",
+        Tag.RESUMABLE,
+        needs="episodes",
     )
     eval_opponent: str | None = _run(
         None,
         TEXT,
         "The opponent in evaluation: `random`, `file.py:function` or a run. Default in self-play: random.",
+        Tag.PLAYERS,
+        needs="evaluation",
     )
-    test_seed: int = _run(0, count(0), "Seed of the test episodes, which `paceline eval` plays.")
-    log_info: tuple[str, ...] = _run((), several(TEXT), "Keys of `info` whose mean value is logged.")
-    tensorboard: bool = _run(False, SWITCH, "Also write the metrics for TensorBoard.")
+    test_seed: int = _run(
+        0,
+        count(0),
+        "Seed of the test episodes, which `paceline eval` plays.",
+        Tag.RESUMABLE | Tag.IMITATION,
+        needs="run_folder",
+    )
+    log_info: tuple[str, ...] = _run(
+        (), several(TEXT), "Keys of `info` whose mean value is logged.", needs="episodes"
+    )
+    tensorboard: bool = _run(
+        False, SWITCH, "Also write the metrics for TensorBoard.", Tag.OUTPUT, needs="loop"
+    )
     track: str | None = _run(
-        None, choice("wandb", "mlflow"), "Also send the settings and metrics to a tracker."
+        None,
+        choice("wandb", "mlflow"),
+        "Also send the settings and metrics to a tracker.",
+        Tag.OUTPUT | Tag.RUNS_CODE,
+        needs="loop",
     )
-    label: str | None = _run(None, TEXT, "The run's name in reports.")
+    label: str | None = _run(
+        None, TEXT, "The run's name in reports.", Tag.OUTPUT | Tag.IMITATION, needs="run_folder"
+    )
 
-    env_args: Mapping[str, Any] = _env(None, table(DATA), "Keyword arguments of the environment.")
-    eval_env_args: Mapping[str, Any] = _env(None, table(DATA), "Overrides of env_args for evaluation.")
-    eval_reset_options: Mapping[str, Any] = _env(None, table(DATA), "The `options` of resets in evaluation.")
-    vector: bool = _env(False, SWITCH, "Use the Gymnasium id's native vector environment.")
-    horizon: int | None = _env(None, count(), "Time limit in steps. Default: the environment's own limit.")
+    env_args: Mapping[str, Any] = _env(
+        None,
+        table(DATA),
+        "Keyword arguments of the environment.",
+        Tag.ENV | Tag.RUNS_CODE | Tag.IMITATION,
+        needs="environment",
+    )
+    eval_env_args: Mapping[str, Any] = _env(
+        None,
+        table(DATA),
+        "Overrides of env_args for evaluation.",
+        Tag.ENV | Tag.RUNS_CODE,
+        needs="evaluation",
+    )
+    eval_reset_options: Mapping[str, Any] = _env(
+        None, table(DATA), "The `options` of resets in evaluation.", Tag.ENV, needs="evaluation"
+    )
+    vector: bool = _env(
+        False,
+        SWITCH,
+        "Use the Gymnasium id's native vector environment.",
+        Tag.ENV | Tag.IMITATION,
+        needs="environment",
+    )
+    horizon: int | None = _env(
+        None,
+        count(),
+        "Time limit in steps. Default: the environment's own limit.",
+        Tag.TASK | Tag.IMITATION,
+        needs="environment",
+    )
     wrapper: tuple[str, ...] = _env(
         (),
         several(TEXT),
         "Wrappers around the environment, as module:Class or file.py:Class, innermost first.",
+        Tag.ENV | Tag.RUNS_CODE | Tag.IMITATION,
+        needs="environment",
     )
     drop_keys: tuple[str, ...] = _env(
-        (), several(TEXT), "Keys of a Dict observation that the policy ignores."
+        (), several(TEXT), "Keys of a Dict observation that the policy ignores.", Tag.NETWORK | Tag.IMITATION
     )
     critic_keys: tuple[str, ...] = _env(
-        (), several(TEXT), "Keys of a Dict observation that only the critic sees."
+        (),
+        several(TEXT),
+        "Keys of a Dict observation that only the critic sees.",
+        Tag.INHERITED | Tag.IMITATION,
     )
-    max_entities: int = _env(32, count(), "Most entries of a Sequence in an observation.")
-    frame_stack: int = _env(1, count(), "Number of recent observations stacked as the policy's input.")
+    max_entities: int = _env(
+        32, count(), "Most entries of a Sequence in an observation.", Tag.INHERITED | Tag.IMITATION
+    )
+    frame_stack: int = _env(
+        1,
+        count(),
+        "Number of recent observations stacked as the policy's input.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+    )
     seed_each_episode: bool | None = _env(
-        None, SWITCH, "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE."
+        None,
+        SWITCH,
+        "Seed every reset, not only the first. Default: on, unless seeding is slow, as in ALE.",
+        Tag.IMITATION,
+        needs="episodes",
     )
     stagger_episodes: bool = _env(
-        True, SWITCH, "Truncate first episodes at different steps, so that a batch covers a whole episode."
+        True,
+        SWITCH,
+        "Truncate first episodes at different steps, so that a batch covers a whole episode.",
+        Tag.SEARCH,
     )
-    compile_env: bool = _env(True, SWITCH, "Compile a CompiledEnv. Turn it off to debug one as plain Python.")
-    num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.")
+    compile_env: bool = _env(
+        True,
+        SWITCH,
+        "Compile a CompiledEnv. Turn it off to debug one as plain Python.",
+        Tag.MACHINE | Tag.IMITATION,
+        needs="episodes",
+    )
+    num_envs: int | None = _env(None, count(), "Number of parallel environments. Default: 8.", Tag.SEARCH)
     rollout_steps: int | None = _env(
         None,
         count(),
         "Steps per environment between updates. Default: for a batch of 2,048, or less on a small budget.",
+        Tag.SEARCH,
     )
 
     minibatch_size: int | None = _ppo(
@@ -173,187 +258,350 @@ class Config:
         count(),
         "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence, several agents, or "
         "up to 4 Box actions in a run of 1M steps or more; more in a large batch.",
+        Tag.IMITATION | Tag.SEARCH,
     )
     epochs: int | None = _ppo(
-        None, count(), "Passes over each batch. Default: 10; 4 for images, and for grids with several agents."
+        None,
+        count(),
+        "Passes over each batch. Default: 10; 4 for images, and for grids with several agents.",
+        Tag.IMITATION | Tag.SEARCH,
     )
     learning_rate: float | None = _ppo(
         None,
         number(0),
         "Adam's learning rate. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20, and at most 1.5e-4 "
         "for more than 6; 3e-4 for images.",
+        Tag.IMITATION | Tag.SEARCH,
     )
     schedule: str = _ppo(
-        "linear", choice("linear", "constant"), "Learning-rate schedule: linear decay to 0, or constant."
+        "linear",
+        choice("linear", "constant"),
+        "Learning-rate schedule: linear decay to 0, or constant.",
+        Tag.SEARCH,
     )
     schedules: Mapping[str, Points] = _ppo(
         None,
         SCHEDULES,
         "Values of learning_rate, clip_range or entropy_coef by steps, joined by lines: "
         "entropy_coef=0:0.02,500k:0.",
+        Tag.SEARCH,
     )
     gamma: float | None = _ppo(
         None,
         number(0, 1),
         "Discount factor. Default: 0.99; 0.95 for a time limit of up to 25 steps, or 50 with Box actions.",
+        Tag.SEARCH,
     )
     gae_lambda: float | None = _ppo(
         None,
         number(0, 1),
         "GAE's λ. Default: 0.95; 0.9 for 5 or 6 Box actions; 0.8 for more, or a time limit of 50 or fewer.",
+        Tag.SEARCH,
     )
     adapt_discount: bool | None = _ppo(
         None,
         SWITCH,
         "Raise gamma and gae_lambda to suit long episodes. Default: on, unless you set either.",
+        Tag.SEARCH,
     )
-    clip_range: float = _ppo(0.2, number(positive=True), "PPO clips the probability ratio to 1 ± this.")
-    value_clip: float = _ppo(0.0, number(0), "Clip range of the normalised value in an update. 0 is off.")
+    clip_range: float = _ppo(
+        0.2, number(positive=True), "PPO clips the probability ratio to 1 ± this.", Tag.SEARCH, needs="ppo"
+    )
+    value_clip: float = _ppo(
+        0.0, number(0), "Clip range of the normalised value in an update. 0 is off.", Tag.SEARCH, needs="ppo"
+    )
     entropy_coef: float | None = _ppo(
         None,
         number(0),
         "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with convolutions or several "
         "agents, and 0.1 in self-play, or 0.15 if that is turn-based.",
+        Tag.SEARCH,
     )
     bounds_coef: float = _ppo(
-        0.03, number(0), "Weight of the penalty on Box means beyond their bounds. 0 is off."
+        0.03,
+        number(0),
+        "Weight of the penalty on Box means beyond their bounds. 0 is off.",
+        Tag.SEARCH,
+        needs="bounded_actions ppo",
     )
     novelty_coef: float = _ppo(
-        1.0, number(0), "Weight of the novelty bonus, while the reward shows nothing to aim for. 0 is off."
+        1.0,
+        number(0),
+        "Weight of the novelty bonus, while the reward shows nothing to aim for. 0 is off.",
+        Tag.SEARCH,
     )
-    cost_limit: float | None = _ppo(None, number(), "Keep the mean episode sum of info['cost'] under this.")
+    cost_limit: float | None = _ppo(
+        None, number(), "Keep the mean episode sum of info['cost'] under this.", Tag.TASK | Tag.IMITATION
+    )
     critic_warmup: int | None = _ppo(
         None,
         count(0),
         "First updates in which only the critic learns. Default: 0; up to 10 if init_from has no critic.",
+        Tag.SEARCH,
+        needs="ppo",
     )
-    value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.")
-    max_grad_norm: float = _ppo(0.5, number(0), "Clip each network's gradient to this norm. 0 is off.")
-    target_kl: float = _ppo(0.0, number(0), "Skip the remaining epochs once the KL exceeds this. 0 is off.")
+    value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.", Tag.SEARCH, needs="ppo")
+    max_grad_norm: float = _ppo(
+        0.5, number(0), "Clip each network's gradient to this norm. 0 is off.", Tag.IMITATION | Tag.SEARCH
+    )
+    target_kl: float = _ppo(
+        0.0,
+        number(0),
+        "Skip the remaining epochs once the KL exceeds this. 0 is off.",
+        Tag.SEARCH,
+        needs="ppo",
+    )
     value_target: str = _ppo(
-        "lambda", choice("lambda", "return"), "Train the critic on the λ-return or the discounted return."
+        "lambda",
+        choice("lambda", "return"),
+        "Train the critic on the λ-return or the discounted return.",
+        Tag.SEARCH,
     )
-    bootstrap_truncated: bool = _ppo(True, SWITCH, "Bootstrap from the final observation on truncation.")
-    normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.")
-    normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.")
-    center_values: bool = _ppo(True, SWITCH, "Shift the values so that their mean is that of their targets.")
-    normalize_observations: bool = _ppo(True, SWITCH, "Standardise Box observations by running statistics.")
+    bootstrap_truncated: bool = _ppo(
+        True, SWITCH, "Bootstrap from the final observation on truncation.", Tag.SEARCH
+    )
+    normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.", Tag.SEARCH)
+    normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH)
+    center_values: bool = _ppo(
+        True, SWITCH, "Shift the values so that their mean is that of their targets.", Tag.SEARCH
+    )
+    normalize_observations: bool = _ppo(
+        True,
+        SWITCH,
+        "Standardise Box observations by running statistics.",
+        Tag.INHERITED | Tag.IMITATION | Tag.SEARCH,
+        needs="box_observations",
+    )
     scale_by_nonzero: bool = _ppo(
-        True, SWITCH, "Scale a Box observation by its nonzero values, so that rare ones are not magnified."
+        True,
+        SWITCH,
+        "Scale a Box observation by its nonzero values, so that rare ones are not magnified.",
+        Tag.INHERITED | Tag.IMITATION | Tag.SEARCH,
+        needs="box_observations",
     )
     observation_clip: float = _ppo(
         10.0,
         number(positive=True),
         "Clip standardised observations to ± this. Without normalize_observations, only if you set it.",
+        Tag.IMITATION | Tag.SEARCH,
+        needs="box_observations",
     )
     outlier_clip: float = _ppo(
         30.0,
         number(0),
         "Standard deviations at which rewards and the running statistics clip outliers. 0 is off.",
+        Tag.IMITATION | Tag.SEARCH,
     )
 
-    hidden: tuple[int, ...] = _network((64, 64), several(count()), "Hidden layer sizes of actor and critic.")
-    critic_hidden: tuple[int, ...] | None = _network(
-        None, several(count()), "Hidden layer sizes of the critic. Default: the same as hidden."
+    hidden: tuple[int, ...] = _network(
+        (64, 64),
+        several(count()),
+        "Hidden layer sizes of actor and critic.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="built_in_layers",
     )
-    activation: str = _network("tanh", choice("tanh", "relu", "elu"), "The hidden layers' activation.")
-    layer_norm: bool = _network(False, SWITCH, "Layer normalisation before each hidden layer's activation.")
+    critic_hidden: tuple[int, ...] | None = _network(
+        None,
+        several(count()),
+        "Hidden layer sizes of the critic. Default: the same as hidden.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+    )
+    activation: str = _network(
+        "tanh",
+        choice("tanh", "relu", "elu"),
+        "The hidden layers' activation.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="built_in_layers hidden_layers",
+    )
+    layer_norm: bool = _network(
+        False,
+        SWITCH,
+        "Layer normalisation before each hidden layer's activation.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="built_in_layers hidden_layers",
+    )
     grid: str = _network(
         "auto",
         choice("auto", "conv", "flat"),
         "Read boards and tile maps with 3×3 convolutions, or flattened. auto: by their shape and dtype.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
     )
     initial_std: float = _network(
         0.6,
         number(positive=True),
         "Initial standard deviation of Box actions, in half-widths of their bounds. For up to 4 of "
         "them, in a run of 250k steps or more, it is 1 unless you set it.",
+        Tag.IMITATION | Tag.SEARCH,
+        needs="box_actions",
     )
     recurrent: str | None = _network(
-        None, choice("gru", "lstm"), "Use a recurrent actor and critic (GRU or LSTM)."
+        None,
+        choice("gru", "lstm"),
+        "Use a recurrent actor and critic (GRU or LSTM).",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
     )
-    recurrent_size: int = _network(64, count(), "Hidden units of the recurrent layer.")
-    chunk_length: int = _network(16, count(), "Maximum steps of backpropagation through time.")
-    share_encoder: bool = _network(True, SWITCH, "Actor and critic share the CNN or your own encoder.")
+    recurrent_size: int = _network(
+        64,
+        count(),
+        "Hidden units of the recurrent layer.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="with_recurrent",
+    )
+    chunk_length: int = _network(
+        16,
+        count(),
+        "Maximum steps of backpropagation through time.",
+        Tag.IMITATION | Tag.SEARCH,
+        needs="with_recurrent",
+    )
+    share_encoder: bool = _network(
+        True,
+        SWITCH,
+        "Actor and critic share the CNN or your own encoder.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="encoder",
+    )
     backend: str = _network(
-        "auto", choice("auto", "compiled", "torch"), "What runs the networks. auto: compiled where possible."
+        "auto",
+        choice("auto", "compiled", "torch"),
+        "What runs the networks. auto: compiled where possible.",
+        Tag.IMITATION,
     )
-    device: str = _network("auto", choice("auto", "cpu", "cuda", "mps"), "Device of the torch backend.")
-
+    device: str = _network(
+        "auto",
+        choice("auto", "cpu", "cuda", "mps"),
+        "Device of the torch backend.",
+        Tag.MACHINE | Tag.IMITATION,
+    )
     threads: int | None = _network(
-        None, count(), "Threads that learn, and that step compiled environments. Default: one per core."
+        None,
+        count(),
+        "Threads that learn, and that step compiled environments. Default: one per core.",
+        Tag.MACHINE | Tag.IMITATION,
     )
 
     sharing: str = _agents(
         "auto",
         choice("auto", "none", "all"),
         "Which agents share a policy. auto: those with the same spaces and name, but for a trailing number.",
+        Tag.IMITATION | Tag.SEARCH,
+        needs="several_agents",
     )
-    policy_map: Mapping[str, str] = _agents(None, table(TEXT), "Agent to policy name. `bot` covers `bot_0`.")
+    policy_map: Mapping[str, str] = _agents(
+        None, table(TEXT), "Agent to policy name. `bot` covers `bot_0`.", Tag.IMITATION
+    )
     frozen: Mapping[str, str] = _agents(
-        None, table(TEXT), "Policies that do not learn: name to `random`, `file.py:function` or a run."
+        None,
+        table(TEXT),
+        "Policies that do not learn: name to `random`, `file.py:function` or a run.",
+        Tag.PLAYERS,
+        needs="episodes",
     )
-    roster: tuple[str, ...] = _agents((), several(TEXT), "All agents, if there is no `possible_agents`.")
-    agent_identity: bool = _agents(False, SWITCH, "Give a shared policy the agent's one-hot identity.")
+    roster: tuple[str, ...] = _agents(
+        (),
+        several(TEXT),
+        "All agents, if there is no `possible_agents`.",
+        Tag.IMITATION,
+        needs="several_agents",
+    )
+    agent_identity: bool = _agents(
+        False,
+        SWITCH,
+        "Give a shared policy the agent's one-hot identity.",
+        Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+    )
     teams: Mapping[str, str] = _agents(
-        None, table(TEXT), "Agent to the name of its side. Default: its name without a trailing number."
+        None,
+        table(TEXT),
+        "Agent to the name of its side. Default: its name without a trailing number.",
+        Tag.TASK,
+        needs="episodes several_agents",
     )
     team_reward: bool = _agents(
-        False, SWITCH, "Train every agent on the sum of all rewards; with teams or self_play, of its side's."
-    )
-    self_play: bool = _agents(False, SWITCH, "Train one policy against itself and its past snapshots.")
-    league: bool = _agents(
-        True,
+        False,
         SWITCH,
-        "In self-play, rate the opponents, keep a spread of the past, and meet the hardest most.",
+        "Train every agent on the sum of all rewards; with teams or self_play, of its side's.",
+        Tag.SEARCH,
+        needs="episodes several_agents",
+    )
+    self_play: bool = _agents(
+        False, SWITCH, "Train one policy against itself and its past snapshots.", needs="episodes"
     )
     pool_opponent: tuple[str, ...] = _agents(
-        (), several(TEXT), "Further opponents in the self-play pool: `file.py:function` or a run."
+        (),
+        several(TEXT),
+        "Further opponents in the self-play pool: `file.py:function` or a run.",
+        Tag.PLAYERS,
+        needs="with_self_play",
     )
-    pool_size: int = _agents(8, count(), "Number of past snapshots in the self-play pool.")
-    pool_every: int = _agents(10, count(), "Updates between additions to the self-play pool.")
-    pool_share: float = _agents(0.5, number(0, 1), "Fraction of episodes played against the pool.")
+    pool_size: int = _agents(
+        8, count(), "Number of past snapshots in the self-play pool.", Tag.SEARCH, needs="with_self_play"
+    )
+    pool_every: int = _agents(
+        10, count(), "Updates between additions to the self-play pool.", Tag.SEARCH, needs="with_self_play"
+    )
+    pool_share: float = _agents(
+        0.5, number(0, 1), "Fraction of episodes played against the pool.", Tag.SEARCH, needs="with_self_play"
+    )
 
     workers: int | None = _workers(
-        None, count(0), "Rollout workers; 0 samples in the trainer. Default: one per core, if that is faster."
+        None,
+        count(0),
+        "Rollout workers; 0 samples in the trainer. Default: one per core, if that is faster.",
+        Tag.MACHINE,
+        needs="placement",
     )
-    worker_kind: str = _workers("process", choice("process", "thread"), "How each worker is run.")
+    worker_kind: str = _workers(
+        "process", choice("process", "thread"), "How each worker is run.", Tag.MACHINE, needs="placement"
+    )
     worker_timeout: float = _workers(
-        120.0, number(positive=True), "Seconds without a step after which a worker is restarted."
+        120.0,
+        number(positive=True),
+        "Seconds without a step after which a worker is restarted.",
+        Tag.MACHINE,
+        needs="placement supervised_workers",
     )
-    max_restarts: int = _workers(3, count(0), "Restarts of one worker before the run saves and stops.")
+    max_restarts: int = _workers(
+        3,
+        count(0),
+        "Restarts of one worker before the run saves and stops.",
+        Tag.MACHINE,
+        needs="placement supervised_workers",
+    )
     max_lag: int | None = _workers(
         None,
         count(0),
         "Maximum policy lag, in updates. Above 0, sampling overlaps learning. Default: 0; 2 when serving.",
+        Tag.SEARCH,
     )
     inference: str = _workers(
         "auto",
         choice("auto", "local", "server"),
         "Where workers' actions are computed. auto: an inference server on a GPU, else in each worker.",
+        Tag.MACHINE,
+        needs="placement",
     )
-    ray: str | None = _workers(None, ADDRESS, "Run the workers on Ray: an address, `auto` or `local`.")
-    worker_cpus: float = _workers(1.0, number(0), "CPUs that Ray reserves for each worker.")
-    worker_gpus: float = _workers(0.0, number(0), "GPUs that Ray reserves for each worker.")
+    ray: str | None = _workers(
+        None,
+        ADDRESS,
+        "Run the workers on Ray: an address, `auto` or `local`.",
+        Tag.MACHINE | Tag.RUNS_CODE,
+        needs="placement",
+    )
+    worker_cpus: float = _workers(
+        1.0, number(0), "CPUs that Ray reserves for each worker.", Tag.MACHINE, needs="placement with_ray"
+    )
+    worker_gpus: float = _workers(
+        0.0, number(0), "GPUs that Ray reserves for each worker.", Tag.MACHINE, needs="placement with_ray"
+    )
 
-    def __post_init__(self) -> None:
-        check_fields(self)
-        if self.workers and self.num_envs and self.workers > self.num_envs:
-            raise InputError(
-                f"{self.workers} workers cannot share {self.num_envs} environments. "
-                "Lower workers or raise num_envs."
-            )
-        if self.ray and self.workers == 0:
-            raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
-        if both := [key for key in self.critic_keys if key in self.drop_keys]:
-            raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
-        if self.pool_opponent and not self.league:
-            raise InputError("pool_opponent needs the setting league, which is off.")
-        if self.self_play and (self.policy_map or self.frozen or self.sharing == "none"):
-            raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The settings that were given, by name, even those that were given their default value."""
+        return {name: getattr(self, name) for name in FIELDS if name in vars(self)["_given"]}
 
-    def replace(self, **changes: Any) -> "Config":
-        """Return a copy with some settings changed.
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some settings changed. They count as given.
 
         Args:
             **changes: New values, by the name of the setting.
@@ -361,36 +609,75 @@ class Config:
         Raises:
             InputError: A setting is unknown or a value is invalid.
         """
-        config = dataclasses.replace(self, **changes)
-        object.__setattr__(config, "_given", vars(self)["_given"] | changes.keys())
-        return config
+        return _with_values(self, changes, is_given=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and decided(self) == decided(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(decided(self)))
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in decided(self).items())})"
 
 
+class Settings(Config):
+    """A config in which every setting is decided. None now means off, or a choice made at each start."""
+
+    algo: str
+    seed_each_episode: bool
+    num_envs: int
+    rollout_steps: int
+    minibatch_size: int
+    epochs: int
+    learning_rate: float
+    gamma: float
+    gae_lambda: float
+    adapt_discount: bool
+    entropy_coef: float
+    max_lag: int
+
+    @property
+    def batch_steps(self) -> int:
+        """The environment steps between two updates."""
+        return self.num_envs * self.rollout_steps
+
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 DISCOUNTS = ("gamma", "gae_lambda")
 """The settings that `adapt_discount` may raise."""
-_NAMES = {name: repr(name) for name in Config.__dataclass_fields__}
-_WRITTEN = {field.name for field in dataclasses.fields(Config) if field.default is not None}
-_ALWAYS_WRITTEN = _WRITTEN - ADDED_SETTINGS.keys()
-_dataclass_init = Config.__init__
 
 
-@wraps(_dataclass_init)  # So that help() and editors show every setting.
-def _checked_init(config: Config, **settings: Any) -> None:
-    if unknown := [name for name in settings if name not in _NAMES]:
-        hint = advice_for(unknown[0], _NAMES) or suggest(unknown[0], _NAMES)
-        raise InputError(f"There is no setting {unknown[0]!r}.{hint}")
-    # A run's config.toml lists every setting with a value, so it does not show which ones the user chose.
-    is_of_a_run = settings.keys() >= _ALWAYS_WRITTEN
-    if is_of_a_run:  # Then a missing setting is newer than the run.
-        settings = {name: value for name, value in ADDED_SETTINGS.items() if name in _WRITTEN} | settings
-    _dataclass_init(config, **settings)
-    object.__setattr__(config, "_given", frozenset(() if is_of_a_run else settings))
+def tagged(tag: Tag) -> list[str]:
+    """Return the names of the settings that have this tag."""
+    return [name for name, field in FIELDS.items() if tag in field.metadata["tags"]]
 
 
-Config.__init__ = _checked_init  # type: ignore[assignment]
-Config.__doc__ = f"{inspect.getdoc(Config)}\n\nArgs:" + "".join(
-    f"\n    {field.name}: {field.metadata['help']}" for field in dataclasses.fields(Config)
-)
+def needing(need: str) -> list[str]:
+    """Return the names of the settings that have no effect without this."""
+    return [name for name, field in FIELDS.items() if need in field.metadata["needs"]]
+
+
+def declared_default(name: str) -> Any:
+    field = FIELDS[name]
+    return {} if field.metadata["kind"].shape == "table" else field.default
+
+
+def decided(config: Config) -> dict[str, Any]:
+    """Return the settings that were given or have been chosen, by name."""
+    return {name: getattr(config, name) for name in FIELDS if name in vars(config)["_decided"]}
+
+
+def changed(config: Config) -> dict[str, Any]:
+    """Return the settings whose values are not their declared defaults, by name."""
+    return {name: value for name, value in decided(config).items() if value != declared_default(name)}
+
+
+def with_chosen(config: AnyConfig, **values: Any) -> AnyConfig:
+    """Return a copy with values that Paceline has chosen. Unlike with `replace`, they do not become given."""
+    return _with_values(config, values, is_given=False)
 
 
 def as_config(config: object) -> Config:
@@ -400,33 +687,66 @@ def as_config(config: object) -> Config:
     return config or Config()
 
 
-def may_change(saved: Config, name: str, value: Any) -> bool:
-    """Whether a resume takes this value: a `CHANGEABLE` setting's, or the same file's in another folder."""
-    if name in ("wrapper", "frozen", "pool_opponent", "eval_opponent"):
-        return masked(value) == masked(getattr(saved, name))
-    return name in CHANGEABLE or value == getattr(saved, name)
+def as_settings(config: Config) -> Settings:
+    """Return a config that has all its values as `Settings`."""
+    settings = object.__new__(Settings)
+    vars(settings).update(vars(config))
+    return settings
 
 
-def with_resume_changes(saved: Config, changes: Mapping[str, Any]) -> Config:
-    """Return a saved run's settings with the changes, if a resume takes them all."""
-    config = saved.replace(**changes)
-    if fixed := [name for name in changes if not may_change(saved, name, getattr(config, name))]:
+def _with_values(config: AnyConfig, values: Mapping[str, Any], is_given: bool) -> AnyConfig:
+    result = copy.copy(config)
+    state, reopened = vars(result), set()
+    for name, value in values.items():
+        state[name] = _parsed(name, value)
+        # None leaves a choice open, unless it turns off what `init_from` would otherwise bring.
+        if value is None and not FIELDS[name].metadata["tags"] & (Tag.INHERITED | Tag.TASK):
+            reopened.add(name)
+    state["_decided"] = (state["_decided"] | set(values)) - reopened
+    state["_given"] = (state["_given"] | set(values if is_given else ())) - reopened
+    _check_together(result)
+    return result
+
+
+def _parsed(name: str, value: Any) -> Any:
+    if name not in FIELDS:
+        names = {known: repr(known) for known in FIELDS}
+        raise InputError(f"There is no setting {name!r}.{advice_for(name, names) or suggest(name, names)}")
+    return checked_field(FIELDS[name], value)
+
+
+def _check_together(config: Config) -> None:
+    if config.workers and config.num_envs and config.workers > config.num_envs:
         raise InputError(
-            f"{fixed[0]} cannot change in a resumed run. Start a new run from its weights with init_from."
+            f"{config.workers} workers cannot share {config.num_envs} environments. "
+            "Lower workers or raise num_envs."
         )
-    return config
+    if config.ray and config.workers == 0:
+        raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
+    if both := [key for key in config.critic_keys if key in config.drop_keys]:
+        raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
+    if config.self_play and (config.policy_map or config.frozen or config.sharing == "none"):
+        raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 
 
-def is_evaluated(config: Config) -> bool:
-    """Whether training plays evaluation episodes, on a schedule or at its end."""
-    return bool(config.eval_every or (config.final_eval and config.steps >= SHORTEST_MEASURED_RUN))
+@wraps(Config.__init__)  # So that help() and editors show every setting.
+def _initialize(config: Config, **settings: Any) -> None:
+    defaults = {name: declared_default(name) for name in FIELDS}
+    vars(config).update(defaults, _given=frozenset(), _decided=frozenset())
+    vars(config).update(vars(config.replace(**settings)))
 
 
-def validation_seed(config: Config) -> int:
-    """Without `eval_seed`, as in the first release, each training seed has its own validation episodes."""
-    return config.seed if config.eval_seed is None else config.eval_seed
+class _DecidedFields:
+    """Hides a config's open settings from `dataclasses.replace`, which would pass them on as given."""
+
+    def __get__(self, config: Config | None, owner: type) -> dict[str, dataclasses.Field[Any]]:
+        if config is None or isinstance(config, Settings):
+            return FIELDS
+        return {name: FIELDS[name] for name in decided(config)}
 
 
-def was_given(config: Config, name: str) -> bool:
-    """Whether a setting was named when the config was made, even if with its default value."""
-    return name in vars(config)["_given"]
+Config.__init__ = _initialize  # type: ignore[assignment]
+Config.__dataclass_fields__ = _DecidedFields()  # type: ignore[assignment]
+Config.__doc__ = f"{inspect.getdoc(Config)}\n\nArgs:" + "".join(
+    f"\n    {name}: {field.metadata['help']}" for name, field in FIELDS.items()
+)

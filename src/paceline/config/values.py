@@ -27,9 +27,9 @@ class Kind:
     shape: str = "one"  # one, switch, list or table
 
 
-def setting(default: Any, kind: Kind, text: str, group: str) -> Any:
-    """Declare a field of `Config`. The flags and the settings page are made from these."""
-    metadata = {"kind": kind, "help": text, "group": group}
+def setting(default: Any, kind: Kind, text: str, group: str, **more: Any) -> Any:
+    """Declare a field of a dataclass of settings. `more` is further metadata."""
+    metadata = {"kind": kind, "help": text, "group": group, **more}
     if kind.shape == "table":
         return dataclasses.field(default_factory=dict, metadata=metadata, hash=False)
     return dataclasses.field(default=default, metadata=metadata)
@@ -43,11 +43,17 @@ def checked(name: str, kind: Kind, value: Any) -> Any:
         raise InputError(f"{name} {error}") from None
 
 
+def checked_field(field: dataclasses.Field[Any], value: Any) -> Any:
+    """Parse a value of a declared setting. None is allowed where it is the default."""
+    if value is None and field.default is None:
+        return None
+    return checked(field.name, field.metadata["kind"], value)
+
+
 def check_fields(settings: Any) -> None:
-    """Parse each field of a frozen dataclass of settings. None is allowed where it is the default."""
+    """Parse each field of a frozen dataclass of settings, in place."""
     for field in dataclasses.fields(settings):
-        if (value := getattr(settings, field.name)) is not None or field.default is not None:
-            object.__setattr__(settings, field.name, checked(field.name, field.metadata["kind"], value))
+        object.__setattr__(settings, field.name, checked_field(field, getattr(settings, field.name)))
 
 
 def check_function(name: str, value: Any) -> None:
@@ -112,11 +118,6 @@ def choice(*options: str) -> Kind:
         return value.lower()
 
     return Kind(parse, "|".join(options))
-
-
-def optional(kind: Kind) -> Kind:
-    """Also None, for a setting whose default is something else."""
-    return dataclasses.replace(kind, parse=lambda value: None if value is None else kind.parse(value))
 
 
 def several(item: Kind) -> Kind:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config
-from paceline.config.settings import was_given
+from paceline.config.defaults import batch_shape
 from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import few_updates
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
@@ -21,7 +21,6 @@ from paceline.errors import InputError
 from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.policy_set import PolicySet
 from paceline.spaces import Part, field_name, has_image_shape, has_real_bounds
-from paceline.training.batch_sizes import batch_shape
 
 _STEPS = 16
 COPIES_INTERFERE = (
@@ -57,7 +56,7 @@ def _check_observation(part: Part, name: str, config: Config, findings: Findings
             "into an MLP. If it is an image, make it uint8 to get a CNN. If it is a map, set grid to conv.",
         )
     beyond = np.maximum(abs(space.low.astype(float)), abs(space.high.astype(float))) > config.observation_clip
-    is_clipped = was_given(config, "observation_clip") and not config.normalize_observations
+    is_clipped = "observation_clip" in config.overrides and not config.normalize_observations
     if is_clipped and (beyond & has_real_bounds(space)).any():
         findings.warn(
             "observation_clipped",

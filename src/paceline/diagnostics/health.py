@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from paceline.config import Config
+from paceline.config import Config, Settings
 from paceline.diagnostics.history import History, Trend
 from paceline.errors import logger
 
@@ -23,7 +23,7 @@ _STEPS_BEFORE_REWARD_CHECK = 100_000
 
 
 def run_findings(
-    config: Config, lines: Iterable[Mapping[str, Any]], inherited: bool = False
+    config: Settings, lines: Iterable[Mapping[str, Any]], inherited: bool = False
 ) -> dict[str, str]:
     """What the lines of a run's metrics show to be wrong: a message for each kind of finding."""
     history = History()
@@ -32,7 +32,7 @@ def run_findings(
     return judge(config, history, inherited)
 
 
-def judge(config: Config, history: History, inherited: bool = False) -> dict[str, str]:
+def judge(config: Settings, history: History, inherited: bool = False) -> dict[str, str]:
     """A policy that is `inherited` may have mastered its task, so its return need not vary or rise."""
     if "cloning_loss" in history.last:  # PPO has not run.
         return {}
@@ -44,7 +44,7 @@ def meets_limit(config: Config, cost: float | None) -> bool:
     return config.cost_limit is None or (cost is not None and cost <= config.cost_limit)
 
 
-def _over_cost_limit(config: Config, history: History) -> str | None:
+def _over_cost_limit(config: Settings, history: History) -> str | None:
     if config.cost_limit is None or not history.steps:
         return None
     name = "eval_cost" if "eval_cost" in history.lowest else "episode_cost"
@@ -66,14 +66,13 @@ def _over_cost_limit(config: Config, history: History) -> str | None:
     return None
 
 
-def _symptoms(config: Config, history: History, inherited: bool) -> dict[str, str]:
+def _symptoms(config: Settings, history: History, inherited: bool) -> dict[str, str]:
     if history.steps < _FEWEST_STEPS:
         return {}
     reward = history.constant_reward
     if reward == 0 or (reward is not None and _lengths_never_differed(history)):
         message = constant_reward(reward, history.steps)  # Every other symptom would only follow from this.
         return {} if inherited else {"constant_reward": message}
-    assert config.num_envs and config.rollout_steps  # noqa: PT018
     # In self-play the opponents improve too, so the return says nothing about progress.
     trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
     messages = {
@@ -116,7 +115,7 @@ def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
     )
 
 
-def _no_episodes(config: Config, history: History) -> str | None:
+def _no_episodes(config: Settings, history: History) -> str | None:
     if history.steps < config.steps or history.last.get("episodes") != 0:
         return None
     return (
@@ -125,7 +124,7 @@ def _no_episodes(config: Config, history: History) -> str | None:
     )
 
 
-def _setting(config: Config, name: str) -> str:
+def _setting(config: Settings, name: str) -> str:
     """A setting to change, with its value. A schedule overrides the setting, so that is what to change."""
     if name in config.schedules:
         return f"the schedule of {name}"
@@ -133,7 +132,7 @@ def _setting(config: Config, name: str) -> str:
     return name if value is None else f"{name} (now {value:g})"
 
 
-def _large_updates(config: Config, history: History) -> str | None:
+def _large_updates(config: Settings, history: History) -> str | None:
     """The first fifth counts alone: a policy that large steps have made deterministic stops moving."""
     early = history.values("kl", end=0.2)
     kl = max(early.mean() if len(early) else 0.0, history.median("kl"))
@@ -145,7 +144,7 @@ def _large_updates(config: Config, history: History) -> str | None:
     )
 
 
-def _small_updates(config: Config, history: History, trend: Trend | None) -> str | None:
+def _small_updates(config: Settings, history: History, trend: Trend | None) -> str | None:
     kl = history.values("kl")
     if len(kl) < _FEW_UPDATES or kl.max() > _SMALL_KL or not _stalled(trend):
         return None
@@ -156,7 +155,7 @@ def _small_updates(config: Config, history: History, trend: Trend | None) -> str
     )
 
 
-def _exploration_ended(config: Config, history: History, trend: Trend | None) -> str | None:
+def _exploration_ended(config: Settings, history: History, trend: Trend | None) -> str | None:
     """A policy that has solved its task stops exploring too, so there must be a sign that it has not."""
     if not _stalled(trend) and not _idles(history):
         return None
@@ -197,7 +196,7 @@ def _actions_at_bounds(history: History) -> str | None:
     )
 
 
-def _return_fell(config: Config, trend: Trend | None) -> str | None:
+def _return_fell(config: Settings, trend: Trend | None) -> str | None:
     if trend is None or config.cost_limit is not None:  # It may have to fall to meet the limit.
         return None
     best, last = trend.means.max(), trend.means[-1]
@@ -225,7 +224,7 @@ def _still_rising(trend: Trend | None) -> str | None:
 class RunWatch:
     """Warns once of each finding about a run's metrics, and of each name in `log_info` that never came."""
 
-    def __init__(self, config: Config, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
+    def __init__(self, config: Settings, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
         self._config, self._history = config, History()
         self._missing = list(config.log_info)
         self._inherited = inherited

@@ -8,7 +8,6 @@ from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.envs import EnvFactory, EnvInfo, is_env
 from paceline.errors import InputError, logger
@@ -158,7 +157,7 @@ def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | N
 def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[str, Any]:
     """The fields of `EvalSpec` that are the same for all."""
     seed, opponent = conditions.seed, conditions.opponent
-    validation_seeds = {validation_seed(run.config) for run in runs if run.which == "best"}
+    validation_seeds = {run.config.eval_seed for run in runs if run.which == "best"}
     if seed is None:
         seed = runs[0].config.test_seed if runs else 0
         if any(each.config.test_seed != seed for each in runs):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.backends import BackendChoice
-from paceline.config import Config
+from paceline.config import Settings
+from paceline.config.settings import Tag, declared_default, tagged
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, suggest
 from paceline.evaluation.episodes import EvalSpec
 from paceline.policy import PolicyMetadata
-from paceline.policy.metadata import ENV_SETTINGS
 from paceline.rollout.policy_set import look_up, stem
 from paceline.runs.folder import Which
 from paceline.runs.format import Checkpoint, read_checkpoint
@@ -38,7 +38,7 @@ class SavedRun:
         return SavedRun(path, checkpoint, which, policies)
 
     @property
-    def config(self) -> Config:
+    def config(self) -> Settings:
         return self.checkpoint.config
 
     @property
@@ -88,8 +88,10 @@ class SavedRun:
                 metadata.check_wrappers(self.path)
         else:
             replaced = ["wrapper"] if wrappers is not None else []
-            metadata.warn_of_left_out(self.path, env, [name for name in ENV_SETTINGS if name not in replaced])
-            config = config.replace(**{name: getattr(Config(), name) for name in ENV_SETTINGS})
+            metadata.warn_of_left_out(
+                self.path, env, [name for name in tagged(Tag.ENV) if name not in replaced]
+            )
+            config = config.replace(**{name: declared_default(name) for name in tagged(Tag.ENV)})
         config = config if wrappers is None else config.replace(wrapper=wrappers)
         arguments = {
             **(metadata.arguments_for(env) if is_own else {}),

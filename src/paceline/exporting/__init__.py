@@ -46,8 +46,7 @@ def export(
             cannot hold the network, or your own module cannot be traced.
         PacelineError: The graph's outputs differ from the policy's.
     """
-    options = {"critic": critic, "overwrite": overwrite, "any_suffix": True}
-    write_policy(policy, Path(path), None, deterministic, **options)
+    write_policy(policy, Path(path), None, deterministic, critic=critic, overwrite=overwrite)
 
 
 def write_policy(
@@ -58,12 +57,10 @@ def write_policy(
     *,
     critic: bool = False,
     overwrite: bool = False,
-    any_suffix: bool = False,
 ) -> str:
     """Write the file, and return the name of its format.
 
-    `target` is "onnx", "godot-rl" or "godot-rl-logits", or None to go by the suffix. With `any_suffix`, an
-    unknown one gets ONNX, as in the first release.
+    `target` is "onnx", "godot-rl" or "godot-rl-logits", or None to go by the suffix.
     """
     _check_is_policy(policy)
     metadata_of(policy).check_may_ship()
@@ -75,7 +72,7 @@ def write_policy(
         title, content = language.title, to_source(network_of(policy), language, path, _wrappers(policy))
     else:
         if not target:
-            _check_onnx_suffix(path, any_suffix)
+            _check_onnx_suffix(path)
         title = "ONNX"
         if target in (None, "onnx"):
             content = to_onnx(policy, critic=critic)
@@ -123,10 +120,14 @@ def _onnx_module(name: str) -> ModuleType:
     return import_extra(f"paceline.exporting.{name}", "onnx", "Export to ONNX")
 
 
-def _check_onnx_suffix(path: Path, any_suffix: bool) -> None:
+def _check_onnx_suffix(path: Path) -> None:
     suffix = path.suffix.lower()
-    if suffix in _OTHER_FORMATS or not (any_suffix or suffix in _ONNX_SUFFIXES):
-        hint = "" if suffix in _OTHER_FORMATS else " To write ONNX under this name, add --target onnx."
+    if suffix not in _ONNX_SUFFIXES:
+        hint = (
+            ""
+            if suffix in _OTHER_FORMATS
+            else " For ONNX under this name, use the command with --target onnx."
+        )
         known = ", ".join(LANGUAGES)
         raise InputError(f"Export cannot write {path.suffix}. Name a file ending in {known} or .onnx.{hint}")
     if suffix != ".onnx":

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paceline.algorithms.novelty import ENOUGH_FINDS
-from paceline.config import Config
-from paceline.config.settings import validation_seed
+from paceline.config import Settings
+from paceline.config.defaults import resolve
+from paceline.config.settings import declared_default, with_chosen
 from paceline.envs import EnvFactory
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.results import Evaluation
@@ -16,10 +17,9 @@ from paceline.policy import Policy
 from paceline.runs.format import RunInfo, run_entries
 from paceline.runs.writer import RunWriter
 from paceline.training.checkpoints import state_entries
-from paceline.training.defaults import with_defaults
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
-from paceline.training.setup import RunSetup
+from paceline.training.setup import RunSetup, task_facts
 from paceline.training.warm_start import LONGEST_WARMUP, WarmStart
 
 
@@ -61,17 +61,21 @@ class CloneRun:
             writer.clear()
             writer.begin(config, run_entries(config, self._info) | state_entries(state), lines)
 
-    def _ppo_config(self, clones: Snapshots, version: int) -> Config:
+    def _ppo_config(self, clones: Snapshots, version: int) -> Settings:
         """PPO's defaults for a clone and the usual budget, in place of what suited cloning."""
         parent = WarmStart(None, version, clones, dict.fromkeys(clones, self.setup.config))
-        config = self.envs.config.replace(
-            steps=Config().steps, learning_rate=None, epochs=None, minibatch_size=None
+        config = with_chosen(
+            self.envs.config,
+            steps=declared_default("steps"),
+            learning_rate=None,
+            epochs=None,
+            minibatch_size=None,
         )
-        return with_defaults(config, self.setup.env_info, 0, self.request.networks, parent)
+        return resolve(config, task_facts(config, self.setup.env_info, self.request.networks, parent))
 
     def _evaluate(self, policy: Any, factory: EnvFactory, **options: Any) -> Evaluation:
         config = self.setup.config
-        options |= {"seed": validation_seed(config), "horizon": config.horizon}
+        options |= {"seed": config.eval_seed, "horizon": config.horizon}
         return evaluate(policy, RunEnv(factory, config), config.eval_episodes, **options)
 
     @property

@@ -11,7 +11,7 @@ from paceline.algorithms.input_statistics import merged_statistics
 from paceline.algorithms.outliers import Outliers
 from paceline.algorithms.state import PolicyState
 from paceline.arrays import ranges
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.imitation.demonstrations import Demonstrations, batch_rows, in_batches
 from paceline.policy import TARGETS, Backend, Chunks, Network, Objective, Snapshot
 from paceline.policy.actor import Request
@@ -27,7 +27,7 @@ _LEAST_STATISTICS_COUNT = 2e5
 
 
 def with_statistics(
-    snapshot: Snapshot, data: Demonstrations, new: Array, config: Config, generator: np.random.Generator
+    snapshot: Snapshot, data: Demonstrations, new: Array, config: Settings, generator: np.random.Generator
 ) -> Snapshot:
     """Merge the transitions that are flagged in `new`. Outliers are judged by the first batch, so shuffle."""
     snapshot = snapshot.replace(masked=snapshot.masked or data.masked)
@@ -64,8 +64,7 @@ def _is_flat(snapshot: Snapshot) -> bool:
     return not snapshot.architecture.feature_map.structured
 
 
-def default_epochs(config: Config, transitions: int) -> int:
-    assert config.epochs and config.minibatch_size  # noqa: PT018
+def default_epochs(config: Settings, transitions: int) -> int:
     minibatches = -(-transitions // config.minibatch_size)
     return max(config.epochs, -(-_FEWEST_STEPS_A_ROUND // minibatches))
 
@@ -75,12 +74,11 @@ def fit(
     data: Demonstrations,
     chosen: Array,
     backend: Backend,
-    config: Config,
+    config: Settings,
     learning_rate: float,
     generator: np.random.Generator,
 ) -> PolicyState:
     """Train on the `chosen` transitions. Random labels and recurrent states are renewed between epochs."""
-    assert config.epochs and config.minibatch_size  # noqa: PT018
     is_one_batch = np.count_nonzero(chosen) <= batch_rows(state.snapshot.architecture, config.minibatch_size)
     refreshes = min(config.epochs, _MOST_REFRESHES) if is_one_batch else config.epochs
     for refresh in range(refreshes):
@@ -100,7 +98,7 @@ def fit(
 
 
 def loss_on(
-    snapshot: Snapshot, data: Demonstrations, chosen: Array, backend: Backend, config: Config
+    snapshot: Snapshot, data: Demonstrations, chosen: Array, backend: Backend, config: Settings
 ) -> float:
     """The mean negative log-likelihood of the chosen transitions' labels."""
     total = sum(
@@ -115,7 +113,7 @@ def _batches(
     chosen: Array,
     snapshot: Snapshot,
     backend: Backend,
-    config: Config,
+    config: Settings,
     shuffler: np.random.Generator | None = None,
 ) -> Iterator[tuple[Experience, Chunks, Array]]:
     """Batches that cover the chosen transitions, each with its chunks and the flags of those rows."""

@@ -1,14 +1,14 @@
 """`imitate`: its arguments, its steps and its result."""
 
-import dataclasses
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import Config
-from paceline.config.settings import IMITATION_SETTINGS, as_config, was_given
+from paceline.config.settings import FIELDS, Tag, as_config, changed, tagged, with_chosen
 from paceline.diagnostics.health import meets_limit
+from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger
 from paceline.imitation.clone_run import CloneRun
@@ -22,7 +22,6 @@ from paceline.toolkit.trajectory import Trajectory
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import set_up
-from paceline.training.unused_settings import warn_of_unused
 
 # PPO's learning rate falls with the number of actions, to keep its KL divergence small. Cloning need not.
 _DEFAULTS: dict[str, Any] = {"steps": 50_000, "eval_episodes": 20, "chunk_length": 64, "learning_rate": 1e-3}
@@ -98,7 +97,7 @@ def imitate(
     with closing(Environments.inspect(request)) as envs:
         setup = set_up(request, envs.config, envs.info)
         used = {"eval_episodes", "eval_seed"}  # Training would need eval_every for these.
-        warn_of_unused(setup.config, setup.unused_settings, only=set(IMITATION_SETTINGS) - used)
+        warn_of_unused(setup.config, setup.unused_settings, only=set(tagged(Tag.IMITATION)) - used)
         run, training = CloneRun(request, envs, setup), CloneTraining(setup, config.epochs)
         if teacher is None:
             recordings = Recordings(dataset, setup, envs.factory)
@@ -120,7 +119,7 @@ def _finish(run: CloneRun, training: CloneTraining, teacher_return: float) -> Im
     clone_return, is_over_limit = result.mean_return, not meets_limit(given, result.mean_cost or 0.0)
     if is_over_limit:
         logger.info(f"The clone is over the cost limit {given.cost_limit:g}, at {result.mean_cost or 0:.4g}.")
-    std = given.initial_std if was_given(given, "initial_std") else None
+    std = given.initial_std if "initial_std" in given.overrides else None
     exploring = with_exploration(
         clones, clone_return, lambda noisy: run.evaluate_clones(noisy, deterministic=False).mean_return, std
     )
@@ -135,19 +134,14 @@ def _finish(run: CloneRun, training: CloneTraining, teacher_return: float) -> Im
 
 
 def _imitation_config(given: Config, has_teacher: bool) -> Config:
-    names = [field.name for field in dataclasses.fields(Config)]
-    reasons = {
-        name: "on imitation. Give it to the run that follows"
-        for name in names
-        if name not in IMITATION_SETTINGS
-    }
-    warn_of_unused(given, reasons | ({} if has_teacher else {"steps": "on a dataset, which is used whole"}))
-    usual = Config()
-    own = {
-        name: getattr(given, name)
-        for name in IMITATION_SETTINGS
-        if getattr(given, name) is not None
-        and (was_given(given, name) or getattr(given, name) != getattr(usual, name))
-    }
-    defaults = {name: each for name, each in _DEFAULTS.items() if name != "chunk_length" or given.recurrent}
-    return Config(**defaults | own)
+    """Return the settings that imitation takes, with its own defaults, and warn of the others."""
+    taken = tagged(Tag.IMITATION)
+    reasons = {name: "on imitation. Give it to the run that follows" for name in FIELDS if name not in taken}
+    if not has_teacher:
+        reasons["steps"] = "on a dataset, which is used whole"
+    warn_of_unused(given, reasons)
+    defaults = {name: value for name, value in _DEFAULTS.items() if name != "chunk_length" or given.recurrent}
+    config = with_chosen(
+        Config(), **defaults | {name: value for name, value in changed(given).items() if name in taken}
+    )
+    return config.replace(**{name: value for name, value in given.overrides.items() if name in taken})

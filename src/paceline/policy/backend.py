@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.policy.actor import Request, Response
 from paceline.policy.distribution import Distribution
 from paceline.policy.kernels import sample_actions
@@ -117,7 +117,7 @@ class Objective:
     critic_only: bool = False
 
     @staticmethod
-    def of(config: Config, cloning: bool = False, critic_only: bool = False) -> "Objective":
+    def of(config: Settings, cloning: bool = False, critic_only: bool = False) -> "Objective":
         settings = {name: getattr(config, name) for name in _OBJECTIVE_SETTINGS}
         return Objective(**settings, cloning=cloning, critic_only=critic_only)
 

@@ -4,12 +4,15 @@ docs/runs.md lists them. Every key is spelt out, so that renaming a field change
 later format added is read with the value that reproduces the earlier release.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from paceline import serialization
+from paceline.config import Settings
+from paceline.config.defaults import stored_settings
 from paceline.policy.architecture import Architecture
 from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import Snapshot
@@ -103,6 +106,14 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
     has_newer_layers = network.activation == "elu" or network.layout.observation.sequences
     needs_newer = has_newer_layers or entries["architecture"].keys() & _ADDED_TO_ARCHITECTURE
     return serialization.encode(entries if needs_newer else entries | {"format": 1})
+
+
+def settings_entries(settings: Settings) -> dict[str, Any]:
+    return {"config": dataclasses.asdict(settings), "given": list(settings.overrides)}
+
+
+def settings_in(entries: Entries) -> Settings:
+    return stored_settings(entries["config"], entries["given"])
 
 
 def statistics_entries(statistics: Statistics) -> dict[str, Any]:

@@ -1,34 +1,31 @@
 """`PolicyMetadata`, which says where and how a policy was trained, and the policy file that holds it."""
 
-import dataclasses
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from paceline import serialization
-from paceline.config import Config
+from paceline.config import Config, Settings
+from paceline.config.defaults import resolve
+from paceline.config.settings import Tag, changed, declared_default, tagged, with_chosen
 from paceline.envs import EnvFactory, is_env
 from paceline.errors import InputError, logger
-from paceline.policy.format import Entries, snapshot_entries
+from paceline.policy.format import Entries, settings_entries, snapshot_entries
 from paceline.policy.snapshot import Snapshot
 from paceline.provenance import Kind, claim, is_registered_id, output_file, untrusted
 from paceline.sharing import masked
 from paceline.spaces import options_of
-
-ENV_SETTINGS = ("env_args", "eval_env_args", "eval_reset_options", "wrapper", "vector")
-"""The settings that belong to one environment."""
-_DEFAULTS = Config()
 
 SUFFIX = ".safetensors"
 
 
 @dataclass(frozen=True)
 class PolicyMetadata:
-    config: Config
+    config: Settings
     env: str | None = None
     """The environment's name, if it has one and this policy played all of its agents."""
     is_own: bool = False
@@ -61,12 +58,11 @@ class PolicyMetadata:
         name = f"{getattr(env, '__module__', '')}:{getattr(env, '__qualname__', '')}"
         return _short_name(name) == _short_name(self.env)
 
-    def changed_settings(self, names: Iterable[str]) -> dict[str, Any]:
+    def changed_settings(self, names: Collection[str]) -> dict[str, Any]:
         """Return those of these settings that do not have their default value."""
-        values = {name: getattr(self.config, name) for name in names}
-        return {name: value for name, value in values.items() if value != getattr(_DEFAULTS, name)}
+        return {name: value for name, value in changed(self.config).items() if name in names}
 
-    def warn_of_left_out(self, file: object, env: object, names: Iterable[str]) -> None:
+    def warn_of_left_out(self, file: object, env: object, names: Collection[str]) -> None:
         """Name those of these settings that have a value, and that another environment does not get."""
         left_out = [f"{name} {masked(value)}" for name, value in self.changed_settings(names).items()]
         if left_out:
@@ -118,7 +114,8 @@ class PolicyMetadata:
         options = options_of([network.layout])
         critic_keys = network.layout.critic.keys if network.layout.critic else ()
         learned_on_raw_inputs = snapshot.version and network.feature_map.standardizes and not statistics.count
-        config = Config(
+        config = with_chosen(
+            Config(),
             algo="mappo" if network.state_size > network.layout.critic_features else None,
             drop_keys=tuple(key for key in options.drop_keys if key not in critic_keys),
             critic_keys=critic_keys,
@@ -134,7 +131,7 @@ class PolicyMetadata:
             share_encoder=network.share_encoder,
             agent_identity=network.actor_identity,
         )
-        return PolicyMetadata(config)
+        return PolicyMetadata(resolve(config))
 
 
 def _short_name(env: str) -> str:
@@ -171,14 +168,16 @@ def write_policy_file(
 
 def _metadata_entries(metadata: PolicyMetadata, keep_paths: bool) -> dict[str, Any]:
     """The settings that name the run's other policies are left out."""
-    config = metadata.config.replace(frozen={}, policy_map={}, pool_opponent=(), eval_opponent=None)
+    config = with_chosen(
+        metadata.config, **{name: declared_default(name) for name in (*tagged(Tag.PLAYERS), "policy_map")}
+    )
     arguments = {**config.env_args, **config.eval_env_args, **config.eval_reset_options}
     withheld = [
         name
         for name, value in arguments.items()
         if name in metadata.withheld or masked(value, name, keep_paths) != value
     ]
-    entries = {"config": dataclasses.asdict(config), "env": metadata.env}
+    entries = settings_entries(config) | {"env": metadata.env}
     return masked(entries, keep_paths=keep_paths) | {
         "withheld": withheld,
         "over_limit": metadata.is_over_limit,

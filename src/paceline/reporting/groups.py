@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config import Config, read_settings
+from paceline.config import Settings
+from paceline.config.defaults import stored_settings
+from paceline.config.settings import Tag, tagged
 from paceline.diagnostics.health import run_findings
 from paceline.errors import InputError
 from paceline.runs.estimates import mean_interval
@@ -19,6 +21,7 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.format import checkpoint_of
 from paceline.runs.pooling import Seed, lagging
 from paceline.runs.scalars import Key, scalars
+from paceline.runs.settings_file import read_values
 from paceline.sharing import masked
 from paceline.spaces import Array
 
@@ -26,7 +29,7 @@ STEPS: Key = ("env_steps",)
 SECONDS: Key = ("elapsed_s",)
 
 _EXPLAINED: Key = ("explained_variance",)
-_NO_EFFECT_ON_CURVES = ("seed", "label", "tensorboard", "track", "checkpoint_every", "keep_checkpoints")
+_NO_EFFECT_ON_CURVES = ("seed", *tagged(Tag.OUTPUT))
 _SETTINGS_IN_A_NAME = 3
 _MOST_AGENTS = 16
 
@@ -36,7 +39,7 @@ class Run:
     name: str
     full_env: str | None
     """The environment's name, with its file's whole path. None if it came from Python."""
-    config: Config
+    config: Settings
     columns: dict[Key, Array]
     """One entry per update, NaN where the update lacks the metric."""
     findings: dict[str, str]
@@ -51,7 +54,7 @@ class Run:
         if not isinstance(parent, dict) or not {"path", "version"} <= parent.keys():
             parent = None
         try:
-            config = Config(**read_settings(folder.config_file))
+            config = stored_settings(read_values(folder.config_file))
         except InputError:
             config = checkpoint_of(folder.newest_intact()[0]).config
         lines = [line for line in folder.metrics() if {STEPS, SECONDS} <= dict(scalars(line)).keys()]

@@ -313,5 +313,5 @@ def _unknown(agent: str, name: Any, known: Collection[str]) -> InputError:
 
 def reward_teams(config: Config, env_info: EnvInfo) -> Teams | None:
     """The sides within which `team_reward` is shared. None if it is off, or shared among all agents."""
-    by_side = config.teams or (config.self_play and config.league)
+    by_side = config.teams or config.self_play
     return Teams.of(env_info.layouts, config.teams) if config.team_reward and by_side else None

@@ -9,6 +9,7 @@ from typing import Any
 from paceline import serialization
 from paceline.errors import InputError, logger
 from paceline.policy.metadata import SUFFIX, is_policy
+from paceline.runs import migrate
 from paceline.runs.rated import LEVELS, rated_versions, with_rated_snapshots
 from paceline.serialization import DamagedError
 
@@ -185,7 +186,7 @@ def _acting_like(data: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]
 
 
 def _read_whole_run(file: Path) -> dict[str, Any]:
-    data = serialization.read(file)
+    data = migrate.checkpoint(serialization.read(file))
     if is_policy(data):
         raise DamagedError(f"{file} is a policy file, not a checkpoint.")
     return data

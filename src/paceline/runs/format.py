@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from paceline import serialization
-from paceline.config import Config
-from paceline.config.settings import ADDED_SETTINGS
+from paceline.config import Settings
 from paceline.errors import InputError
 from paceline.policy import PolicyMetadata, Snapshot
-from paceline.policy.format import Entries, read_snapshot, snapshot_entries
+from paceline.policy.format import Entries, read_snapshot, settings_entries, settings_in, snapshot_entries
 from paceline.policy.metadata import is_policy
 from paceline.provenance import claim, claimed
 from paceline.rollout.policy_set import SOLO_POLICY
+from paceline.runs import migrate
 from paceline.runs.folder import RunFolder, Which
 from paceline.sharing import masked
 
@@ -56,7 +56,7 @@ class RunInfo:
                 f"Resume it from Python, passing {'it' if len(missing) == 1 else 'them'} again."
             )
 
-    def metadata(self, config: Config, learning: Sized) -> PolicyMetadata:
+    def metadata(self, config: Settings, learning: Sized) -> PolicyMetadata:
         """The metadata of each of the run's policies that learn."""
         plays_alone = len(learning) == 1 and not config.frozen and "policies" not in self.needs
         return PolicyMetadata(config, self.env if plays_alone else None, self.is_own, self.withheld)
@@ -66,7 +66,7 @@ class RunInfo:
 class Checkpoint:
     """A policy file reads as the checkpoint of a run with that one policy."""
 
-    config: Config
+    config: Settings
     info: RunInfo
     version: int
     learning: dict[str, Snapshot]
@@ -124,7 +124,7 @@ def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
     entries, is_own = {**entries, **(private or {})}, trust or private is not None
     if is_policy(entries):
         snapshot = read_snapshot(entries)
-        config = _read_config(entries) if "config" in entries else PolicyMetadata.inferred(snapshot).config
+        config = settings_in(entries) if "config" in entries else PolicyMetadata.inferred(snapshot).config
         withheld = tuple(entries.get("withheld", ()))
         info = RunInfo(entries.get("env"), [], {}, {}, is_own=is_own, withheld=withheld)
         return Checkpoint(config, info, snapshot.version, {SOLO_POLICY: snapshot}, entries)
@@ -143,10 +143,10 @@ def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
         is_own=is_own,
     )
     learning = {name: read_snapshot(each["snapshot"]) for name, each in entries["policies"].items()}
-    return Checkpoint(_read_config(entries), info, entries["version"], learning, entries)
+    return Checkpoint(settings_in(entries), info, entries["version"], learning, entries)
 
 
-def run_entries(config: Config, info: RunInfo) -> dict[str, Any]:
+def run_entries(config: Settings, info: RunInfo) -> dict[str, Any]:
     """Return a checkpoint's entries about its run, and record that the user named what they name.
 
     A setting's key is its public name, which never changes.
@@ -157,7 +157,7 @@ def run_entries(config: Config, info: RunInfo) -> dict[str, Any]:
     }
     optional = {"serve": info.serve, "parent": info.parent, "learner": info.learner, "opponent": opponent}
     entries = {
-        "config": dataclasses.asdict(config),
+        **settings_entries(config),
         "env": info.env,
         "needs": info.needs,
         "seats": info.agent_policies,
@@ -183,13 +183,4 @@ def _read_file(file: Path, which: Which) -> dict[str, Any]:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
     if not is_marked:
         raise InputError(f"{file} is not a policy file or a checkpoint of Paceline's, or it is damaged.")
-    return serialization.read(file)
-
-
-def _read_config(entries: Entries) -> Config:
-    settings = ADDED_SETTINGS | entries["config"]
-    if entries["format"] == 1 and settings["vector"] and "ALE/" in (entries["env"] or ""):
-        # Rewards were clipped by default, and the critic has learned on that scale.
-        settings["eval_env_args"] = {"reward_clipping": False} | settings["eval_env_args"]
-        settings["env_args"] = {"reward_clipping": True} | settings["env_args"]
-    return Config(**settings)
+    return migrate.checkpoint(serialization.read(file))

@@ -2,16 +2,12 @@
 
 import json
 import re
-import tomllib
 from pathlib import Path
 
-import tomli_w
-
 from paceline.runs.folder import RunFolder
+from paceline.runs.settings_file import is_run_toml
 from paceline.serialization import has_mark
 
-# Every release writes all settings, these among them. A user's settings file has only a few.
-_ALWAYS_WRITTEN = {"algo", "keep_checkpoints", "gae_lambda", "pool_share", "worker_gpus", "env_args"}
 _METRICS_LINE = re.compile(rb'\{"version": \d+, "env_steps": \d+, "')
 _METRICS_START = b'{"version": '
 
@@ -51,7 +47,7 @@ def is_own(folder: RunFolder, path: Path) -> bool:
         if path == folder.about_file:
             return latest_version(folder) is not None
         if path == folder.config_file:
-            return _is_written_config(path.read_bytes().decode())
+            return is_run_toml(path.read_bytes().decode())
         if path == folder.metrics_file:
             with path.open("rb") as file:
                 return all(map(_is_metrics_line, file))
@@ -73,12 +69,6 @@ def latest_version(folder: RunFolder) -> int | None:
         return int(about["latest"]) if "paceline" in about else None
     except (OSError, KeyError, TypeError, ValueError):
         return None
-
-
-def _is_written_config(text: str) -> bool:
-    """Comments and a layout of the user's own do not survive the round trip."""
-    settings = tomllib.loads(text)
-    return settings.keys() >= _ALWAYS_WRITTEN and tomli_w.dumps(settings) == text
 
 
 def _is_metrics_line(line: bytes) -> bool:

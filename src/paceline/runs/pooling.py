@@ -11,15 +11,16 @@ from typing import Any
 
 import gymnasium
 
-from paceline.config import Config
-from paceline.config.settings import CHANGEABLE
+from paceline.config import Settings
+from paceline.config.settings import Tag, tagged
 from paceline.envs import EnvFactory
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import read_checkpoint
 
-_BUDGET = ("steps", "target_return", "max_seconds")
-_NO_EFFECT_ON_WEIGHTS = {*CHANGEABLE, "seed", "seed_each_episode", "backend"} - {*_BUDGET}
+_NO_EFFECT_ON_WEIGHTS = {*tagged(Tag.RESUMABLE), "seed", "seed_each_episode", "backend"} - {
+    *tagged(Tag.BUDGET)
+}
 _LEAST_SHARE = 0.9
 """Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
 _OBSERVING_WRAPPERS = {
@@ -41,7 +42,7 @@ class Seed:
 
     name: str
     env: str | None
-    config: Config
+    config: Settings
     parent: Mapping[str, Any] | None
     env_steps: float
     elapsed_s: float

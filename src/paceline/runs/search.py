@@ -10,6 +10,7 @@ from typing import Any
 
 from paceline.config import Config
 from paceline.errors import InputError
+from paceline.runs import migrate
 from paceline.runs.folder import RunFolder
 from paceline.runs.search_space import Choice, Range, Space
 from paceline.serialization import check_format
@@ -117,10 +118,7 @@ class Search:
     def settings(self, trial: Trial) -> dict[str, Any]:
         if not trial.number:
             return self.start | self.fixed
-        start = dict(self.start)
-        if self.adapted:  # A run's config.toml has it on, which would override the searched discount.
-            start.pop("adapt_discount", None)
-        return start | self.fixed | trial.values
+        return self.start | self.fixed | trial.values
 
     def ranked(self, *states: str) -> list[Trial]:
         """The trials in these states, best first."""
@@ -145,7 +143,7 @@ def read_search(folder: str | os.PathLike[str]) -> Search:
         data = dict(json.loads(file.read_bytes()))
         check_format(data.pop("format"), file, _FORMAT)
         del data["paceline"]
-        return _search(**data)
+        return _search(**migrate.search(data))
     except InputError:
         raise
     except OSError as error:

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import filelock
 
 from paceline import serialization
-from paceline.config import Config, to_toml
+from paceline.config import Settings
 from paceline.errors import ClosedError, InputError, PacelineError, logger
 from paceline.runs.folder import RunFolder
 from paceline.runs.ownership import (
@@ -26,6 +26,7 @@ from paceline.runs.ownership import (
     was_reached,
 )
 from paceline.runs.search import is_search, read_search
+from paceline.runs.settings_file import run_toml
 from paceline.serialization import write_atomically
 from paceline.version import __version__
 
@@ -94,7 +95,9 @@ class RunWriter:
             for file in own_files(self.folder):
                 file.unlink()
 
-    def begin(self, config: Config, data: Mapping[str, Any], lines: Sequence[Mapping[str, Any]] = ()) -> None:
+    def begin(
+        self, config: Settings, data: Mapping[str, Any], lines: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         """Reset the folder to the checkpoint `data`: drop later metrics, and set later checkpoints aside.
 
         `lines` are the metrics of updates up to that one which the folder lacks.
@@ -117,9 +120,9 @@ class RunWriter:
                 self._copy_if_foreign(file)
             if not folder.exists:  # Alone, a config.toml would look like the user's.
                 self.save(data, config.keep_checkpoints)
-                write_atomically(folder.config_file, to_toml(config).encode())
+                write_atomically(folder.config_file, run_toml(config).encode())
             else:  # If it were older than the checkpoint, it would look edited.
-                write_atomically(folder.config_file, to_toml(config).encode())
+                write_atomically(folder.config_file, run_toml(config).encode())
                 self.save(data, config.keep_checkpoints)
             self._keep_metrics(version, lines)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.errors import logger
 from paceline.inference.batching import answer, stack
 from paceline.policy import Network
@@ -37,7 +37,7 @@ class _Call:
 class RequestBatcher:
     """Processes pending requests once the event loop has read those available. It never waits for more."""
 
-    def __init__(self, rules: ItemRules, config: Config, queue: RolloutQueue | None) -> None:
+    def __init__(self, rules: ItemRules, config: Settings, queue: RolloutQueue | None) -> None:
         self.episodes = EpisodeRegistry(rules.settings)
         self.recorders = {
             training: EpisodeRecorder(rules.policies, config, training, rules.teams)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import ACT, Steps
 from paceline.policy import Network
 from paceline.policy.actor import Actor, Request
@@ -25,7 +25,9 @@ class EpisodeRecorder:
     Unless it is for `training`, it keeps no transitions, and only carries recurrent states and random keys.
     """
 
-    def __init__(self, policies: ServedPolicies, config: Config, training: bool, teams: Teams | None) -> None:
+    def __init__(
+        self, policies: ServedPolicies, config: Settings, training: bool, teams: Teams | None
+    ) -> None:
         self._policies = policies
         specs = list((policies.set if training else policies.set.recording(False)).specs.values())
         self._recorded = np.array([spec.recorded for spec in specs])

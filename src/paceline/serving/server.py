@@ -9,6 +9,7 @@ from typing import Any, Self
 from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
 from paceline.algorithms.state import TrainState
 from paceline.config import Config
+from paceline.config.settings import changed, needing
 from paceline.diagnostics.environment import check_budget, check_spaces
 from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import meets_limit
@@ -29,31 +30,20 @@ from paceline.serving.settings import SERVER_SETTINGS, TOKEN_VARIABLE, ServerSet
 from paceline.serving.spaces_file import Spaces
 from paceline.serving.ticks import ItemRules
 from paceline.training.callbacks import Callback
-from paceline.training.defaults import DEFAULT_LAG
 from paceline.training.loop import Evaluate, TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
-from paceline.training.unused_settings import WORKER_SETTINGS
 from paceline.training.update import learn
 from paceline.training.warm_start import WarmStart
 
 _NOT_FOR_SERVERS = {
-    "The simulators run the episodes": (
-        "env_args",
-        "eval_env_args",
-        "vector",
-        "wrapper",
-        "horizon",
-    ),
-    'Episodes opened with "training": false are the evaluation': (
+    "The simulators run the episodes": [*needing("environment"), "eval_env_args"],
+    'Episodes opened with "training": false are the evaluation': [
+        *needing("evaluation"),
         "eval_every",
-        "eval_episodes",
-        "eval_seed",
         "eval_stochastic",
-        "eval_reset_options",
-        "eval_opponent",
-    ),
-    "The clients are the workers": WORKER_SETTINGS,
+    ],
+    "The clients are the workers": needing("placement"),
 }
 
 
@@ -227,9 +217,8 @@ class Server(TrainingLoop):
         self, request: RunRequest, spaces: Spaces, settings: ServerSettings, token: str | None, progress: bool
     ) -> None:
         _check_settings(request.config)
-        run = set_up(request, request.config, spaces.env_info(request.config), DEFAULT_LAG)
+        run = set_up(request, request.config, spaces.env_info(request.config), acts_while_learning=True)
         config = run.config
-        assert config.num_envs and config.rollout_steps and config.max_lag is not None  # noqa: PT018
         with ExitStack() as stack:
             self._listener = listener = stack.enter_context(closing(Listener(settings, token)))
             settings = dataclasses.replace(settings, port=listener.port)
@@ -254,9 +243,8 @@ class Server(TrainingLoop):
                 policies, self._policy_name, self.version, list(run.env_info.layouts)
             )
             self._warm_up(policies)
-            batch_steps = config.num_envs * config.rollout_steps
             self._queue = RolloutQueue(
-                batch_steps, config.max_lag, self.version, self._publish, self._should_stop
+                config.batch_steps, config.max_lag, self.version, self._publish, self._should_stop
             )
             self._service = Service(self._item_rules(spaces, settings), config, self._queue)
             self._evaluations = self._service.batcher.evaluations
@@ -350,7 +338,6 @@ def _saved_part(settings: ServerSettings) -> dict[str, Any]:
 
 
 def _check_settings(config: Config) -> None:
-    defaults = Config()
     for reason, names in _NOT_FOR_SERVERS.items():
-        if given := [name for name in names if getattr(config, name) not in (getattr(defaults, name), None)]:
+        if given := [name for name in names if name in changed(config)]:
             raise InputError(f"{given[0]} does not apply to a server. {reason}.")

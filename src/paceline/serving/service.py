@@ -8,7 +8,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs.steps import SOLO_AGENT
 from paceline.policy.temperature import decide_at
 from paceline.serving.batcher import RequestBatcher
@@ -26,7 +26,7 @@ from paceline.serving.values import read_request
 class Service:
     """Each operation takes a decoded body, and returns its reply or raises RequestError."""
 
-    def __init__(self, rules: ItemRules, config: Config, queue: RolloutQueue | None = None) -> None:
+    def __init__(self, rules: ItemRules, config: Settings, queue: RolloutQueue | None = None) -> None:
         self.settings, self.policies, self.queue = rules.settings, rules.policies, queue
         self.batcher = RequestBatcher(rules, config, queue)
         self.refusals: Counter[str] = Counter()

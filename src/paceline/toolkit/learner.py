@@ -19,9 +19,18 @@ from gymnasium import spaces
 
 from paceline.algorithms.state import TrainState
 from paceline.closing import Closeable
-from paceline.config import Config
-from paceline.config.settings import as_config, was_given, with_resume_changes
+from paceline.config import Config, Settings
+from paceline.config.defaults import resolve
+from paceline.config.settings import as_config, changed, with_chosen
 from paceline.config.values import checked, count
+from paceline.diagnostics.unused_settings import (
+    unmet_by_learner,
+    unmet_by_networks,
+    unmet_by_settings,
+    unmet_by_spaces,
+    unused_settings,
+    warn_of_unused,
+)
 from paceline.envs import EnvInfo, check_stackable
 from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
@@ -29,29 +38,21 @@ from paceline.policy import Architecture, Backend, Policy, PolicyMetadata, Snaps
 from paceline.rollout.experience import Experience, RolloutData
 from paceline.rollout.policy_set import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.rollout.views import Segment
-from paceline.runs.edits import with_config_edits
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import Checkpoint, RunInfo, checkpoint_of, run_entries
+from paceline.runs.settings_file import resumed_settings
 from paceline.runs.writer import RunWriter
 from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
 from paceline.toolkit.buffer import Buffer, as_experience, put_experience, take_experience
 from paceline.toolkit.trajectory import Trajectory
 from paceline.training.checkpoints import read_state, state_entries
-from paceline.training.defaults import DEFAULT_LAG, with_defaults
 from paceline.training.memory import check_fits, check_spaces_fit, estimate
 from paceline.training.networks import UserNetworks, new_policy
-from paceline.training.unused_settings import (
-    SPACE_SETTINGS,
-    unused_by_learner,
-    unused_by_networks,
-    unused_by_spaces,
-    warn_of_unused,
-)
+from paceline.training.setup import task_facts
 from paceline.training.update import learn
 from paceline.training.warm_start import WarmStart, inherited_policies
 
 PathLike = str | os.PathLike[str]
-_DEFAULTS = Config()
 
 _MOST_LINES = 4096
 
@@ -75,7 +76,7 @@ class LearnerRun:
         return checkpoint
 
     def save(
-        self, out: str | os.PathLike[str], config: Config, data: Mapping[str, Any], overwrite: bool
+        self, out: str | os.PathLike[str], config: Settings, data: Mapping[str, Any], overwrite: bool
     ) -> None:
         folder = RunFolder(out)
         key = folder.path.resolve()
@@ -182,12 +183,12 @@ class Learner(Closeable):
             logger.warning(f"{typo} It applies only to agents that are registered with that key.")
         self._networks = UserNetworks(**code)
         env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
-        config = with_defaults(given, env_info, DEFAULT_LAG, self._networks, parent)
-        has_steps = was_given(given, "steps") or given.steps != _DEFAULTS.steps
+        config = resolve(given, task_facts(given, env_info, self._networks, parent, acts_while_learning=True))
+        has_steps = "steps" in given.overrides or "steps" in changed(given)
         self._endless = not has_steps and given.schedule == "linear"
-        if self._endless and was_given(given, "schedule") and "learning_rate" not in given.schedules:
+        if self._endless and "schedule" in given.overrides and "learning_rate" not in given.schedules:
             raise InputError('schedule="linear" needs steps on a Learner: where the learning rate reaches 0.')
-        self.config = config = config.replace(schedule="constant") if self._endless else config
+        self.config = config = with_chosen(config, schedule="constant") if self._endless else config
         """The settings, with defaults filled in."""
         if config.algo == "mappo" and not isinstance(state_space, spaces.Box):
             raise InputError(
@@ -207,16 +208,14 @@ class Learner(Closeable):
         else:
             self._networks.check_names([SOLO_POLICY])
             self.register(SOLO_AGENT)
-        # Agents that are registered later may have other spaces.
-        reasons = unused_by_networks(config, [architecture])
-        reasons = {
-            name: each for name, each in reasons.items() if not multi_agent or name not in SPACE_SETTINGS
-        }
+        unmet = unmet_by_settings(given, config) | unmet_by_networks(config, [architecture])
+        by_spaces = unmet_by_spaces(config, [architecture])
         if not multi_agent:
-            reasons |= unused_by_spaces(config, [self._layout])
-        elif "max_entities" in unused_by_spaces(config, [self._layout]):
-            reasons["max_entities"] = "unless an agent is registered with a Sequence in its observations"
-        warn_of_unused(given, reasons | unused_by_learner(given, bool(update_steps or update_episodes)))
+            unmet |= by_spaces
+        elif "max_entities" in by_spaces:  # Agents that are registered later may have other spaces.
+            unmet["max_entities"] = "unless an agent is registered with a Sequence in its observations"
+        unmet |= unmet_by_learner(config, bool(update_steps or update_episodes))
+        warn_of_unused(given, unused_settings(unmet))
         if update_steps and update_episodes:
             logger.warning("update_steps has no effect with update_episodes.")
         if state_space is not None and not self._state_size:
@@ -239,18 +238,17 @@ class Learner(Closeable):
         code = {each.name: arguments.pop(each.name, None) for each in dataclasses.fields(UserNetworks)}
         checkpoint.info.check_needs(run, code)
         learner._networks = UserNetworks(**code)
-        arguments = with_config_edits(RunFolder(run), checkpoint, arguments)
-        config = with_resume_changes(checkpoint.config, arguments)
+        config, arguments = resumed_settings(checkpoint.config, RunFolder(run).config_file, arguments)
         # Without the entry, a learner that had the default steps is taken to have been given none.
         was_endless = checkpoint.entries["learner"].get(
-            "endless", checkpoint.config.steps == _DEFAULTS.steps and checkpoint.config.schedule == "linear"
+            "endless", checkpoint.config.steps == 1_000_000 and checkpoint.config.schedule == "linear"
         )
         learner._endless = was_endless and "steps" not in arguments
         if was_endless:
             config = config.replace(schedule="constant" if learner._endless else "linear")
         learner.config = config
         learner._restore(checkpoint, folder)
-        warn_of_unused(learner.config, unused_by_learner(learner.config, False), only=arguments)
+        warn_of_unused(learner.config, unused_settings(unmet_by_learner(config, False)), only=arguments)
         return learner
 
     def _start(self, state: TrainState, run: LearnerRun, parent_entry: Mapping[str, Any] | None) -> None:

@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from paceline.config import Config
-from paceline.config.settings import is_evaluated, validation_seed, was_given
+from paceline.config.defaults import batch_shape, is_evaluated
+from paceline.config.settings import with_chosen
 from paceline.diagnostics.environment import (
     COPIES_INTERFERE,
     InspectedEnvFactory,
@@ -23,7 +24,6 @@ from paceline.errors import InputError, PacelineError, logger
 from paceline.evaluation.episodes import envs_to_play
 from paceline.rollout.collector import check_horizon
 from paceline.rollout.resume import episodes_begun
-from paceline.training.batch_sizes import batch_shape
 from paceline.training.memory import check_observations_fit, probe_options
 from paceline.training.request import RunRequest
 
@@ -82,7 +82,8 @@ class Environments:
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
             is_probed = not (request.checkpoint or factory.is_godot) and _is_small(info)
-            config = config.replace(
+            config = with_chosen(
+                config,
                 wrapper=[wrapper.name for wrapper in factory.wrappers],
                 num_envs=_num_envs(config, factory, adapter),
                 seed_each_episode=_seeds_each_episode(config, adapter),
@@ -143,7 +144,7 @@ class Environments:
         """It stays open for the first evaluation."""
         envs = envs_to_play(self.eval_factory, self.config.eval_episodes)
         inspected = InspectedEnvFactory(**vars(self.eval_factory), findings=self.findings)
-        with inspected.borrow(envs, validation_seed(self.config)):
+        with inspected.borrow(envs, self.config.eval_seed):
             pass
 
 
@@ -192,14 +193,14 @@ def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findi
     if name := next((name for name, asks in asking.items() if asks), None):
         raise InputError(f"{COPIES_INTERFERE} Leave {name} out, or give each copy its own.")
     findings.warn("copies_interfere", f"{COPIES_INTERFERE} So num_envs is 1.")
-    return config.replace(num_envs=1)
+    return with_chosen(config, num_envs=1)
 
 
 def _with_needed_identity(
     config: Config, request: RunRequest, factory: EnvFactory, info: EnvInfo, findings: Findings
 ) -> Config:
     """Turn `agent_identity` on for agents that share a policy and cannot tell their roles apart."""
-    is_decided = config.agent_identity or was_given(config, "agent_identity") or request.parent
+    is_decided = config.agent_identity or "agent_identity" in config.overrides or request.parent
     if is_decided or not info.multi_agent or not probe_steps(config, info):
         return config
     agents: Sequence[str] = ()
@@ -218,7 +219,7 @@ def _with_needed_identity(
         )
         raise InputError(f"{problem} Add that to the observation, or turn agent_identity on. {needs}.")
     findings.warn("agent_identity", f"{problem} So agent_identity is on, and act() needs agent=.")
-    return config.replace(agent_identity=True)
+    return with_chosen(config, agent_identity=True)
 
 
 def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.state import TrainState
-from paceline.config import Config
-from paceline.config.settings import SHORTEST_MEASURED_RUN
+from paceline.config import Settings
+from paceline.config.defaults import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
 from paceline.runs.estimates import student_quantile, variance_of_mean
@@ -68,7 +68,7 @@ Play = Callable[[TrainState, int, int, int], Evaluation]
 """Evaluates a state's policies. It also gets the episodes, the steps after which none begins, and a round."""
 
 
-def measure(latest: TrainState, best: TrainState | None, config: Config, play: Play) -> list[Candidate]:
+def measure(latest: TrainState, best: TrainState | None, config: Settings, play: Play) -> list[Candidate]:
     """Return the candidates with their results, or none if there is no choice or too few steps for one."""
     ways = [True] if config.eval_stochastic else [False, True]
     candidates = [Candidate("latest", latest.acting(stochastic)) for stochastic in ways]
@@ -100,12 +100,12 @@ def measure(latest: TrainState, best: TrainState | None, config: Config, play: P
     return candidates
 
 
-def _most_share(config: Config) -> float:
+def _most_share(config: Settings) -> float:
     """The share of a run's steps that two long episodes of each candidate may take."""
     return 0.1 if config.cost_limit is None else 0.2
 
 
-def choose(candidates: Sequence[Candidate], config: Config) -> Candidate | None:
+def choose(candidates: Sequence[Candidate], config: Settings) -> Candidate | None:
     """Return the candidate that ships, or None if none meets the cost limit."""
     if config.cost_limit is None:
         return _better(candidates, config)
@@ -129,7 +129,7 @@ def best_after(chosen: Candidate, best: TrainState) -> TrainState:
     return chosen.state if was_misjudged and fmean(chosen.returns) > best.best_return else best
 
 
-def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Config) -> str:
+def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Settings) -> str:
     """Say what was measured, in how many steps, and what ships."""
     lines = [f"The final evaluation took {sum(candidate.steps for candidate in candidates):,} steps:"]
     for candidate in candidates:
@@ -146,7 +146,7 @@ def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: C
     return "\n".join(lines)
 
 
-def _better(candidates: Sequence[Candidate], config: Config) -> Candidate:
+def _better(candidates: Sequence[Candidate], config: Settings) -> Candidate:
     """The usual choice, unless another's return is higher by more than chance."""
     chosen, *others = sorted(
         candidates, key=lambda each: (each.checkpoint != "latest", each.state.stochastic != config.self_play)
@@ -163,7 +163,7 @@ def _is_within(candidate: Candidate, limit: float) -> bool:
     return fmean(candidate.costs) + margin <= limit
 
 
-def _in_doubt(candidates: list[Candidate], config: Config, after_round: int) -> list[Candidate]:
+def _in_doubt(candidates: list[Candidate], config: Settings, after_round: int) -> list[Candidate]:
     """The candidates that are worth another round. The last one only keeps a run from failing by chance."""
     limit = config.cost_limit
     if limit is not None:

@@ -13,9 +13,10 @@ import numpy as np
 
 from paceline.algorithms.state import TrainState
 from paceline.closing import Closeable
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.config.values import DATA, SCHEDULES, Points, checked, table
 from paceline.diagnostics.health import RunWatch, meets_limit
+from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
 from paceline.jit import working_clock
 from paceline.policy import Policy
@@ -32,7 +33,6 @@ from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 from paceline.training.sources import RolloutResult, RolloutSource
 from paceline.training.trackers.tracking import Tracking
-from paceline.training.unused_settings import warn_of_unused
 from paceline.training.update import RECENT_EPISODES, learn
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
@@ -351,7 +351,7 @@ class TrainingLoop(Closeable):
             getattr(callback, event)(self, *arguments)
 
 
-def as_validated(state: TrainState, config: Config) -> TrainState:
+def as_validated(state: TrainState, config: Settings) -> TrainState:
     """Return the state as scheduled evaluations play it. A cost limit alone does not make them sample."""
     return state if config.cost_limit is None else state.acting(config.eval_stochastic)
 

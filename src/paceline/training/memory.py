@@ -8,12 +8,12 @@ from paceline.backends import BackendChoice
 from paceline.backends.compiled.blocks import block_rows, shard_count, threads_for
 from paceline.backends.compiled.packing import Packing
 from paceline.config import Config
+from paceline.config.defaults import batch_shape
 from paceline.errors import InputError, logger
 from paceline.machine import in_bytes, require_memory, usable_cores, usable_memory
 from paceline.policy import Architecture, GridEncoder
 from paceline.rollout.storage import row_bytes
 from paceline.spaces import Layout, ObservationOptions, Space
-from paceline.training.batch_sizes import batch_shape
 
 OPPONENT_BYTES = 50e3
 """The memory of one opponent in the self-play pool, apart from its weights."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.algorithms.self_play import self_play_policies
 from paceline.backends import BackendChoice
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.policy import Snapshot
@@ -16,7 +16,7 @@ from paceline.runs.loading import load_named
 
 def training_policies(
     env_info: EnvInfo,
-    config: Config,
+    config: Settings,
     policy_map: Any,
     policies: Mapping[str, Any] | None,
     saved: Mapping[str, Snapshot],

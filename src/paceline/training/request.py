@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config import Config
-from paceline.config.settings import as_config, with_resume_changes
+from paceline.config.settings import as_config, with_chosen
 from paceline.errors import InputError
 from paceline.provenance import untrusted
-from paceline.runs.edits import with_config_edits
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import Checkpoint, checkpoint_of
 from paceline.runs.loading import PlayerName, check_scripts
+from paceline.runs.settings_file import resumed_settings
 from paceline.runs.writer import RunWriter
 from paceline.training.networks import UserNetworks
 from paceline.training.warm_start import WarmStart
@@ -73,8 +73,7 @@ class RunRequest:
                 "from its weights with init_from."
             )
         checkpoint.info.check_needs(run, code)
-        changes = with_config_edits(folder, checkpoint, changes, trust)
-        config = with_resume_changes(checkpoint.config, changes)
+        config, changes = resumed_settings(checkpoint.config, folder.config_file, changes, trust)
         _check_trusted(checkpoint, run, code.get("env"), changes)
         return RunRequest(
             config, code, run, trust=trust, checkpoint=checkpoint, changed=changes.keys(), versions=versions
@@ -131,4 +130,4 @@ def _with_full_paths(config: Config) -> Config:
         "pool_opponent": tuple(map(in_full, config.pool_opponent)),
         "eval_opponent": config.eval_opponent and in_full(config.eval_opponent),
     }
-    return config.replace(**{name: value for name, value in named.items() if value != getattr(config, name)})
+    return with_chosen(config, **named)

@@ -5,27 +5,35 @@ from dataclasses import dataclass, replace
 
 from paceline.algorithms.self_play import past_snapshots, with_first_pool
 from paceline.algorithms.state import TrainState
-from paceline.config import Config
+from paceline.config import Config, Settings
+from paceline.config.defaults import TaskFacts, resolve
+from paceline.config.settings import as_settings
+from paceline.diagnostics.unused_settings import (
+    Reasons,
+    unmet_by_networks,
+    unmet_by_run,
+    unmet_by_settings,
+    unmet_by_spaces,
+    unused_settings,
+)
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
-from paceline.policy import Architecture, Backend, Network
+from paceline.policy import Architecture, Backend, FeatureMap, Network
 from paceline.rollout.policy_set import EpisodeId, PolicySet
 from paceline.runs.format import Players
 from paceline.runs.loading import read_players
 from paceline.spaces import unknown_key
 from paceline.training.checkpoints import read_state
-from paceline.training.defaults import with_defaults
 from paceline.training.memory import check_fits, check_pool_fills, estimate
-from paceline.training.networks import check_same_network, new_policy
+from paceline.training.networks import UserNetworks, check_same_network, new_policy
 from paceline.training.policies import training_policies
 from paceline.training.request import RunRequest
-from paceline.training.unused_settings import Reasons, unused_by_networks, unused_by_run
 from paceline.training.warm_start import WarmStart, inherited_policies
 
 
 @dataclass(frozen=True)
 class RunSetup:
-    config: Config
+    config: Settings
     """With defaults filled in."""
     env_info: EnvInfo
     policies: PolicySet
@@ -45,15 +53,18 @@ class RunSetup:
         return {name: actor for name, actor in self.policies.actors.items() if isinstance(actor, Network)}
 
 
-def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: int = 0) -> RunSetup:
+def set_up(
+    request: RunRequest, config: Config, env_info: EnvInfo, acts_while_learning: bool = False
+) -> RunSetup:
     """This writes nothing, and estimates the memory before it reserves any."""
     parent = request.parent
-    config = parent.without_absent_keys(config, env_info.layouts.values()) if parent else config
-    config = with_defaults(config, env_info, default_lag, request.networks, parent)
-    if config.self_play and not config.pool_share and not request.checkpoint:
-        if config.pool_opponent:
-            raise InputError("pool_opponent needs a pool_share above 0.")
-        config = config.replace(league=False)  # No game would be rated.
+    given = parent.without_absent_keys(config, env_info.layouts.values()) if parent else config
+    if request.checkpoint:
+        config = as_settings(given)
+    else:
+        config = resolve(given, task_facts(given, env_info, request.networks, parent, acts_while_learning))
+    if config.pool_opponent and config.self_play and not config.pool_share:
+        raise InputError("pool_opponent needs a pool_share above 0.")
     # A served run saves its spaces without the dropped keys, so a resume would not find them.
     typo = unknown_key(config, env_info.layouts.values())
     if typo and not request.checkpoint:
@@ -67,12 +78,10 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
         name: networks.architecture(name, layout, config, env_info.roster, env_info.state_size)
         for name, layout in learning.items()
     }
-    assert config.num_envs and config.rollout_steps  # noqa: PT018
-    batch_steps = config.num_envs * config.rollout_steps
     if config.self_play and not checkpoint:
         check_pool_fills(config, architectures.values())
     memory_bytes = check_fits(
-        estimate(config, list(architectures.values()), batch_steps, env_info.agents_a_step)
+        estimate(config, list(architectures.values()), config.batch_steps, env_info.agents_a_step)
     )
     state, backends = _first_state(request, parent, config, architectures)
     if env_info.godot_logits is not None:
@@ -87,17 +96,49 @@ def set_up(request: RunRequest, config: Config, env_info: EnvInfo, default_lag: 
         agent_policies = {}
     else:
         agent_policies = {agent: policies.rule(agent, EpisodeId(0, 0)) for agent in env_info.layouts}
-    unused = unused_by_networks(config, architectures.values()) | unused_by_run(
-        config, env_info, has_folder=request.out is not None, policy_map=policy_map
+    unmet = unmet_by_settings(given, config)
+    unmet |= unmet_by_networks(config, architectures.values()) | unmet_by_spaces(
+        config, architectures.values()
     )
+    unmet |= unmet_by_run(config, env_info, has_folder=request.out is not None, policy_map=policy_map)
     if parent and config.novelty_coef:
-        unused["novelty_coef"] = "with init_from"
+        unmet["novelty_coef"] = "with init_from"
+    unused = unused_settings(unmet)
     policies = policies.with_networks(architectures | past)
     opponent = checkpoint.info.opponent if checkpoint else None
     if config.eval_opponent and not opponent:
         opponent = read_players(config.eval_opponent, request.trust)
     return RunSetup(
         config, env_info, policies, agent_policies, backends, state, memory_bytes, unused, opponent
+    )
+
+
+def task_facts(
+    config: Config,
+    env_info: EnvInfo,
+    networks: UserNetworks,
+    parent: WarmStart | None = None,
+    acts_while_learning: bool = False,
+) -> TaskFacts:
+    """Return what the defaults need to know of an environment and of the networks that will read it."""
+    layouts = env_info.layouts.values()
+    inputs = [
+        FeatureMap(layout.observation, networks.grids(layout, config), config.frame_stack)
+        for layout in layouts
+    ]
+    return TaskFacts(
+        multi_agent=env_info.multi_agent,
+        turn_based=env_info.turn_based,
+        compiled=env_info.compiled,
+        episode_limit=env_info.episode_limit(config.horizon),
+        num_continuous=max(layout.action.num_continuous for layout in layouts),
+        has_images=any(features.images for features in inputs),
+        has_grids=any(block.grid for features in inputs for block in features.blocks.values()),
+        has_box_observations=any(features.standardizes for features in inputs),
+        has_own_modules=networks.any_given,
+        has_parent=parent is not None,
+        parent_is_clone=parent is not None and parent.is_clone,
+        acts_while_learning=acts_while_learning,
     )
 
 
@@ -111,7 +152,7 @@ def _with_plugin(state: TrainState, godot_logits: bool) -> TrainState:
 
 
 def _first_state(
-    request: RunRequest, parent: WarmStart | None, config: Config, architectures: Mapping[str, Architecture]
+    request: RunRequest, parent: WarmStart | None, config: Settings, architectures: Mapping[str, Architecture]
 ) -> tuple[TrainState, dict[str, Backend]]:
     """Start from the checkpoint, `init_from` or new weights. Saved weights keep their own architecture."""
     state = TrainState({})

@@ -10,7 +10,9 @@ from typing import Any, Protocol, Self
 from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
 from paceline.algorithms.state import TrainState
 from paceline.backends import BackendChoice
-from paceline.envs import AdapterOptions
+from paceline.config import Settings
+from paceline.diagnostics.unused_settings import unmet_by_workers, unused_settings, warn_of_unused
+from paceline.envs import AdapterOptions, EnvInfo
 from paceline.errors import logger
 from paceline.inference.server import InferenceServer
 from paceline.jit import working_clock
@@ -21,12 +23,10 @@ from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import reward_teams
 from paceline.rollout.resume import HISTORY_LENGTH, Cursors
 from paceline.rollout.views import postprocess_rollout
-from paceline.training.batch_sizes import stagger_steps
 from paceline.training.environments import Environments
 from paceline.training.memory import workers_that_fit
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
-from paceline.training.unused_settings import unused_by_workers, warn_of_unused
 from paceline.workers.group import InlineWorker
 from paceline.workers.placing import compiled_worker_count, default_worker_count, open_workers
 from paceline.workers.worker import Job, WorkerSpec
@@ -84,7 +84,7 @@ class EnvRollouts:
         config, backends, state = self._config, self._run.backends, self._first_state
         spec = self._worker_spec()
         count = self._worker_count(spec) if config.workers is None else config.workers
-        warn_of_unused(config, unused_by_workers(config, count), self._settings_to_check)
+        warn_of_unused(config, unused_settings(unmet_by_workers(config, count)), self._settings_to_check)
         if config.workers is None and self._run.env_info.compiled:  # Their kernels release the GIL.
             config = config.replace(worker_kind="thread")
         if config.ray or (count and config.worker_kind != "thread"):  # Other processes open their own.
@@ -173,7 +173,7 @@ class EnvRollouts:
             teams=reward_teams(config, info),
             chunk_length=config.chunk_length,
             history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
-            stagger=stagger_steps(config, info) if config.stagger_episodes else 0,
+            stagger=_stagger_steps(config, info),
             log_info=config.log_info,
         )
         return WorkerSpec(self._envs.factory, collector, choices)
@@ -201,3 +201,14 @@ class EnvRollouts:
             )
             return 0
         return workers
+
+
+def _stagger_steps(config: Settings, env_info: EnvInfo) -> int:
+    """Return the number of steps over which first episodes should end, or 0.
+
+    Environments that reach their time limit together give batches that each show one phase of the episode.
+    Without bootstrapping, an episode that is cut short would count as one that ended there.
+    """
+    limit = env_info.episode_limit(config.horizon)
+    is_needed = config.stagger_episodes and config.num_envs > 1 and config.rollout_steps < limit
+    return limit if is_needed and env_info.restartable and config.bootstrap_truncated else 0

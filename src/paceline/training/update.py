@@ -11,7 +11,7 @@ from paceline.algorithms.ppo import update_policy
 from paceline.algorithms.self_play import after_update
 from paceline.algorithms.state import TrainState
 from paceline.algorithms.teams import SideReturns, team_metrics
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.config.values import value_at
 from paceline.diagnostics.health import meets_limit
 from paceline.errors import InputError
@@ -26,7 +26,7 @@ RECENT_EPISODES = 20
 
 
 def learn(
-    state: TrainState, rollouts: Sequence[RolloutData], backends: Mapping[str, Backend], config: Config
+    state: TrainState, rollouts: Sequence[RolloutData], backends: Mapping[str, Backend], config: Settings
 ) -> tuple[TrainState, dict[str, Any]]:
     """Return the next state and the update's metrics. No argument is changed, even if this fails."""
     config, learning_rate = _scheduled(config, state)
@@ -91,12 +91,11 @@ def learn(
     return state, counters | returns | learning_metrics(by_policy, episodes) | {"dropped_rows": dropped_rows}
 
 
-def _scheduled(config: Config, state: TrainState) -> tuple[Config, float]:
+def _scheduled(config: Settings, state: TrainState) -> tuple[Settings, float]:
     """The settings and the learning rate of this update."""
     if schedules := {**config.schedules, **state.schedules}:
         values = {name: value_at(points, state.env_steps) for name, points in schedules.items()}
         config = config.replace(schedules=schedules, **values)
-    assert config.learning_rate is not None
     if config.schedule == "constant" or "learning_rate" in schedules:
         return config, config.learning_rate
     return config, config.learning_rate * max(0.0, 1 - state.env_steps / config.steps)
@@ -122,7 +121,7 @@ def _fresh_batches(
     return batches, dropped_rows
 
 
-def _check_costs_are_reported(state: TrainState, config: Config) -> None:
+def _check_costs_are_reported(state: TrainState, config: Settings) -> None:
     """Some environments report a cost only at an episode's end, or only when it is not 0."""
     waited = state.episodes >= RECENT_EPISODES or state.env_steps >= min(
         config.steps, _LONGEST_WAIT_FOR_A_COST

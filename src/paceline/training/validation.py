@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline.algorithms.state import TrainState
-from paceline.config.settings import validation_seed
 from paceline.config.values import as_env_args
 from paceline.errors import InputError
 from paceline.evaluation.episodes import RunEnv, evaluate
@@ -42,7 +41,7 @@ class Validation:
         config, factory = self._config, self._envs.eval_factory
         players, seats = self._players(policies)
         options = {
-            "seed": validation_seed(config),
+            "seed": config.eval_seed,
             "deterministic": False if config.eval_stochastic else None,
             "reset_options": config.eval_reset_options,
             "horizon": config.horizon,
@@ -80,7 +79,7 @@ class Validation:
     ) -> Evaluation:
         """Play one round of the final evaluation with a candidate's `state`, on episodes of its own."""
         config, run = self._config, self._run
-        options: dict[str, Any] = {"seed": validation_seed(config) + 1 + round_number}
+        options: dict[str, Any] = {"seed": config.eval_seed + 1 + round_number}
         # Deterministic play may go round in a circle for ever.
         cut_off = _LONGEST_EPISODE * int(max(length for _, length in latest.recent_episodes))
         if run.env_info.restartable and not 0 < run.env_info.episode_limit(config.horizon) <= cut_off:

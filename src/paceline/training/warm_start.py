@@ -12,8 +12,8 @@ import numpy as np
 
 from paceline.algorithms.novelty import ENOUGH_FINDS
 from paceline.algorithms.state import PolicyState
-from paceline.config import Config
-from paceline.config.settings import was_given
+from paceline.config import Config, Settings
+from paceline.config.settings import Tag, changed, declared_default, tagged, with_chosen
 from paceline.errors import InputError, logger, suggest
 from paceline.policy import (
     Architecture,
@@ -26,7 +26,6 @@ from paceline.policy import (
     network_of,
 )
 from paceline.policy.format import snapshot_entries
-from paceline.policy.metadata import ENV_SETTINGS
 from paceline.rollout.policy_set import SOLO_POLICY
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
@@ -37,16 +36,6 @@ from paceline.spaces import Layout, field_name
 from paceline.spaces.entities import with_room
 from paceline.training.networks import check_same_network
 
-SHAPE_SETTINGS = (
-    *("hidden", "critic_hidden", "activation", "layer_norm", "recurrent", "recurrent_size"),
-    *("grid", "share_encoder", "agent_identity", "frame_stack", "drop_keys"),
-)
-"""The settings that shape a network, so that its weights fit no other value."""
-_INPUT_SETTINGS = ("critic_keys", "max_entities", "normalize_observations", "scale_by_nonzero")
-TASK_SETTINGS = (*ENV_SETTINGS, "horizon", "cost_limit", "teams")
-"""The settings that a new run inherits on its parent's environment."""
-_DEFAULTS = Config()
-
 LONGEST_WARMUP = 10
 
 
@@ -56,7 +45,7 @@ class WarmStart:
     """None for a Policy."""
     version: int
     snapshots: Mapping[str, Snapshot]
-    configs: Mapping[str, Config]
+    configs: Mapping[str, Settings]
     """The settings that each policy was trained with."""
     modules: Mapping[str, Any] = field(default_factory=dict)
     """The user's own modules, which only a Policy has."""
@@ -114,14 +103,14 @@ class WarmStart:
                 taken[name] = tuple(key for key in taken[name] if key not in other)
         if shown := [f"{name}={value}" for name, value in taken.items() if name != "grid"]:
             logger.info(f"Taken from init_from: {', '.join(shown)}.")
-        return config.replace(**taken)
+        return with_chosen(config, **taken)
 
     def with_task(self, config: Config, env: Any) -> Config:
         """On the parent's environment, fill in the settings of its task. Tables of arguments are merged."""
         metadata = self.metadata
         if metadata is None:
             return config
-        left_out = [name for name in TASK_SETTINGS if _is_left_out(config, name)]
+        left_out = [name for name in tagged(Tag.TASK) if _is_left_out(config, name)]
         if not metadata.is_env(env):
             metadata.warn_of_left_out(self.name, env, left_out)
             return config
@@ -138,7 +127,7 @@ class WarmStart:
         if taken:
             shown = ", ".join(f"{name}={masked(value, keep_paths=True)}" for name, value in taken.items())
             logger.info(f"Taken from init_from, for the same environment: {shown}.")
-        return config.replace(**taken)
+        return with_chosen(config, **taken)
 
     def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A Policy's own modules take the place of those that the arguments leave out."""
@@ -149,7 +138,8 @@ class WarmStart:
         """A key that the parent's actor did not see need not be in the new observations."""
         inherited = {key for each in self.configs.values() for key in (*each.drop_keys, *each.critic_keys)}
         absent = inherited - {key for layout in layouts for key in layout.dropped}
-        return config.replace(
+        return with_chosen(
+            config,
             drop_keys=[key for key in config.drop_keys if key not in absent],
             critic_keys=[key for key in config.critic_keys if key not in absent],
         )
@@ -159,15 +149,20 @@ class WarmStart:
         return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
 
 
-def has_new_critic(snapshot: Snapshot, config: Config) -> bool:
+def has_new_critic(snapshot: Snapshot, config: Settings) -> bool:
     """Whether the actor has been trained, as by imitation, and the critic has never seen a return."""
     return bool(snapshot.version and config.normalize_returns and not snapshot.return_statistics.count)
 
 
-def _network_settings(snapshot: Snapshot, config: Config) -> dict[str, Any]:
+def _is_left_out(config: Config, name: str) -> bool:
+    """Return whether a setting may be inherited. `grid="auto"` leaves the choice open even if it is given."""
+    return name not in changed(config) and (name == "grid" or name not in config.overrides)
+
+
+def _network_settings(snapshot: Snapshot, config: Settings) -> dict[str, Any]:
     network = snapshot.architecture
     has_state = network.state_size > network.layout.critic_features
-    return {name: getattr(config, name) for name in (*SHAPE_SETTINGS, *_INPUT_SETTINGS)} | {
+    return {name: getattr(config, name) for name in tagged(Tag.INHERITED)} | {
         # A flat parent makes `auto` flat, so that the other defaults suit the network.
         "grid": config.grid if network.grids else "flat",
         "algo": "mappo" if config.algo == "mappo" and has_state else None,
@@ -175,14 +170,8 @@ def _network_settings(snapshot: Snapshot, config: Config) -> dict[str, Any]:
     }
 
 
-def _is_left_out(config: Config, name: str) -> bool:
-    """`grid="auto"` and `algo=None` leave the choice open even when they are given."""
-    is_default = getattr(config, name) == getattr(_DEFAULTS, name)
-    return is_default and (name in ("grid", "algo") or not was_given(config, name))
-
-
 def inherited_policies(
-    parent: WarmStart, wanted: Mapping[str, Architecture], config: Config
+    parent: WarmStart, wanted: Mapping[str, Architecture], config: Settings
 ) -> dict[str, PolicyState]:
     """Give each policy the weights and statistics of the parent's policy of that name, or of its only one."""
     inherited = parent.snapshots
@@ -216,16 +205,15 @@ def inherited_policies(
     return states
 
 
-def critic_warmup(config: Config, is_new: bool) -> int:
+def critic_warmup(config: Settings, is_new: bool) -> int:
     """A new critic's advantages would pull a trained actor anywhere. A short run spends a fifth on it."""
     if config.critic_warmup is not None or not is_new:
         return config.critic_warmup or 0
-    assert config.num_envs and config.rollout_steps  # noqa: PT018
-    updates = config.steps // (config.num_envs * config.rollout_steps)
+    updates = config.steps // config.batch_steps
     return LONGEST_WARMUP if config.schedule == "constant" else min(updates // 5, LONGEST_WARMUP)
 
 
-def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Config) -> Snapshot:
+def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Settings) -> Snapshot:
     """Replace a critic that reads another state or other keys. The actor needs neither."""
     old = snapshot.architecture
     roster = old.roster if old.actor_identity else wanted.roster
@@ -290,12 +278,12 @@ def _standardises(snapshot: Snapshot) -> bool:
     return bool((has_box and snapshot.observation_statistics.count) or snapshot.state_statistics.count)
 
 
-def _with_settings(snapshot: Snapshot, config: Config, parent_config: Config) -> Snapshot:
+def _with_settings(snapshot: Snapshot, config: Settings, parent_config: Settings) -> Snapshot:
     """Override the snapshot's `initial_std` and `observation_clip` if the user set them."""
 
     def asked_for(name: str) -> bool:
-        usual = getattr(parent_config, name), getattr(Config(), name)
-        return was_given(config, name) or getattr(config, name) not in usual
+        usual = getattr(parent_config, name), declared_default(name)
+        return name in config.overrides or getattr(config, name) not in usual
 
     if asked_for("initial_std") and "log_std" in snapshot.weights:
         log_std = np.full_like(snapshot.weights["log_std"], np.log(config.initial_std))

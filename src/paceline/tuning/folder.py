@@ -3,26 +3,22 @@
 import dataclasses
 import hashlib
 import os
-import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from paceline.closing import Closeable
-from paceline.config import Config, to_toml
+from paceline.config.settings import Tag, tagged
 from paceline.errors import InputError, PacelineError
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, PRUNED, Search, encode_search, read_search
+from paceline.runs.settings_file import to_toml
 from paceline.runs.writer import RunWriter
 from paceline.serialization import write_atomically
 from paceline.sharing import masked
-from paceline.training.unused_settings import WORKER_SETTINGS
-from paceline.tuning.task import FOR_A_RUN_FOLDER
 
-_MAY_CHANGE = {*WORKER_SETTINGS, *FOR_A_RUN_FOLDER, "threads", "device", "compile_env"}
+_MAY_CHANGE = {*tagged(Tag.MACHINE), *tagged(Tag.OUTPUT)}
 
 
 class SearchFolder(Closeable):
@@ -47,8 +43,7 @@ class SearchFolder(Closeable):
 
     def write_best(self, settings: dict[str, Any], comment: str) -> None:
         """Only the settings that were given or searched, so that the rest still follow the task."""
-        every = tomllib.loads(to_toml(Config(**settings)))
-        text = f"# {comment}\n" + tomli_w.dumps({name: every[name] for name in settings if name in every})
+        text = f"# {comment}\n" + to_toml(settings)
         self._check_best_is_own()
         if (digest := _digest(text.encode())) != self.search.best_toml:
             # In this order, a crash never leaves a best.toml that the record does not know as its own.

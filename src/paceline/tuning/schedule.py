@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.settings import Tag, tagged
 from paceline.runs.search import COMPLETE, UNFINISHED, Search, Trial
-from paceline.tuning.task import FOR_A_RUN_FOLDER
 from paceline.tuning.trial import CHECKS, Job
 
 _FEWEST_TO_PRUNE_BY = 5
@@ -80,7 +80,7 @@ class Schedule:
         return tuple(cutoffs)
 
     def _job(self, trial: Trial, cutoffs: tuple[float, ...] = (), fresh_seed: int | None = None) -> Job:
-        settings = self.search.settings(trial) | self.placement | dict.fromkeys(FOR_A_RUN_FOLDER)
+        settings = self.search.settings(trial) | self.placement | dict.fromkeys(tagged(Tag.OUTPUT))
         given = {name: value for name, value in settings.items() if value is not None}
         # The luck of the episodes widens the finalists' intervals, so they play more.
         episodes = self.search.episodes * (1 if fresh_seed is None else 2)

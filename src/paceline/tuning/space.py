@@ -1,37 +1,29 @@
 """What to search: a space for the task's kind, or the user's own table."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.config import Config
+from paceline.config import Config, Settings
 from paceline.config.files import read_toml
-from paceline.config.settings import DISCOUNTS
+from paceline.config.settings import DISCOUNTS, FIELDS, Tag, tagged
 from paceline.config.values import SWITCH, checked
 from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.runs.search_space import Choice, Range, Space
 
-_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
-_SEARCHABLE = {
-    *(name for name, field in _FIELDS.items() if field.metadata["group"] in ("PPO", "network")),
-    *("algo", "num_envs", "rollout_steps", "frame_stack", "stagger_episodes", "max_lag"),
-    *("sharing", "agent_identity", "team_reward", "pool_size", "pool_every", "pool_share"),
-} - {"backend", "device", "threads", "cost_limit"}
 _FEWEST_UPDATES = 10
 _FORMS = "a list of values, or a range such as { low = 1e-4, high = 1e-2, log = true }"
 
 
-def default_space(usual: Config, env_info: EnvInfo) -> Space:
+def default_space(usual: Settings, env_info: EnvInfo) -> Space:
     """A space around `usual`, which holds the task's default hyperparameters."""
-    assert usual.learning_rate and usual.num_envs and usual.rollout_steps and usual.minibatch_size  # noqa: PT018
     rate, rollout, minibatch = usual.learning_rate, usual.rollout_steps, usual.minibatch_size
     longest = max(rollout, usual.steps // (_FEWEST_UPDATES * usual.num_envs))
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}
     minibatches = {max(64, int(minibatch * factor)) for factor in (0.5, 1, 2, 4, 8)}
-    low_gamma = usual.gamma is not None and usual.gamma < 0.99
-    low_lambda = usual.gae_lambda is not None and usual.gae_lambda < 0.9
+    low_gamma = usual.gamma < 0.99
+    low_lambda = usual.gae_lambda < 0.9
     num_continuous = max(layout.action.num_continuous for layout in env_info.layouts.values())
     space: Space = {
         "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 10), "log"),
@@ -72,9 +64,9 @@ def _parse(table: Mapping[str, Any]) -> Space:
         name = str(key).replace("-", "_")
         if name == "space":
             raise InputError("The settings go at the top of the file. Leave out the line [space].")
-        if name not in _FIELDS:
+        if name not in FIELDS:
             Config(**{name: entry})  # Its error knows the names that other libraries use.
-        if name not in _SEARCHABLE:
+        if name not in tagged(Tag.SEARCH):
             raise InputError(f"{name} cannot be searched: it is not a hyperparameter of learning.")
         if name in space:
             raise InputError(f"{name} is in the space twice.")
@@ -90,7 +82,7 @@ def _parse(table: Mapping[str, Any]) -> Space:
 
 
 def _range(name: str, entry: Mapping[str, Any]) -> Range:
-    kind = _FIELDS[name].metadata["kind"]
+    kind = FIELDS[name].metadata["kind"]
     if kind.shape != "one" or kind.metavar not in ("N", "X"):
         raise InputError(f"{name} is not a number, so it takes a list of values and not a range.")
     if unknown := [key for key in entry if key not in ("low", "high", "log")]:

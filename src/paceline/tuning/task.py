@@ -9,34 +9,26 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.config import Config, read_settings
-from paceline.config.settings import DISCOUNTS, as_config, was_given
+from paceline.config import Config
+from paceline.config.defaults import resolve
+from paceline.config.settings import DISCOUNTS, FIELDS, Tag, as_config, changed, needing, tagged
+from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger, suggest
 from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.runs.folder import RunFolder
 from paceline.runs.search import Search, Trial
 from paceline.runs.search_space import Space
-from paceline.training.defaults import with_defaults
+from paceline.runs.settings_file import read_config
 from paceline.training.environments import Environments, one_copy_each
 from paceline.training.request import RunRequest
-from paceline.training.setup import RunSetup, set_up
+from paceline.training.setup import RunSetup, set_up, task_facts
 from paceline.training.trainer import Trainer
-from paceline.training.unused_settings import EVALUATION_SETTINGS, warn_of_unused
-from paceline.training.warm_start import SHAPE_SETTINGS, TASK_SETTINGS, WarmStart
+from paceline.training.warm_start import WarmStart
 from paceline.tuning.digests import Digests
 from paceline.tuning.space import as_space, default_space
 
-FOR_A_RUN_FOLDER = ("checkpoint_every", "keep_checkpoints", "tensorboard", "track", "label")
-"""The settings that trials lack, since they write no run folder."""
-
 _ARGUMENTS = inspect.signature(Trainer).parameters.keys() - {"env", "config", "out", "overwrite", "progress"}
-_DEFAULTS = Config()
-# Left open to find the task's defaults. With epochs set, a run's config would keep its `initial_std` closed.
-_HYPERPARAMETERS = (
-    *("learning_rate", "gamma", "gae_lambda", "rollout_steps", "minibatch_size", "epochs", "initial_std"),
-    "schedules",
-)
 _FEWEST_EPISODES, _USUAL_EPISODES, _MOST_EPISODES = 10, 20, 100
 _TRAINING_STEPS_AN_EVALUATION_STEP = 25
 
@@ -77,11 +69,7 @@ class Task:
 
 def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: Mapping[str, Any]) -> Task:
     if unknown := [name for name in code if name not in _ARGUMENTS]:
-        hint = (
-            " A setting goes in config."
-            if hasattr(_DEFAULTS, unknown[0])
-            else suggest(unknown[0], _ARGUMENTS)
-        )
+        hint = " A setting goes in config." if unknown[0] in FIELDS else suggest(unknown[0], _ARGUMENTS)
         raise InputError(f"tune has no argument {unknown[0]!r}.{hint}")
     own_space = None if space is None else as_space(space)
     fixed, start = _given(as_config(config)), _given(_as_start(start))
@@ -101,7 +89,7 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent, trust)
     # Trials get factories and no name, and so could not tell that this is the parent's environment.
     inherited = _given(request.config)
-    fixed |= {name: inherited[name] for name in TASK_SETTINGS if name in inherited and name not in start}
+    fixed |= {name: inherited[name] for name in tagged(Tag.TASK) if name in inherited and name not in start}
     for name, given in (("env", env), ("eval_env", code.get("eval_env"))):
         if given is not None:
             code[name] = EnvFactory.of(given, vector=first.vector).factories
@@ -109,16 +97,12 @@ def inspect_task(env: Any, config: Config | None, start: Any, space: Any, code: 
     with closing(Environments.inspect(request)) as envs:
         run = set_up(request, envs.config, envs.info)
         searched = _unfixed(own_space or _default_space(request, envs), fixed, is_own=bool(own_space))
-        if parent and (shaping := [name for name in searched if name in SHAPE_SETTINGS]):
+        if parent and (shaping := [name for name in searched if name in tagged(Tag.NETWORK)]):
             raise InputError(f"{shaping[0]} cannot be searched with init_from, which fixes the network.")
         _check_score(run, envs)
         envs.warn()
     _warn_of_unused(run, searched)
     adapted = [name for name in DISCOUNTS if name in searched and run.config.adapt_discount]
-    if adapted and "adapt_discount" in fixed:
-        logger.warning(
-            f"With adapt_discount, a trial may train with a higher {' and '.join(adapted)} than it drew."
-        )
 
     named = Digests.of_named(run.config, code.get("policies")).by_name
     search = Search(
@@ -160,21 +144,16 @@ def _as_start(start: Any) -> Config:
                 f"start takes a file of settings, such as {RunFolder(start).config_file}. "
                 "To start from that run's weights, use init_from."
             )
-        return Config(**read_settings(start))
+        return read_config(start)
     if not isinstance(start, Config | None):
         raise InputError(f"start must be a paceline.Config or the path of a TOML file, not {start!r:.60}.")
-    return start or _DEFAULTS
+    return start or Config()
 
 
 def _given(config: Config) -> dict[str, Any]:
-    """The settings that were named or that differ from their defaults. None leaves the choice open."""
-    return _plain(
-        {
-            name: value
-            for name, value in dataclasses.asdict(config).items()
-            if value is not None and (was_given(config, name) or value != getattr(_DEFAULTS, name))
-        }
-    )
+    """Return the settings that were given or differ from their defaults, apart from those that are off."""
+    values = changed(config) | config.overrides
+    return _plain({name: value for name, value in values.items() if value is not None})
 
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
@@ -191,8 +170,9 @@ def _name_of(env: Any) -> str:
 
 def _default_space(request: RunRequest, envs: Environments) -> Space:
     """It surrounds the task's defaults, however far from them the search starts."""
-    task = {name: value for name, value in _given(envs.config).items() if name not in _HYPERPARAMETERS}
-    usual = with_defaults(Config(**task), envs.info, 0, request.networks)
+    searched = {*default_space(resolve(Config()), envs.info), "schedules"}
+    task = Config(**{name: value for name, value in _given(envs.config).items() if name not in searched})
+    usual = resolve(task, task_facts(task, envs.info, request.networks))
     space = default_space(usual, envs.info)
     if request.parent:  # The parent's own deviation carries over.
         space.pop("initial_std", None)
@@ -210,19 +190,19 @@ def _unfixed(space: Space, fixed: Mapping[str, Any], is_own: bool) -> Space:
 
 
 def _warn_of_unused(run: RunSetup, searched: Space) -> None:
-    """A reason that names a searched setting, as "without recurrent" may, holds only for trial 0."""
-    used = {*EVALUATION_SETTINGS, "test_seed", *FOR_A_RUN_FOLDER}
+    """Warn of settings that no trial can use. One that needs a searched setting is unused only in some."""
+    used = {*needing("evaluation"), "test_seed", *tagged(Tag.OUTPUT)}
     reasons = {
         name: reason
         for name, reason in run.unused_settings.items()
-        if name not in used and searched.keys().isdisjoint(reason.split())
+        if name not in used and not any(name in needing(f"with_{other}") for other in searched)
     }
     warn_of_unused(run.config, reasons)
     for name in searched:
         if name in reasons:
             logger.warning(f"The space has {name}, which has no effect {reasons[name]}.")
-    for name in FOR_A_RUN_FOLDER:
-        if getattr(run.config, name) != getattr(_DEFAULTS, name):
+    for name in tagged(Tag.OUTPUT):
+        if name in changed(run.config):
             logger.warning(f"The setting {name} has no effect on trials. It is passed on to best.toml.")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.envs import Adapter
 from paceline.errors import WorkerError, logger
 from paceline.policy import Snapshot
@@ -85,7 +85,7 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, make_host: Callable[[], Host], workers: int, config: Config, cursors: list[Cursors]
+        self, make_host: Callable[[], Host], workers: int, config: Settings, cursors: list[Cursors]
     ) -> None:
         self._make_host, self._num_envs, self._max_lag = make_host, config.num_envs or 1, config.max_lag or 0
         self._timeout, self._max_restarts = config.worker_timeout, config.max_restarts

@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from types import ModuleType
 
-from paceline.config import Config
+from paceline.config import Config, Settings
 from paceline.errors import InputError, import_extra
 from paceline.machine import usable_cores
 from paceline.rollout.actors import RandomActor
@@ -39,13 +39,11 @@ def check_placement(config: Config) -> None:
         _import_ray()
 
 
-def default_worker_count(worker_spec: WorkerSpec, config: Config, steps_left: int) -> int:
+def default_worker_count(worker_spec: WorkerSpec, config: Settings, steps_left: int) -> int:
     """One process per core if the time saved exceeds the cost of start-up and messages, else 0.
 
     The count does not change the result, so it may depend on a timing.
     """
-    assert config.num_envs
-    assert config.rollout_steps
     workers = min(usable_cores(), config.num_envs)
     if workers < 2 or config.worker_kind == "thread":
         return 0
@@ -61,13 +59,11 @@ def default_worker_count(worker_spec: WorkerSpec, config: Config, steps_left: in
     return workers if saved > spent else 0
 
 
-def compiled_worker_count(config: Config) -> int:
+def compiled_worker_count(config: Settings) -> int:
     """The threads that step compiled environments.
 
     There is at least one, so that Ctrl-C and `worker_timeout` still work if the user's code loops for ever.
     """
-    assert config.num_envs
-    assert config.rollout_steps
     worth_a_thread = config.num_envs * config.rollout_steps // _FEWEST_STEPS_A_THREAD
     return max(1, min(config.threads or usable_cores(), config.num_envs, worth_a_thread))
 
@@ -91,7 +87,7 @@ def _time_per_step(worker_spec: WorkerSpec) -> float:
 
 @contextmanager
 def open_workers(
-    worker_spec: WorkerSpec, config: Config, workers: int, cursors: list[Cursors], job: Job
+    worker_spec: WorkerSpec, config: Settings, workers: int, cursors: list[Cursors], job: Job
 ) -> Iterator[InlineWorker | WorkerGroup]:
     """Start the workers, and close them on exit. `job` is the first job that they will get."""
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from paceline.config import Config
+from paceline.config import Config, Settings
 from paceline.workers.host import Host, pickled
 from paceline.workers.ray.cluster import check_room, connection
 from paceline.workers.ray.host import RayHostFactory
@@ -11,7 +11,7 @@ from paceline.workers.worker import WorkerSpec
 
 
 @contextmanager
-def placement(worker_spec: WorkerSpec, config: Config, workers: int) -> Iterator[Callable[[], Host]]:
+def placement(worker_spec: WorkerSpec, config: Settings, workers: int) -> Iterator[Callable[[], Host]]:
     """Join or start the cluster that `config.ray` names, and give a function that places one worker on it."""
     assert config.ray
     content = pickled(worker_spec)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.errors import ClosedError, InputError, WorkerError, logger
 from paceline.policy import Snapshot
 from paceline.signals import uninterrupted
@@ -24,7 +24,7 @@ from paceline.workers.ray.actor import actor_class
 _QUIET_PLACING_SECONDS = 15.0
 
 
-def _placing_seconds(config: Config) -> float:
+def _placing_seconds(config: Settings) -> float:
     """A timeout that suits an environment's step may be too short for Ray to start a process."""
     return max(config.worker_timeout, 60.0)
 
@@ -32,7 +32,7 @@ def _placing_seconds(config: Config) -> float:
 class RayHostFactory:
     """Makes the hosts of one run, and holds what they share."""
 
-    def __init__(self, worker_spec: bytes, config: Config, workers: int, needs_all: bool) -> None:
+    def __init__(self, worker_spec: bytes, config: Settings, workers: int, needs_all: bool) -> None:
         self.config, self.workers = config, workers
         self.needs_all = needs_all
         """Whether the workers' environments may differ, so that training cannot go on without one."""
