@@ -120,21 +120,21 @@ def league_coverage(gain, updates, games, repeats=100):
     generator, config, held = np.random.default_rng(0), Config(self_play=True), []
     for _ in range(repeats):
         league, versions = League.new(config), [0] * config.pool_size
-        strengths = dict.fromkeys(league.places, 0.0)
+        strengths = dict.fromkeys(league.slots, 0.0)
         for version in range(1, updates + 1):
             strength = gain * (1 - np.exp(-4 * version / updates))
-            scores = expected_score([strength - strengths[place] for place in league.places])
+            scores = expected_score([strength - strengths[slot] for slot in league.slots])
             weights = (1 - scores) ** 2 + 0.02
             played = generator.multinomial(games, weights / weights.sum())
-            results = zip(league.places, generator.binomial(played, scores), played, strict=True)
+            results = zip(league.slots, generator.binomial(played, scores), played, strict=True)
             ratings = league.ratings.with_drift(LEARNER, DRIFT).with_games(
-                Games(LEARNER, str(place), won, count) for place, won, count in results
+                Games(LEARNER, str(slot), won, count) for slot, won, count in results
             )
             league = League(ratings, league.random)
             held.append(league.rating().low <= strength <= league.rating().high)
             if version % config.pool_every == 0:
-                place = league.place_for(version, versions)
-                league, versions[place], strengths[place] = league.with_snapshot(place), version, strength
+                slot = league.slot_for(version, versions)
+                league, versions[slot], strengths[slot] = league.with_snapshot(slot), version, strength
     return np.mean(held)
 
 

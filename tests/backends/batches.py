@@ -8,12 +8,13 @@ import torch
 from gymnasium import spaces
 from hypothesis import assume
 
+from paceline.algorithms.ppo import TARGETS
 from paceline.backends.torch.layers import DenseLayer
 from paceline.envs.steps import NONE
 from paceline.policy import choose_grids
 from paceline.policy.actor import Request
 from paceline.policy.architecture import Architecture
-from paceline.policy.backend import TARGETS, Chunks, Objective
+from paceline.policy.backend import Chunks, Objective
 from paceline.policy.snapshot import Snapshot, initial_snapshot
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import ROW, SEGMENT

@@ -5,8 +5,6 @@ import torch
 from gymnasium import spaces
 
 from paceline.backends.torch import TorchBackend
-from paceline.backends.torch.layers import ImageEncoder
-from paceline.policy.layers import Cnn
 from tests.backends.batches import VECTOR, architecture, gradients, image, play, shaken
 
 CHANNELS = {

@@ -80,7 +80,7 @@ def test_a_runs_file_marks_what_was_given_and_repeats_the_run(tmp_path):
     assert tomllib.loads(text)["learning_rate"] == 1e-3
 
     train("--out", tmp_path / "b", "--config", tmp_path / "a" / "config.toml")
-    assert (tmp_path / "b" / "config.toml").read_text() == text.replace("  # given", "")
+    assert tomllib.loads((tmp_path / "b" / "config.toml").read_text()) == tomllib.loads(text)
     first, second = (paceline.load(tmp_path / name).snapshot.weights for name in "ab")
     assert all(np.array_equal(first[name], second[name]) for name in first)
 

@@ -15,7 +15,6 @@ import paceline
 from paceline import serialization
 from paceline.cli import main
 from paceline.policy import network_of
-from paceline.policy.format import encode_snapshot
 from paceline.runs.folder import RunFolder
 from tests.games import Crowd, Nim, bits, tiny, trained
 from tests.serving.harness import Caller, until

@@ -154,7 +154,7 @@ def test_a_temperature_divides_the_logits_and_keeps_the_mask():
 def test_the_pool_keeps_a_spread_of_the_past():
     league, versions = League.new(paceline.Config(pool_size=6)), [0] * 6
     for version in range(10, 1001, 10):
-        place = league.place_for(version, versions)
+        place = league.slot_for(version, versions)
         league, versions[place] = league.with_snapshot(place), version
     assert max(versions) == 1000
     assert np.diff([0, *sorted(versions)]).max() < 350

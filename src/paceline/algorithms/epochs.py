@@ -1,79 +1,107 @@
-"""Passes over a batch in shuffled minibatches, whatever the objective."""
+"""Passes over a batch in shuffled minibatches, whatever the objective, and recurrent states across them."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from paceline.config import Settings
+from paceline.algorithms.interface import UpdateContext
 from paceline.envs.steps import NONE
-from paceline.errors import PacelineError
-from paceline.policy import Chunks, Update
+from paceline.policy import Chunks, Objective, Update
 from paceline.rollout.experience import Experience
+from paceline.rollout.tables import CUT
 from paceline.spaces import Array
 
 _ROWS_A_CALL = 2**16
-_OVER_POLICY_ROWS = ("entropy", "kl", "clip_fraction")
+_MOST_CARRIED_STATES = 2**16  # A closed sampler never continues its segments, so these need a limit.
 
 
 def run_epochs(
     update: Update,
+    objective: Objective,
     chunks: Chunks,
-    targets: Array,
-    config: Settings,
-    learning_rate: float,
-    generator: np.random.Generator,
+    context: UpdateContext,
+    until: Callable[[Mapping[str, float]], bool] | None = None,
 ) -> dict[str, float]:
-    """Run the epochs and return mean metrics. Minibatches have equal size, so none is a tiny remainder."""
-    count, rows = len(chunks.firsts), int(chunks.lengths.sum())
-    minibatches = min(count, -(-rows // config.minibatch_size))
-    policy_rows = max(1, int(np.count_nonzero(targets["policy_weight"])))
-    totals: Counter[str] = Counter()
+    """Train for the settings' `epochs`, and return how many were run and each metric's mean over the rows.
+
+    `until` gets each epoch's means, and may end training there. Minibatches have equal size, so that none is
+    a tiny remainder.
+    """
+    settings, count, rows = context.settings, len(chunks.firsts), int(chunks.lengths.sum())
+    minibatches = min(count, -(-rows // settings.minibatch_size))
     # Without a stop between them, several small epochs go to the backend at once.
-    together, epochs = 1 if config.target_kl else max(1, _ROWS_A_CALL // rows), 0
-    while epochs < config.epochs:
-        orders = [generator.permutation(count) for _ in range(min(together, config.epochs - epochs))]
+    together = 1 if until else max(1, _ROWS_A_CALL // rows)
+    totals: Counter[str] = Counter()
+    epochs = 0
+    while epochs < settings.epochs:
+        orders = [
+            context.generator.permutation(count) for _ in range(min(together, settings.epochs - epochs))
+        ]
         limits = np.arange(len(orders) * minibatches + 1) * count // minibatches
-        sums = update.epoch(np.concatenate(orders), limits, learning_rate)
+        sums = update.train(objective, chunks, np.concatenate(orders), limits, settings.learning_rate)
         totals.update(sums)
         epochs += len(orders)
-        if 0 < config.target_kl < sums["kl"] / policy_rows:
+        if until and until({name: total / rows for name, total in sums.items()}):
             break
-    return {
-        name: float(total / epochs / (policy_rows if name in _OVER_POLICY_ROWS else rows))
-        for name, total in totals.items()
-    } | {"epochs": epochs}
+    return {name: float(total / epochs / rows) for name, total in totals.items()} | {"epochs": epochs}
 
 
-def _recurrent_chunks(experience: Experience, chunk_length: int) -> Chunks:
-    """Split segments into chunks for backpropagation through time, at each stored recurrent state.
+def chunks_of(batch: Experience, recurrent: bool, chunk_length: int) -> Chunks:
+    """Return the rows to train on: one by one, or in chunks for backpropagation through time.
 
-    A `Sampler` knows no chunk length, and stores every state. Its chunks are counted from each segment's
-    start, and from wherever the version changes.
+    A chunk begins at each stored recurrent state. A `Sampler` knows no chunk length, and stores every state.
+    Its chunks are counted from each segment's start, and from wherever the version changes.
     """
-    rows, decisions = experience.rows, experience.decision_rows
+    if not recurrent:
+        trained = np.flatnonzero(batch.is_trained)
+        return Chunks(trained, np.ones_like(trained))
+    rows, decisions = batch.rows, batch.decision_rows
     begins = rows["memory"] != NONE
-    if experience.segments["origin"].any():
+    if batch.segments["origin"].any():
         numbers, restarts = np.arange(len(rows)), np.diff(rows["version"], prepend=NONE) != 0
-        restarts[experience.segments["offset"]] = True
+        restarts[batch.segments["offset"]] = True
         since_restart = numbers - np.maximum.accumulate(numbers * restarts)
-        begins &= (experience.per_row("origin") == 0) | (since_restart % chunk_length == 0)
+        begins &= (batch.per_row("origin") == 0) | (since_restart % chunk_length == 0)
     firsts = decisions[begins[decisions]]
-    stops = np.sort(np.concatenate([firsts, experience.closing_rows]))
+    stops = np.sort(np.concatenate([firsts, batch.closing_rows]))
     return Chunks(firsts, stops[np.searchsorted(stops, firsts, side="right")] - firsts)
 
 
-def chunks_of(experience: Experience, recurrent: bool, chunk_length: int) -> Chunks:
-    if recurrent:
-        return _recurrent_chunks(experience, chunk_length)
-    trained = np.flatnonzero(experience.is_trained)
-    return Chunks(trained, np.ones_like(trained))
+def first_rnn_states(batch: Experience, carried: Mapping[str, Array], size: int) -> Array:
+    """Return a critic's recurrent state at the start of each segment, as earlier batches left it."""
+    states = np.zeros((len(batch.segments), size), np.float32)
+    if size:
+        for index, key in enumerate(_state_keys(batch.segments, batch.segments["start"])):
+            states[index] = carried.get(key, 0)
+    return states
 
 
-def finite_result(update: Update, version: int) -> tuple[dict[str, Array], dict[str, Array]]:
-    weights, optimizer = update.result()
-    if not all(np.isfinite(weight).all() for weight in weights.values()):
-        raise PacelineError(
-            f"The update of version {version} gave weights that are not finite. "
-            "Lower learning_rate, or leave the normalisers on."
-        )
-    return weights, optimizer
+def carried_rnn_states(
+    batch: Experience, carried: Mapping[str, Array], last_states: Array
+) -> dict[str, Array]:
+    """Return a critic's states for the segments that go on later. Those of abandoned episodes are dropped."""
+    if not last_states.size:
+        return {}
+    segments = batch.segments
+    newest = dict(zip(_env_names(segments), segments["episode"].tolist(), strict=True))
+    used = set(_state_keys(segments, segments["start"]))
+    kept = {
+        key: state
+        for key, state in carried.items()
+        if key not in used and int(key.split()[1]) >= newest.get(key.split()[0], 0)
+    }
+    kept = dict(list(kept.items())[-_MOST_CARRIED_STATES:])
+    cut = (segments["ending"] == CUT) & (segments["env"] != NONE)
+    keys = _state_keys(segments[cut], (segments["start"] + segments["length"])[cut])
+    return kept | dict(zip(keys, last_states[cut], strict=True))
+
+
+def _env_names(segments: Array) -> list[str]:
+    return [f"{origin}/{env}" if origin else str(env) for origin, env in segments[["origin", "env"]].tolist()]
+
+
+def _state_keys(segments: Array, steps: Array) -> list[str]:
+    """Return "ENV EPISODE SEAT STEP" for each segment."""
+    parts = zip(_env_names(segments), segments["episode"], segments["seat"], steps, strict=True)
+    return [" ".join(map(str, key)) for key in parts]

@@ -1,6 +1,6 @@
 """The opponents of self-play: their ratings, which snapshots are kept, and how often each is met.
 
-Each opponent has a place. The first `pool_size` hold snapshots, the next random play, and the rest the
+Each opponent has a slot. The first `pool_size` hold snapshots, the next random play, and the rest the
 entries of `pool_opponent`.
 """
 
@@ -27,39 +27,39 @@ _LEAST_WEIGHT = 0.02
 @dataclass(frozen=True)
 class League:
     ratings: Ratings
-    """Of the learner, the best checkpoint, and each place that is taken, under its number."""
+    """Of the learner, the best checkpoint, and each slot that is taken, under its number."""
     random: str
     records: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """The learner's recent score and games, by place."""
+    """The learner's recent score and games, by slot."""
     usual_returns: Mapping[str, float] = field(default_factory=dict)
     """A moving average of each side's mean return."""
 
     @staticmethod
-    def new(config: Settings) -> "League":
-        fixed = [str(config.pool_size + index) for index in range(1 + len(config.pool_opponent))]
+    def new(settings: Settings) -> "League":
+        fixed = [str(settings.pool_size + index) for index in range(1 + len(settings.pool_opponent))]
         return League(Ratings.unknown([*fixed, LEARNER]).with_copy("0", LEARNER), random=fixed[0])
 
     @property
-    def places(self) -> list[int]:
+    def slots(self) -> list[int]:
         return sorted(int(name) for name in self.ratings.names if name.isdecimal())
 
     def rating(self, name: str | int = LEARNER) -> Rating:
         return self.ratings.of(str(name), anchor=self.random)
 
-    def score(self, place: int) -> float:
-        """The learner's recent share of the points. It returns to a half while they do not meet."""
-        score, games = self.records.get(str(place), (0, 0))
+    def score(self, slot: int) -> float:
+        """Return the learner's recent share of the points. It goes back to a half while they do not meet."""
+        score, games = self.records.get(str(slot), (0, 0))
         return (score + 0.5) / (games + 1)
 
     @property
     def weights(self) -> dict[int, float]:
         """How often to meet each opponent: prioritised fictitious self-play (Vinyals et al., 2019)."""
-        return {place: (1 - self.score(place)) ** 2 + _LEAST_WEIGHT for place in self.places}
+        return {slot: (1 - self.score(slot)) ** 2 + _LEAST_WEIGHT for slot in self.slots}
 
     def after(self, returns: SideReturns, learning: Collection[str]) -> "League":
         """Count one update's episodes."""
         games = self._games(returns, learning)
-        records = {place: [_MEMORY * each for each in record] for place, record in self.records.items()}
+        records = {slot: [_MEMORY * each for each in record] for slot, record in self.records.items()}
         for each in games:
             score, played = records.get(each.opponent, (0, 0))
             records[each.opponent] = [score + each.score, played + each.played]
@@ -70,31 +70,31 @@ class League:
         return League(self.ratings.with_drift(LEARNER, DRIFT).with_games(games), self.random, records, usual)
 
     def _games(self, returns: SideReturns, learning: Collection[str]) -> list[Games]:
-        """The learner's results, by place. Unlike sides are each measured from their usual return."""
+        """Return the learner's results by slot. In asymmetric games, subtract each side's mean return."""
         means = returns.means
         if len(learning) > 1 or (len(returns.sides) == 2 and is_lopsided(means[:, 0] - means[:, 1])):
             means = means - [self.usual_returns.get(side, 0) for side in returns.sides]
-        scores, own_scores, places = scores_of(means), {}, {}
+        scores, own_scores, slots = scores_of(means), {}, {}
         for (episode, side), policy in zip(returns.cells.tolist(), returns.episodes.policies, strict=True):
             if policy not in learning:
-                places[episode] = policy.split("/")[1]
+                slots[episode] = policy.split("/")[1]
             elif math.isfinite(scores[episode, side]):
                 own_scores[episode] = scores[episode, side]
         results = defaultdict(list)
-        for episode in own_scores.keys() & places.keys():
-            results[places[episode]].append(own_scores[episode])
-        return [Games(LEARNER, place, math.fsum(each), len(each)) for place, each in sorted(results.items())]
+        for episode in own_scores.keys() & slots.keys():
+            results[slots[episode]].append(own_scores[episode])
+        return [Games(LEARNER, slot, math.fsum(each), len(each)) for slot, each in sorted(results.items())]
 
-    def place_for(self, version: int, versions: Sequence[int]) -> int:
-        """A free place, or that of the snapshot that leaves the smallest gap in age and in rating.
+    def slot_for(self, version: int, versions: Sequence[int]) -> int:
+        """Return a free slot, or that of the snapshot that leaves the smallest gap in age and in rating.
 
-        `versions` has that of the snapshot in each place.
+        `versions` has that of the snapshot in each slot.
         """
-        if free := sorted(set(range(len(versions))) - set(self.places)):
+        if free := sorted(set(range(len(versions))) - set(self.slots)):
             return free[0]
         order = sorted(range(len(versions)), key=versions.__getitem__)
-        ages = [0, *(versions[place] for place in order), version]
-        ratings = [0.0, *(self.rating(place).rating for place in order), self.rating().rating]
+        ages = [0, *(versions[slot] for slot in order), version]
+        ratings = [0.0, *(self.rating(slot).rating for slot in order), self.rating().rating]
         spread = max(ratings) - min(ratings) or 1.0
         gaps = [
             (ages[index + 2] - ages[index]) / version + abs(ratings[index + 2] - ratings[index]) / spread
@@ -102,23 +102,23 @@ class League:
         ]
         return order[gaps.index(min(gaps))]
 
-    def with_snapshot(self, place: int) -> "League":
-        records = {name: record for name, record in self.records.items() if name != str(place)}
-        return dataclasses.replace(self, ratings=self.ratings.with_copy(str(place), LEARNER), records=records)
+    def with_snapshot(self, slot: int) -> "League":
+        records = {name: record for name, record in self.records.items() if name != str(slot)}
+        return dataclasses.replace(self, ratings=self.ratings.with_copy(str(slot), LEARNER), records=records)
 
     @property
     def is_at_its_best(self) -> bool:
-        """The best checkpoint's rating is corrected by later games, so a lucky streak does not last."""
+        """Whether no earlier best is rated higher. Later games correct that rating, so luck does not last."""
         return BEST not in self.ratings.names or self.rating().rating >= self.rating(BEST).rating
 
     def with_best(self) -> "League":
         return dataclasses.replace(self, ratings=self.ratings.with_copy(BEST, LEARNER))
 
-    def table(self, versions: Sequence[int], config: Settings) -> list[dict[str, Any]]:
-        """A row for each opponent, the strongest first."""
-        names = [*(f"version {each}" for each in versions), "random", *masked(config.pool_opponent)]
+    def table(self, versions: Sequence[int], settings: Settings) -> list[dict[str, Any]]:
+        """Return a row for each opponent, the strongest first."""
+        names = [*(f"version {each}" for each in versions), "random", *masked(settings.pool_opponent)]
         rows = [
-            {"name": names[place], **self.rating(place).to_dict(), "score": self.score(place)}
-            for place in self.places
+            {"name": names[slot], **self.rating(slot).to_dict(), "score": self.score(slot)}
+            for slot in self.slots
         ]
         return sorted(rows, key=lambda row: -row["rating"])

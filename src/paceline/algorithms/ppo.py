@@ -1,132 +1,308 @@
-"""One PPO update of one policy. PPO, IPPO and MAPPO differ only in the transitions and inputs they pass."""
+"""Proximal policy optimisation (Schulman et al., 2017). IPPO and MAPPO differ only in the batches they pass.
+
+The loss of a minibatch is the mean over its rows of
+
+    r      = exp(log π(action) − proximal_log_prob), with the exponent kept within ±20
+    policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
+    value  = value_weight × ½ (V − return)², and with `value_clip` the larger of that and the same for V
+             clipped to prediction ± value_clip
+    loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
+
+That one form covers lag, steps that are not trained on, and actions that someone else chose.
+"""
 
 import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
 
 import numpy as np
 
-from paceline.algorithms.cost_critic import update_cost_critic
-from paceline.algorithms.critic import estimate_values
-from paceline.algorithms.discount import adapted_estimator
-from paceline.algorithms.epochs import chunks_of, finite_result, run_epochs
-from paceline.algorithms.exploration import exploration_metrics, sampled_entropy
-from paceline.algorithms.input_statistics import merged_statistics
-from paceline.algorithms.novelty import count_finds, novelty_advantages, novelty_weight
-from paceline.algorithms.outliers import Outliers
-from paceline.algorithms.state import PolicyState
+from paceline.algorithms.additions import adapt_discount, add_novelty, start_additions
+from paceline.algorithms.epochs import carried_rnn_states, chunks_of, first_rnn_states, run_epochs
+from paceline.algorithms.interface import Metrics, OnPolicyStep, PolicyState, Start, UpdateContext
+from paceline.backends.compiled.distribution import (
+    DLOSS_DLOGP,
+    LOG_PROB,
+    ROW_WEIGHT,
+    SCRATCH,
+    SCRATCH_2,
+    LossBlock,
+    backpropagate_actions,
+    evaluate_actions,
+)
+from paceline.backends.compiled.elementary import exp_into
+from paceline.backends.compiled.network import output_deltas, output_of
 from paceline.config import Settings
-from paceline.policy import Backend, Chunks, Objective, Update
+from paceline.jit import called_by_address
+from paceline.jit.structs import Struct, array_type
+from paceline.policy import Objective, Statistics
+from paceline.policy.backend import Tensors
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
-# A lagged transition has weight π_proximal / π_behaviour. The cap keeps one from dominating a minibatch.
-_LARGEST_IMPORTANCE = 4.0
+f32 = np.float32
 
-
-def update_policy(
-    state: PolicyState,
-    experience: Experience,
-    backend: Backend,
-    config: Settings,
-    learning_rate: float,
-    novelty_left: float,
-    generator: np.random.Generator,
-    cost_multiplier: float = 0.0,
-) -> tuple[PolicyState, dict[str, float]]:
-    """The next state, still with the old version, and the update's metrics."""
-    snapshot = state.snapshot
-    recurrent = bool(snapshot.architecture.memory_size)
-    experience = experience.joined() if recurrent else experience
-    is_trained = experience.is_trained
-    if not is_trained.any():
-        return state, {"rows": 0}
-    outliers = Outliers(snapshot, config, state.reported_outliers, state.trusted_reward)
-    experience = outliers.in_rewards(experience)
-    chunks = chunks_of(experience, recurrent, config.chunk_length)
-    lengths = state.lengths.merged(experience)
-    estimator = adapted_estimator(config, lengths, experience.layout.action.num_continuous)
-
-    update = backend.begin(snapshot, state.optimizer, experience)
-    estimates = estimate_values(state, experience, update, estimator, config)
-    advantages, targets = estimates.advantages, estimates.targets
-    metrics = {"explained_variance": estimates.explained_variance}
-    finds = state.finds
-    if novelty_weight(config, finds, novelty_left):
-        finds += count_finds(experience)
-    novelty = novelty_weight(config, finds, novelty_left)
-    if novelty:
-        advantages += novelty * (advantages[is_trained].std() or 1) * novelty_advantages(snapshot, experience)
-    if config.cost_limit is not None:
-        state, costs = update_cost_critic(
-            state, experience, chunks, backend, estimator, config, learning_rate, generator
+TARGETS = np.dtype(
+    [
+        (name, "f4")
+        for name in (
+            "advantage",
+            "proximal_log_prob",
+            "policy_weight",
+            "returns",
+            "prediction",
+            "value_weight",
         )
-        penalties = cost_multiplier * (advantages[is_trained].std() or 1) * costs.advantages
-        advantages = (advantages - penalties) / (1 + cost_multiplier)
-        metrics["cost_explained_variance"] = costs.explained_variance
+    ]
+)
+"""For each row of a batch. A closing row has both weights 0. Returns and predictions are standardised."""
 
-    targets["advantage"] = advantages
-    _set_policy_weights(targets, experience, is_trained, snapshot.version, update, chunks)
-    warming_up = state.warmup > 0
-    update.prepare(targets, chunks, Objective.of(config, critic_only=warming_up))
-    metrics = run_epochs(update, chunks, targets, config, learning_rate, generator) | metrics
-    weights, optimizer = finite_result(update, snapshot.version)
-    if warming_up:  # A backend need not run an actor that does not learn.
-        metrics["entropy"] = sampled_entropy(experience)
+_METRICS = ("policy_loss", "entropy", "kl", "clip_fraction", "value_loss")
+_POLICY_LOSS, _ENTROPY, _KL, _CLIP_FRACTION, _VALUE_LOSS = range(len(_METRICS))
+_LARGEST_LOG_RATIO = 20.0
+_LARGEST_IMPORTANCE = 4.0  # This keeps one lagged transition from dominating a minibatch.
+_LONGEST_WARMUP = 10
 
-    # The statistics change only now, so that the epochs saw each observation as the actors did.
-    snapshot = snapshot.replace(
-        weights=weights,
-        return_statistics=estimates.return_statistics,
-        masked=snapshot.masked or bool(experience.segments["masked"].any()),
-        **(
-            merged_statistics(snapshot, experience, outliers, config) if config.normalize_observations else {}
-        ),
-    )
-    metrics |= exploration_metrics(experience, state.snapshot, snapshot, metrics["entropy"])
-    metrics |= _batch_metrics(experience, is_trained, snapshot.version) | {
-        "outliers": outliers.count,
-        "novelty_weight": novelty,
+
+def start(start: Start, settings: Settings) -> dict[str, Any]:
+    return {"warmup": _warmup(start, settings), "critic_rnn_states": {}} | start_additions(start)
+
+
+def update(state: PolicyState, batch: Experience, context: UpdateContext) -> tuple[PolicyState, Metrics]:
+    settings, snapshot = context.settings, state.snapshot
+    state, estimator = adapt_discount(state, batch, settings)
+    chunks = chunks_of(batch, snapshot.architecture.memory_size > 0, settings.chunk_length)
+    update = context.backend.begin(snapshot, state.optimizers, batch)
+    step = OnPolicyStep(context, batch, update, chunks, estimator)
+
+    estimates = estimate_values(step, "critic", snapshot.return_statistics, state.data["critic_rnn_states"])
+    advantages, targets = estimates.advantages, estimates.targets
+    metrics = {
+        "explained_variance": estimates.explained_variance,
         "gamma": estimator.gamma,
         "gae_lambda": estimator.gae_lambda,
     }
-    state = dataclasses.replace(
-        state,
-        snapshot=snapshot,
-        # Adam counts its steps for both networks, and the actor's first ones need their bias correction.
-        optimizer={} if warming_up else optimizer,
-        critic_memory=estimates.critic_memory,
-        finds=finds,
-        lengths=lengths,
-        warmup=max(state.warmup - 1, 0),
-        trusted_reward=outliers.trusted_reward,
-        reported_outliers=outliers.reported,
-    )
-    return state, metrics
+    for term in (add_novelty, *context.advantage_terms):
+        state, advantages, own_metrics = term(state, advantages, step)
+        metrics |= own_metrics
+    targets["advantage"] = advantages
+    _set_policy_weights(targets, step, snapshot.version)
+
+    warmup = state.data["warmup"]
+    networks = ["critic"] if warmup else ["actor", "critic"]
+    losses = _run_epochs(step, objective(networks, targets, settings))
+    state = state.after(update, *networks).with_snapshot(return_statistics=estimates.return_statistics)
+    if warmup:
+        state = dataclasses.replace(state, optimizers={})  # Both networks start Adam together, afterwards.
+        del losses["entropy"]  # The actor has not run.
+    return state.with_data(
+        warmup=max(warmup - 1, 0), critic_rnn_states=estimates.rnn_states
+    ), losses | metrics
 
 
-def _set_policy_weights(
-    targets: Array, experience: Experience, is_trained: Array, version: int, update: Update, chunks: Chunks
-) -> None:
+def _warmup(start: Start, settings: Settings) -> int:
+    """Return the number of first updates in which only the critic learns.
+
+    A trained actor with a new critic gets 10, or a fifth of the run if that is fewer, because that critic's
+    first advantages are noise.
+    """
+    if settings.critic_warmup is not None:
+        return settings.critic_warmup
+    if start.has_trained_critic or not start.has_trained_actor:
+        return 0
+    if settings.schedule == "constant":
+        return _LONGEST_WARMUP
+    return min(settings.steps // settings.batch_steps // 5, _LONGEST_WARMUP)
+
+
+def _set_policy_weights(targets: Array, step: OnPolicyStep, version: int) -> None:
     """Set each transition's importance weight, for decoupled PPO (Hilton, Cobbe and Schulman, 2022).
 
     The ratio is clipped around the current policy, and each transition is weighted by its action's
     probability now over that when it was taken. On on-policy data this is plain PPO.
     """
-    rows = experience.rows
-    own = is_trained & ~rows["foreign"]
-    targets["policy_weight"], targets["proximal_log_prob"] = own, np.where(own, rows["log_prob"], 0)
+    rows = step.batch.rows
+    own = step.batch.is_trained & ~rows["foreign"]
+    targets["policy_weight"] = own
+    targets["proximal_log_prob"] = np.where(own, rows["log_prob"], 0)
     lagged = np.flatnonzero(own & ((rows["version"] != version) | rows["supplied"]))
     if len(lagged):
-        proximal = targets["proximal_log_prob"][lagged] = update.log_probs(chunks)[lagged]
+        proximal = targets["proximal_log_prob"][lagged] = step.update.log_probs(step.chunks)[lagged]
         log_ratio = np.minimum(proximal - rows["log_prob"][lagged], np.log(_LARGEST_IMPORTANCE))
         targets["policy_weight"][lagged] = np.exp(log_ratio)
 
 
-def _batch_metrics(experience: Experience, is_trained: Array, version: int) -> dict[str, float]:
-    closed_at = np.maximum(experience.rows["version"], experience.per_row("version"))[is_trained]
-    rewards = experience.rows["reward"][is_trained]
-    return {
-        "lag": float(version - closed_at.mean()),
-        "rows": len(rewards),
-        "reward_min": float(rewards.min()),
-        "reward_max": float(rewards.max()),
+def _run_epochs(step: OnPolicyStep, objective: Objective) -> dict[str, float]:
+    """Train until the epochs end or the KL passes its target. The actor's metrics count only its own rows."""
+    target_kl = step.context.settings.target_kl
+    policy_rows = max(1, np.count_nonzero(objective.arguments.targets["policy_weight"]))
+    per_policy_row = float(step.chunks.lengths.sum() / policy_rows)
+
+    def is_past_target(means: Mapping[str, float]) -> bool:
+        return means["kl"] * per_policy_row > target_kl
+
+    means = run_epochs(
+        step.update, objective, step.chunks, step.context, is_past_target if target_kl else None
+    )
+    return means | {name: means[name] * per_policy_row for name in ("entropy", "kl", "clip_fraction")}
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """What a critic makes of a batch before it is trained on it."""
+
+    advantages: Array
+    targets: Array
+    """`TARGETS`, with the critic's three fields filled in."""
+    return_statistics: Statistics
+    explained_variance: float
+    rnn_states: dict[str, Array]
+    """A recurrent critic's state where each unfinished segment was cut."""
+
+
+def estimate_values(
+    step: OnPolicyStep, critic: str, scale: Statistics, rnn_states: Mapping[str, Array]
+) -> Estimates:
+    """Return advantages and value targets. The critic predicts returns as standardised by `scale`."""
+    batch, estimator, settings = step.batch, step.estimator, step.context.settings
+    is_trained, size = batch.is_trained, step.context.backend.architecture.memory_size
+    predictions, last_states = step.update.predict(critic, first_rnn_states(batch, rnn_states, size))
+    if settings.normalize_returns and not scale.varied:
+        # The return scale is unknown yet. Unscaled predictions would swamp tiny rewards for the whole run.
+        predictions = np.zeros_like(predictions)
+    if settings.normalize_returns and settings.center_values:
+        scale = scale.shifted(estimator.value_offset(batch, scale.unstandardize(predictions)))
+    values = scale.unstandardize(predictions)
+    advantages, returns = estimator.targets(batch, values)
+    if settings.normalize_returns:
+        scale = scale.merged(returns[is_trained])
+
+    targets = np.zeros(len(returns), TARGETS)
+    targets["returns"] = scale(returns)
+    targets["prediction"] = scale(values)
+    targets["value_weight"] = is_trained
+    variance = returns[is_trained].var()
+    explained = float(1 - (returns - values)[is_trained].var() / variance) if variance > 0 else 0.0
+    return Estimates(
+        advantages, targets, scale, explained, carried_rnn_states(batch, rnn_states, last_states)
+    )
+
+
+class _Arguments(Struct):
+    targets: Annotated[Array, array_type(TARGETS)]
+    clip_range: float
+    value_clip: float
+    entropy_coef: float
+    value_coef: float
+    bounds_coef: float
+
+
+def objective(networks: Sequence[str], targets: Array, settings: Settings) -> Objective:
+    """Return the loss for the actor and a critic, or for a critic alone. The critic comes last."""
+    return Objective(
+        kernels={name: _policy_loss if name == "actor" else _value_loss for name in networks},
+        terms=partial(_torch_terms, networks[-1]),
+        arguments=_Arguments(
+            targets=targets,
+            clip_range=settings.clip_range,
+            value_clip=settings.value_clip,
+            entropy_coef=settings.entropy_coef,
+            value_coef=settings.value_coef,
+            bounds_coef=settings.bounds_coef,
+        ),
+        metrics=_METRICS,
+        max_grad_norm=settings.max_grad_norm,
+        takes_own_loss="actor" in networks,
+    )
+
+
+def _torch_terms(
+    critic: str, arguments: _Arguments, targets: Tensors, outputs: Tensors
+) -> tuple[Tensors, Tensors]:
+    """Return the loss's terms and metrics on the torch backend, to which tests hold the kernels below."""
+    value = outputs[critic][:, 0]
+    error = (value - targets["returns"]).square()
+    if arguments.value_clip:
+        limit = arguments.value_clip
+        clipped_value = value.clamp(targets["prediction"] - limit, targets["prediction"] + limit)
+        error = error.maximum((clipped_value - targets["returns"]).square())
+    value_loss = 0.5 * (targets["value_weight"] * error).mean()
+    if "actor" not in outputs:
+        return {"value": arguments.value_coef * value_loss}, {"value_loss": value_loss}
+
+    weight, advantage = targets["policy_weight"], targets["advantage"]
+    log_ratio = (outputs["log_prob"] - targets["proximal_log_prob"]).where(weight > 0, 0.0)
+    log_ratio = log_ratio.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - arguments.clip_range, 1 + arguments.clip_range)
+    policy_loss = -(weight * (ratio * advantage).minimum(clipped * advantage)).mean()
+    terms = {
+        "policy": policy_loss + arguments.bounds_coef * (weight * outputs["excess"]).mean(),
+        "entropy": -arguments.entropy_coef * (weight * outputs["entropy"]).mean(),
+        "value": arguments.value_coef * value_loss,
     }
+    metrics = {
+        "policy_loss": policy_loss,
+        "entropy": ((weight > 0) * outputs["entropy"].detach()).mean(),
+        "kl": (ratio.detach() - 1 - log_ratio.detach()).mean(),
+        "clip_fraction": (clipped != ratio).float().mean(),
+        "value_loss": value_loss,
+    }
+    return terms, metrics
+
+
+@called_by_address
+def _policy_loss(
+    arguments: _Arguments, block: LossBlock, rows: Array, inv_batch_size: float, gradient: Array, sums: Array
+) -> None:
+    """∂L/∂log π is −policy_weight × r × advantage where the ratio is not clipped, and 0 elsewhere."""
+    evaluate_actions(block, rows)
+    table, count = block.table, len(rows)
+    log_ratios, ratios = table[SCRATCH, :count], table[SCRATCH_2, :count]
+    for index in range(count):
+        target = arguments.targets[rows[index]]
+        log_ratio = table[LOG_PROB, index] - target.proximal_log_prob if target.policy_weight > 0 else f32(0)
+        log_ratios[index] = min(max(log_ratio, f32(-_LARGEST_LOG_RATIO)), f32(_LARGEST_LOG_RATIO))
+    exp_into(ratios, log_ratios)
+
+    low, high = f32(1 - arguments.clip_range), f32(1 + arguments.clip_range)
+    policy_loss = kl = clipped_rows = 0.0
+    for index in range(count):
+        target, ratio = arguments.targets[rows[index]], ratios[index]
+        clipped = min(max(ratio, low), high)
+        surrogate, clipped_surrogate = ratio * target.advantage, clipped * target.advantage
+        weight = f32(inv_batch_size) * target.policy_weight
+        is_unclipped = (surrogate <= clipped_surrogate) & (abs(log_ratios[index]) < _LARGEST_LOG_RATIO)
+        table[DLOSS_DLOGP, index] = -weight * surrogate * f32(is_unclipped)
+        table[ROW_WEIGHT, index] = weight
+        policy_loss -= target.policy_weight * min(surrogate, clipped_surrogate)
+        kl += ratio - 1.0 - log_ratios[index]
+        clipped_rows += clipped != ratio
+    sums[_POLICY_LOSS] += policy_loss
+    sums[_KL] += kl
+    sums[_CLIP_FRACTION] += clipped_rows
+    sums[_ENTROPY] += backpropagate_actions(
+        block, rows, arguments.entropy_coef, arguments.bounds_coef, gradient
+    )
+
+
+@called_by_address
+def _value_loss(
+    arguments: _Arguments, block: LossBlock, rows: Array, inv_batch_size: float, gradient: Array, sums: Array
+) -> None:
+    """∂L/∂V is value_coef × value_weight × (V − return), and 0 where the clipped value's error is larger."""
+    values = output_of(block.net, block.workspace, 0, len(rows))
+    deltas = output_deltas(block.net, block.workspace, 0, len(rows))
+    for index in range(len(rows)):
+        value, target = values[index, 0], arguments.targets[rows[index]]
+        error = grad = value - target.returns
+        move = value - target.prediction
+        if 0 < arguments.value_clip < abs(move):
+            clipped_error = target.prediction + math.copysign(arguments.value_clip, move) - target.returns
+            if abs(clipped_error) > abs(error):
+                error, grad = clipped_error, 0.0
+        sums[_VALUE_LOSS] += target.value_weight * 0.5 * error * error
+        deltas[index, 0] = inv_batch_size * arguments.value_coef * target.value_weight * grad

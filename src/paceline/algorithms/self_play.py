@@ -1,6 +1,6 @@
 """Self-play: the learner plays against itself and against a pool of its past snapshots and other opponents.
 
-`TrainState.pool` has a snapshot of each learning policy for each place. `league.py` describes the places.
+The pool has a snapshot of each learning policy for each slot. `league.py` describes the slots.
 """
 
 import dataclasses
@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from paceline.algorithms.interface import Extension, Metrics, TrainState
 from paceline.algorithms.league import League
-from paceline.algorithms.state import TrainState
 from paceline.algorithms.teams import SideReturns
 from paceline.config import Settings
 from paceline.envs import EnvInfo
 from paceline.errors import InputError
 from paceline.machine import require_memory
 from paceline.policy import Snapshot
+from paceline.policy.format import read_snapshot, snapshot_entries
 from paceline.rollout.actors import as_actor
+from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.policy_set import (
     SHARED_POLICY,
     AgentRule,
@@ -35,13 +37,101 @@ from paceline.rollout.policy_set import (
     stem,
 )
 from paceline.rollout.storage import PolicySpec
-from paceline.training.memory import OPPONENT_BYTES
+from paceline.runs.rated import read_ratings
+
+OPPONENT_BYTES = 50e3
+"""The memory of one opponent in the self-play pool, apart from its weights."""
 
 _UNIFORM_STD = 3**-0.5  # That of a uniform number between −1 and 1.
 
 
-def past_name(place: int, policy: str, policies: int) -> str:
-    return f"past/{place}/{policy}" if policies > 1 else f"past/{place}"
+@dataclass(frozen=True)
+class PoolState:
+    pool: tuple[Snapshot, ...]
+    league: League
+
+
+class SelfPlay(Extension):
+    """Keeps the pool and its league. The best checkpoint is the one with the highest rating."""
+
+    name = "self_play"
+    rates_versions = True
+
+    @staticmethod
+    def applies(settings: Settings) -> bool:
+        return settings.self_play and settings.pool_share > 0
+
+    def start(self, state: TrainState) -> PoolState:
+        """Fill every slot with the first version, and add random play."""
+        first = tuple(state.snapshots.values())
+        return PoolState(
+            (*first * self.settings.pool_size, *map(_random_play, first)), League.new(self.settings)
+        )
+
+    def entries(self, remembered: PoolState) -> dict[str, Any]:
+        league = remembered.league
+        return {
+            "pool": [snapshot_entries(snapshot) for snapshot in remembered.pool],
+            "league": {
+                "names": league.ratings.names,
+                "mean": league.ratings.mean,
+                "covariance": league.ratings.covariance,
+                "random": league.random,
+                "records": league.records,
+                "usual_returns": league.usual_returns,
+            },
+        }
+
+    def read(self, entries: Mapping[str, Any]) -> PoolState:
+        league = entries["league"]
+        return PoolState(
+            tuple(map(read_snapshot, entries["pool"])),
+            League(read_ratings(league), league["random"], league["records"], league["usual_returns"]),
+        )
+
+    def after_update(
+        self, state: TrainState, episodes: EpisodeTable, progress: float | None
+    ) -> tuple[TrainState, Metrics]:
+        """Rate the update's games, and every `pool_every` versions put the learner into the pool."""
+        settings, count, own = self.settings, len(state.policies), state.extensions[self.name]
+        pool = list(own.pool)
+        league = own.league.after(SideReturns.of(episodes, settings.teams), state.policies)
+        metrics: Metrics = {}
+        if state.version % settings.pool_every == 0:
+            versions = [snapshot.version for snapshot in pool[: settings.pool_size * count : count]]
+            slot = league.slot_for(state.version, versions)
+            pool[slot * count : (slot + 1) * count] = state.acting(stochastic=False).snapshots.values()
+            versions[slot] = state.version
+            league = league.with_snapshot(slot)
+            metrics["league"] = league.table(versions, settings)
+        metrics["rating"], metrics["rating_low"], metrics["rating_high"] = league.rating()
+        return self.remembering(state, PoolState(tuple(pool), league)), metrics
+
+    def nominate(
+        self, before: TrainState, state: TrainState, is_admitted: bool
+    ) -> tuple[TrainState, TrainState | None]:
+        """Nominate a version that joins the pool, or the last, if none is rated higher."""
+        own = state.extensions[self.name]
+        is_candidate = state.version % self.settings.pool_every == 0 or state.env_steps >= self.settings.steps
+        if not (is_candidate and is_admitted and own.league.is_at_its_best):
+            return state, None
+        state = self.remembering(state, PoolState(own.pool, own.league.with_best()))
+        return state, state
+
+    def opponents(self, state: TrainState) -> dict[str, tuple[str, Snapshot]]:
+        names, opponents = list(state.policies), {}
+        for index, snapshot in enumerate(state.extensions[self.name].pool):
+            slot, policy = divmod(index, len(names))
+            opponents[past_name(slot, names[policy], len(names))] = names[policy], snapshot
+        return opponents
+
+    def rule(self, rule: Rule, state: TrainState) -> Rule:
+        assert isinstance(rule, SelfPlayRule)
+        return dataclasses.replace(rule, weights=state.extensions[self.name].league.weights)
+
+
+def past_name(slot: int, policy: str, policies: int) -> str:
+    return f"past/{slot}/{policy}" if policies > 1 else f"past/{slot}"
 
 
 @dataclass(frozen=True)
@@ -57,10 +147,9 @@ class SelfPlayRule(EpisodeRule):
     teams: Teams
     sides: Sequence[str]
     seed: int
-    pool_size: int
     pool_share: float
     weights: Mapping[int, float] = field(default_factory=dict)
-    """By place. Without a league there are none, and all snapshots are met alike."""
+    """How often each slot's opponent is met."""
 
     def __call__(self, agent: str, episode: EpisodeId) -> str:
         policies = set(self.learners.values())
@@ -71,10 +160,8 @@ class SelfPlayRule(EpisodeRule):
         generator.random()  # The first draw.
         if self.teams(agent) == generator.choice(self.sides):
             return own
-        if not self.weights:
-            return past_name(generator.randrange(self.pool_size), own, len(policies))
-        (place,) = generator.choices(list(self.weights), list(self.weights.values()))
-        return past_name(place, own, len(policies))
+        (slot,) = generator.choices(list(self.weights), list(self.weights.values()))
+        return past_name(slot, own, len(policies))
 
 
 def _generator(seed: int, episode: EpisodeId) -> random.Random:
@@ -83,35 +170,32 @@ def _generator(seed: int, episode: EpisodeId) -> random.Random:
 
 @lru_cache(maxsize=2**14)
 def _first_draw(seed: int, episode: EpisodeId) -> float:
-    """Seeding is slow, and an episode is planned for each agent, and again whenever the weights change."""
+    """Return an episode's first number. Seeding is slow, and an episode is planned many times."""
     return _generator(seed, episode).random()
 
 
-def rule_at(rule: Rule, state: TrainState) -> Rule:
-    """The rule with the league's present weights."""
-    if isinstance(rule, SelfPlayRule) and state.league:
-        return dataclasses.replace(rule, weights=state.league.weights)
-    return rule
-
-
 def self_play_policies(
-    env_info: EnvInfo, config: Settings, load: Callable[[str, str, str], Any]
+    env_info: EnvInfo, settings: Settings, load: Callable[[str, str, str], Any]
 ) -> PolicySet:
-    """`load` gives an entry of `pool_opponent` as a policy, from its text, its name here and an agent."""
-    agents, teams = tuple(env_info.layouts), Teams.of(env_info.layouts, config.teams)
+    """Return the learners and their opponents. `load(text, name, agent)` loads a `pool_opponent`."""
+    agents, teams = tuple(env_info.layouts), Teams.of(env_info.layouts, settings.teams)
     sides = list(teams.sides(agents))
     if len(sides) < 2:
         raise InputError("self_play needs an environment with at least two agents, on different sides.")
-    require_memory(config.pool_size * OPPONENT_BYTES, f"A pool of {config.pool_size:,}", "Lower pool_size.")
-    learner = PolicySet.of({}, _learner_rule(env_info, config), env_info, complete=False)
+    if settings.pool_opponent and not settings.pool_share:
+        raise InputError("pool_opponent needs a pool_share above 0.")
+    require_memory(
+        settings.pool_size * OPPONENT_BYTES, f"A pool of {settings.pool_size:,}", "Lower pool_size."
+    )
+    learner = PolicySet.of({}, _learner_rule(env_info, settings), env_info, complete=False)
     specs, actors, count = dict(learner.specs), {}, len(learner.specs)
-    snapshots = config.pool_size + 1 if config.pool_share else 0
+    snapshots = settings.pool_size + 1 if settings.pool_share else 0
     for policy, spec in learner.specs.items():
-        for place in range(snapshots):
-            name = past_name(place, policy, count)
+        for slot in range(snapshots):
+            name = past_name(slot, policy, count)
             specs[name] = PolicySpec(name, spec.layout, recorded=False)
-        for place, text in enumerate(config.pool_opponent, config.pool_size + 1):
-            name = past_name(place, policy, count)
+        for slot, text in enumerate(settings.pool_opponent, settings.pool_size + 1):
+            name = past_name(slot, policy, count)
             actors[name] = as_actor(load(text, name, learner.members[policy][0]), spec.layout, text)
             specs[name] = spec_of(name, spec.layout, actors[name])
             if not specs[name].layout.fits(spec.layout):
@@ -119,15 +203,15 @@ def self_play_policies(
                     f"The opponent {text} is for {specs[name].layout}, but {spec.layout} are needed."
                 )
     learners = {agent: policy for policy, members in learner.members.items() for agent in members}
-    rule = SelfPlayRule(learners, teams, sides, config.seed, config.pool_size, config.pool_share)
+    rule = SelfPlayRule(learners, teams, sides, settings.seed, settings.pool_share)
     return PolicySet(rule, specs, actors, learner.members)
 
 
-def _learner_rule(env_info: EnvInfo, config: Settings) -> Rule:
-    """One policy plays every agent, unless their spaces differ."""
+def _learner_rule(env_info: EnvInfo, settings: Settings) -> Rule:
+    """Return the rule that gives all agents one policy, unless their spaces differ."""
     first, *others = env_info.layouts.values()
     if not all(first.fits(each) for each in others):
-        if config.sharing == "all":
+        if settings.sharing == "all":
             raise InputError(
                 'sharing="all" needs agents with the same spaces. Leave it out of this self-play.'
             )
@@ -137,53 +221,9 @@ def _learner_rule(env_info: EnvInfo, config: Settings) -> Rule:
     return AgentRule(lambda _: name)
 
 
-def with_first_pool(state: TrainState, config: Settings) -> TrainState:
-    """Every place starts with the first version."""
-    first = tuple(state.snapshots.values())
-    if not config.pool_share:  # No game would be rated.
-        return state
-    return state.replace(
-        pool=(*first * config.pool_size, *map(_random_play, first)), league=League.new(config)
-    )
-
-
 def _random_play(snapshot: Snapshot) -> Snapshot:
-    """As a network, so that compiled environments keep their speed."""
+    """Return random play as a network, so that compiled environments keep their speed."""
     weights = {name: np.zeros_like(weight) for name, weight in snapshot.weights.items()}
     if "log_std" in weights:
         weights["log_std"][:] = np.log(_UNIFORM_STD)
     return snapshot.replace(weights=weights)
-
-
-def past_policies(state: TrainState) -> dict[str, str]:
-    """For each snapshot in the pool, its name and the policy that it was."""
-    names = list(state.policies)
-    places = range(len(state.pool) // max(len(names), 1))
-    return {past_name(place, name, len(names)): name for place in places for name in names}
-
-
-def past_snapshots(state: TrainState) -> dict[str, Snapshot]:
-    return dict(zip(past_policies(state), state.pool, strict=True))
-
-
-def after_update(
-    state: TrainState, returns: SideReturns, config: Settings
-) -> tuple[TrainState, dict[str, Any]]:
-    """Rate the update's games, and every `pool_every` versions put the learner into the pool."""
-    count, pool, league = len(state.policies), list(state.pool), state.league
-    versions = [each.version for each in pool[: config.pool_size * count : count]]
-    is_due = state.version % config.pool_every == 0
-    if league:
-        league = league.after(returns, state.policies)
-    if is_due:
-        place = league.place_for(state.version, versions) if league else versions.index(min(versions))
-        pool[place * count : (place + 1) * count] = state.acting(stochastic=False).snapshots.values()
-        versions[place] = state.version
-        if league:
-            league = league.with_snapshot(place)
-    metrics: dict[str, Any] = {}
-    if league:
-        metrics["rating"], metrics["rating_low"], metrics["rating_high"] = league.rating()
-        if is_due:
-            metrics["league"] = league.table(versions, config)
-    return state.replace(pool=tuple(pool), league=league), metrics

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paceline.algorithms.interface import Extension, Metrics, TrainState
+from paceline.config import Settings
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.policy_set import Teams
 from paceline.spaces import Array
@@ -38,7 +40,7 @@ class SideReturns:
 
 
 def scores_of(returns: Array) -> Array:
-    """1 for a higher return than another side's and a half for an equal one, as a mean over the others.
+    """Score 1 for a higher return than another side's and ½ for an equal one, as a mean over the others.
 
     Both arrays are [episodes, sides]. A score is NaN where the side's return is, or where it had no rival.
     """
@@ -48,12 +50,25 @@ def scores_of(returns: Array) -> Array:
     return points / np.where(rivals > 0, rivals, np.nan)
 
 
-def team_metrics(returns: SideReturns) -> dict[str, dict[str, float]]:
-    """Each side's summed return, and the share of its episodes in which it had the highest mean return."""
-    metrics, scores = {}, scores_of(returns.means)
-    for index, side in enumerate(returns.sides):
-        took_part, had_rival = np.isfinite(returns.means[:, index]), np.isfinite(scores[:, index])
-        metrics[side] = {"episode_return": float(returns.totals[took_part, index].mean())}
-        if had_rival.any():
-            metrics[side]["win_rate"] = float((scores[had_rival, index] == 1).mean())
-    return metrics
+class TeamMetrics(Extension):
+    """Logs each side's summed return, and the share of its episodes that it won."""
+
+    name = "teams"
+
+    @staticmethod
+    def applies(settings: Settings) -> bool:
+        return bool(settings.teams) or settings.self_play
+
+    def after_update(
+        self, state: TrainState, episodes: EpisodeTable, progress: float | None
+    ) -> tuple[TrainState, Metrics]:
+        if not len(episodes):
+            return state, {}
+        returns, by_side = SideReturns.of(episodes, self.settings.teams), {}
+        scores = scores_of(returns.means)
+        for index, side in enumerate(returns.sides):
+            took_part, had_rival = np.isfinite(returns.means[:, index]), np.isfinite(scores[:, index])
+            by_side[side] = {"episode_return": float(returns.totals[took_part, index].mean())}
+            if had_rival.any():
+                by_side[side]["win_rate"] = float((scores[had_rival, index] == 1).mean())
+        return state, {"teams": by_side}

@@ -33,7 +33,7 @@ class BackendChoice:
         needs_torch = self._needs_torch(architecture)
         if self.backend == "compiled" and needs_torch:
             raise InputError(
-                "The compiled backend runs the built-in layers with PPO's loss on the CPU. "
+                "The compiled backend runs the built-in layers and losses on the CPU. "
                 f"It cannot run {needs_torch}. Use the backend auto or torch."
             )
         if self.uses_torch(architecture):
@@ -46,7 +46,7 @@ class BackendChoice:
         return self.backend == "torch" or bool(self._needs_torch(architecture))
 
     def _needs_torch(self, architecture: Architecture) -> str | None:
-        """What the compiled backend cannot run, in words."""
+        """Return, in words, what the compiled backend cannot run."""
         if architecture.torch_only:
             return architecture.torch_only
         if self.loss:

@@ -30,6 +30,9 @@ from paceline.config.values import (
 )
 from paceline.errors import InputError, suggest
 
+ALGORITHMS = {"ppo": "ppo", "ippo": "ppo", "mappo": "ppo"}
+"""For each value of `algo`, its module in `algorithms/`."""
+
 
 class Tag(enum.Flag):
     """What the rest of Paceline needs to know about a setting."""
@@ -65,7 +68,7 @@ def _setting(group: str, default: Any, kind: Kind, text: str, tags: Tag = Tag.NO
     """Declare a field. A default of None means off, or that `resolve` chooses the value.
 
     `needs` lists what the setting has no effect without: `with_NAME` for another setting, an algorithm's
-    name, or a condition that `diagnostics/unused_settings.py` tests.
+    module, or a condition that `diagnostics/unused_settings.py` tests.
     """
     return setting(default, kind, text, group, tags=tags, needs=tuple(needs.split()))
 
@@ -86,7 +89,7 @@ class Config:
 
     algo: str | None = _run(
         None,
-        choice("ppo", "ippo", "mappo"),
+        choice(*ALGORITHMS),
         "The algorithm. Default: ppo for one agent, ippo for several.",
         Tag.SEARCH,
     )

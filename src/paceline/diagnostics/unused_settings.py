@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.config import Config, Settings
 from paceline.config.defaults import is_evaluated
-from paceline.config.settings import FIELDS, changed
+from paceline.config.settings import ALGORITHMS, FIELDS, changed
 from paceline.config.values import value_at
 from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
@@ -40,6 +40,8 @@ def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | Non
 def unmet_by_settings(config: Config, settings: Settings) -> Reasons:
     """Return what the settings rule out among themselves. `config` is what they were resolved from."""
     unmet = {f"with_{name}": f"without {name}" for name in FIELDS if not getattr(settings, name)}
+    for module in set(ALGORITHMS.values()) - {ALGORITHMS[settings.algo]}:
+        unmet[module] = f"with algo {settings.algo}"
     if settings.outlier_clip and not (settings.normalize_observations or settings.normalize_returns):
         unmet["outlier_clip"] = "with normalize_observations and normalize_returns off"
     if config.overrides.get("adapt_discount") and not settings.adapt_discount:

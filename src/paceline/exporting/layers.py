@@ -1,56 +1,107 @@
-"""The built-in layers as nodes of a graph, from their description and their weights."""
+"""A network's graph, with its weights, as the nodes of an ONNX graph."""
 
 from collections.abc import Mapping
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from paceline.exporting.graph import FLOAT, INT64, Graph
-from paceline.policy import (
+from paceline.policy import Snapshot
+from paceline.policy.backend import Weights
+from paceline.policy.graph import Graph as NetworkGraph
+from paceline.policy.layers import (
     LAYER_NORM_EPSILON,
+    Add,
+    Columns,
+    Concat,
+    Convolution,
     Dense,
     Embedding,
-    EntityEncoder,
-    GridEncoder,
+    Entities,
+    Layer,
+    Pool,
     Recurrent,
-    Snapshot,
 )
-from paceline.spaces import Array
 
-Weights = Mapping[str, Array]
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}
 
 
 def add_networks(graph: Graph, snapshot: Snapshot, inputs: dict[str, str], critic: bool) -> dict[str, str]:
-    """From `network_inputs` to `actor` [batch, outputs], `critic` [batch] and the next recurrent states."""
-    actor, state = _network(graph, snapshot, "actor", inputs["features"], inputs.get("state_in", ""))
+    """Add the networks on `network_inputs`. Returns `actor` [batch, outputs], `critic` [batch] and states."""
+    architecture, features = snapshot.architecture, inputs["features"]
+    width, identities = architecture.feature_map.width, len(architecture.roster)
+    values = {"observation": features, "state": inputs.get("global_state", "")}
+    if identities and (critic or architecture.actor_identity):
+        values["observation"] = graph.columns(features, 0, width)
+        values["identity"] = graph.columns(features, width, identities)
+    actor, state = _network(
+        graph, architecture.graphs["actor"], snapshot.weights, values, inputs.get("state_in", "")
+    )
     outputs = {"actor": actor, "state_out": state}
     if critic:
-        seen = graph.join([inputs[name] for name in ("features", "global_state") if name in inputs])
-        value, state = _network(graph, snapshot, "critic", seen, inputs.get("critic_state_in", ""))
+        state = inputs.get("critic_state_in", "")
+        value, state = _network(graph, architecture.graphs["critic"], snapshot.weights, values, state)
         outputs |= {"critic": graph.reshape(value), "critic_state_out": state}
     return outputs
 
 
-def _network(graph: Graph, snapshot: Snapshot, role: str, inputs: str, state: str) -> tuple[str, str]:
-    """The actor's or the critic's output, and its next recurrent state."""
-    architecture, weights = snapshot.architecture, snapshot.weights
-    parts = [
-        _grid(graph, each, weights, inputs)
-        if isinstance(each, GridEncoder)
-        else _entities(graph, each, weights, inputs)
-        for each in architecture.branches(role)
-    ]
-    first = architecture.feature_map.structured
-    if rest := architecture.inputs(role) - first:
-        parts.append(graph.columns(inputs, first, rest))
-    values = graph.join(parts)
-    for layer in architecture.layers(role):
-        if isinstance(layer, Recurrent):
-            values, state = (_lstm if layer.kind == "lstm" else _gru)(graph, layer, weights, values, state)
+def _network(
+    graph: Graph, network: NetworkGraph, weights: Weights, inputs: Mapping[str, str], state: str
+) -> tuple[str, str]:
+    """Add a network's nodes, and return its first output and its next recurrent state."""
+    values = dict(inputs)
+    planes: dict[
+        str, str
+    ] = {}  # The convolutions' values, which ONNX keeps as [batch, channels, height, width].
+
+    def flat(name: str) -> str:
+        if name not in values:
+            values[name] = graph.reshape(
+                graph.add("Transpose", planes[name], perm=[0, 2, 3, 1]), network.widths[name]
+            )
+        return values[name]
+
+    for node in network.nodes:
+        layer, source = node.layer, node.inputs[0]
+        if isinstance(layer, Convolution):
+            x = planes.get(source) or graph.add(
+                "Transpose", graph.reshape(flat(source), *layer.grid), perm=[0, 3, 1, 2]
+            )
+            planes[layer.name] = _convolution(graph, layer, weights, x)
+        elif isinstance(layer, Recurrent):
+            step = _lstm if layer.kind == "lstm" else _gru
+            values[layer.name], state = step(graph, layer, weights, flat(source), state)
+        elif isinstance(layer, Columns) and layer.outputs in (0, network.widths[source]):
+            values[layer.name] = flat(source)  # Nothing reads an empty one.
         else:
-            assert isinstance(layer, Dense)
-            values = _dense(graph, layer, weights, values)
-    return values, state
+            values[layer.name] = _layer(graph, layer, weights, *map(flat, node.inputs))
+    return flat(network.outputs[0]), state
+
+
+def _layer(graph: Graph, layer: Layer, weights: Weights, x: str, *others: str) -> str:
+    match layer:
+        case Columns():
+            return graph.columns(x, layer.first, layer.outputs)
+        case Concat():
+            return graph.join([x, *others])
+        case Add():
+            return reduce(partial(graph.add, "Add"), others, x)
+        case Dense():
+            return _dense(graph, layer, weights, x)
+        case Embedding():
+            codes = graph.add("Cast", graph.reshape(x, *layer.grid), to=INT64)
+            rows = graph.add("Gather", weights[f"{layer.name}.weight"], codes)
+            return graph.reshape(graph.add("ReduceSum", rows, np.array([3]), keepdims=0), layer.outputs)
+        case Entities():
+            return graph.add(
+                "Reshape",
+                graph.columns(x, layer.capacity, layer.capacity * layer.outputs),
+                np.array([-1, layer.outputs]),
+            )
+        case Pool():
+            return _pool(graph, layer, x, *others)
+    raise NotImplementedError(f"Export has no nodes for {layer}.")
 
 
 def _dense(graph: Graph, layer: Dense, weights: Weights, x: str) -> str:
@@ -67,7 +118,7 @@ def _dense(graph: Graph, layer: Dense, weights: Weights, x: str) -> str:
 
 
 def _gate_inputs(graph: Graph, layer: Recurrent, weights: Weights, x: str, h: str) -> list[tuple[str, str]]:
-    """For each gate, its part of x W_ih + b_ih and of h W_hh + b_hh."""
+    """Return, for each gate, its part of x W_ih + b_ih and of h W_hh + b_hh."""
     weight_ih, weight_hh, bias_ih, bias_hh = (weights[name] for name in layer.shapes)
     a, u = (
         graph.add("Gemm", x, weight_ih, bias_ih, transB=1),
@@ -98,37 +149,19 @@ def _lstm(graph: Graph, layer: Recurrent, weights: Weights, x: str, state: str) 
     return next_h, graph.join([next_h, next_c])
 
 
-def _grid(graph: Graph, branch: GridEncoder, weights: Weights, features: str) -> str:
-    layers, first = list(branch.cell_layers), branch.cell_layers[0]
-    values = graph.reshape(
-        graph.columns(features, branch.first, branch.count), first.height, first.width, first.inputs
-    )
-    if isinstance(first, Embedding):
-        rows = graph.add(
-            "Gather", weights[f"{layers.pop(0).name}.weight"], graph.add("Cast", values, to=INT64)
-        )
-        values = graph.add("ReduceSum", rows, np.array([3]), keepdims=0)
-    values = graph.add("Transpose", values, perm=[0, 3, 1, 2])
-    for layer in layers:
-        values = graph.add(
-            "Relu", graph.add("Conv", values, *(weights[name] for name in layer.shapes), pads=[1] * 4)
-        )
-    cells = graph.reshape(graph.add("Transpose", values, perm=[0, 2, 3, 1]), branch.dense.inputs)
-    return _dense(graph, branch.dense, weights, cells)
+def _convolution(graph: Graph, layer: Convolution, weights: Weights, planes: str) -> str:
+    options: dict[str, Any] = {"strides": [layer.stride] * 2} if layer.stride > 1 else {}
+    weight, bias = (weights[name] for name in layer.shapes)
+    return graph.add("Relu", graph.add("Conv", planes, weight, bias, pads=list(layer.padding * 2), **options))
 
 
-def _entities(graph: Graph, branch: EntityEncoder, weights: Weights, features: str) -> str:
-    first, capacity = branch.first, branch.capacity
-    present = graph.add("Greater", graph.reshape(graph.columns(features, first, capacity), capacity, 1), 0.0)
-    values = graph.columns(features, first + capacity, branch.count - capacity)
-    values = graph.add("Reshape", values, np.array([-1, branch.layers[0].inputs]))
-    for layer in branch.layers:
-        values = _dense(graph, layer, weights, values)
-    values = graph.add("Reshape", values, np.array([-1, capacity, branch.layers[-1].outputs]))
+def _pool(graph: Graph, layer: Pool, rows: str, source: str) -> str:
+    flags = graph.reshape(graph.columns(source, 0, layer.capacity), layer.capacity, 1)
+    present = graph.add("Greater", flags, 0.0)
+    values = graph.add("Reshape", rows, np.array([-1, layer.capacity, layer.inputs]))
     values = graph.add("Where", present, values, 0.0)
     count = graph.add("ReduceSum", graph.add("Cast", present, to=FLOAT), np.array([1]), keepdims=0)
-    mean = graph.add(
-        "Div", graph.add("ReduceSum", values, np.array([1]), keepdims=0), graph.add("Max", count, 1.0)
-    )
+    total = graph.add("ReduceSum", values, np.array([1]), keepdims=0)
+    mean = graph.add("Div", total, graph.add("Max", count, 1.0))
     largest = graph.add("ReduceMax", values, axes=[1], keepdims=0)
     return graph.join([mean, largest, graph.add("Log", graph.add("Add", count, 1.0))])

@@ -14,36 +14,42 @@ from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.model import Model
 from paceline.errors import InputError
 from paceline.exporting.model import OPSET
-from paceline.policy import Network
+from paceline.policy import Architecture, Network
 
 _ROWS = 3
 _EXPORTER = threading.Lock()  # PyTorch's exporter keeps its settings in globals.
 
 
 class _Step(nn.Module):
-    def __init__(self, model: Model, inputs: list[str], outputs: list[str]) -> None:
+    def __init__(
+        self, model: Model, architecture: Architecture, inputs: list[str], outputs: list[str]
+    ) -> None:
         super().__init__()
+        self._architecture = architecture
         self.model, self._inputs, self._outputs = model, inputs, outputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         given = dict(zip(self._inputs, tensors, strict=True))
         nothing = torch.zeros(tensors[0].shape[0], 0)
         images = [tensor for name, tensor in given.items() if name.startswith("image")]
-        inputs = Inputs(given.get("features", nothing), images)
+        values = Inputs(given.get("features", nothing), images).values(
+            self._architecture, given.get("global_state")
+        )
         results: dict[str, Tensor | None] = {}
-        results["actor"], results["state_out"] = self.model.act(inputs, given.get("state_in"))
+        results["actor"], results["state_out"] = self.model.step("actor", values, given.get("state_in"))
         if "critic" in self._outputs:
-            results["critic"], results["critic_state_out"] = self.model.predict(
-                inputs, given.get("global_state", nothing), given.get("critic_state_in")
+            value, results["critic_state_out"] = self.model.step(
+                "critic", values, given.get("critic_state_in")
             )
+            results["critic"] = value.flatten()
         return tuple(results[name] for name in self._outputs)
 
 
 def trace(network: Network, inputs: list[str], critic: bool, subject: str) -> onnx.GraphProto:
-    """The graph from these inputs. It is traced on images of bytes, and takes floats of 0 to 255 too."""
+    """Return the graph from these inputs. It is traced on images of bytes, and takes floats too."""
     architecture = network.snapshot.architecture
     widths = {
-        "features": architecture.features if critic else architecture.inputs("actor"),
+        "features": architecture.features if critic else sum(architecture.graphs["actor"].inputs.values()),
         "global_state": architecture.state_size,
         "state_in": architecture.memory_size,
         "critic_state_in": architecture.memory_size,
@@ -59,7 +65,7 @@ def trace(network: Network, inputs: list[str], critic: bool, subject: str) -> on
         # The tracer warns of possible mistakes. `checking.check` finds actual ones by running the graph.
         with _EXPORTER, warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                _Step(model, inputs, outputs).eval().requires_grad_(False),
+                _Step(model, architecture, inputs, outputs).eval().requires_grad_(False),
                 tuple(examples[name] for name in inputs),
                 file,  # type: ignore[arg-type]
                 input_names=inputs,

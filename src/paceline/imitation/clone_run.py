@@ -5,7 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.algorithms.novelty import ENOUGH_FINDS
+from paceline.algorithms.interface import PolicyState, Start
+from paceline.algorithms.registry import algorithm_of
 from paceline.config import Settings
 from paceline.config.defaults import resolve
 from paceline.config.settings import declared_default, with_chosen
@@ -14,13 +15,13 @@ from paceline.evaluation.episodes import RunEnv, evaluate
 from paceline.evaluation.results import Evaluation
 from paceline.imitation.exploration import Snapshots
 from paceline.policy import Policy
-from paceline.runs.format import RunInfo, run_entries
+from paceline.runs.format import RunInfo
 from paceline.runs.writer import RunWriter
-from paceline.training.checkpoints import state_entries
+from paceline.training.checkpoints import checkpoint_entries
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import RunSetup, task_facts
-from paceline.training.warm_start import LONGEST_WARMUP, WarmStart
+from paceline.training.warm_start import WarmStart
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,19 @@ class CloneRun:
         self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike, is_over_limit: bool
     ) -> None:
         """A resume goes on with PPO, so the state and the settings are those that `init_from` would have."""
-        first = self.setup.first_state
-        policies = {
-            name: replace(first.policies[name], snapshot=each, finds=ENOUGH_FINDS, warmup=LONGEST_WARMUP)
-            for name, each in clones.items()
-        }
         counters = {name: lines[-1][name] for name in ("version", "env_steps", "elapsed_s")}
-        state = first.replace(
-            policies=policies, default_checkpoint=None if is_over_limit else "latest", **counters
+        config = self._ppo_config(clones, counters["version"])
+        start = Start(self.setup.env_info.episode_limit(config.horizon), has_trained_actor=True)
+        data = algorithm_of(config).start(start, config)
+        state = self.setup.first_state.replace(
+            policies={name: PolicyState(clone, data=data) for name, clone in clones.items()},
+            default_checkpoint=None if is_over_limit else "latest",
+            **counters,
         )
-        config = self._ppo_config(clones, state.version).replace(steps=state.env_steps)
+        config = config.replace(steps=state.env_steps)
         with closing(RunWriter(out)) as writer:
-            writer.check_free(out, self.request.overwrite)
-            writer.clear()
-            writer.begin(config, run_entries(config, self._info) | state_entries(state), lines)
+            writer.make_room(self.request.overwrite)
+            writer.begin(config, checkpoint_entries(config, self._info, state), lines)
 
     def _ppo_config(self, clones: Snapshots, version: int) -> Settings:
         """PPO's defaults for a clone and the usual budget, in place of what suited cloning."""

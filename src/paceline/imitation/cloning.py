@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.algorithms.epochs import finite_result, run_epochs
-from paceline.algorithms.input_statistics import merged_statistics
-from paceline.algorithms.outliers import Outliers
-from paceline.algorithms.state import PolicyState
+from paceline.algorithms.cloning import cloning_objective
+from paceline.algorithms.epochs import run_epochs
+from paceline.algorithms.interface import PolicyState, UpdateContext
+from paceline.algorithms.normalization import Outliers, with_merged_statistics
 from paceline.arrays import ranges
 from paceline.config import Settings
 from paceline.imitation.demonstrations import Demonstrations, batch_rows, in_batches
-from paceline.policy import TARGETS, Backend, Chunks, Network, Objective, Snapshot
+from paceline.policy import Backend, Chunks, Network, Snapshot
 from paceline.policy.actor import Request
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array
@@ -35,12 +35,10 @@ def with_statistics(
         return snapshot
     rows, reported = np.flatnonzero(new), frozenset[str]()
     generator.shuffle(rows)
-    for some in in_batches(rows, batch_rows(snapshot.architecture, config.minibatch_size or 1)):
-        batch, outliers = (
-            data.batch(Chunks(some, np.ones_like(some)))[0],
-            Outliers(snapshot, config, reported),
-        )
-        snapshot = snapshot.replace(**merged_statistics(snapshot, batch, outliers, config))
+    for some in in_batches(rows, batch_rows(snapshot.architecture, config.minibatch_size)):
+        batch = data.batch(Chunks(some, np.ones_like(some)))[0]
+        outliers = Outliers(snapshot, config, reported)
+        snapshot = with_merged_statistics(snapshot, batch, outliers)
         reported = outliers.reported
     return snapshot
 
@@ -69,31 +67,19 @@ def default_epochs(config: Settings, transitions: int) -> int:
     return max(config.epochs, -(-_FEWEST_STEPS_A_ROUND // minibatches))
 
 
-def fit(
-    state: PolicyState,
-    data: Demonstrations,
-    chosen: Array,
-    backend: Backend,
-    config: Settings,
-    learning_rate: float,
-    generator: np.random.Generator,
-) -> PolicyState:
+def fit(state: PolicyState, data: Demonstrations, chosen: Array, context: UpdateContext) -> PolicyState:
     """Train on the `chosen` transitions. Random labels and recurrent states are renewed between epochs."""
+    backend, config, generator = context.backend, context.settings, context.generator
     is_one_batch = np.count_nonzero(chosen) <= batch_rows(state.snapshot.architecture, config.minibatch_size)
     refreshes = min(config.epochs, _MOST_REFRESHES) if is_one_batch else config.epochs
     for refresh in range(refreshes):
-        epochs = (config.epochs + refresh) // refreshes
-        stretch = config.replace(epochs=epochs, entropy_coef=0, target_kl=0)
+        stretch = UpdateContext(
+            backend, config.replace(epochs=(config.epochs + refresh) // refreshes), generator
+        )
         for batch, chunks, labelled in _batches(data, chosen, state.snapshot, backend, config, generator):
-            targets = np.zeros(len(labelled), TARGETS)
-            targets["policy_weight"] = labelled
-            update = backend.begin(state.snapshot, state.optimizer, _with_random_labels(batch, generator))
-            memory_size = state.snapshot.architecture.memory_size
-            update.predictions(np.zeros((len(batch.segments), memory_size), np.float32))
-            update.prepare(targets, chunks, Objective.of(stretch, cloning=True))
-            run_epochs(update, chunks, targets, stretch, learning_rate, generator)
-            weights, optimizer = finite_result(update, state.snapshot.version)
-            state = PolicyState(state.snapshot.replace(weights=weights), optimizer)
+            update = backend.begin(state.snapshot, state.optimizers, _with_random_labels(batch, generator))
+            run_epochs(update, cloning_objective(labelled, config), chunks, stretch)
+            state = state.after(update, "actor")
     return state
 
 
@@ -117,7 +103,7 @@ def _batches(
     shuffler: np.random.Generator | None = None,
 ) -> Iterator[tuple[Experience, Chunks, Array]]:
     """Batches that cover the chosen transitions, each with its chunks and the flags of those rows."""
-    most, length = batch_rows(snapshot.architecture, config.minibatch_size or 1), config.chunk_length
+    most, length = batch_rows(snapshot.architecture, config.minibatch_size), config.chunk_length
     memories = None
     if snapshot.architecture.memory_size:
         every, memories = _recurrent_chunks(data, backend.network(snapshot), length, most)

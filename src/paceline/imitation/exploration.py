@@ -32,7 +32,7 @@ def with_noise(snapshot: Snapshot, std: float, sharpness: float = 1.0) -> Snapsh
     weights, network = {name: each.copy() for name, each in snapshot.weights.items()}, snapshot.architecture
     if "log_std" in weights:
         weights["log_std"][:] = np.log(std)
-    if isinstance(last := network.layers("actor", encoding=1)[-1], Dense):  # Not the user's own module.
+    if isinstance(last := network.graphs["actor"].layers[-1], Dense):  # Not the user's own module.
         for name in last.shapes:
             weights[name][: network.layout.action.logits] *= sharpness
     return snapshot.replace(weights=weights)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.algorithms.interface import UpdateContext
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, logger
 from paceline.imitation.cloning import default_epochs, fit, loss_on, with_statistics
@@ -89,7 +90,6 @@ class CloneTraining:
         self._policies[name] = dataclasses.replace(state, snapshot=snapshot)
 
     def _train_round(self, round_: int) -> None:
-        assert self._run.config.learning_rate is not None
         learning_rate = self._run.config.learning_rate * (1 - round_ / _ROUNDS)
         results = [
             self._train_policy(name, round_, learning_rate, index)
@@ -126,7 +126,10 @@ class CloneTraining:
         with backend.training():
             if round_ and (new := data.rounds == round_).any():
                 self._held_out[name] = loss_on(state.snapshot, data, new, backend, config)
-            state = fit(state, data, chosen, backend, config.replace(epochs=epochs), learning_rate, generator)
+            context = UpdateContext(
+                backend, config.replace(epochs=epochs, learning_rate=learning_rate), generator
+            )
+            state = fit(state, data, chosen, context)
             loss = loss_on(state.snapshot, data, chosen, backend, config)
         self._policies[name] = state.at_version(round_ + 1)
         return transitions, epochs, loss

@@ -1,35 +1,10 @@
-"""Policies, their snapshots and statistics, and the interface that both backends implement."""
+"""Policies: their networks, snapshots and statistics, and the interface that both backends implement."""
 
 from paceline.policy.actor import RequestForm, check_replacement, columns_of
-from paceline.policy.architecture import SCALINGS, Architecture
-from paceline.policy.backend import (
-    ADAM_BETAS,
-    ADAM_EPSILON,
-    LARGEST_LOG_RATIO,
-    TARGET_NAMES,
-    TARGETS,
-    Backend,
-    Chunks,
-    Network,
-    Objective,
-    Update,
-)
+from paceline.policy.architecture import Architecture
+from paceline.policy.backend import ADAM_BETAS, ADAM_EPSILON, Backend, Chunks, Network, Objective, Update
 from paceline.policy.distribution import HEAD, ActionDistribution, Distribution
 from paceline.policy.features import Block, FeatureMap, choose_grids
-from paceline.policy.layers import (
-    LAYER_NORM_EPSILON,
-    Branch,
-    Cnn,
-    Dense,
-    Embedding,
-    EntityEncoder,
-    GridConvolution,
-    GridEncoder,
-    Layer,
-    OwnModule,
-    Recurrent,
-    initial_value,
-)
 from paceline.policy.metadata import PolicyMetadata
 from paceline.policy.normalizer import Normalizer, Statistics
 from paceline.policy.policy import Policy, PolicyEpisode, metadata_of, network_of, stack_frames

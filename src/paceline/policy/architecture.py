@@ -1,4 +1,9 @@
-"""The shape of a policy's networks: all that is needed, besides weights, to build them again."""
+"""The shape of a policy, and the one place that wires its actor and its critic.
+
+observation ─┬─► a branch for each grid and list ─┐
+             └─► encoder: flat parts and CNNs ────┼─► recurrent layer ─► hidden layers ─► outputs
+identity, and for a critic the state ─────────────┘
+"""
 
 import dataclasses
 import math
@@ -8,37 +13,39 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from paceline.policy.distribution import ActionDistribution
-from paceline.policy.features import FeatureMap, coded_grids, grid_cells
+from paceline.policy.distribution import ActionDistribution, ActionScale, action_scales
+from paceline.policy.features import Block, FeatureMap, coded_grids, grid_cells
+from paceline.policy.graph import Graph, initial_weights
 from paceline.policy.layers import (
-    Branch,
-    Cnn,
+    Columns,
+    Concat,
+    Convolution,
     Dense,
-    EntityEncoder,
-    GridEncoder,
-    Layer,
+    Embedding,
+    Entities,
     OwnModule,
+    Pixels,
+    Pool,
     Recurrent,
     Shapes,
-    initial_value,
 )
-from paceline.spaces import Array, Layout
+from paceline.spaces import Array, Layout, Part
 
-_WIDE_BOUND = 1e6
-SCALINGS = ("scales_images", "scales_wide_actions")
+PixelScale = tuple[tuple[float, ...], tuple[float, ...]]
+
+# Each convolution's channels, kernel and stride, and then the width of the dense layer.
+_NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512  # Mnih et al., 2015
+_SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
+_NATURE_SMALLEST_SIDE = 48
+_CHANNELS_BELOW = 16
+_EMBEDDING_SIZE, _GRID_CHANNELS, _GRID_OUTPUTS = 16, (16, 16), 64
+_ENTITY_HIDDEN = (64, 64)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The actor's input is its branches' outputs, the flat features, and the identity if `actor_identity`.
-
-    The critic's has the identity if there is a roster, and then a state of `state_size` numbers: the
-    global state, followed by the features of the layout's critic keys.
-
-    Besides its layers' weights, a policy has `log_std` [num_continuous] if the action has Box parts.
-    """
+    """All that is needed, besides weights, to build a policy's networks again."""
 
     layout: Layout
     hidden: tuple[int, ...] = (64, 64)
@@ -47,45 +54,35 @@ class Architecture:
     recurrent_size: int = 64
     share_encoder: bool = True
     custom: tuple[str, ...] = ()
-    """Which of encoder, actor and critic are custom modules."""
+    """Which of encoder, actor and critic are the user's own modules."""
     roster: tuple[str, ...] = ()
     """The agents that identities stand for. Empty if neither network sees one."""
     actor_identity: bool = False
     state_size: int = 0
+    """The critic's further inputs: the global state, and then the features of the layout's critic keys."""
     frame_stack: int = 1
     """How many frames the layout's observation holds, oldest first."""
-    scales_images: bool = False
-    """Whether the CNN scales pixels by their bounds, where those are not 0 and 255."""
-    scales_wide_actions: bool = False
-    """Whether Box actions are also scaled to real bounds that exceed a million."""
     critic_hidden: tuple[int, ...] | None = None
     """None means the same as `hidden`."""
     layer_norm: bool = False
     grids: tuple[int, ...] = ()
     """The indices of the observation's parts that get convolutions."""
+    action_scales: tuple[ActionScale, ...] = ()
+    """For each column of an action, as in `ActionDistribution`. Default: by the space's bounds."""
+    pixel_scales: tuple[PixelScale, ...] = ()
+    """For each image, the offset and the scale of its `Pixels`. Default: by the space's bounds."""
 
     def __post_init__(self) -> None:
         coded = coded_grids(self.layout.observation, self.grids)
         object.__setattr__(self, "layout", self.layout.with_codes(coded))
-
-    def with_scaling(self) -> "Architecture":
-        """A copy with each scaling on if it matters for these spaces. Format 1 networks have neither."""
-        images, action = self.feature_map.images, self.layout.action
-        unusual = any(part.space.low.any() or (part.space.high != 255).any() for part in images)
-        return dataclasses.replace(
-            self,
-            scales_images=unusual and "encoder" not in self.custom,
-            scales_wide_actions=not np.array_equal(action.box_ranges(), action.box_ranges(_WIDE_BOUND)),
-        )
+        if not self.action_scales:
+            object.__setattr__(self, "action_scales", action_scales(self.layout.action))
+        if not self.pixel_scales:
+            object.__setattr__(self, "pixel_scales", tuple(map(_pixel_scale, self.feature_map.images)))
 
     @cached_property
     def distribution(self) -> ActionDistribution:
-        return ActionDistribution(self.layout.action, np.inf if self.scales_wide_actions else _WIDE_BOUND)
-
-    @property
-    def memory_size(self) -> int:
-        """The width of the actor's recurrent state, and of the critic's. An LSTM's is h and then c."""
-        return {None: 0, "gru": 1, "lstm": 2}[self.recurrent] * self.recurrent_size
+        return ActionDistribution(self.layout.action, self.action_scales)
 
     @cached_property
     def feature_map(self) -> FeatureMap:
@@ -96,64 +93,20 @@ class Architecture:
         """The width of the observation's features with the identity."""
         return self.feature_map.width + len(self.roster)
 
-    def inputs(self, role: str) -> int:
-        """How many features and numbers of the global state the actor or the critic reads."""
-        if role == "critic":
-            return self.features + self.state_size
-        return self.features if self.actor_identity else self.feature_map.width
-
-    def encoder(self, name: str = "encoder") -> list[Layer]:
-        """The layers whose outputs are appended to the flat features. A custom encoder replaces both."""
-        if "encoder" in self.custom:
-            return [OwnModule("encoder")]
-        images = self.feature_map.images
-        return [Cnn.of(f"{name}.cnns.{index}", part.shape) for index, part in enumerate(images)]
-
-    def branches(self, role: str) -> list[Branch]:
-        """The actor's or critic's layers for each grid and list of entities, unless the encoder is custom."""
-        if "encoder" in self.custom:
-            return []
-        blocks = [block for block in self.feature_map.blocks.values() if block.grid or block.part.capacity]
-        following = next(iter(self._hidden_of(role)), 0)
-        named = {f"{role}_branches.{index}": block for index, block in enumerate(blocks)}
-        return [
-            GridEncoder.of(name, block, following) if block.grid else EntityEncoder.of(name, block)
-            for name, block in named.items()
-        ]
-
-    def _hidden_of(self, role: str) -> tuple[int, ...]:
-        return self.hidden if role == "actor" or self.critic_hidden is None else self.critic_hidden
-
-    def layers(self, role: str, encoding: int | None = None) -> list[Layer]:
-        """The actor's or critic's layers after those. `encoding` is the width of the encoder's output."""
-        hidden = self._hidden_of(role)
-        # The actor's last layer is small, so that it starts close to uniform.
-        outputs, last_gain = (self.layout.action.outputs, 0.01) if role == "actor" else (1, 1.0)
-        if encoding is None:
-            flat = self.feature_map.width - self.feature_map.structured
-            encoding = flat + sum(layer.outputs for layer in self.encoder())
-        identity_and_state = self.inputs(role) - self.feature_map.width
-        inputs = sum(branch.outputs for branch in self.branches(role)) + encoding + identity_and_state
-        layers: list[Layer] = []
-        if self.recurrent:
-            layers.append(Recurrent(f"{role}_memory", inputs, self.recurrent_size, self.recurrent))
-            inputs = self.recurrent_size
-        if role in self.custom:
-            return [*layers, OwnModule(role, inputs, outputs)]
-        for index, width in enumerate(hidden):
-            layers.append(
-                Dense(f"{role}.{index}", inputs, width, self.activation, normalized=self.layer_norm)
-            )
-            inputs = width
-        return [*layers, Dense(f"{role}.{len(hidden)}", inputs, outputs, None, last_gain)]
+    @cached_property
+    def memory_size(self) -> int:
+        """The width of the actor's recurrent state, and of the critic's."""
+        return self.graphs["actor"].rnn_state_size
 
     @cached_property
-    def all_layers(self) -> list[Layer]:
-        layers = self.encoder() + ([] if self.share_encoder else self.encoder("critic_encoder"))
-        for role in ("actor", "critic"):
-            layers += [layer for branch in self.branches(role) for layer in branch.layers]
-            layers += self.layers(role)
-        return layers
+    def graphs(self) -> dict[str, Graph]:
+        """The networks whose weights a snapshot holds."""
+        return {role: self.graph(role) for role in ("actor", "critic")}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """The shape of each of those weights by name, apart from those of the user's modules."""
+        return {name: shape for graph in self.graphs.values() for name, shape in graph.shapes.items()}
 
     @property
     def torch_only(self) -> str | None:
@@ -166,43 +119,123 @@ class Architecture:
             return "a CNN for image observations (if they are tile maps, set grid to conv)"
         return "a CNN for image observations (flatten them in the environment to use an MLP)"
 
-    @cached_property
-    def shapes(self) -> Shapes:
-        """The name and shape of each weight, except those of custom modules."""
-        shapes = {name: shape for layer in self.all_layers for name, shape in layer.shapes.items()}
-        num_continuous = self.layout.action.num_continuous
-        return shapes | ({"log_std": (num_continuous,)} if num_continuous else {})
+    def graph(self, role: str, name: str | None = None, encoder_width: int = 0) -> Graph:
+        """Build a network with the inputs and the layers of the actor, or of the critic.
 
-    @property
-    def gains(self) -> dict[str, float]:
-        return {name: layer.gain for layer in self.all_layers for name in layer.shapes}
+        Its weights' names begin with `name`, which defaults to the role. `encoder_width` is that of the
+        output of the user's encoder, which only the torch backend knows.
+        """
+        name, is_actor = name or role, role == "actor"
+        inputs = {
+            "observation": self.feature_map.width,
+            "identity": len(self.roster) if self.actor_identity or not is_actor else 0,
+            "state": 0 if is_actor else self.state_size,
+        }
+        graph = Graph(name, inputs)
+        hidden = self.hidden if is_actor or self.critic_hidden is None else self.critic_hidden
+        encoder = "encoder" if name == "actor" or self.share_encoder else f"{name}_encoder"
+        if "encoder" in self.custom:
+            parts = [graph.add(OwnModule(encoder, encoder_width, "encoder"), "nested")]
+        else:
+            parts = [*self._add_branches(graph, hidden), self._add_encoder(graph, encoder)]
+        x = graph.concat(f"{name}/inputs", *parts, "identity", "state")
+        if self.recurrent:
+            x = graph.add(
+                Recurrent(f"{name}_memory", self.recurrent_size, graph.widths[x], self.recurrent), x
+            )
+
+        # The actor's last layer is small, so that it starts close to uniform.
+        outputs, gain = (self.layout.action.outputs, 0.01) if is_actor else (1, 1.0)
+        if role in self.custom:
+            x = graph.add(OwnModule(name, outputs, role, graph.widths[x]), x)
+        else:
+            for index, width in enumerate(hidden):
+                x = graph.add(
+                    Dense(f"{name}.{index}", width, graph.widths[x], self.activation, self.layer_norm), x
+                )
+            x = graph.add(Dense(f"{name}.{len(hidden)}", outputs, graph.widths[x], initial_gain=gain), x)
+        graph.outputs = (x,)
+        graph.log_std_size = self.layout.action.num_continuous if name == "actor" else 0
+        return graph
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
-        """Orthogonal matrices and zero biases."""
-        generator, gains, weights = np.random.default_rng(seed), self.gains, {}
-        with threadpool_limits(1):  # The QR factorisation's rounding depends on the thread count.
-            for name, shape in self.shapes.items():
-                if len(shape) > 1:
-                    matrix = _orthogonal(generator, shape[0], math.prod(shape[1:]))
-                    weights[name] = gains[name] * matrix.reshape(shape)
-                elif name == "log_std":
-                    weights[name] = np.full(shape, np.log(initial_std))
-                else:
-                    weights[name] = np.full(shape, initial_value(name))
-        return {name: np.ascontiguousarray(weight, np.float32) for name, weight in weights.items()}
+        return initial_weights(self.graphs.values(), seed, initial_std)
 
     def first_difference(self, other: "Architecture", ignoring: Collection[str] = ()) -> str | None:
-        """The name of the first field that differs, or None. Observation bounds are not compared."""
+        """Return the name of the first field that differs, or None. What follows from bounds may differ."""
         if not self.layout.fits(other.layout):
             return "layout"
-        names = [each.name for each in dataclasses.fields(self) if each.name not in ("layout", *ignoring)]
+        ignoring = ("layout", "action_scales", "pixel_scales", *ignoring)
+        names = [field.name for field in dataclasses.fields(self) if field.name not in ignoring]
         return next((name for name in names if getattr(self, name) != getattr(other, name)), None)
 
+    def _add_branches(self, graph: Graph, hidden: tuple[int, ...]) -> list[str]:
+        """Add the layers for each grid and each list. Every network has its own."""
+        blocks = [block for block in self.feature_map.blocks.values() if block.grid or block.part.capacity]
+        outputs = []
+        for index, block in enumerate(blocks):
+            name = f"{graph.name}_branches.{index}"
+            x = graph.add(Columns(f"{name}/input", block.count, block.first), "observation")
+            if block.grid:
+                outputs.append(_add_grid(graph, name, x, block, max((_GRID_OUTPUTS, *hidden[:1]))))
+            else:
+                outputs.append(_add_list(graph, name, x, block.part))
+        return outputs
+
+    def _add_encoder(self, graph: Graph, name: str) -> str:
+        """Add the value `name`: the observation's flat features, and then a CNN's for each image."""
+        first, width = self.feature_map.structured, self.feature_map.width - self.feature_map.structured
+        if not self.feature_map.images:
+            return graph.add(Columns(name, width, first), "observation")
+        parts = [graph.add(Columns(f"{name}/flat", width, first), "observation")]
+        for index, (part, scale) in enumerate(zip(self.feature_map.images, self.pixel_scales, strict=True)):
+            parts.append(_add_cnn(graph, f"{name}.cnns.{index}", f"image{index}", part.shape, scale))
+        return graph.add(Concat(name, sum(graph.widths[part] for part in parts)), *parts)
+
     def __reduce__(self) -> Any:
-        return Architecture, tuple(getattr(self, each.name) for each in dataclasses.fields(self))
+        return Architecture, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
-def _orthogonal(generator: np.random.Generator, rows: int, columns: int) -> Array:
-    q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
-    q *= np.sign(np.diag(r))
-    return q if rows >= columns else q.T
+def _add_grid(graph: Graph, name: str, x: str, block: Block, outputs: int) -> str:
+    """Add an embedding if the grid holds codes, 3×3 convolutions, and a dense layer over all cells."""
+    grid, names = block.grid, (f"{name}.{index}" for index in range(len(_GRID_CHANNELS) + 2))
+    if block.codes:
+        x = graph.add(Embedding.of(next(names), grid, _EMBEDDING_SIZE, block.codes), x)
+        grid = (*grid[:2], _EMBEDDING_SIZE)
+    for channels in _GRID_CHANNELS:
+        convolution = Convolution.of(next(names), grid, channels, kernel=3, stride=1, padding=(1, 1))
+        x, grid = graph.add(convolution, x), convolution.output_grid
+    return graph.add(Dense(next(names), outputs, graph.widths[x], "relu"), x)
+
+
+def _add_list(graph: Graph, name: str, source: str, part: Part) -> str:
+    """Add the same dense layers for each entity, and pool their results."""
+    x = graph.add(Entities(f"{name}/entities", math.prod(part.entity_shape), part.capacity), source)
+    for index, width in enumerate(_ENTITY_HIDDEN):
+        x = graph.add(Dense(f"{name}.{index}", width, graph.widths[x], "relu"), x)
+    return graph.add(Pool(f"{name}/pool", 2 * graph.widths[x] + 1, part.capacity), x, source)
+
+
+def _add_cnn(graph: Graph, name: str, image: str, shape: tuple[int, ...], scale: PixelScale) -> str:
+    """Add strided convolutions and a dense layer, in a size that suits the image."""
+    *_, first, middle, last = 1, *shape
+    channels_last = last < _CHANNELS_BELOW or (last < first and last != middle)
+    sides = (first, middle) if channels_last else (middle, last)
+    stages, outputs = _NATURE_CNN if min(sides) >= _NATURE_SMALLEST_SIDE else _SMALL_CNN
+    grid: tuple[int, ...] = (*sides, math.prod(shape) // math.prod(sides))
+    x = graph.add(Pixels(f"{name}/pixels", math.prod(shape), channels_last, *scale), image)
+    for index, (channels, kernel, stride) in enumerate(stages):
+        # Just enough padding that the stride skips no pixel at the edge.
+        padding = tuple(math.ceil((kernel - side) % stride / 2) for side in grid[:2])
+        convolution = Convolution.of(f"{name}.convolutions.{index}", grid, channels, kernel, stride, padding)
+        x, grid = graph.add(convolution, x), convolution.output_grid
+    return graph.add(Dense(f"{name}.dense", outputs, graph.widths[x], "relu"), x)
+
+
+def _pixel_scale(part: Part) -> PixelScale:
+    """Return the offset and the scale that stretch an image's bounds to 0 and 255."""
+    low, high = (bound.ravel().astype(np.float32) for bound in (part.space.low, part.space.high))
+    scale = np.float32(255) / np.maximum(high - low, 1)
+    if np.ptp(low) == np.ptp(scale) == 0:
+        low, scale = low[:1], scale[:1]
+    return tuple(low.tolist()), tuple(scale.tolist())

@@ -1,37 +1,34 @@
-"""The interface that both backends implement: forward pass, loss gradient and optimiser step.
+"""The interface that both backends implement: forward passes, and gradient steps on an algorithm's loss.
 
-Advantages, shuffling, schedules, the KL stop and metrics are in `learning`. A backend's only state between
-updates is the snapshot and the optimiser's arrays.
+A backend knows no algorithm. An update gets all that it needs as arguments, and changes none of them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from paceline.config import Settings
 from paceline.policy.actor import Request, Response
+from paceline.policy.architecture import Architecture
 from paceline.policy.distribution import Distribution
+from paceline.policy.graph import Graph
 from paceline.policy.kernels import sample_actions
 from paceline.policy.snapshot import Snapshot
-from paceline.rollout.experience import Experience
 from paceline.spaces import Array
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
-LARGEST_LOG_RATIO = 20.0
-_OBJECTIVE_SETTINGS = (
-    "clip_range",
-    "value_clip",
-    "entropy_coef",
-    "value_coef",
-    "max_grad_norm",
-    "bounds_coef",
-)
+
+Weights = Mapping[str, Array]
+AdamState = Mapping[str, Array]
+"""One network's `step`, and `mean.NAME` and `variance.NAME` for each weight. Empty before the first step."""
+
+Tensors = dict[str, Any]
+"""torch tensors by name. Their methods are enough for a loss, so an algorithm need not import torch."""
 
 
 class Network(ABC):
@@ -90,106 +87,120 @@ class Network(ABC):
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss of a minibatch, a mean over its rows with the `TARGETS` below:
+    """A loss that is a mean over a minibatch's rows, stated once for each backend.
 
-        r      = exp(log π(action) − proximal_log_prob), the exponent kept within ±LARGEST_LOG_RATIO
-        policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
-        value  = value_weight × ½ (V − return)², with `value_clip` the larger of that and the same for
-                 V clipped to prediction ± value_clip
-        excess = Σ max(|mean| − 1, 0)² over the Box numbers that have bounds, which are at ±1
-        loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
-
-    With `cloning`, policy = policy_weight × −log π(action), there is no value term, and the KL and the clip
-    fraction are 0. With `critic_only`, the loss is the value term, and no weight that the actor uses changes.
-    The sums of a network that does not learn may be left at 0.
-
-    A row with policy weight 0 may hold an action that its mask forbids. The actor's gradient (with
-    `log_std`) and the critic's are clipped to `max_grad_norm` separately, unless they share weights.
+    Args:
+        kernels: For each network that learns, by name, the compiled backend's form of its loss.
+            `backends/compiled/scheduler.py` says what such a kernel gets and does.
+        terms: The torch backend's form: `terms(arguments, targets, outputs)` returns the terms that add up to
+            the loss, and the metrics, both by name and as means over the rows. `targets` has the minibatch's
+            entries of each field. `outputs` has each network's output [rows, n] under its name, and if the
+            actor learns also `log_prob`, `entropy` and `excess` [rows]. The last is the sum of the squares
+            by which Box means lie beyond their bounds.
+        arguments: A `Struct` of the loss's coefficients. Its field `targets` is a record array of float32
+            fields, with an entry for each row of the batch.
+        metrics: The names of the metrics, in the order of the kernels' sums.
+        max_grad_norm: Each network's gradient is clipped to this norm by itself, unless they share weights.
+        takes_own_loss: Whether the user's `loss` function may change the terms.
     """
 
-    clip_range: float
-    value_clip: float
-    entropy_coef: float
-    value_coef: float
+    kernels: Mapping[str, Any]
+    terms: Callable[[Any, Tensors, Tensors], tuple[Tensors, Tensors]]
+    arguments: Any
+    metrics: tuple[str, ...]
     max_grad_norm: float
-    bounds_coef: float = 0.0
-    cloning: bool = False
-    critic_only: bool = False
-
-    @staticmethod
-    def of(config: Settings, cloning: bool = False, critic_only: bool = False) -> "Objective":
-        settings = {name: getattr(config, name) for name in _OBJECTIVE_SETTINGS}
-        return Objective(**settings, cloning=cloning, critic_only=critic_only)
-
-
-TARGET_NAMES = ("advantage", "proximal_log_prob", "policy_weight", "returns", "prediction", "value_weight")
-# One entry per row of the experience. Closing rows have both weights 0. Returns and the predictions made
-# before the update are standardised.
-TARGETS = np.dtype([(name, "f4") for name in TARGET_NAMES])
+    takes_own_loss: bool = False
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """Consecutive rows that are trained on together. For a feed-forward policy each chunk is one row.
-
-    A recurrent actor's state at a chunk's first row is `experience.memories[rows["memory"][first]]`.
-    """
+    """Runs of consecutive rows that are trained on together. For a feed-forward policy each is one row."""
 
     firsts: Array
     lengths: Array
 
 
+class Transitions(Protocol):
+    """What a backend reads of an `Experience`."""
+
+    @property
+    def observations(self) -> Array: ...
+    @property
+    def masks(self) -> Array: ...
+    @property
+    def actions(self) -> Array: ...
+    @property
+    def rows(self) -> Array: ...
+    @property
+    def segments(self) -> Array: ...
+    @property
+    def states(self) -> Array: ...
+    @property
+    def memories(self) -> Array: ...
+    @property
+    def closing_rows(self) -> Array: ...
+    def per_row(self, name: str) -> Array: ...
+
+
 class Update(ABC):
-    """One update of one policy on one batch. Call `predictions` first, and `prepare` before `epoch`."""
+    """The training of one policy's networks on one batch. It begins with `actor` and `critic`."""
 
     @abstractmethod
-    def predictions(self, memory: Array) -> tuple[Array, Array]:
-        """The critic's standardised prediction for every row, closing rows included.
+    def add_network(self, graph: Graph, weights: Weights, optimizer: AdamState) -> None:
+        """Add a network that the snapshot does not hold. It reads the same inputs as the critic."""
 
-        `memory` [segments, memory_size] is its recurrent state going into each segment's first row. Also
-        returns its state going into each closing row.
+    @abstractmethod
+    def predict(self, network: str, rnn_states: Array) -> tuple[Array, Array]:
+        """Return a critic's output for every row, and its recurrent state going into each closing row.
+
+        `rnn_states` [segments, memory_size] go into each segment's first row. A recurrent critic needs this
+        call before `train`, whose chunks start from the states that it passed through.
         """
 
     @abstractmethod
     def log_probs(self, chunks: Chunks) -> Array:
-        """The log-probability of every row's action under the current weights. Only rows in chunks count."""
+        """Return each row's log-probability of its action under the actor. Only the chunks' rows count."""
 
     @abstractmethod
-    def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None: ...
-
-    @abstractmethod
-    def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
+    def train(
+        self, objective: Objective, chunks: Chunks, order: Array, limits: Array, learning_rate: float
+    ) -> dict[str, float]:
         """Take an Adam step on the chunks `order[limits[i] : limits[i + 1]]` for each i.
 
-        `order` may hold several epochs. Returns sums over its rows: `policy_loss` and `value_loss` as in
-        `Objective`, and, over rows with a policy weight, `entropy`, `kl` as (r − 1) − log r, and
-        `clip_fraction` as 1 where r is outside the clip range. Each row also adds its step's
-        `actor_grad_norm` and `critic_grad_norm`, or `shared_grad_norm`. Further keys are terms of the user's
-        loss, also summed over rows.
+        Returns the objective's metrics as sums over those rows. Each row also adds its step's gradient norm
+        to `NETWORK_grad_norm` or `shared_grad_norm`, and each term of the user's loss to `loss_TERM`.
+        A weight that several networks use changes only when the first of them learns.
         """
 
     @abstractmethod
-    def result(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The new weights, and Adam's state: `step`, and `mean.NAME` and `variance.NAME` for each weight."""
+    def finish(self, network: str) -> tuple[Weights, AdamState]:
+        """Return a network's own weights and its optimiser's state. This update cannot use it again."""
 
 
 class Backend(ABC):
+    """Runs the networks of one architecture."""
+
     name: str
+    architecture: Architecture
     device = "cpu"
     modules: Mapping[str, Any] = MappingProxyType({})
-    """The custom modules, by role."""
+    """The user's own modules, by role."""
 
     def training(self) -> AbstractContextManager[object]:
-        """Within this, the backend may keep its threads from one call to the next. It may be nested."""
+        """Return a context in which the backend may keep its threads between calls. It may be nested."""
         return nullcontext()
+
+    def graph(self, role: str, name: str) -> Graph:
+        """Return a further network with the layers of the actor or the critic, for `Update.add_network`."""
+        return self.architecture.graph(role, name)
 
     @abstractmethod
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]: ...
 
     @abstractmethod
     def network(self, snapshot: Snapshot) -> Network:
-        """Raises InputError if the weights do not fit the architecture or are not finite."""
+        """Return what acts with a snapshot. Raises InputError if its weights do not fit or are not finite."""
 
     @abstractmethod
-    def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
-        """Start an update. `optimizer` is what the last one returned, or empty. No argument is changed."""
+    def begin(self, snapshot: Snapshot, optimizers: Mapping[str, AdamState], batch: Transitions) -> Update:
+        """Start an update. `optimizers` has what `Update.finish` last returned for each network, if any."""

@@ -1,10 +1,14 @@
 """The action distribution: how the actor's outputs become probabilities over actions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from paceline.spaces import ActionCodec, Array
+
+ActionScale = tuple[float, float, bool]
+"""An action column's center and scale, and whether it has bounds."""
 
 HEAD = np.dtype(
     [("choices", "i4"), ("offset", "f4"), ("scale", "f4"), ("log_scale", "f4"), ("bounded", "i4")]
@@ -36,19 +40,18 @@ class ActionDistribution:
 
     The actor's outputs are the logits of all discrete columns, concatenated in order, and then one number for
     each Box column. That column's mean is `center + scale × output`, so outputs in ±1 span the bounds, and
-    its standard deviation is `scale × exp(log_std)`. Columns with bounds beyond `widest_bound` are not
-    scaled.
+    its standard deviation is `scale × exp(log_std)`.
     """
 
-    def __init__(self, codec: ActionCodec, widest_bound: float = np.inf) -> None:
+    def __init__(self, codec: ActionCodec, scales: Sequence[ActionScale] = ()) -> None:
         self.codec = codec
-        center, scale = codec.box_ranges(widest_bound)
+        center, scale, bounded = np.array(scales or action_scales(codec), np.float32).T
         self.center, self.scale = center[codec.categories == 0], scale[codec.categories == 0]
         self.heads = np.zeros(codec.width, HEAD)
         """Each column for kernels. `offset` is a Gaussian's center or a categorical's first choice."""
         self.heads["choices"], self.heads["offset"] = codec.categories, center + codec.starts
         self.heads["scale"], self.heads["log_scale"] = scale, np.log(scale)
-        self.heads["bounded"] = codec.bounded(widest_bound)
+        self.heads["bounded"] = bounded
 
     def std(self, log_std: Array) -> Array:
         """[num_continuous], in the environment's units."""
@@ -62,3 +65,9 @@ class ActionDistribution:
         log_probs = np.hstack([part - np.logaddexp.reduce(part, axis=1, keepdims=True) for part in parts])
         mean = self.center + self.scale * outputs[:, codec.logits : codec.outputs]
         return log_probs, mean, np.tile(self.std(log_std), (len(outputs), 1))
+
+
+def action_scales(codec: ActionCodec) -> tuple[ActionScale, ...]:
+    """Return the scale of each column that follows from its bounds."""
+    center, scale = codec.box_ranges()
+    return tuple(zip(center.tolist(), scale.tolist(), codec.bounded().tolist(), strict=True))

@@ -1,7 +1,6 @@
-"""The reader and the writer of a snapshot's entries, in checkpoints, policy files and downloads.
+"""The entries of a snapshot and of the settings, in checkpoints, policy files and downloads.
 
-docs/runs.md lists them. Every key is spelt out, so that renaming a field changes no file. An entry that a
-later format added is read with the value that reproduces the earlier release.
+docs/runs.md lists them. Every key is spelt out, so that renaming a field changes no file.
 """
 
 import dataclasses
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from paceline import serialization
 from paceline.config import Settings
 from paceline.config.defaults import stored_settings
 from paceline.policy.architecture import Architecture
@@ -20,25 +18,10 @@ from paceline.spaces import Layout
 
 Entries = Mapping[str, Any]
 
-_ADDED_TO_ARCHITECTURE: dict[str, Any] = {
-    "scales_images": False,
-    "scales_wide_actions": False,
-    "critic_hidden": None,
-    "layer_norm": False,
-    "grids": (),
-}
-
 
 def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
     network = snapshot.architecture
-    added = {
-        "scales_images": network.scales_images,
-        "scales_wide_actions": network.scales_wide_actions,
-        "critic_hidden": network.critic_hidden,
-        "layer_norm": network.layer_norm,
-        "grids": network.grids,
-    }
-    entries = {
+    return {
         "architecture": {
             "layout": network.layout.description,
             "hidden": network.hidden,
@@ -51,42 +34,43 @@ def snapshot_entries(snapshot: Snapshot) -> dict[str, Any]:
             "actor_identity": network.actor_identity,
             "state_size": network.state_size,
             "frame_stack": network.frame_stack,
-        }
-        | {key: value for key, value in added.items() if value != _ADDED_TO_ARCHITECTURE[key]},
+            "critic_hidden": network.critic_hidden,
+            "layer_norm": network.layer_norm,
+            "grids": network.grids,
+            "action_scales": network.action_scales,
+            "pixel_scales": network.pixel_scales,
+        },
         "weights": dict(snapshot.weights),
         "observation_statistics": statistics_entries(snapshot.observation_statistics),
         "state_statistics": statistics_entries(snapshot.state_statistics),
         "return_statistics": statistics_entries(snapshot.return_statistics),
         "version": snapshot.version,
         "masked": snapshot.masked,
+        "godot_logits": snapshot.godot_logits,
+        "stochastic": snapshot.stochastic,
     }
-    if snapshot.godot_logits is not None:
-        entries["godot_logits"] = snapshot.godot_logits
-    if snapshot.stochastic:
-        entries["stochastic"] = True
-    return entries
 
 
 def read_snapshot(entries: Entries) -> Snapshot:
-    network = _ADDED_TO_ARCHITECTURE | entries["architecture"]
+    network = {name: _with_tuples(value) for name, value in entries["architecture"].items()}
     return Snapshot(
         Architecture(
             layout=Layout.parse(network["layout"]),
-            hidden=tuple(network["hidden"]),
+            hidden=network["hidden"],
             activation=network["activation"],
             recurrent=network["recurrent"],
             recurrent_size=network["recurrent_size"],
             share_encoder=network["share_encoder"],
-            custom=tuple(network["custom"]),
-            roster=tuple(network["roster"]),
+            custom=network["custom"],
+            roster=network["roster"],
             actor_identity=network["actor_identity"],
             state_size=network["state_size"],
             frame_stack=network["frame_stack"],
-            scales_images=network["scales_images"],
-            scales_wide_actions=network["scales_wide_actions"],
-            critic_hidden=None if network["critic_hidden"] is None else tuple(network["critic_hidden"]),
+            critic_hidden=network["critic_hidden"],
             layer_norm=network["layer_norm"],
-            grids=tuple(network["grids"]),
+            grids=network["grids"],
+            action_scales=network["action_scales"],
+            pixel_scales=network["pixel_scales"],
         ),
         weights=entries["weights"],
         observation_statistics=read_statistics(entries["observation_statistics"]),
@@ -94,18 +78,9 @@ def read_snapshot(entries: Entries) -> Snapshot:
         return_statistics=read_statistics(entries["return_statistics"]),
         version=entries["version"],
         masked=entries["masked"],
-        godot_logits=entries.get("godot_logits"),
-        stochastic=entries.get("stochastic", False),
+        godot_logits=entries["godot_logits"],
+        stochastic=entries["stochastic"],
     )
-
-
-def encode_snapshot(snapshot: Snapshot) -> bytes:
-    """Serialise one policy, in format 1 where possible, so that older clients can still read it."""
-    entries = snapshot_entries(snapshot)
-    network = snapshot.architecture
-    has_newer_layers = network.activation == "elu" or network.layout.observation.sequences
-    needs_newer = has_newer_layers or entries["architecture"].keys() & _ADDED_TO_ARCHITECTURE
-    return serialization.encode(entries if needs_newer else entries | {"format": 1})
 
 
 def settings_entries(settings: Settings) -> dict[str, Any]:
@@ -117,18 +92,20 @@ def settings_in(entries: Entries) -> Settings:
 
 
 def statistics_entries(statistics: Statistics) -> dict[str, Any]:
-    clip = {"clip": statistics.clip} if statistics.clip < np.inf else {}
-    nonzero = {} if statistics.nonzero is None else {"nonzero": statistics.nonzero}
-    return (
-        {"count": statistics.count, "mean": statistics.mean, "variance": statistics.variance} | clip | nonzero
-    )
+    return {
+        "count": statistics.count,
+        "mean": statistics.mean,
+        "variance": statistics.variance,
+        "clip": statistics.clip if statistics.clip < np.inf else None,  # JSON has no infinity.
+        "nonzero": statistics.nonzero,
+    }
 
 
 def read_statistics(entries: Entries) -> Statistics:
-    return Statistics(
-        entries["count"],
-        entries["mean"],
-        entries["variance"],
-        entries.get("clip", np.inf),
-        entries.get("nonzero"),
-    )
+    clip = np.inf if entries["clip"] is None else entries["clip"]
+    return Statistics(entries["count"], entries["mean"], entries["variance"], clip, entries["nonzero"])
+
+
+def _with_tuples(value: Any) -> Any:
+    """Return a value from JSON with tuples in place of its lists, at any depth."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,37 +1,62 @@
-"""The layers that networks are made of. Both backends, the initialiser and the exporter work from these.
+"""The layers that networks are made of. They only describe: the backends and the exporter compute them.
 
-Each has a `name`, with which the names of its weights begin, and the `shapes` of those weights. `gain` is
-the gain of its orthogonal initialisation.
+Each has a `name`, with which the names of its weights begin, and gives `outputs` numbers for a row. The cells
+of a grid or an image lie line by line, with each cell's channels together.
 """
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
-
-from paceline.policy.features import Block
 
 Shapes = dict[str, tuple[int, ...]]
 
-# Each convolution's channels, kernel and stride, and then the width of the dense layer.
-_NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512  # Mnih et al., 2015
-_SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
-_NATURE_SMALLEST_SIDE = 48
-_CHANNELS_BELOW = 16
-_EMBEDDING_SIZE, _GRID_CHANNELS, _GRID_OUTPUTS = 16, (16, 16), 64
-_ENTITY_HIDDEN = (64, 64)
 LAYER_NORM_EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
-class Dense:
+class Layer:
+    name: str
+    outputs: int
+
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of each of its weights, by name."""
+        return {}
+
+    @property
+    def gain(self) -> float:
+        """The gain of its orthogonal initialisation."""
+        return math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Columns(Layer):
+    """The columns of its input from `first` on."""
+
+    first: int
+
+
+@dataclass(frozen=True)
+class Concat(Layer):
+    """Its inputs side by side."""
+
+
+@dataclass(frozen=True)
+class Add(Layer):
+    """The sum of its inputs, as in a residual connection."""
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
     """activation(W x + b), with layer normalisation before the activation if it is `normalized`."""
 
-    name: str
     inputs: int
-    outputs: int
-    activation: str | None
-    gain: float = math.sqrt(2)
+    activation: str | None = None
     normalized: bool = False
+    initial_gain: float = math.sqrt(2)
+
+    @property
+    def gain(self) -> float:
+        return self.initial_gain
 
     @property
     def shapes(self) -> Shapes:
@@ -41,18 +66,24 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Recurrent:
-    """One step of a GRU or an LSTM, with PyTorch's equations and order of gates."""
+class Recurrent(Layer):
+    """One step of a GRU or an LSTM, with PyTorch's equations and order of gates. A graph has at most one."""
 
-    name: str
     inputs: int
-    outputs: int
     kind: str
-    gain: float = 1.0
+
+    @property
+    def gain(self) -> float:
+        return 1.0
 
     @property
     def gates(self) -> int:
         return 4 if self.kind == "lstm" else 3
+
+    @property
+    def state_size(self) -> int:
+        """The width of its recurrent state. An LSTM's is h and then c."""
+        return self.outputs * (2 if self.kind == "lstm" else 1)
 
     @property
     def shapes(self) -> Shapes:
@@ -62,170 +93,99 @@ class Recurrent:
 
 
 @dataclass(frozen=True)
-class Embedding:
-    """For each cell of a grid, the sum of the table's rows that its `inputs` channels name."""
+class Embedding(Layer):
+    """For each cell of a `grid` [height, width, channels] of codes, the sum of the rows that they name."""
 
-    name: str
-    height: int
-    width: int
-    inputs: int
-    outputs: int
+    grid: tuple[int, ...]
+    channels: int
     codes: int
+
+    @staticmethod
+    def of(name: str, grid: tuple[int, ...], channels: int, codes: int) -> "Embedding":
+        return Embedding(name, grid[0] * grid[1] * channels, grid, channels, codes)
 
     @property
     def gain(self) -> float:
-        """It gives each output a variance of 1."""
-        return math.sqrt(max(self.codes, self.outputs) / self.inputs)
+        """The gain that gives each output a variance of 1."""
+        return math.sqrt(max(self.codes, self.channels) / self.grid[2])
 
     @property
     def shapes(self) -> Shapes:
-        return {f"{self.name}.weight": (self.codes, self.outputs)}
+        return {f"{self.name}.weight": (self.codes, self.channels)}
 
 
 @dataclass(frozen=True)
-class GridConvolution:
-    """ReLU of a 3×3 convolution from `inputs` to `outputs` channels. Beyond the grid's edge are zeros."""
+class Convolution(Layer):
+    """ReLU of a convolution from `grid` to `output_grid`, both [height, width, channels]. It pads with 0."""
 
-    name: str
-    height: int
-    width: int
-    inputs: int
-    outputs: int
-    gain: float = math.sqrt(2)
-
-    @property
-    def shapes(self) -> Shapes:
-        return {
-            f"{self.name}.weight": (self.outputs, self.inputs, 3, 3),
-            f"{self.name}.bias": (self.outputs,),
-        }
-
-
-@dataclass(frozen=True)
-class GridEncoder:
-    """From the features of a grid [height, width, channels], which begin at `first`, to `outputs` numbers."""
-
-    first: int
-    count: int
-    cell_layers: tuple[Embedding | GridConvolution, ...]
-    dense: Dense
-    """It reads all cells, row by row."""
-
-    @staticmethod
-    def of(name: str, block: Block, following: int) -> "GridEncoder":
-        """It is at least as wide as the `following` hidden layer."""
-        height, width, channels = block.grid
-        layers: list[Embedding | GridConvolution] = []
-        if block.codes:
-            layers.append(Embedding(f"{name}.0", height, width, channels, _EMBEDDING_SIZE, block.codes))
-            channels = _EMBEDDING_SIZE
-        for outputs in _GRID_CHANNELS:
-            layers.append(GridConvolution(f"{name}.{len(layers)}", height, width, channels, outputs))
-            channels = outputs
-        dense = Dense(
-            f"{name}.{len(layers)}", height * width * channels, max(_GRID_OUTPUTS, following), "relu"
-        )
-        return GridEncoder(block.first, block.count, tuple(layers), dense)
-
-    @property
-    def layers(self) -> tuple["Layer", ...]:
-        return *self.cell_layers, self.dense
-
-    @property
-    def outputs(self) -> int:
-        return self.dense.outputs
-
-
-@dataclass(frozen=True)
-class EntityEncoder:
-    """The same `layers` on each entity of a list, and then their mean, their maximum and log(1 + count).
-
-    The features from `first` on are `capacity` presence flags, and then as many entities. The layers end in
-    ReLU, and an empty list gives zeros.
-    """
-
-    first: int
-    count: int
-    capacity: int
-    layers: tuple[Dense, ...]
-
-    @staticmethod
-    def of(name: str, block: Block) -> "EntityEncoder":
-        sizes = pairwise((math.prod(block.part.entity_shape), *_ENTITY_HIDDEN))
-        layers = (Dense(f"{name}.{index}", *each, "relu") for index, each in enumerate(sizes))
-        return EntityEncoder(block.first, block.count, block.part.capacity, tuple(layers))
-
-    @property
-    def outputs(self) -> int:
-        return 2 * self.layers[-1].outputs + 1
-
-
-@dataclass(frozen=True)
-class Convolution:
-    inputs: int
-    outputs: int
+    grid: tuple[int, ...]
+    output_grid: tuple[int, ...]
     kernel: int
     stride: int
     padding: tuple[int, ...]
 
-
-@dataclass(frozen=True)
-class Cnn:
-    """From an image to features: convolutions and a dense layer, all with ReLU. Frames count as channels."""
-
-    name: str
-    channels_last: bool
-    convolutions: tuple[Convolution, ...]
-    flattened: int
-    outputs: int
-    gain: float = math.sqrt(2)
-
     @staticmethod
-    def of(name: str, shape: tuple[int, ...]) -> "Cnn":
-        *_, first, middle, last = 1, *shape
-        channels_last = last < _CHANNELS_BELOW or (last < first and last != middle)
-        sides = [first, middle] if channels_last else [middle, last]
-        stages, width = _NATURE_CNN if min(sides) >= _NATURE_SMALLEST_SIDE else _SMALL_CNN
-        channels, convolutions = math.prod(shape) // math.prod(sides), []
-        for outputs, kernel, stride in stages:
-            # Just enough padding that the stride skips no pixel at the edge.
-            padding = tuple(math.ceil((kernel - side) % stride / 2) for side in sides)
-            convolutions.append(Convolution(channels, outputs, kernel, stride, padding))
-            sides = [
-                (side + 2 * pad - kernel) // stride + 1 for side, pad in zip(sides, padding, strict=True)
-            ]
-            channels = outputs
-        return Cnn(name, channels_last, tuple(convolutions), channels * math.prod(sides), width)
+    def of(
+        name: str, grid: tuple[int, ...], channels: int, kernel: int, stride: int, padding: tuple[int, ...]
+    ) -> "Convolution":
+        sides = [(side + 2 * pad - kernel) // stride + 1 for side, pad in zip(grid, padding, strict=False)]
+        return Convolution(
+            name, math.prod(sides) * channels, grid, (*sides, channels), kernel, stride, padding
+        )
 
     @property
     def shapes(self) -> Shapes:
-        shapes = Dense(f"{self.name}.dense", self.flattened, self.outputs, "relu").shapes
-        for index, each in enumerate(self.convolutions):
-            name = f"{self.name}.convolutions.{index}"
-            shapes[f"{name}.weight"] = each.outputs, each.inputs, each.kernel, each.kernel
-            shapes[f"{name}.bias"] = (each.outputs,)
-        return shapes
+        channels = self.output_grid[2]
+        return {
+            f"{self.name}.weight": (channels, self.grid[2], self.kernel, self.kernel),
+            f"{self.name}.bias": (channels,),
+        }
 
 
 @dataclass(frozen=True)
-class OwnModule:
-    """A custom torch module, which has its own weights. An encoder's widths are not known here."""
+class Pixels(Layer):
+    """An image of bytes as a grid of numbers: (x − offset) × scale / 255. Frames count as channels.
 
-    name: str
-    inputs: int = 0
-    outputs: int = 0
-    gain: float = 0.0
+    `offset` and `scale` each hold one number, or one for each pixel.
+    """
+
+    channels_last: bool
+    offset: tuple[float, ...]
+    scale: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Entities(Layer):
+    """A row for each entity of a list, whose input is `capacity` presence flags and then as many entities.
+
+    The layers that follow it work on those rows, up to a `Pool`.
+    """
+
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Pool(Layer):
+    """The mean and the maximum of a list's rows, and log(1 + count). An empty list gives zeros.
+
+    Its inputs are those rows, none of whose numbers may be negative, and the list that they came from.
+    """
+
+    capacity: int
 
     @property
-    def shapes(self) -> Shapes:
-        return {}
+    def inputs(self) -> int:
+        return self.outputs // 2
 
 
-Layer = Dense | Recurrent | Embedding | GridConvolution | Cnn | OwnModule
-Branch = GridEncoder | EntityEncoder
-"""The layers for one part of the observation. The actor and the critic each have their own."""
+@dataclass(frozen=True)
+class OwnModule(Layer):
+    """The user's torch module for a `role`: encoder, actor or critic. It has weights of its own."""
+
+    role: str
+    inputs: int = 0
 
 
 def initial_value(name: str) -> float:
-    """Of each number in the vector with this name: 1 for a layer normalisation's gain, and 0 for a bias."""
+    """Return the first value of a vector's numbers: 1 for a layer normalisation's gain, and 0 for a bias."""
     return 1.0 if name.endswith(".norm.weight") else 0.0

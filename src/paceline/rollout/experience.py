@@ -131,6 +131,12 @@ class Experience:
             merged, self.agents[order[firsts]], ranges(segments["offset"], segments["length"] + is_last)
         )
 
+    def with_rewards(self, rewards: Array) -> "Experience":
+        """Return the same transitions with another reward for each row."""
+        rows = self.rows.copy()
+        rows["reward"] = rewards
+        return dataclasses.replace(self, rows=rows)
+
     def with_critic_keys(self, columns: Array) -> "Experience":
         """Give each row a state of its own: the global one, if any, and then the critic's keys."""
         if not self.layout.critic:

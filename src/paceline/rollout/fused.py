@@ -12,8 +12,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from paceline.backends.compiled.acting import Acting, act
-from paceline.backends.compiled.backend import CompiledNetwork
+from paceline.backends.compiled.backend import ActorArgs, CompiledNetwork, act
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.compiled.kernels import RESET, Batch, step_envs, take_actions
 from paceline.envs.steps import NONE, WAIT, Steps
@@ -97,7 +96,7 @@ def assign_planned(plan: Plan, begun: Array, envs: Any, slots: Any) -> bool:
 class _Player(Struct):
     """One policy, and its request."""
 
-    acting: Acting
+    acting: ActorArgs
     version: int
     slots: Integers
     observations: FloatRows
@@ -390,7 +389,7 @@ def _player(recorder: Recorder, policy: int, network: CompiledNetwork) -> _Playe
     buffer, layout = recorder.buffers[policy], recorder.specs[policy].layout
     actions, log_probs = network.blank_answer(len(buffer.slots))
     return _Player(
-        acting=network.acting(),
+        acting=network.actor_args(),
         version=network.snapshot.version,
         slots=buffer.slots,
         observations=buffer.whole.observations,

@@ -89,7 +89,7 @@ class RunFolder:
         self.about()
         if which in (None, "latest"):
             latest = self._read_latest()
-            ships_best = which is None and latest.get("default") == "best" and self.best_file.exists()
+            ships_best = which is None and latest["default"] == "best" and self.best_file.exists()
             return _read_whole_run(self.best_file) if ships_best else latest
         if which == "best":
             if not self.best_file.exists():
@@ -180,7 +180,7 @@ class RunFolder:
 def _acting_like(data: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
     """Earlier versions sample too, if the final evaluation found that the run's policies should."""
     for name, policy in latest["policies"].items():
-        if policy["snapshot"].get("stochastic") and name in data["policies"]:
+        if policy["snapshot"]["stochastic"] and name in data["policies"]:
             data["policies"][name]["snapshot"]["stochastic"] = True
     return data
 

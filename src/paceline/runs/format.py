@@ -1,8 +1,7 @@
 """The reader and the writer of a checkpoint's entries, which docs/runs.md lists.
 
-Every key is spelt out here, in `policy/format.py` and in `learning/checkpoints.py`, so that renaming a field
-changes no file. An entry that a later format added is read with the value that reproduces the earlier
-release.
+Every key is spelt out here, in `policy/format.py` and in `training/checkpoints.py`, so that renaming a field
+changes no file. Entries of earlier formats have been through `migrate.py` before they get here.
 """
 
 import dataclasses
@@ -111,11 +110,7 @@ def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: boo
     folder = RunFolder(run)
     entries = _read_file(folder.path, which) if folder.path.is_file() else folder.read(which)
     # A checkpoint's own file is a choice, as its version is. A policy file says how it was chosen.
-    is_unfit = (
-        entries.get("over_limit", False)
-        if folder.path.is_file()
-        else entries.get("default", "latest") != "latest"
-    )
+    is_unfit = entries.get("over_limit", False) if folder.path.is_file() else entries["default"] != "latest"
     return dataclasses.replace(checkpoint_of(entries, trust), is_over_limit=is_unfit and which is None)
 
 

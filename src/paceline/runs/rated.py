@@ -40,7 +40,7 @@ def _rated_snapshots(entries: Entries) -> dict[str, list[Entries]]:
         return {}
     count = len(entries["policies"])
     return {"learner": [each["snapshot"] for each in entries["policies"].values()]} | {
-        str(place): entries["pool"][place * count : (place + 1) * count]
-        for place in range(int(league["random"]))
-        if str(place) in league["names"]
+        str(slot): entries["pool"][slot * count : (slot + 1) * count]
+        for slot in range(int(league["random"]))
+        if str(slot) in league["names"]
     }

@@ -89,6 +89,11 @@ class RunWriter:
         finally:
             self.users -= 1
 
+    def make_room(self, overwrite: bool) -> None:
+        """Free the folder for a new run, or raise InputError if that would lose something."""
+        self.check_free(self.folder.path, overwrite)
+        self.clear()
+
     def clear(self) -> None:
         """Remove the run that is here."""
         with self._writing():

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.policy.actor import Actor
 from paceline.serving.episodes import ServedEpisode
 from paceline.serving.policies import ServedPolicies

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.rollout.collector import CollectStats
 from paceline.rollout.experience import RolloutData, is_fresh
 from paceline.training.sources import RolloutResult

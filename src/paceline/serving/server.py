@@ -6,13 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Self
 
-from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.config import Config
 from paceline.config.settings import changed, needing
 from paceline.diagnostics.environment import check_budget, check_spaces
 from paceline.diagnostics.findings import Findings
-from paceline.diagnostics.health import meets_limit
 from paceline.errors import InputError, logger, suggest
 from paceline.jit import working_clock
 from paceline.policy import Network, Policy
@@ -232,7 +230,7 @@ class Server(TrainingLoop):
             stack.callback(super().close)
 
             rule = (
-                rule_at(run.policies.rule, self._state)
+                run.extensions.rule(run.policies.rule, self._state)
                 if config.self_play
                 else lambda agent, _: self._policy_name(agent)
             )
@@ -297,10 +295,12 @@ class Server(TrainingLoop):
         return name
 
     def _networks(self, state: TrainState) -> dict[str, Network]:
-        """The networks of the policies that learn, and of the snapshots in the self-play pool."""
-        backends, snapshots = self._run.backends, state.snapshots | past_snapshots(state)
-        origins = past_policies(state)
-        return {name: backends[origins.get(name, name)].network(each) for name, each in snapshots.items()}
+        """Return the networks of the policies that learn, and of their opponents."""
+        acting = {name: (name, snapshot) for name, snapshot in state.snapshots.items()}
+        acting |= self._extensions.opponents(state)
+        return {
+            name: self._run.backends[policy].network(snapshot) for name, (policy, snapshot) in acting.items()
+        }
 
     def _publish(self, state: TrainState) -> None:
         is_new = state.version != self._policies.version
@@ -308,8 +308,8 @@ class Server(TrainingLoop):
         self._evaluations.publish(state, self._policies.set.actors | networks)
         if is_new:
             self._policies.update(networks, state.version)
-            if state.league:
-                self._policies.set_rule(rule_at(self._run.policies.rule, state))
+            if (rule := self._extensions.rule(self._run.policies.rule, state)) is not self._run.policies.rule:
+                self._policies.set_rule(rule)
 
     def _should_stop(self) -> bool:
         """Whether to stop waiting for a batch."""
@@ -324,13 +324,10 @@ class Server(TrainingLoop):
         super()._report(evaluate)
 
     def _keep_best_played(self) -> None:
-        """Keep a version as `best` if its own evaluation episodes scored highest. A league goes by rating."""
+        """Keep a version as `best` if its own evaluation episodes scored highest."""
         for series in self._evaluations.take_scored():
-            means, best = series.totals.means(with_cost=True), self._state.best_return
-            score = means["eval_return"]
-            if meets_limit(self.config, means["eval_cost"]) and (best is None or score >= best):
-                played = self._best if series.state.league else series.state.replace(best_return=score)
-                self._state, self._best = self._state.replace(best_return=score), played
+            results = series.totals.means(with_cost=True)
+            self._state, self._best = self._with_score(self._state, series.state, results)
 
 
 def _saved_part(settings: ServerSettings) -> dict[str, Any]:

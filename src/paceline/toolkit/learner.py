@@ -17,11 +17,11 @@ from typing import Any, Self
 
 from gymnasium import spaces
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
+from paceline.algorithms.registry import Extensions
 from paceline.closing import Closeable
 from paceline.config import Config, Settings
-from paceline.config.defaults import resolve
-from paceline.config.settings import as_config, changed, with_chosen
+from paceline.config.settings import as_settings, changed, with_chosen
 from paceline.config.values import checked, count
 from paceline.diagnostics.unused_settings import (
     unmet_by_learner,
@@ -39,18 +39,17 @@ from paceline.rollout.experience import Experience, RolloutData
 from paceline.rollout.policy_set import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.rollout.views import Segment
 from paceline.runs.folder import RunFolder, Which
-from paceline.runs.format import Checkpoint, RunInfo, checkpoint_of, run_entries
-from paceline.runs.settings_file import resumed_settings
+from paceline.runs.format import Checkpoint, RunInfo
 from paceline.runs.writer import RunWriter
 from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
 from paceline.toolkit.buffer import Buffer, as_experience, put_experience, take_experience
 from paceline.toolkit.trajectory import Trajectory
-from paceline.training.checkpoints import read_state, state_entries
+from paceline.training.checkpoints import checkpoint_entries, read_state
 from paceline.training.memory import check_fits, check_spaces_fit, estimate
-from paceline.training.networks import UserNetworks, new_policy
-from paceline.training.setup import task_facts
+from paceline.training.request import NETWORK_ARGUMENTS, RunRequest
+from paceline.training.setup import resolve_run, start_policy
 from paceline.training.update import learn
-from paceline.training.warm_start import WarmStart, inherited_policies
+from paceline.training.warm_start import WarmStart
 
 PathLike = str | os.PathLike[str]
 
@@ -64,16 +63,11 @@ class LearnerRun:
         self._left: dict[Path, tuple[bytes | None, int]] = {}
         """For each folder that holds this run: its stamp and its version when it was last used."""
 
-    def read(self, run: str | os.PathLike[str]) -> Checkpoint:
-        """Read the latest checkpoint, and take the folder as this run's."""
+    def adopt(self, run: str | os.PathLike[str], version: int, stamp: bytes | None) -> None:
+        """Take a folder as this run's, as it was at that version and with that `_stamp`."""
         folder = RunFolder(run)
-        folder.about()
-        stamp, checkpoint = _stamp(folder), checkpoint_of(folder.read_newest_intact())
-        if not checkpoint.info.learner:
-            raise InputError(f"{run} was not saved by a Learner. To start from its weights, use init_from.")
-        self.lines.extend(line for line in folder.metrics() if line["version"] <= checkpoint.version)
-        self._left[folder.path.resolve()] = stamp, checkpoint.version
-        return checkpoint
+        self.lines.extend(line for line in folder.metrics() if line["version"] <= version)
+        self._left[folder.path.resolve()] = stamp, version
 
     def save(
         self, out: str | os.PathLike[str], config: Settings, data: Mapping[str, Any], overwrite: bool
@@ -89,8 +83,7 @@ class LearnerRun:
             RunWriter.check_free(out, overwrite)
         with closing(RunWriter(out)) as writer, writer.in_use():
             if not is_this_run():
-                writer.check_free(out, overwrite)
-                writer.clear()
+                writer.make_room(overwrite)
                 logged = 0
             try:
                 writer.begin(config, data, [line for line in self.lines if line["version"] > logged])
@@ -161,11 +154,10 @@ class Learner(Closeable):
         critic: Any = None,
         loss: Callable[..., Any] | None = None,
     ) -> None:
-        given, self._observation_space = as_config(config), observation_space
         code = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss}
-        self._parent = parent = WarmStart.of(init_from, init_checkpoint)
-        if parent:
-            given, code = parent.fill_in(given), parent.with_modules(code)
+        parent = WarmStart.of(init_from, init_checkpoint)
+        request = RunRequest.new(config, code, None, False, parent)
+        given, self._observation_space = request.config, observation_space
         if update_steps is not None:
             update_steps = checked("update_steps", count(), update_steps)
         check_spaces_fit(given, observation_space, action_space, 1 if update_episodes else update_steps)
@@ -181,9 +173,9 @@ class Learner(Closeable):
             if not multi_agent:
                 raise InputError(typo)
             logger.warning(f"{typo} It applies only to agents that are registered with that key.")
-        self._networks = UserNetworks(**code)
         env_info = EnvInfo({SOLO_AGENT: self._layout}, multi_agent)
-        config = resolve(given, task_facts(given, env_info, self._networks, parent, acts_while_learning=True))
+        alone = with_chosen(given, self_play=False, teams={})  # Both need whole episodes.
+        config = resolve_run(request, alone, env_info, acts_while_learning=True)
         has_steps = "steps" in given.overrides or "steps" in changed(given)
         self._endless = not has_steps and given.schedule == "linear"
         if self._endless and "schedule" in given.overrides and "learning_rate" not in given.schedules:
@@ -195,11 +187,11 @@ class Learner(Closeable):
                 f"mappo's critic sees a global state. Pass its Box as state_space, not {state_space}."
             )
         self._state_size = math.prod(state_space.shape) if state_space and config.algo == "mappo" else 0
-        self._update_steps = update_steps or (config.num_envs or 1) * (config.rollout_steps or 1)
+        self._update_steps = update_steps or config.batch_steps
         self._update_episodes = (
             None if update_episodes is None else checked("update_episodes", count(), update_episodes)
         )
-        self._start(TrainState({}), LearnerRun(), parent.entry if parent else None)
+        self._start(request, Extensions(config).start(TrainState({})))
         architecture = self._architecture(SHARED_POLICY if multi_agent else SOLO_POLICY, self._layout)
         _check_frames(architecture)
         if multi_agent:
@@ -233,26 +225,23 @@ class Learner(Closeable):
         Raises:
             InputError: No learner saved the run, a module or the loss is missing, or a setting cannot change.
         """
-        learner, folder = cls.__new__(cls), LearnerRun()
-        checkpoint = folder.read(run)
-        code = {each.name: arguments.pop(each.name, None) for each in dataclasses.fields(UserNetworks)}
-        checkpoint.info.check_needs(run, code)
-        learner._networks = UserNetworks(**code)
-        config, arguments = resumed_settings(checkpoint.config, RunFolder(run).config_file, arguments)
-        # Without the entry, a learner that had the default steps is taken to have been given none.
-        was_endless = checkpoint.entries["learner"].get(
-            "endless", checkpoint.config.steps == 1_000_000 and checkpoint.config.schedule == "linear"
-        )
-        learner._endless = was_endless and "steps" not in arguments
-        if was_endless:
-            config = config.replace(schedule="constant" if learner._endless else "linear")
+        stamp = _stamp(RunFolder(run))  # First, so that a save by someone else meanwhile is noticed.
+        request = RunRequest.resume(run, arguments, NETWORK_ARGUMENTS, by_learner=True)
+        assert request.checkpoint and request.changed is not None  # noqa: PT018
+        learner, config = cls.__new__(cls), as_settings(request.config)
+        was_endless = request.checkpoint.entries["learner"]["endless"]
+        learner._endless = was_endless and "steps" not in request.changed
+        if was_endless and not learner._endless:
+            config = with_chosen(config, schedule="linear")
         learner.config = config
-        learner._restore(checkpoint, folder)
-        warn_of_unused(learner.config, unused_settings(unmet_by_learner(config, False)), only=arguments)
+        learner._restore(request, request.checkpoint)
+        learner._run.adopt(run, learner.version, stamp)
+        warn_of_unused(config, unused_settings(unmet_by_learner(config, False)), only=request.changed)
         return learner
 
-    def _start(self, state: TrainState, run: LearnerRun, parent_entry: Mapping[str, Any] | None) -> None:
-        self._state, self._run, self._parent_entry = state, run, parent_entry
+    def _start(self, request: RunRequest, state: TrainState) -> None:
+        self._request, self._networks = request, request.networks
+        self._state, self._run = state, LearnerRun()
         self._clock_origin = perf_counter() - state.elapsed_s
         self._backends: dict[str, Backend] = {}
         self._buffers: dict[str, Buffer] = {}
@@ -264,20 +253,16 @@ class Learner(Closeable):
         self.metrics: dict[str, dict[str, float]] = {}
         """The metrics of the last applied update, by policy."""
 
-    def _restore(self, checkpoint: Checkpoint, run: LearnerRun) -> None:
-        config, info, saved = self.config, checkpoint.info, checkpoint.entries["learner"]
-        self._layout, self._state_size, self._parent = (
-            Layout.parse(saved["layout"]),
-            saved["state_size"],
-            None,
-        )
+    def _restore(self, request: RunRequest, checkpoint: Checkpoint) -> None:
+        config, saved = self.config, checkpoint.entries["learner"]
+        self._layout, self._state_size = Layout.parse(saved["layout"]), saved["state_size"]
         self._observation_space = self._layout.observation.space
         self._options = ObservationOptions(config.drop_keys, config.max_entities)
         self._update_steps, self._update_episodes = saved["update_steps"], saved["update_episodes"]
-        self._start(read_state(checkpoint), run, info.parent)
-        self._agent_policies |= info.agent_policies
+        self._start(request, read_state(checkpoint))
+        self._agent_policies |= checkpoint.info.agent_policies
         for name, snapshot in self._state.snapshots.items():
-            self._backends[name] = self._backend_for(name, snapshot)
+            self._backends[name] = self._networks.backend_for(name, snapshot, config)
             self._buffers[name] = self._new_buffer(snapshot.architecture.layout)
 
     @property
@@ -468,7 +453,6 @@ class Learner(Closeable):
         with self._lock:
             if not self._state.policies:
                 raise InputError("There is no policy to save yet. Register an agent first.")
-            needs = [name for name, each in vars(self._networks).items() if each not in (None, {})]
             arguments = {
                 "layout": self._layout.description,
                 "state_size": self._state_size,
@@ -477,11 +461,14 @@ class Learner(Closeable):
                 "endless": self._endless,
             }
             info = RunInfo(
-                None, needs, self._agent_policies, {}, parent=self._parent_entry, learner=arguments
+                None,
+                self._request.needs,
+                self._agent_policies,
+                {},
+                parent=self._request.parent_entry,
+                learner=arguments,
             )
-            self._run.save(
-                out, self.config, run_entries(self.config, info) | state_entries(self._state), overwrite
-            )
+            self._run.save(out, self.config, checkpoint_entries(self.config, info, self._state), overwrite)
 
     def close(self) -> None:
         """Wait for an update in progress. Waiting and later calls of `receive` raise ClosedError."""
@@ -495,24 +482,17 @@ class Learner(Closeable):
         return self._networks.architecture(name, layout, self.config, self.config.roster, self._state_size)
 
     def _add_policy(self, name: str, layout: Layout) -> None:
-        config, state, architecture = self.config, self._state, self._architecture(name, layout)
+        state, architecture = self._state, self._architecture(name, layout)
         self._check_memory(architecture)
-        if self._parent:
-            policy = inherited_policies(self._parent, {name: architecture}, config)[name]
-            backend = self._backend_for(name, policy.snapshot)
-        else:
-            backend = self._networks.backend(name, architecture, config)
-            policy = new_policy(architecture, backend, config, len(state.policies))
+        env_info = EnvInfo({name: layout})
+        policy, backend = start_policy(
+            self._request, self.config, env_info, name, architecture, len(state.policies)
+        )
         self._backends[name], self._buffers[name] = backend, self._new_buffer(layout)
         self._state = state.replace(policies={**state.policies, name: policy.at_version(state.version)})
 
-    def _backend_for(self, name: str, snapshot: Snapshot) -> Backend:
-        backend = self._networks.backend(name, snapshot.architecture, self.config)
-        backend.network(snapshot)  # This rejects weights that do not fit the user's modules.
-        return backend
-
     def _new_buffer(self, layout: Layout) -> Buffer:
-        max_lag = self.config.max_lag or 0
+        max_lag = self.config.max_lag
         capacity = 1_000_000 if self._update_episodes else self._update_steps * (max_lag + 2)
         buffer = Buffer(layout.observation.space, layout.action.space, capacity=capacity, max_lag=max_lag)
         buffer.version = self.version

@@ -15,7 +15,8 @@ from paceline.diagnostics.probes import ProbedEnvFactory, check_standards
 from paceline.diagnostics.random_play import LONGEST_EPISODE, RandomRollout, compiled_steps_per_s
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
 from paceline.errors import InputError
-from paceline.policy import Architecture, Dense
+from paceline.policy import Architecture
+from paceline.policy.layers import Dense
 from paceline.spaces import BoundedSequence
 from paceline.training.environments import Environments
 from paceline.training.request import RunRequest
@@ -86,7 +87,7 @@ def _describe(run: RunSetup, result: CheckResult) -> None:
 
 
 def _layers(architecture: Architecture) -> str:
-    parts = ["CNN"] if architecture.encoder() else []
+    parts = ["CNN"] if architecture.feature_map.images else []
     for block in architecture.feature_map.blocks.values():
         if block.grid:
             kind = "category codes" if block.codes else "numbers"
@@ -96,7 +97,11 @@ def _layers(architecture: Architecture) -> str:
     if architecture.recurrent:
         parts.append(f"{architecture.recurrent.upper()} {architecture.recurrent_size}")
     for role in ("actor", "critic"):
-        dense = [layer for layer in architecture.layers(role) if isinstance(layer, Dense)]
+        dense = [
+            layer
+            for layer in architecture.graphs[role].layers
+            if isinstance(layer, Dense) and layer.name.startswith(f"{role}.")
+        ]
         parts.append(f"{role} {dense[0].inputs}-{'-'.join(str(layer.outputs) for layer in dense)}")
     return ", ".join(parts)
 

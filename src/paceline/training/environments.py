@@ -77,7 +77,7 @@ class Environments:
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
         with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
-            info = EnvInfo.of(adapter, config.roster, state=_wants_state(request, adapter.multi_agent))
+            info = EnvInfo.of(adapter, config.roster, state=_wants_state(request))
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
@@ -230,12 +230,12 @@ def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:
     return range(len(factory.factories))
 
 
-def _wants_state(request: RunRequest, multi_agent: bool) -> bool:
-    """The first release read no state with one agent. Its runs, and critics written for it, get none."""
+def _wants_state(request: RunRequest) -> bool:
+    """Return whether to read a global state. A saved critic goes on with the inputs that it has."""
     if request.checkpoint:
         networks = [snapshot.architecture for snapshot in request.checkpoint.learning.values()]
         return any(each.state_size > each.layout.critic_features for each in networks)
-    return request.config.algo == "mappo" and (multi_agent or request.networks.critic is None)
+    return request.config.algo == "mappo"
 
 
 def _check_shared_episodes(config: Config, info: EnvInfo) -> None:

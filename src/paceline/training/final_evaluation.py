@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.config import Settings
 from paceline.config.defaults import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
@@ -121,9 +121,9 @@ def choose(candidates: Sequence[Candidate], config: Settings) -> Candidate | Non
     return min(unrefuted, key=lambda candidate: fmean(candidate.costs), default=None)
 
 
-def best_after(chosen: Candidate, best: TrainState) -> TrainState:
+def best_after(chosen: Candidate, best: TrainState, is_rated: bool) -> TrainState:
     """Return the best checkpoint, given the latest one's way of acting, in a run without a cost limit."""
-    if best.league or best.best_return is None:  # Ratings are of sampled play, and say nothing of the way.
+    if is_rated or best.best_return is None:  # Ratings are of sampled play, and say nothing of the way.
         return best.acting(chosen.state.stochastic)
     was_misjudged = chosen.state.stochastic and not best.stochastic
     return chosen.state if was_misjudged and fmean(chosen.returns) > best.best_return else best

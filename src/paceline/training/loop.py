@@ -11,11 +11,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import RECENT_EPISODES, TrainState
 from paceline.closing import Closeable
-from paceline.config import Settings
 from paceline.config.values import DATA, SCHEDULES, Points, checked, table
-from paceline.diagnostics.health import RunWatch, meets_limit
+from paceline.diagnostics.health import RunWatch
 from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
 from paceline.jit import working_clock
@@ -24,16 +23,16 @@ from paceline.rollout.experience import RolloutData
 from paceline.rollout.resume import policies_in_play
 from paceline.rollout.views import Rollout
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import RunInfo, run_entries
+from paceline.runs.format import RunInfo
 from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Callback, Progress, custom_metrics
-from paceline.training.checkpoints import state_entries
+from paceline.training.checkpoints import checkpoint_entries
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 from paceline.training.sources import RolloutResult, RolloutSource
 from paceline.training.trackers.tracking import Tracking
-from paceline.training.update import RECENT_EPISODES, learn
+from paceline.training.update import learn
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _SECONDS_FOR_CALLBACKS = 3.0
@@ -57,6 +56,7 @@ class TrainingLoop(Closeable):
         self.config = run.config
         """The settings, with defaults filled in."""
         self._run, self._state, self._saved = run, run.first_state, run.first_state
+        self._extensions = run.extensions
         self._best: TrainState | None = None
         """The state at its best, if this trainer has reached that."""
         self._saved_best: TrainState | None = None
@@ -143,26 +143,10 @@ class TrainingLoop(Closeable):
         metrics |= {"elapsed_s": state.elapsed_s, "dropped_rows": self._dropped_rows}
         if not self._run.env_info.multi_agent:
             metrics = {name: each for name, each in metrics.items() if name not in _BY_AGENT}
-        best = self._best
-        if state.league and self._is_highest_rated(state, metrics):
-            best = state = state.replace(league=state.league.with_best())
-        elif self._was_within_limit(state):
-            best = before.acting(stochastic=True)
+        state, best = self._extensions.nominate(before, state, metrics)
+        if best is None or not (best.version or self._info.parent):  # An untrained policy is never the best.
+            best = self._best
         self._state, self._best, self.metrics = state, best, metrics
-
-    def _was_within_limit(self, state: TrainState) -> bool:
-        """Until an evaluation meets the cost limit, `best` is the last version that met it in training."""
-        is_trained = state.version > 1 or self._info.parent is not None
-        has_best = state.league is not None or state.best_return is not None
-        is_within = self.config.cost_limit is not None and state.default_checkpoint == "latest"
-        return is_within and is_trained and not has_best
-
-    def _is_highest_rated(self, state: TrainState, metrics: Mapping[str, Any]) -> bool:
-        """In a league, the best checkpoint is one that joins the pool, or the last."""
-        config, league = self.config, state.league
-        is_candidate = state.version % config.pool_every == 0 or state.env_steps >= config.steps
-        is_allowed = meets_limit(config, metrics.get("episode_cost"))
-        return bool(league and is_candidate and is_allowed and league.is_at_its_best)
 
     def _report(self, evaluate: Evaluate | None) -> None:
         """Evaluate, log, call back and save."""
@@ -178,18 +162,29 @@ class TrainingLoop(Closeable):
                 self.metrics = self.metrics | {"custom": custom}
             self._log()
             self._notify("on_update", self.metrics)
-        if self._state.league or self._state.best_return is not None:  # Any other changes too often.
+        if (
+            self._extensions.rates_versions or self._state.best_return is not None
+        ):  # Any other changes too often.
             self._save_best()
         if is_scheduled or self._is_save_overdue:
             self._save(timed=not is_scheduled)
 
     def _commit_evaluation(self, results: Mapping[str, Any]) -> None:
-        state, best = self._state.replace(evaluation_due=False), self._best
-        score = results.get("eval_return") if meets_limit(self.config, results.get("eval_cost")) else None
-        if score is not None and (state.best_return is None or score >= state.best_return):
-            state = state.replace(best_return=score)
-            best = best if state.league else as_validated(state, self.config)
+        state = self._state.replace(evaluation_due=False)
+        state, best = self._with_score(state, self._extensions.as_validated(state), results)
         self._state, self._best, self.metrics = state, best, self.metrics | dict(results)
+
+    def _with_score(
+        self, state: TrainState, played: TrainState, results: Mapping[str, Any]
+    ) -> tuple[TrainState, TrainState | None]:
+        """Return the state and the best state, given the results of an evaluation of `played`."""
+        score = results.get("eval_return")
+        if score is None or not self._extensions.admits(results, "eval"):
+            return state, self._best
+        if state.best_return is not None and score < state.best_return:
+            return state, self._best
+        best = self._best if self._extensions.rates_versions else played.replace(best_return=score)
+        return state.replace(best_return=score), best
 
     @property
     def _is_save_overdue(self) -> bool:
@@ -198,7 +193,7 @@ class TrainingLoop(Closeable):
     def _finished(self) -> bool:
         config, state = self.config, self._state
         training = self.metrics.get("episode_return") if state.episodes >= RECENT_EPISODES else None
-        if not meets_limit(config, self.metrics.get("episode_cost")):
+        if not self._extensions.admits(self.metrics, "episode"):
             training = None
         reached = state.best_return if config.eval_every else training
         return (
@@ -297,8 +292,7 @@ class TrainingLoop(Closeable):
         with ExitStack() as on_failure:
             on_failure.callback(writer.close)
             if not request.checkpoint:
-                writer.check_free(out, request.overwrite)
-                writer.clear()
+                writer.make_room(request.overwrite)
             elif writer.folder.versions() != request.versions:
                 raise InputError(f"Another trainer has just written to {out}. Try again.")
             else:
@@ -318,7 +312,7 @@ class TrainingLoop(Closeable):
     def _entries(self, state: TrainState) -> dict[str, Any]:
         agent_policies = self._info.agent_policies or policies_in_play(state.cursors)
         info = dataclasses.replace(self._info, agent_policies=agent_policies)
-        return run_entries(self.config, info) | state_entries(state)
+        return checkpoint_entries(self.config, info, state)
 
     def _log(self) -> None:
         if self.metrics is self._logged:
@@ -349,11 +343,6 @@ class TrainingLoop(Closeable):
     def _notify(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(self, *arguments)
-
-
-def as_validated(state: TrainState, config: Settings) -> TrainState:
-    """Return the state as scheduled evaluations play it. A cost limit alone does not make them sample."""
-    return state if config.cost_limit is None else state.acting(config.eval_stochastic)
 
 
 def _callbacks(request: RunRequest, progress: bool, env_name: str | None) -> list[Callback]:

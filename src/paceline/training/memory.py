@@ -4,19 +4,19 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from paceline.algorithms.self_play import OPPONENT_BYTES
 from paceline.backends import BackendChoice
-from paceline.backends.compiled.blocks import block_rows, shard_count, threads_for
-from paceline.backends.compiled.packing import Packing
+from paceline.backends.compiled.blocks import block_rows, shard_count
+from paceline.backends.compiled.program import LayerProgram
 from paceline.config import Config
 from paceline.config.defaults import batch_shape
 from paceline.errors import InputError, logger
 from paceline.machine import in_bytes, require_memory, usable_cores, usable_memory
-from paceline.policy import Architecture, GridEncoder
+from paceline.policy import Architecture
+from paceline.policy.layers import Entities, Pool
 from paceline.rollout.storage import row_bytes
 from paceline.spaces import Layout, ObservationOptions, Space
 
-OPPONENT_BYTES = 50e3
-"""The memory of one opponent in the self-play pool, apart from its weights."""
 _PROCESS_BYTES = 200e6  # Python, NumPy and the kernels.
 _BYTES_PER_WEIGHT = 64  # 16 float32: weights, gradient and moments, old and new, and their checkpoint.
 _TARGET_BYTES = 80  # A transition's value, advantage, return and weights.
@@ -174,17 +174,16 @@ def _workspace_bytes(config: Config, architecture: Architecture, minibatch: int)
     """The compiled backend keeps a block's values and their gradients, for each network and thread."""
     chunk = min(config.chunk_length, config.rollout_steps or 1) if config.recurrent else 1
     rows, shards = min(block_rows(chunk), minibatch) + chunk, shard_count(minibatch)
-    threads = threads_for(shards, config.threads or usable_cores()) if shards > 1 else 1
-    return 8 * rows * threads * sum(Packing(architecture, role).row_size for role in ("actor", "critic"))
+    threads = min(2 * shards, config.threads or usable_cores()) if shards > 1 else 1
+    return 8 * rows * threads * sum(LayerProgram(graph).row_size for graph in architecture.graphs.values())
 
 
 def _activation_bytes(architecture: Architecture) -> int:
-    """Bytes that autograd keeps per transition."""
-    pixels = sum(math.prod(part.shape) for part in architecture.feature_map.images)
-    outputs = sum(each.outputs for each in architecture.all_layers)
-    for branch in architecture.branches("actor") + architecture.branches("critic"):
-        if isinstance(branch, GridEncoder):
-            outputs += sum(layer.height * layer.width * layer.outputs for layer in branch.cell_layers)
-        else:
-            outputs += branch.capacity * sum(layer.outputs for layer in branch.layers)
-    return 12 * (pixels + architecture.features + outputs + 8 * architecture.memory_size)
+    """Return the bytes that autograd keeps for a transition."""
+    sizes, copies = {}, 1
+    for graph in architecture.graphs.values():
+        for layer in graph.layers:
+            if isinstance(layer, Entities | Pool):  # The layers between the two run on each entity.
+                copies = layer.capacity if isinstance(layer, Entities) else 1
+            sizes[layer.name] = copies * layer.outputs
+    return 12 * (sum(sizes.values()) + 8 * architecture.memory_size)

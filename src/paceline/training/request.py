@@ -58,7 +58,11 @@ class RunRequest:
 
     @staticmethod
     def resume(
-        run: PathLike, arguments: Mapping[str, Any], code_names: Collection[str], trust: bool = False
+        run: PathLike,
+        arguments: Mapping[str, Any],
+        code_names: Collection[str],
+        trust: bool = False,
+        by_learner: bool = False,
     ) -> "RunRequest":
         """Resume from the latest intact checkpoint. `arguments` not in `code_names` change settings."""
         code = {name: arguments.get(name) for name in code_names}
@@ -67,14 +71,17 @@ class RunRequest:
         folder.about()  # A lone checkpoint file has no folder to go on in.
         versions = folder.versions()
         checkpoint = checkpoint_of(folder.read_newest_intact(), trust)
-        if checkpoint.info.learner:
+        if by_learner and not checkpoint.info.learner:
+            raise InputError(f"{run} was not saved by a Learner. To start from its weights, use init_from.")
+        if checkpoint.info.learner and not by_learner:
             raise InputError(
                 f"{run} was saved by a Learner. Resume it with paceline.Learner.resume, or start a new run "
                 "from its weights with init_from."
             )
         checkpoint.info.check_needs(run, code)
         config, changes = resumed_settings(checkpoint.config, folder.config_file, changes, trust)
-        _check_trusted(checkpoint, run, code.get("env"), changes)
+        if not by_learner:  # A Learner runs nothing that its settings name.
+            _check_trusted(checkpoint, run, code.get("env"), changes)
         return RunRequest(
             config, code, run, trust=trust, checkpoint=checkpoint, changed=changes.keys(), versions=versions
         )

@@ -7,8 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from paceline.algorithms.self_play import past_policies, past_snapshots, rule_at
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.backends import BackendChoice
 from paceline.config import Settings
 from paceline.diagnostics.unused_settings import unmet_by_workers, unused_settings, warn_of_unused
@@ -137,11 +136,13 @@ class EnvRollouts:
 
     def _job(self, state: TrainState) -> Job:
         frozen = {name: network.snapshot for name, network in self._run.frozen.items()}
-        snapshots = state.snapshots | past_snapshots(state) | frozen
+        opponents = {name: snapshot for name, (_, snapshot) in self._run.extensions.opponents(state).items()}
+        snapshots = state.snapshots | opponents | frozen
         for name, server in self._servers.items():
             server.update(snapshots.pop(name))
-        rule = rule_at(self._run.policies.rule, state) if state.league else None
-        return Job(snapshots, state.version, self._config.rollout_steps or 1, state.reset_options, rule)
+        rule = self._run.extensions.rule(self._run.policies.rule, state)
+        new_rule = None if rule is self._run.policies.rule else rule
+        return Job(snapshots, state.version, self._config.rollout_steps, state.reset_options, new_rule)
 
     def _worker_spec(self) -> WorkerSpec:
         config, run, info = self._config, self._run, self._run.env_info
@@ -150,13 +151,15 @@ class EnvRollouts:
         choices = {
             name: BackendChoice(config.backend, device, each.modules) for name, each in run.backends.items()
         }
-        choices |= {past: choices[name] for past, name in past_policies(self._first_state).items()}
+        choices |= {
+            name: choices[policy] for name, (policy, _) in run.extensions.opponents(self._first_state).items()
+        }
         choices |= {
             name: BackendChoice("auto", device, each.backend.modules) for name, each in run.frozen.items()
         }
         scripts = {name: actor for name, actor in run.policies.actors.items() if name not in choices}
         policies = dataclasses.replace(
-            run.policies, actors=scripts, rule=rule_at(run.policies.rule, self._first_state)
+            run.policies, actors=scripts, rule=run.extensions.rule(run.policies.rule, self._first_state)
         )
         collector = CollectorConfig(
             # A postprocess function may look at any agent's segments.

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, Self
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.config import Config
 from paceline.diagnostics.findings import described
 from paceline.errors import InputError, logger
@@ -208,7 +208,7 @@ class Trainer(TrainingLoop):
         if chosen and chosen.checkpoint == "latest":
             state = chosen.state
         if chosen and best and config.cost_limit is None:
-            best = best_after(chosen, best)
+            best = best_after(chosen, best, self._extensions.rates_versions)
         found = {
             "env_steps": sum(candidate.steps for candidate in candidates),
             "candidates": [candidate.to_dict(config.cost_limit is not None) for candidate in candidates],

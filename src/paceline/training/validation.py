@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paceline.algorithms.state import TrainState
+from paceline.algorithms.interface import TrainState
 from paceline.config.values import as_env_args
 from paceline.errors import InputError
 from paceline.evaluation.episodes import RunEnv, evaluate
@@ -14,7 +14,6 @@ from paceline.policy import Policy
 from paceline.rollout.actors import architecture_of
 from paceline.runs.loading import load_opponent, load_players
 from paceline.training.environments import Environments
-from paceline.training.loop import as_validated
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 
@@ -59,7 +58,9 @@ class Validation:
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the metrics of an evaluation that `eval_every` has scheduled."""
         config = self._config
-        result = self.evaluate(self._policies(as_validated(state, config)), config.eval_episodes, {})
+        result = self.evaluate(
+            self._policies(self._run.extensions.as_validated(state)), config.eval_episodes, {}
+        )
         # Against frozen opponents, only the learners' own returns say which checkpoint is best.
         own = [result.policies[name]["mean_return"] for name in state.policies if name in result.policies]
         score = sum(own) / len(own) if own and self._run.policies.actors else result.mean_return

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.novelty import ENOUGH_FINDS
-from paceline.algorithms.state import PolicyState
 from paceline.config import Config, Settings
 from paceline.config.settings import Tag, changed, declared_default, tagged, with_chosen
 from paceline.errors import InputError, logger, suggest
@@ -34,9 +32,6 @@ from paceline.serialization import checksum_of
 from paceline.sharing import masked
 from paceline.spaces import Layout, field_name
 from paceline.spaces.entities import with_room
-from paceline.training.networks import check_same_network
-
-LONGEST_WARMUP = 10
 
 
 @dataclass(frozen=True)
@@ -170,47 +165,30 @@ def _network_settings(snapshot: Snapshot, config: Settings) -> dict[str, Any]:
     }
 
 
-def inherited_policies(
-    parent: WarmStart, wanted: Mapping[str, Architecture], config: Settings
-) -> dict[str, PolicyState]:
-    """Give each policy the weights and statistics of the parent's policy of that name, or of its only one."""
-    inherited = parent.snapshots
-    states = {}
-    for name, own in wanted.items():
-        if name not in inherited and len(inherited) > 1:
-            raise InputError(
-                f"{parent.name} has no policy {name!r}.{suggest(name, inherited)} "
-                "The settings sharing and policy_map name this run's policies."
-            )
-        source = name if name in inherited else next(iter(inherited))
-        snapshot = inherited[source]
-        if not snapshot.architecture.layout.fits(own.layout):
-            snapshot = _with_longer_lists(snapshot, config.max_entities)
-        snapshot = _with_fitting_critic(snapshot, own, config)
-        check_same_network(name, snapshot.architecture, own, config)
-        _warn_of_new_codes(name, snapshot.architecture, own.layout)
-        snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, own.layout))
-        snapshot = _with_settings(snapshot, config, parent.configs[source])
-        if not config.normalize_observations and _standardises(snapshot):
-            logger.warning(
-                f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
-                "the statistics from init_from, which its weights need. They are no longer updated."
-            )
-        # A policy that has mastered its task may see the same reward at every step, and needs no novelty.
-        states[name] = PolicyState(
-            snapshot.replace(version=0, masked=False),
-            finds=ENOUGH_FINDS,
-            warmup=critic_warmup(config, has_new_critic(snapshot, parent.configs[source])),
+def inherited_snapshot(
+    parent: WarmStart, name: str, wanted: Architecture, config: Settings
+) -> tuple[Snapshot, bool]:
+    """Return the parent's policy of this name, or its only one, and whether its critic has been trained."""
+    if name not in parent.snapshots and len(parent.snapshots) > 1:
+        raise InputError(
+            f"{parent.name} has no policy {name!r}.{suggest(name, parent.snapshots)} "
+            "The settings sharing and policy_map name this run's policies."
         )
-    return states
-
-
-def critic_warmup(config: Settings, is_new: bool) -> int:
-    """A new critic's advantages would pull a trained actor anywhere. A short run spends a fifth on it."""
-    if config.critic_warmup is not None or not is_new:
-        return config.critic_warmup or 0
-    updates = config.steps // config.batch_steps
-    return LONGEST_WARMUP if config.schedule == "constant" else min(updates // 5, LONGEST_WARMUP)
+    source = name if name in parent.snapshots else next(iter(parent.snapshots))
+    snapshot = parent.snapshots[source]
+    if not snapshot.architecture.layout.fits(wanted.layout):
+        snapshot = _with_longer_lists(snapshot, config.max_entities)
+    snapshot = _with_fitting_critic(snapshot, wanted, config)
+    check_same_network(name, snapshot.architecture, wanted, config)
+    _warn_of_new_codes(name, snapshot.architecture, wanted.layout)
+    snapshot = snapshot.replace(architecture=_with_layout(snapshot.architecture, wanted.layout))
+    snapshot = _with_settings(snapshot, config, parent.configs[source])
+    if not config.normalize_observations and _standardises(snapshot):
+        logger.warning(
+            f"normalize_observations is off, but the policy {name!r} still standardises its inputs with "
+            "the statistics from init_from, which its weights need. They are no longer updated."
+        )
+    return snapshot.replace(version=0, masked=False), not has_new_critic(snapshot, parent.configs[source])
 
 
 def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Settings) -> Snapshot:
@@ -253,8 +231,8 @@ def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
 
 
 def _with_layout(parent: Architecture, layout: Layout) -> Architecture:
-    """Scaled images and grids depend on the observations' bounds, so a network with those keeps its own."""
-    if parent.scales_images or parent.grids:
+    """Return the network for new spaces. Grids depend on their bounds, so those observations stay."""
+    if parent.grids:
         layout = Layout.of_reduced(
             parent.layout.observation.space, layout.action.space, layout.dropped, layout.critic
         )
@@ -297,3 +275,22 @@ def _with_settings(snapshot: Snapshot, config: Settings, parent_config: Settings
             }
         )
     return snapshot
+
+
+def check_same_network(name: str, saved: Architecture, wanted: Architecture, config: Config) -> None:
+    """A saved network keeps its scaling and, under grid auto, its way of reading grids."""
+    if config.grid != "auto" and saved.grids != wanted.grids and saved.layout.fits(wanted.layout):
+        raise InputError(
+            f"The saved policy {name!r} was not trained with grid {config.grid}. Leave grid at auto."
+        )
+    if missing := [role for role in saved.custom if role not in wanted.custom]:
+        raise InputError(
+            f"The saved policy {name!r} has your own {missing[0]} module. "
+            f"From Python, pass one of the same shape as {missing[0]}=."
+        )
+    if key := saved.first_difference(wanted, ignoring=["grids"]):
+        found, value = getattr(saved, key), getattr(wanted, key)
+        raise InputError(
+            f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."
+            + saved.layout.max_entities_hint(wanted.layout)
+        )

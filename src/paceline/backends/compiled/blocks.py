@@ -24,22 +24,17 @@ class Minibatches(NamedTuple):
 
 
 def shard_count(minibatch_size: int) -> int:
-    """The split of a minibatch decides the bits, so it follows the minibatch's size alone."""
+    """Return a minibatch's number of shards. That decides the bits, so it follows the size alone."""
     return min(max(minibatch_size // _SHARD_ROWS, 1), _MOST_SHARDS)
 
 
 def block_rows(chunk_length: int) -> int:
-    """The rows of a block in training. Since a block has whole chunks, it may have up to one chunk more."""
+    """Return the rows of a block in training. A block has whole chunks, so it may have up to one more."""
     return min(max(BLOCK, _CHUNKS_A_BLOCK * chunk_length), _LARGEST_BLOCK)
 
 
-def threads_for(shards: int, most: int) -> int:
-    """How many threads can work on the actor's and the critic's shards at once."""
-    return min(most, 2 * shards)
-
-
 def split_rows(rows: Array, limits: Array, block: int = BLOCK) -> Minibatches:
-    """The minibatches `rows[limits[i] : limits[i + 1]]`."""
+    """Split the minibatches `rows[limits[i] : limits[i + 1]]`."""
     sizes = np.diff(limits)
     count = shard_count(int(sizes.max()))
     firsts = limits[:-1, np.newaxis] + sizes[:, np.newaxis] * np.arange(count) // count
@@ -47,7 +42,7 @@ def split_rows(rows: Array, limits: Array, block: int = BLOCK) -> Minibatches:
 
 
 def split_chunks(chunks: Chunks, order: Array, limits: Array, steps: Array) -> Minibatches:
-    """The minibatches `order[limits[i] : limits[i + 1]]`, in blocks as `recurrent.py` describes them."""
+    """Split the minibatches `order[limits[i] : limits[i + 1]]` into blocks as `recurrent.py` needs them."""
     minibatches = np.repeat(np.arange(len(limits) - 1), np.diff(limits))
     order = order[np.lexsort([-chunks.lengths[order[: limits[-1]]], minibatches])]
     lengths, longest = chunks.lengths[order], int(chunks.lengths.max())
@@ -60,14 +55,14 @@ def split_chunks(chunks: Chunks, order: Array, limits: Array, steps: Array) -> M
 
 
 def steps_in(chunks: Chunks, rows: int) -> Array:
-    """For each of that many rows, its step in its chunk."""
+    """Return, for each of that many rows, its step in its chunk."""
     steps = np.zeros(rows, np.int64)
     steps[ranges(chunks.firsts, chunks.lengths)] = ranges(np.zeros_like(chunks.firsts), chunks.lengths)
     return steps
 
 
 def step_by_step(chunks: Chunks) -> tuple[Array, Array]:
-    """The chunks' rows and the limits of blocks, which have rows of one step only and come in its order."""
+    """Return the chunks' rows and the limits of blocks, each with rows of one step, in the steps' order."""
     steps = ranges(np.zeros_like(chunks.firsts), chunks.lengths)
     rows = ranges(chunks.firsts, chunks.lengths)[np.argsort(steps, kind="stable")]
     return rows, _split(np.append(0, np.cumsum(np.bincount(steps))), BLOCK)[0]
@@ -78,7 +73,7 @@ def even_blocks(rows: int) -> Array:
 
 
 def _split(limits: Array, block: int) -> tuple[Array, Array]:
-    """The limits of blocks that cross none of `limits`, and the index of each of those among them."""
+    """Return the limits of blocks that cross none of `limits`, and the index of each of those among them."""
     counts = -(-np.diff(limits) // block)
     firsts = np.repeat(limits[:-1], counts) + block * ranges(np.zeros_like(counts), counts)
     return np.append(firsts, limits[-1]), np.append(0, np.cumsum(counts))

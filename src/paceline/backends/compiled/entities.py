@@ -29,15 +29,15 @@ f32 = np.float32
 
 
 @called_by_address
-def gather_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    y, count = target_of(layer, space, rows * layer.capacity), 0
-    for features in inputs_in(net, space, rows):
+def gather_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    y, count = target_of(layer, workspace, rows * layer.capacity), 0
+    for features in inputs_in(net, workspace, rows):
         entities = matrix(features, layer.source_column + layer.capacity, layer.capacity, layer.outputs)
         for index in range(layer.capacity):
             if features[layer.source_column + index] > 0:
                 copy_row(y[count], entities[index])
                 count += 1
-    space.row_counts[layer.entity_count] = count
+    workspace.row_counts[layer.entity_count] = count
 
 
 @subroutine
@@ -49,35 +49,38 @@ def _count_present(layer: Any, features: Array) -> int:
 
 
 @called_by_address
-def pool_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    size, entities, first = layer.inputs, source_of(layer, space, rows * layer.capacity), 0
+def pool_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    size, entities, first = layer.inputs, source_of(layer, workspace, rows * layer.capacity), 0
     for row in range(rows):
-        count, y = _count_present(layer, inputs_in(net, space, rows)[row]), target_of(layer, space, rows)[row]
-        mean, largest, share = y[:size], y[size : 2 * size], f32(1 / max(count, 1))
+        count, y = (
+            _count_present(layer, inputs_in(net, workspace, rows)[row]),
+            target_of(layer, workspace, rows)[row],
+        )
+        mean, largest, inv_count = y[:size], y[size : 2 * size], f32(1 / max(count, 1))
         y[:] = 0
         for entity in range(first, first + count):
             x = entities[entity]
             for index in range(size):
-                mean[index] += share * x[index]
+                mean[index] += inv_count * x[index]
                 largest[index] = x[index] if x[index] > largest[index] else largest[index]
         y[2 * size] = math.log(1 + count)
         first += count
 
 
 @called_by_address
-def pool_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+def pool_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
     size, first = layer.inputs, 0
-    entities = source_of(layer, space, rows * layer.capacity)
-    passed = source_deltas(layer, space, rows * layer.capacity)
+    entities = source_of(layer, workspace, rows * layer.capacity)
+    passed = source_deltas(layer, workspace, rows * layer.capacity)
     for row in range(rows):
-        count = _count_present(layer, inputs_in(net, space, rows)[row])
-        delta = target_deltas(layer, space, rows)[row]
-        largest, unclaimed = target_of(layer, space, rows)[row, size:], delta[size:]
-        share = f32(1 / max(count, 1))
+        count = _count_present(layer, inputs_in(net, workspace, rows)[row])
+        delta = target_deltas(layer, workspace, rows)[row]
+        largest, unclaimed = target_of(layer, workspace, rows)[row, size:], delta[size:]
+        inv_count = f32(1 / max(count, 1))
         for entity in range(first, first + count):
             x, out = entities[entity], passed[entity]
             for index in range(size):
                 claimed = unclaimed[index] * f32(x[index] == largest[index])
-                out[index] = share * delta[index] + claimed
+                out[index] = inv_count * delta[index] + claimed
                 unclaimed[index] -= claimed
         first += count

@@ -27,29 +27,31 @@ from paceline.spaces import Array
 
 @inlined
 def _entry_of(layer: Any, code: float) -> int:
-    """The place of a code's embedding. `encode_features` has clipped any code but NaN to the table."""
+    """Return the offset of a code's embedding. `encode_features` has clipped any code but NaN."""
     return layer.weights + int(code if code > 0 else 0) * layer.outputs
 
 
 @called_by_address
-def embedding_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
+def embedding_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
     cells = layer.grid_height * layer.grid_width
     for row in range(rows):
-        codes = matrix(source_of(layer, space, rows)[row], layer.source_column, cells, layer.inputs)
-        y = matrix(target_of(layer, space, rows)[row], 0, cells, layer.outputs)
+        codes = matrix(source_of(layer, workspace, rows)[row], layer.source_column, cells, layer.inputs)
+        y = matrix(target_of(layer, workspace, rows)[row], 0, cells, layer.outputs)
         for cell in range(cells):
-            start = space.zeros[0]
+            start = workspace.zeros[0]
             for code in codes[cell]:
                 add(y[cell], start, net.weights[_entry_of(layer, code) :])
                 start = y[cell]
 
 
 @called_by_address
-def embedding_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
+def embedding_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
+    if not len(gradient):
+        return
     cells = layer.grid_height * layer.grid_width
     for row in range(rows):
-        codes = matrix(source_of(layer, space, rows)[row], layer.source_column, cells, layer.inputs)
-        delta = matrix(target_deltas(layer, space, rows)[row], 0, cells, layer.outputs)
+        codes = matrix(source_of(layer, workspace, rows)[row], layer.source_column, cells, layer.inputs)
+        delta = matrix(target_deltas(layer, workspace, rows)[row], 0, cells, layer.outputs)
         for cell in range(cells):
             for code in codes[cell]:
                 entry = matrix(gradient, _entry_of(layer, code), 1, layer.outputs)[0]
@@ -58,7 +60,7 @@ def embedding_backward(net: Net, layer: Any, space: Workspace, rows: int, gradie
 
 @inlined
 def _neighbours(layer: Any, cell: int, i: int) -> tuple[slice, slice]:
-    """A cell's neighbours in the kernel's line i: their columns in the source, and their rows in W."""
+    """Find a cell's neighbours in the kernel's line i: their columns in the source, and their rows in W."""
     line, column = divmod(cell, layer.grid_width)
     if not 0 <= line + i - 1 < layer.grid_height:
         return slice(0, 0), slice(0, 0)
@@ -70,11 +72,11 @@ def _neighbours(layer: Any, cell: int, i: int) -> tuple[slice, slice]:
 
 
 @called_by_address
-def convolution_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    x, size = source_of(layer, space, rows), layer.outputs
+def convolution_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    x, size = source_of(layer, workspace, rows), layer.outputs
     weights = matrix(net.weights, layer.weights, 9 * layer.inputs, size)
     for cell in range(layer.grid_height * layer.grid_width):
-        y = target_of(layer, space, rows)[:, cell * size : (cell + 1) * size]
+        y = target_of(layer, workspace, rows)[:, cell * size : (cell + 1) * size]
         start = matrix(net.weights, layer.bias, 1, size)[:, :size]
         for i in range(3):
             columns, weight_rows = _neighbours(layer, cell, i)
@@ -84,18 +86,20 @@ def convolution_forward(net: Net, layer: Any, space: Workspace, rows: int) -> No
 
 
 @called_by_address
-def convolution_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
-    x, size, passed = source_of(layer, space, rows), layer.outputs, source_deltas(layer, space, rows)
+def convolution_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
+    x, size, passed = source_of(layer, workspace, rows), layer.outputs, source_deltas(layer, workspace, rows)
     weights = matrix(gradient, layer.weights, 9 * layer.inputs, size)
     bias = matrix(gradient, layer.bias, 1, size)
     transposed = matrix(net.transposed, layer.weights, size, 9 * layer.inputs)
     if layer.passes_gradient:
         passed[:] = 0
     for cell in range(layer.grid_height * layer.grid_width):
-        delta = target_deltas(layer, space, rows)[:, cell * size : (cell + 1) * size]
-        multiply_add(bias, bias, space.ones[:, :rows], delta)
+        delta = target_deltas(layer, workspace, rows)[:, cell * size : (cell + 1) * size]
+        if len(gradient):
+            multiply_add(bias, bias, workspace.ones[:, :rows], delta)
         for i in range(3):
             columns, weight_rows = _neighbours(layer, cell, i)
-            multiply_add(weights[weight_rows], weights[weight_rows], x[:, columns].T, delta)
+            if len(gradient):
+                multiply_add(weights[weight_rows], weights[weight_rows], x[:, columns].T, delta)
             if layer.passes_gradient:
                 multiply_add(passed[:, columns], passed[:, columns], delta, transposed[:, weight_rows])

@@ -76,7 +76,7 @@ def _tile(rows: int, columns: int) -> Any:
         def load(matrix: Any, row: Any, column: Any, kind: Any = vector) -> Any:
             return builder.load(address(matrix, row, column, kind), align=4)
 
-        def spread(value: Any) -> Any:
+        def broadcast(value: Any) -> Any:
             first = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
             return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
 
@@ -93,7 +93,7 @@ def _tile(rows: int, columns: int) -> Any:
         with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
             for row, column in cells:
                 factors = (
-                    spread(load(a, plus(i, row), loop.index, number)),
+                    broadcast(load(a, plus(i, row), loop.index, number)),
                     load(b, loop.index, plus(j, column)),
                 )
                 total = builder.call(multiply_add, [*factors, builder.load(sums[row, column])])
@@ -173,9 +173,9 @@ def _transposed_tile(context: Any, out: Any, a: Any, i: Any, j: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def row_at(index: int, row: Any, column: Any, offset: int) -> Any:
             array = context.make_array(signature.args[index])(context, builder, arguments[index])
-            place = [builder.add(row, row.type(offset)), column]
+            indices = [builder.add(row, row.type(offset)), column]
             return builder.bitcast(
-                cgutils.get_item_pointer(context, builder, signature.args[index], array, place),
+                cgutils.get_item_pointer(context, builder, signature.args[index], array, indices),
                 vector.as_pointer(),
             )
 

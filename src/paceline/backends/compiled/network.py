@@ -1,7 +1,8 @@
 """A network in kernels: a table of layers over one flat array of weights, run on a block of rows at a time.
 
 Each kind of layer is a forward and a backward kernel, which are called by their addresses. So only the kinds
-that a run uses are compiled.
+that a run uses are compiled. A backward kernel adds to its weights' gradient, and may overwrite its source's
+deltas: `program.py` gives each reader of a shared value a copy, and the copies' deltas add up.
 """
 
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from numba import from_dtype, types
 from paceline.backends.compiled.matmul import matrix
 from paceline.jit import kernel, subroutine, view
 from paceline.jit.pointers import Callee
-from paceline.jit.structs import FloatRows, Floats, Integers, Struct, array_type, type_of
+from paceline.jit.structs import FloatRows, Floats, IntegerRows, Integers, Struct, array_type, type_of
 from paceline.spaces import Array
 
 BLOCK = 64
@@ -21,11 +22,12 @@ BLOCK = 64
 _LAYER_FIELDS = (
     *("forward", "backward"),  # The kernels' addresses.
     *("inputs", "outputs"),  # Per row, or for a grid per cell.
-    *("weights", "bias"),  # Places among the weights.
+    *("weights", "bias"),  # Offsets among the weights.
     # A layer reads [rows, source_width] from the column `source_column` on, and writes [rows, width].
     # Widths are padded with zeros to whole vectors, and the padding stays zero under training.
     *("source", "source_width", "source_column", "target", "width", "target_column", "scratch"),
-    "passes_gradient",  # Whether there are weights before the source.
+    "passes_gradient",  # Whether anything before the source needs a gradient.
+    *("adds", "clears"),  # For a copy: see `copy_forward` and `copy_backward`.
     "row_count",  # Which of the workspace's `row_counts` is this layer's.
     *("grid_height", "grid_width", "capacity", "entity_count"),
 )
@@ -36,6 +38,10 @@ class Net(Struct):
     layers: Annotated[Array, array_type(LAYER)]
     inputs: int
     input_width: int
+    outputs: IntegerRows
+    """The offset and the width of each output's matrix."""
+    log_std: int
+    """Its offset among the weights, if the network has one."""
     weights: Floats
     transposed: Floats
     """In training, each matrix that a gradient passes back through, transposed in its place."""
@@ -46,15 +52,15 @@ class Workspace(Struct):
 
     block: int
     values: Floats
-    """The inputs, and then each layer's matrix, which begins at `block` times its place."""
+    """The inputs, and then each layer's matrix, which begins at `block` times its offset."""
     deltas: Floats
     """In training, ∂L/∂values."""
     row_counts: Integers
     """The block's number of rows, and then for each list of entities how many it has in the block."""
     steps: Integers
     """Each row's step in its chunk. `recurrent.py` says in which order they come."""
-    memory: FloatRows
-    next_memory: FloatRows
+    rnn_states: FloatRows
+    next_rnn_states: FloatRows
     """The recurrent state going into each row, and coming out of it."""
     ones: FloatRows
     zeros: FloatRows
@@ -67,7 +73,7 @@ class Inputs(Struct):
     states: FloatRows
     state_rows: Integers
     steps: Integers
-    memories: FloatRows
+    rnn_states: FloatRows
     """For a recurrent network, each row's step in its chunk, and the state going into each chunk's first."""
 
 
@@ -77,41 +83,58 @@ _forward_layer, _backward_layer = FORWARD.call, BACKWARD.call
 
 
 @view
-def inputs_in(net: Net, space: Workspace, rows: int) -> Array:
-    return matrix(space.values, 0, rows, net.input_width)
+def inputs_in(net: Net, workspace: Workspace, rows: int) -> Array:
+    return matrix(workspace.values, 0, rows, net.input_width)
 
 
 @view
-def source_of(layer: Any, space: Workspace, rows: int) -> Array:
-    return matrix(space.values, layer.source * space.block, rows, layer.source_width)
+def input_deltas(net: Net, workspace: Workspace, rows: int) -> Array:
+    """∂L/∂inputs after `backward`, in the columns of the inputs that are differentiable."""
+    return matrix(workspace.deltas, 0, rows, net.input_width)
 
 
 @view
-def target_of(layer: Any, space: Workspace, rows: int) -> Array:
-    return matrix(space.values, layer.target * space.block, rows, layer.width)
+def output_of(net: Net, workspace: Workspace, index: int, rows: int) -> Array:
+    return matrix(workspace.values, net.outputs[index, 0] * workspace.block, rows, net.outputs[index, 1])
 
 
 @view
-def source_deltas(layer: Any, space: Workspace, rows: int) -> Array:
-    return matrix(space.deltas, layer.source * space.block, rows, layer.source_width)
+def output_deltas(net: Net, workspace: Workspace, index: int, rows: int) -> Array:
+    """Where a loss writes ∂L/∂output, for each output, before `backward`."""
+    return matrix(workspace.deltas, net.outputs[index, 0] * workspace.block, rows, net.outputs[index, 1])
 
 
 @view
-def target_deltas(layer: Any, space: Workspace, rows: int) -> Array:
-    return matrix(space.deltas, layer.target * space.block, rows, layer.width)
+def source_of(layer: Any, workspace: Workspace, rows: int) -> Array:
+    return matrix(workspace.values, layer.source * workspace.block, rows, layer.source_width)
+
+
+@view
+def target_of(layer: Any, workspace: Workspace, rows: int) -> Array:
+    return matrix(workspace.values, layer.target * workspace.block, rows, layer.width)
+
+
+@view
+def source_deltas(layer: Any, workspace: Workspace, rows: int) -> Array:
+    return matrix(workspace.deltas, layer.source * workspace.block, rows, layer.source_width)
+
+
+@view
+def target_deltas(layer: Any, workspace: Workspace, rows: int) -> Array:
+    return matrix(workspace.deltas, layer.target * workspace.block, rows, layer.width)
 
 
 @subroutine
 def copy_row(target: Array, source: Array) -> None:
-    """Into the start of `target`. Numba's own assignment to a slice is slow to compile, and may allocate."""
+    """Copy into the start of `target`. Numba's assignment to a slice is slow to compile, and may allocate."""
     for column in range(len(source)):
         target[column] = source[column]
 
 
 @subroutine
-def load_inputs(net: Net, inputs: Inputs, rows: Array, space: Workspace) -> None:
+def load_inputs(net: Net, inputs: Inputs, rows: Array, workspace: Workspace) -> None:
     features, states = inputs.features, inputs.states
-    block, own = inputs_in(net, space, len(rows)), net.inputs - states.shape[1]
+    block, own = inputs_in(net, workspace, len(rows)), net.inputs - states.shape[1]
     for index in range(len(rows)):
         row = rows[index]
         for column in range(own):
@@ -119,26 +142,28 @@ def load_inputs(net: Net, inputs: Inputs, rows: Array, space: Workspace) -> None
         for column in range(states.shape[1]):
             block[index, own + column] = states[inputs.state_rows[row], column]
         if len(inputs.steps):
-            space.steps[index] = inputs.steps[row]
+            workspace.steps[index] = inputs.steps[row]
             if inputs.steps[row] == 0:
-                copy_row(space.memory[index], inputs.memories[row])
+                copy_row(workspace.rnn_states[index], inputs.rnn_states[row])
 
 
 @subroutine
-def forward(net: Net, space: Workspace, rows: int) -> None:
+def forward(net: Net, workspace: Workspace, rows: int) -> None:
     """Run the layers on the inputs that are in the workspace."""
-    space.row_counts[0] = rows
+    workspace.row_counts[0] = rows
     for layer in net.layers:
-        _forward_layer(layer.forward, (net, layer, space, space.row_counts[layer.row_count]))
+        _forward_layer(layer.forward, (net, layer, workspace, workspace.row_counts[layer.row_count]))
 
 
 @subroutine
-def backward(net: Net, space: Workspace, gradient: Array) -> None:
-    """Add the block's share to `gradient`, from the last layer's deltas."""
+def backward(net: Net, workspace: Workspace, gradient: Array) -> None:
+    """Pass the outputs' deltas back, and add the block's share to `gradient`. An empty one skips that."""
     for index in range(len(net.layers) - 1, -1, -1):
         layer = net.layers[index]
         if layer.backward:
-            _backward_layer(layer.backward, (net, layer, space, space.row_counts[layer.row_count], gradient))
+            _backward_layer(
+                layer.backward, (net, layer, workspace, workspace.row_counts[layer.row_count], gradient)
+            )
 
 
 @kernel
@@ -147,18 +172,18 @@ def run_network(
     inputs: Inputs,
     rows: Array,
     blocks: Array,
-    space: Workspace,
+    workspace: Workspace,
     outputs: Array,
-    next_memories: Array,
+    next_rnn_states: Array,
 ) -> None:
     """Run each block `rows[blocks[i] : blocks[i + 1]]`, and fill its rows of the last two arrays."""
     for number in range(len(blocks) - 1):
         block = rows[blocks[number] : blocks[number + 1]]
-        load_inputs(net, inputs, block, space)
-        forward(net, space, len(block))
-        result = target_of(net.layers[-1], space, len(block))
+        load_inputs(net, inputs, block, workspace)
+        forward(net, workspace, len(block))
+        result = output_of(net, workspace, 0, len(block))
         for index in range(len(block)):
             for column in range(outputs.shape[1]):
                 outputs[block[index], column] = result[index, column]
-            if block[index] < len(next_memories):
-                copy_row(next_memories[block[index]], space.next_memory[index])
+            if block[index] < len(next_rnn_states):
+                copy_row(next_rnn_states[block[index]], workspace.next_rnn_states[index])

@@ -119,14 +119,19 @@ def _step_begin(steps: Array, end: int) -> int:
 
 
 @called_by_address
-def recurrent_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None:
-    size, wide, before, after = layer.outputs, layer.source_width, space.memory, space.next_memory
-    a, y = source_of(layer, space, rows), target_of(layer, space, rows)
-    u = matrix(space.values, layer.scratch * space.block, rows, wide)
+def recurrent_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    size, wide, before, after = (
+        layer.outputs,
+        layer.source_width,
+        workspace.rnn_states,
+        workspace.next_rnn_states,
+    )
+    a, y = source_of(layer, workspace, rows), target_of(layer, workspace, rows)
+    u = matrix(workspace.values, layer.scratch * workspace.block, rows, wide)
     weights, bias = matrix(net.weights, layer.weights, size, wide), matrix(net.weights, layer.bias, 1, wide)
     previous = begin = 0
     while begin < rows:
-        end = _step_end(space.steps, begin, rows)
+        end = _step_end(workspace.steps, begin, rows)
         if begin:
             for row in range(begin, end):
                 copy_row(before[row], after[previous + row - begin])
@@ -142,19 +147,26 @@ def recurrent_forward(net: Net, layer: Any, space: Workspace, rows: int) -> None
 
 
 @called_by_address
-def recurrent_backward(net: Net, layer: Any, space: Workspace, rows: int, gradient: Array) -> None:
-    size, wide, before, after = layer.outputs, layer.source_width, space.memory, space.next_memory
-    is_gru, scratch = wide == _GRU_GATES * layer.width, layer.scratch * space.block
-    a, da = source_of(layer, space, rows), source_deltas(layer, space, rows)
-    u, delta = matrix(space.values, scratch, rows, wide), target_deltas(layer, space, rows)
-    du = matrix(space.deltas, scratch, rows, wide) if is_gru else da
+def recurrent_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
+    size, wide, before, after = (
+        layer.outputs,
+        layer.source_width,
+        workspace.rnn_states,
+        workspace.next_rnn_states,
+    )
+    is_gru, scratch = wide == _GRU_GATES * layer.width, layer.scratch * workspace.block
+    a, da = source_of(layer, workspace, rows), source_deltas(layer, workspace, rows)
+    u, delta = matrix(workspace.values, scratch, rows, wide), target_deltas(layer, workspace, rows)
+    du = matrix(workspace.deltas, scratch, rows, wide) if is_gru else da
     # For each chunk, the gradient that reaches its state other than through u.
-    carried = matrix(space.deltas, scratch + wide * space.block, _step_end(space.steps, 0, rows), layer.width)
+    carried = matrix(
+        workspace.deltas, scratch + wide * workspace.block, _step_end(workspace.steps, 0, rows), layer.width
+    )
     carried[:] = 0
     transposed = matrix(net.transposed, layer.weights, wide, layer.width)
     end = rows
     while end > 0:
-        begin = _step_begin(space.steps, end)
+        begin = _step_begin(workspace.steps, end)
         for row in range(begin, end):
             gates, own_da = _by_gate(layer, a[row]), _by_gate(layer, da[row])
             own_carried = carried[row - begin]
@@ -164,10 +176,11 @@ def recurrent_backward(net: Net, layer: Any, space: Workspace, rows: int, gradie
             else:
                 _lstm_gradient(gates, before[row, size:], after[row, size:], delta[row], own_carried, own_da)
         if begin:
-            previous = _step_begin(space.steps, begin)
+            previous = _step_begin(workspace.steps, begin)
             earlier = delta[previous : previous + end - begin]
             multiply_add(earlier, earlier, du[begin:end, :wide], transposed)
         end = begin
-    weights, bias = matrix(gradient, layer.weights, size, wide), matrix(gradient, layer.bias, 1, wide)
-    multiply_add(weights, weights, before[:rows, :size].T, du)
-    multiply_add(bias, bias, space.ones[:, :rows], du)
+    if len(gradient):
+        weights, bias = matrix(gradient, layer.weights, size, wide), matrix(gradient, layer.bias, 1, wide)
+        multiply_add(weights, weights, before[:rows, :size].T, du)
+        multiply_add(bias, bias, workspace.ones[:, :rows], du)

@@ -1,186 +1,285 @@
 """One update on the compiled backend, with its work shared among threads."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
 from paceline.arrays import ranges
 from paceline.backends.compiled.blocks import (
+    Minibatches,
     even_blocks,
     split_chunks,
     split_rows,
     step_by_step,
     steps_in,
-    threads_for,
 )
-from paceline.backends.compiled.epochs import Schedule, Training, run_epochs, transpose_weights
-from paceline.backends.compiled.loss import SUMS, Actions, Loss, action_log_probs, loss_table
+from paceline.backends.compiled.distribution import Actions, LossBlock, action_log_probs, loss_table
 from paceline.backends.compiled.network import Inputs, run_network
-from paceline.backends.compiled.threads import Threads
-from paceline.backends.compiled.tower import NO_INDICES, NO_VECTORS, Tower
+from paceline.backends.compiled.program import NO_INDICES, NO_VECTORS, LayerProgram
+from paceline.backends.compiled.scheduler import (
+    SUMS,
+    MinibatchPlan,
+    NetTrainState,
+    loss_address,
+    run_minibatches,
+    transpose_weights,
+)
 from paceline.backends.compiled.weights import aligned_zeros
+from paceline.jit.structs import address_of
 from paceline.policy import Chunks, Objective, Snapshot, Update, features_of
-from paceline.rollout.experience import Experience
+from paceline.policy.backend import AdamState, Transitions, Weights
+from paceline.policy.graph import Graph
 from paceline.spaces import Array
 
 _MOMENTS = ("mean.", "variance.")
-_LINE_WORDS = 16  # Threads that write to one cache line slow each other down.
 _FEWEST_PRODUCTS_A_THREAD = 2 * 10**7
 
 
-class _Learning:
-    """One network's weights, moments and inputs during an update."""
+class Threads:
+    """The threads that share kernels. They start when first needed, and end with the outermost `held`."""
 
-    def __init__(
-        self, tower: Tower, snapshot: Snapshot, optimizer: Mapping[str, Array], features: Array
-    ) -> None:
-        self.tower, self.layout, self._features = tower, tower.packing.weights, features
-        self.net = tower.net(snapshot.weights, training=True)
-        self.moments = aligned_zeros(len(_MOMENTS), self.layout.size)
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._executor: ThreadPoolExecutor | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[ThreadPoolExecutor]:
+        """Keep the threads alive. Starting and ending one takes as long as a tenth of a small update."""
+        if self._executor:
+            yield self._executor
+            return
+        executor = self._executor = ThreadPoolExecutor(self.count, "paceline-learner")
+        try:
+            yield executor
+        finally:
+            self._executor = None
+            executor.shutdown()
+
+    def run(self, function: Callable[[int], None], count: int) -> None:
+        """Call the function with each number below `count`, and with 0 in this thread."""
+        with self.held() as executor:
+            others = [executor.submit(function, thread) for thread in range(1, count)]
+            function(0)
+            for other in others:
+                other.result()
+
+
+class PackedNetwork:
+    """One network's weights and Adam's moments as the kernels hold them. Training changes them in place."""
+
+    def __init__(self, program: LayerProgram, weights: Weights, optimizer: AdamState) -> None:
+        self.program = program
+        self.net = program.net(weights, training=True)
+        self.step = int(optimizer.get("step", 0))
+        self.moments = aligned_zeros(len(_MOMENTS), program.weights.size)
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
-            moment[:] = self.layout.pack(optimizer, prefix)
-        transpose_weights(self.net, self.layout.transposes)
-        self.states, self.state_rows = NO_VECTORS, NO_INDICES
-        self.memories = np.zeros((len(features), snapshot.architecture.memory_size), np.float32)
-        """The recurrent state going into each row, as far as it is known."""
+            moment[:] = program.weights.pack(optimizer, prefix)
+        transpose_weights(self.net, program.weights.transposes)
+        self._unpacked: tuple[Weights, AdamState] = {}, {}
 
-    def inputs(self, steps: Array) -> Inputs:
-        return Inputs(
-            features=self._features,
-            states=self.states,
-            state_rows=self.state_rows,
-            steps=steps,
-            memories=self.memories,
+    def unpack(self) -> tuple[Weights, AdamState]:
+        layout, optimizer = self.program.weights, {"step": np.array(self.step)}
+        for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
+            optimizer |= layout.unpack(moment, prefix)
+        self._unpacked = layout.unpack(self.net.weights), optimizer
+        return self._unpacked
+
+    def holds(self, weights: Weights, optimizer: AdamState) -> bool:
+        """Return whether these are the very arrays that `unpack` last gave, or whole views of them."""
+        return optimizer is self._unpacked[1] and all(
+            weights[name].base is own.base and weights[name].strides == own.strides
+            for name, own in self._unpacked[0].items()
         )
 
-    def training(self, shards: int, is_actor: bool, steps: Array) -> Training:
-        return Training(
-            is_actor=is_actor,
-            net=self.net,
-            inputs=self.inputs(steps),
-            log_std=self.tower.packing.log_std,
-            transposes=self.layout.transposes,
-            moments=self.moments,
-            gradients=aligned_zeros(shards, self.layout.size),
-            sums=np.zeros((shards, _LINE_WORDS)),
-            counters=np.zeros((3, _LINE_WORDS), np.int64),
-        )
+
+class Programs:
+    """A backend's networks by name. One that has finished an update stays packed for the next."""
+
+    def __init__(self) -> None:
+        self._programs: dict[str, LayerProgram] = {}
+        self.packed: dict[str, PackedNetwork] = {}
+
+    def of(self, graph: Graph) -> LayerProgram:
+        if graph.name not in self._programs:
+            self._programs[graph.name] = LayerProgram(graph)
+        return self._programs[graph.name]
+
+    def take(self, graph: Graph, weights: Weights, optimizer: AdamState) -> PackedNetwork:
+        """Return the network packed, for the caller alone. So an update that fails leaves nothing behind."""
+        packed = self.packed.pop(graph.name, None)
+        if packed and packed.holds(weights, optimizer):
+            return packed
+        return PackedNetwork(self.of(graph), weights, optimizer)
 
 
 class CompiledUpdate(Update):
     def __init__(
         self,
         snapshot: Snapshot,
-        optimizer: Mapping[str, Array],
-        experience: Experience,
-        actor: Tower,
-        critic: Tower,
+        optimizers: Mapping[str, AdamState],
+        batch: Transitions,
+        programs: Programs,
         threads: Threads,
     ) -> None:
-        architecture, self._experience, self._rows = snapshot.architecture, experience, len(experience.rows)
-        self._codec, self._recurrent = architecture.layout.action, bool(architecture.memory_size)
-        identities = experience.per_row("identity").astype(np.int64)
-        features = features_of(snapshot, experience.observations, identities)
-        self._actor = _Learning(actor, snapshot, optimizer, features)
-        self._critic = _Learning(critic, snapshot, optimizer, features)
+        architecture = snapshot.architecture
+        self._batch, self._programs, self._threads = batch, programs, threads
+        self._codec = architecture.layout.action
+        self._features = features_of(snapshot, batch.observations, batch.per_row("identity").astype(np.int64))
+        self._states, self._state_rows = NO_VECTORS, NO_INDICES
         if architecture.state_size:
-            self._critic.states = snapshot.state_statistics(experience.states)
-            self._critic.state_rows = experience.rows["state"].astype(np.int64)
-        masks, taken = np.ascontiguousarray(experience.masks), np.ascontiguousarray(experience.actions)
+            self._states = snapshot.state_statistics(batch.states)
+            self._state_rows = batch.rows["state"].astype(np.int64)
+        masks, taken = np.ascontiguousarray(batch.masks), np.ascontiguousarray(batch.actions)
         self._actions = Actions(heads=architecture.distribution.heads, masks=masks, taken=taken)
-        self._step, self._threads = int(optimizer.get("step", 0)), threads
+        self._added: dict[str, tuple[Graph, Weights, AdamState]] = {}
+        self._packed: dict[str, PackedNetwork] = {}
+        self._rnn_states: dict[str, Array] = {}
+        """For each network, the recurrent state going into each row, as far as it is known."""
+        for name, graph in architecture.graphs.items():
+            self.add_network(graph, snapshot.weights, optimizers.get(name, {}))
 
-    def predictions(self, memory: Array) -> tuple[Array, Array]:
-        if not self._recurrent:
-            return self._outputs(self._critic, np.arange(self._rows))[:, 0], memory
-        segments = self._experience.segments
-        values = self._unroll(self._critic, Chunks(segments["offset"], segments["length"] + 1), memory)
-        return values[:, 0], self._critic.memories[self._experience.closing_rows]
+    def add_network(self, graph: Graph, weights: Weights, optimizer: AdamState) -> None:
+        self._added[graph.name] = graph, weights, optimizer
+        self._rnn_states[graph.name] = np.zeros((len(self._features), graph.rnn_state_size), np.float32)
+
+    def predict(self, network: str, rnn_states: Array) -> tuple[Array, Array]:
+        if not self._is_recurrent(network):
+            return self._outputs(network, np.arange(len(self._features)))[:, 0], rnn_states
+        segments = self._batch.segments
+        values = self._unroll(network, Chunks(segments["offset"], segments["length"] + 1), rnn_states)
+        return values[:, 0], self._rnn_states[network][self._batch.closing_rows]
 
     def log_probs(self, chunks: Chunks) -> Array:
-        rows = ranges(chunks.firsts, chunks.lengths)
-        if self._recurrent:
-            outputs = self._unroll(self._actor, chunks, self._stored_memory(chunks))
+        rows, net = ranges(chunks.firsts, chunks.lengths), self._network("actor").net
+        if self._is_recurrent("actor"):
+            outputs = self._unroll("actor", chunks, self._acted_with(chunks))
         else:
-            outputs = self._outputs(self._actor, rows)
-        log_std = self._actor.net.weights[self._actor.tower.packing.log_std :]
-        log_probs = np.zeros(self._rows, np.float32)
-        action_log_probs(self._actions, rows, outputs[rows], log_std, loss_table(self._codec), log_probs)
+            outputs = self._outputs("actor", rows)
+        log_probs, table = np.zeros(len(outputs), np.float32), loss_table(self._codec)
+        action_log_probs(self._actions, rows, outputs[rows], net.weights[net.log_std :], table, log_probs)
         return log_probs
 
-    def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
-        self._chunks, self._steps = chunks, NO_INDICES
-        self._loss = Loss(actions=self._actions, targets=targets, **vars(objective))
-        self._trained = [self._actor, self._critic]
-        if objective.cloning or objective.critic_only:
-            self._trained = [self._actor if objective.cloning else self._critic]
-        if self._recurrent:
-            self._steps = steps_in(chunks, self._rows)
-            self._actor.memories[chunks.firsts] = self._stored_memory(chunks)
-
-    def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
-        if self._recurrent:
-            rows, blocks, shards, shards_each = split_chunks(self._chunks, order, limits, self._steps)
+    def train(
+        self, objective: Objective, chunks: Chunks, order: Array, limits: Array, learning_rate: float
+    ) -> dict[str, float]:
+        if any(map(self._is_recurrent, objective.kernels)):
+            steps = steps_in(chunks, len(self._features))
+            minibatches = split_chunks(chunks, order, limits, steps)
         else:
-            rows, blocks, shards, shards_each = split_rows(self._chunks.firsts[order], limits)
-        schedule = Schedule(
-            loss=self._loss,
-            rows=rows,
-            blocks=blocks,
-            shards=shards,
+            steps, minibatches = NO_INDICES, split_rows(chunks.firsts[order], limits)
+        if "actor" in objective.kernels and self._is_recurrent("actor"):
+            self._rnn_states["actor"][chunks.firsts] = self._acted_with(chunks)
+        targets = objective.arguments.targets
+        plan = MinibatchPlan(
+            rows=minibatches.rows,
+            blocks=minibatches.blocks,
+            shards=minibatches.shards,
+            arguments=address_of(objective.arguments),
+            targets=targets.view(np.float32).reshape(len(targets), -1),
             learning_rate=learning_rate,
-            step=self._step,
+            max_grad_norm=objective.max_grad_norm,
         )
-        networks = [
-            (each, each.training(shards_each, each is self._actor, self._steps)) for each in self._trained
-        ]
-        threads, block = threads_for(shards_each, self._threads.count), int(np.diff(blocks).max())
+        states = {
+            name: self._train_state(name, objective, minibatches.shards_each, steps)
+            for name in objective.kernels
+        }
+        self._run(states, plan, minibatches)
+
+        sums = np.sum([state.sums for state in states.values()], axis=(0, 1))
+        metrics = dict(zip(objective.metrics, sums.tolist(), strict=False))
+        for name, state in states.items():
+            self._packed[name].step += len(limits) - 1
+            metrics[f"{name}_grad_norm"] = float(state.sums[0, -1])
+        return metrics
+
+    def finish(self, network: str) -> tuple[Weights, AdamState]:
+        packed = self._network(network)
+        del self._added[network], self._packed[network]
+        result = packed.unpack()
+        self._programs.packed[network] = packed
+        return result
+
+    def _run(
+        self, states: Mapping[str, NetTrainState], plan: MinibatchPlan, minibatches: Minibatches
+    ) -> None:
+        names, block = list(states), int(np.diff(minibatches.blocks).max())
+        threads = min(self._threads.count, len(names) * minibatches.shards_each)
 
         def work(thread: int) -> None:
-            """Each thread begins with one network, and then helps with the other if there is room."""
-            own = networks[::-1] if thread % 2 else networks
-            if shards_each == 1 and threads > 1:
-                own = own[:1]
-            for network, training in own:
-                run_epochs(
-                    training, schedule, network.tower.training_space(block), loss_table(self._codec, block)
+            """Begin with one network, and then help with the others if they have room."""
+            first = thread % len(names)
+            own = names[thread::threads] if minibatches.shards_each == 1 else names[first:] + names[:first]
+            for name in own:
+                state, workspace = states[name], self._packed[name].program.training_workspace(block)
+                table = loss_table(self._codec, block)
+                run_minibatches(
+                    state,
+                    plan,
+                    LossBlock(net=state.net, workspace=workspace, actions=self._actions, table=table),
                 )
 
         self._threads.run(work, threads)
-        self._step += len(limits) - 1
-        sums = np.sum([training.sums for _, training in networks], axis=(0, 1))
-        return dict(zip(SUMS, sums.tolist(), strict=False))
 
-    def result(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        weights, optimizer = dict[str, Array](), {"step": np.array(self._step)}
-        for network in (self._actor, self._critic):
-            weights |= network.layout.unpack(network.net.weights)
-            for moment, prefix in zip(network.moments, _MOMENTS, strict=True):
-                optimizer |= network.layout.unpack(moment, prefix)
-        return weights, optimizer
+    def _train_state(self, name: str, objective: Objective, shards: int, steps: Array) -> NetTrainState:
+        packed = self._network(name)
+        return NetTrainState(
+            net=packed.net,
+            inputs=self._inputs(name, steps),
+            loss=loss_address(objective.kernels[name], objective.arguments.__class__),
+            reads_actions=name == "actor",
+            step=packed.step,
+            transposes=packed.program.weights.transposes,
+            moments=packed.moments,
+            gradients=aligned_zeros(shards, packed.program.weights.size),
+            sums=np.zeros((shards, SUMS)),
+            counters=np.zeros((3, SUMS), np.int64),
+        )
 
-    def _stored_memory(self, chunks: Chunks) -> Array:
-        """The state with which the actor went into each chunk."""
-        return self._experience.memories[self._experience.rows["memory"][chunks.firsts]]
+    def _network(self, name: str) -> PackedNetwork:
+        """Return a network, which is packed when it is first used."""
+        if name not in self._packed:
+            self._packed[name] = self._programs.take(*self._added[name])
+        return self._packed[name]
 
-    def _outputs(self, network: _Learning, rows: Array) -> Array:
-        """A feed-forward network's outputs for all rows, of which only these are filled in."""
-        outputs = np.empty((self._rows, network.tower.packing.outputs), np.float32)
-        threads = min(self._threads.count, 1 + len(rows) * network.layout.size // _FEWEST_PRODUCTS_A_THREAD)
-        inputs, shares = network.inputs(NO_INDICES), np.array_split(rows, threads)
+    def _is_recurrent(self, name: str) -> bool:
+        return self._rnn_states[name].shape[1] > 0
+
+    def _inputs(self, name: str, steps: Array) -> Inputs:
+        reads_state = self._added[name][0].inputs.get("state")
+        return Inputs(
+            features=self._features,
+            states=self._states if reads_state else NO_VECTORS,
+            state_rows=self._state_rows,
+            steps=steps,
+            rnn_states=self._rnn_states[name],
+        )
+
+    def _acted_with(self, chunks: Chunks) -> Array:
+        """Return the recurrent state with which the actor went into each chunk."""
+        return self._batch.memories[self._batch.rows["memory"][chunks.firsts]]
+
+    def _outputs(self, name: str, rows: Array) -> Array:
+        """Return a feed-forward network's outputs for all rows, of which only these are filled in."""
+        net, program = self._network(name).net, self._network(name).program
+        outputs = np.empty((len(self._features), program.output_size), np.float32)
+        threads = min(self._threads.count, 1 + len(rows) * program.weights.size // _FEWEST_PRODUCTS_A_THREAD)
+        inputs, parts = self._inputs(name, NO_INDICES), np.array_split(rows, threads)
 
         def run(thread: int) -> None:
-            own, space = shares[thread], network.tower.space
-            run_network(network.net, inputs, own, even_blocks(len(own)), space, outputs, NO_VECTORS)
+            own = parts[thread]
+            run_network(net, inputs, own, even_blocks(len(own)), program.workspace, outputs, NO_VECTORS)
 
         self._threads.run(run, threads)
         return outputs
 
-    def _unroll(self, network: _Learning, chunks: Chunks, memory: Array) -> Array:
-        """Like `_outputs`, for chunks that begin with `memory`. Keeps the state going into each row."""
-        outputs = np.empty((self._rows, network.tower.packing.outputs), np.float32)
-        inputs, memories = network.inputs(np.zeros(self._rows, np.int64)), network.memories
-        memories[chunks.firsts] = memory
-        run_network(network.net, inputs, *step_by_step(chunks), network.tower.space, outputs, memories[1:])
-        memories[chunks.firsts] = memory  # The chunk before may have written its last state there.
+    def _unroll(self, name: str, chunks: Chunks, first_states: Array) -> Array:
+        """Return a recurrent network's outputs for the chunks' rows, and keep the state going into each."""
+        net, program = self._network(name).net, self._network(name).program
+        outputs = np.empty((len(self._features), program.output_size), np.float32)
+        inputs, rnn_states = self._inputs(name, np.zeros(len(outputs), np.int64)), self._rnn_states[name]
+        rnn_states[chunks.firsts] = first_states
+        run_network(net, inputs, *step_by_step(chunks), program.workspace, outputs, rnn_states[1:])
+        rnn_states[chunks.firsts] = first_states  # The chunk before may have written its last state there.
         return outputs

@@ -1,7 +1,7 @@
 """Where a network's named weights lie in one flat array."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from paceline.spaces import Array
 
 
 def aligned_zeros(*shape: int) -> Array:
-    """float32 zeros that start on a cache line, so that no vector straddles two."""
+    """Return float32 zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape)
     memory = np.zeros(size + LANES, np.float32)
     skip = -memory.ctypes.data % (4 * LANES) // 4
@@ -28,34 +28,35 @@ class FlatWeights:
         self.size, self._shapes = 0, shapes
         self._views: dict[str, Callable[[Array], Array]] = {}
         self.transposes = np.zeros((0, 3), np.int64)
-        """The place, rows and columns of each matrix that a gradient passes back through."""
+        """The offset, rows and columns of each matrix that a gradient passes back through."""
 
     def add(self, name: str, held: tuple[int, ...], arrange: Callable[[Array], Array]) -> int:
-        """Make room of the shape `held`, and return its place.
+        """Make room of the shape `held`, and return its offset.
 
         `arrange` gives a view of that room without its padding, and with the axes in the weight's order.
         """
-        place = slice(self.size, self.size + math.prod(held))
-        self._views[name], self.size = (lambda flat: arrange(flat[place].reshape(held))), place.stop
-        return place.start
+        span = slice(self.size, self.size + math.prod(held))
+        self._views[name] = lambda flat: arrange(flat[span].reshape(held))
+        self.size = span.stop
+        return span.start
 
     def add_vector(self, name: str, gates: int = 1) -> int:
         size = self._shapes[name][0] // gates
         return self.add(name, (gates, padded(size)), lambda held: held[:, :size])
 
     def add_matrix(self, name: str, rows: int, gates: int = 1) -> int:
-        """A weight [gates × outputs, inputs], held as [rows, gates × padded outputs]."""
+        """Make room for a weight [gates × outputs, inputs], held as [rows, gates × padded outputs]."""
         outputs, inputs = self._shapes[name]
         size = outputs // gates
         return self.add(
             name, (rows, gates, padded(size)), lambda held: held[:inputs, :, :size].transpose(1, 2, 0)
         )
 
-    def keep_transposed(self, place: int, rows: int, columns: int) -> None:
-        self.transposes = np.vstack([self.transposes, (place, rows, columns)])
+    def keep_transposed(self, offset: int, rows: int, columns: int) -> None:
+        self.transposes = np.vstack([self.transposes, (offset, rows, columns)])
 
     def pack(self, named: Mapping[str, Array], prefix: str = "") -> Array:
-        """The flat array. An empty mapping gives zeros."""
+        """Return the flat array. An empty mapping gives zeros."""
         flat = aligned_zeros(self.size)
         if named:
             for name, view in self._views.items():
@@ -64,5 +65,14 @@ class FlatWeights:
         return flat
 
     def unpack(self, flat: Array, prefix: str = "") -> dict[str, Array]:
-        views = self._views.items()
-        return {prefix + name: view(flat).copy().reshape(self._shapes[name]) for name, view in views}
+        """Return a read-only copy of each weight in its own shape, by name."""
+        named = {}
+        for name, view in self._views.items():
+            copy = view(flat).copy()
+            copy.flags.writeable = False
+            named[prefix + name] = copy.reshape(self._shapes[name])
+        return named
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._views.keys()

@@ -1,6 +1,6 @@
-"""The torch backend: CNNs, recurrent networks, custom modules and losses, and GPUs."""
+"""The torch backend: CNNs, the user's own modules and losses, and GPUs."""
 
 from paceline.backends.torch.backend import TorchBackend
-from paceline.backends.torch.loss import Minibatch, Outputs
+from paceline.backends.torch.user_code import Minibatch, Outputs
 
 __all__ = ["Minibatch", "Outputs", "TorchBackend"]

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.torch.devices import on_device, on_threads, pick_device
-from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.loss import Loss, check_loss
+from paceline.backends.torch.inputs import Inputs, on_device, on_threads, pick_device
 from paceline.backends.torch.model import Model
 from paceline.backends.torch.update import TorchUpdate
+from paceline.backends.torch.user_code import Loss, check_loss
 from paceline.policy import Architecture, Backend, Network, Snapshot, Update, check_snapshot
 from paceline.policy.actor import Request
-from paceline.rollout.experience import Experience
+from paceline.policy.backend import AdamState, Transitions
+from paceline.policy.graph import Graph
 from paceline.spaces import Array
 
 # From this many weights on, or with a CNN, a network gains from more threads and from a GPU.
@@ -35,7 +35,7 @@ class TorchBackend(Backend):
     ) -> None:
         if loss is not None:
             check_loss(loss)
-        self._architecture, self.modules, self._loss = architecture, dict(modules or {}), loss
+        self.architecture, self.modules, self._loss = architecture, dict(modules or {}), loss
         # Layers draw from the global generator as they are made, and lazy ones when they first run.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -48,30 +48,35 @@ class TorchBackend(Backend):
         self._device = pick_device(device, large)
         self.device = self._device.type
 
+    def graph(self, role: str, name: str) -> Graph:
+        return self.architecture.graph(role, name, self._template.encoder_width)
+
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
-        if not self._architecture.torch_only:  # The same as on the compiled backend.
-            return self._architecture.initial_weights(seed, initial_std)
+        if not self.architecture.torch_only:  # The same as on the compiled backend.
+            return self.architecture.initial_weights(seed, initial_std)
         model = copy.deepcopy(self._template)
         with on_threads(1):  # The QR factorisation's rounding depends on the thread count.
-            model.initialize(self._architecture.gains, torch.Generator().manual_seed(int(seed)), initial_std)
+            model.initialize(torch.Generator().manual_seed(int(seed)), initial_std)
         return model.weights()
 
     def model(self, snapshot: Snapshot) -> Model:
-        """A new module on the device, with the snapshot's weights."""
+        """Return a new module on the device, with the snapshot's weights."""
         check_snapshot(snapshot, self._shapes)
         with on_threads(1):
-            return self._template.with_weights(snapshot.weights, self._device)
+            model = copy.deepcopy(self._template)
+            model.load(snapshot.weights)
+            return model.to(self._device)
 
     def network(self, snapshot: Snapshot) -> Network:
         return _Network(snapshot, self)
 
-    def begin(self, snapshot: Snapshot, optimizer: Mapping[str, Array], experience: Experience) -> Update:
+    def begin(self, snapshot: Snapshot, optimizers: Mapping[str, AdamState], batch: Transitions) -> Update:
         model = self.model(snapshot)
-        return TorchUpdate(model, snapshot, optimizer, experience, self._loss, self._device, self._threads)
+        return TorchUpdate(model, snapshot, optimizers, batch, self._loss, self._device, self._threads)
 
     def __reduce__(self) -> Any:
         """A pickle is for acting, so it leaves out the loss, which may be a lambda."""
-        return TorchBackend, (self._architecture, self.device, self.modules, None, self._threads)
+        return TorchBackend, (self.architecture, self.device, self.modules, None, self._threads)
 
 
 class _Network(Network):
@@ -79,23 +84,21 @@ class _Network(Network):
         super().__init__(snapshot, backend)
         self._model, self._device, self._threads = backend.model(snapshot), backend._device, backend._threads
 
-    @torch.inference_mode()
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
-        with on_threads(self._threads):
-            return _to_arrays(*self._model.act(*self._read(request)))
+        return self._step("actor", request, None)
+
+    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        standard = on_device(self.snapshot.state_statistics(states), self._device)
+        values, rnn_states = self._step("critic", request, standard)
+        return values[:, 0], rnn_states
 
     @torch.inference_mode()
-    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
-        inputs, memory = self._read(request)
-        standard = on_device(self.snapshot.state_statistics(states), self._device)
-        with on_threads(self._threads):
-            return _to_arrays(*self._model.predict(inputs, standard, memory))
-
-    def _read(self, request: Request) -> tuple[Inputs, Tensor | None]:
+    def _step(self, network: str, request: Request, states: Tensor | None) -> tuple[Array, Array | None]:
         inputs = Inputs.of(self.snapshot, request.observations, request.identities, self._device)
-        return inputs, on_device(request.memory, self._device) if self.memory_size else None
-
-
-def _to_arrays(outputs: Tensor, memory: Tensor | None) -> tuple[Array, Array | None]:
-    next_memory = None if memory is None else memory.numpy(force=True)
-    return np.ascontiguousarray(outputs.numpy(force=True)), next_memory
+        rnn_states = on_device(request.memory, self._device) if self.memory_size else None
+        with on_threads(self._threads):
+            outputs, rnn_states = self._model.step(
+                network, inputs.values(self.snapshot.architecture, states), rnn_states
+            )
+        next_states = None if rnn_states is None else rnn_states.numpy(force=True)
+        return np.ascontiguousarray(outputs.numpy(force=True)), next_states

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.backends.torch.devices import on_device
+from paceline.backends.torch.inputs import on_device
 from paceline.policy import ActionDistribution
 from paceline.policy.kernels import HALF_LOG_TWO_PI
 
@@ -31,13 +31,13 @@ class ActionHeads:
         self._bounded = on_device(distribution.heads["bounded"][~discrete].astype(np.float32), device)
 
     def excess(self, outputs: Tensor) -> Tensor:
-        """For each row, the sum of the squares by which means lie beyond their bounds."""
+        """Return, for each row, the sum of the squares by which means lie beyond their bounds."""
         return ((outputs[:, self._logits :].abs() - 1).relu().square() * self._bounded).sum(1)
 
     def evaluate(
         self, outputs: Tensor, log_std: Tensor | None, masks: Tensor, actions: Tensor
     ) -> dict[str, Tensor]:
-        """The fields of `Outputs` that follow from the actor's `outputs`."""
+        """Return the fields of `Outputs` that follow from the actor's `outputs`."""
         log_prob = entropy = outputs.new_zeros(len(outputs))
         logits = mean = std = outputs.new_zeros(len(outputs), 0)
         if self._runs:

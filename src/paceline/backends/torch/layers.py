@@ -1,24 +1,24 @@
-"""The parts that networks are made of."""
+"""Each kind of layer as a torch module. A value is [rows, outputs], or [rows, capacity, outputs] in a list."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
-from typing import Any, cast
+from typing import Any
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from paceline.backends.torch.inputs import Inputs, scale_pixels
-from paceline.policy import (
+from paceline.policy import Architecture
+from paceline.policy.layers import (
     LAYER_NORM_EPSILON,
-    Architecture,
-    Branch,
-    Cnn,
+    Add,
+    Columns,
+    Concat,
+    Convolution,
     Dense,
     Embedding,
-    EntityEncoder,
-    GridConvolution,
-    GridEncoder,
+    Entities,
+    Layer,
+    Pixels,
+    Pool,
     Recurrent,
 )
 
@@ -28,6 +28,55 @@ _ACTIVATIONS: dict[str | None, Any] = {
     "elu": nn.functional.elu,
     None: nn.Identity(),
 }
+
+
+def module_for(layer: Layer) -> nn.Module | None:
+    """Return a module for a built-in layer that has weights, and None for any other."""
+    match layer:
+        case Dense():
+            return DenseLayer(layer)
+        case Recurrent():
+            return RecurrentLayer(layer)
+        case Embedding():
+            return EmbeddingLayer(layer)
+        case Convolution():
+            return ConvolutionLayer(layer)
+    return None
+
+
+def compute(layer: Layer, x: Tensor, *others: Tensor) -> Tensor:
+    """Return the value of a layer that has no weights."""
+    match layer:
+        case Columns():
+            return x[..., layer.first : layer.first + layer.outputs]
+        case Concat():
+            return torch.cat([x, *others], -1)
+        case Add():
+            return sum(others, x)
+        case Pixels():
+            return _pixels(layer, x)
+        case Entities():
+            return x[:, layer.capacity :].reshape(-1, layer.capacity, layer.outputs)
+        case Pool():
+            present = others[0][:, : layer.capacity].unsqueeze(2) > 0
+            values, count = x.where(present, 0.0), present.float().sum(1)
+            return torch.cat([values.sum(1) / count.clamp(min=1), values.max(1).values, (1 + count).log()], 1)
+    raise NotImplementedError(f"The torch backend cannot compute {layer}.")
+
+
+def _pixels(layer: Pixels, images: Tensor) -> Tensor:
+    if (layer.offset, layer.scale) != ((0,), (1,)):
+        shape = images.shape[1:] if len(layer.offset) > 1 else ()
+        offset, scale = (
+            torch.tensor(values, device=images.device).reshape(shape)
+            for values in (layer.offset, layer.scale)
+        )
+        images = (images.float() - offset) * scale
+    if layer.channels_last:
+        images = images.movedim(-1, -3)
+    images = images.unsqueeze(1).flatten(1, -3)
+    # Bytes are cheaper to move than floats.
+    return scale_pixels(images.permute(0, 2, 3, 1).contiguous()).flatten(1)
 
 
 class DenseLayer(nn.Linear):
@@ -41,113 +90,41 @@ class DenseLayer(nn.Linear):
         return self._activate(values if self.norm is None else self.norm(values))
 
 
-class Mlp(nn.Sequential):
-    def __init__(self, layers: Sequence[Dense]) -> None:
-        super().__init__(*map(DenseLayer, layers))
+class EmbeddingLayer(nn.Embedding):
+    def __init__(self, layer: Embedding) -> None:
+        super().__init__(layer.codes, layer.channels)
+        self._grid = layer.grid
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return super().forward(codes.reshape(-1, *self._grid).long()).sum(3).flatten(1)
 
 
-class GridBranch(nn.ModuleList):
-    def __init__(self, branch: GridEncoder) -> None:
-        super().__init__([*map(_cell_layer, branch.cell_layers), DenseLayer(branch.dense)])
-        first = branch.cell_layers[0]
-        self._columns = slice(branch.first, branch.first + branch.count)
-        self._shape = first.height, first.width, first.inputs
+class ConvolutionLayer(nn.Conv2d):
+    """It keeps the channels innermost, where convolutions are fastest. So its permutations move nothing."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        *cell_layers, dense = self
-        values = features[:, self._columns].reshape(-1, *self._shape)
-        for layer in cell_layers:
-            if isinstance(layer, nn.Embedding):
-                values = layer(values.long()).sum(3)
-            else:
-                values = layer(values.permute(0, 3, 1, 2)).relu_().permute(0, 2, 3, 1)
-        return dense(values.flatten(1))
+    def __init__(self, layer: Convolution) -> None:
+        height, width = layer.padding
+        super().__init__(layer.grid[2], layer.output_grid[2], layer.kernel, layer.stride, (height, width))
+        self._grid = layer.grid
 
-
-def _cell_layer(layer: Embedding | GridConvolution) -> nn.Module:
-    if isinstance(layer, Embedding):
-        return nn.Embedding(layer.codes, layer.outputs)
-    return nn.Conv2d(layer.inputs, layer.outputs, 3, padding=1)
-
-
-class EntityBranch(Mlp):
-    def __init__(self, branch: EntityEncoder) -> None:
-        super().__init__(branch.layers)
-        self._branch = branch
-
-    def forward(self, features: Tensor) -> Tensor:
-        first, capacity, size = self._branch.first, self._branch.capacity, self._branch.layers[0].inputs
-        present = features[:, first : first + capacity].unsqueeze(2) > 0
-        entities = features[:, first + capacity : first + self._branch.count].reshape(-1, capacity, size)
-        values, count = super().forward(entities).where(present, 0.0), present.float().sum(1)
-        return torch.cat([values.sum(1) / count.clamp(min=1), values.max(1).values, (1 + count).log()], 1)
-
-
-def branch_modules(branches: Sequence[Branch]) -> nn.ModuleList:
-    return nn.ModuleList(
-        GridBranch(each) if isinstance(each, GridEncoder) else EntityBranch(each) for each in branches
-    )
-
-
-class ImageEncoder(nn.Module):
-    """From uint8 images [rows, *shape] to features. Each pixel's `bounds`, if given, replace 0 and 255."""
-
-    def __init__(self, cnn: Cnn, bounds: spaces.Box | None = None) -> None:
-        super().__init__()
-        self._channels_last, self._stretch = cnn.channels_last, None
-        if bounds is not None:
-            low, high = torch.tensor(bounds.low).float(), torch.tensor(bounds.high).float()
-            self._stretch = low, 255 / (high - low).clamp(min=1)
-        self.convolutions = nn.ModuleList(nn.Conv2d(*astuple(each)) for each in cnn.convolutions)
-        self.dense = nn.Linear(cnn.flattened, cnn.outputs)
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self._stretch:
-            low, factor = (each.to(images.device) for each in self._stretch)
-            images = (images.float() - low) * factor
-        if self._channels_last:
-            images = images.movedim(-1, -3)
-        images = images.unsqueeze(1).flatten(1, -3)
-        # Convolutions are fastest with the channels innermost, and bytes are cheaper to move than floats.
-        values = scale_pixels(images.permute(0, 2, 3, 1).contiguous()).permute(0, 3, 1, 2)
-        for convolution in self.convolutions:
-            values = convolution(values).relu_()
-        return self.dense(values.permute(0, 2, 3, 1).flatten(1)).relu_()
-
-
-class Encoder(nn.Module):
-    """The observation's flat features, and then a CNN's for each image."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        features, cnns = architecture.feature_map, cast(list[Cnn], architecture.encoder())
-        bounds = [part.space if architecture.scales_images else None for part in features.images]
-        self.cnns = nn.ModuleList(map(ImageEncoder, cnns, bounds))
-        self._flat = slice(features.structured, features.width)
-        self.width = features.width - features.structured + sum(cnn.outputs for cnn in cnns)
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        features = inputs.features[:, self._flat]
-        if not inputs.images:
-            return features
-        return torch.cat(
-            [features, *(cnn(image) for cnn, image in zip(self.cnns, inputs.images, strict=True))], 1
-        )
+    def forward(self, values: Tensor) -> Tensor:
+        values = super().forward(values.reshape(-1, *self._grid).permute(0, 3, 1, 2))
+        return values.relu_().permute(0, 2, 3, 1).flatten(1)
 
 
 class OwnEncoder(nn.Module):
-    """A custom module in place of `Encoder`."""
+    """The user's encoder, which gets the observation with the nesting of its space."""
 
-    def __init__(self, architecture: Architecture, module: nn.Module, width: int) -> None:
+    def __init__(self, architecture: Architecture, module: nn.Module) -> None:
         super().__init__()
         self._nested = lambda inputs: inputs.nested(architecture)  # A closure, so that copies share it.
-        self.module, self.width = module, width
+        self.module = module
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.module(self._nested(inputs))
 
 
-class Memory(nn.Module):
+class RecurrentLayer(nn.Module):
     """A GRU or an LSTM. Its state is [rows, memory_size]: h, and for an LSTM then c."""
 
     def __init__(self, layer: Recurrent) -> None:
@@ -155,24 +132,24 @@ class Memory(nn.Module):
         self.rnn = (nn.LSTM if layer.kind == "lstm" else nn.GRU)(layer.inputs, layer.outputs)
 
     def forward(self, values: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: the output and the next state."""
+        """Take one step, and return the output and the next state."""
         rnn = self.rnn
         weights = rnn.weight_ih_l0, rnn.weight_hh_l0, rnn.bias_ih_l0, rnn.bias_hh_l0
         if isinstance(rnn, nn.GRU):
             hidden = torch.gru_cell(values, state, *weights)  # type: ignore[arg-type]
-            return hidden.clone(), hidden  # The user's actor may work in place.
+            return hidden, hidden
         hidden, cell = torch.lstm_cell(values, state.chunk(2, 1), *weights)  # type: ignore[arg-type]
         return hidden, torch.cat([hidden, cell], 1)
 
-    def unroll(self, values: Tensor, states: Tensor, steps: int, places: Tensor) -> Tensor:
-        """The output for each row of some chunks, from the `states` going into their first rows.
+    def unroll(self, values: Tensor, states: Tensor, steps: int, indices: Tensor) -> Tensor:
+        """Return the output for each row of some chunks, from the `states` going into their first rows.
 
-        The chunks are padded to a grid [steps, chunks], and `places` is each row's index in the flattened
+        The chunks are padded to a grid [steps, chunks], and `indices` is each row's index in the flattened
         grid. Padding comes after a chunk's rows, so it changes none of their outputs.
         """
         grid = values.new_zeros(steps * len(states), values.shape[1])
-        grid[places] = values
+        grid[indices] = values
         parts = [part.contiguous() for part in states.unsqueeze(0).split(self.rnn.hidden_size, 2)]
         start = parts[0] if isinstance(self.rnn, nn.GRU) else tuple(parts)
         outputs, _ = self.rnn(grid.unflatten(0, (steps, -1)), start)
-        return outputs.flatten(0, 1).index_select(0, places)
+        return outputs.flatten(0, 1).index_select(0, indices)

@@ -1,128 +1,135 @@
-"""A policy's actor and critic as one module."""
+"""A policy's networks as one torch module, which runs their graphs."""
 
 import copy
 import math
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paceline.backends.torch.contract import check_encoder, check_head, own_copies
-from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.layers import Encoder, Memory, Mlp, OwnEncoder, branch_modules
-from paceline.policy import Architecture, Dense, OwnModule, Recurrent, initial_value
+from paceline.backends.torch.inputs import on_device
+from paceline.backends.torch.layers import OwnEncoder, RecurrentLayer, compute, module_for
+from paceline.backends.torch.user_code import check_encoder, check_head, own_copies
+from paceline.policy import Architecture
+from paceline.policy.graph import Graph, Node
+from paceline.policy.layers import Layer, OwnModule, initial_value
 from paceline.spaces import Array
+
+Values = dict[str, Any]
+"""The inputs of some rows, and each value that has been computed from them, by name."""
+Recur = Callable[[RecurrentLayer, Tensor], Tensor]
+"""Runs a recurrent layer on its input, in the way and from the states that the caller chooses."""
 
 
 class Model(nn.Module):
-    """Every network that the torch backend runs:
-
-        observation ─► encoder ─┬─► + actor_branches, identity ─────────► actor_memory ──► actor
-                                └─► + critic_branches, identity, state ─► critic_memory ─► critic
-
-    The critic has its own `critic_encoder` unless it shares the actor's. Weights have the names that
-    `Architecture` gives them.
-    """
+    """Each layer's module lies under the layer's name, so the weights have the names that the graphs give."""
 
     def __init__(self, architecture: Architecture, modules: Mapping[str, Any]) -> None:
         super().__init__()
-        own = own_copies(modules)
-        action = architecture.layout.action
-        self._identities, self._actor_identity = len(architecture.roster), architecture.actor_identity
-        self.encoder: Encoder | OwnEncoder = (
-            OwnEncoder(architecture, own["encoder"], check_encoder(own["encoder"], architecture))
-            if "encoder" in own
-            else Encoder(architecture)
-        )
-        self.critic_encoder = None if architecture.share_encoder else copy.deepcopy(self.encoder)
-        self.actor_branches = branch_modules(architecture.branches("actor"))
-        self.critic_branches = branch_modules(architecture.branches("critic"))
+        self._own = own_copies(modules)
+        self._architecture = lambda: architecture  # A closure, so that copies share it.
+        self.encoder_width = check_encoder(self._own["encoder"], architecture) if "encoder" in modules else 0
+        self.graphs: dict[str, Graph] = {}
+        self._layers: dict[str, nn.Module] = {}
+        self._owners: dict[str, str] = {}
+        """For each weight, the first network that has it."""
+        size = architecture.layout.action.num_continuous
+        self.log_std = nn.Parameter(torch.zeros(size)) if size else None
+        for role in architecture.graphs:
+            self.add_network(architecture.graph(role, encoder_width=self.encoder_width))
 
-        def network(role: str, meaning: str) -> tuple[Memory | None, nn.Module]:
-            layers = architecture.layers(role, self.encoder.width)
-            memory = Memory(layers[0]) if isinstance(layers[0], Recurrent) else None
-            if role not in own:
-                return memory, Mlp(cast(list[Dense], layers if memory is None else layers[1:]))
-            check_head(role, own[role], cast(OwnModule, layers[-1]).inputs, layers[-1].outputs, meaning)
-            return memory, own[role]
-
-        needs = (
-            f"{action.logits} logits and {action.num_continuous} means for the action space {action.space}"
-        )
-        self.actor_memory, self.actor = network("actor", needs)
-        self.critic_memory, self.critic = network("critic", "the value")
-        self.log_std = nn.Parameter(torch.zeros(action.num_continuous)) if action.num_continuous else None
-        # An attention mask of −∞ is part of the module's design, not something that it learns.
-        self._constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
-
-    def actor_input(self, inputs: Inputs, encoding: Tensor) -> Tensor:
-        parts = [*(branch(inputs.features) for branch in self.actor_branches), encoding]
-        if self._actor_identity:
-            parts.append(self._identity(inputs))
-        return torch.cat(parts, 1) if len(parts) > 1 else encoding
-
-    def critic_input(self, inputs: Inputs, states: Tensor, encoding: Tensor | None = None) -> Tensor:
-        """`states` are standardised. `encoding` is the actor's, if it was computed already."""
-        if encoding is None or self.critic_encoder is not None:
-            encoding = (self.encoder if self.critic_encoder is None else self.critic_encoder)(inputs)
-        branches = [branch(inputs.features) for branch in self.critic_branches]
-        return torch.cat([*branches, encoding, self._identity(inputs), states], 1)
-
-    def _identity(self, inputs: Inputs) -> Tensor:
-        return inputs.features[:, inputs.features.shape[1] - self._identities :]
-
-    def act(self, inputs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """One step of the actor: its outputs [rows, outputs] before any mask, and its next state."""
-        values = self.actor_input(inputs, self.encoder(inputs))
-        if self.actor_memory is not None:
-            values, memory = self.actor_memory(values, memory)
-        return self.run_actor(values), memory
-
-    def predict(self, inputs: Inputs, states: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """One step of the critic: its standardised predictions [rows], and its next state."""
-        values = self.critic_input(inputs, states)
-        if self.critic_memory is not None:
-            values, memory = self.critic_memory(values, memory)
-        return self.run_critic(values), memory
-
-    def run_actor(self, values: Tensor) -> Tensor:
-        outputs = self.actor(values)
-        return outputs if outputs.dim() == 2 else outputs.unsqueeze(1)
-
-    def run_critic(self, values: Tensor) -> Tensor:
-        return self.critic(values).flatten()
-
-    def gradient_groups(self) -> dict[str, dict[str, nn.Parameter]]:
-        """The trainable weights, by name: the actor's and the critic's, or one group if they share any."""
-        encoder = self.encoder if self.critic_encoder is None else self.critic_encoder
-        critic = _parameters(encoder, self.critic_branches, self.critic_memory, self.critic)
-        actor = _parameters(self.encoder, self.actor_branches, self.actor_memory, self.actor)
-        trainable = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
-        if any(weight.requires_grad for weight in actor & critic):
-            return {"shared": trainable}
-        actor_group = {name: weight for name, weight in trainable.items() if weight not in critic}
-        critic_group = {name: weight for name, weight in trainable.items() if weight in critic}
-        return {name: group for name, group in (("actor", actor_group), ("critic", critic_group)) if group}
-
-    def tensors(self) -> dict[str, Tensor]:
-        """What a snapshot holds: each parameter and buffer, once."""
+    def add_network(self, graph: Graph) -> None:
+        """Make modules for those of its layers that no earlier network has."""
+        for layer in graph.layers:
+            if layer.name not in self._layers and (module := self._module_for(layer)) is not None:
+                *path, last = layer.name.split(".")
+                parent: nn.Module = self
+                for name in path:
+                    if not hasattr(parent, name):
+                        parent.add_module(name, nn.Module())
+                    parent = getattr(parent, name)
+                parent.add_module(last, module)
+                self._layers[layer.name] = module
+        self.graphs[graph.name] = graph
         named = dict(self.named_parameters()) | dict(self.named_buffers())
-        return {name: tensor.detach() for name, tensor in named.items() if name not in self._constants}
+        # An attention mask of −∞ is part of the module's design, not something that it learns.
+        constants = {name for name, buffer in self.named_buffers() if not buffer.isfinite().all()}
+        self._owners = {name: self._owners.get(name, graph.name) for name in named if name not in constants}
 
-    def weights(self) -> dict[str, Array]:
-        return {name: tensor.cpu().numpy().copy() for name, tensor in self.tensors().items()}
+    def run(self, network: str, values: Values, recur: Recur | None = None) -> Tensor:
+        """Compute those of a network's values that `values` lacks, and return its first output."""
+        graph = self.graphs[network]
+        return self.run_nodes(graph.nodes, values, recur)[graph.outputs[0]]
 
-    def with_weights(self, weights: Mapping[str, Array], device: torch.device) -> "Model":
-        """A copy that shares nothing with this model or with `weights`."""
-        model = copy.deepcopy(self)
-        for name, tensor in model.tensors().items():
-            tensor.numpy()[...] = weights[name]
-        return model.to(device)
+    def run_nodes(self, nodes: Collection[Node], values: Values, recur: Recur | None = None) -> Values:
+        """Add the values of these nodes to `values`, and return that."""
+        for node in nodes:
+            layer, module = node.layer, self._layers.get(node.layer.name)
+            if layer.name in values:
+                continue
+            inputs = [values[name] for name in node.inputs]
+            if module is None:
+                values[layer.name] = compute(layer, *inputs)
+            elif isinstance(module, RecurrentLayer) and recur:
+                values[layer.name] = recur(module, *inputs)
+            elif isinstance(layer, OwnModule) and layer.role != "encoder":
+                # It may work in place, and may leave out the axis of a single output.
+                output = module(inputs[0].clone())
+                values[layer.name] = output if output.dim() == 2 else output.unsqueeze(1)
+            else:
+                values[layer.name] = module(*inputs)
+        return values
+
+    def step(self, network: str, values: Values, rnn_state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Run a network for one step, and return its output and its next recurrent state."""
+
+        def recur(layer: RecurrentLayer, x: Tensor) -> Tensor:
+            nonlocal rnn_state
+            output, rnn_state = layer(x, rnn_state)
+            return output
+
+        output = self.run(network, values, recur)
+        return output, rnn_state
+
+    def gradient_groups(self, networks: Collection[str]) -> dict[str, dict[str, nn.Parameter]]:
+        """Return each network's own trainable weights by name, or one group if the networks share any."""
+        trainable = {
+            name: weight
+            for name, weight in self.named_parameters()
+            if weight.requires_grad and self._owners[name] in networks
+        }
+        users = [self._parameters_in(network) & set(trainable.values()) for network in networks]
+        if sum(map(len, users)) > len(set().union(*users)):
+            return {"shared": trainable}
+        groups: dict[str, dict[str, nn.Parameter]] = {}
+        for name, weight in trainable.items():
+            groups.setdefault(self._owners[name], {})[name] = weight
+        return groups
+
+    def owner_of(self, weight: str) -> str:
+        return self._owners[weight]
+
+    def tensors(self, network: str | None = None) -> dict[str, Tensor]:
+        """Return each parameter and buffer once, or those that belong to one network."""
+        named = dict(self.named_parameters()) | dict(self.named_buffers())
+        return {
+            name: named[name].detach() for name, owner in self._owners.items() if network in (None, owner)
+        }
+
+    def weights(self, network: str | None = None) -> dict[str, Array]:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.tensors(network).items()}
+
+    def load(self, weights: Mapping[str, Array], network: str | None = None) -> None:
+        """Copy in those weights that are given."""
+        for name, tensor in self.tensors(network).items():
+            if name in weights:
+                tensor.copy_(on_device(weights[name], tensor.device))
 
     @torch.no_grad()
-    def initialize(self, gains: Mapping[str, float], generator: torch.Generator, initial_std: float) -> None:
-        """Orthogonal matrices and zero biases for the weights that have a gain."""
+    def initialize(self, generator: torch.Generator, initial_std: float) -> None:
+        """Give the built-in layers orthogonal matrices and zero biases."""
+        gains = {name: gain for graph in self.graphs.values() for name, gain in graph.gains.items()}
         for name, weight in self.named_parameters():
             if name in gains and weight.dim() > 1:
                 nn.init.orthogonal_(weight, gains[name], generator)
@@ -131,6 +138,18 @@ class Model(nn.Module):
         if self.log_std is not None:
             self.log_std.fill_(math.log(initial_std))
 
+    def _module_for(self, layer: Layer) -> nn.Module | None:
+        if not isinstance(layer, OwnModule):
+            return module_for(layer)
+        module = self._own[layer.role] if layer.name == layer.role else copy.deepcopy(self._own[layer.role])
+        if layer.role == "encoder":
+            return OwnEncoder(self._architecture(), module)
+        if layer.name == layer.role:
+            check_head(layer, module, self._architecture().layout.action)
+        return module
 
-def _parameters(*modules: nn.Module | None) -> set[nn.Parameter]:
-    return {weight for module in modules if module is not None for weight in module.parameters()}
+    def _parameters_in(self, network: str) -> set[nn.Parameter]:
+        modules = [
+            self._layers[layer.name] for layer in self.graphs[network].layers if layer.name in self._layers
+        ]
+        return {weight for module in modules for weight in module.parameters()}

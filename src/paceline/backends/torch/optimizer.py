@@ -1,6 +1,6 @@
 """Gradient clipping and Adam, with a state that the compiled backend can take over."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim.adam import adam
 
 from paceline.policy import ADAM_BETAS, ADAM_EPSILON
+from paceline.policy.backend import AdamState
 from paceline.spaces import Array
 
 # A dead unit's moments decay into denormal numbers, on which some processors are a hundred times slower.
@@ -20,21 +21,23 @@ class Optimizer:
     def __init__(
         self,
         groups: Mapping[str, Mapping[str, nn.Parameter]],
-        state: Mapping[str, Array],
+        states: Mapping[str, AdamState],
+        owner_of: Callable[[str], str],
         device: torch.device,
     ) -> None:
         self._weights = {name: weight for group in groups.values() for name, weight in group.items()}
-        self._step = int(state.get("step", 0))
-        self._steps = [torch.tensor(float(self._step), device=device) for _ in self._weights]
-        self._moments = {
-            moment: [
-                torch.tensor(state[key], device=device)
-                if (key := f"{moment}.{name}") in state
-                else torch.zeros_like(weight)
-                for name, weight in self._weights.items()
-            ]
-            for moment in _NEGLIGIBLE
-        }
+        self._owners = {name: owner_of(name) for name in self._weights}
+        self._counts = {owner: int(states[owner].get("step", 0)) for owner in self._owners.values()}
+        self._steps = [
+            torch.tensor(float(self._counts[owner]), device=device) for owner in self._owners.values()
+        ]
+        self._moments: dict[str, list[torch.Tensor]] = {moment: [] for moment in _NEGLIGIBLE}
+        for name, weight in self._weights.items():
+            for moment, tensors in self._moments.items():
+                stored = states[self._owners[name]].get(f"{moment}.{name}")
+                tensors.append(
+                    torch.zeros_like(weight) if stored is None else torch.tensor(stored, device=device)
+                )
         # A group's gradients are views of one tensor, which is clipped and cleared as a whole.
         self._flat_gradients = {}
         for name, group in groups.items():
@@ -66,15 +69,20 @@ class Optimizer:
             eps=ADAM_EPSILON,
             maximize=False,
         )
-        self._step += 1
+        self._counts = {owner: count + 1 for owner, count in self._counts.items()}
         for flat in self._flat_gradients.values():
             flat.zero_()
         return norms
 
-    def state(self) -> dict[str, Array]:
-        state = {"step": np.array(self._step)}
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        return list(self._weights.values())
+
+    def states(self) -> dict[str, dict[str, Array]]:
+        """Return the state of each network that has weights here."""
+        states = {owner: {"step": np.array(count)} for owner, count in self._counts.items()}
         for moment, tensors in self._moments.items():
             for name, tensor in zip(self._weights, tensors, strict=True):
                 kept = tensor.masked_fill(tensor.abs() <= _NEGLIGIBLE[moment], 0)
-                state[f"{moment}.{name}"] = kept.cpu().numpy()
-        return state
+                states[self._owners[name]][f"{moment}.{name}"] = kept.cpu().numpy()
+        return states

@@ -2,26 +2,29 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.arrays import ranges
-from paceline.backends.torch.devices import on_device, on_threads
 from paceline.backends.torch.distribution import ActionHeads
-from paceline.backends.torch.inputs import Inputs
-from paceline.backends.torch.layers import Memory
-from paceline.backends.torch.loss import Loss, Minibatch, Outputs, checked_terms, ppo_terms
-from paceline.backends.torch.model import Model
+from paceline.backends.torch.inputs import Inputs, on_device, on_threads
+from paceline.backends.torch.layers import RecurrentLayer
+from paceline.backends.torch.model import Model, Values
 from paceline.backends.torch.optimizer import Optimizer
+from paceline.backends.torch.user_code import Loss, Minibatch, Outputs, checked_terms
 from paceline.errors import InputError
-from paceline.policy import TARGET_NAMES, Chunks, Objective, Snapshot, Update
-from paceline.rollout.experience import Experience
+from paceline.policy import Chunks, Objective, Snapshot, Update
+from paceline.policy.backend import AdamState, Transitions, Weights
+from paceline.policy.graph import Graph
+from paceline.policy.layers import Recurrent
 from paceline.spaces import Array
 
 # Without gradients, rows go through in blocks of about this many input numbers.
@@ -34,14 +37,14 @@ _OWN_TERM = "loss_"
 class _Selection:
     """Some chunks: their rows end to end, their first rows, and the indices of their actor's states.
 
-    `steps` and `places` describe their padding, as in `Memory.unroll`.
+    `steps` and `indices` describe their padding, as in `RecurrentLayer.unroll`.
     """
 
     rows: Tensor
     firsts: Tensor
-    memories: Tensor
+    actor_states: Tensor
     steps: int
-    places: Tensor
+    indices: Tensor
 
 
 class TorchUpdate(Update):
@@ -49,156 +52,200 @@ class TorchUpdate(Update):
         self,
         model: Model,
         snapshot: Snapshot,
-        optimizer: Mapping[str, Array],
-        experience: Experience,
-        loss: Loss | None,
+        optimizers: Mapping[str, AdamState],
+        batch: Transitions,
+        own_loss: Loss | None,
         device: torch.device,
         threads: int | None,
     ) -> None:
-        self._model, self._experience, self._loss = model, experience, loss
+        self._model, self._batch, self._own_loss = model, batch, own_loss
         self._architecture, self._device, self._threads = snapshot.architecture, device, threads
-        self._optimizer = Optimizer(model.gradient_groups(), optimizer, device)
+        self._adam_states = {name: optimizers.get(name, {}) for name in model.graphs}
+        self._optimizer: Optimizer | None = None
+        self._objective: Objective | None = None
         self._heads = ActionHeads(snapshot.architecture.distribution, device)
-        identities = experience.per_row("identity").astype(np.int64)
-        self._inputs = Inputs.of(snapshot, experience.observations, identities, device)
-        self._masks, self._actions = self._send(experience.masks), self._send(experience.actions)
-        self._actor_memories = self._send(experience.memories)
-        states, state_rows = np.zeros((1, 0), np.float32), np.zeros(len(experience.rows))
+        identities = batch.per_row("identity").astype(np.int64)
+        self._inputs = Inputs.of(snapshot, batch.observations, identities, device)
+        self._masks, self._actions = self._send(batch.masks), self._send(batch.actions)
+        self._actor_states = self._send(batch.memories)
+        self._rnn_states: dict[str, Tensor] = {}
+        """For each critic, the recurrent state going into each row."""
+        states, state_rows = np.zeros((1, 0), np.float32), np.zeros(len(batch.rows))
         if snapshot.architecture.state_size:
-            states, state_rows = snapshot.state_statistics(experience.states), experience.rows["state"]
+            states, state_rows = snapshot.state_statistics(batch.states), batch.rows["state"]
         self._states, self._state_rows = self._send(states), self._send(state_rows.astype(np.int64))
         pixels = sum(math.prod(part.shape) for part in snapshot.architecture.feature_map.images)
         self._block = min(_LARGEST_BLOCK, 1 + _BLOCK_NUMBERS // (snapshot.architecture.features + pixels))
 
-    def _send(self, array: Array) -> Tensor:
-        return on_device(array, self._device)
+    def add_network(self, graph: Graph, weights: Weights, optimizer: AdamState) -> None:
+        with torch.random.fork_rng(devices=[]):  # Layers draw from the global generator as they are made.
+            self._model.add_network(graph)
+        self._model.to(self._device).load(weights, graph.name)
+        self._adam_states[graph.name] = optimizer
 
     @torch.no_grad()
-    def predictions(self, memory: Array) -> tuple[Array, Array]:
-        model = self._model
+    def predict(self, network: str, rnn_states: Array) -> tuple[Array, Array]:
+        nodes = self._model.graphs[network].nodes
+        recurrent = next((node for node in nodes if isinstance(node.layer, Recurrent)), None)
+        blocks = torch.arange(len(self._batch.rows), device=self._device).split(self._block)
         with on_threads(self._threads):
-            blocks = torch.arange(len(self._experience.rows), device=self._device).split(self._block)
-            values = (self._critic_input(rows, self._inputs.take(rows)) for rows in blocks)
-            if model.critic_memory is not None:
-                outputs = self._unroll_segments(model.critic_memory, torch.cat(list(values)), memory)
-                values = (outputs[rows] for rows in blocks)
-                memory = self._critic_memories[self._send(self._experience.closing_rows)].cpu().numpy()
-            return torch.cat([model.run_critic(block) for block in values]).cpu().numpy(), memory
-
-    def _unroll_segments(self, cell: Memory, values: Tensor, memory: Array) -> Tensor:
-        """The cell's output for every row. Keeps the state going into each row, for chunks to start from.
-
-        Segments go longest first, so that those still running at a step are the first few.
-        """
-        segments = self._experience.segments
-        order = np.argsort(-segments["length"], kind="stable")
-        lengths, offsets = segments["length"][order], self._send(segments["offset"][order])
-        running = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0) + 1), side="right")
-        state = self._send(memory[order].astype(np.float32))
-        self._critic_memories = values.new_empty(len(values), state.shape[1])
-        outputs = values.new_empty(len(values), cell.rnn.hidden_size)
-        for step, count in enumerate(running.tolist()):
-            rows = offsets[:count] + step
-            self._critic_memories[rows] = state = state[:count]
-            outputs[rows], state = cell(values[rows], state)
-        return outputs
+            if recurrent is None:
+                outputs = [self._model.run(network, self._values(rows)) for rows in blocks]
+                return torch.cat(outputs)[:, 0].cpu().numpy(), rnn_states
+            # The layers before and after the recurrent one take whole blocks. Only it goes step by step.
+            index, name = nodes.index(recurrent), recurrent.layer.name
+            before = [
+                self._model.run_nodes(nodes[:index], self._values(rows))[recurrent.inputs[0]]
+                for rows in blocks
+            ]
+            hidden = self._unroll_segments(
+                network, self._model.get_submodule(name), torch.cat(before), rnn_states
+            )
+            output = self._model.graphs[network].outputs[0]
+            outputs = [
+                self._model.run_nodes(nodes[index + 1 :], {name: hidden[rows]})[output] for rows in blocks
+            ]
+        last_states = self._rnn_states[network][self._send(self._batch.closing_rows)]
+        return torch.cat(outputs)[:, 0].cpu().numpy(), last_states.cpu().numpy()
 
     @torch.no_grad()
     def log_probs(self, chunks: Chunks) -> Array:
-        log_probs = torch.zeros(len(self._experience.rows), device=self._device)
+        log_probs = torch.zeros(len(self._batch.rows), device=self._device)
         count, per_block = len(chunks.firsts), 1 + self._block // chunks.lengths.max(initial=1)
         limits = np.append(np.arange(0, count, per_block), count)
         with on_threads(self._threads):
             for selection in self._select(chunks, np.arange(count), limits):
-                rows = selection.rows
-                inputs = self._inputs.take(rows)
-                outputs = self._run_actor(selection, inputs, self._model.encoder(inputs))
-                log_probs[rows] = self._heads.evaluate(
-                    outputs, self._model.log_std, self._masks[rows], self._actions[rows]
-                )["log_prob"]
+                outputs = self._run("actor", self._values(selection.rows), selection)
+                log_probs[selection.rows] = self._distribution(outputs, selection.rows)["log_prob"]
         return log_probs.cpu().numpy()
 
-    def prepare(self, targets: Array, chunks: Chunks, objective: Objective) -> None:
-        self._chunks, self._objective = chunks, objective
-        self._targets = self._send(structured_to_unstructured(targets))
-
     @torch.enable_grad()
-    def epoch(self, order: Array, limits: Array, learning_rate: float) -> dict[str, float]:
+    def train(
+        self, objective: Objective, chunks: Chunks, order: Array, limits: Array, learning_rate: float
+    ) -> dict[str, float]:
+        optimizer = self._optimizer_for(objective)
         history: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)
-        with on_threads(self._threads):
-            for selection in self._select(self._chunks, order, limits):
-                minibatch, outputs, excess = self._forward(selection)
-                terms, metrics = ppo_terms(minibatch, outputs, excess, self._objective)
-                if self._objective.critic_only:
-                    terms = {"value": terms["value"]}
-                elif self._objective.cloning:
-                    del terms["value"]
-                elif self._loss is not None:
-                    terms = checked_terms(self._loss(minibatch, outputs, terms))
-                    metrics |= {_OWN_TERM + name: term for name, term in terms.items()}
+        with on_threads(self._threads), _only_learning(self._model, optimizer.weights):
+            for selection in self._select(chunks, order, limits):
+                terms, metrics = self._loss(objective, selection)
                 torch.stack(list(terms.values())).sum().backward()
-                norms = self._optimizer.step(learning_rate, self._objective.max_grad_norm)
+                norms = optimizer.step(learning_rate, objective.max_grad_norm)
                 metrics |= {f"{group}_grad_norm": norm for group, norm in norms.items()}
                 for name, mean in metrics.items():
                     history[name].append((mean.detach(), len(selection.rows)))
-        return {name: _total(name, entries) for name, entries in history.items()}
+        totals = {name: _total(name, entries) for name, entries in history.items()}
+        return dict.fromkeys(objective.metrics, 0.0) | totals
+
+    def finish(self, network: str) -> tuple[Weights, AdamState]:
+        self._release_optimizer()
+        return self._model.weights(network), self._adam_states.pop(network)
+
+    def _loss(
+        self, objective: Objective, selection: _Selection
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the terms of a minibatch's loss, and its metrics."""
+        rows, values = selection.rows, self._values(selection.rows)
+        columns = self._targets.index_select(0, rows).unbind(1)
+        targets = dict(zip(objective.arguments.targets.dtype.names, columns, strict=True))
+        outputs = {name: self._run(name, values, selection) for name in objective.kernels}
+        distribution = {}
+        if "actor" in outputs:
+            distribution = self._distribution(outputs["actor"], rows)
+            outputs |= distribution | {"excess": self._heads.excess(outputs["actor"])}
+        terms, metrics = objective.terms(objective.arguments, targets, outputs)
+        if self._own_loss is None or not objective.takes_own_loss:
+            return terms, metrics
+        taken = self._actions.index_select(0, rows), self._masks.index_select(0, rows)
+        minibatch = Minibatch(values["nested"].nested(self._architecture), *taken, **targets)
+        own_outputs = Outputs(**distribution, value=outputs["critic"][:, 0], encoding=values["encoder"])
+        terms = checked_terms(self._own_loss(minibatch, own_outputs, terms))
+        return terms, metrics | {_OWN_TERM + name: term for name, term in terms.items()}
+
+    def _optimizer_for(self, objective: Objective) -> Optimizer:
+        """Return the optimiser of an objective's networks. A new objective also sends its targets."""
+        if self._optimizer is None or objective is not self._objective:
+            self._release_optimizer()
+            groups = self._model.gradient_groups(objective.kernels)
+            self._optimizer = Optimizer(groups, self._adam_states, self._model.owner_of, self._device)
+            self._objective = objective
+            self._targets = self._send(structured_to_unstructured(objective.arguments.targets))
+        return self._optimizer
+
+    def _release_optimizer(self) -> None:
+        if self._optimizer:
+            self._adam_states |= self._optimizer.states()
+            self._optimizer = None
+
+    def _values(self, rows: Tensor) -> Values:
+        return self._inputs.take(rows).values(self._architecture, self._states[self._state_rows[rows]])
+
+    def _run(self, network: str, values: Values, selection: _Selection) -> Tensor:
+        def unroll(layer: RecurrentLayer, x: Tensor) -> Tensor:
+            if network == "actor":
+                states = self._actor_states[selection.actor_states]
+            else:
+                states = self._rnn_states[network][selection.firsts]
+            return layer.unroll(x, states, selection.steps, selection.indices)
+
+        return self._model.run(network, values, unroll)
+
+    def _distribution(self, outputs: Tensor, rows: Tensor) -> dict[str, Tensor]:
+        masks, actions = self._masks.index_select(0, rows), self._actions.index_select(0, rows)
+        return self._heads.evaluate(outputs, self._model.log_std, masks, actions)
+
+    def _unroll_segments(self, network: str, cell: Any, inputs: Tensor, first_states: Array) -> Tensor:
+        """Return the cell's output for every row, and keep the state going into each.
+
+        Segments go longest first, so that those still running at a step are the first few.
+        """
+        segments = self._batch.segments
+        order = np.argsort(-segments["length"], kind="stable")
+        lengths, offsets = segments["length"][order], self._send(segments["offset"][order])
+        running = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0) + 1), side="right")
+        state = self._send(first_states[order].astype(np.float32))
+        self._rnn_states[network] = states = inputs.new_empty(len(inputs), state.shape[1])
+        outputs = inputs.new_empty(len(inputs), cell.rnn.hidden_size)
+        for step, count in enumerate(running.tolist()):
+            rows = offsets[:count] + step
+            states[rows] = state = state[:count]
+            outputs[rows], state = cell(inputs[rows], state)
+        return outputs
 
     def _select(self, chunks: Chunks, order: Array, limits: Array) -> Iterator[_Selection]:
-        """The chunks `order[limits[i] : limits[i + 1]]` for each i. All indices are sent at once."""
+        """Yield the chunks `order[limits[i] : limits[i + 1]]` for each i. All indices are sent at once."""
         order, sizes = order[: limits[-1]], np.diff(limits)
         firsts, lengths = chunks.firsts[order], chunks.lengths[order]
         rows = ranges(firsts, lengths)
         steps = rows - np.repeat(firsts, lengths)
         columns = np.arange(len(order)) - np.repeat(limits[:-1], sizes)
-        places = steps * np.repeat(np.repeat(sizes, sizes), lengths) + np.repeat(columns, lengths)
-        per_row = self._send(np.array([rows, places], np.int64))
-        per_chunk = self._send(np.array([firsts, self._experience.rows["memory"][firsts]], np.int64))
+        indices = steps * np.repeat(np.repeat(sizes, sizes), lengths) + np.repeat(columns, lengths)
+        per_row = self._send(np.array([rows, indices], np.int64))
+        per_chunk = self._send(np.array([firsts, self._batch.rows["memory"][firsts]], np.int64))
         row_limits = np.append(0, np.cumsum(lengths)).tolist()
         for first, end in pairwise(limits.tolist()):
-            own_rows, own_places = per_row[:, row_limits[first] : row_limits[end]]
+            own_rows, own_indices = per_row[:, row_limits[first] : row_limits[end]]
             own_firsts, memories = per_chunk[:, first:end]
-            yield _Selection(own_rows, own_firsts, memories, int(lengths[first:end].max()), own_places)
+            yield _Selection(own_rows, own_firsts, memories, int(lengths[first:end].max()), own_indices)
 
-    def _forward(self, selection: _Selection) -> tuple[Minibatch, Outputs, Tensor]:
-        model, rows = self._model, selection.rows
-        inputs = self._inputs.take(rows)
-        minibatch = Minibatch(
-            None if self._loss is None else inputs.nested(self._architecture),
-            self._actions.index_select(0, rows),
-            self._masks.index_select(0, rows),
-            **dict(zip(TARGET_NAMES, self._targets.index_select(0, rows).unbind(1), strict=True)),
-        )
-        encoding = model.encoder(inputs)
-        if self._objective.critic_only:
-            encoding = encoding.detach()
-        values = self._critic_input(rows, inputs, encoding)
-        if model.critic_memory is not None:
-            values = model.critic_memory.unroll(
-                values, self._critic_memories[selection.firsts], selection.steps, selection.places
-            )
-        actor_outputs = self._run_actor(selection, inputs, encoding)
-        distribution = self._heads.evaluate(actor_outputs, model.log_std, minibatch.masks, minibatch.actions)
-        outputs = Outputs(**distribution, value=model.run_critic(values), encoding=encoding)
-        return minibatch, outputs, self._heads.excess(actor_outputs)
+    def _send(self, array: Array) -> Tensor:
+        return on_device(array, self._device)
 
-    def _run_actor(self, selection: _Selection, inputs: Inputs, encoding: Tensor) -> Tensor:
-        model = self._model
-        values = model.actor_input(inputs, encoding)
-        if model.actor_memory is not None:
-            values = model.actor_memory.unroll(
-                values, self._actor_memories[selection.memories], selection.steps, selection.places
-            )
-        return model.run_actor(values)
 
-    def _critic_input(self, rows: Tensor, inputs: Inputs, encoding: Tensor | None = None) -> Tensor:
-        return self._model.critic_input(inputs, self._states[self._state_rows[rows]], encoding)
-
-    def result(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        return self._model.weights(), self._optimizer.state()
+@contextmanager
+def _only_learning(model: Model, weights: Collection[nn.Parameter]) -> Iterator[None]:
+    """Work out no gradient for the model's other weights, such as an encoder that a critic shares."""
+    others = {weight for weight in model.parameters() if weight.requires_grad} - set(weights)
+    for weight in others:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in others:
+            weight.requires_grad_(True)
 
 
 def _total(name: str, entries: list[tuple[Tensor, int]]) -> float:
-    """The sum over rows, from each minibatch's mean and size."""
+    """Return the sum over rows, from each minibatch's mean and size."""
     means, sizes = zip(*entries, strict=True)
     total = float(np.dot(torch.stack(means).tolist(), sizes))
     if name.startswith(_OWN_TERM) and not math.isfinite(total):

@@ -13,6 +13,7 @@ from paceline.errors import InputError
 from paceline.policy import Policy, network_of, stack_frames
 from paceline.policy.format import read_snapshot
 from paceline.rollout.tables import Ending
+from paceline.runs import migrate
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.protocol.wire import packed
 from paceline.serving.values import mask_inside, missing_mask
@@ -23,7 +24,7 @@ _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within th
 
 
 def read_policy(content: bytes, known: Policy | None) -> Policy:
-    snapshot = read_snapshot(serialization.decode(content, "The server's policy"))
+    snapshot = read_snapshot(migrate.checkpoint(serialization.decode(content, "The server's policy")))
     if known and known.snapshot.architecture == snapshot.architecture:
         return Policy(network_of(known).rebuild(snapshot))
     return BackendChoice(device="cpu").policy(snapshot)

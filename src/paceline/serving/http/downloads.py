@@ -4,15 +4,16 @@ import asyncio
 import hashlib
 from dataclasses import dataclass
 
+from paceline import serialization
 from paceline.errors import PacelineError
 from paceline.exporting import to_onnx
 from paceline.policy import Network, Policy
-from paceline.policy.format import encode_snapshot
+from paceline.policy.format import snapshot_entries
 from paceline.serving.policies import ServedPolicies
 from paceline.serving.protocol.refusals import RequestError
 
 _WRITERS = {
-    "safetensors": lambda network: encode_snapshot(network.snapshot),
+    "safetensors": lambda network: serialization.encode(snapshot_entries(network.snapshot)),
     "onnx": lambda network: to_onnx(Policy(network)),
 }
 

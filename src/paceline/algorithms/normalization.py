@@ -1,4 +1,4 @@
-"""Keeps a freak observation or reward from spoiling the running statistics.
+"""Updates the statistics of a policy's inputs, and keeps a freak observation or reward from spoiling them.
 
 A value beyond `outlier_clip` standard deviations counts as if it lay at that distance. One such value adds
 little to the variance, but a feature that really changes its scale multiplies it with every batch.
@@ -6,7 +6,6 @@ little to the variance, but a feature that really changes its scale multiplies i
 Rewards are clipped for training too, and a rare one may be real. So their limit grows whenever it is passed.
 """
 
-import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,51 +26,51 @@ class Outliers:
     """Clips the values of one update."""
 
     snapshot: Snapshot
-    config: Settings
+    settings: Settings
     reported: frozenset[str]
     """The kinds of value that have had their warning."""
-    trusted_reward: float = 0.0
+    reward_clip_bound: float = 0.0
     """Rewards up to this size are never clipped."""
     count: int = 0
 
-    def in_rewards(self, experience: Experience) -> Experience:
-        """No reward may be larger than all the returns that were likely so far, unless it recurs."""
-        if not self.config.outlier_clip or not self.config.normalize_returns:
-            return experience
-        decisions, returns = experience.decision_rows, self.snapshot.return_statistics
-        rewards = experience.rows["reward"][decisions, np.newaxis]
+    def in_rewards(self, batch: Experience) -> Experience:
+        """Clip each reward to the largest return that was likely so far, unless such rewards recur."""
+        if not self.settings.outlier_clip or not self.settings.normalize_returns:
+            return batch
+        decisions, returns = batch.decision_rows, self.snapshot.return_statistics
+        rewards = batch.rows["reward"][decisions, np.newaxis]
         if returns.varied:
-            limit = float(abs(returns.mean) + self.config.outlier_clip * returns.std)
+            limit = float(abs(returns.mean) + self.settings.outlier_clip * returns.std)
         else:
             usual = float(np.quantile(abs(rewards), 1 - _TRIMMED_SHARE, method="lower"))
-            limit = self.config.outlier_clip * (usual or 1.0)
-        limit = max(limit, self.trusted_reward)
+            limit = self.settings.outlier_clip * (usual or 1.0)
+        limit = max(limit, self.reward_clip_bound)
         largest = min(float(abs(rewards).max()), _REWARD_LIMIT_GROWTH * limit)
-        self.trusted_reward = max(self.trusted_reward, largest)
+        self.reward_clip_bound = max(self.reward_clip_bound, largest)
         clipped = self._clip("reward", rewards, np.zeros(1), np.array([limit]))
         if clipped is rewards:
-            return experience
-        rows = experience.rows.copy()
-        rows["reward"][decisions] = clipped[:, 0]
-        return dataclasses.replace(experience, rows=rows)
+            return batch
+        all_rewards = batch.rows["reward"].copy()
+        all_rewards[decisions] = clipped[:, 0]
+        return batch.with_rewards(all_rewards)
 
     def in_observations(self, observations: Array) -> Array:
-        """For the statistics only. The networks' inputs have `observation_clip`."""
-        if not self.config.outlier_clip or not observations.size:
+        """Clip observations for the statistics only. The networks' inputs have `observation_clip`."""
+        if not self.settings.outlier_clip or not observations.size:
             return observations
         statistics = _or_typical(self.snapshot.observation_statistics, observations)
         center, std = self.snapshot.architecture.feature_map.scales(statistics)
-        return self._clip("observation", observations, center, self.config.outlier_clip * std)
+        return self._clip("observation", observations, center, self.settings.outlier_clip * std)
 
     def in_states(self, states: Array) -> Array:
-        if not self.config.outlier_clip:
+        if not self.settings.outlier_clip:
             return states
         statistics = _or_typical(self.snapshot.state_statistics, states)
-        limits = self.config.outlier_clip * statistics.usual_deviation
+        limits = self.settings.outlier_clip * statistics.usual_deviation
         return self._clip("state", states, statistics.mean, limits)
 
     def _clip(self, kind: str, values: Array, center: Array, limits: Array) -> Array:
-        """`values` [rows, columns], or a copy in which each is within its column's limit of the center."""
+        """Return `values` [rows, columns], or a copy with each within its column's limit of the center."""
         distances = abs(values - center.astype(values.dtype))
         beyond = distances > limits.astype(values.dtype)
         if not beyond.any():
@@ -99,9 +98,28 @@ class Outliers:
 
 
 def _or_typical(statistics: Statistics, values: Array) -> Statistics:
-    """Before the first update, the statistics of the batch itself, without the extremes of each column."""
+    """Return the statistics, or before the first update those of the batch without each column's extremes."""
     if statistics.count:
         return statistics
     low = np.quantile(values, _TRIMMED_SHARE, axis=0, method="higher")
     high = np.quantile(values, 1 - _TRIMMED_SHARE, axis=0, method="lower")
     return statistics.merged(np.clip(values, np.minimum(low, high), np.maximum(low, high)))
+
+
+def with_merged_statistics(snapshot: Snapshot, batch: Experience, outliers: Outliers) -> Snapshot:
+    """Return the snapshot with the batch's observations and global states merged into its statistics."""
+
+    def merge(statistics: Statistics, values: Array) -> Statistics:
+        statistics = statistics.counting_nonzero() if outliers.settings.scale_by_nonzero else statistics
+        return statistics.merged(values, np.arange(len(values)))
+
+    decisions, statistics = batch.decision_rows, snapshot.observation_statistics
+    numbers = np.ascontiguousarray(batch.observations[:, : len(statistics.mean)])
+    observations = outliers.in_observations(numbers.take(decisions, axis=0))
+    merged = {"observation_statistics": merge(statistics, observations)}
+    if snapshot.architecture.state_size:
+        # Each state once, in the order of the rows: the table's order depends on the workers.
+        used = batch.rows["state"][decisions]
+        states = outliers.in_states(batch.states[used[np.sort(np.unique(used, return_index=True)[1])]])
+        merged["state_statistics"] = merge(snapshot.state_statistics, states)
+    return snapshot.replace(**merged)

@@ -1,0 +1,327 @@
+"""Lowers a `Graph` to the table of layers that kernels run, with offsets for its weights and values."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from paceline.backends.compiled import entities, grid, layers, recurrent
+from paceline.backends.compiled.matmul import LANES
+from paceline.backends.compiled.network import BACKWARD, BLOCK, FORWARD, LAYER, Net, Workspace
+from paceline.backends.compiled.weights import FlatWeights, aligned_zeros, padded
+from paceline.policy.graph import Graph
+from paceline.policy.layers import (
+    Add,
+    Columns,
+    Concat,
+    Convolution,
+    Dense,
+    Embedding,
+    Entities,
+    Layer,
+    Pool,
+    Recurrent,
+)
+from paceline.spaces import Array
+
+NO_VECTORS, NO_INDICES = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
+_NO_WEIGHTS = np.zeros(0, np.float32)
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """Room in the workspace for `columns` numbers of each row, padded to `width`."""
+
+    offset: int
+    columns: int
+    width: int
+    row_count: int
+    """0 for the block's rows, and above that for those of a list's entities."""
+
+
+@dataclass(frozen=True)
+class _Value:
+    """Some columns of a matrix. All the graph's inputs lie side by side in the first one."""
+
+    matrix: _Matrix
+    first: int
+    count: int
+    has_gradient: bool
+    is_shared: bool = False
+    """Whether it has several readers, whose deltas must add up."""
+
+
+class LayerProgram:
+    """A graph's layers as a table for kernels, and a workspace for each thread that runs them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.weights = FlatWeights(graph.shapes)
+        self.row_size = 0
+        """How many numbers the workspace holds for each row of a block."""
+        self._entries: list[dict[str, int]] = []
+        self._kernels: list[tuple[Any, Any]] = []
+        self._capacities = [1]
+        self._local = threading.local()
+
+        readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
+        self._inputs, first, values = self._reserve(sum(graph.inputs.values())).matrix, 0, {}
+        for name, count in graph.inputs.items():
+            values[name] = _Value(self._inputs, first, count, name in graph.differentiable, readers[name] > 1)
+            first += count
+        for node in graph.nodes:
+            value = self._lower(node.layer, [values[name] for name in node.inputs])
+            values[node.layer.name] = replace(
+                value, is_shared=value.is_shared or readers[node.layer.name] > 1
+            )
+        outputs = [self._exclusive(values[name]).matrix for name in graph.outputs]
+        self._outputs = np.array([(matrix.offset, matrix.width) for matrix in outputs], np.int64)
+        self._log_std = self.weights.add_vector("log_std") if graph.log_std_size else 0
+
+        # Each source's last copy is the first to pass its deltas back.
+        copies = zip(self._entries, self._kernels, strict=True)
+        last_copies = {
+            entry["source"]: entry for entry, kernels in copies if kernels[1] is layers.copy_backward
+        }
+        for entry in last_copies.values():
+            entry["clears"] = True
+        rows = [tuple(entry.get(name, 0) for name in LAYER.names or ()) for entry in self._entries]
+        self._table = np.array(rows, LAYER)
+
+    @property
+    def output_size(self) -> int:
+        """The width of the first output."""
+        return self.graph.widths[self.graph.outputs[0]]
+
+    def net(self, weights: Mapping[str, Array], training: bool = False) -> Net:
+        """Pack these weights for the kernels. This compiles the layers' kernels, or loads them."""
+        table = self._table
+        if not table["forward"].all():
+            table["forward"] = [FORWARD.address_of(forward) for forward, _ in self._kernels]
+        if training and not table["backward"].any():
+            table["backward"] = [BACKWARD.address_of(kernel) if kernel else 0 for _, kernel in self._kernels]
+        return Net(
+            layers=table,
+            inputs=self._inputs.columns,
+            input_width=self._inputs.width,
+            outputs=self._outputs,
+            log_std=self._log_std,
+            weights=self.weights.pack(weights),
+            transposed=aligned_zeros(self.weights.size) if training else _NO_WEIGHTS,
+        )
+
+    @property
+    def workspace(self) -> Workspace:
+        """This thread's workspace for forward passes."""
+        if not hasattr(self._local, "workspace"):
+            self._local.workspace = self._new_workspace(BLOCK, training=False)
+        return self._local.workspace
+
+    def training_workspace(self, rows: int) -> Workspace:
+        """Return this thread's workspace for both passes, with room for a block of that many rows."""
+        if not hasattr(self._local, "training") or self._local.training.block < rows:
+            self._local.training = self._new_workspace(max(rows, BLOCK), training=True)
+        return self._local.training
+
+    def _new_workspace(self, block: int, training: bool) -> Workspace:
+        widest = int(self._table["source_width"].max())
+        return Workspace(
+            block=block,
+            values=aligned_zeros(block * self.row_size),
+            deltas=aligned_zeros(block * self.row_size if training else 0),
+            row_counts=np.zeros(len(self._capacities), np.int64),
+            steps=np.zeros(block, np.int64),
+            rnn_states=aligned_zeros(block, self.graph.rnn_state_size),
+            next_rnn_states=aligned_zeros(block, self.graph.rnn_state_size),
+            ones=np.ones((1, max(block * max(self._capacities), widest)), np.float32),
+            zeros=aligned_zeros(1, widest),
+        )
+
+    def _lower(self, layer: Layer, inputs: list[_Value]) -> _Value:
+        """Append the kernels that compute a layer, and return where its value will be."""
+        source = inputs[0]
+        match layer:
+            case Columns():
+                return replace(source, first=source.first + layer.first, count=layer.outputs)
+            case Concat():
+                return self._concat(inputs)
+            case Add():
+                return self._copy(inputs, adds=True)
+            case Dense():
+                return self._dense(layer, self._exclusive(source))
+            case Recurrent():
+                return self._recurrent(layer, self._exclusive(source))
+            case Embedding() if not source.has_gradient:
+                return self._embedding(layer, source)
+            case Convolution(kernel=3, stride=1, padding=(1, 1)):
+                return self._convolution(layer, self._exclusive(source) if source.has_gradient else source)
+            case Entities() if source.matrix is self._inputs and not source.has_gradient:
+                return self._entities(layer, source)
+            case Pool():
+                return self._pool(layer, self._exclusive(source), inputs[1])
+        raise NotImplementedError(f"The compiled backend has no kernels for {layer} on this input.")
+
+    def _reserve(self, columns: int, row_count: int = 0, has_gradient: bool = True, least: int = 0) -> _Value:
+        matrix = _Matrix(self.row_size, columns, padded(max(columns, least)), row_count)
+        self.row_size += self._capacities[row_count] * matrix.width
+        return _Value(matrix, 0, columns, has_gradient)
+
+    def _append(self, kernels: tuple[Any, Any], source: _Value, target: _Value, **fields: int) -> _Value:
+        self._kernels.append(kernels)
+        entry = {
+            "source": source.matrix.offset,
+            "source_width": source.matrix.width,
+            "source_column": source.first,
+            "passes_gradient": source.has_gradient,
+            "row_count": source.matrix.row_count,
+            "target": target.matrix.offset,
+            "width": target.matrix.width,
+        }
+        self._entries.append(entry | fields)
+        return target
+
+    def _exclusive(self, value: _Value) -> _Value:
+        """Return the value as a whole matrix whose deltas its reader may overwrite, by a copy if need be."""
+        is_whole = value.count == value.matrix.columns
+        return value if is_whole and not (value.has_gradient and value.is_shared) else self._copy([value])
+
+    def _concat(self, values: list[_Value]) -> _Value:
+        """Join the values. Those that lie side by side already need no copy."""
+        runs = values[:1]
+        for value in values[1:]:
+            last = runs[-1]
+            if value.matrix is last.matrix and value.first == last.first + last.count:
+                has_gradient, is_shared = (
+                    last.has_gradient or value.has_gradient,
+                    last.is_shared or value.is_shared,
+                )
+                runs[-1] = _Value(last.matrix, last.first, last.count + value.count, has_gradient, is_shared)
+            else:
+                runs.append(value)
+        return runs[0] if len(runs) == 1 else self._copy(runs)
+
+    def _copy(self, values: list[_Value], adds: bool = False) -> _Value:
+        """Copy the values side by side into a new matrix, or with `adds` sum them there."""
+        columns = values[0].count if adds else sum(value.count for value in values)
+        has_gradient = any(value.has_gradient for value in values)
+        target, column = self._reserve(columns, values[0].matrix.row_count, has_gradient), 0
+        for index, value in enumerate(values):
+            kernels = layers.copy_forward, layers.copy_backward if value.has_gradient else None
+            self._append(
+                kernels, value, target, outputs=value.count, target_column=column, adds=adds and index > 0
+            )
+            column += 0 if adds else value.count
+        return target
+
+    def _dense(self, layer: Dense, source: _Value) -> _Value:
+        weight, bias, row_count = f"{layer.name}.weight", f"{layer.name}.bias", source.matrix.row_count
+        if layer.outputs <= layers.MOST_NARROW_OUTPUTS:
+            value = self._append(
+                (layers.narrow_forward, layers.narrow_backward),
+                source,
+                self._reserve(layer.outputs, row_count),
+                outputs=layer.outputs,
+                weights=self.weights.add(
+                    weight, (layer.outputs, source.matrix.width), lambda held: held[:, : layer.inputs]
+                ),
+                bias=self.weights.add_vector(bias),
+            )
+        else:
+            value = self._product(weight, bias, source, layer.outputs)
+        if layer.normalized:
+            value = self._append(
+                (layers.layer_norm_forward, layers.layer_norm_backward),
+                value,
+                self._reserve(layer.outputs, row_count),
+                outputs=layer.outputs,
+                weights=self.weights.add_vector(f"{layer.name}.norm.weight"),
+                bias=self.weights.add_vector(f"{layer.name}.norm.bias"),
+                scratch=self._reserve(1, row_count).matrix.offset,
+            )
+        return self._append(layers.ACTIVATIONS[layer.activation], value, value) if layer.activation else value
+
+    def _product(self, weight: str, bias: str, source: _Value, size: int, gates: int = 1) -> _Value:
+        """Append x W + b, with `size` outputs for each gate."""
+        outputs = (gates - 1) * padded(size) + size
+        target = self._reserve(outputs, source.matrix.row_count)
+        offset = self.weights.add_matrix(
+            weight, source.matrix.width if source.has_gradient else source.count, gates
+        )
+        if source.has_gradient:
+            self.weights.keep_transposed(offset, source.matrix.width, target.matrix.width)
+        return self._append(
+            (layers.dense_forward, layers.dense_backward),
+            source,
+            target,
+            inputs=source.count,
+            outputs=outputs,
+            weights=offset,
+            bias=self.weights.add_vector(bias, gates),
+        )
+
+    def _recurrent(self, layer: Recurrent, source: _Value) -> _Value:
+        weight_ih, weight_hh, bias_ih, bias_hh = layer.shapes
+        gates = self._product(weight_ih, bias_ih, source, layer.outputs, layer.gates)
+        target = self._reserve(layer.outputs)
+        offset = self.weights.add_matrix(weight_hh, target.matrix.width, layer.gates)
+        self.weights.keep_transposed(offset, target.matrix.width, gates.matrix.width)
+        return self._append(
+            (recurrent.recurrent_forward, recurrent.recurrent_backward),
+            gates,
+            target,
+            outputs=layer.outputs,
+            weights=offset,
+            bias=self.weights.add_vector(bias_hh, layer.gates),
+            scratch=self._reserve(gates.matrix.width + target.matrix.width).matrix.offset,
+        )
+
+    def _on_cells(
+        self, kernels: tuple[Any, Any], layer: Embedding | Convolution, source: _Value, **fields: int
+    ) -> _Value:
+        height, width, channels = layer.grid
+        # With an even number of cache lines to a row, a column would crowd into few of the cache's sets.
+        target = self._reserve(layer.outputs, least=layer.outputs | LANES)
+        sizes = {"inputs": channels, "outputs": layer.outputs // (height * width)}
+        return self._append(kernels, source, target, grid_height=height, grid_width=width, **sizes, **fields)
+
+    def _embedding(self, layer: Embedding, source: _Value) -> _Value:
+        offset = self.weights.add(f"{layer.name}.weight", (layer.codes, layer.channels), lambda held: held)
+        return self._on_cells(
+            (grid.embedding_forward, grid.embedding_backward), layer, source, weights=offset
+        )
+
+    def _convolution(self, layer: Convolution, source: _Value) -> _Value:
+        inputs, outputs = layer.grid[2], layer.output_grid[2]
+        if outputs % LANES or (source.has_gradient and inputs % LANES):
+            raise NotImplementedError(f"The channels of {layer.name} must be multiples of {LANES}.")
+        offset = self.weights.add(
+            f"{layer.name}.weight", (3, 3, inputs, outputs), lambda held: held.transpose(3, 2, 0, 1)
+        )
+        if source.has_gradient:
+            self.weights.keep_transposed(offset, 9 * inputs, outputs)
+        kernels = grid.convolution_forward, grid.convolution_backward
+        value = self._on_cells(
+            kernels, layer, source, weights=offset, bias=self.weights.add_vector(f"{layer.name}.bias")
+        )
+        return self._append(layers.ACTIVATIONS["relu"], value, value)
+
+    def _entities(self, layer: Entities, source: _Value) -> _Value:
+        row_count = len(self._capacities)
+        self._capacities.append(layer.capacity)
+        target = self._reserve(layer.outputs, row_count, has_gradient=False)
+        fields = {"outputs": layer.outputs, "capacity": layer.capacity, "entity_count": row_count}
+        return self._append((entities.gather_forward, None), source, target, **fields)
+
+    def _pool(self, layer: Pool, source: _Value, flags: _Value) -> _Value:
+        return self._append(
+            (entities.pool_forward, entities.pool_backward),
+            source,
+            self._reserve(layer.outputs),
+            inputs=layer.inputs,
+            source_column=flags.first,
+            capacity=layer.capacity,
+            row_count=0,
+        )

@@ -1,0 +1,183 @@
+"""Gradient steps on a sequence of minibatches, by any number of threads, with the same bits.
+
+A minibatch is split into a fixed number of shards, each with a gradient of its own. Threads claim shards in
+order. Whoever finishes a minibatch's last shard adds the gradients up, in order, and takes Adam's step.
+
+The loss is an algorithm's own kernel, which is called by address between a block's two passes:
+
+    @called_by_address
+    def loss(arguments, block: LossBlock, rows, inv_batch_size, gradient, sums)
+
+`rows` are the block's indices in the batch. It reads `output_of` the network, and writes each output's
+`output_deltas`, in which a row counts by `inv_batch_size`. It adds its metrics to `sums`.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from paceline.backends.compiled.distribution import LossBlock
+from paceline.backends.compiled.matmul import dot, matrix, transpose
+from paceline.backends.compiled.network import BLOCK, Inputs, Net, backward, forward, load_inputs
+from paceline.jit import kernel, subroutine
+from paceline.jit.atomics import increment, wait_until
+from paceline.jit.pointers import Callee, prefetch
+from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct, reader_of, type_of
+from paceline.policy import ADAM_BETAS, ADAM_EPSILON
+from paceline.spaces import Array
+
+SUMS = 16
+"""The length of a shard's sums, so that no two shards share a cache line. The last is the gradient's norm."""
+
+_CLAIMED, _FINISHED, _STEPS = range(3)
+
+f32 = np.float32
+
+_NEGLIGIBLE = f32(1e-18)
+"""Arithmetic on denormal numbers is a hundred times slower on some processors, so smaller values become 0."""
+
+
+class _AnyArguments(Struct):
+    """Stands for an objective's `arguments`. All structs are passed alike, as an address."""
+
+
+def _loss_signature(arguments: type[Struct]) -> Callee:
+    vectors = types.int64[::1], types.float64, types.float32[::1], types.float64[::1]
+    return Callee(types.void, type_of(arguments), type_of(LossBlock), *vectors)
+
+
+_call_loss, _arguments_at = _loss_signature(_AnyArguments).call, reader_of(_AnyArguments)
+
+
+@cache
+def loss_address(loss: Any, arguments: Any) -> int:
+    """Compile or load a loss kernel that takes this kind of arguments, and return its address."""
+    return _loss_signature(arguments).address_of(loss)
+
+
+class NetTrainState(Struct):
+    """One network while it trains, after `step` earlier steps."""
+
+    net: Net
+    inputs: Inputs
+    loss: int
+    """The address of its loss kernel."""
+    reads_actions: bool
+    step: int
+    transposes: IntegerRows
+    """The offset, rows and columns of each matrix that `net.transposed` holds."""
+    moments: FloatRows
+    gradients: FloatRows
+    """[shards, size], zero between minibatches."""
+    sums: DoubleRows
+    """[shards, SUMS]."""
+    counters: IntegerRows
+    """[3, a cache line], zero before `run_minibatches`: shards claimed, shards finished, and steps taken."""
+
+
+class MinibatchPlan(Struct):
+    """Some `Minibatches`, and what all networks share while they train on them."""
+
+    rows: Integers
+    blocks: Integers
+    shards: Integers
+    arguments: int
+    """The address of the objective's arguments."""
+    targets: FloatRows
+    """The objective's targets, which are only prefetched here."""
+    learning_rate: float
+    max_grad_norm: float
+
+
+@kernel
+def run_minibatches(state: NetTrainState, plan: MinibatchPlan, block: LossBlock) -> None:
+    """Work on shards until all are claimed. Each thread in here has its own `block`."""
+    shards, counters = len(state.gradients), state.counters
+    while True:
+        task = increment(counters[_CLAIMED])
+        if task >= len(plan.shards) - 1:
+            return
+        minibatch, shard = divmod(task, shards)
+        wait_until(counters[_STEPS], minibatch)
+        first_block, end_block = plan.shards[minibatch * shards], plan.shards[(minibatch + 1) * shards]
+        inv_batch_size = 1 / (plan.blocks[end_block] - plan.blocks[first_block])
+        for index in range(plan.shards[task], plan.shards[task + 1]):
+            _add_gradient(state, plan, block, index, inv_batch_size, shard)
+        if (increment(counters[_FINISHED]) + 1) % shards == 0:
+            norm = _take_step(state, plan, state.step + minibatch + 1)
+            state.sums[0, SUMS - 1] += norm / inv_batch_size
+            increment(counters[_STEPS])
+
+
+@subroutine
+def _add_gradient(
+    state: NetTrainState, plan: MinibatchPlan, block: LossBlock, index: int, inv_batch_size: float, shard: int
+) -> None:
+    net, workspace, gradient = state.net, block.workspace, state.gradients[shard]
+    end = plan.blocks[index + 1]
+    rows = plan.rows[plan.blocks[index] : end]
+    load_inputs(net, state.inputs, rows, workspace)
+    # Shuffled rows are seldom in a near cache. They arrive while the network runs.
+    for row in rows:
+        prefetch(plan.targets, row)
+        if state.reads_actions:
+            prefetch(block.actions.masks, row)
+            prefetch(block.actions.taken, row)
+    for row in plan.rows[end : end + BLOCK]:
+        prefetch(state.inputs.features, row)
+    forward(net, workspace, len(rows))
+    _call_loss(
+        state.loss, (_arguments_at(plan.arguments), block, rows, inv_batch_size, gradient, state.sums[shard])
+    )
+    backward(net, workspace, gradient)
+
+
+@subroutine
+def _take_step(state: NetTrainState, plan: MinibatchPlan, step: int) -> float:
+    """Add up the shards' gradients, take Adam's step, and return the gradient's norm."""
+    total, net = state.gradients[0], state.net
+    for shard in range(1, len(state.gradients)):
+        gradient = state.gradients[shard]
+        for index in range(len(total)):
+            total[index] += gradient[index]
+            gradient[index] = 0
+    norm = adam_step(net.weights, total, state.moments, step, plan.learning_rate, plan.max_grad_norm)
+    transpose_weights(net, state.transposes)
+    return norm
+
+
+@kernel
+def transpose_weights(net: Net, transposes: Array) -> None:
+    for index in range(len(transposes)):
+        first, rows, columns = transposes[index]
+        transpose(matrix(net.transposed, first, columns, rows), matrix(net.weights, first, rows, columns))
+
+
+@subroutine
+def adam_step(
+    weights: Array, gradient: Array, moments: Array, step: int, learning_rate: float, max_grad_norm: float
+) -> float:
+    """Clip the gradient, take a step of Adam (Kingma and Ba, 2015), and zero the gradient.
+
+    `moments` is [2, size]. Returns the gradient's norm before clipping.
+    """
+    mean, variance, scale = moments[0], moments[1], f32(1)
+    norm = math.sqrt(dot(gradient, gradient))
+    if max_grad_norm > 0:
+        scale = f32(min(1.0, max_grad_norm / (norm + 1e-6)))
+    beta1, beta2 = ADAM_BETAS
+    step_size = f32(learning_rate / (1 - beta1 ** float(step)))
+    correction = f32(1 / math.sqrt(1 - beta2 ** float(step)))
+    for index in range(len(weights)):
+        g = gradient[index] * scale
+        g = f32(0) if abs(g) < _NEGLIGIBLE else g
+        m = f32(beta1) * mean[index] + f32(1 - beta1) * g
+        v = f32(beta2) * variance[index] + f32(1 - beta2) * g * g
+        mean[index] = f32(0) if abs(m) < _NEGLIGIBLE else m
+        variance[index] = f32(0) if v < _NEGLIGIBLE * _NEGLIGIBLE else v
+        weights[index] -= step_size * m / (math.sqrt(v) * correction + f32(ADAM_EPSILON))
+        gradient[index] = 0
+    return norm
