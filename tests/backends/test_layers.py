@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.torch import TorchBackend
 from paceline.policy import GridEncoder
-from paceline.spaces.entities import BoundedSequence
+from paceline.spaces import BoundedSequence
 from tests.backends.batches import (
     CHOICE,
     VECTOR,

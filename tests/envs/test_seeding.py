@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from paceline.envs import seeding
+from paceline.envs import EnvInfo, seeding_is_slow
 from paceline.envs.adapter import AdapterOptions
-from paceline.envs.env_info import EnvInfo
 from paceline.envs.factory import EnvFactory
 from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.policy_set import PolicySet
@@ -56,14 +55,14 @@ def test_only_the_first_reset_of_each_environment_gets_its_seed():
 )
 def test_slow_seeding_is_told_from_other_delays(cost, slow, resets, frame_stack, monkeypatch):
     env = Timed(cost)
-    monkeypatch.setattr(seeding, "perf_counter", lambda: env.now)
+    monkeypatch.setattr("paceline.envs.adapter.perf_counter", lambda: env.now)
     with closing(EnvFactory.of(env, frame_stack=frame_stack).open(range(1), 0)) as adapter:
-        assert seeding.seeding_is_slow(adapter) is slow
+        assert seeding_is_slow(adapter) is slow
     assert len(env.seeds) == resets
 
 
 def test_a_batch_is_left_alone():
     env = Timed()
     with closing(EnvFactory.of(partial(SyncVectorEnv, [lambda: env])).open(range(1), 0)) as adapter:
-        assert not seeding.seeding_is_slow(adapter)
+        assert not seeding_is_slow(adapter)
     assert env.seeds == []

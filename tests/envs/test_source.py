@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import paceline
 from paceline.envs import source as source_module
-from paceline.envs.values import as_flag
+from paceline.envs.results import as_flag
 from tests.probes import LINE, collect, trained
 
 THREE = spaces.Discrete(3)

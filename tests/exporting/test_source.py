@@ -9,7 +9,7 @@ from gdtoolkit.parser import parser
 from gymnasium import spaces
 
 import paceline
-from paceline.envs.stacking import stacked_layout
+from paceline.envs import stacked_layout
 from paceline.policy import network_of
 from paceline.spaces import MASK_KEY, Layout, leaves
 from tests.exporting.engines import ENGINES, Call, answers, run

@@ -12,7 +12,7 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
 from paceline.jit import compile_seconds, kernel, subroutine, working_clock
-from paceline.jit.fingerprint import fingerprint
+from paceline.jit.cache import fingerprint
 
 PROGRAM = """
 import numpy as np

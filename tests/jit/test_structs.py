@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from paceline.jit.pointers import Callee
+from paceline.jit.intrinsics import Callee
 from paceline.jit.structs import FloatRows, Struct, type_of
 
 

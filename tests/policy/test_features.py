@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from paceline.policy import Statistics, features_of, initial_snapshot
-from paceline.spaces.entities import BoundedSequence
+from paceline.spaces import BoundedSequence
 from tests.backends.batches import VECTOR, architecture
 
 

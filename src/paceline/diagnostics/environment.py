@@ -14,8 +14,8 @@ from paceline.config.defaults import batch_shape
 from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import few_updates
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
-from paceline.envs.spares import close_all
-from paceline.envs.values import layers_of
+from paceline.envs.introspection import layers_of
+from paceline.envs.leases import close_all
 from paceline.envs.wrappers import running_normalizer
 from paceline.errors import InputError
 from paceline.rollout.collector import Collector, CollectorConfig

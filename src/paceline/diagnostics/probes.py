@@ -17,7 +17,7 @@ from gymnasium.utils import env_checker
 from paceline.diagnostics.environment import InspectedEnvFactory
 from paceline.diagnostics.findings import Findings, described
 from paceline.envs import EnvFactory
-from paceline.envs.compiled.simulation import Simulation
+from paceline.envs.compiled.single import Simulation
 from paceline.envs.source import Source
 
 _CYCLES = 30

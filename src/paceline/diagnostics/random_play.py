@@ -9,9 +9,9 @@ import numpy as np
 from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import constant_reward
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
-from paceline.envs.claims import Claim
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.compiled.simulation import declaration_of
+from paceline.envs.compiled.single import declaration_of
+from paceline.envs.leases import EnvLease
 from paceline.envs.steps import ACT, RETIRED, SOLO_AGENT, Steps
 from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.experience import RolloutData
@@ -157,7 +157,7 @@ def compiled_steps_per_s(
         observation_bytes = 4 * declaration.layout.observation.width * len(declaration.agents)
         copies = _MOST_BYTES // (declaration.state_dtype.itemsize + observation_bytes)
         adapter = CompiledAdapter([env] * min(max(copies, 1), _MOST_COPIES))
-    adapter.claim = Claim(env_factory)
+    adapter.lease = EnvLease(env_factory)
     policies = PolicySet.for_playing("random", None, env_info)
     collector = Collector(adapter, CollectorConfig(policies, options, seed=seed))
     steps, seconds, deadline = 0, 0.0, monotonic() + _TIMING_SECONDS

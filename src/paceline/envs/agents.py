@@ -1,4 +1,4 @@
-"""What the multi-agent adapters share: slots, events and the global state."""
+"""What the multi-agent adapters share: slots, events, the global state, and reading dicts by agent."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
-from paceline.envs.agent_values import ALL_AGENTS, as_dict
-from paceline.envs.global_state import flattened, joint_state, state_size
-from paceline.envs.infos import read_info
-from paceline.envs.steps import ACT, WAIT, Steps
-from paceline.envs.values import as_time_limit
+from paceline.envs.introspection import as_time_limit, state_size, wrappers_of
+from paceline.envs.results import TRAINING_KEY, as_flag, as_info, as_reward, flattened, joint_state, read_info
+from paceline.envs.steps import ACT, TERMINATED, TRUNCATED, WAIT, Steps
 from paceline.errors import InputError
-from paceline.spaces import Array, Layout, ObservationOptions
+from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 
 _MOST_KNOWN_AGENTS = 4096
 # A rollout ends only when an agent must act, so an environment that never asks for an action would hang it.
@@ -22,9 +20,13 @@ _MOST_IDLE_STEPS = 20_000
 # PettingZoo's and SuperSuit's wrappers that make several moves in one step.
 _FRAME_SKIPS = {"FrameSkipV1", "FrameSkipParallelV1", "frame_skip_aec", "frame_skip_par"}
 
+ALL_AGENTS = "__all__"
+"""RLlib's key for a flag that holds for every agent."""
+_BOOLS = (bool, np.bool_)
+
 
 @dataclass
-class Game:
+class MultiAgentGame:
     """One environment and its episode in progress. Agents are indexed by the environment's own keys."""
 
     index: int
@@ -85,7 +87,7 @@ class MultiAgentAdapter(Adapter):
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
         self.num_envs, self._observation_options = len(envs), options
-        self._games = [Game(index, env, _turn_based_env(env)) for index, env in enumerate(envs)]
+        self._games = [MultiAgentGame(index, env, _turn_based_env(env)) for index, env in enumerate(envs)]
         possible = getattr(envs[0], "possible_agents", None)
         self._keys = {} if possible is None else {str(agent): agent for agent in possible}
         self.roster = tuple(self._keys)
@@ -93,21 +95,21 @@ class MultiAgentAdapter(Adapter):
         self.time_limit = as_time_limit(getattr(inner, "max_cycles", None))
         self._steps = Steps(len(envs), 0, 0)
         self._layouts: dict[str, Layout] = {}
-        self._owners: list[tuple[Game, Any]] = []
+        self._owners: list[tuple[MultiAgentGame, Any]] = []
         self._free_slots: list[int] = []
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
         self._state_size: int | None = None
         """The size of the environment's `state()`: 0 if it has none, and None until it is first called."""
 
     @abstractmethod
-    def _reset(self, game: Game, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _reset(self, game: MultiAgentGame, seed: int | None, options: dict[str, Any] | None) -> None:
         """Reset the environment, `_emit` an event for each agent, and call `_take_state`."""
 
     @abstractmethod
-    def _step(self, game: Game, actions: dict[Any, Any]) -> None:
+    def _step(self, game: MultiAgentGame, actions: dict[Any, Any]) -> None:
         """Step the environment, `_emit` an event for each agent with a result, and call `_take_state`."""
 
-    def layout_of(self, agent: str, key: Any = None, game: Game | None = None) -> Layout:
+    def layout_of(self, agent: str, key: Any = None, game: MultiAgentGame | None = None) -> Layout:
         if agent not in self._layouts:
             if len(self._layouts) > _MOST_KNOWN_AGENTS:  # Some environments never use a name twice.
                 self._layouts.clear()
@@ -170,7 +172,9 @@ class MultiAgentAdapter(Adapter):
             steps.events["episode_over"][first : steps.count] = not game.playing
         return steps
 
-    def _emit(self, game: Game, agent: Any, status: int, reward: float, observation: Any, info: Any) -> None:
+    def _emit(
+        self, game: MultiAgentGame, agent: Any, status: int, reward: float, observation: Any, info: Any
+    ) -> None:
         steps, event, name = self._steps, self._steps.count, str(agent)
         layout = self.layout_of(name, agent, game)
         if event == len(steps.events):
@@ -211,7 +215,7 @@ class MultiAgentAdapter(Adapter):
         except InputError as error:
             raise StepError(error, game.index, name) from None
 
-    def _dummy_action(self, game: Game, agent: Any) -> Any:
+    def _dummy_action(self, game: MultiAgentGame, agent: Any) -> Any:
         """An action for an agent that has no decision to make, if the environment still needs one."""
         if agent not in game.last_actions:
             codec = self.layout_of(str(agent), agent, game).action
@@ -219,14 +223,14 @@ class MultiAgentAdapter(Adapter):
             game.last_actions[agent] = codec.unstack(codec.read_batch(rows))[0]
         return game.last_actions[agent]
 
-    def _open_slot(self, game: Game, agent: Any) -> None:
+    def _open_slot(self, game: MultiAgentGame, agent: Any) -> None:
         if not self._free_slots:
             self._free_slots.append(len(self._owners))
             self._owners.append((game, agent))
         slot = game.slots[agent] = self._free_slots.pop()
         self._owners[slot], self._steps.agents[slot] = (game, agent), str(agent)
 
-    def _take_state(self, game: Game) -> None:
+    def _take_state(self, game: MultiAgentGame) -> None:
         """Record the global state: the environment's `state()`, else the concatenated observations."""
         if not self.adapter_options.state:
             return
@@ -244,16 +248,6 @@ class MultiAgentAdapter(Adapter):
         game.seen = {agent: row for agent, row in game.seen.items() if agent in present}
 
 
-def wrappers_of(env: Any) -> list[Any]:
-    """The wrappers and conversions around a PettingZoo environment, outermost first."""
-    wrappers = []
-    while getattr(env, "unwrapped", env) is not env:
-        wrappers.append(env)
-        own = getattr(env, "__dict__", {})  # `getattr` would reach through to the layers below.
-        env = own.get("aec_env", own.get("env"))
-    return wrappers
-
-
 def _turn_based_env(env: Any) -> Any:
     for wrapper in wrappers_of(env):
         names = {each.__name__ for each in type(wrapper).__mro__}
@@ -262,3 +256,44 @@ def _turn_based_env(env: Any) -> Any:
         if "turn_based_aec_to_parallel_wrapper" in names:
             return wrapper.aec_env
     return None
+
+
+def as_dict(values: Any, name: str) -> Mapping[Any, Any]:
+    entries = as_info(values)
+    if entries is None:
+        raise InputError(f"{name} must be a dict with an entry for each agent, not {values!r:.60}.")
+    return entries
+
+
+def as_infos(infos: Any, agents: Mapping[Any, None]) -> Mapping[Any, Any]:
+    """The infos by agent. A shared info goes to each agent if it holds masks or `training_enabled`."""
+    if type(infos) is dict and MASK_KEY not in infos and TRAINING_KEY not in infos:
+        return infos
+    if infos is None or (isinstance(infos, (list, tuple, str)) and not infos):
+        return {}
+    entries = as_dict(infos, "infos")
+    if entries.keys().isdisjoint((MASK_KEY, TRAINING_KEY)) or not agents.keys().isdisjoint(entries):
+        return entries
+    masks: Any = entries.get(MASK_KEY)
+    by_agent = isinstance(masks, Mapping) and not agents.keys().isdisjoint(masks)
+    return {agent: {**entries, MASK_KEY: masks.get(agent) if by_agent else masks} for agent in agents}
+
+
+def ending_of(agent: Any, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> int | None:
+    """TERMINATED, TRUNCATED or None, from the agent's own flags or else those for all agents."""
+    terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+    if type(terminated) not in _BOOLS or type(truncated) not in _BOOLS:
+        terminated = as_flag(terminated, f"terminated for {agent!r}")
+        truncated = as_flag(truncated, f"truncated for {agent!r}")
+    if terminated or truncated:
+        return TERMINATED if terminated else TRUNCATED
+    if agent != ALL_AGENTS and (ALL_AGENTS in terminations or ALL_AGENTS in truncations):
+        return ending_of(ALL_AGENTS, terminations, truncations)
+    return None
+
+
+def reward_of(agent: Any, rewards: Mapping[Any, Any]) -> float:
+    reward = rewards.get(agent, 0.0)
+    if isinstance(reward, (int, float)):
+        return reward
+    return as_reward(reward, f"Agent {agent!r}: reward")

@@ -15,15 +15,12 @@ from gymnasium.envs.registration import load_env_creator
 
 from paceline.config import Config
 from paceline.envs.adapter import Adapter
-from paceline.envs.aec import AECAdapter
-from paceline.envs.agent_source import AgentSource, AgentSourceAdapter
-from paceline.envs.claims import Claim, note_second_copy
 from paceline.envs.compiled.adapter import CompiledAdapter, time_limit_of, why_uncompiled
-from paceline.envs.compiled.simulation import declaration_of, is_compiled
-from paceline.envs.critic_keys import CriticKeys
-from paceline.envs.foreign import refuse_foreign
-from paceline.envs.godot.factory import GodotFactory
-from paceline.envs.godot.options import argument_warnings
+from paceline.envs.compiled.single import declaration_of, is_compiled
+from paceline.envs.godot.game import argument_warnings
+from paceline.envs.godot.source import GodotFactory
+from paceline.envs.introspection import has_paired_tuples, is_env, refuse_foreign, rewards_each_agent
+from paceline.envs.leases import EnvCache, EnvLease, close_all_caches, note_second_copy
 from paceline.envs.names import (
     Factory,
     FileFactory,
@@ -33,11 +30,10 @@ from paceline.envs.names import (
     register_missing,
     registered_ids,
 )
-from paceline.envs.parallel import ParallelAdapter, TupleAgents
+from paceline.envs.pettingzoo import AECAdapter, ParallelAdapter, TupleAgents
 from paceline.envs.single import GymnasiumAdapter
-from paceline.envs.source import Source, SourceAdapter
-from paceline.envs.spares import Spares, close_every_spare
-from paceline.envs.stacking import FrameStack
+from paceline.envs.source import AgentSource, AgentSourceAdapter, Source, SourceAdapter
+from paceline.envs.transforms import CriticKeys, FrameStack
 from paceline.envs.vector import VectorAdapter
 from paceline.envs.wrappers import (
     MaskGuard,
@@ -50,7 +46,7 @@ from paceline.envs.wrappers import (
 )
 from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
-from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
+from paceline.spaces import DEFAULT_OPTIONS, ObservationOptions, keys_of
 
 _COPIES_BETWEEN_ESTIMATES = 128
 
@@ -90,7 +86,7 @@ class EnvFactory:
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
-    spares: Spares = field(default_factory=Spares, compare=False)
+    cache: EnvCache = field(default_factory=EnvCache, compare=False)
     """What `borrow` has left open. Copies of this factory share them."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -167,13 +163,13 @@ class EnvFactory:
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         """Environment `index`, wrapped: a spare, or a new one. `count` and `seed` are for a batch."""
         factory, arguments = self._factory(index), self._arguments(index, count, seed)
-        if (spare := self.spares.take(index, arguments)) is not None:
+        if (spare := self.cache.take(index, arguments)) is not None:
             return spare
         try:
             env = self._call(factory, arguments)
         except Exception as error:
             # If a simulator can be open only once, a trainer that has not begun may be holding it.
-            if isinstance(error, PacelineError) or not close_every_spare():
+            if isinstance(error, PacelineError) or not close_all_caches():
                 raise
             env = self._call(factory, arguments)
         return self._wrapped(env)
@@ -238,24 +234,24 @@ class EnvFactory:
             self.keep(adapter, envs, seed)
 
     def keep(self, adapter: Adapter, envs: range, seed: int) -> None:
-        """Take the environments of an adapter that was opened with these arguments as spares."""
-        self.spares.played |= adapter.progress > 0
-        first, *others = adapter.claim.release()
-        self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
+        """Take the environments of an adapter that was opened with these arguments as cache."""
+        self.cache.played |= adapter.progress > 0
+        first, *others = adapter.lease.release()
+        self.cache.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
         for index, env in enumerate(others, envs.start + 1):
-            self.spares.keep(index, self._arguments(index), env)
+            self.cache.keep(index, self._arguments(index), env)
 
     def open(self, envs: range, seed: int) -> Adapter:
         """An adapter over the environments with these numbers. A fixed-size batch keeps its size."""
         if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
             raise InputError("env_args cannot change an environment that is made already. Pass a factory.")
         self._warn_of_unused_settings()
-        claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
+        lease = EnvLease(sys.intern(str(self.name)) if self.name else self.factories[0])
         with ExitStack() as on_failure:
-            on_failure.callback(claim.close)
-            first = self._make_claimed(claim, envs.start, len(envs), seed)
+            on_failure.callback(lease.close)
+            first = self._make_leased(lease, envs.start, len(envs), seed)
             if not isinstance(first, Source | gymnasium.vector.VectorEnv):
-                adapter = self._open_copies(claim, envs)
+                adapter = self._open_copies(lease, envs)
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
             elif isinstance(first, AgentSource):
@@ -266,14 +262,14 @@ class EnvFactory:
                 adapter = VectorAdapter(first, self.observations)
             adapter.needs_costs = self.needs_costs
             if not (self.resumed or adapter.compiled):
-                adapter = self._guarded(adapter, claim.envs[: len(self.factories)])
+                adapter = self._guarded(adapter, lease.envs[: len(self.factories)])
             if self.inspector:
                 adapter = self.inspector(adapter)
             if self.critic_keys:
                 adapter = CriticKeys(adapter, self.critic_keys)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
-            adapter.claim, adapter.compilable = claim, is_compiled(first)
+            adapter.lease, adapter.compilable = lease, is_compiled(first)
             on_failure.pop_all()
         return adapter
 
@@ -293,19 +289,19 @@ class EnvFactory:
                 break
         return adapter
 
-    def _open_copies(self, claim: Claim, envs: range) -> Adapter:
-        """The claim holds the first copy already."""
-        if is_compiled(claim.envs[0]):
+    def _open_copies(self, lease: EnvLease, envs: range) -> Adapter:
+        """The lease holds the first copy already."""
+        if is_compiled(lease.envs[0]):
             # Its faults are named before anything else trips on them.
-            declaration_of(claim.envs[0].unwrapped)
-        paired_tuples = _has_paired_tuples(claim.envs[0])
-        tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
+            declaration_of(lease.envs[0].unwrapped)
+        paired_tuples = has_paired_tuples(lease.envs[0])
+        tuple_of_agents = paired_tuples and rewards_each_agent(lease.envs[0])
         if paired_tuples and not self._is_instance(envs.start):
-            claim.close()  # A fresh copy takes the place of the one that was stepped.
-            self._make_claimed(claim, envs.start)
-        copies, resident = claim.envs, resident_memory()
+            lease.close()  # A fresh copy takes the place of the one that was stepped.
+            self._make_leased(lease, envs.start)
+        copies, resident = lease.envs, resident_memory()
         for index in envs[1:]:
-            self._make_claimed(claim, index)
+            self._make_leased(lease, index)
             if len(copies) % _COPIES_BETWEEN_ESTIMATES == 0:
                 size = (resident_memory() - resident) / len(copies) * len(envs)
                 require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
@@ -338,14 +334,14 @@ class EnvFactory:
             return AECAdapter(copies, self.observations)
         return ParallelAdapter(copies, self.observations)
 
-    def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
+    def _make_leased(self, lease: EnvLease, index: int, count: int = 1, seed: int = 0) -> Any:
         try:
             env = self.make(index, count, seed)
         except Exception as error:
-            if (index or claim.has_open_copies()) and not self.is_godot:
+            if (index or lease.has_open_copies()) and not self.is_godot:
                 note_second_copy(error)
             raise
-        claim.add(env, lent=self._is_instance(index))
+        lease.add(env, lent=self._is_instance(index))
         return env
 
     def _is_instance(self, index: int) -> bool:
@@ -369,30 +365,6 @@ class EnvFactory:
 
 def _batch_seed(seed: int, index: int) -> int:
     return int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
-
-
-def _has_paired_tuples(env: Any) -> bool:
-    pair = env.observation_space, env.action_space
-    return all(isinstance(space, gymnasium.spaces.Tuple) for space in pair) and len(pair[0]) == len(pair[1])
-
-
-def _rewards_each_agent(env: Any) -> bool:
-    """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
-    first = env.reset(seed=0)
-    env.action_space.seed(0)
-    with suppress(Exception):  # A random action may be illegal. Then go by the attribute `n_agents`.
-        masks = first[1].get(MASK_KEY)
-        legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
-        return np.size(env.step(env.action_space.sample(legal))[1]) > 1
-    return hasattr(getattr(env, "unwrapped", env), "n_agents")
-
-
-def is_env(candidate: Any) -> bool:
-    if isinstance(candidate, type):
-        return False
-    return isinstance(candidate, Source) or all(
-        hasattr(candidate, name) for name in ("reset", "step", "action_space")
-    )
 
 
 def _itself(env: Any, /, **_: Any) -> Any:

@@ -19,7 +19,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from paceline.envs.godot.factory import GodotFactory
+from paceline.envs.godot.source import GodotFactory
 from paceline.errors import InputError, import_extra, suggest
 from paceline.registration import PETTINGZOO_IDS
 

@@ -9,12 +9,18 @@ import gymnasium
 import numpy as np
 
 from paceline.envs.adapter import Adapter, StepError
-from paceline.envs.claims import note_second_copy
-from paceline.envs.foreign import FOREIGN_BATCH
-from paceline.envs.global_state import SoloStates, state_method, states_in_infos
-from paceline.envs.infos import TRAINING_KEY, read_info
+from paceline.envs.introspection import FOREIGN_BATCH, outermost_method, registered_time_limit, state_method
+from paceline.envs.leases import note_second_copy
+from paceline.envs.results import (
+    TRAINING_KEY,
+    SoloStates,
+    as_reward,
+    as_status,
+    read_info,
+    states_in_infos,
+    unpack,
+)
 from paceline.envs.steps import ACT, Steps
-from paceline.envs.values import as_reward, as_status, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 

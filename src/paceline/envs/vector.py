@@ -8,12 +8,20 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from paceline.envs.adapter import Adapter, StepError
-from paceline.envs.blame import blame
-from paceline.envs.global_state import STATE_KEY, SoloStates, state_method
-from paceline.envs.infos import TRAINING_KEY, as_vector_info, info_of, read_info
+from paceline.envs.introspection import outermost_method, registered_time_limit, state_method
+from paceline.envs.results import (
+    STATE_KEY,
+    TRAINING_KEY,
+    SoloStates,
+    as_columns,
+    as_vector_info,
+    info_of,
+    locate_bad_env,
+    read_info,
+    unpack,
+)
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.steps import COST_KEY, Steps
-from paceline.envs.values import as_columns, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
@@ -129,7 +137,9 @@ class VectorAdapter(Adapter):
         try:
             rewards, terminated, truncated = as_columns(self.num_envs, rewards, terminated, truncated)
         except InputError as error:
-            raise self._blame(error, rewards=rewards, terminated=terminated, truncated=truncated) from None
+            raise self._locate_bad_env(
+                error, rewards=rewards, terminated=terminated, truncated=truncated
+            ) from None
         self.progress += 1
         self._observe(observations, info := as_vector_info(info, self.num_envs))
         ended, rows = np.logical_or(terminated, truncated), self._rows
@@ -181,7 +191,7 @@ class VectorAdapter(Adapter):
         try:
             codec.write_batch(observations, self._rows)
         except InputError as error:
-            raise self._blame(error, observations=observations) from None
+            raise self._locate_bad_env(error, observations=observations) from None
         masks, known = codec.mask_in(observations), True
         if masks is None and self._mask_method:
             masks = self._mask_method()
@@ -199,7 +209,7 @@ class VectorAdapter(Adapter):
             encoded = np.array(list(map(encode, masks))) if gathered else masks
             self._masks = encode(encoded, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
         except InputError as error:
-            raise self._blame(error, masks=masks) from None
+            raise self._locate_bad_env(error, masks=masks) from None
 
     def _observe_states(self, info: Mapping[str, Any], chosen: Array) -> None:
         if not self.adapter_options.state:
@@ -228,8 +238,8 @@ class VectorAdapter(Adapter):
         methods: list[Any] = [state_method(env) for env in self._inner.envs]
         return (lambda: [each() for each in methods]) if all(methods) else None
 
-    def _blame(self, error: InputError, **columns: Any) -> StepError:
-        return blame(error, range(self.num_envs), self.layout, **columns)
+    def _locate_bad_env(self, error: InputError, **columns: Any) -> StepError:
+        return locate_bad_env(error, range(self.num_envs), self.layout, **columns)
 
     def _with_final_observations(self, ended: Array, info: Mapping[str, Any]) -> Array:
         if not ended.any():

@@ -13,10 +13,10 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv
 
 from paceline.envs.adapter import Adapter, AdapterWrapper, StepError
+from paceline.envs.introspection import layers_of
 from paceline.envs.names import Factory, FileFactory, find_wrapper, naming_missing_modules
 from paceline.envs.source import Source
 from paceline.envs.steps import ACT, COST_KEY, SOLO_AGENT, Steps
-from paceline.envs.values import layers_of
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, MASK_NAMES, ActionCodec, Layout, is_list, leaves
 

@@ -15,7 +15,7 @@ from paceline.config import Config
 from paceline.config.values import TEXT, as_env_args, checked, count, table
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.infos import numbers_in
+from paceline.envs.results import numbers_in
 from paceline.errors import EnvError, InputError, logger
 from paceline.evaluation.infos import InfoTotals
 from paceline.evaluation.log import EvalLog, open_log
@@ -80,7 +80,7 @@ class EvalSpec:
     keep_open: bool = False
     """Whether the environment is the caller's, who closes it."""
     borrows: bool = False
-    """Whether the environments stay open among the factory's spares, for the next evaluation."""
+    """Whether the environments stay open in the factory's cache, for the next evaluation."""
     step_budget: float = math.inf
     """No episode begins after about this many steps, so there may be fewer than `episodes`."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.infos import numbers_in
+from paceline.envs.results import numbers_in
 from paceline.envs.steps import TERMINATED, TRUNCATED
 from paceline.evaluation.infos import InfoTotals
 from paceline.rollout.episodes import Episode

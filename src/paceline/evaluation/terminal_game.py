@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from paceline.envs import EnvFactory
-from paceline.envs.infos import as_info
+from paceline.envs.results import as_info
 from paceline.errors import InputError, printable, suggest
 from paceline.evaluation.saved_run import SavedRun
 from paceline.policy import Policy

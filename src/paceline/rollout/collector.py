@@ -15,7 +15,7 @@ import numpy as np
 from paceline.backends.compiled.backend import CompiledNetwork
 from paceline.envs import Adapter, AdapterOptions, StepError
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.infos import as_number, numbers_in
+from paceline.envs.results import as_number, numbers_in
 from paceline.envs.steps import NONE, Steps
 from paceline.errors import EnvError, InputError
 from paceline.policy.actor import Actor, Request, Response
@@ -94,8 +94,8 @@ class Collector:
         other, so they meet `steps` on average.
         """
         recorder, adapter, started = self.recorder, self.adapter, perf_counter()
-        if adapter.claim.displaced:
-            adapter.claim.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())
+        if adapter.lease.displaced:
+            adapter.lease.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())
         together = steps is not None and adapter.lockstep
         goal = recorder.env_steps + steps * adapter.num_envs if together else None
         recorder.allow(None if together else steps, episodes)

@@ -15,7 +15,7 @@ import numpy as np
 from paceline.backends.compiled.acting import Acting, act
 from paceline.backends.compiled.backend import CompiledNetwork
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.compiled.kernels import RESET, Batch, step_envs, take_actions
+from paceline.envs.compiled.kernels import RESET, EnvBatch, step_envs, take_actions
 from paceline.envs.steps import NONE, WAIT, Steps
 from paceline.jit import kernel, subroutine
 from paceline.jit.structs import (
@@ -140,7 +140,7 @@ class _Tables(Struct):
 
 
 class _Loop(Struct):
-    batch: Batch
+    batch: EnvBatch
     tables: _Tables
     plan: Plan
     players: Integers
@@ -175,7 +175,7 @@ def _run_rounds(loop: _Loop, rounds: int) -> int:
 
 
 @subroutine
-def _decide(batch: Batch, tables: _Tables, policy: int, player: _Player) -> bool:
+def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> bool:
     """Request, act, commit and send. If something is invalid, leave it to be requested again."""
     count = gather_request(
         policy,
@@ -290,7 +290,7 @@ def _store_global_states(loop: _Loop, count: int) -> bool:
 
 
 @subroutine
-def _count_infos(batch: Batch, count: int, totals: Array) -> None:
+def _count_infos(batch: EnvBatch, count: int, totals: Array) -> None:
     for event in range(count):
         env = batch.events[event].env
         if batch.events[event].status == WAIT or not batch.positions[env].tick:

@@ -4,6 +4,7 @@ from paceline.spaces.actions import ActionCodec, has_real_bounds
 from paceline.spaces.codec import (
     FLOAT32_MAX,
     Array,
+    BoundedSequence,
     Codec,
     Part,
     Path,
@@ -14,7 +15,14 @@ from paceline.spaces.codec import (
     leaves,
 )
 from paceline.spaces.description import describe_space, parse_space
-from paceline.spaces.entities import BoundedSequence
 from paceline.spaces.layout import LARGEST_STATE, Layout, options_of, unknown_key, with_critic_keys
-from paceline.spaces.observations import MASK_KEY, MASK_NAMES, ObservationCodec, has_image_shape
-from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, keys_of
+from paceline.spaces.observations import (
+    DEFAULT_OPTIONS,
+    MASK_KEY,
+    MASK_NAMES,
+    ObservationCodec,
+    ObservationOptions,
+    has_image_shape,
+    keys_of,
+    with_room,
+)

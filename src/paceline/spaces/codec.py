@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from gymnasium import spaces
 
 from paceline.errors import InputError
 from paceline.machine import require_memory
-from paceline.spaces.entities import capacity_of
+
+DEFAULT_MAX_ENTITIES = 32
 
 Array = np.ndarray[Any, Any]
 Space = spaces.Space[Any]
@@ -22,6 +24,34 @@ _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 2**24
 _BYTES_PER_COLUMN = 80  # For its bounds, choices and statistics, before any data is stored.
+
+
+class BoundedSequence(spaces.Sequence):
+    """A Sequence of at most `max_entities` entries. A policy's observation space holds these."""
+
+    def __init__(self, space: spaces.Space[Any], max_entities: int, stack: bool = False) -> None:
+        super().__init__(space, stack=stack)
+        self.max_entities = max_entities
+
+    def __repr__(self) -> str:
+        return f"Sequence({self.feature_space}, stack={self.stack}, max_entities={self.max_entities})"
+
+
+def capacity_of(space: spaces.Space[Any]) -> int:
+    """The most entities that a leaf holds: 0 unless it is a Sequence."""
+    if not isinstance(space, spaces.Sequence):
+        return 0
+    return own_capacity(space) or DEFAULT_MAX_ENTITIES
+
+
+def own_capacity(space: spaces.Sequence) -> int | None:
+    """A Sequence's attribute `max_entities`, which a user may set too. It takes the place of the setting."""
+    most = getattr(space, "max_entities", None)
+    if most is None:
+        return None
+    if not isinstance(most, Integral) or int(most) < 1:
+        raise InputError(f"A Sequence's max_entities must be a whole number of at least 1, not {most!r}.")
+    return int(most)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from gymnasium import spaces
 
 from paceline.errors import InputError, suggest
 from paceline.machine import require_memory
-from paceline.spaces.codec import Array, Space, leaves
-from paceline.spaces.entities import BoundedSequence, own_capacity
+from paceline.spaces.codec import Array, BoundedSequence, Space, leaves, own_capacity
 
 # The keys of each type; the first is required.
 _KEYS = {

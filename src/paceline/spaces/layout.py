@@ -9,10 +9,15 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.spaces.actions import ActionCodec
 from paceline.spaces.codec import Space
-from paceline.spaces.critic_keys import CriticCodec
 from paceline.spaces.description import describe_space, parse_space
-from paceline.spaces.observations import ObservationCodec
-from paceline.spaces.options import DEFAULT_OPTIONS, ObservationOptions, key_typo, keys_of
+from paceline.spaces.observations import (
+    DEFAULT_OPTIONS,
+    CriticCodec,
+    ObservationCodec,
+    ObservationOptions,
+    key_typo,
+    keys_of,
+)
 
 _ROLES = ("observation", "action")
 LARGEST_STATE = 2**16

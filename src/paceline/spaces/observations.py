@@ -1,12 +1,27 @@
-"""The observation codec: images, and an action mask inside a Dict observation."""
+"""Observations: the codecs of the actor and the critic, and the settings that say what each reads."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from paceline.spaces.codec import Array, Codec, Space, field_name, leaves, whole_numbers
+from paceline.errors import suggest
+from paceline.spaces.codec import (
+    DEFAULT_MAX_ENTITIES,
+    Array,
+    BoundedSequence,
+    Codec,
+    Path,
+    Space,
+    capacity_of,
+    dotted,
+    field_name,
+    leaves,
+    own_capacity,
+    whole_numbers,
+)
 
 MASK_KEY = "action_mask"
 _LEGAL, _ACTIONS = "(legal|valid|avail|available|allowed)", "(action|move)s?"
@@ -70,3 +85,81 @@ class ObservationCodec(Codec):
     def mask_in(self, observation: Any) -> Any:
         """The mask that an observation carries, or None."""
         return observation.get(MASK_KEY) if self.has_mask and isinstance(observation, Mapping) else None
+
+
+class CriticCodec(Codec):
+    """The leaves under `keys`, which are dotted paths. `space` is that of the whole observation."""
+
+    def __init__(self, space: Space, keys: tuple[str, ...]) -> None:
+        parts = [
+            (path, leaf, False)
+            for path, leaf in leaves(space, "observation")
+            if any(dotted(path[:depth]) in keys for depth in range(1, len(path) + 1))
+        ]
+        super().__init__(space, "observation", parts)
+        self.keys = keys
+        counts = np.maximum(self.categories, 1)
+        self.features = int(counts.sum())
+        self._columns = np.repeat(np.arange(self.width), counts)
+        self._choices = np.arange(self.features) - (np.cumsum(counts) - counts - self.starts)[self._columns]
+
+    def features_of(self, rows: Array) -> Array:
+        """float32 [rows, features]: the numbers, and each choice as a one-hot vector."""
+        values = rows[:, self._columns]
+        return np.ascontiguousarray(
+            np.where(self.categories[self._columns] > 0, values == self._choices, values)
+        )
+
+
+@dataclass(frozen=True)
+class ObservationOptions:
+    """Turns an environment's observation space into the one that a policy reads."""
+
+    drop_keys: tuple[str, ...] = ()
+    """Dotted paths. One that a space lacks is passed over, since another agent's space may have it."""
+    max_entities: int = DEFAULT_MAX_ENTITIES
+
+    def apply(self, space: Space, path: Path = ()) -> Space:
+        """The space without the dropped keys, and with a greatest length for each Sequence."""
+        if isinstance(space, spaces.Dict):
+            kept = [key for key in space.spaces if dotted((*path, key)) not in self.drop_keys]
+            return spaces.Dict([(key, self.apply(space[key], (*path, key))) for key in kept])
+        if isinstance(space, spaces.Tuple):
+            return spaces.Tuple([self.apply(child, (*path, index)) for index, child in enumerate(space)])
+        if isinstance(space, spaces.Sequence):
+            return BoundedSequence(space.feature_space, own_capacity(space) or self.max_entities, space.stack)
+        return space
+
+
+DEFAULT_OPTIONS = ObservationOptions()
+
+
+def keys_of(space: Space, path: Path = ()) -> Iterator[str]:
+    """The dotted path of every entry of every Dict in a space."""
+    if isinstance(space, spaces.Dict):
+        for key, child in space.spaces.items():
+            yield dotted((*path, key))
+            yield from keys_of(child, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, child in enumerate(space.spaces):
+            yield from keys_of(child, (*path, index))
+
+
+def key_typo(setting: str, keys: Collection[str], known: Collection[str]) -> str | None:
+    """A message about the first of a setting's `keys` that is not `known`, or None."""
+    unknown = [key for key in keys if key not in known]
+    if not unknown:
+        return None
+    hint = suggest(unknown[0], known) if known else " Only a Dict has keys."
+    return f"{setting} names {unknown[0]!r}, which is no key of the observation.{hint}"
+
+
+def with_room(space: spaces.Space[Any], max_entities: int) -> spaces.Space[Any]:
+    """The space with a limit of at least that for each Sequence."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_room(child, max_entities)) for key, child in space.spaces.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([with_room(child, max_entities) for child in space.spaces])
+    if isinstance(space, spaces.Sequence):
+        return BoundedSequence(space.feature_space, max(capacity_of(space), max_entities), space.stack)
+    return space

@@ -142,7 +142,7 @@ class Sampler(Closeable):
         except BaseException:
             adapter.close()
             raise
-        adapter.claim.set_idle(True)
+        adapter.lease.set_idle(True)
         if deterministic and all(
             isinstance(each, RandomActor | ScriptedActor) for each in self._policies.actors.values()
         ):
@@ -255,14 +255,14 @@ class Sampler(Closeable):
             if spec.name in self._filters
         }
         self._collector.actors = actors | filtered
-        self._collector.adapter.claim.set_idle(False)
+        self._collector.adapter.lease.set_idle(False)
         try:
             self._collector.run(bound.steps, bound.episodes)
         except BaseException:
             self._collector.discard()
             raise
         finally:
-            self._collector.adapter.claim.set_idle(True)
+            self._collector.adapter.lease.set_idle(True)
         rollout = self._cut()
         for name, actor in filtered.items():
             actor.finish(rollout.experiences[name])

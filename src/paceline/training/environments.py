@@ -80,7 +80,7 @@ class Environments:
             info = EnvInfo.of(adapter, config.roster, state=_wants_state(request, adapter.multi_agent))
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
-            is_one_way = isinstance(adapter.claim.envs[0], Source) and not info.restartable
+            is_one_way = isinstance(adapter.lease.envs[0], Source) and not info.restartable
             is_probed = not (request.checkpoint or factory.is_godot) and _is_small(info)
             config = with_chosen(
                 config,
@@ -90,7 +90,7 @@ class Environments:
             )
         if is_probed:
             with ExitStack() as on_failure:
-                on_failure.callback(factory.spares.close)
+                on_failure.callback(factory.cache.close)
                 config = _with_sound_copies(config, factory, info, findings)
                 config = _with_needed_identity(config, request, factory, info, findings)
                 on_failure.pop_all()
@@ -110,15 +110,15 @@ class Environments:
 
     def close(self) -> None:
         try:
-            self.factory.spares.close()
+            self.factory.cache.close()
         finally:
-            self.eval_factory.spares.close()
+            self.eval_factory.cache.close()
 
     def close_probed(self, inline: bool) -> None:
         """Close the copies that must not train: in a worker's thread, or because a check has played them."""
-        spares, replaceable = self.factory.spares, not one_copy_each(self.config, self.factory, self.info)
-        if not (inline or self.factory.is_godot) or (spares.played and replaceable):
-            spares.close()
+        cache, replaceable = self.factory.cache, not one_copy_each(self.config, self.factory, self.info)
+        if not (inline or self.factory.is_godot) or (cache.played and replaceable):
+            cache.close()
 
     def close_if_from_another_thread(self) -> None:
         if self.thread != threading.get_ident() and not self.factory.is_godot:
@@ -159,7 +159,7 @@ def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
     except PacelineError:  # It has longer lists than these, or a fault that the inspection will report.
         return
     with ExitStack() as on_failure:
-        on_failure.callback(factory.spares.close)
+        on_failure.callback(factory.cache.close)
         check_observations_fit(config, layouts.values())
         on_failure.pop_all()
 
@@ -184,7 +184,7 @@ def _with_sound_copies(config: Config, factory: EnvFactory, info: EnvInfo, findi
         interfere = copies_interfere(factory, info, _PROBE_SEED)
     if not interfere:
         return config
-    factory.spares.close()
+    factory.cache.close()
     asking = {
         "num_envs": config.num_envs,
         "workers": (config.workers or 0) > 1,

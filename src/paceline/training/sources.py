@@ -113,7 +113,7 @@ class EnvRollouts:
         with self._resources:
             # The final evaluation goes on with them, since a simulator may open slowly, or only once.
             if self._is_evaluated_here and isinstance(self._workers, InlineWorker) and exception[0] is None:
-                factory = dataclasses.replace(self._envs.factory, spares=self._envs.eval_factory.spares)
+                factory = dataclasses.replace(self._envs.factory, cache=self._envs.eval_factory.cache)
                 factory.keep(self._workers.adapter, range(self._config.num_envs or 1), self._config.seed)
 
     @property

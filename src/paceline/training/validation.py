@@ -52,7 +52,7 @@ class Validation:
         arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
         factory = dataclasses.replace(factory, arguments=arguments)
         self._envs.close_if_from_another_thread()
-        self._envs.factory.spares.close()  # Before training, since the simulator may allow only one copy.
+        self._envs.factory.cache.close()  # Before training, since the simulator may allow only one copy.
         env = RunEnv(factory, config, self._run.policies.actors.keys(), spec)
         return evaluate(players, env, episodes, **options)
 

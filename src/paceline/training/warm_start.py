@@ -32,8 +32,7 @@ from paceline.runs.format import read_checkpoint
 from paceline.runs.loading import run_and_checkpoint
 from paceline.serialization import checksum_of
 from paceline.sharing import masked
-from paceline.spaces import Layout, field_name
-from paceline.spaces.entities import with_room
+from paceline.spaces import Layout, field_name, with_room
 from paceline.training.networks import check_same_network
 
 LONGEST_WARMUP = 10

@@ -26,9 +26,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from paceline.config import Config
-from paceline.envs.godot.factory import GodotFactory
+from paceline.envs.godot.source import GodotFactory
 from paceline.envs.names import FileFactory, find_wrapper
-from paceline.jit.fingerprint import names_in
+from paceline.jit.cache import names_in
 from paceline.policy import Policy
 from paceline.runs.loading import PlayerName, load_named
 from paceline.training.warm_start import WarmStart

@@ -325,7 +325,7 @@ def test_comparing_changes_no_bit_of_a_run(monkeypatch):
     monkeypatch.setattr(comparison, "_compared", set())
     compared = bits(trained(Shop, tiny(2)).policy())
     assert comparison._compared
-    monkeypatch.setattr("paceline.envs.compiled.programs.compare_with_python", lambda *_: None)
+    monkeypatch.setattr("paceline.envs.compiled.adapter.compare_with_python", lambda *_: None)
     assert bits(trained(Shop, tiny(2)).policy()) == compared
 
 

@@ -19,8 +19,7 @@ from paceline.backends.compiled.network import (
     target_of,
 )
 from paceline.jit import kernel, subroutine
-from paceline.jit.atomics import increment, wait_until
-from paceline.jit.pointers import prefetch
+from paceline.jit.intrinsics import increment, prefetch, wait_until
 from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct
 from paceline.spaces import Array
 

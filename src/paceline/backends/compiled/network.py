@@ -11,7 +11,7 @@ from numba import from_dtype, types
 
 from paceline.backends.compiled.matmul import matrix
 from paceline.jit import kernel, subroutine, view
-from paceline.jit.pointers import Callee
+from paceline.jit.intrinsics import Callee
 from paceline.jit.structs import FloatRows, Floats, Integers, Struct, array_type, type_of
 from paceline.spaces import Array
 

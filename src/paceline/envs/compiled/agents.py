@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.envs.compiled.declaration import Declaration, Form
-from paceline.envs.compiled.outputs import as_terminated
-from paceline.envs.compiled.simulation import Simulation
+from paceline.envs.compiled.declaration import Declaration, Form, as_terminated
+from paceline.envs.compiled.single import Simulation
 from paceline.errors import InputError, import_extra
 from paceline.spaces import MASK_KEY, Array, Space
 

@@ -18,9 +18,9 @@ from numba.cpython.listobj import ListInstance
 from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype
 
-from paceline.envs.compiled.outputs import SWAPPED, is_swapped
+from paceline.envs.compiled.declaration import SWAPPED, is_swapped
 from paceline.jit import subroutine
-from paceline.jit.fingerprint import fingerprint
+from paceline.jit.cache import fingerprint
 from paceline.jit.structs import Array, StructType
 
 types: Any = numba.types  # Its declared classes lack attributes that they have.

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from paceline.envs.compiled.arguments import Params, Rng, as_struct
 from paceline.envs.compiled.declaration import Declaration, Form
 from paceline.envs.compiled.entries import new_scratch
-from paceline.envs.compiled.params import Params, as_struct
-from paceline.envs.compiled.rng import Rng
 from paceline.envs.compiled.user_code import PythonCode
 from paceline.errors import EnvError
 from paceline.jit import compile_seconds

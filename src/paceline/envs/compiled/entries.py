@@ -13,15 +13,13 @@ import numpy as np
 from numba import types
 
 from paceline.envs.compiled import checks
-from paceline.envs.compiled.declaration import Declaration, Form
-from paceline.envs.compiled.outputs import as_terminated
-from paceline.envs.compiled.records import record_at
-from paceline.envs.compiled.rng import METHODS, Rng
+from paceline.envs.compiled.arguments import METHODS, Rng, record_at
+from paceline.envs.compiled.declaration import Declaration, Form, as_terminated
 from paceline.envs.compiled.user_code import UserCode
 from paceline.errors import logger
 from paceline.jit import inlined, kernel, subroutine
-from paceline.jit.fingerprint import fingerprint
-from paceline.jit.pointers import Callee
+from paceline.jit.cache import fingerprint
+from paceline.jit.intrinsics import Callee
 from paceline.jit.structs import Doubles, Flags, Struct, reader_of, type_of, view_at
 from paceline.spaces import MASK_KEY
 

@@ -22,13 +22,13 @@ IDLE, RESET, STEP = range(3)
 POSITION = np.dtype([("seed", "u8"), ("drawn", "u8"), ("tick", "i8"), ("mover", "i8"), ("pending", "i8")])
 """Where an environment is in its episode, apart from the user's state."""
 
-# The entries of `Batch.counters`. The first two say whose code is running, for the message if it raises.
+# The entries of `EnvBatch.counters`. The first two say whose code is running, for the message if it raises.
 RUNNING_ENV, RUNNING_ROLE, EVENTS, PROGRESS = range(4)
 _START, _ADVANCE, _OBSERVE, _ACTION_MASK, _GLOBAL_STATE, _INFO, _TURN = range(len(ROLES))
 _call_entry = ENTRY.call
 
 
-class Batch(Struct):
+class EnvBatch(Struct):
     """Environments of one declaration. Agent a of environment e has the slot e × agents + a."""
 
     agents: int
@@ -59,7 +59,7 @@ class Batch(Struct):
 
 
 @kernel
-def take_actions(batch: Batch, slots: Array, rows: Array) -> None:
+def take_actions(batch: EnvBatch, slots: Array, rows: Array) -> None:
     """Keep an action for each of `slots`, brought within its bounds."""
     low, high, whole = batch.action_bounds[0], batch.action_bounds[1], batch.action_bounds[2]
     for index in range(len(slots)):
@@ -75,7 +75,7 @@ def take_actions(batch: Batch, slots: Array, rows: Array) -> None:
 
 
 @kernel
-def step_envs(batch: Batch) -> int:
+def step_envs(batch: EnvBatch) -> int:
     """Reset or step each environment that waits for it, with an event for every agent. Returns how many."""
     scratch, count = batch.scratch, 0
     generator = scratch.rng.position
@@ -97,7 +97,7 @@ def step_envs(batch: Batch) -> int:
 
 
 @inlined
-def _call(batch: Batch, env: int, role: int, entry: int, agent: int, address: Any) -> int:
+def _call(batch: EnvBatch, env: int, role: int, entry: int, agent: int, address: Any) -> int:
     batch.counters[RUNNING_ROLE] = role
     state = batch.states[env].ctypes.data
     return _call_entry(entry, (state, batch.programs[env].params, agent, address, batch.scratch))
@@ -110,7 +110,7 @@ def _clear(values: Array) -> None:
 
 
 @inlined
-def _reset(batch: Batch, env: int) -> int:
+def _reset(batch: EnvBatch, env: int) -> int:
     batch.programs[env] = batch.upcoming[env]
     batch.positions[env].tick = 0
     _clear(batch.states[env])
@@ -119,7 +119,7 @@ def _reset(batch: Batch, env: int) -> int:
 
 
 @inlined
-def _step(batch: Batch, env: int) -> int:
+def _step(batch: EnvBatch, env: int) -> int:
     position, program = batch.positions[env], batch.programs[env]
     actions = batch.actions[env * batch.agents].ctypes.data
     terminated = _call(batch, env, _ADVANCE, program.advance, position.mover, actions)
@@ -133,7 +133,7 @@ def _step(batch: Batch, env: int) -> int:
 
 
 @inlined
-def _report(batch: Batch, env: int, status: int, first_event: int) -> None:
+def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
     position, program = batch.positions[env], batch.programs[env]
     if batch.turn_based and status == ACT:
         position.mover = _call(batch, env, _TURN, program.turn, 0, 0)
@@ -159,7 +159,7 @@ def _report(batch: Batch, env: int, status: int, first_event: int) -> None:
 
 
 @inlined
-def _observe(batch: Batch, env: int, agent: int, event: int) -> None:
+def _observe(batch: EnvBatch, env: int, agent: int, event: int) -> None:
     program, mask = batch.programs[env], batch.scratch.mask
     _clear(batch.scratch.observation)
     _call(batch, env, _OBSERVE, program.observe, agent, batch.observations[event].ctypes.data)

@@ -17,7 +17,7 @@ import numpy as np
 
 from paceline.envs.compiled.checks import CheckingCompiler
 from paceline.errors import InputError
-from paceline.jit.fingerprint import fingerprint, is_library, names_in
+from paceline.jit.cache import fingerprint, is_library, names_in
 
 # Numba passes a caller's options on to its callees, so those that differ from a kernel's are all given.
 _OPTIONS = {

@@ -1,20 +1,27 @@
-"""Godot games as a source: which agents share an episode, and when a game is reset."""
+"""Godot games as a `Source`, and the factory that `godot/editor` or `godot/PATH` names."""
 
+import os
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.agent_source import AgentSource, AgentStep, Slot
-from paceline.envs.godot.agents import AgentSpec
-from paceline.envs.godot.game import Game, Result
-from paceline.envs.godot.options import GodotOptions
+from paceline.envs.godot.game import GodotGame, GodotOptions, Result
+from paceline.envs.godot.protocol import AgentSpec
+from paceline.envs.source import AgentSource, AgentStep, Slot
 from paceline.envs.steps import ACT, Steps
 from paceline.errors import EnvError, InputError
 from paceline.spaces import MASK_KEY, Array
+
+_PREFIX = "godot/"
+_EDITOR = "editor"
+_FORMS = "Write godot/editor, or godot/ and then the path of an exported game."
+_SUFFIX = {"win32": ".exe", "darwin": ".app"}.get(sys.platform, ".x86_64")
 
 _MOST_BLACK_STEPS = 200
 
@@ -23,7 +30,7 @@ _MOST_BLACK_STEPS = 200
 class _Episodes:
     """Where the agents of one game are in their episodes. Each is known by its slot."""
 
-    game: Game
+    game: GodotGame
     slots: range
     wanted: set[int] = field(default_factory=set)
     """Those whose next episode the collector waits for."""
@@ -43,11 +50,11 @@ class GodotSource(AgentSource):
     lockstep = True
 
     def __init__(self, program: str | None, options: GodotOptions) -> None:
-        self._games: list[Game] = []
+        self._games: list[GodotGame] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             for number in range(options.games):
-                self._games.append(Game(program, options, number))
+                self._games.append(GodotGame(program, options, number))
             agents = _connect(self._games)
             on_failure.pop_all()
         policies = {agent.policy for agent in agents}
@@ -157,7 +164,7 @@ class GodotSource(AgentSource):
         return steps
 
 
-def _connect(games: Sequence[Game]) -> list[AgentSpec]:
+def _connect(games: Sequence[GodotGame]) -> list[AgentSpec]:
     """Returns the agents, which every game must have."""
     for game in games:
         game.connect()
@@ -199,3 +206,52 @@ def _is_black(image: Any) -> bool:
 def _as_first(result: Result) -> Result:
     """Of the info beside `done`, only the mask is about the next episode."""
     return Result(result.observation, {key: each for key, each in result.info.items() if key == MASK_KEY})
+
+
+@dataclass(frozen=True)
+class GodotFactory:
+    program: str | None
+    """None for the game that the editor starts."""
+
+    @staticmethod
+    def find(name: str) -> "GodotFactory":
+        path = name.partition("/")[2]
+        if not path:
+            raise InputError(_FORMS)
+        try:
+            return GodotFactory(None if path == _EDITOR else str(_find_program(path)))
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+
+    @property
+    def name(self) -> str:
+        return _PREFIX + (self.program or _EDITOR)
+
+    def arguments_for(self, batch: int, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """Each worker has a batch of games, whose ports and seeds follow those of the batch before."""
+        options = GodotOptions.of({"seed": seed, **arguments})
+        first = batch * options.games
+        return {**arguments, "seed": options.seed + first, "port": options.port and options.port + first}
+
+    def __call__(self, /, **arguments: Any) -> GodotSource:
+        return GodotSource(self.program, GodotOptions.of(arguments))
+
+
+def _find_program(path: str) -> Path:
+    given = Path(path).expanduser().absolute()
+    for candidate in (given, Path(f"{given}{_SUFFIX}")):
+        program = candidate
+        if candidate.suffix == ".app":
+            program = candidate / "Contents" / "MacOS" / candidate.stem
+        if program.is_file() and not os.access(program, os.X_OK):
+            raise InputError(f"{program} is not executable. Name the game's program, or run chmod +x on it.")
+        if program.is_file():
+            return program
+    if given.is_dir():
+        raise InputError(
+            f"{given} is a folder. Name an exported game, or train godot/editor and press Play in the editor."
+        )
+    hint = _FORMS
+    if found := [each for each in (f"/{path}", _PREFIX + path) if Path(each).is_file()]:
+        hint = f"Did you mean {_PREFIX}{found[0]}?"
+    raise InputError(f"There is no Godot game at {given}. {hint}")

@@ -7,13 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.errors import InputError
-from paceline.exporting.source.c import C
 from paceline.exporting.source.code import Code, fill, quoted
-from paceline.exporting.source.csharp import CSHARP
-from paceline.exporting.source.gdscript import GDSCRIPT
 from paceline.exporting.source.interface import Interface
-from paceline.exporting.source.javascript import JAVASCRIPT
-from paceline.exporting.source.language import Language
+from paceline.exporting.source.languages import CSHARP, GDSCRIPT, JAVASCRIPT, C, Language
 from paceline.exporting.source.program import write_body
 from paceline.policy import Network
 from paceline.provenance import stamp

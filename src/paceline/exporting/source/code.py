@@ -3,14 +3,13 @@
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from string import Template
 
 import numpy as np
 
-from paceline.exporting.source.functions import FUNCTIONS
-from paceline.exporting.source.language import Language
+from paceline.exporting.source.languages import Language
 from paceline.spaces import FLOAT32_MAX, Array
 
 _INDICES = "ijklmnpq"
@@ -145,7 +144,7 @@ class Code:
     def _define(self, function: str, arity: int) -> str:
         symbol, variables = self._symbol(function), "ab"[:arity]
         if symbol not in self._definitions:
-            value = _bare(FUNCTIONS[function](self, *variables))  # This defines what it calls, before it.
+            value = _bare(_FUNCTIONS[function](self, *variables))  # This defines what it calls, before it.
             parameters = ", ".join(fill(self.language.parameter, variable=each) for each in variables)
             self._definitions[symbol] = fill(
                 self.language.function, symbol=symbol, parameters=parameters, value=value
@@ -179,3 +178,53 @@ def _bare(expression: str) -> str:
         if depth == 0:
             return expression
     return expression[1:-1]
+
+
+# Functions that a language may lack, in terms of the few that every language has.
+
+
+def _max(code: Code, a: str, b: str) -> str:
+    """NaN as `a` gives `b`, so a clipped number is a safe index."""
+    return code.choose(f"{a} > {b}", a, b)
+
+
+def _min(code: Code, a: str, b: str) -> str:
+    return code.choose(f"{a} < {b}", a, b)
+
+
+def _relu(code: Code, a: str) -> str:
+    return code.call("max", a, code.number(0))
+
+
+def _elu(code: Code, a: str) -> str:
+    return code.choose(f"{a} > {code.number(0)}", a, f"{code.call('exp', a)} - {code.number(1)}")
+
+
+def _sigmoid(code: Code, a: str) -> str:
+    """1 / (1 + exp(−a)), whose exponent is limited so that it cannot overflow."""
+    power = code.call("exp", code.call("min", f"-{a}", code.number(80)))
+    return f"{code.number(1)} / ({code.number(1)} + {power})"
+
+
+def _tanh(code: Code, a: str) -> str:
+    """2 sigmoid(2a) − 1. It is several times as fast as the C library's tanhf."""
+    return f"{code.number(2)} * {code.call('sigmoid', f'{code.number(2)} * {a}')} - {code.number(1)}"
+
+
+def _round(code: Code, a: str) -> str:
+    """To the nearest whole number, and from a half to the even one, as NumPy rounds."""
+    half, below = code.number(0.5), code.call("floor", a)
+    even = f"{code.number(2)} * {code.call('floor', f'{half} * {a} + {half}')}"
+    nearest = code.choose(f"{a} - {below} < {half}", below, f"{below} + {code.number(1)}")
+    return code.choose(f"{a} - {below} == {half}", even, nearest)
+
+
+_FUNCTIONS: dict[str, Callable[..., str]] = {
+    "max": _max,
+    "min": _min,
+    "relu": _relu,
+    "elu": _elu,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "round": _round,
+}

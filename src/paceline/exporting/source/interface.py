@@ -9,7 +9,7 @@ import numpy as np
 from paceline.errors import InputError
 from paceline.exporting.ports import Ports
 from paceline.exporting.source.code import quoted
-from paceline.exporting.source.tensors import Stored
+from paceline.exporting.source.operators import Stored
 from paceline.policy import Snapshot
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Part, field_name, leaves
 

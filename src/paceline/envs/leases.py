@@ -1,13 +1,15 @@
-"""Which environment objects this process has in use, so that no two adapters ever step the same one."""
+"""Who owns an open environment: an adapter's lease while it is in use, or a cache between uses."""
 
 import gc
 import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gymnasium.vector import SyncVectorEnv
 
-from paceline.envs.spares import close_all
 from paceline.errors import EnvError, InputError, PacelineError
 
 _ONE_COPY = (
@@ -15,11 +17,13 @@ _ONE_COPY = (
     "leave eval_every off. To give each copy its own port or device, pass a list of factories."
 )
 
-_holders: "WeakValueDictionary[int, Claim]" = WeakValueDictionary()
+_holders: "WeakValueDictionary[int, EnvLease]" = WeakValueDictionary()
 _lock = threading.RLock()
 
+_everyones: "weakref.WeakSet[EnvCache]" = weakref.WeakSet()
 
-class Claim:
+
+class EnvLease:
     """Marks one adapter's environments as in use, until it is closed or garbage-collected.
 
     A factory must not return an environment that is in use. One that the caller made is `lent`: it may pass
@@ -112,3 +116,51 @@ def note_second_copy(error: Exception) -> None:
 
 def _unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
+
+
+class EnvCache:
+    """Open environments by number. They are closed at the latest when this is garbage-collected."""
+
+    def __init__(self) -> None:
+        self._envs: dict[int, tuple[Mapping[str, Any], Any]] = {}
+        self.played = False
+        """Whether a check has reset or stepped any of them, which an environment may remember."""
+        weakref.finalize(self, _close, self._envs)
+        _everyones.add(self)
+
+    def __reduce__(self) -> Any:
+        return EnvCache, ()  # An open environment never goes to another process.
+
+    def keep(self, index: int, arguments: Mapping[str, Any], env: Any) -> None:
+        self._envs[index] = arguments, env
+
+    def take(self, index: int, arguments: Mapping[str, Any]) -> Any:
+        """The environment with this number, or None. One that was made with other arguments is closed."""
+        made_with, env = self._envs.pop(index, (arguments, None))
+        if made_with == arguments:
+            return env
+        close_all([env])
+        return None
+
+    def close(self) -> bool:
+        """Returns whether any were open."""
+        return _close(self._envs)
+
+
+def close_all_caches() -> bool:
+    """Close those of every factory in this process. Returns whether any were open."""
+    return sum(cache.close() for cache in list(_everyones)) > 0
+
+
+def close_all(envs: Iterable[Any]) -> None:
+    """Close every environment, even if one of them raises."""
+    with ExitStack() as stack:
+        for env in envs:
+            stack.callback(getattr(env, "close", lambda: None))
+
+
+def _close(kept: dict[int, tuple[Mapping[str, Any], Any]]) -> bool:
+    # One at a time, since a worker's thread may be taking its own.
+    envs = [entry[1] for index in list(kept) if (entry := kept.pop(index, None))]
+    close_all(envs)
+    return bool(envs)
