@@ -66,6 +66,15 @@ def test_only_a_change_of_content_makes_a_kernel_stale(run, tmp_path):
     assert run() == (6, True)
 
 
+def test_a_kernel_that_has_moved_from_a_deleted_module_is_compiled_again(run, tmp_path):
+    (tmp_path / "program.py").rename(tmp_path / "earlier.py")
+    (tmp_path / "program.py").write_text("from earlier import scaled")
+    assert run() == (2, True)
+    (tmp_path / "earlier.py").replace(tmp_path / "program.py")
+    assert run() == (2, True)
+    assert run() == (2, False)
+
+
 def test_a_damaged_file_is_replaced(run, tmp_path):
     run()
     (file,) = tmp_path.rglob("*.kernel")

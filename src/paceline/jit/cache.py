@@ -53,7 +53,10 @@ class KernelCache(caching.NullCache):
         checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
         if checksum != self._checksum(payload):
             return None
-        return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        try:
+            return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        except (ImportError, AttributeError):  # The fingerprint misses a move to another module.
+            return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         """A write error costs only time: each process then compiles the kernel itself."""
