@@ -48,7 +48,7 @@ class RandomRollout:
     def play(self, env_factory: EnvFactory, num_envs: int, used: bool = False) -> None:
         """Run the rollout. With `used`, take a few steps first, which a seeded reset must erase."""
         with closing(env_factory.open(range(num_envs), self._seed)) as adapter:
-            if used and not adapter.batched:
+            if used and not adapter.info.batched:
                 self._collector(adapter, self._seed ^ 1).run(_LONGEST_STRETCH // 4)
             self._watch(adapter)
             collector, deadline, stretch = self._collector(adapter, self._seed), perf_counter() + _SECONDS, 1
@@ -87,14 +87,17 @@ class RandomRollout:
         events = steps.events[: steps.count]
         digest = hashlib.sha256(events["reward"].tobytes() + events["status"].tobytes())
         agents = np.array(
-            [steps.agents[slot] if adapter.multi_agent else SOLO_AGENT for slot in events["slot"].tolist()]
+            [
+                steps.agents[slot] if adapter.info.multi_agent else SOLO_AGENT
+                for slot in events["slot"].tolist()
+            ]
         )
         for agent in dict.fromkeys(agents.tolist()):
             own, layout = agents == agent, adapter.layout_of(agent)
             observed = own & events["observed"].astype(bool) & (events["status"] != RETIRED)
             rows = steps.observations[: steps.count][observed, : layout.observation.width]
             digest.update(rows.tobytes())
-            self._check_bounds(rows, layout, f" of {agent!r}" if adapter.multi_agent else "")
+            self._check_bounds(rows, layout, f" of {agent!r}" if adapter.info.multi_agent else "")
             masked = events["masked"][own & (events["status"] == ACT)].astype(bool)
             self.masked.setdefault(agent, set()).update(masked.tolist())
         self.digests.append(digest.digest())

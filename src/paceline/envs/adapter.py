@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -41,30 +41,83 @@ class StepError(EnvError):
         self.env, self.agent = env, agent
 
 
+@dataclass(frozen=True)
+class EnvInfo:
+    """The facts about an environment that policies, collectors and defaults depend on.
+
+    An adapter declares them as its `info`, but for `layouts` and `state_size`. Those depend on the run's
+    settings and may take steps to find, so `EnvInfo.of` adds them.
+    """
+
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    """By agent: those of the roster, else those seen in the first steps of an episode."""
+    multi_agent: bool = False
+    roster: tuple[str, ...] = ()
+    """The names of all agents, if they are known in advance."""
+    state_size: int = 0
+    """The size of the global state, or 0 if there is none or it was not asked for."""
+    time_limit: int | None = None
+    turn_based: bool = False
+    batched: bool = False
+    """False for separate environments, each with a reset seed of its own."""
+    compiled: bool = False
+    """True if the adapter is a `CompiledAdapter`: one kernel steps all environments."""
+    compilable: bool = False
+    """True for `CompiledEnv` and its multi-agent forms, even where they run as Python."""
+    restartable: bool = False
+    """Whether an environment can be reset in the middle of an episode."""
+    agents_apart: bool = False
+    """True if agents that share a world each have an environment, and so episodes, of their own."""
+    godot_logits: bool | None = None
+    """For a Godot game, whether its plugin reads logits from an exported model."""
+    lockstep: bool = False
+    """True if no environment can step until all that are in an episode have their actions."""
+
+    @property
+    def knows_all_agents(self) -> bool:
+        return bool(self.roster) or not self.multi_agent
+
+    @property
+    def agents_a_step(self) -> int:
+        return 1 if self.turn_based or self.agents_apart else len(self.layouts)
+
+    def require_shared_episodes(self, what: str) -> None:
+        if self.agents_apart:
+            raise InputError(
+                f"{what} needs agents that share an episode, and here each has its own. For a Godot game, "
+                "add --env-arg autoreset=false."
+            )
+
+    def episode_limit(self, horizon: int | None) -> int:
+        """The most steps of an episode, or 0 if no limit is known."""
+        return min((limit for limit in (self.time_limit, horizon) if limit), default=0)
+
+    @staticmethod
+    def of(adapter: "Adapter", roster: tuple[str, ...] = (), state: bool = False) -> "EnvInfo":
+        """The adapter's `info` with its layouts, and with `state` the size of its global state.
+
+        This steps environment 0 if the state is asked for, or if there are several agents and no roster.
+        """
+        info = adapter.info
+        agents = (roster or info.roster) if info.multi_agent else (SOLO_AGENT,)
+        seen: tuple[str, ...] = ()
+        state_size = 0
+        if state or not agents:
+            seen, state_size = _discover_agents(adapter, agents, state)
+        layouts = {agent: adapter.layout_of(agent) for agent in agents or seen}
+        return replace(
+            info, layouts=layouts, roster=agents if info.multi_agent else (), state_size=state_size
+        )
+
+
 class Adapter(ABC):
     """Numbered environments that are reset and sent actions, and report back when they are ready."""
 
     num_envs: int
+    info: EnvInfo
+    """Its `layouts` are empty: use `layout_of`, or `EnvInfo.of`."""
     layout: Layout
     """The spaces of a single-agent environment."""
-    time_limit: int | None = None
-    lockstep = False
-    """True if no environment can step until all that are in an episode have their actions."""
-    restartable = True
-    """False if an environment cannot be reset in the middle of an episode."""
-    batched = True
-    """False for separate environments, each with a reset seed of its own."""
-    compiled = False
-    """True if one kernel steps all environments, and no Python code of the user's runs."""
-    compilable = False
-    """True for `CompiledEnv` and its kin, even where they run as Python."""
-    multi_agent = False
-    agents_apart = False
-    """True if agents that share a world each have an environment, and so episodes, of their own."""
-    godot_logits: bool | None = None
-    """For a Godot game, whether its plugin reads logits from an exported model."""
-    turn_based = False
-    roster: tuple[str, ...] = ()
     needs_costs = False
     """True under a `cost_limit`, where a cost that cannot be read is an error."""
     progress = 0
@@ -103,7 +156,7 @@ class Adapter(ABC):
     def configure(self, options: AdapterOptions) -> None:
         """Call this before the first reset."""
         self.adapter_options = options
-        self._steps.keeps_infos = options.infos or (options.state and not self.multi_agent)
+        self._steps.keeps_infos = options.infos or (options.state and not self.info.multi_agent)
         self._steps.needs_costs = self.needs_costs
         self._seeded_envs: set[int] = set()
 
@@ -126,12 +179,10 @@ class AdapterWrapper(Adapter):
     """Changes the observations of another adapter. A subclass has its own `layout_of` and `receive`."""
 
     def __init__(self, inner: Adapter) -> None:
-        self._inner, self._steps = inner, Steps(0, 0, 0)
-        self.num_envs, self.time_limit = inner.num_envs, inner.time_limit
-        self.lockstep, self.restartable = inner.lockstep, inner.restartable
-        self.batched, self.multi_agent, self.roster = inner.batched, inner.multi_agent, inner.roster
-        self.turn_based, self.agents_apart = inner.turn_based, inner.agents_apart
-        self.godot_logits = inner.godot_logits
+        self._inner = inner
+        self._steps = Steps(0, 0, 0)
+        self.num_envs = inner.num_envs
+        self.info = replace(inner.info, compiled=False)  # The fused loop would bypass this wrapper.
 
     @property
     def progress(self) -> int:  # type: ignore[override]
@@ -152,75 +203,6 @@ class AdapterWrapper(Adapter):
         return self._steps
 
 
-@dataclass(frozen=True)
-class EnvInfo:
-    layouts: dict[str, Layout]
-    """By agent: those of the roster, else those seen in the first steps of an episode."""
-    multi_agent: bool = False
-    roster: tuple[str, ...] = ()
-    state_size: int = 0
-    time_limit: int | None = None
-    turn_based: bool = False
-    batched: bool = False
-    compiled: bool = False
-    compilable: bool = False
-    restartable: bool = False
-    agents_apart: bool = False
-    godot_logits: bool | None = None
-
-    @property
-    def knows_all_agents(self) -> bool:
-        return bool(self.roster) or not self.multi_agent
-
-    @property
-    def agents_a_step(self) -> int:
-        return 1 if self.turn_based or self.agents_apart else len(self.layouts)
-
-    def require_shared_episodes(self, what: str) -> None:
-        if self.agents_apart:
-            raise InputError(
-                f"{what} needs agents that share an episode, and here each has its own. For a Godot game, "
-                "add --env-arg autoreset=false."
-            )
-
-    def episode_limit(self, horizon: int | None) -> int:
-        """The most steps of an episode, or 0 if no limit is known."""
-        return min((limit for limit in (self.time_limit, horizon) if limit), default=0)
-
-    @staticmethod
-    def of(adapter: Adapter, roster: tuple[str, ...] = (), state: bool = False) -> "EnvInfo":
-        """Steps environment 0 if needed, to find the agents (without a roster) or the `state`'s size."""
-        if not adapter.multi_agent:
-            return EnvInfo(
-                {SOLO_AGENT: adapter.layout_of(SOLO_AGENT)},
-                state_size=_discover_agents(adapter, (SOLO_AGENT,), True)[1] if state else 0,
-                compiled=adapter.compiled,
-                compilable=adapter.compilable,
-                time_limit=adapter.time_limit,
-                batched=adapter.batched,
-                restartable=adapter.restartable,
-                agents_apart=adapter.agents_apart,
-                godot_logits=adapter.godot_logits,
-            )
-        roster = roster or adapter.roster
-        seen, state_size = _discover_agents(adapter, roster, state) if state or not roster else ((), 0)
-        layouts = {agent: adapter.layout_of(agent) for agent in roster or seen}
-        return EnvInfo(
-            layouts,
-            True,
-            roster,
-            state_size,
-            adapter.time_limit,
-            adapter.turn_based,
-            batched=adapter.batched,
-            agents_apart=adapter.agents_apart,
-            godot_logits=adapter.godot_logits,
-            compiled=adapter.compiled,
-            compilable=adapter.compilable,
-            restartable=adapter.restartable,
-        )
-
-
 def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> tuple[tuple[str, ...], int]:
     adapter.configure(AdapterOptions(state=state, roster=roster))
     adapter.reset(np.zeros(1, np.int64), np.zeros(1, np.int64), None)
@@ -228,7 +210,7 @@ def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> 
     for step in range(1 if roster else _DISCOVERY_STEPS):
         try:
             steps = adapter.receive()
-            while not steps.count and not adapter.multi_agent:  # A `Source` may not be ready yet.
+            while not steps.count and not adapter.info.multi_agent:  # A `Source` may not be ready yet.
                 steps = adapter.receive()
         except StepError as error:
             who = f", agent {error.agent!r}" if error.agent else ""
@@ -256,7 +238,7 @@ def seeding_is_slow(adapter: Adapter) -> bool:
     This resets environment 0, usually once, so pass an adapter that is not in use.
     """
     with suppress(Exception):  # A real error recurs in training, which reports it with its context.
-        separate = not (adapter.batched or adapter.compiled)
+        separate = not (adapter.info.batched or adapter.info.compiled)
         return separate and all(_is_slow_with(adapter, seed) for seed in range(_ATTEMPTS))
     return False
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.adapter import Adapter, EnvInfo, StepError
 from paceline.envs.introspection import as_time_limit, state_size, wrappers_of
 from paceline.envs.results import TRAINING_KEY, as_flag, as_info, as_reward, flattened, joint_state, read_info
 from paceline.envs.steps import ACT, TERMINATED, TRUNCATED, WAIT, Steps
@@ -31,7 +31,7 @@ class MultiAgentGame:
 
     index: int
     env: Any
-    turn_based: Any
+    aec_env: Any
     """The AEC environment under `turn_based_aec_to_parallel`, where only the selected agent moves."""
     tick: int = 0
     slots: dict[Any, int] = field(default_factory=dict)
@@ -82,17 +82,19 @@ class MultiAgentGame:
 class MultiAgentAdapter(Adapter):
     """Environments with PettingZoo's attributes. Each steps once its agents have sent their actions."""
 
-    batched = False
-    multi_agent = True
-
-    def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
+    def __init__(self, envs: Sequence[Any], options: ObservationOptions, turn_based: bool = False) -> None:
         self.num_envs, self._observation_options = len(envs), options
         self._games = [MultiAgentGame(index, env, _turn_based_env(env)) for index, env in enumerate(envs)]
         possible = getattr(envs[0], "possible_agents", None)
         self._keys = {} if possible is None else {str(agent): agent for agent in possible}
-        self.roster = tuple(self._keys)
         inner = getattr(envs[0], "unwrapped", envs[0])
-        self.time_limit = as_time_limit(getattr(inner, "max_cycles", None))
+        self.info = EnvInfo(
+            multi_agent=True,
+            roster=tuple(self._keys),
+            time_limit=as_time_limit(getattr(inner, "max_cycles", None)),
+            turn_based=turn_based,
+            restartable=True,
+        )
         self._steps = Steps(len(envs), 0, 0)
         self._layouts: dict[str, Layout] = {}
         self._owners: list[tuple[MultiAgentGame, Any]] = []
@@ -182,8 +184,8 @@ class MultiAgentAdapter(Adapter):
         steps.count += 1
         if agent not in game.slots:
             self._open_slot(game, agent)
-        if game.turn_based is not None and status == ACT:
-            selected = game.turn_based.agent_selection
+        if game.aec_env is not None and status == ACT:
+            selected = game.aec_env.agent_selection
             if agent != selected and selected in game.listed:  # The environment would ignore its action.
                 status = WAIT
         if status in (ACT, WAIT):

@@ -32,7 +32,7 @@ from paceline.envs.names import (
 )
 from paceline.envs.pettingzoo import AECAdapter, ParallelAdapter, TupleAgents
 from paceline.envs.single import GymnasiumAdapter
-from paceline.envs.source import AgentSource, AgentSourceAdapter, Source, SourceAdapter
+from paceline.envs.source import Source, SourceAdapter
 from paceline.envs.transforms import CriticKeys, FrameStack
 from paceline.envs.vector import VectorAdapter
 from paceline.envs.wrappers import (
@@ -254,14 +254,13 @@ class EnvFactory:
                 adapter = self._open_copies(lease, envs)
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
-            elif isinstance(first, AgentSource):
-                adapter = AgentSourceAdapter(first, self.observations, self._warn_once)
             elif isinstance(first, Source):
-                adapter = SourceAdapter(first, self.observations)
+                adapter = SourceAdapter(first, self.observations, self._warn_once)
             else:
                 adapter = VectorAdapter(first, self.observations)
             adapter.needs_costs = self.needs_costs
-            if not (self.resumed or adapter.compiled):
+            adapter.info = replace(adapter.info, compilable=is_compiled(first))
+            if not (self.resumed or adapter.info.compiled):
                 adapter = self._guarded(adapter, lease.envs[: len(self.factories)])
             if self.inspector:
                 adapter = self.inspector(adapter)
@@ -269,7 +268,7 @@ class EnvFactory:
                 adapter = CriticKeys(adapter, self.critic_keys)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
-            adapter.lease, adapter.compilable = lease, is_compiled(first)
+            adapter.lease = lease
             on_failure.pop_all()
         return adapter
 
@@ -320,7 +319,7 @@ class EnvFactory:
         if reason:
             self._warn_once(f"{type(copies[0].unwrapped).__name__} runs uncompiled, because {reason}.")
         adapter = self._python_adapter(copies)
-        adapter.time_limit = time_limit_of(copies[0])
+        adapter.info = replace(adapter.info, time_limit=time_limit_of(copies[0]))
         return adapter
 
     def _dropped_keys_of(self, compiled: Any) -> set[str]:

@@ -200,7 +200,8 @@ class TupleAgents:
 class AECAdapter(MultiAgentAdapter):
     """An agent is observed on its own turns, its last included: wrappers update its observation then."""
 
-    turn_based = True
+    def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
+        super().__init__(envs, options, turn_based=True)
 
     def _reset(self, game: MultiAgentGame, seed: int | None, options: dict[str, Any] | None) -> None:
         game.env.reset(seed=seed, **reset_keywords(options))

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.adapter import Adapter, EnvInfo, StepError
 from paceline.envs.introspection import FOREIGN_BATCH, outermost_method, registered_time_limit, state_method
 from paceline.envs.leases import note_second_copy
 from paceline.envs.results import (
@@ -29,7 +29,7 @@ _NUMPY_FALSE = np.False_
 
 
 class GymnasiumAdapter(Adapter):
-    batched = False
+    """Steps separate single-agent environments in a Python loop."""
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
         self._set_spaces(len(envs), envs[0].observation_space, envs[0].action_space, options)
@@ -41,7 +41,8 @@ class GymnasiumAdapter(Adapter):
         self._mask_methods = [outermost_method(env, "action_masks") for env in envs]
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
         limits = {registered_time_limit(getattr(env, "spec", None)) for env in envs}
-        self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        self.info = EnvInfo(time_limit=time_limit, restartable=True)
         self._states = SoloStates()
         self._state_methods: dict[int, Any] = {}
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.adapter import Adapter, EnvInfo, StepError
 from paceline.envs.results import (
     SoloStates,
     as_columns,
@@ -26,6 +27,46 @@ from paceline.spaces import Array, Codec, Layout, ObservationOptions, Space
 # A source that reports no environment is polled again at once, and after a while once a millisecond.
 _SPIN_SECONDS, _POLL_SECONDS = 0.005, 0.001
 _WARN_SECONDS, _GIVE_UP_SECONDS = 10.0, 600.0
+
+
+class Slot(NamedTuple):
+    """An agent in one environment. Agents of the same name have the same spaces."""
+
+    env: int
+    agent: str
+    observation_space: Space
+    action_space: Space
+
+
+class AgentStep(NamedTuple):
+    """One agent's result from one environment step."""
+
+    slot: int
+    status: int
+    reward: float
+    observation: Any
+    """May be None at an ending. The agent's previous observation is then used."""
+    info: Any
+    episode_over: bool = False
+
+
+@dataclass
+class NamedAgents:
+    """The agents of a `Source` that names them. This is not public yet.
+
+    Such a source sets `_named_agents` and builds the result of `receive` with `_report_agents`. Its `reset`
+    still takes environments' numbers, but `send` takes indices into `slots` and a list of actions. If every
+    environment has the same one agent, it trains as a single-agent environment.
+    """
+
+    slots: list[Slot]
+    agents_apart: bool = False
+    godot_logits: bool | None = None
+    """These two become the fields of the same names in `EnvInfo`."""
+    warnings: list[str] = field(default_factory=list)
+    """The adapter logs and removes these when it opens the source."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    """By agent. The adapter sets them, with the run's options."""
 
 
 class Source(ABC):
@@ -50,6 +91,7 @@ class Source(ABC):
     lockstep = False
     restartable = True
     time_limit: int | None = None
+    _named_agents: NamedAgents | None = None
 
     def __init__(self, num_envs: int, observation_space: Space, action_space: Space) -> None:
         if not isinstance(num_envs, int | np.integer) or num_envs < 1:
@@ -162,10 +204,33 @@ class Source(ABC):
         steps.status[count : steps.count] = RETIRED
         return steps
 
+    def _report_agents(self, results: Sequence[AgentStep]) -> Steps:
+        """`report` for named agents. An environment in `results` needs one for each agent still playing."""
+        agents, steps = self._named_agents, self._steps
+        assert agents is not None
+        steps.clear()
+        steps.count = len(results)
+        events = steps.events[["reward", "env", "slot", "status", "observed", "episode_over"]]
+        for event, (slot, status, reward, observation, info, episode_over) in enumerate(results):
+            env, agent = agents.slots[slot][:2]
+            layout = agents.layouts[agent]
+            observed = observation is not None
+            events[event] = reward, env, slot, status, observed, episode_over
+            try:
+                if observed:
+                    layout.observation.write(observation, steps.observations[event])
+                read_info(steps, event, layout, layout.observation.mask_in(observation), info)
+            except InputError as error:
+                raise StepError(error, env, agent if len(agents.layouts) > 1 else None) from None
+        return steps
+
 
 class SourceAdapter(Adapter):
-    def __init__(self, inner: Source, options: ObservationOptions) -> None:
-        self._inner, self._name = inner, type(inner).__name__
+    """Validates a source's reports, applies its time limit, and waits while it reports nothing."""
+
+    def __init__(self, inner: Source, options: ObservationOptions, warn_once: Callable[[str], None]) -> None:
+        self._inner = inner
+        self._name = type(inner).__name__
         if not hasattr(inner, "_space_pair"):
             raise InputError(
                 f"{self._name}.__init__ must call "
@@ -178,18 +243,52 @@ class SourceAdapter(Adapter):
         if vars(inner).get("_layout") != layout:
             inner._layout = layout
             vars(inner).pop("_steps", None)
-        self.num_envs, self.layout, self._steps = inner.num_envs, inner._layout, inner._steps
-        self.lockstep, self.restartable = inner.lockstep, inner.restartable
-        self.time_limit = math.ceil(limit) if limit and limit < math.inf else None
+        self.num_envs = inner.num_envs
+        self.layout = inner._layout
+        self.info = EnvInfo(
+            time_limit=math.ceil(limit) if limit and limit < math.inf else None,
+            batched=True,
+            restartable=inner.restartable,
+            lockstep=inner.lockstep,
+        )
+        self._steps = inner._steps
         self._ticks = np.zeros(self.num_envs, np.int64)
         self._empty_since: float | None = None
-        self._warned, self._states = False, SoloStates()
+        self._warned_of_waiting = False
+        self._states = SoloStates()
+        self._agents = inner._named_agents
+        if self._agents:
+            self._set_up_agents(self._agents, options)
+            while self._agents.warnings:
+                warn_once(self._agents.warnings.pop(0))
+
+    def _set_up_agents(self, agents: NamedAgents, options: ObservationOptions) -> None:
+        spaces = {slot.agent: (slot.observation_space, slot.action_space) for slot in agents.slots}
+        agents.layouts = {agent: Layout.of(*pair, options) for agent, pair in spaces.items()}
+        for layout in agents.layouts.values():
+            self._steps.reserve(len(agents.slots), layout.observation.width, layout.action.logits)
+        self.info = replace(self.info, agents_apart=agents.agents_apart, godot_logits=agents.godot_logits)
+        if len(spaces) > 1:
+            self.info = replace(self.info, multi_agent=True, roster=tuple(spaces))
+            self._steps.agents = {index: slot.agent for index, slot in enumerate(agents.slots)}
+
+    def layout_of(self, agent: str) -> Layout:
+        if not (self._agents and self.info.multi_agent):
+            return self.layout
+        if agent not in self._agents.layouts:
+            raise InputError(f"The environment has no spaces for the agent {agent!r}.")
+        return self._agents.layouts[agent]
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        self._ticks[envs], self._empty_since = -1, None
+        self._ticks[envs] = -1
+        self._empty_since = None
         self._inner.reset(envs, seeds, options)
 
     def send(self, envs: Array, actions: Any) -> None:
+        """With named agents, `envs` holds the slots of one policy's agents."""
+        if self._agents:
+            agent = self._agents.slots[envs[0]].agent
+            actions = self._agents.layouts[agent].action.unstack(actions)
         self._inner.send(envs, actions)
 
     def receive(self) -> Steps:
@@ -204,14 +303,33 @@ class SourceAdapter(Adapter):
         self._ticks[envs] = ticks = self._ticks[envs] + 1
         if status.any() and (unplayed := (ticks == 0) & (status != ACT) & (status != RETIRED)).any():
             raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))
-        if self.time_limit and self.restartable:
-            status[(ticks >= self.time_limit) & (status == ACT)] = TRUNCATED
+        if self.info.time_limit and self.info.restartable:
+            status[(ticks >= self.info.time_limit) & (status == ACT)] = TRUNCATED
         if self.adapter_options.state:
             self._add_states(steps)
         return steps
 
     def _add_states(self, steps: Steps) -> None:
-        self._states.write(steps, states_in_infos(steps))
+        """Set each environment's global state: the `state` in its info, or its agents' joined observations.
+
+        With named agents a `state` in an info is not read, since it may be the next episode's.
+        """
+        if not self._agents:
+            self._states.write(steps, states_in_infos(steps))
+        elif self.info.multi_agent:
+            self._join_observations(steps)
+
+    def _join_observations(self, steps: Steps) -> None:
+        codecs = {agent: self.layout_of(agent).observation for agent in self.adapter_options.roster}
+        events = steps.events[["env", "slot", "observed"]][: steps.count]
+        rows_by_env: dict[int, dict[str, Array]] = {}
+        for event, (env, slot, observed) in enumerate(events):
+            rows = rows_by_env.setdefault(int(env), {})
+            if observed:
+                agent = steps.agents[slot]
+                rows[agent] = steps.observations[event, : self.layout_of(agent).observation.numbers]
+        for env, rows in rows_by_env.items():
+            steps.set_state(env, joint_state(codecs, rows))
 
     def _wait(self) -> None:
         if self._empty_since is None:
@@ -223,8 +341,8 @@ class SourceAdapter(Adapter):
         )
         if waited > _GIVE_UP_SECONDS:
             raise EnvError(problem)
-        if waited > _WARN_SECONDS and not self._warned:
-            self._warned = True
+        if waited > _WARN_SECONDS and not self._warned_of_waiting:
+            self._warned_of_waiting = True
             logger.warning(f"{problem} Giving up after {_GIVE_UP_SECONDS:g} s.")
         if waited > _SPIN_SECONDS:
             sleep(_POLL_SECONDS)
@@ -244,119 +362,3 @@ def _as_envs(values: Any, name: str, num_envs: int) -> list[int]:
         wrong = min(envs) if min(envs) < 0 else max(envs)
         raise EnvError(f"{name} names environment {wrong}, but the source has only 0 to {num_envs - 1}.")
     return array.astype(np.int64).tolist() if array.dtype.kind == "f" else envs
-
-
-class Slot(NamedTuple):
-    """An agent in one environment. Agents of the same name have the same spaces."""
-
-    env: int
-    agent: str
-    observation_space: Space
-    action_space: Space
-
-
-class AgentStep(NamedTuple):
-    slot: int
-    status: int
-    reward: float
-    observation: Any
-    """At an ending it may be None, and the agent's previous one then takes its place."""
-    info: Any
-    episode_over: bool = False
-
-
-class AgentSource(Source):
-    """`reset` takes environments' numbers, and `send` takes indices into `slots` with a list of actions.
-
-    Build the result of `receive` with `report_agents`. If every environment has the same one agent, the
-    source trains like any other.
-    """
-
-    agents_apart = False
-    godot_logits: bool | None = None
-    """Both as for `Adapter`."""
-
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        super().__init__(slots[-1].env + 1, slots[0].observation_space, slots[0].action_space)
-        self.slots = list(slots)
-        self.multi_agent = len({slot.agent for slot in slots}) > 1
-        self.layouts: dict[str, Layout] = {}
-        """By agent. The adapter sets them, with the run's options."""
-        self.warnings: list[str] = []
-        """What is added here before the end of a `reset` is logged, once in a run."""
-
-    def report_agents(self, results: Sequence[AgentStep]) -> Steps:
-        """An environment that is among `results` needs one for each agent that is still playing."""
-        steps = self._steps
-        steps.clear()
-        steps.count = len(results)
-        events = steps.events[["reward", "env", "slot", "status", "observed", "episode_over"]]
-        for event, (slot, status, reward, observation, info, episode_over) in enumerate(results):
-            env, agent = self.slots[slot][:2]
-            layout, observed = self.layouts[agent], observation is not None
-            events[event] = reward, env, slot, status, observed, episode_over
-            try:
-                if observed:
-                    layout.observation.write(observation, steps.observations[event])
-                read_info(steps, event, layout, layout.observation.mask_in(observation), info)
-            except InputError as error:
-                raise StepError(error, env, agent if self.multi_agent else None) from None
-        return steps
-
-
-class AgentSourceAdapter(SourceAdapter):
-    _inner: AgentSource
-
-    def __init__(
-        self, inner: AgentSource, options: ObservationOptions, warn_once: Callable[[str], None]
-    ) -> None:
-        super().__init__(inner, options)
-        self.multi_agent, self.agents_apart, self._warn_once = (
-            inner.multi_agent,
-            inner.agents_apart,
-            warn_once,
-        )
-        self.godot_logits = inner.godot_logits
-        spaces = {slot.agent: (slot.observation_space, slot.action_space) for slot in inner.slots}
-        inner.layouts = {agent: Layout.of(*pair, options) for agent, pair in spaces.items()}
-        for layout in inner.layouts.values():
-            self._steps.reserve(len(inner.slots), layout.observation.width, layout.action.logits)
-        if self.multi_agent:
-            self.roster = tuple(spaces)
-            self._steps.agents = {index: slot.agent for index, slot in enumerate(inner.slots)}
-        self._log_warnings()
-
-    def layout_of(self, agent: str) -> Layout:
-        if not self.multi_agent:
-            return self.layout
-        if agent not in self._inner.layouts:
-            raise InputError(f"The environment has no spaces for the agent {agent!r}.")
-        return self._inner.layouts[agent]
-
-    def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        super().reset(envs, seeds, options)
-        self._log_warnings()
-
-    def send(self, envs: Array, actions: Any) -> None:
-        """Here `envs` holds the slots of one policy's agents."""
-        codec = self._inner.layouts[self._inner.slots[envs[0]].agent].action
-        self._inner.send(envs, codec.unstack(actions))
-
-    def _add_states(self, steps: Steps) -> None:
-        """The agents' joined observations. A `state` in an info is not read: it may be the next episode's."""
-        if not self.multi_agent:
-            return
-        codecs = {agent: self.layout_of(agent).observation for agent in self.adapter_options.roster}
-        seen: dict[int, dict[str, Array]] = {}
-        for event, (env, slot, observed) in enumerate(
-            steps.events[["env", "slot", "observed"]][: steps.count]
-        ):
-            agent, rows = steps.agents[slot], seen.setdefault(int(env), {})
-            if observed:
-                rows[agent] = steps.observations[event, : self.layout_of(agent).observation.numbers]
-        for env, rows in seen.items():
-            steps.set_state(env, joint_state(codecs, rows))
-
-    def _log_warnings(self) -> None:
-        while self._inner.warnings:
-            self._warn_once(self._inner.warnings.pop(0))

@@ -50,7 +50,7 @@ class CriticKeys(AdapterWrapper):
         columns[steps.status[events] == TERMINATED] = layout.critic.starts
         if fault := layout.critic.find_fault(columns):
             event = steps.events[events[fault[0]]]
-            agent = steps.agents[event["slot"]] if self.multi_agent else None
+            agent = steps.agents[event["slot"]] if self.info.multi_agent else None
             raise StepError(fault[1], int(event["env"]), agent)
 
 
@@ -89,7 +89,7 @@ class FrameStack(AdapterWrapper):
         steps = self._with_own_observations(single)
         columns = single.events[["env", "slot", "status", "observed"]][: single.count].tolist()
         for event, (env, slot, status, observed) in enumerate(columns):
-            slot = slot if self.multi_agent else 0
+            slot = slot if self.info.multi_agent else 0
             stacks = self._stacks[env]
             if observed and status != RETIRED:
                 layout = self._inner.layout_of(single.agents.get(slot, ""))

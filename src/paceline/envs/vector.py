@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from paceline.envs.adapter import Adapter, StepError
+from paceline.envs.adapter import Adapter, EnvInfo, StepError
 from paceline.envs.introspection import outermost_method, registered_time_limit, state_method
 from paceline.envs.results import (
     STATE_KEY,
@@ -39,8 +39,6 @@ class VectorAdapter(Adapter):
     Idle environments get dummy actions, and their transitions are discarded.
     """
 
-    lockstep = True
-
     def __init__(self, env: Any, options: ObservationOptions) -> None:
         self._envpool = _is_envpool(env)
         prefix = "" if self._envpool else "single_"
@@ -51,14 +49,15 @@ class VectorAdapter(Adapter):
         self._env = env
         self._inner = inner = env if self._envpool else env.unwrapped
         self._mode = _NEXT_STEP if self._envpool else _autoreset_mode(env, inner)
-        self.restartable = self._mode == _DISABLED
         if self._envpool:
             if env.config["batch_size"] != count:
                 raise InputError("EnvPool's batch_size must equal its num_envs. Leave batch_size out.")
-            self.time_limit = env.config["max_episode_steps"]
+            time_limit = env.config["max_episode_steps"]
         else:
             spec = getattr(getattr(inner, "envs", [inner])[0], "spec", None) or inner.spec
-            self.time_limit = registered_time_limit(spec)
+            time_limit = registered_time_limit(spec)
+        restartable = self._mode == _DISABLED
+        self.info = EnvInfo(time_limit=time_limit, batched=True, restartable=restartable, lockstep=True)
         self._mask_method = _mask_method(env, inner)
         self._wanted = np.zeros(count, bool)  # The collector waits for the environment's next episode.
         self._playing = np.zeros(count, bool)  # Its steps are reported to the collector.
@@ -82,7 +81,7 @@ class VectorAdapter(Adapter):
         self._lengths[envs] = 0
         if options and self._envpool:
             raise InputError("EnvPool takes no reset options. Leave them out.")
-        if options and not self.restartable and self._playing.any():
+        if options and not self.info.restartable and self._playing.any():
             raise InputError(
                 "Reset options cannot reach the episodes that a vector environment begins by itself. "
                 "Disable its autoreset, or use single environments."
@@ -111,11 +110,11 @@ class VectorAdapter(Adapter):
     def _reset_where_needed(self) -> None:
         waiting = self._wanted & ~self._fresh
         # An episode that the environment begins by itself would not get the options.
-        needs_options = bool(self._options) and not self.restartable and self._wanted.any()
+        needs_options = bool(self._options) and not self.info.restartable and self._wanted.any()
         if needs_options or ((self._wanted.all() or not self.progress) and (waiting & ~self._finished).any()):
             seed = {} if self._envpool else {"seed": int(self._seeds[0]), **reset_keywords(self._options)}
             self._take_reset(self._env.reset(**seed), np.ones_like(waiting))
-        elif self.restartable and (chosen := waiting | self._finished).any():
+        elif self.info.restartable and (chosen := waiting | self._finished).any():
             # These resets get no seeds: not every vector environment takes a list of them.
             options = {**(self._options or {}), "reset_mask": chosen.copy()}
             self._take_reset(self._env.reset(**reset_keywords(options)), chosen)
@@ -152,7 +151,7 @@ class VectorAdapter(Adapter):
             if info and not info.keys().isdisjoint(_FINAL_KEYS) and ended.any():
                 self._check_not_reset(ended, info)
         stepped = self._playing.copy()
-        if self.adapter_options.horizon and not self.restartable:
+        if self.adapter_options.horizon and not self.info.restartable:
             self._check_horizon(stepped, self.adapter_options.horizon)
         # With next-step autoreset, this step was the reset of those that had finished: it is no transition.
         starting = self._wanted & self._fresh & ~ended

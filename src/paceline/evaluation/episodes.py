@@ -179,13 +179,13 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
         env_info = EnvInfo.of(adapter)
         policies, scored, match = _policies(spec, env_info)
         # A time limit in the spec does not itself truncate, and in a turn-based game it counts rounds.
-        usual_steps = spec.horizon or (adapter.time_limit or 0) * len(env_info.layouts)
+        usual_steps = spec.horizon or (adapter.info.time_limit or 0) * len(env_info.layouts)
         collector = _collector(
             spec, adapter, policies, usual_steps, records_steps=bool(log.add_step or match)
         )
         # Each environment has its quota in advance. Taking the first to finish would favour short episodes.
         episodes = spec.episodes
-        if adapter.agents_apart and adapter.multi_agent:  # With fewer, some policy might play none.
+        if adapter.info.agents_apart and adapter.info.multi_agent:  # With fewer, some policy might play none.
             episodes = max(episodes, adapter.num_envs)
         quotas = (episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
         first_episodes = np.cumsum(quotas) - quotas
@@ -196,7 +196,7 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
             if match:
                 match.add(rollout)
             if log.add_step:
-                for row in step_rows(rollout, first_episodes, adapter.multi_agent):
+                for row in step_rows(rollout, first_episodes, adapter.info.multi_agent):
                     log.add_step(log.labels | row)
             log.advance(len(rollout.episodes), rollout.env_steps)
     played = EpisodeTable.concatenate(parts).in_order()
@@ -209,7 +209,7 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
         result = dataclasses.replace(result, sides=match.records(played, is_scored, spec.handicap))
     if log.add_episode:
         for number, episode, score in zip(numbers, played, result.returns, strict=True):
-            row = episode_row(number, episode, score, totals[number], adapter.multi_agent)
+            row = episode_row(number, episode, score, totals[number], adapter.info.multi_agent)
             log.add_episode(log.labels | row)
     return result
 
@@ -268,11 +268,11 @@ def at_temperature(policy: Any, temperature: float) -> Any:
 def _collector(
     spec: EvalSpec, adapter: Adapter, policies: PolicySet, usual_steps: int, records_steps: bool
 ) -> Collector:
-    horizon, keeps_own_limit = spec.horizon, adapter.batched and adapter.time_limit
-    if horizon is None and adapter.restartable and not keeps_own_limit and not spec.env_factory.is_godot:
+    horizon, keeps_own_limit = spec.horizon, adapter.info.batched and adapter.info.time_limit
+    if horizon is None and adapter.info.restartable and not keeps_own_limit and not spec.env_factory.is_godot:
         horizon = usual_steps + _LAST_RESORT_STEPS
     # Recording infos keeps a compiled environment out of the fused loop.
-    infos = not adapter.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
+    infos = not adapter.info.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
     config = CollectorConfig(
         policies.recording(infos or records_steps),
         AdapterOptions(infos=infos, horizon=horizon, seed_once=spec.seed_once),
@@ -287,7 +287,7 @@ def _collector(
 
 def _rollouts(collector: Collector, quotas: Array, usual_steps: int, spec: EvalSpec) -> Iterator[RolloutData]:
     """Play until each environment has finished its quota of episodes."""
-    steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.compiled else _STEPS_BETWEEN_CUTS
+    steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.info.compiled else _STEPS_BETWEEN_CUTS
     finished, horizon = np.zeros_like(quotas), collector.config.adapter_options.horizon
     is_godot, steps_left = spec.env_factory.is_godot, spec.step_budget
     too_long: float = usual_steps + _SUSPICIOUS_STEPS

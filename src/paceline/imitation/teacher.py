@@ -78,7 +78,7 @@ class Labeller(AdapterWrapper):
         for event, (env, slot, status) in enumerate(
             steps.events[["env", "slot", "status"]][: steps.count].tolist()
         ):
-            slot = slot if self.multi_agent else env
+            slot = slot if self.info.multi_agent else env
             if slot in self._labels:
                 steps.set_taken(event, self._labels.pop(slot)[1])
             if status == ACT:
@@ -102,7 +102,7 @@ class Labeller(AdapterWrapper):
             layout.action.check_masks(masks, label[np.newaxis])
         except InputError as error:
             problem = f"The teacher returned {action!r:.60}, but {error}"
-            raise StepError(problem, env, agent if self.multi_agent else None) from None
+            raise StepError(problem, env, agent if self.info.multi_agent else None) from None
         return label
 
 

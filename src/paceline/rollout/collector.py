@@ -55,7 +55,7 @@ class Collector:
 
     def __init__(self, adapter: Adapter, config: CollectorConfig, first_env: int = 0) -> None:
         self.adapter, self.config = adapter, config
-        self.compiled_adapter = cast(CompiledAdapter, adapter) if adapter.compiled else None
+        self.compiled_adapter = cast(CompiledAdapter, adapter) if adapter.info.compiled else None
         self.actors = dict(config.policies.actors)
         self.options: dict[str, Any] | None = None
         """The `options` for each environment's next reset."""
@@ -71,9 +71,11 @@ class Collector:
         self.recorder = Recorder(
             specs,
             adapter.num_envs,
-            dataclasses.replace(config, history_length=0) if adapter.lockstep or adapter.compiled else config,
-            assign=self._assign if adapter.multi_agent or len(specs) > 1 else None,
-            solo=not adapter.multi_agent,
+            dataclasses.replace(config, history_length=0)
+            if adapter.info.lockstep or adapter.info.compiled
+            else config,
+            assign=self._assign if adapter.info.multi_agent or len(specs) > 1 else None,
+            solo=not adapter.info.multi_agent,
             first_env=first_env,
             horizon=check_horizon(adapter, config.adapter_options.horizon),
         )
@@ -96,7 +98,7 @@ class Collector:
         recorder, adapter, started = self.recorder, self.adapter, perf_counter()
         if adapter.lease.displaced:
             adapter.lease.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())
-        together = steps is not None and adapter.lockstep
+        together = steps is not None and adapter.info.lockstep
         goal = recorder.env_steps + steps * adapter.num_envs if together else None
         recorder.allow(None if together else steps, episodes)
         policies = [
@@ -134,7 +136,7 @@ class Collector:
 
     def restart(self) -> None:
         """Drop what was collected and the episodes in progress. The next run begins new ones."""
-        while self.recorder.outstanding and not (self.adapter.lockstep or self.adapter.multi_agent):
+        while self.recorder.outstanding and not (self.adapter.info.lockstep or self.adapter.info.multi_agent):
             self.recorder.record(self._receive())
         self.discard()
 
@@ -190,7 +192,7 @@ class Collector:
     def _run_fused(self, fused: FusedLoop) -> Steps | None:
         """Returns the results that it has left for Python to record."""
         episodes, started = self.recorder.envs["episode"].copy(), perf_counter()
-        extend_plan(self._plan, self.recorder, self.adapter.roster, self._assign)
+        extend_plan(self._plan, self.recorder, self.adapter.info.roster, self._assign)
         try:
             steps = fused.run()
         except StepError as error:
@@ -242,9 +244,9 @@ def _numbers_in_infos(steps: Steps, names: Sequence[str]) -> Iterator[tuple[str,
 
 def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:
     """Return the horizon for the recorder to apply. An adapter applies its own time limit itself."""
-    if adapter.restartable:
+    if adapter.info.restartable:
         return horizon
-    if horizon and not (adapter.time_limit and adapter.time_limit <= horizon):
+    if horizon and not (adapter.info.time_limit and adapter.info.time_limit <= horizon):
         raise InputError(
             "horizon needs environments that can be reset in the middle of an episode, and these cannot. "
             "Set the environment's own time limit instead, or for a Godot game add --env-arg autoreset=false."

@@ -159,7 +159,7 @@ def replay_episodes(
             seat = dict(zip(cursors["seats"], values, strict=True))
             if seat["env"] - first in envs:
                 seats[int(seat["env"]), seat["agent"]] = seat
-    if collector.adapter.lockstep or not action_history:
+    if collector.adapter.info.lockstep or not action_history:
         return set()
     try:
         _replay(collector, action_history, ticks, options, seats)

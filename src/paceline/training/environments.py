@@ -77,7 +77,7 @@ class Environments:
         inspected = InspectedEnvFactory(**vars(factory), findings=findings)
         resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
         with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
-            info = EnvInfo.of(adapter, config.roster, state=_wants_state(request, adapter.multi_agent))
+            info = EnvInfo.of(adapter, config.roster, state=_wants_state(request, adapter.info.multi_agent))
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.lease.envs[0], Source) and not info.restartable
@@ -249,7 +249,7 @@ def _check_shared_episodes(config: Config, info: EnvInfo) -> None:
 
 def _num_envs(config: Config, factory: EnvFactory, adapter: Adapter) -> int | None:
     factories = len(factory.factories)
-    if adapter.batched and not factory.sized:
+    if adapter.info.batched and not factory.sized:
         total = adapter.num_envs * (config.workers or 1)
         if config.num_envs not in (None, total):
             instead = (

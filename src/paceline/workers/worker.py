@@ -71,7 +71,7 @@ class Worker:
 
     @property
     def compiled(self) -> bool:
-        return bool(self._collector and self._collector.adapter.compiled)
+        return bool(self._collector and self._collector.adapter.info.compiled)
 
     @property
     def adapter(self) -> Adapter:

@@ -9,7 +9,7 @@ import gymnasium
 import numba
 import numpy as np
 
-from paceline.envs.adapter import Adapter, AdapterOptions, StepError
+from paceline.envs.adapter import Adapter, AdapterOptions, EnvInfo, StepError
 from paceline.envs.compiled import kernels
 from paceline.envs.compiled.arguments import Params, as_struct, same_params, with_options
 from paceline.envs.compiled.comparison import compare_with_python
@@ -70,16 +70,22 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
 class CompiledAdapter(Adapter):
     """It holds the environments' states in arrays, and leaves the objects that it is given untouched."""
 
-    batched = False
-    compiled = True
-
     def __init__(self, envs: Sequence[Any]) -> None:
-        self.declaration: Declaration = declaration_of(envs[0].unwrapped)
-        declaration, count = self.declaration, len(envs)
-        self.num_envs, self.layout, self.time_limit = count, declaration.layout, time_limit_of(envs[0])
-        self.multi_agent, self.turn_based = declaration.form != Form.SINGLE, declaration.form == Form.TURNS
-        self.roster = declaration.agents if self.multi_agent else ()
-        self.programs = Programs(declaration, [own_params(env.unwrapped) for env in envs], self.time_limit)
+        self.declaration = declaration = declaration_of(envs[0].unwrapped)
+        self.num_envs = count = len(envs)
+        self.layout = declaration.layout
+        multi_agent = declaration.form != Form.SINGLE
+        self.info = EnvInfo(
+            multi_agent=multi_agent,
+            roster=declaration.agents if multi_agent else (),
+            time_limit=time_limit_of(envs[0]),
+            turn_based=declaration.form == Form.TURNS,
+            compiled=True,
+            restartable=True,
+        )
+        self.programs = Programs(
+            declaration, [own_params(env.unwrapped) for env in envs], self.info.time_limit
+        )
         size = declaration.state_dtype.itemsize
         require_memory(count * size, f"The states of {count:,} environments", "Lower num_envs.")
         self._states, self._positions = np.zeros((count, size), np.uint8), np.zeros(count, kernels.POSITION)
@@ -100,8 +106,8 @@ class CompiledAdapter(Adapter):
         actions = np.zeros((len(steps.events), self.layout.action.width))
         self.batch = kernels.EnvBatch(
             agents=len(declaration.agents),
-            turn_based=self.turn_based,
-            time_limit=self.time_limit or UNBOUNDED,
+            turn_based=self.info.turn_based,
+            time_limit=self.info.time_limit or UNBOUNDED,
             horizon=options.horizon or UNBOUNDED,
             masked=declaration.masked,
             cost_column=info_names.index(COST_KEY) if COST_KEY in info_names else NONE,
@@ -185,11 +191,11 @@ class CompiledAdapter(Adapter):
         self.programs.current[envs] = self.programs.upcoming[envs]
 
     def _state_size(self, options: AdapterOptions) -> int:
-        if not options.state or not self.multi_agent or "global_state" in self.declaration.functions:
+        if not options.state or not self.info.multi_agent or "global_state" in self.declaration.functions:
             return int(np.prod(self.declaration.state_shape)) * options.state
-        if options.roster != self.roster:
-            raise InputError(f"roster must be the environment's possible_agents, {list(self.roster)}.")
-        return len(joint_state(dict.fromkeys(self.roster, self.layout.observation), {}))
+        if options.roster != self.info.roster:
+            raise InputError(f"roster must be the environment's possible_agents, {list(self.info.roster)}.")
+        return len(joint_state(dict.fromkeys(self.info.roster, self.layout.observation), {}))
 
 
 _SAVED_POSITION = ("seed", "drawn", "tick", "mover")

@@ -13,7 +13,7 @@ import numpy as np
 
 from paceline.envs.godot.game import GodotGame, GodotOptions, Result
 from paceline.envs.godot.protocol import AgentSpec
-from paceline.envs.source import AgentSource, AgentStep, Slot
+from paceline.envs.source import AgentStep, NamedAgents, Slot, Source
 from paceline.envs.steps import ACT, Steps
 from paceline.errors import EnvError, InputError
 from paceline.spaces import MASK_KEY, Array
@@ -41,7 +41,7 @@ class _Episodes:
     actions: dict[int, Any] = field(default_factory=dict)
 
 
-class GodotSource(AgentSource):
+class GodotSource(Source):
     """With autoreset each agent is an environment, which the game resets. Otherwise each game is one.
 
     All games are sent their messages before any answer is read, so that they run at the same time.
@@ -59,17 +59,19 @@ class GodotSource(AgentSource):
             on_failure.pop_all()
         policies = {agent.policy for agent in agents}
         self._autoreset = len(policies) == 1 if options.autoreset is None else options.autoreset
-        super().__init__(_slots(agents, len(self._games), self._autoreset))
+        slots = _slots(agents, len(self._games), self._autoreset)
+        super().__init__(slots[-1].env + 1, slots[0].observation_space, slots[0].action_space)
         self.restartable = not self._autoreset
-        self.godot_logits = self._games[0].reads_logits
-        self.agents_apart = self._autoreset and len(agents) > 1
+        self._named_agents = NamedAgents(
+            slots, agents_apart=self._autoreset and len(agents) > 1, godot_logits=self._games[0].reads_logits
+        )
         self._episodes = [
             _Episodes(game, range(number * len(agents), (number + 1) * len(agents)))
             for number, game in enumerate(self._games)
         ]
         self._agents_a_game = len(agents)
         if options.autoreset is None and not self._autoreset:
-            self.warnings.append(
+            self._named_agents.warnings.append(
                 "The game has several policies, so it is reset once all its agents are done. If they reset "
                 "themselves, add --env-arg autoreset=true."
             )
@@ -95,7 +97,7 @@ class GodotSource(AgentSource):
 
     def receive(self) -> Steps:
         self._reset_games()
-        return self.report_agents(self._first_observations() or self._step_games())
+        return self._report_agents(self._first_observations() or self._step_games())
 
     def close(self) -> None:
         with ExitStack() as stack:
