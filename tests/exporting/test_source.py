@@ -9,9 +9,8 @@ from gdtoolkit.parser import parser
 from gymnasium import spaces
 
 import paceline
-from paceline.envs import stacked_layout
 from paceline.policy import network_of
-from paceline.spaces import MASK_KEY, Layout, leaves
+from paceline.spaces import MASK_KEY, Layout, leaves, stacked_layout
 from tests.exporting.engines import ENGINES, Call, answers, run
 from tests.exporting.policies import BOARD, FOES, MIXED, TILES, leaf, make_policy, masks_for, samples
 

@@ -5,4 +5,3 @@ from paceline.envs.factory import EnvFactory
 from paceline.envs.introspection import is_env
 from paceline.envs.results import joint_state
 from paceline.envs.source import SourceAdapter
-from paceline.envs.transforms import check_stackable, stacked_layout

@@ -1,17 +1,23 @@
 """Adapters that rewrite another adapter's observations, for the settings `critic_keys` and `frame_stack`."""
 
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from paceline.envs.adapter import Adapter, AdapterWrapper, StepError
 from paceline.envs.steps import ACT, RETIRED, TERMINATED, WAIT, Steps
-from paceline.errors import InputError
-from paceline.machine import require_memory
-from paceline.spaces import MASK_KEY, Array, Layout, Path, Space, field_name, with_critic_keys
+from paceline.spaces import (
+    Array,
+    Layout,
+    push_frame,
+    stack_rows,
+    stacked_layout,
+    with_critic_keys,
+)
+
+# Frames are stacked in batches of this many numbers, so that images stay in the processor's cache.
+_NUMBERS_A_BATCH = 2**15
 
 
 class CriticKeys(AdapterWrapper):
@@ -66,81 +72,52 @@ def _rearranged(rows: Array, whole: Layout, layout: Layout) -> Array:
 
 
 class FrameStack(AdapterWrapper):
-    """Gives every leaf of an observation a leading axis of the latest `frames`, oldest first.
+    """Replaces each agent's observation with a stack of its latest `count` frames."""
 
-    An agent's first observation fills the whole stack. An action mask and the critic's keys are not stacked.
-    """
-
-    def __init__(self, inner: Adapter, frames: int) -> None:
+    def __init__(self, inner: Adapter, count: int) -> None:
         super().__init__(inner)
-        self._frames = frames
-        self._stacks: list[dict[int, Array]] = [{} for _ in range(inner.num_envs)]
+        self._count = count
+        self._frames: list[dict[int, list[Array]]] = [{} for _ in range(inner.num_envs)]
+        """By environment and slot: the rows that the agent's last decision saw."""
 
     def layout_of(self, agent: str) -> Layout:
-        return stacked_layout(self._inner.layout_of(agent), self._frames)
+        return stacked_layout(self._inner.layout_of(agent), self._count)
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         for env in envs.tolist():
-            self._stacks[env].clear()
+            self._frames[env].clear()
         super().reset(envs, seeds, options)
 
     def receive(self) -> Steps:
         single = self._inner.receive()
         steps = self._with_own_observations(single)
+        for layout, stacks in self._push_frames(single).items():
+            events = list(stacks)
+            batch_size = max(1, _NUMBERS_A_BATCH // (self._count * layout.row_width))
+            for first in range(0, len(events), batch_size):
+                batch = events[first : first + batch_size]
+                rows = stack_rows(layout, np.array([stacks[event] for event in batch]))
+                if (
+                    len(steps.observations) < len(single.events)
+                    or steps.observations.shape[1] < rows.shape[1]
+                ):
+                    steps.reserve(len(single.events), rows.shape[1])
+                steps.observations[batch, : rows.shape[1]] = rows
+        return steps
+
+    def _push_frames(self, single: Steps) -> dict[Layout, dict[int, list[Array]]]:
+        """The frames of each event that has an observation, by layout. Only a decision's are kept."""
+        stacks: dict[Layout, dict[int, list[Array]]] = defaultdict(dict)
         columns = single.events[["env", "slot", "status", "observed"]][: single.count].tolist()
         for event, (env, slot, status, observed) in enumerate(columns):
             slot = slot if self.info.multi_agent else 0
-            stacks = self._stacks[env]
+            kept = self._frames[env]
             if observed and status != RETIRED:
                 layout = self._inner.layout_of(single.agents.get(slot, ""))
-                stack = self._pushed(stacks.get(slot), single.observations[event : event + 1], layout)
-                steps.reserve(len(single.events), stack.shape[1])
-                steps.observations[event, : stack.shape[1]] = stack[0]
+                frame = single.observations[event, : layout.row_width].copy()
+                stacks[layout][event] = frames = push_frame(kept.get(slot, []), frame, self._count)
                 if status == ACT:
-                    stacks[slot] = stack
+                    kept[slot] = frames
             if status not in (ACT, WAIT):
-                stacks.pop(slot, None)
-        return steps
-
-    def _pushed(self, stack: Array | None, frame: Array, layout: Layout) -> Array:
-        codec = stacked_layout(layout, self._frames).observation
-        for_critic = frame[:, layout.observation.width : layout.row_width]
-        pushed = np.hstack([np.zeros((1, codec.width), np.float32), for_critic])
-        frames = {part.path: part.view(frame) for part in layout.observation.parts}
-        for part in codec.parts:
-            part.view(pushed)[0, :-1] = frames[part.path] if stack is None else part.view(stack)[0, 1:]
-            part.view(pushed)[:, -1] = frames[part.path]
-        return pushed
-
-
-@lru_cache(maxsize=64)
-def stacked_layout(layout: Layout, frames: int) -> Layout:
-    check_stackable(layout)
-    size = 100 * frames * layout.observation.width  # The bounds and statistics of each number.
-    require_memory(size, f"A stack of {frames:,} frames", "Lower frame_stack.")
-    space = _stacked_space(layout.observation.space, frames)
-    return Layout.of_reduced(space, layout.action.space, layout.dropped, layout.critic)
-
-
-def check_stackable(layout: Layout) -> None:
-    if sequences := layout.observation.sequences:
-        name = field_name("observation", sequences[0].path)
-        raise InputError(f"frame_stack cannot stack {name}, which is a Sequence. Use recurrent instead.")
-
-
-def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:
-    def repeat(values: Any) -> Array:
-        return np.repeat(np.asarray(values)[np.newaxis], frames, axis=0)
-
-    if path == (MASK_KEY,):
-        return space
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _stacked_space(each, frames, (*path, key))) for key, each in space.items()])
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([_stacked_space(each, frames, (*path, 0)) for each in space])
-    if isinstance(space, spaces.Box):
-        return spaces.Box(repeat(space.low), repeat(space.high), dtype=space.dtype.type)
-    if isinstance(space, spaces.MultiBinary):
-        return spaces.MultiBinary([frames, *space.shape])
-    choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return spaces.MultiDiscrete(repeat(choices), start=repeat(space.start))
+                kept.pop(slot, None)
+        return stacks

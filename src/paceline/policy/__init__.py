@@ -32,7 +32,7 @@ from paceline.policy.layers import (
 )
 from paceline.policy.metadata import PolicyMetadata
 from paceline.policy.normalizer import Normalizer, Statistics
-from paceline.policy.policy import Policy, PolicyEpisode, metadata_of, network_of, stack_frames
+from paceline.policy.policy import Policy, PolicyEpisode, metadata_of, network_of
 from paceline.policy.snapshot import (
     Snapshot,
     check_snapshot,

@@ -1,6 +1,5 @@
 """A trained policy, for use in the user's own program."""
 
-import math
 import os
 import threading
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from paceline.policy.metadata import PolicyMetadata, write_policy_file
 from paceline.policy.quick_actor import QuickActor
 from paceline.policy.snapshot import Snapshot
 from paceline.policy.temperature import as_temperature, decide_at
-from paceline.spaces import MASK_KEY, Array, Codec, ObservationCodec, Space, assemble, is_list
+from paceline.spaces import Array, Codec, ObservationCodec, Space, is_list, stack_frames
 
 
 class Policy:
@@ -425,22 +424,6 @@ def load_kernels(policy: Policy) -> None:
     """Load the kernels that `act` needs, so that its first call is quick. Never runs a user's module."""
     if not policy._quick_actor() and not policy.snapshot.architecture.custom:
         policy._network.decide(policy._form.blank(1))
-
-
-def stack_frames(
-    codec: ObservationCodec, count: int, observation: Any, earlier: list[Any]
-) -> tuple[Any, list[Any]]:
-    """The stacked observation, and the frames to pass as `earlier` next time if it is valid."""
-    if count == 1:
-        return observation, []
-    frame = {}
-    for part in codec.parts:
-        leaf = codec.as_numbers(codec.find(observation, part.path), "observation").copy()
-        is_scalar = leaf.size == 1 == math.prod(part.shape[1:])
-        frame[part.path] = leaf.reshape(part.shape[1:]) if is_scalar else leaf
-    frames = [*earlier[1:], frame] if earlier else [frame] * count
-    stacked = assemble(codec.space, {path: [each[path] for each in frames] for path in frame}.get)
-    return stacked | {MASK_KEY: codec.mask_in(observation)} if codec.has_mask else stacked, frames
 
 
 def _masks_in(codec: ObservationCodec, observations: Any) -> Any:

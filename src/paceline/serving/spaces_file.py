@@ -10,7 +10,7 @@ import gymnasium
 
 from paceline.config import Config
 from paceline.config.files import read_text
-from paceline.envs import EnvInfo, joint_state, stacked_layout
+from paceline.envs import EnvInfo, joint_state
 from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import InputError, suggest
 from paceline.rollout.policy_set import look_up
@@ -22,6 +22,7 @@ from paceline.spaces import (
     describe_space,
     leaves,
     parse_space,
+    stacked_layout,
     with_critic_keys,
 )
 from paceline.training.memory import check_spaces_fit

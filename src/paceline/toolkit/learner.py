@@ -31,7 +31,7 @@ from paceline.diagnostics.unused_settings import (
     unused_settings,
     warn_of_unused,
 )
-from paceline.envs import EnvInfo, check_stackable
+from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
 from paceline.policy import Architecture, Backend, Policy, PolicyMetadata, Snapshot
@@ -42,7 +42,7 @@ from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import Checkpoint, RunInfo, checkpoint_of, run_entries
 from paceline.runs.settings_file import resumed_settings
 from paceline.runs.writer import RunWriter
-from paceline.spaces import Layout, ObservationOptions, Space, unknown_key, with_critic_keys
+from paceline.spaces import Layout, ObservationOptions, Space, check_stackable, unknown_key, with_critic_keys
 from paceline.toolkit.buffer import Buffer, as_experience, put_experience, take_experience
 from paceline.toolkit.trajectory import Trajectory
 from paceline.training.checkpoints import read_state, state_entries

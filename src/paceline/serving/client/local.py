@@ -10,13 +10,13 @@ from paceline import serialization
 from paceline.backends import BackendChoice
 from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import InputError
-from paceline.policy import Policy, network_of, stack_frames
+from paceline.policy import Policy, network_of
 from paceline.policy.format import read_snapshot
 from paceline.rollout.tables import Ending
 from paceline.serving.protocol.refusals import RequestError
 from paceline.serving.protocol.wire import packed
 from paceline.serving.values import mask_inside, missing_mask
-from paceline.spaces import Array, Codec, Layout
+from paceline.spaces import Array, Codec, Layout, stack_frames
 from paceline.toolkit.trajectory import Trajectory, to_experience
 
 _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within the default limit on a body.
