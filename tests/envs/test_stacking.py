@@ -1,5 +1,7 @@
 """A policy sees the same stack in training, in evaluation and in the user's own loop."""
 
+import dataclasses
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -8,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
 import paceline
+from paceline.envs import EnvFactory
 from tests.probes import LINE, Probe, collect, trained
 
 make = partial(Probe, 4, action_space=spaces.Box(-100, 100), reward=lambda _, action: action[0])
@@ -47,6 +50,15 @@ def test_an_episode_object_plays_as_evaluation_does(form, tmp_path):
         total += float(reward)
     assert total != 0
     assert paceline.evaluate(policy, FORMS[form], 2).returns == trainer.evaluate(2).returns == [total] * 2
+
+
+def test_stacking_keeps_every_fact_about_the_environment_but_that_it_is_fused():
+    with (
+        closing(EnvFactory.of("paceline/ConnectFour-v0").open(range(1), 0)) as plain,
+        closing(EnvFactory.of("paceline/ConnectFour-v0", frame_stack=2).open(range(1), 0)) as stacked,
+    ):
+        assert plain.info.compiled
+        assert stacked.info == dataclasses.replace(plain.info, compiled=False)
 
 
 def test_a_refused_frame_does_not_enter_the_stack():

@@ -89,7 +89,7 @@ class EnvInfo:
             )
 
     def episode_limit(self, horizon: int | None) -> int:
-        """The most steps of an episode, or 0 if no limit is known."""
+        """The maximum length of an episode, or 0 if no limit is known."""
         return min((limit for limit in (self.time_limit, horizon) if limit), default=0)
 
     @staticmethod
@@ -121,7 +121,7 @@ class Adapter(ABC):
     needs_costs = False
     """True under a `cost_limit`, where a cost that cannot be read is an error."""
     progress = 0
-    """Counts environment steps, so that a slow `receive` is not mistaken for a hang."""
+    """The number of environment steps so far, by which a slow `receive` is told from a hang."""
     adapter_options = AdapterOptions()
     lease: EnvLease
     """Marks the environments as in use, and closes them. Set by `EnvFactory.open`."""
@@ -133,14 +133,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def send(self, envs: Array, actions: Any) -> None:
-        """Take these environments' actions, stacked leaf by leaf and in bounds. `envs` is reused."""
+        """Accept these environments' actions, stacked leaf by leaf and in bounds. `envs` is reused."""
 
     @abstractmethod
     def receive(self) -> Steps:
-        """Report on any of the environments that were reset or sent an action."""
+        """Return the events of any environments that were reset or sent an action, and are ready."""
 
     def receive_with_infos(self) -> Steps:
-        """`receive`, keeping each event's `info` whatever the options say."""
+        """Like `receive`, but keep each event's `info` whatever the options say."""
         kept, self._steps.keeps_infos = self._steps.keeps_infos, True
         try:
             return self.receive()
@@ -154,7 +154,7 @@ class Adapter(ABC):
         return self.layout
 
     def configure(self, options: AdapterOptions) -> None:
-        """Call this before the first reset."""
+        """Set what `receive` must report. Call this before the first reset."""
         self.adapter_options = options
         self._steps.keeps_infos = options.infos or (options.state and not self.info.multi_agent)
         self._steps.needs_costs = self.needs_costs
@@ -163,7 +163,8 @@ class Adapter(ABC):
     def _set_spaces(
         self, num_envs: int, observation_space: Space, action_space: Space, options: ObservationOptions
     ) -> None:
-        self.num_envs, self.layout = num_envs, Layout.of(observation_space, action_space, options)
+        self.num_envs = num_envs
+        self.layout = Layout.of(observation_space, action_space, options)
         self._steps = Steps(num_envs, self.layout.observation.width, self.layout.action.logits)
 
     def _reset_seed(self, env: int, seed: int) -> int | None:
@@ -176,7 +177,7 @@ class Adapter(ABC):
 
 
 class AdapterWrapper(Adapter):
-    """Changes the observations of another adapter. A subclass has its own `layout_of` and `receive`."""
+    """An adapter around another adapter. A subclass defines `layout_of` and `receive`."""
 
     def __init__(self, inner: Adapter) -> None:
         self._inner = inner

@@ -1,4 +1,4 @@
-"""What the multi-agent adapters share: slots, events, the global state, and reading dicts by agent."""
+"""The base of the multi-agent adapters: slots, events, the global state, and reading dicts by agent."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -64,7 +64,7 @@ class MultiAgentGame:
         return self.listed
 
     def by_agent(self, values: Any, name: str) -> Mapping[Any, Any]:
-        """Rewards or flags as a dict. Unknown keys are ignored, unless no key is an agent."""
+        """Validate a dict of rewards or flags. Unknown keys are ignored, unless no key is an agent."""
         entries = values if type(values) is dict else as_dict(values, name)
         agents = self.playing or self.listed
         if entries and agents and agents.keys().isdisjoint(entries):
@@ -80,10 +80,11 @@ class MultiAgentGame:
 
 
 class MultiAgentAdapter(Adapter):
-    """Environments with PettingZoo's attributes. Each steps once its agents have sent their actions."""
+    """Steps environments that have PettingZoo's attributes, each once its agents have sent their actions."""
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions, turn_based: bool = False) -> None:
-        self.num_envs, self._observation_options = len(envs), options
+        self.num_envs = len(envs)
+        self._observation_options = options
         self._games = [MultiAgentGame(index, env, _turn_based_env(env)) for index, env in enumerate(envs)]
         possible = getattr(envs[0], "possible_agents", None)
         self._keys = {} if possible is None else {str(agent): agent for agent in possible}
@@ -134,7 +135,7 @@ class MultiAgentAdapter(Adapter):
             self._resets[env] = seed, options
 
     def send(self, envs: Array, actions: Any) -> None:
-        """Here `envs` holds the slots of one policy's agents."""
+        """Accept the actions of one policy's agents. Here `envs` holds their slots."""
         slots = envs.tolist()
         codec = self.layout_of(self._steps.agents[slots[0]]).action
         for slot, action in zip(slots, codec.unstack(actions), strict=True):
@@ -177,7 +178,9 @@ class MultiAgentAdapter(Adapter):
     def _emit(
         self, game: MultiAgentGame, agent: Any, status: int, reward: float, observation: Any, info: Any
     ) -> None:
-        steps, event, name = self._steps, self._steps.count, str(agent)
+        steps = self._steps
+        event = self._steps.count
+        name = str(agent)
         layout = self.layout_of(name, agent, game)
         if event == len(steps.events):
             steps.reserve(event + 1)
@@ -192,7 +195,8 @@ class MultiAgentAdapter(Adapter):
             game.playing[agent] = None
         else:
             game.playing.pop(agent, None)
-        game.due += status == ACT
+        if status == ACT:
+            game.due += 1
         observed = observation is not None
         try:
             steps.events[event] = (
@@ -218,7 +222,7 @@ class MultiAgentAdapter(Adapter):
             raise StepError(error, game.index, name) from None
 
     def _dummy_action(self, game: MultiAgentGame, agent: Any) -> Any:
-        """An action for an agent that has no decision to make, if the environment still needs one."""
+        """A filler action for an agent that is not deciding: its last one, or else the first of its space."""
         if agent not in game.last_actions:
             codec = self.layout_of(str(agent), agent, game).action
             rows = codec.first_legal(np.ones((1, codec.logits), bool))
@@ -230,7 +234,8 @@ class MultiAgentAdapter(Adapter):
             self._free_slots.append(len(self._owners))
             self._owners.append((game, agent))
         slot = game.slots[agent] = self._free_slots.pop()
-        self._owners[slot], self._steps.agents[slot] = (game, agent), str(agent)
+        self._owners[slot] = (game, agent)
+        self._steps.agents[slot] = str(agent)
 
     def _take_state(self, game: MultiAgentGame) -> None:
         """Record the global state: the environment's `state()`, else the concatenated observations."""
@@ -252,7 +257,7 @@ class MultiAgentAdapter(Adapter):
 
 def _turn_based_env(env: Any) -> Any:
     for wrapper in wrappers_of(env):
-        names = {each.__name__ for each in type(wrapper).__mro__}
+        names = {base.__name__ for base in type(wrapper).__mro__}
         if names & _FRAME_SKIPS:  # A frame skip may use any agent's action.
             return None
         if "turn_based_aec_to_parallel_wrapper" in names:

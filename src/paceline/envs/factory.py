@@ -53,7 +53,7 @@ _COPIES_BETWEEN_ESTIMATES = 128
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """Environment number i comes from factory i, the list repeating.
+    """Makes a run's environments and their adapter. Environment i comes from factory i, cyclically.
 
     A factory may instead return a whole batch: a vector environment or a `Source`. If it has a parameter
     `num_envs` it is told how many, and then also a `seed` if it has that parameter.
@@ -75,19 +75,19 @@ class EnvFactory:
     critic_keys: tuple[str, ...] = ()
     """The setting `critic_keys`."""
     unread_keys: tuple[str, ...] = ()
-    """The critic's keys among those that `observations` drops."""
+    """The keys that `observations` drops only because no critic runs."""
     needs_costs: bool = False
     """Whether there is a `cost_limit`."""
     resumed: bool = False
-    """Whether a trained run goes on, which keeps its wrappers even if they hide a mask or a cost."""
+    """Whether the run is resumed. It then keeps its wrappers, even if they hide a mask or a cost."""
     checks_mask_names: bool = False
-    """Whether a mask under another name is refused, as it is where a new run trains."""
+    """Whether to refuse a mask under another name than `action_mask`. New training runs do."""
     inspector: Callable[[Adapter], Adapter] | None = None
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
     cache: EnvCache = field(default_factory=EnvCache, compare=False)
-    """What `borrow` has left open. Copies of this factory share them."""
+    """The environments that `borrow` has left open. Copies of this factory share the cache."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"registered": registered_ids()}
@@ -96,11 +96,12 @@ class EnvFactory:
     def of(
         env: Any, arguments: Mapping[str, Any] | None = None, vector: bool = False, frame_stack: int = 1
     ) -> "EnvFactory":
-        """From a name, a factory, a list of those, or an existing environment."""
+        """Build one from a name, a factory, a list of those, or an existing environment."""
         entries = list(env) if isinstance(env, list | tuple) else [env]
         if not entries:
             raise InputError("The list of environments is empty.")
-        factories, name = [], None
+        factories = []
+        name = None
         for entry in entries:
             refuse_foreign(entry)
             if isinstance(entry, str):
@@ -115,7 +116,7 @@ class EnvFactory:
 
     @staticmethod
     def configured(env: Any, config: Config, arguments: Mapping[str, Any]) -> "EnvFactory":
-        """With a run's settings."""
+        """Like `of`, with a run's settings applied."""
         factory = EnvFactory.of(env, arguments, config.vector, config.frame_stack)
         return replace(
             factory,
@@ -127,7 +128,7 @@ class EnvFactory:
         )
 
     def for_acting(self) -> "EnvFactory":
-        """Where no critic runs, its keys are dropped unread, and may be missing."""
+        """A copy for use without a critic. The critic's keys are dropped unread, and may be missing."""
         observations = replace(self.observations, drop_keys=(*self.observations.drop_keys, *self.critic_keys))
         return replace(self, observations=observations, critic_keys=(), unread_keys=self.critic_keys)
 
@@ -150,7 +151,7 @@ class EnvFactory:
 
     @property
     def in_editor(self) -> bool:
-        """Whether a person must press Play each time that it is opened."""
+        """Whether it is the Godot editor's game, for which a person must press Play at each opening."""
         return self.factories[0] == GodotFactory(None)
 
     def refuse_editor(self, what: str) -> None:
@@ -161,10 +162,11 @@ class EnvFactory:
             )
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
-        """Environment `index`, wrapped: a spare, or a new one. `count` and `seed` are for a batch."""
-        factory, arguments = self._factory(index), self._arguments(index, count, seed)
-        if (spare := self.cache.take(index, arguments)) is not None:
-            return spare
+        """Return environment `index` with its wrappers, cached or new. `count` and `seed` are for a batch."""
+        factory = self._factory(index)
+        arguments = self._arguments(index, count, seed)
+        if (cached := self.cache.take(index, arguments)) is not None:
+            return cached
         try:
             env = self._call(factory, arguments)
         except Exception as error:
@@ -178,7 +180,8 @@ class EnvFactory:
         return self.factories[index % len(self.factories)]
 
     def _arguments(self, index: int, count: int = 1, seed: int = 0) -> dict[str, Any]:
-        factory, arguments = self._factory(index), dict(self.arguments)
+        factory = self._factory(index)
+        arguments = dict(self.arguments)
         if isinstance(factory, GodotFactory):
             return factory.arguments_for(index // count, arguments, _batch_seed(seed, 0))
         if self.sized:
@@ -228,13 +231,13 @@ class EnvFactory:
 
     @contextmanager
     def borrow(self, envs: range, seed: int) -> Iterator[Adapter]:
-        """`open` for an inspection. Unless that fails, the environments stay open for the next `open`."""
+        """Open environments to inspect them. Unless that raises, they are cached for the next `open`."""
         with closing(self.open(envs, seed)) as adapter:
             yield adapter
             self.keep(adapter, envs, seed)
 
     def keep(self, adapter: Adapter, envs: range, seed: int) -> None:
-        """Take the environments of an adapter that was opened with these arguments as cache."""
+        """Move an adapter's environments to the cache. `envs` and `seed` are those it was opened with."""
         self.cache.played |= adapter.progress > 0
         first, *others = adapter.lease.release()
         self.cache.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
@@ -273,7 +276,7 @@ class EnvFactory:
         return adapter
 
     def _guarded(self, adapter: Adapter, envs: list[Any]) -> Adapter:
-        """Refuse what the wrappers of these environments, one from each factory, hide."""
+        """Add checks for masks and costs that wrappers hide. `envs` has one environment from each factory."""
         if self.checks_mask_names and not (isinstance(envs[0], Source) or is_compiled(envs[0])):
             adapter = MaskNameCheck(adapter)
         for layers in map(inspected_layers, envs):
@@ -289,16 +292,17 @@ class EnvFactory:
         return adapter
 
     def _open_copies(self, lease: EnvLease, envs: range) -> Adapter:
-        """The lease holds the first copy already."""
+        """Make the other copies, and return their adapter. The lease already holds the first."""
         if is_compiled(lease.envs[0]):
-            # Its faults are named before anything else trips on them.
+            # Validate the declaration first, so that its errors come before less clear ones.
             declaration_of(lease.envs[0].unwrapped)
         paired_tuples = has_paired_tuples(lease.envs[0])
         tuple_of_agents = paired_tuples and rewards_each_agent(lease.envs[0])
         if paired_tuples and not self._is_instance(envs.start):
-            lease.close()  # A fresh copy takes the place of the one that was stepped.
+            lease.close()  # Replace the copy that was stepped with a fresh one.
             self._make_leased(lease, envs.start)
-        copies, resident = lease.envs, resident_memory()
+        copies = lease.envs
+        resident = resident_memory()
         for index in envs[1:]:
             self._make_leased(lease, index)
             if len(copies) % _COPIES_BETWEEN_ESTIMATES == 0:
@@ -370,7 +374,7 @@ def _itself(env: Any, /, **_: Any) -> Any:
     return env
 
 
-def _parameters(factory: Any) -> list[str]:
+def _parameters(factory: Factory) -> list[str]:
     """The keyword parameters of a factory that are not bound already."""
     try:
         signature = inspect.signature(factory.load() if isinstance(factory, FileFactory) else factory)
@@ -378,14 +382,18 @@ def _parameters(factory: Any) -> list[str]:
         return []
     named = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     bound = getattr(factory, "keywords", ())
-    return [name for name, each in signature.parameters.items() if each.kind in named and name not in bound]
+    return [
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in named and name not in bound
+    ]
 
 
-def _parameters_behind(factory: Any) -> list[str]:
+def _parameters_behind(factory: Factory) -> list[str]:
     return _parameters(_creator(factory))
 
 
-def _creator(factory: Any) -> Any:
+def _creator(factory: Any) -> Factory:
     """The factory or, for a registered id, the class that it stands for."""
     with suppress(AttributeError, IndexError, ImportError):
         creator = factory.args[-1].entry_point

@@ -22,7 +22,7 @@ _VECTOR_NEEDS = ("num_envs", "action_space", "single_observation_space", "single
 
 
 def refuse_foreign(env: Any) -> None:
-    """Raise if this is an environment that no adapter supports. Anything else passes."""
+    """Raise InputError for an environment with another library's interface. Anything else passes."""
     if isinstance(env, type | Source) or not (hasattr(env, "reset") and hasattr(env, "step")):
         return
     name = type(env).__name__
@@ -48,7 +48,9 @@ def refuse_foreign(env: Any) -> None:
             "Wrap it in a gymnasium.Env, such as shimmy's DmControlCompatibilityV0."
         )
     is_vector = isinstance(env, gymnasium.vector.VectorEnv) and not isinstance(env, gymnasium.Env)
-    missing = [each for each in (_VECTOR_NEEDS if is_vector else _SINGLE_NEEDS) if not hasattr(env, each)]
+    missing = [
+        needed for needed in (_VECTOR_NEEDS if is_vector else _SINGLE_NEEDS) if not hasattr(env, needed)
+    ]
     if missing:
         raise InputError(f"{name} has no {' and no '.join(missing)}, which Gymnasium's interface needs.")
 
@@ -65,7 +67,7 @@ def is_env(candidate: Any) -> bool:
     )
 
 
-def outermost_method(env: Any, name: str) -> Any:
+def outermost_method(env: Any, name: str) -> Callable[..., Any] | None:
     """The method of that name in the outermost wrapper that has the attribute, or None."""
     while not hasattr(env, name) and isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         env = env.env
@@ -81,7 +83,7 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield env
         own = getattr(env, "__dict__", {})
         inner = [own[name] for name in ("env", "aec_env", "venv", "envs") if name in own]
-        env = next((each[0] if isinstance(each, list) and each else each for each in inner), None)
+        env = next((layer[0] if isinstance(layer, list) and layer else layer for layer in inner), None)
 
 
 def wrappers_of(env: Any) -> list[Any]:
@@ -95,13 +97,16 @@ def wrappers_of(env: Any) -> list[Any]:
 
 
 def registered_time_limit(spec: gymnasium.envs.registration.EnvSpec | None) -> int | None:
-    """An environment that counts its own steps has the limit among its arguments, as Level-Based Foraging."""
+    """The time limit in a Gymnasium spec, or None.
+
+    An environment that counts its own steps, such as Level-Based Foraging, has it among its arguments.
+    """
     own = getattr(spec, "kwargs", {}).get("max_episode_steps")
     return as_time_limit(getattr(spec, "max_episode_steps", None) or own)
 
 
 def as_time_limit(limit: Any) -> int | None:
-    """None unless it is a positive whole number."""
+    """`limit` as an int if it is a positive whole number, else None."""
     return int(limit) if isinstance(limit, int | np.integer) and limit > 0 else None
 
 
@@ -113,7 +118,7 @@ def state_size(env: Any) -> int:
         return 0
     except AttributeError as error:
         # PettingZoo's own `state` reads `metadata` for the message of its NotImplementedError.
-        if error.name in ("state", "metadata") and any(error.obj is each for each in layers_of(env)):
+        if error.name in ("state", "metadata") and any(error.obj is layer for layer in layers_of(env)):
             return 0
         raise InputError(f"state() raised {error!r}.") from error
     except TypeError:
@@ -125,7 +130,7 @@ def state_size(env: Any) -> int:
 
 
 def state_method(env: Any) -> Callable[[], Any] | None:
-    """A single-agent environment's `state`, if that is a method. In classic control it is an array."""
+    """A single-agent environment's method `state`, or None. In classic control `state` is an array."""
     method = outermost_method(env, "state")
     try:
         return method if method and method() is not None else None
@@ -139,7 +144,10 @@ def has_paired_tuples(env: Any) -> bool:
 
 
 def rewards_each_agent(env: Any) -> bool:
-    """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
+    """Whether a step returns several rewards. This resets and steps the environment.
+
+    Only that tells whether Tuple spaces are several agents or the parts of one.
+    """
     first = env.reset(seed=0)
     env.action_space.seed(0)
     with suppress(Exception):  # A random action may be illegal. Then go by the attribute `n_agents`.

@@ -20,20 +20,20 @@ _ONE_COPY = (
 _holders: "WeakValueDictionary[int, EnvLease]" = WeakValueDictionary()
 _lock = threading.RLock()
 
-_everyones: "weakref.WeakSet[EnvCache]" = weakref.WeakSet()
+_caches: "weakref.WeakSet[EnvCache]" = weakref.WeakSet()
 
 
 class EnvLease:
-    """Marks one adapter's environments as in use, until it is closed or garbage-collected.
+    """Marks one adapter's environments as in use, so that no two adapters step the same object.
 
-    A factory must not return an environment that is in use. One that the caller made is `lent`: it may pass
-    from one adapter to another, as may one whose holder is idle. No adapter may continue an episode that
-    another has disturbed.
+    The lease lasts until it is closed or garbage-collected. A factory must not return an environment that is
+    in use. One that the caller made is `lent`: it may pass from one adapter to another, as may one whose
+    holder is idle. An adapter cannot continue an episode after another has used the environment.
     """
 
     def __init__(self, origin: object) -> None:
         self.origin = origin
-        """The same object for adapters of the same name or factory."""
+        """Identifies the name or factory that made the environments."""
         self.displaced = False
         """Whether another adapter has since taken one of the environments."""
         self.envs: list[Any] = []
@@ -43,26 +43,26 @@ class EnvLease:
     def add(self, env: Any, lent: bool) -> None:
         self._lent |= lent
         inner = _unwrapped(env)
-        for each in [inner, *map(_unwrapped, inner.envs if isinstance(inner, SyncVectorEnv) else ())]:
+        for copy in [inner, *map(_unwrapped, inner.envs if isinstance(inner, SyncVectorEnv) else ())]:
             with _lock:
-                if self._conflicts(id(each)):
+                if self._conflicts(id(copy)):
                     gc.collect()  # An adapter that was dropped without `close` may linger in a cycle.
-                if self._conflicts(id(each)):
+                if self._conflicts(id(copy)):
                     raise InputError(
                         "The same environment object was given twice. The factory must make a new one: "
                         "each of num_envs, evaluation and any sampler that is collecting need their own."
                     )
-                self._objects[id(each)] = each
-                self._take(id(each))
+                self._objects[id(copy)] = copy
+                self._take(id(copy))
         self.envs.append(env)
 
     def set_idle(self, idle: bool) -> None:
-        """While it is idle, another adapter may take the environments."""
+        """Allow or forbid another adapter to take the environments."""
         with _lock:
             self._idle = idle
 
     def renew(self, in_episode: bool) -> None:
-        """Take the environments back after being displaced."""
+        """Take the environments back from another adapter. Raises EnvError in the middle of an episode."""
         if in_episode:
             raise EnvError(
                 "The same environment object was used elsewhere in the middle of an episode. "
@@ -86,7 +86,9 @@ class EnvLease:
             for key in self._objects:
                 if _holders.get(key) is self:
                     del _holders[key]
-            envs, self.envs, self._objects = self.envs, [], {}
+            envs = self.envs
+            self.envs = []
+            self._objects = {}
         return envs
 
     def has_open_copies(self) -> bool:
@@ -119,14 +121,14 @@ def _unwrapped(env: Any) -> Any:
 
 
 class EnvCache:
-    """Open environments by number. They are closed at the latest when this is garbage-collected."""
+    """Keeps inspected environments open for their real use, by number. Garbage collection closes them."""
 
     def __init__(self) -> None:
         self._envs: dict[int, tuple[Mapping[str, Any], Any]] = {}
         self.played = False
         """Whether a check has reset or stepped any of them, which an environment may remember."""
         weakref.finalize(self, _close, self._envs)
-        _everyones.add(self)
+        _caches.add(self)
 
     def __reduce__(self) -> Any:
         return EnvCache, ()  # An open environment never goes to another process.
@@ -135,7 +137,7 @@ class EnvCache:
         self._envs[index] = arguments, env
 
     def take(self, index: int, arguments: Mapping[str, Any]) -> Any:
-        """The environment with this number, or None. One that was made with other arguments is closed."""
+        """Remove and return this environment, or None. One that was made with other arguments is closed."""
         made_with, env = self._envs.pop(index, (arguments, None))
         if made_with == arguments:
             return env
@@ -143,13 +145,14 @@ class EnvCache:
         return None
 
     def close(self) -> bool:
-        """Returns whether any were open."""
+        """Close all cached environments, and return whether there were any."""
         return _close(self._envs)
 
 
 def close_all_caches() -> bool:
-    """Close those of every factory in this process. Returns whether any were open."""
-    return sum(cache.close() for cache in list(_everyones)) > 0
+    """Close the cached environments of every factory in this process. Returns whether there were any."""
+    had_open = [cache.close() for cache in list(_caches)]
+    return any(had_open)
 
 
 def close_all(envs: Iterable[Any]) -> None:

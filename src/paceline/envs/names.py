@@ -1,4 +1,4 @@
-"""From the name of an environment or a wrapper to a factory that any worker can call."""
+"""Turning the name of an environment or a wrapper into a factory that any worker can call."""
 
 import difflib
 import hashlib
@@ -17,7 +17,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from paceline.envs.godot.source import GodotFactory
 from paceline.errors import InputError, import_extra, suggest
@@ -58,10 +58,10 @@ def naming_missing_modules(who: str) -> Iterator[None]:
 
 
 def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
-    """The factory, and a name that finds it again from any folder."""
-    place, colon, attribute = name.rpartition(":")
-    if place.endswith(".py"):
-        factory = FileFactory.read(place, attribute)
+    """Return the named factory, and a name for it that works from any folder."""
+    location, colon, attribute = name.rpartition(":")
+    if location.endswith(".py"):
+        factory = FileFactory.read(location, attribute)
         return factory, f"{factory.path}:{attribute}"
     if name.endswith(".py"):
         raise InputError(f"Name the function that makes the environment too, as in {name}:make_env.")
@@ -71,32 +71,32 @@ def find_factory(name: str, vector: bool = False) -> tuple[Factory, str]:
         game = GodotFactory.find(name)
         return game, game.name
     if colon:
-        module = _import(place)
+        module = _import(location)
         if hasattr(module, attribute) or (attribute.isidentifier() and attribute not in gymnasium.registry):
-            return _callable_in(module, attribute, place), name
-    return _find_id(attribute, vector, place), name
+            return _callable_in(module, attribute, location), name
+    return _find_id(attribute, vector, location), name
 
 
 def find_wrapper(name: str) -> tuple[Factory, str]:
-    """The class or function, and a name that finds it again from any folder."""
-    place, colon, attribute = name.rpartition(":")
+    """Return the named wrapper, and a name for it that works from any folder."""
+    location, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
         raise InputError(
             f"A wrapper is module:Class or file.py:Class, as in gymnasium.wrappers:ClipAction, not {name!r}."
         )
-    if place.endswith(".py"):
+    if location.endswith(".py"):
         return find_factory(name)
-    return _callable_in(_import(place), attribute, place), name
+    return _callable_in(_import(location), attribute, location), name
 
 
 def find_function(name: str, role: str) -> Factory:
     """The function that `file.py:function` or `module:function` names. `role` begins the error's sentence."""
-    place, colon, attribute = name.rpartition(":")
+    location, colon, attribute = name.rpartition(":")
     if not colon or not attribute.isidentifier():
         raise InputError(f"{role} is file.py:function or module:function, not {name!r}.")
-    if place.endswith(".py"):
-        return FileFactory.read(place, attribute).load()
-    return _callable_in(_import(place), attribute, place)
+    if location.endswith(".py"):
+        return FileFactory.read(location, attribute).load()
+    return _callable_in(_import(location), attribute, location)
 
 
 def is_vector_form(factory: Factory) -> bool:
@@ -117,11 +117,11 @@ def _import(name: str) -> types.ModuleType:
     raise InputError(f"There is no module {name!r}. Install it, or for a file write its path with .py.")
 
 
-def _callable_in(module: types.ModuleType, attribute: str, place: str) -> Factory:
+def _callable_in(module: types.ModuleType, attribute: str, location: str) -> Factory:
     factory = getattr(module, attribute, None)
     if not callable(factory):
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-        raise InputError(f"{place} has no function or class {attribute!r}.{suggest(attribute, known)}")
+        raise InputError(f"{location} has no function or class {attribute!r}.{suggest(attribute, known)}")
     return factory
 
 
@@ -163,7 +163,7 @@ class FileFactory:
 
 
 def _find_id(name: str, vector: bool, imported: str) -> Factory:
-    package = next((each for start, each in _REGISTERED_BY.items() if name.startswith(start)), None)
+    package = next((module for start, module in _REGISTERED_BY.items() if name.startswith(start)), None)
     if package and name not in gymnasium.registry:
         if not importlib.util.find_spec(package):
             raise InputError(f"{name} comes from the package {package}. Run: pip install {package}")
@@ -177,7 +177,7 @@ def _find_id(name: str, vector: bool, imported: str) -> Factory:
             return partial(_make_pettingzoo, kind, registry[name])
         known += registry
     similar = difflib.get_close_matches(_stem(name), list(map(_stem, known)), n=1, cutoff=_SIMILARITY)
-    hint = suggest(name, [each for each in known if _stem(each) in similar])
+    hint = suggest(name, [candidate for candidate in known if _stem(candidate) in similar])
     if imported:
         raise InputError(f"There is no environment {name!r}, even with {imported} imported.{hint}")
     raise InputError(
@@ -191,7 +191,7 @@ def _stem(name: str) -> str:
 
 
 def _pettingzoo_registries(name: str) -> dict[str, Mapping[str, Any]]:
-    """PettingZoo's registries by API, or none. Raises if `name` is of its families and it has no ids."""
+    """PettingZoo's registries by API, if it has any. Raises if `name` needs them and it has none."""
     wanted = name.startswith(_PETTINGZOO_FAMILIES)
     if not wanted and not importlib.util.find_spec("pettingzoo"):
         return {}
@@ -230,14 +230,14 @@ def register_missing(specs: Mapping[str, bytes]) -> bool:
     return added
 
 
-def _is_built_in(spec: Any) -> bool:
+def _is_built_in(spec: EnvSpec) -> bool:
     home = str(getattr(spec.entry_point, "__module__", spec.entry_point))
     return home.startswith(("gymnasium.", "paceline.envs."))
 
 
-def _portable(spec: Any) -> Any:
-    """A worker does not run the user's script, so entry points in `__main__` are pickled with the spec."""
-    creators = {
+def _portable(spec: EnvSpec) -> EnvSpec:
+    """The spec with its entry points in `__main__` loaded, since a worker does not run the user's script."""
+    creators: dict[str, Any] = {
         key: load_env_creator(entry)
         for key in ("entry_point", "vector_entry_point")
         if isinstance(entry := getattr(spec, key), str) and entry.startswith("__main__:")
@@ -245,7 +245,7 @@ def _portable(spec: Any) -> Any:
     return replace(spec, **creators)
 
 
-def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
+def _make_gymnasium(spec: EnvSpec, /, **arguments: Any) -> Any:
     # Paceline checks every step itself, with more detailed errors.
     try:
         return gymnasium.make(spec, **{"disable_env_checker": True} | arguments)
@@ -255,7 +255,7 @@ def _make_gymnasium(spec: Any, /, **arguments: Any) -> Any:
         raise InputError(f"{spec.id} cannot be made: {error}") from None
 
 
-def _make_vector(spec: Any, /, num_envs: int, **arguments: Any) -> Any:
+def _make_vector(spec: EnvSpec, /, num_envs: int, **arguments: Any) -> Any:
     if spec.vector_entry_point is None:
         raise InputError(f"{spec.id} has no native vector form. Leave the setting vector off.")
     if str(spec.vector_entry_point).startswith("ale_py.") and "reward_clipping" not in spec.kwargs:

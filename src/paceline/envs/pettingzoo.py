@@ -14,7 +14,7 @@ from paceline.envs.results import as_info, unpack
 from paceline.envs.single import STEP_RESULT, reset_keywords
 from paceline.envs.steps import ACT, TERMINATED, WAIT
 from paceline.errors import InputError
-from paceline.spaces import MASK_KEY, ObservationOptions
+from paceline.spaces import MASK_KEY, ObservationOptions, Space
 
 _CONVERSION = "pettingzoo.utils.conversions.aec_to_parallel_wrapper"
 # PettingZoo's wrappers that check calls, and only pass on the attributes of what they wrap.
@@ -28,7 +28,7 @@ _PURE_OBSERVERS = ("mpe2.simple", "mpe2.collect_treasure.", "pettingzoo.butterfl
 
 
 class ParallelAdapter(MultiAgentAdapter):
-    """An agent in `agents` that is given no observation skips that step, so agents can act at any rate."""
+    """Steps Parallel environments. An agent without an observation skips the step, so rates may differ."""
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
         super().__init__(envs, options)
@@ -61,8 +61,10 @@ class ParallelAdapter(MultiAgentAdapter):
         truncations: Any,
         infos: Any,
     ) -> None:
-        listed, restarting = game.read_agents(), self._restarting[game.index]
-        observations, rewards = as_dict(observations, "observations"), game.by_agent(rewards, "rewards")
+        listed = game.read_agents()
+        restarting = self._restarting[game.index]
+        observations = as_dict(observations, "observations")
+        rewards = game.by_agent(rewards, "rewards")
         flags = game.by_agent(terminations, "terminations"), game.by_agent(truncations, "truncations")
         agents = game.playing | listed
         for agent in rewards:
@@ -71,7 +73,9 @@ class ParallelAdapter(MultiAgentAdapter):
                 agents[agent] = None
         infos = as_infos(infos, agents)
         for agent in agents:
-            observation, reward, info = observations.get(agent), reward_of(agent, rewards), infos.get(agent)
+            observation = observations.get(agent)
+            reward = reward_of(agent, rewards)
+            info = infos.get(agent)
             ending = ending_of(agent, *flags)
             if ending is not None or agent not in listed:
                 self._emit(game, agent, TERMINATED if ending is None else ending, reward, observation, info)
@@ -92,8 +96,8 @@ def _restarting_env(env: Any) -> Any:
     Elsewhere an agent that is listed with its flag set is one that the environment has not removed.
     """
     wrappers = wrappers_of(env)
-    if _is_conversion(env) or any(type(each).__name__ == "MultiEpisodeEnv" for each in wrappers):
-        return next((each.aec_env for each in wrappers if _is_conversion(each)), None)
+    if _is_conversion(env) or any(type(wrapper).__name__ == "MultiEpisodeEnv" for wrapper in wrappers):
+        return next((wrapper.aec_env for wrapper in wrappers if _is_conversion(wrapper)), None)
     return None
 
 
@@ -102,15 +106,15 @@ def _is_live(agent: Any, aec_env: Any) -> bool:
 
 
 def _step_function(env: Any) -> Callable[[dict[Any, Any]], Any]:
-    """`env.step`, or `_step_cycle` where that is sure to give the same."""
+    """Return `env.step`, or the faster `_step_cycle` where that is known to give the same results."""
     layers = [*wrappers_of(env), getattr(env, "unwrapped", env)]
-    names = [f"{type(each).__module__}.{type(each).__name__}" for each in layers]
+    names = [f"{type(layer).__module__}.{type(layer).__name__}" for layer in layers]
     known = (
         names[0] == _CONVERSION
         and _CHECKING_WRAPPERS.issuperset(names[1:-1])
         and names[-1].startswith(_PURE_OBSERVERS)
     )
-    patched = known and any(vars(each).keys() & {"step", "observe", "last"} for each in layers)
+    patched = known and any(vars(layer).keys() & {"step", "observe", "last"} for layer in layers)
     return partial(_step_cycle, env, layers[-1]) if known and not patched else env.step
 
 
@@ -126,8 +130,8 @@ def _step_cycle(converted: Any, inner: Any, actions: dict[Any, Any]) -> tuple[An
         if agent != inner.agent_selection:
             raise InputError(f"A Parallel step needs {agent!r} to move next, not {inner.agent_selection!r}.")
         env.step(actions[agent])
-        for each in inner.agents:
-            rewards[each] = rewards.get(each, 0) + inner.rewards[each]
+        for other in inner.agents:
+            rewards[other] = rewards.get(other, 0) + inner.rewards[other]
     terminations, truncations, infos = dict(inner.terminations), dict(inner.truncations), dict(inner.infos)
     observations = {agent: env.observe(agent) for agent in inner.agents}
     while inner.agents and (
@@ -139,7 +143,7 @@ def _step_cycle(converted: Any, inner: Any, actions: dict[Any, Any]) -> tuple[An
 
 
 class TupleAgents:
-    """A Gymnasium environment with a Tuple entry and a reward per agent, as in Level-Based Foraging."""
+    """Gives the Parallel API to a Gymnasium environment with a Tuple of agents, as Level-Based Foraging."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -152,10 +156,10 @@ class TupleAgents:
             [space.sample() for space in copy.deepcopy(env.action_space)], "action"
         )
 
-    def observation_space(self, agent: str) -> Any:
+    def observation_space(self, agent: str) -> Space:
         return self._by_agent(self._env.observation_space.spaces, "observation")[agent]
 
-    def action_space(self, agent: str) -> Any:
+    def action_space(self, agent: str) -> Space:
         return self._by_agent(self._env.action_space.spaces, "action")[agent]
 
     def state(self) -> Any:
@@ -183,12 +187,14 @@ class TupleAgents:
         return dict(zip(self.possible_agents, values, strict=True))
 
     def _infos(self, info: Any) -> dict[str, Any]:
-        """From a list of infos, or from one for all agents. A mask for all agents has an entry for each."""
+        """The infos by agent, from a list of infos or a shared one. A shared mask has an entry per agent."""
         if isinstance(info, tuple | list) and len(info) == len(self.possible_agents):
-            infos, masks = self._by_agent(info, "info"), None
+            infos = self._by_agent(info, "info")
+            masks = None
         else:
             info = as_info(info) or {}
-            infos, masks = dict.fromkeys(self.possible_agents, info), info.get(MASK_KEY)
+            infos = dict.fromkeys(self.possible_agents, info)
+            masks = info.get(MASK_KEY)
         if self._mask_method and self.agents:
             masks = self._mask_method()
         if masks is None:
@@ -198,7 +204,10 @@ class TupleAgents:
 
 
 class AECAdapter(MultiAgentAdapter):
-    """An agent is observed on its own turns, its last included: wrappers update its observation then."""
+    """Steps AEC environments. One move is one environment step.
+
+    An agent is observed on its own turns, including its last, because wrappers update its observation then.
+    """
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
         super().__init__(envs, options, turn_based=True)
@@ -217,8 +226,10 @@ class AECAdapter(MultiAgentAdapter):
     def _emit_all(self, game: MultiAgentGame, rewards: dict[Any, float]) -> None:
         was_listed = game.listed
         has_final_state = self._take_last_turns(game, rewards)
-        env, over = game.env, None not in game.endings.values()
-        selected, infos = getattr(env, "agent_selection", None), _infos(game)
+        env = game.env
+        over = None not in game.endings.values()
+        selected = getattr(env, "agent_selection", None)
+        infos = _infos(game)
         if not over and selected not in game.listed:
             raise InputError(f"agent_selection is {selected!r}, which is not among the agents.")
         if not over and game.endings[selected] is not None:
@@ -227,7 +238,9 @@ class AECAdapter(MultiAgentAdapter):
         # Waiting agents are observed only if needed: at the horizon, and to build the global state.
         observe_all = at_horizon or (self.adapter_options.state and not self._state_size)
         for agent, ending in game.endings.items():
-            reward, playing, listed = rewards.get(agent, 0.0), agent in game.playing, agent in game.listed
+            reward = rewards.get(agent, 0.0)
+            playing = agent in game.playing
+            listed = agent in game.listed
             if ending is not None and (over or at_horizon or not playing or not listed):
                 if playing or reward:  # The agent will get no last turn.
                     observation = _observe_if_known(env, agent) if listed or agent in was_listed else None
@@ -244,7 +257,9 @@ class AECAdapter(MultiAgentAdapter):
 
         Returns whether the final state was taken, which an environment may clear as its agents leave.
         """
-        env, stepped, has_final_state = game.env, set(), False
+        env = game.env
+        stepped = set()
+        has_final_state = False
         while True:
             agent = getattr(env, "agent_selection", None)
             ending = game.endings[agent] if agent in game.listed else None
@@ -262,15 +277,16 @@ class AECAdapter(MultiAgentAdapter):
             _update_endings(game)
             # A frame skip makes other agents' moves in this step. But some environments leave the last move's
             # rewards in place, so only those count that `last()` would show.
-            for each, reward in _rewards(game).items():
-                rewarded = reward and each != agent and each in game.listed
-                if rewarded and _cumulative_rewards(env)[each] != before.get(each, 0.0):
-                    rewards[each] = rewards.get(each, 0.0) + reward
+            for other, reward in _rewards(game).items():
+                rewarded = reward and other != agent and other in game.listed
+                if rewarded and _cumulative_rewards(env)[other] != before.get(other, 0.0):
+                    rewards[other] = rewards.get(other, 0.0) + reward
 
 
 def _update_endings(game: MultiAgentGame) -> None:
-    """An agent that was removed along with its flags keeps its earlier ending, or else is terminated."""
-    listed, before = game.read_agents(), game.endings
+    """Read each agent's ending. One removed with its flags keeps its earlier ending, or is terminated."""
+    listed = game.read_agents()
+    before = game.endings
     terminations = game.by_agent(getattr(game.env, "terminations", None), "terminations")
     truncations = game.by_agent(getattr(game.env, "truncations", None), "truncations")
     game.endings = {agent: ending_of(agent, terminations, truncations) for agent in game.playing | listed}
@@ -294,7 +310,10 @@ def _infos(game: MultiAgentGame) -> Mapping[Any, Any]:
 
 
 def _observe_if_known(env: Any, agent: Any) -> Any:
-    """Some environments remove all agents in the first one's last turn, and then cannot observe them."""
+    """The agent's observation, or None if the environment no longer knows the agent.
+
+    Some environments remove all agents in the first one's last turn.
+    """
     if agent in env.agents:
         return env.observe(agent)
     with suppress(LookupError, ValueError):

@@ -30,7 +30,7 @@ def as_reward(reward: Any, name: str = "reward") -> float:
 
 
 def as_flag(value: Any, name: str) -> bool:
-    """One truth value: a bool or a whole number, also alone in a list or array. None and [] are False."""
+    """Convert a bool or a whole number, also alone in a list or array, to a bool. None and [] are False."""
     if value is None or isinstance(value, (int, np.bool_)):
         return bool(value)
     with suppress(InputError):
@@ -48,7 +48,7 @@ def as_status(terminated: Any, truncated: Any) -> int:
 
 
 def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> list[Array]:
-    """Each as an array [count]. It may be a list, have extra axes of length 1, or be one value for all."""
+    """Rewards and both flags as arrays [count]. Each may be a list, have axes of length 1, or be a scalar."""
     columns = []
     for name, values in (("reward", rewards), ("terminated", terminated), ("truncated", truncated)):
         array = Codec.as_numbers(values, name)
@@ -61,7 +61,7 @@ def as_columns(count: int, rewards: Any, terminated: Any, truncated: Any) -> lis
 
 
 def unpack(result: Any, method: str, names: str) -> tuple[Any, ...]:
-    """The result of `reset` or `step`, if it has as many parts as `names`."""
+    """The result of `reset` or `step` as a tuple. Raises unless it has as many parts as `names`."""
     if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
         raise InputError(f"{method}() must return ({names}), not {result!r:.80}.")
     return tuple(result)
@@ -118,7 +118,7 @@ def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, ma
 
 
 def _read_cost(steps: Steps, event: int, cost: Any) -> None:
-    """Without a `cost_limit`, a cost that is not one finite number is just another entry of `info`."""
+    """Store the event's cost. One that is not a finite number is an error only under a `cost_limit`."""
     if (number := as_number(cost)) is None and cost is not None and steps.needs_costs:
         name = f"info[{COST_KEY!r}]"
         if not math.isfinite(number := as_reward(cost, name)):
@@ -131,16 +131,16 @@ def as_vector_info(info: Any, count: int) -> Mapping[str, Any]:
     """A batch's `info` as one dict of columns, where `_key` marks the environments that have `key`."""
     if _length(info) is None or hasattr(info, "items"):
         return as_info(info) or {}
-    infos = [as_info(each) or {} for each in info]
-    keys = {key for each in infos for key in each}
+    infos = [as_info(entry) or {} for entry in info]
+    keys = {key for entry in infos for key in entry}
     if len(infos) != count:
         if keys & {MASK_KEY, TRAINING_KEY}:
             raise InputError(f"info has {len(infos)} entries for {count} environments.")
         return {}
     columns = {}
     for key in keys:
-        columns[key] = np.fromiter((each.get(key) for each in infos), object)
-        columns[f"_{key}"] = np.array([key in each for each in infos])
+        columns[key] = np.fromiter((entry.get(key) for entry in infos), object)
+        columns[f"_{key}"] = np.array([key in entry for entry in infos])
     return columns
 
 
@@ -183,15 +183,15 @@ def _length(values: Any) -> int | None:
 
 
 def joint_state(codecs: Mapping[str, Codec], seen: Mapping[str, Array]) -> Array:
-    """A global state made of the agents' observations: for each its numbers and a 1, or zeros if absent."""
+    """Concatenate the agents' observations into a global state: each with a 1, or zeros if it is absent."""
     if not codecs or any(codec.images for codec in codecs.values()):
         raise InputError(
             "mappo needs the environment's state(), or else observations that are not images "
             "and a list of all agents: possible_agents, or the setting roster."
         )
     blocks = [
-        np.append(seen[agent], 1) if agent in seen else np.zeros(each.numbers + 1)
-        for agent, each in codecs.items()
+        np.append(seen[agent], 1) if agent in seen else np.zeros(codec.numbers + 1)
+        for agent, codec in codecs.items()
     ]
     return np.concatenate(blocks, dtype=np.float32)
 
@@ -223,7 +223,7 @@ class SoloStates:
         return state
 
     def write(self, steps: Steps, values: Iterable[Any]) -> None:
-        """`values` has a state for each event."""
+        """Store each environment's state in `steps`. `values` has one for each event."""
         for event, value in zip(steps.events[: steps.count], values, strict=True):
             env = int(event["env"])
             if event["status"] != RETIRED and (state := self.read(value, env)) is not None:
@@ -242,7 +242,10 @@ def flattened(state: Any) -> Array:
 
 
 def locate_bad_env(error: Exception, envs: Sequence[int], layout: Layout, **columns: Any) -> StepError:
-    """`error` for the first of `envs` whose entry in `columns` is invalid alone, else for the first."""
+    """Turn an error about a whole batch into a StepError that names one environment.
+
+    That is the first of `envs` whose own entry in `columns` is invalid, or else the first of `envs`.
+    """
     row = np.zeros(layout.observation.width, np.float32)
     readers: dict[str, Callable[[Any], object]] = {
         "observations": partial(layout.observation.write, row=row),

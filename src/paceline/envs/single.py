@@ -1,7 +1,7 @@
 """Gymnasium environments, stepped one after the other."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -44,10 +44,10 @@ class GymnasiumAdapter(Adapter):
         time_limit = None if None in limits else max(limit or 0 for limit in limits)
         self.info = EnvInfo(time_limit=time_limit, restartable=True)
         self._states = SoloStates()
-        self._state_methods: dict[int, Any] = {}
+        self._state_methods: dict[int, Callable[[], Any] | None] = {}
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
-        self._sent: Any = ()
-        # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
+        self._sent: Iterable[tuple[int, Any]] = ()
+        # A Discrete action stays a NumPy integer, as from `sample`, which `Discrete.contains` checks faster.
         self._discrete = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
 
         # The usual step is a plain array with no mask or flag in `info`. It is copied straight to its row.
@@ -57,10 +57,10 @@ class GymnasiumAdapter(Adapter):
         self._plain_dtypes = {np.dtype(np.uint8)} if codec.images else {np.dtype(t) for t in "?bBhHiIlLqQefd"}
         self._targets = list(codec.parts[0].view(self._steps.observations))
         # A memoryview stores one number in a third of the time that an array takes.
-        self._columns = [each.data for each in (self._steps.env, self._steps.reward, self._steps.status)]
+        self._columns = [column.data for column in (self._steps.env, self._steps.reward, self._steps.status)]
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        self._sent = ()  # Only an error leaves any behind, and their episodes were abandoned.
+        self._sent = ()  # Actions are left over only after an error, which abandoned their episodes.
         for env, seed in zip(envs.tolist(), seeds.tolist(), strict=True):
             self._resets[env] = seed, options
 
@@ -70,10 +70,16 @@ class GymnasiumAdapter(Adapter):
         self._sent = chain(self._sent, sent) if self._sent else sent  # Each policy sends its own.
 
     def receive(self) -> Steps:
-        steps, envs, targets, shape = self._steps, self._envs, self._targets, self._plain_shape
-        (env_column, rewards, statuses), dtypes = self._columns, self._plain_dtypes
+        steps = self._steps
+        envs = self._envs
+        targets = self._targets
+        shape = self._plain_shape
+        env_column, rewards, statuses = self._columns
+        dtypes = self._plain_dtypes
         steps.clear()
-        sent, self._sent, event = self._sent, (), 0
+        sent = self._sent
+        self._sent = ()
+        event = 0
         for index, action in sent:
             result = envs[index].step(action)
             self.progress += 1
@@ -126,7 +132,8 @@ class GymnasiumAdapter(Adapter):
         return method() if method else in_info
 
     def _read(self, event: int, index: int, result: Any, method: str) -> None:
-        steps, codec = self._steps, self.layout.observation
+        steps = self._steps
+        codec = self.layout.observation
         try:
             if method == "reset":
                 observation, info = unpack(result, method, "observation, info")
@@ -138,7 +145,8 @@ class GymnasiumAdapter(Adapter):
                 ACT if terminated is truncated is False else as_status(terminated, truncated)
             )
             codec.write(observation, steps.observations[event])
-            mask, ask = codec.mask_in(observation), self._mask_methods[index]
+            mask = codec.mask_in(observation)
+            ask = self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
             if type(info) is not dict or info or mask is not None or steps.keeps_infos:
@@ -154,5 +162,5 @@ class GymnasiumAdapter(Adapter):
 
 
 def reset_keywords(options: dict[str, Any] | None) -> dict[str, Any]:
-    """Each environment gets its own copy of the options, since some change them."""
+    """The keywords for `reset`, with a copy of the options, since some environments change them."""
     return {} if options is None else {"options": copy.deepcopy(options)}

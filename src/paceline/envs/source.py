@@ -101,7 +101,7 @@ class Source(ABC):
 
     @cached_property
     def _layout(self) -> Layout:
-        """An adapter sets it, with the run's options. This one is for a source that is used alone."""
+        """The default layout, for a source that is used alone. An adapter replaces it with the run's."""
         return Layout.of(*self._space_pair)
 
     @cached_property
@@ -172,7 +172,8 @@ class Source(ABC):
         """
         envs, retired = _as_envs(envs, "envs", self.num_envs), _as_envs(retired, "retired", self.num_envs)
         observation, action = self._layout.observation, self._layout.action
-        steps, count = self._steps, len(envs)
+        steps = self._steps
+        count = len(envs)
         if len({*envs, *retired}) < count + len(retired):
             raise EnvError(f"The source reported on an environment twice in one step: {envs + retired}.")
         if not isinstance(actions_taken, Mapping | None):
@@ -200,13 +201,15 @@ class Source(ABC):
         except ValueError as error:
             raise StepError(error, envs[event]) from None
         steps.count += len(retired)
-        steps.env[count : steps.count], steps.reward[count : steps.count] = retired, 0
+        steps.env[count : steps.count] = retired
+        steps.reward[count : steps.count] = 0
         steps.status[count : steps.count] = RETIRED
         return steps
 
     def _report_agents(self, results: Sequence[AgentStep]) -> Steps:
         """`report` for named agents. An environment in `results` needs one for each agent still playing."""
-        agents, steps = self._named_agents, self._steps
+        agents = self._named_agents
+        steps = self._steps
         assert agents is not None
         steps.clear()
         steps.count = len(results)
@@ -299,7 +302,8 @@ class SourceAdapter(Adapter):
             self._wait()
             return steps
         self._empty_since = None
-        envs, status = steps.env[: steps.count], steps.status[: steps.count]
+        envs = steps.env[: steps.count]
+        status = steps.status[: steps.count]
         self._ticks[envs] = ticks = self._ticks[envs] + 1
         if status.any() and (unplayed := (ticks == 0) & (status != ACT) & (status != RETIRED)).any():
             raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))

@@ -1,4 +1,4 @@
-"""What an adapter or the server passes to the recorder."""
+"""`Steps`: the events that an adapter or the server passes to the recorder."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -83,7 +83,9 @@ class Steps:
         """Replace the events with one for each of `envs`, from columns."""
         self.clear()
         self.count = count = len(envs)
-        self.env[:count], self.reward[:count], self.observations[:count] = envs, rewards, observations
+        self.env[:count] = envs
+        self.reward[:count] = rewards
+        self.observations[:count] = observations
         self.status[:count] = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, ACT))
 
     def set_masks(self, events: int | slice, masks: Array) -> None:

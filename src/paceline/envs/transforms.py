@@ -43,16 +43,18 @@ class CriticKeys(AdapterWrapper):
 
     def _observed(self, steps: Steps) -> dict[Layout, list[int]]:
         """The events that have an observation, by their agent's layout."""
-        events, found = steps.events[: steps.count], defaultdict(list)
+        events = steps.events[: steps.count]
+        found = defaultdict(list)
         for event in np.flatnonzero(events["observed"] & (events["status"] != RETIRED)).tolist():
             found[self._inner.layout_of(steps.agents.get(events["slot"][event], ""))].append(event)
         return found
 
     def _check(self, rows: Array, events: list[int], layout: Layout) -> None:
-        """The recorder checks only what actors read. A terminal observation is never used."""
+        """Validate the critic's columns, which the recorder does not. Unused terminal ones are blanked."""
         if not layout.critic:
             return
-        steps, columns = self._steps, rows[:, layout.observation.width :]
+        steps = self._steps
+        columns = rows[:, layout.observation.width :]
         columns[steps.status[events] == TERMINATED] = layout.critic.starts
         if fault := layout.critic.find_fault(columns):
             event = steps.events[events[fault[0]]]

@@ -27,14 +27,14 @@ from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
 # The values of Gymnasium's AutoresetMode, which its version 1.0 lacks.
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
-# Their vector environments are next-step unless they say otherwise. In Gymnasium 1.0 none says so.
+# These packages' vector environments default to next-step autoreset. Gymnasium 1.0's declare no mode.
 _NEXT_STEP_PACKAGES = {"gymnasium", "ale_py"}
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _DECLARE = f'Set its metadata["autoreset_mode"] to one of {", ".join(map(repr, _MODES))}.'
 
 
 class VectorAdapter(Adapter):
-    """All environments step together.
+    """Steps all environments of a vector environment together.
 
     Idle environments get dummy actions, and their transitions are discarded.
     """
@@ -76,7 +76,9 @@ class VectorAdapter(Adapter):
         self._actions = self.layout.action.first_legal(np.ones((count, self.layout.action.logits), bool))
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        self._wanted[envs], self._seeds[envs], self._options = True, seeds, options
+        self._wanted[envs] = True
+        self._seeds[envs] = seeds
+        self._options = options
         self._playing[envs] = self._due[envs] = False
         self._lengths[envs] = 0
         if options and self._envpool:
@@ -90,7 +92,8 @@ class VectorAdapter(Adapter):
     def send(self, envs: Array, actions: Any) -> None:
         rows = np.empty((len(envs), self._actions.shape[1]), np.float32)
         self.layout.action.write_batch(actions, rows)
-        self._actions[envs], self._due[envs] = rows, False
+        self._actions[envs] = rows
+        self._due[envs] = False
 
     def receive(self) -> Steps:
         try:
@@ -141,11 +144,13 @@ class VectorAdapter(Adapter):
             ) from None
         self.progress += 1
         self._observe(observations, info := as_vector_info(info, self.num_envs))
-        ended, rows = np.logical_or(terminated, truncated), self._rows
+        ended = np.logical_or(terminated, truncated)
+        rows = self._rows
         final_states = self._final_states(ended, info)
         self._observe_states(info, np.ones_like(ended))
         if self._mode == _SAME_STEP:
-            self._fresh, rows = ended, self._with_final_observations(ended, info)
+            self._fresh = ended
+            rows = self._with_final_observations(ended, info)
         else:
             self._fresh, self._finished = self._finished, ended
             if info and not info.keys().isdisjoint(_FINAL_KEYS) and ended.any():
@@ -164,7 +169,7 @@ class VectorAdapter(Adapter):
         return steps
 
     def _check_not_reset(self, ended: Array, info: Mapping[str, Any]) -> None:
-        """A final observation in `info` indicates same-step autoreset, unless `step` returned it too."""
+        """Raise if `info` has a final observation that `step` did not return, as in same-step autoreset."""
         try:
             if self._with_final_observations(ended, info).tobytes() == self._rows.tobytes():
                 return
@@ -176,8 +181,8 @@ class VectorAdapter(Adapter):
         raise InputError(f"{problem}, but does not declare that autoreset mode. {_DECLARE}")
 
     def _check_horizon(self, stepped: Array, horizon: int) -> None:
-        """The horizon was accepted because of the spec's time limit, but a wrapper may extend episodes."""
-        self._lengths += stepped
+        """Raise if an episode outlasts the horizon. A wrapper may extend episodes beyond the spec's limit."""
+        self._lengths[stepped] += 1
         if self._lengths.max() > horizon:
             raise StepError(
                 f"the episode has outlasted horizon={horizon}, and a vector environment that resets itself "
@@ -191,11 +196,13 @@ class VectorAdapter(Adapter):
             codec.write_batch(observations, self._rows)
         except InputError as error:
             raise self._locate_bad_env(error, observations=observations) from None
-        masks, known = codec.mask_in(observations), True
+        masks = codec.mask_in(observations)
+        known = True
         if masks is None and self._mask_method:
             masks = self._mask_method()
         elif masks is None:
-            masks, known = info.get(MASK_KEY), info.get(f"_{MASK_KEY}", True)
+            masks = info.get(MASK_KEY)
+            known = info.get(f"_{MASK_KEY}", True)
         if masks is None or not self.layout.action.logits:
             self._masks = None
             return
@@ -203,7 +210,7 @@ class VectorAdapter(Adapter):
         gathered = isinstance(masks, np.ndarray) and masks.dtype == object  # Lists are gathered as objects.
         if gathered:
             filler = np.ones(self.layout.action.logits, bool)
-            masks = [filler if each is None else each for each in masks]
+            masks = [filler if mask is None else mask for mask in masks]
         try:
             encoded = np.array(list(map(encode, masks))) if gathered else masks
             self._masks = encode(encoded, (self.num_envs,)) | ~np.reshape(known, (-1, 1))
@@ -220,10 +227,11 @@ class VectorAdapter(Adapter):
             )
 
     def _final_states(self, ended: Array, info: Mapping[str, Any]) -> dict[int, Any]:
-        """After a reset in the same step, only `final_info` has one. Else the state before stands in."""
+        """Under same-step autoreset, each ended episode's state in `final_info`, else its previous one."""
         if not self.adapter_options.state or self._mode != _SAME_STEP:
             return {}
-        final, states = as_vector_info(info.get("final_info"), self.num_envs), {}
+        final = as_vector_info(info.get("final_info"), self.num_envs)
+        states = {}
         for env in np.flatnonzero(ended).tolist():
             given = None if self._state_method else info_of(final, env, self.num_envs).get(STATE_KEY)
             states[env] = self._states[env] if given is None else self._state_reader.read(given, env)
@@ -231,11 +239,11 @@ class VectorAdapter(Adapter):
 
     @cached_property
     def _state_method(self) -> Callable[[], Any] | None:
-        """It gives the states of all environments. Look for it only after a reset."""
+        """A function that returns all environments' states, or None. Read this only after a reset."""
         if (method := state_method(self._env)) or not isinstance(self._inner, SyncVectorEnv):
             return method
         methods: list[Any] = [state_method(env) for env in self._inner.envs]
-        return (lambda: [each() for each in methods]) if all(methods) else None
+        return (lambda: [own_state() for own_state in methods]) if all(methods) else None
 
     def _locate_bad_env(self, error: InputError, **columns: Any) -> StepError:
         return locate_bad_env(error, range(self.num_envs), self.layout, **columns)
@@ -248,7 +256,9 @@ class VectorAdapter(Adapter):
             raise InputError(
                 "With same-step autoreset, info must hold the final observations as 'final_obs'."
             )
-        rows, finals, codec = self._rows.copy(), info[key], self.layout.observation
+        rows = self._rows.copy()
+        finals = info[key]
+        codec = self.layout.observation
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
             for env in np.flatnonzero(ended):
                 codec.write(finals[env], rows[env])
@@ -260,7 +270,9 @@ class VectorAdapter(Adapter):
     def _report(self, chosen: Array, rows: Array, *columns: Any) -> Steps:
         envs = np.flatnonzero(chosen)
         steps = self._steps
-        steps.fill(envs, rows[envs], *(np.asarray(each)[envs] if np.ndim(each) else each for each in columns))
+        steps.fill(
+            envs, rows[envs], *(np.asarray(column)[envs] if np.ndim(column) else column for column in columns)
+        )
         if self._masks is not None:
             steps.set_masks(slice(len(envs)), self._masks[envs])
         if self._states:
@@ -287,7 +299,7 @@ class VectorAdapter(Adapter):
                     raise StepError(error, env) from None
 
     def _check_cost_types(self, *columns: Any) -> None:
-        """Gymnasium casts a step's costs to the type of the first, so after a 0 it turns 0.5 into 0."""
+        """Raise if costs mix integers and fractions. Gymnasium casts them to the type of a step's first."""
         for costs in columns:
             if isinstance(costs, np.ndarray) and costs.dtype != object:
                 self._had_integer_costs |= costs.dtype.kind in "biu"
@@ -305,7 +317,7 @@ def _is_envpool(env: Any) -> bool:
 
 def _autoreset_mode(env: Any, inner: Any) -> str:
     """The mode that a wrapper declares, else that of the environment beneath."""
-    outer, own = ((each.metadata or {}).get("autoreset_mode") for each in (env, inner))
+    outer, own = ((layer.metadata or {}).get("autoreset_mode") for layer in (env, inner))
     # Some environments share one `metadata` among instances, so their attribute is more reliable.
     mode = outer if outer and outer != own else getattr(inner, "autoreset_mode", None) or own
     if not mode:

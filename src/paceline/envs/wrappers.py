@@ -22,18 +22,18 @@ from paceline.spaces import MASK_KEY, MASK_NAMES, ActionCodec, Layout, is_list, 
 
 _SINGLE, _VECTOR, _SOURCE = "a single Gymnasium environment", "a vector environment", "a Source"
 _AEC, _PARALLEL = "a PettingZoo AEC environment", "a PettingZoo Parallel environment"
-# What each base class of wrappers takes. They are named as text, since PettingZoo is optional.
+# The kind of environment that each base class of wrappers takes. By name, since PettingZoo is optional.
 _TAKES = {
     "gymnasium.core.Wrapper": _SINGLE,
     "gymnasium.vector.vector_env.VectorWrapper": _VECTOR,
     "pettingzoo.utils.wrappers.base.BaseWrapper": _AEC,
     "pettingzoo.utils.wrappers.base_parallel.BaseParallelWrapper": _PARALLEL,
 }
-# The beginnings of the names of standard wrappers. These sum several steps' rewards, and keep one's info.
+# Prefixes of the names of standard wrappers. Frame skips sum several steps' rewards, and keep one's info.
 _FRAME_SKIPS = ("RepeatAction", "MaxAndSkipObservation", "AtariPreprocessing", "FrameSkip", "frame_skip")
 # These play an action again on a step whose mask may forbid it.
 _REPEATERS = (*_FRAME_SKIPS, "StickyAction", "sticky_actions")
-# These pass on a mask in the observation, but not as that of the present step.
+# These put an earlier step's mask in the observation.
 _MASK_SHIFTERS = ("FrameStackObservation", "DelayObservation")
 _STATISTICS = ("obs_rms", "return_rms", "ret_rms")
 _GIVE_A_MASK = f"give the mask as info[{MASK_KEY!r}]"
@@ -42,7 +42,7 @@ _GIVE_A_MASK = f"give the mask as info[{MASK_KEY!r}]"
 @dataclass(frozen=True)
 class NamedWrapper:
     name: str
-    """It finds the wrapper again from any folder."""
+    """A name for the wrapper that works from any folder."""
     function: Factory
 
     @staticmethod
@@ -53,7 +53,8 @@ class NamedWrapper:
         return wrapper
 
     def wrap(self, env: Any) -> Any:
-        function, kind = self._loaded(), _kind_of(env)
+        function = self._loaded()
+        kind = _kind_of(env)
         bases = [f"{base.__module__}.{base.__name__}" for base in getattr(function, "__mro__", ())]
         takes = next((_TAKES[base] for base in bases if base in _TAKES), kind)
         if takes != kind:
@@ -93,7 +94,7 @@ def running_normalizer(env: Any) -> str | None:
     """The name of a wrapper whose statistics change as the environment is played, or None."""
     for layer in layers_of(env):
         own = getattr(layer, "__dict__", {})
-        kinds = {type(each).__name__ for each in own.values()}
+        kinds = {type(value).__name__ for value in own.values()}
         if own.keys() & _STATISTICS or "RunningMeanStd" in kinds:
             # Gymnasium's switch, or else that of Stable-Baselines3 and its imitators.
             if getattr(layer, "update_running_mean", own.get("training", True)):
@@ -106,15 +107,15 @@ def running_normalizer(env: Any) -> str | None:
 
 
 def inspected_layers(env: Any) -> list[Any]:
-    """`layers_of`, and beneath an `AsyncVectorEnv` those of a copy whose wrappers may hide something.
+    """The environment's layers, including those inside an `AsyncVectorEnv` if they may hide something.
 
     Its processes can send their wrappers' names, but not the spaces between them. So one more copy is made
-    and closed here, as Gymnasium does for its own look at the spaces.
+    and closed here, as Gymnasium does to read the spaces.
     """
     layers = list(layers_of(env))
     if isinstance(batch := layers[-1], AsyncVectorEnv):
         is_discrete = not all(
-            isinstance(each, Box) for _, each in leaves(batch.single_action_space, "action")
+            isinstance(leaf, Box) for _, leaf in leaves(batch.single_action_space, "action")
         )
         observes = is_discrete and batch.call("has_wrapper_attr", "observation")[0]
         if observes or re.search("|".join(_REPEATERS + _MASK_SHIFTERS), batch.call("__str__")[0]):
@@ -125,7 +126,7 @@ def inspected_layers(env: Any) -> list[Any]:
 
 
 def refuse_hidden_costs(layers: list[Any]) -> None:
-    """Raise if a frame skip drops costs. A `step` of the user's around it may be what reports them."""
+    """Raise if a frame skip drops costs, unless a wrapper of the user's around it may report them."""
     for layer in layers:
         if (name := type(layer).__name__).startswith(_FRAME_SKIPS):
             raise InputError(
@@ -190,11 +191,15 @@ def _has_mask(space: Any) -> bool:
 
 
 class MaskGuard(AdapterWrapper):
-    """Refuses a decision without a mask, or one with a mask. Only a step shows whether `info` has one."""
+    """Raises for a decision without a mask if one is `required`, and otherwise for one with a mask.
+
+    Only a step shows whether `info` has a mask.
+    """
 
     def __init__(self, inner: Adapter, problem: str, required: bool) -> None:
         super().__init__(inner)
-        self._problem, self._required = problem, required
+        self._problem = problem
+        self._required = required
 
     def layout_of(self, agent: str) -> Layout:
         return self._inner.layout_of(agent)
@@ -210,7 +215,7 @@ class MaskGuard(AdapterWrapper):
 
 
 class MaskNameCheck(AdapterWrapper):
-    """Refuses a first decision whose mask comes under another name."""
+    """Raises if the first observation or info has an action mask under another name than `action_mask`."""
 
     def __init__(self, inner: Adapter) -> None:
         super().__init__(inner)

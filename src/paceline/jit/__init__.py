@@ -40,7 +40,7 @@ def kernel(function: Function, **options: Any) -> Function:
 
 
 def called_by_address(function: Function) -> Function:
-    """A kernel that only other kernels call, through a `Callee`."""
+    """Compile a kernel that only other kernels call, through a `Callee`."""
     return kernel(function, no_cpython_wrapper=True)
 
 
@@ -66,17 +66,17 @@ def subroutine(function: Function, **options: Any) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A subroutine that is called for each row, where a call would cost more than its work."""
+    """Compile a subroutine that is always inlined, for work on each row that costs less than a call."""
     return subroutine(function, forceinline=True)
 
 
 def view(function: Function) -> Function:
-    """A subroutine that returns a part of an array. Without reference counts, it must be inlined by Numba."""
+    """Compile a subroutine that returns a view. Without reference counts, Numba itself must inline it."""
     return subroutine(function, inline="always")
 
 
 def summing_subroutine(function: Function) -> Function:
-    """A subroutine whose sums the compiler may reorder, once, so that they vectorise."""
+    """Compile a subroutine whose sums may be reordered, the same way each time, so that they vectorise."""
     return subroutine(function, fastmath={"contract", "reassoc"}, forceinline=True)
 
 
@@ -107,7 +107,7 @@ def working_clock() -> float:
 
 
 class _CompileClock(event.Listener):
-    """Runs while any thread holds Numba's compiler lock, or waits for it."""
+    """Measures the time for which any thread holds Numba's compiler lock, or waits for it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk.
+"""The cache of compiled kernels on disk, and the fingerprints that say when one is stale.
 
 Numba's own cache watches only a kernel's own file, trusts whatever it reads, and stops the program if it
 cannot write. This cache replaces it and uses its folder.
@@ -24,7 +24,7 @@ from paceline.errors import logger
 
 _CHECKSUM_BYTES = 32
 
-# Their code changes only with their versions, which the cache checks.
+# Libraries that fingerprints skip: their code changes only with their versions, which the cache checks.
 _LIBRARIES = {"llvmlite", "numba", "numpy"}
 _STANDARD_FOLDER = str(Path(enum.__file__).parent)
 
@@ -38,13 +38,13 @@ def _say_that_nothing_is_cached() -> None:
 
 
 class KernelCache(caching.NullCache):
-    """One file for each signature and processor. A checksum ties it to the code that it was compiled from."""
+    """Stores a kernel in one file for each signature and processor, with a checksum of its source code."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """None if the file is missing, damaged or stale."""
+        """Load the compiled kernel. Returns None if the file is missing, damaged or stale."""
         context.refresh()
         try:
             content = self._file(signature, context).read_bytes()
@@ -59,7 +59,7 @@ class KernelCache(caching.NullCache):
             return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        """A write error costs only time: each process then compiles the kernel itself."""
+        """Write the compiled kernel. A write error only logs a warning: each process then compiles it."""
         if result.library.has_dynamic_globals:  # It holds addresses of this process.
             return
         payload = serialize.dumps(result._reduce())
@@ -75,7 +75,7 @@ class KernelCache(caching.NullCache):
             _say_that_nothing_is_cached()
 
     def _file(self, signature: Any, context: Any) -> Path:
-        """Raises RuntimeError if no folder can be written."""
+        """The path of the kernel's file. Raises RuntimeError if no folder can be written."""
         function = self._kernel.py_func
         versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
         target = context.codegen().magic_tuple(), bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
@@ -87,7 +87,10 @@ class KernelCache(caching.NullCache):
 
 
 def fingerprint(function: Any) -> bytes:
-    """Depends only on content, not on the files' paths or modification times."""
+    """A digest of a function's code, and of the constants and helpers that it refers to.
+
+    It depends only on content, not on paths or modification times.
+    """
     digest = hashlib.sha256()
     for piece in _pieces(function, set(), set()):
         digest.update(piece if isinstance(piece, bytes) else piece.encode(errors="replace"))
@@ -96,15 +99,15 @@ def fingerprint(function: Any) -> bytes:
 
 
 def _pieces(value: Any, names: set[str], seen: set[Any]) -> Iterator[str | bytes]:
-    """`names` are those that the surrounding code uses, and so the attributes that it may read."""
+    """Yield what a value adds to a fingerprint. Of a module or class, only attributes in `names` count."""
     if isinstance(value, np.ndarray | np.generic):
         yield from (str(value.dtype), str(value.shape), value.tobytes())
     elif isinstance(value, enum.Enum):
         yield from _pieces([type(value).__name__, value.name, value.value], names, seen)
     elif isinstance(value, tuple | list):
         yield f"{getattr(value, '_fields', '')}{len(value)}"
-        for each in value:
-            yield from _pieces(each, names, seen)
+        for item in value:
+            yield from _pieces(item, names, seen)
     elif isinstance(value, Mapping):
         yield from _pieces(list(value.items()), names, seen)
     elif isinstance(value, set | frozenset):

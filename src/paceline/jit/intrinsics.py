@@ -24,7 +24,7 @@ _yield: Any = types.ExternalFunction("paceline_yield", types.int32())
 
 
 class Callee:
-    """The signature of some kernels that can stand in for each other, behind one compiled caller.
+    """A signature that several kernels share, so that one compiled caller can call any of them by address.
 
     In a kernel, `call(address, arguments)` calls one with a tuple. Its exceptions pass through.
     """
@@ -41,7 +41,7 @@ class Callee:
                 builder.inttoptr(values[0], kind.as_pointer()),
                 signature.return_type,
                 signature.args,
-                [context.cast(builder, *each) for each in pairs],
+                [context.cast(builder, *pair) for pair in pairs],
             )
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)
@@ -53,7 +53,7 @@ class Callee:
         self.call: Any = intrinsic(call)
 
     def address_of(self, kernel: Any) -> int:
-        """This compiles the kernel, or loads it. The address is valid for as long as the kernel lives."""
+        """Compile or load the kernel, and return its address, which is valid while the kernel lives."""
         kernel.compile(self._signature)
         result = kernel.overloads[self._signature.args]
         return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
@@ -61,7 +61,8 @@ class Callee:
 
 def _prefetch(context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        table, flag = context.make_array(array)(context, builder, values[0]), ir.IntType(32)
+        table = context.make_array(array)(context, builder, values[0])
+        flag = ir.IntType(32)
         offset = builder.mul(values[1], builder.extract_value(table.strides, 0))
         address = builder.gep(builder.bitcast(table.data, cgutils.voidptr_t), [offset])
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
@@ -98,7 +99,7 @@ _read_counter: Any = intrinsic(_read)
 
 @subroutine
 def wait_until(counter: Array, least: int) -> None:
-    """Spin until counter[0] is at least that. A thread that waits long lets others have its core."""
+    """Spin until counter[0] is at least `least`. After a long wait, yield the core to other threads."""
     spins = 0
     while _read_counter(counter) < least:
         spins += 1

@@ -20,7 +20,7 @@ _NUMBERS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
 def array_type(dtype: Any, dimensions: int = 1, readonly: bool = False) -> Any:
-    """For the annotation of a field that is a contiguous array."""
+    """The Numba type of a contiguous array, for annotating a field."""
     return types.Array(from_dtype(np.dtype(dtype)), dimensions, "C", readonly=readonly)
 
 
@@ -39,7 +39,9 @@ class StructType(types.Type):
     """The address of 64-bit words: one for a number or a struct, and for an array its address and shape."""
 
     def __init__(self, name: str, fields: dict[str, Any]) -> None:
-        self.fields, self.first_words, self.words = fields, {}, 0
+        self.fields = fields
+        self.first_words = {}
+        self.words = 0
         for field, kind in fields.items():
             self.first_words[field] = self.words
             self.words += 1 + getattr(kind, "ndim", 0)
@@ -47,7 +49,7 @@ class StructType(types.Type):
 
 
 class Struct:
-    """Subclass it with annotated fields, and make it with a keyword for each. Its fields never change."""
+    """An immutable record for kernels. Subclass it with annotated fields, and pass a keyword for each."""
 
     _numba_type_: ClassVar[StructType]
     _dtypes: ClassVar[dict[str, Any]]
@@ -56,13 +58,16 @@ class Struct:
         hints = typing.get_type_hints(cls, include_extras=True)
         fields = {name: _field_type(hint) for name, hint in hints.items() if not name.startswith("_")}
         cls._numba_type_ = kind(cls.__name__, fields)
-        arrays = {name: each for name, each in fields.items() if isinstance(each, types.Array)}
+        arrays = {
+            name: field_type for name, field_type in fields.items() if isinstance(field_type, types.Array)
+        }
         cls._dtypes = {
-            name: np.dtype(getattr(each.dtype, "dtype", each.dtype.name)) for name, each in arrays.items()
+            name: np.dtype(getattr(field_type.dtype, "dtype", field_type.dtype.name))
+            for name, field_type in arrays.items()
         }
 
     def __init__(self, /, **values: Any) -> None:
-        """Raises TypeError for an array of another kind than its field's, which a kernel would misread."""
+        """Lay out the fields. Raises TypeError for an array of another type, which a kernel would misread."""
         words: list[int] = []
         for name, kind in self._numba_type_.fields.items():
             value = values[name]
@@ -85,12 +90,12 @@ class Struct:
         raise AttributeError(f"{name} cannot be changed.")
 
     def __reduce__(self) -> Any:
-        """A copy must not keep the addresses of the original's arrays."""
+        """Rebuild from the fields, so that a copy does not keep the addresses of the original's arrays."""
         return _rebuilt, (type(self), {name: getattr(self, name) for name in self._numba_type_.fields})
 
 
 def address_of(struct: Struct) -> int:
-    """It is valid for as long as the struct lives."""
+    """The struct's address, which is valid while the struct lives."""
     return vars(struct)["_address"]
 
 
@@ -99,7 +104,7 @@ def type_of(kind: type[Struct]) -> StructType:
 
 
 def reader_of(kind: type[Struct]) -> Any:
-    """A function for kernels, from an address to the struct of this kind that is there."""
+    """An intrinsic that returns the struct of this class at an address."""
     struct_type = type_of(kind)
 
     def read(context: Any, address: Any) -> Any:
@@ -177,7 +182,7 @@ def array_at(context: Any, builder: Any, kind: Any, address: Any, shape: list[An
 
 
 def view_at(dtype: np.dtype[Any], shape: tuple[int, ...], offset: int = 0) -> Any:
-    """A function for kernels, from an address to the array that begins `offset` bytes after it."""
+    """An intrinsic that returns the array that begins `offset` bytes after an address."""
     kind = array_type(dtype, len(shape))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -15,7 +15,7 @@ _INTEGER_LIMITS = (2.0**31 - 1, 2.0**31, 2.0**32 - 1, 2.0**32)
 
 
 class ActionCodec(Codec):
-    """A row holds the raw sample. Reading it clips Box parts to their bounds.
+    """Encodes actions and masks. A row holds the raw sample, and reading it clips Box parts to their bounds.
 
     A mask has one entry, and the actor one logit, for each choice of each discrete column, joined in
     order. A MultiBinary bit is a choice of two, so it has two.
@@ -43,13 +43,14 @@ class ActionCodec(Codec):
         for part in self.parts:
             if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
-                inner, own = np.clip(0.0, low, high), bounded[part.columns]
+                inner = np.clip(0.0, low, high)
+                own = bounded[part.columns]
                 low, high = np.where(own, low, inner - 1), np.where(own, high, inner + 1)
                 center[part.columns], scale[part.columns] = (high + low) / 2, (high - low) / 2
         return center, scale
 
     def bounded(self, widest_bound: float = np.inf) -> Array:
-        """For each column, whether it is a Box number with two different, real bounds within that."""
+        """For each column, whether it is a Box entry with different, real bounds within ±`widest_bound`."""
         flags = np.zeros(self.width, bool)
         for part in self.parts:
             if part.is_box:
@@ -129,4 +130,4 @@ def _holds_parts(mask: tuple[Any, ...] | list[Any], batch: tuple[int, ...]) -> b
     """Whether a sequence is a mask per part. In a batch, a list is a mask per row instead."""
     if batch and isinstance(mask, list):
         return False
-    return any(each is None or isinstance(each, Mapping | tuple | list | np.ndarray) for each in mask)
+    return any(entry is None or isinstance(entry, Mapping | tuple | list | np.ndarray) for entry in mask)

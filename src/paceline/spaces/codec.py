@@ -38,14 +38,14 @@ class BoundedSequence(spaces.Sequence):
 
 
 def capacity_of(space: spaces.Space[Any]) -> int:
-    """The most entities that a leaf holds: 0 unless it is a Sequence."""
+    """The maximum number of entities in a leaf: 0 unless it is a Sequence."""
     if not isinstance(space, spaces.Sequence):
         return 0
     return own_capacity(space) or DEFAULT_MAX_ENTITIES
 
 
 def own_capacity(space: spaces.Sequence) -> int | None:
-    """A Sequence's attribute `max_entities`, which a user may set too. It takes the place of the setting."""
+    """A Sequence's attribute `max_entities`, or None. A user may set it, and it overrides the setting."""
     most = getattr(space, "max_entities", None)
     if most is None:
         return None
@@ -65,7 +65,7 @@ class Part:
     space: Any
     columns: slice
     image: bool
-    """An image's bytes are packed four to a column, so that they take no more room than as uint8."""
+    """Whether it is an image, whose bytes are packed four to a column to take no more room than as uint8."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ class Part:
 
     @cached_property
     def capacity(self) -> int:
-        """The most entities that a Sequence holds, and 0 for any other part."""
+        """The maximum number of entities in a Sequence, and 0 for any other part."""
         return capacity_of(self.space)
 
     @cached_property
@@ -127,7 +127,8 @@ def _is_sequence_of_boxes(space: Space) -> bool:
 
 
 def _unsupported(space: Space, role: str, path: Path) -> str:
-    kind, lists = type(space).__name__, ""
+    kind = type(space).__name__
+    lists = ""
     if isinstance(space, spaces.Sequence):
         kind = f"Sequence of {type(space.feature_space).__name__}"
         lists = " Only an observation may hold a Sequence, and only of a Box."
@@ -245,7 +246,8 @@ class Codec:
 
     def find_fault(self, rows: Array) -> tuple[int, str] | None:
         """The index of the first invalid row and what is wrong with it, or None."""
-        numbers, (low, high) = rows[:, : self.numbers], self.valid_range
+        numbers = rows[:, : self.numbers]
+        low, high = self.valid_range
         valid = (numbers >= low) & (numbers <= high)
         if self._has_whole:
             valid &= (self.whole == 0) | (numbers == np.floor(numbers))
@@ -253,12 +255,12 @@ class Codec:
             return None
         row, column = np.argwhere(~valid)[0]
         part = next(part for part in self.parts if column < part.columns.stop)
-        place = _place_in(part, column - part.columns.start)
+        position = _position_in(part, column - part.columns.start)
         wanted = (
             whole_numbers(part, low[column], high[column]) if self.whole[column] else "finite as a float32"
         )
         name = field_name(self.role, part.path)
-        return int(row), f"{name} is {numbers[row, column]:g}{place}, but must be {wanted}"
+        return int(row), f"{name} is {numbers[row, column]:g}{position}, but must be {wanted}"
 
     def read_batch(self, rows: Array) -> Any:
         """The values in `rows` as an environment takes or gives them, stacked leaf by leaf.
@@ -331,13 +333,15 @@ class Codec:
         with np.errstate(over="ignore"):
             for row, entities in enumerate(lists):
                 array = self._as_entities(entities, part, name)
-                values[row, : len(array)], present[row, : len(array)] = array, 1
+                values[row, : len(array)] = array
+                present[row, : len(array)] = 1
 
     def _as_entities(self, entities: Any, part: Part, name: str) -> Array:
         """One value of a Sequence as an array [length, *entity_shape]."""
         if not is_list(entities):
             raise InputError(f"{name} must be a list of entities, not {entities!r:.60}.")
-        count, shape = len(entities), part.entity_shape
+        count = len(entities)
+        shape = part.entity_shape
         if count > part.capacity:
             raise InputError(
                 f"{name} has {count} entities, but max_entities is {part.capacity}. "
@@ -353,9 +357,11 @@ class Codec:
 
     def _check_castable(self, array: Array, part: Part) -> None:
         if part.image and array.dtype != np.uint8:
-            valid, wanted = (array >= 0) & (array <= 255) & (array == array.round()), "a byte, 0 to 255"
+            valid = (array >= 0) & (array <= 255) & (array == array.round())
+            wanted = "a byte, 0 to 255"
         elif array.dtype.kind == "f" and not part.is_box:
-            valid, wanted = array == array.round(), "a whole number"
+            valid = array == array.round()
+            wanted = "a whole number"
         else:
             return
         if not valid.all():
@@ -366,10 +372,12 @@ class Codec:
         space: Any = self.space
         for depth, key in enumerate(path):
             if isinstance(key, str):
-                fits, wanted = isinstance(value, Mapping) and key in value, f"a dict with the key {key!r}"
+                fits = isinstance(value, Mapping) and key in value
+                wanted = f"a dict with the key {key!r}"
             else:
                 sized = isinstance(value, list | tuple) or np.ndim(value) > 0
-                fits, wanted = sized and len(value) == len(space), f"a sequence of {len(space)} parts"
+                fits = sized and len(value) == len(space)
+                wanted = f"a sequence of {len(space)} parts"
             if not fits:
                 raise InputError(f"{field_name(self.role, path[:depth])} must be {wanted}.")
             value, space = value[key], space[key]
@@ -391,7 +399,7 @@ class Codec:
 
 
 def whole_numbers(part: Part, low: float, high: float) -> str:
-    """What a choice or a grid's category code must be, for an error message."""
+    """The valid range of a choice or a grid's category code, as words for an error message."""
     why = ", since the policy reads this grid as categories within its Box's bounds" if part.is_box else ""
     return f"a whole number from {low:.0f} to {high:.0f}{why}"
 
@@ -419,8 +427,8 @@ def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _place_in(part: Part, index: int) -> str:
-    """Where a column lies in its part, for an error message."""
+def _position_in(part: Part, index: int) -> str:
+    """A column's position in its part, as words for an error message."""
     if 0 < part.capacity <= index:
         entity, index = divmod(index - part.capacity, math.prod(part.entity_shape))
         return f" at index {index} of entity {entity}"

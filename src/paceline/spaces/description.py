@@ -28,9 +28,9 @@ def describe_space(space: Any) -> dict[str, Any]:
     """Plain JSON data that `parse_space` turns back into an equal space."""
     list(leaves(space, "observation"))  # Raises for an unsupported space.
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": {key: describe_space(each) for key, each in space.spaces.items()}}
+        return {"type": "Dict", "spaces": {key: describe_space(child) for key, child in space.spaces.items()}}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [describe_space(each) for each in space.spaces]}
+        return {"type": "Tuple", "spaces": [describe_space(child) for child in space.spaces]}
     if isinstance(space, spaces.Sequence):
         bound = {"max_entities": own_capacity(space)} if own_capacity(space) else {}
         return {
@@ -59,7 +59,7 @@ def describe_space(space: Any) -> dict[str, Any]:
 
 
 def _bound(bound: Array) -> Any:
-    """One number if all entries are equal. JSON has no infinity, so that is written as text."""
+    """A bound as JSON: one number if all entries are equal. JSON has no infinity, so that is text."""
     plain = bound.astype(object)
     plain[bound == math.inf], plain[bound == -math.inf] = "inf", "-inf"
     return plain.flat[0] if bound.size and (bound == bound.flat[0]).all() else plain.tolist()
@@ -89,14 +89,15 @@ def parse_space(data: Any, where: str = "space") -> Space:
 
 def _parse_nested(kind: str, children: Any, where: str) -> Space:
     if kind == "Dict" and isinstance(children, Mapping):
-        return spaces.Dict([(key, parse_space(each, f"{where}.{key}")) for key, each in children.items()])
+        return spaces.Dict([(key, parse_space(child, f"{where}.{key}")) for key, child in children.items()])
     if kind == "Tuple" and isinstance(children, list):
-        return spaces.Tuple([parse_space(each, f"{where}[{index}]") for index, each in enumerate(children)])
+        return spaces.Tuple([parse_space(child, f"{where}[{index}]") for index, child in enumerate(children)])
     raise InputError(f"{where}.spaces must be {'an object' if kind == 'Dict' else 'a list'} of spaces.")
 
 
 def _parse_sequence(data: Mapping[str, Any], where: str) -> Space:
-    entity, stack = parse_space(data["space"], f"{where}.space"), data.get("stack", False)
+    entity = parse_space(data["space"], f"{where}.space")
+    stack = data.get("stack", False)
     if not isinstance(entity, spaces.Box):
         raise InputError(f"{where} is a Sequence of {type(entity).__name__}, but must be one of a Box.")
     if not isinstance(stack, bool):
@@ -139,8 +140,8 @@ def _parse_bound(value: Any, side: str, shape: tuple[int, ...], dtype: Any) -> A
     if value is None and dtype.kind == "f":
         value = -math.inf if side == "low" else math.inf
     elif value is None:
-        limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        value = limits[side == "high"]
+        lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        value = lowest if side == "low" else highest
     bound = np.array(value, dtype)
     if bound.shape not in ((), shape):
         raise ValueError(f"{side} must be one number or have the shape {shape}, not {bound.shape}.")

@@ -31,9 +31,9 @@ class Layout:
     observation: ObservationCodec = field(compare=False)
     action: ActionCodec = field(compare=False)
     dropped: tuple[str, ...] = field(default=(), compare=False)
-    """The keys that the environment's observations have, and `observation` has not."""
+    """The keys of the environment's observations that `observation` leaves out."""
     critic: CriticCodec | None = field(default=None, compare=False)
-    """Those of the dropped keys that the critic reads. A recorded row has them after the observation."""
+    """The codec of the dropped keys that the critic reads. A recorded row has them after the observation."""
 
     @staticmethod
     def of(
@@ -57,7 +57,7 @@ class Layout:
         dropped: tuple[str, ...],
         critic: CriticCodec | None = None,
     ) -> "Layout":
-        """For an observation space that the options have been applied to."""
+        """Like `of`, for an observation space that the options have already been applied to."""
         observation, action = ObservationCodec(observation_space), ActionCodec(action_space)
         data: dict[str, Any] = {
             "observation": describe_space(observation_space),
@@ -81,14 +81,14 @@ class Layout:
         return Layout.of_reduced(observation, action, tuple(data.get("dropped", ())), critic)
 
     def with_codes(self, coded: tuple[int, ...]) -> "Layout":
-        """An equal layout that holds these parts of the observation to their bounds."""
+        """An equal layout that requires these parts of the observation to be whole and within bounds."""
         if coded == self.observation.coded:
             return self
         return replace(self, observation=ObservationCodec(self.observation.space, coded))
 
     @property
     def row_width(self) -> int:
-        """The columns of a recorded observation, with what only the critic reads."""
+        """The width of a recorded observation, including the critic's keys."""
         return self.observation.width + (self.critic.width if self.critic else 0)
 
     @property
@@ -132,12 +132,13 @@ def _unpickled(description: str, coded: tuple[int, ...]) -> Layout:
 
 @lru_cache(maxsize=64)
 def with_critic_keys(layout: Layout, keys: tuple[str, ...]) -> Layout:
-    """Move these keys to the critic. One that the observation lacks is passed over."""
+    """The layout with these keys moved to the critic. A key that the observation lacks is ignored."""
     whole = layout.observation.space
     found = tuple(key for key in keys_of(whole) if key in keys)
     if not found:
         return layout
-    critic, shown = CriticCodec(whole, found), ObservationOptions(found).apply(whole)
+    critic = CriticCodec(whole, found)
+    shown = ObservationOptions(found).apply(whole)
     if critic.features > LARGEST_STATE:
         raise InputError(
             f"critic_keys holds {critic.features:,} numbers, and the critic takes at most {LARGEST_STATE:,}."
@@ -149,7 +150,8 @@ def with_critic_keys(layout: Layout, keys: tuple[str, ...]) -> Layout:
 
 def options_of(layouts: Iterable[Layout]) -> ObservationOptions:
     """The options under which an environment has these layouts, such as those of trained policies."""
-    keys, capacities = list[str](), list[int]()
+    keys: list[str] = []
+    capacities: list[int] = []
     for layout in layouts:
         keys += layout.dropped
         capacities += [part.capacity for part in layout.observation.sequences]

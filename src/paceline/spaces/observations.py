@@ -43,10 +43,10 @@ def is_image(space: Space) -> bool:
 
 
 class ObservationCodec(Codec):
-    """A Dict's `action_mask` entry is left out of the row, so it is never an input of the network.
+    """Encodes observations. A Dict's `action_mask` is left out of the row, so the network never sees it.
 
-    `coded` are the indices of the Box parts that a network reads as category codes. It has no reading for a
-    value beyond their bounds, so that is a fault.
+    `coded` are the indices of the Box parts that a network reads as category codes. A value beyond their
+    bounds has no category, so it is invalid.
     """
 
     def __init__(self, space: Space, coded: tuple[int, ...] = ()) -> None:
@@ -69,16 +69,16 @@ class ObservationCodec(Codec):
         return rows[0]
 
     def find_fault(self, rows: Array) -> tuple[int, str] | None:
-        """Rows may end before their images."""
+        """Like `Codec.find_fault`, but also check images of codes, unless the rows end before them."""
         for part in (self.parts[index] for index in self.coded):
             if part.image and rows.shape[1] >= self.width:
-                codes, low, high = part.view(rows), part.space.low, part.space.high
+                codes = part.view(rows)
+                low = part.space.low
+                high = part.space.high
                 if (outside := (codes < low) | (codes > high)).any():
                     row, *cell = np.argwhere(outside)[0].tolist()
-                    name, wanted = (
-                        field_name(self.role, part.path),
-                        whole_numbers(part, low[*cell], high[*cell]),
-                    )
+                    name = field_name(self.role, part.path)
+                    wanted = whole_numbers(part, low[*cell], high[*cell])
                     return row, f"{name} is {codes[row, *cell]} at index {cell}, but must be {wanted}"
         return super().find_fault(rows)
 
@@ -88,7 +88,7 @@ class ObservationCodec(Codec):
 
 
 class CriticCodec(Codec):
-    """The leaves under `keys`, which are dotted paths. `space` is that of the whole observation."""
+    """Encodes the leaves that only the critic reads: those of `space` under the dotted paths `keys`."""
 
     def __init__(self, space: Space, keys: tuple[str, ...]) -> None:
         parts = [
@@ -116,7 +116,7 @@ class ObservationOptions:
     """Turns an environment's observation space into the one that a policy reads."""
 
     drop_keys: tuple[str, ...] = ()
-    """Dotted paths. One that a space lacks is passed over, since another agent's space may have it."""
+    """Dotted paths to leave out. One that a space lacks is ignored, since another agent's may have it."""
     max_entities: int = DEFAULT_MAX_ENTITIES
 
     def apply(self, space: Space, path: Path = ()) -> Space:
@@ -155,7 +155,7 @@ def key_typo(setting: str, keys: Collection[str], known: Collection[str]) -> str
 
 
 def with_room(space: spaces.Space[Any], max_entities: int) -> spaces.Space[Any]:
-    """The space with a limit of at least that for each Sequence."""
+    """The space with each Sequence's limit raised to at least `max_entities`."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, with_room(child, max_entities)) for key, child in space.spaces.items()])
     if isinstance(space, spaces.Tuple):

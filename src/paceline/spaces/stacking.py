@@ -40,7 +40,7 @@ def stack_frames(
         is_scalar = leaf.size == 1 == math.prod(part.shape[1:])
         frame[part.path] = leaf.reshape(part.shape[1:]) if is_scalar else leaf
     frames = push_frame(earlier, frame, count)
-    stacked = assemble(codec.space, {path: [leaves[path] for leaves in frames] for path in frame}.get)
+    stacked = assemble(codec.space, {path: [by_path[path] for by_path in frames] for path in frame}.get)
     if codec.has_mask:
         stacked[MASK_KEY] = codec.mask_in(observation)
     return stacked, frames
@@ -82,9 +82,11 @@ def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:
     if path == (MASK_KEY,):
         return space
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _stacked_space(each, frames, (*path, key))) for key, each in space.items()])
+        return spaces.Dict(
+            [(key, _stacked_space(child, frames, (*path, key))) for key, child in space.items()]
+        )
     if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([_stacked_space(each, frames, (*path, 0)) for each in space])
+        return spaces.Tuple([_stacked_space(child, frames, (*path, 0)) for child in space])
     if isinstance(space, spaces.Box):
         return spaces.Box(repeat(space.low), repeat(space.high), dtype=space.dtype.type)
     if isinstance(space, spaces.MultiBinary):

@@ -8,8 +8,12 @@ from gymnasium.spaces import Box, Discrete
 
 from paceline.envs.compiled.single import CompiledEnv
 
-CART_MASS, POLE_MASS, HALF_LENGTH, SECONDS = 1.0, 0.1, 0.5, 0.02
-TRACK_END, FALLEN_ANGLE = 2.4, math.radians(12)
+CART_MASS = 1.0
+POLE_MASS = 0.1
+HALF_LENGTH = 0.5
+SECONDS = 0.02
+TRACK_END = 2.4
+FALLEN_ANGLE = math.radians(12)
 
 
 class CartPole(CompiledEnv):
@@ -28,7 +32,8 @@ class CartPole(CompiledEnv):
     ) -> None:
         super().__init__(render_mode, gravity=gravity, force=force, low=low, high=high)
         bounds = np.array([2 * TRACK_END, np.inf, 2 * FALLEN_ANGLE, np.inf], np.float32)
-        self.observation_space, self.action_space = Box(-bounds, bounds), Discrete(2)
+        self.observation_space = Box(-bounds, bounds)
+        self.action_space = Discrete(2)
 
     @staticmethod
     def start(state: Any, params: Any, rng: Any) -> None:
@@ -39,7 +44,9 @@ class CartPole(CompiledEnv):
 
     @staticmethod
     def advance(state: Any, params: Any, action: int, rng: Any) -> tuple[float, bool]:
-        sine, cosine, mass = math.sin(state["angle"]), math.cos(state["angle"]), CART_MASS + POLE_MASS
+        sine = math.sin(state["angle"])
+        cosine = math.cos(state["angle"])
+        mass = CART_MASS + POLE_MASS
         force = params.force if action == 1 else -params.force
         push = (force + POLE_MASS * HALF_LENGTH * state["spin"] ** 2 * sine) / mass
         inertia = HALF_LENGTH * (4 / 3 - POLE_MASS * cosine**2 / mass)

@@ -13,10 +13,13 @@ LINES = ((0, 1), (1, 0), (1, 1), (1, -1))
 
 def run_length(board: Any, row: int, column: int, down: int, right: int) -> int:
     """How many discs like this one follow it in a direction."""
-    disc, length = board[row, column], 0
+    disc = board[row, column]
+    length = 0
     row, column = row + down, column + right
     while 0 <= row < ROWS and 0 <= column < COLUMNS and board[row, column] == disc:
-        row, column, length = row + down, column + right, length + 1
+        row = row + down
+        column = column + right
+        length = length + 1
     return length
 
 
@@ -27,7 +30,8 @@ class ConnectFour(CompiledAECEnv):
 
     def __init__(self, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
-        self.possible_agents, self.single_action_space = ["player_0", "player_1"], Discrete(COLUMNS)
+        self.possible_agents = ["player_0", "player_1"]
+        self.single_action_space = Discrete(COLUMNS)
         self.single_observation_space = Dict(
             {
                 "observation": Box(0, 1, (ROWS, COLUMNS, 2), np.int8),
@@ -45,7 +49,9 @@ class ConnectFour(CompiledAECEnv):
 
     @staticmethod
     def advance(state: Any, params: Any, action: int, rewards: Any, rng: Any) -> bool:
-        board, player, row = state["board"], state["moves"] % 2, ROWS - 1
+        board = state["board"]
+        player = state["moves"] % 2
+        row = ROWS - 1
         while row >= 0 and board[row, action] != 0:
             row -= 1
         if row < 0:

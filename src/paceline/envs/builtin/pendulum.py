@@ -8,7 +8,9 @@ from gymnasium.spaces import Box
 
 from paceline.envs.compiled.single import CompiledEnv
 
-MOST_TORQUE, MOST_SPIN, SECONDS = 2.0, 8.0, 0.05
+MOST_TORQUE = 2.0
+MOST_SPIN = 8.0
+SECONDS = 0.05
 
 
 class Pendulum(CompiledEnv):
@@ -22,7 +24,8 @@ class Pendulum(CompiledEnv):
     ) -> None:
         super().__init__(render_mode, g=g, x_init=x_init, y_init=y_init)
         bounds = np.array([1, 1, MOST_SPIN], np.float32)
-        self.observation_space, self.action_space = Box(-bounds, bounds), Box(-MOST_TORQUE, MOST_TORQUE, (1,))
+        self.observation_space = Box(-bounds, bounds)
+        self.action_space = Box(-MOST_TORQUE, MOST_TORQUE, (1,))
 
     @staticmethod
     def start(state: Any, params: Any, rng: Any) -> None:
@@ -31,7 +34,8 @@ class Pendulum(CompiledEnv):
 
     @staticmethod
     def advance(state: Any, params: Any, action: Any, rng: Any) -> tuple[float, bool]:
-        torque, from_upright = action[0], (state["angle"] + math.pi) % (2 * math.pi) - math.pi
+        torque = action[0]
+        from_upright = (state["angle"] + math.pi) % (2 * math.pi) - math.pi
         cost = from_upright**2 + 0.1 * state["spin"] ** 2 + 0.001 * torque**2
         spin = state["spin"] + SECONDS * (1.5 * params.g * math.sin(state["angle"]) + 3 * torque)
         state["spin"] = min(max(spin, -MOST_SPIN), MOST_SPIN)

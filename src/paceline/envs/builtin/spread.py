@@ -8,7 +8,10 @@ from gymnasium.spaces import Box, Discrete
 
 from paceline.envs.compiled.agents import CompiledParallelEnv
 
-SECONDS, DAMPING, THRUST, RADIUS = 0.1, 0.25, 5.0, 0.15
+SECONDS = 0.1
+DAMPING = 0.25
+THRUST = 5.0
+RADIUS = 0.15
 CONTACT_FORCE, CONTACT_MARGIN = 100.0, 0.001
 DIRECTIONS = np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])
 
@@ -27,15 +30,17 @@ def repulsion(apart: float) -> float:
 
 def write_view(state: Any, agent: int, out: Any) -> None:
     """Own velocity and position, then the landmarks and the other agents, relative. Messages stay 0."""
-    positions, agents = state["positions"], len(state["positions"])
+    positions = state["positions"]
+    agents = len(state["positions"])
     for axis in range(2):
         own = positions[agent, axis]
-        out[axis], out[2 + axis] = state["velocities"][agent, axis], own
+        out[axis] = state["velocities"][agent, axis]
+        out[2 + axis] = own
         for landmark in range(agents):
             out[4 + 2 * landmark + axis] = state["landmarks"][landmark, axis] - own
-        for place in range(agents - 1):
-            other = place if place < agent else place + 1
-            out[4 + 2 * (agents + place) + axis] = positions[other, axis] - own
+        for slot in range(agents - 1):
+            other = slot if slot < agent else slot + 1
+            out[4 + 2 * (agents + slot) + axis] = positions[other, axis] - own
 
 
 class Spread(CompiledParallelEnv):
@@ -45,9 +50,11 @@ class Spread(CompiledParallelEnv):
         self, N: int = 3, local_ratio: float = 0.5, max_cycles: int = 25, render_mode: str | None = None
     ) -> None:
         super().__init__(render_mode, local_ratio=local_ratio)
-        self.possible_agents, self.time_limit = [f"agent_{index}" for index in range(N)], max_cycles
+        self.possible_agents = [f"agent_{index}" for index in range(N)]
+        self.time_limit = max_cycles
         self.state_dtype = [(name, "f8", (N, 2)) for name in ("positions", "velocities", "landmarks")]
-        self.single_observation_space, self.single_action_space = Box(-np.inf, np.inf, (6 * N,)), Discrete(5)
+        self.single_observation_space = Box(-np.inf, np.inf, (6 * N,))
+        self.single_action_space = Discrete(5)
         self.state_space = Box(-np.inf, np.inf, (6 * N * N,))
 
     @staticmethod
@@ -59,7 +66,9 @@ class Spread(CompiledParallelEnv):
 
     @staticmethod
     def advance(state: Any, params: Any, actions: Any, rewards: Any, rng: Any) -> bool:
-        positions, velocities, agents = state["positions"], state["velocities"], len(actions)
+        positions = state["positions"]
+        velocities = state["velocities"]
+        agents = len(actions)
         forces = np.empty((agents, 2))
         for agent in range(agents):
             for axis in range(2):

@@ -30,6 +30,7 @@ _PLAIN_WRAPPERS = (
     gymnasium.wrappers.TimeLimit,
 )
 _STEPPING_METHODS = ("reset", "step", "state", "action_masks")
+_SAVED_POSITION = ("seed", "drawn", "tick", "mover")
 _OWN_PACKAGES = ("paceline.", "pettingzoo.")
 _TURN_METHODS = (*_STEPPING_METHODS, "observe", "last")
 
@@ -46,7 +47,7 @@ def time_limit_of(env: Any) -> int | None:
 
 
 def why_uncompiled(envs: Sequence[Any]) -> str | None:
-    """What Python code the compiled functions would bypass in these environments, or None."""
+    """The reason why these environments must run as Python, or None if they can be compiled."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return "NUMBA_DISABLE_JIT is set"
     if not all(map(is_compiled, envs)):
@@ -68,7 +69,7 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
 
 
 class CompiledAdapter(Adapter):
-    """It holds the environments' states in arrays, and leaves the objects that it is given untouched."""
+    """Steps compiled environments in one kernel. Their states are arrays, and the objects stay untouched."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.declaration = declaration = declaration_of(envs[0].unwrapped)
@@ -88,7 +89,8 @@ class CompiledAdapter(Adapter):
         )
         size = declaration.state_dtype.itemsize
         require_memory(count * size, f"The states of {count:,} environments", "Lower num_envs.")
-        self._states, self._positions = np.zeros((count, size), np.uint8), np.zeros(count, kernels.POSITION)
+        self._states = np.zeros((count, size), np.uint8)
+        self._positions = np.zeros(count, kernels.POSITION)
         self._counters = np.zeros(4, np.int64)
         agents = declaration.agents * count
         self._steps = Steps(len(agents), self.layout.observation.width, self.layout.action.logits)
@@ -101,7 +103,9 @@ class CompiledAdapter(Adapter):
 
     def configure(self, options: AdapterOptions) -> None:
         super().configure(options)
-        declaration, steps, count = self.declaration, self._steps, self.num_envs
+        declaration = self.declaration
+        steps = self._steps
+        count = self.num_envs
         info_names = declaration.info_names if options.infos else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
         self.batch = kernels.EnvBatch(
@@ -130,13 +134,14 @@ class CompiledAdapter(Adapter):
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         positions = self._positions
-        # Only an error leaves steps behind, and their episodes were abandoned.
+        # Steps are left pending only after an error, which abandoned their episodes.
         positions["pending"][positions["pending"] == kernels.STEP] = kernels.IDLE
         self.programs.follow(envs, options)
-        positions["seed"][envs], positions["pending"][envs] = seeds, kernels.RESET
+        positions["seed"][envs] = seeds
+        positions["pending"][envs] = kernels.RESET
 
     def send(self, envs: Array, actions: Any) -> None:
-        """With several agents, `envs` holds their slots."""
+        """Accept these environments' actions. With several agents, `envs` holds their slots."""
         rows = np.empty((len(envs), self.layout.action.width), np.float32)
         for part in self.layout.action.parts:
             part.view(rows)[...] = self.layout.action.find(actions, part.path)
@@ -161,14 +166,16 @@ class CompiledAdapter(Adapter):
             ) from error
 
     def results(self) -> Steps:
-        """What the latest `step_envs` wrote."""
-        steps, batch = self._steps, self.batch
+        """The events that the latest `step_envs` wrote."""
+        steps = self._steps
+        batch = self.batch
         steps.count = self._counters.item(kernels.EVENTS)
         envs = steps.env[: steps.count : batch.agents]
         if batch.global_states.size:
             steps.states = dict(zip(envs.tolist(), batch.global_states[envs], strict=True))
         if batch.infos.size:
-            steps.annotated, names = True, self.declaration.info_names
+            steps.annotated = True
+            names = self.declaration.info_names
             steps.infos = {
                 event: dict(zip(names, batch.infos[env].tolist(), strict=True))
                 for event, env in enumerate(steps.env[: steps.count].tolist())
@@ -182,27 +189,29 @@ class CompiledAdapter(Adapter):
         return {"state": self._states.copy()} | {name: positions[name] for name in _SAVED_POSITION}
 
     def load(self, envs: Array, saved: dict[str, Any], options: Sequence[Any]) -> None:
-        """Put these environments where `save` found them, in episodes that were reset with `options`."""
+        """Restore these environments from `save`, in episodes that were reset with `options`."""
         self._states[envs] = saved["state"]
         for name in _SAVED_POSITION:
             self._positions[name][envs] = saved[name]
-        for index, each in enumerate(options):
-            self.programs.follow(envs[index : index + 1], each)
+        for index, episode_options in enumerate(options):
+            self.programs.follow(envs[index : index + 1], episode_options)
         self.programs.current[envs] = self.programs.upcoming[envs]
 
     def _state_size(self, options: AdapterOptions) -> int:
-        if not options.state or not self.info.multi_agent or "global_state" in self.declaration.functions:
-            return int(np.prod(self.declaration.state_shape)) * options.state
+        if not options.state:
+            return 0
+        if not self.info.multi_agent or "global_state" in self.declaration.functions:
+            return int(np.prod(self.declaration.state_shape))
         if options.roster != self.info.roster:
             raise InputError(f"roster must be the environment's possible_agents, {list(self.info.roster)}.")
         return len(joint_state(dict.fromkeys(self.info.roster, self.layout.observation), {}))
 
 
-_SAVED_POSITION = ("seed", "drawn", "tick", "mover")
-
-
 class Programs:
-    """Kernels hold addresses only, so this keeps the parameters alive while an episode may use them."""
+    """The addresses of each environment's parameters and compiled functions.
+
+    Kernels hold only addresses, so this keeps the parameters alive while an episode may use them.
+    """
 
     def __init__(self, declaration: Declaration, params: Sequence[Params], time_limit: int | None) -> None:
         self.current, self.upcoming = np.zeros((2, len(params)), PROGRAM)
@@ -216,11 +225,14 @@ class Programs:
         self._entries: dict[type[Struct], dict[str, Any]] = {}
         self._structs: dict[int, Struct] = {}
         self._build(None)
-        cases = [(each, self._entries[type(as_struct(each))]) for each in self._distinct[:_MOST_COMPARED]]
+        cases = [
+            (case_params, self._entries[type(as_struct(case_params))])
+            for case_params in self._distinct[:_MOST_COMPARED]
+        ]
         compare_with_python(declaration, cases, time_limit)
 
     def follow(self, envs: Array | slice, options: dict[str, Any] | None) -> None:
-        """Give these environments' next episodes the parameters that the reset options make."""
+        """Apply the reset options to the parameters of these environments' next episodes."""
         if not _same_options(options, self._options):
             self._build(options)
         self.upcoming[envs] = self._by_kind[self._kind_of_env[envs]]
@@ -234,9 +246,11 @@ class Programs:
             kind: [ENTRY.address_of(entries[role]) if role in entries else 0 for role in ROLES]
             for kind, entries in self._entries.items()
         }
-        self._by_kind = np.array([(address_of(each), *addresses[type(each)]) for each in structs], PROGRAM)
-        self._structs = {address: each for address, each in self._structs.items() if address in in_use}
-        self._structs |= {address_of(each): each for each in structs}
+        self._by_kind = np.array(
+            [(address_of(struct), *addresses[type(struct)]) for struct in structs], PROGRAM
+        )
+        self._structs = {address: struct for address, struct in self._structs.items() if address in in_use}
+        self._structs |= {address_of(struct): struct for struct in structs}
         self._options = copy.deepcopy(options)
 
 

@@ -1,4 +1,4 @@
-"""The forms for several agents, which are PettingZoo environments."""
+"""Compiled environments with several agents. They are PettingZoo environments, and need that package."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -53,7 +53,7 @@ class _Agents(Simulation):
 
     @cached_property
     def _spaces(self) -> dict[str, tuple[Space, Space]]:
-        """Each agent has its own copies, which can be seeded apart."""
+        """Each agent's own copies of the two spaces, so that they can be seeded separately."""
         pair = self.single_observation_space, self.single_action_space
         return {agent: copy.deepcopy(pair) for agent in self.possible_agents}
 
@@ -62,7 +62,8 @@ class _Agents(Simulation):
         values: Any = (getattr(self, name, None) for name in names)
         declaration = Declaration.of(self, self._form, *values)
         for name in ("observation_space", "action_space"):
-            method, shared = getattr(self, name), getattr(self, f"single_{name}")
+            method = getattr(self, name)
+            shared = getattr(self, f"single_{name}")
             if getattr(method, "__func__", None) is getattr(_Agents, name):
                 continue
             if not callable(method) or any(method(agent) != shared for agent in declaration.agents):
@@ -78,7 +79,8 @@ class _Agents(Simulation):
 
     def _play(self, actions: Any) -> tuple[dict[str, float], dict[str, bool], dict[str, bool]]:
         """Advance, and return the rewards, terminations and truncations."""
-        agents, rewards = self.possible_agents, np.zeros(len(self.possible_agents))
+        agents = self.possible_agents
+        rewards = np.zeros(len(self.possible_agents))
         terminated = bool(as_terminated(self._advance(actions, rewards) or False))
         by_agent = dict(zip(agents, rewards.tolist(), strict=True))
         return by_agent, dict.fromkeys(agents, terminated), dict.fromkeys(agents, self._out_of_time())
@@ -140,7 +142,7 @@ class CompiledParallelEnv(_Agents, ParallelEnv):
         """
         if missing := [agent for agent in self.possible_agents if agent not in actions]:
             raise InputError(f"There is no action for the agent {missing[0]!r}.")
-        rewards, *endings = self._play(self._flat_actions([actions[each] for each in self.possible_agents]))
+        rewards, *endings = self._play(self._flat_actions([actions[agent] for agent in self.possible_agents]))
         if any(any(flags.values()) for flags in endings):
             self.agents = []
         return self._observations(), rewards, *endings, self._infos()

@@ -19,6 +19,8 @@ from paceline.spaces import Codec
 
 
 class Params(SimpleNamespace):
+    """An environment's parameters: numbers and arrays that its functions read and cannot change."""
+
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"params.{name} cannot be changed. Keep what changes in the state.")
 
@@ -95,7 +97,7 @@ def _struct_class(fields: tuple[tuple[str, Any], ...]) -> type[Struct]:
 
 @register_struct_type
 class RngType(StructType):
-    """A type of its own, so that it can have methods."""
+    """The Numba type of `Rng`. It is a separate type so that it can have methods."""
 
 
 @kernel
@@ -105,6 +107,8 @@ def _draw(position: Array) -> float:
 
 
 class Rng(Struct, kind=RngType):
+    """An episode's random numbers, which are the same in Python and in kernels."""
+
     position: Keys
     """The episode's seed, and how many numbers it has drawn."""
 
@@ -119,7 +123,7 @@ class Rng(Struct, kind=RngType):
         return mean + std * radius * math.cos(2 * math.pi * self.random())
 
     def integers(self, low: int, high: int | None = None) -> int:
-        """From 0 up to `low`, or from `low` up to `high`. The upper end is never drawn."""
+        """Draw an integer from [0, low), or from [low, high)."""
         first = 0 if high is None else low
         end = low if high is None else high
         if end <= first:
@@ -131,7 +135,7 @@ METHODS = Rng.random, Rng.uniform, Rng.normal, Rng.integers
 
 
 def _compile_method(method: Any) -> None:
-    """Kernels call the same function that Python does."""
+    """Make a method of `Rng` callable in kernels, so that they draw the same numbers as Python."""
     overload_method(RngType, method.__name__)(functools.wraps(method)(lambda *_, **__: method))
 
 
@@ -140,11 +144,15 @@ for _method in METHODS:
 
 
 class _Record(types.Record):
-    pass
+    """A record in which `record["field"] = value` means what it does in NumPy.
+
+    For a field that is an array, Numba's own records take no number or tuple, and copy an array without
+    checking its shape. They cannot hold an array of booleans.
+    """
 
 
 class _FlagArray(types.NestedArray):
-    """Numba asks for the width of a field's items, which its boolean lacks."""
+    """A record's field that is an array of booleans. Numba needs an item size, which its boolean lacks."""
 
     size = 1
 
@@ -158,7 +166,7 @@ register_model(_FlagArray)(models.NestedArrayModel)
 
 
 def record_at(dtype: np.dtype[Any]) -> Any:
-    """A function for kernels, from an address to the record that is there."""
+    """An intrinsic that returns the record of this dtype at an address."""
     kind = _numba_type(dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -203,7 +211,8 @@ def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: st
     if not isinstance(field, types.NestedArray):
         return record_setattr(context, builder, signature, values, name)
     target = context.get_getattr(record, name)(context, builder, record, values[0], name)
-    assign, assigned = _broadcast, values[1]
+    assign = _broadcast
+    assigned = values[1]
     if isinstance(value, types.Tuple):  # Its numbers differ in type, as in (0, 1.5).
         uniform = types.UniTuple(field.dtype, len(value))
         value, assigned = uniform, context.cast(builder, assigned, value, uniform)
@@ -220,7 +229,7 @@ def _broadcast(field: Array, value: Any) -> None:
 
 
 def _copy(field: Array, value: Any) -> None:
-    """The usual case, as in `state["stock"] += order`. It compiles seconds sooner, and allocates nothing."""
+    """Copy an array of the same shape. It compiles seconds faster than `_broadcast`, with no allocation."""
     if value.shape != field.shape:
         raise ValueError("an array was assigned to a field of another shape")
     for index in range(field.size):

@@ -26,7 +26,7 @@ from paceline.jit.structs import Array, StructType
 types: Any = numba.types  # Its declared classes lack attributes that they have.
 
 DIGEST = fingerprint(__spec__.loader.get_code(__name__))  # type: ignore[union-attr]
-"""Of this module, so that kernels that were compiled with other checks are stale."""
+"""The fingerprint of this module, so that kernels compiled with other checks are stale."""
 
 _OVERFLOWING = {operator.add: "sadd", operator.sub: "ssub", operator.mul: "smul"}
 _SYMBOLS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.pow: "**"}
@@ -54,7 +54,7 @@ class CheckingCompiler(compiler.CompilerBase):
             typed_passes.NativeLowering: [_LowerWithChecks],
         }
         pipeline.passes = [
-            (each, text) for stage, text in pipeline.passes for each in replacements.get(stage, [stage])
+            (step, text) for stage, text in pipeline.passes for step in replacements.get(stage, [stage])
         ]
         pipeline.finalize()
         return [pipeline]
@@ -72,7 +72,7 @@ class CheckingCompiler(compiler.CompilerBase):
 
 
 def _is_among(function: Any, functions: Sequence[Any]) -> bool:
-    return any(function is each for each in functions)
+    return any(function is candidate for candidate in functions)
 
 
 def _is_narrow(kind: Any) -> bool:
@@ -160,18 +160,18 @@ class _CheckedLowering(lowering.Lower):
     def lower_binop(self, resty: Any, expr: Any, op: Any) -> Any:
         target, operand = self._type(expr.lhs), self._type(expr.rhs)
         in_place = expr.op == "inplace_binop"
-        if in_place and op is expr.fn and all(isinstance(each, types.Array) for each in (target, operand)):
+        if in_place and op is expr.fn and all(isinstance(kind, types.Array) for kind in (target, operand)):
             self._check_broadcast(expr.rhs, expr.lhs)
             if operand.mutable and operand.dtype == target.dtype and not self._is_computed(expr.rhs):
                 return self._in_place_without_overlap(resty, expr)
         plain = expr.immutable_fn if in_place else op
         if plain in _COMPARISONS and self._numpy_type(expr.lhs, expr.rhs) == types.float32:
             # A float32 that was set to 0.7 equals 0.7 in NumPy. Numba would find it smaller.
-            numbers = [self._load(each, types.float32) for each in (expr.lhs, expr.rhs)]
+            numbers = [self._load(side, types.float32) for side in (expr.lhs, expr.rhs)]
             compare = self.builder.fcmp_unordered if plain is operator.ne else self.builder.fcmp_ordered
             return self._cast(compare(_COMPARISONS[plain], *numbers), types.boolean, resty)
         if plain is operator.add and target == operand == types.boolean and self._has_numpy_operand(expr):
-            both = self.builder.and_(*(self._load(each, types.boolean) for each in (expr.lhs, expr.rhs)))
+            both = self.builder.and_(*(self._load(side, types.boolean) for side in (expr.lhs, expr.rhs)))
             self._raise_if(both, TypeError, "True + True is True in NumPy, and not 2. Apply int() to each")
         self._check_integers(plain, expr.lhs, expr.rhs)
         result = super().lower_binop(resty, expr, op)
@@ -181,7 +181,8 @@ class _CheckedLowering(lowering.Lower):
         return result
 
     def lower_call(self, resty: Any, expr: Any) -> Any:
-        callee, arguments = self.typeof(expr.func.name), expr.args
+        callee = self.typeof(expr.func.name)
+        arguments = expr.args
         function = getattr(callee, "typing_key", None)
         if len(arguments) == 2 and _is_among(function, (pow, np.power, divmod)):
             self._check_integers(operator.floordiv if function is divmod else operator.pow, *arguments)
@@ -200,10 +201,12 @@ class _CheckedLowering(lowering.Lower):
         return result
 
     def _check_store(self, target: Any, field: Any, value: Any) -> None:
-        """Machine code would keep the lowest bits of a number that does not fit."""
-        held, what = self._type(target), _FOR_AN_ARRAY
+        """Raise if a stored number does not fit its integer type. Machine code would keep its lowest bits."""
+        held = self._type(target)
+        what = _FOR_AN_ARRAY
         if isinstance(held, types.Record) and isinstance(field, str):
-            held, what = held.typeof(field), f"a number for the field {field!r}"
+            held = held.typeof(field)
+            what = f"a number for the field {field!r}"
         self._check_numbers(value, held.dtype if isinstance(held, types.Array) else held, what)
 
     def _check_numbers(self, value: Any, integer: Any, what: str) -> None:
@@ -214,10 +217,11 @@ class _CheckedLowering(lowering.Lower):
             if integer != types.uint64 or isinstance(kind, types.Float):
                 self._check_fits(number, types.unliteral(kind), integer, what)
 
-        given, kind = self.loadvar(value.name), self.typeof(value.name)
+        given = self.loadvar(value.name)
+        kind = self.typeof(value.name)
         if isinstance(kind, types.BaseTuple):
-            for number, each in zip(cgutils.unpack_tuple(self.builder, given), kind, strict=True):
-                check(number, each)
+            for number, item_kind in zip(cgutils.unpack_tuple(self.builder, given), kind, strict=True):
+                check(number, item_kind)
         elif isinstance(kind, types.List) and isinstance(integer, types.Integer):
             items = ListInstance(self.context, self.builder, kind, given)
             with cgutils.for_range(self.builder, items.size) as loop:
@@ -226,14 +230,16 @@ class _CheckedLowering(lowering.Lower):
             check(given, kind)
 
     def _check_conversion(self, value: Any, integer: Any) -> None:
-        """A cast between NumPy's integers is left to wrap, as it does there."""
+        """Raise if a float or Python number does not fit `integer`. NumPy's integers wrap, as in NumPy."""
         if isinstance(self._type(value), types.Float) or self._is_python_number(value):
             self._check_numbers(value, integer, "a converted number")
 
     def _check_fits(self, number: Any, kind: Any, integer: Any, what: str) -> None:
         if not isinstance(integer, types.Integer) or not isinstance(kind, types.Integer | types.Float):
             return
-        builder, low, high = self.builder, integer.minval, integer.maxval
+        builder = self.builder
+        low = integer.minval
+        high = integer.maxval
         if isinstance(kind, types.Float):
             number = self._cast(number, kind, types.float64)
             below = min(float(low - 1), math.nextafter(low - 0.5, -math.inf))
@@ -250,7 +256,8 @@ class _CheckedLowering(lowering.Lower):
         kinds = self._type(lhs), self._type(rhs)
         if not all(isinstance(kind, types.Integer | types.Boolean) for kind in kinds):
             return
-        builder, right = self.builder, self._load(rhs, types.int64)
+        builder = self.builder
+        right = self._load(rhs, types.int64)
         if op in (operator.floordiv, operator.mod):
             self._raise_if(cgutils.is_null(builder, right), ZeroDivisionError, "an integer was divided by 0")
         elif op in (operator.lshift, operator.rshift):
@@ -271,16 +278,17 @@ class _CheckedLowering(lowering.Lower):
             self._check_overflow(op, lhs, rhs)
 
     def _check_overflow(self, op: Any, lhs: Any, rhs: Any) -> None:
-        builder, what = self.builder, f"the result of {_SYMBOLS[op]}"
+        builder = self.builder
+        what = f"the result of {_SYMBOLS[op]}"
         integer = self._numpy_type(lhs, rhs) or types.int64
         if _is_narrow(integer):
             what = f"NumPy keeps small integers small, unless you apply int() first, and {what}"
         if op is operator.pow:
-            numbers = [self._load(each, types.float64) for each in (lhs, rhs)]
+            numbers = [self._load(operand, types.float64) for operand in (lhs, rhs)]
             power = builder.call(builder.module.declare_intrinsic("llvm.pow", [numbers[0].type]), numbers)
             self._check_fits(power, types.float64, integer, what)
             return
-        numbers = [self._load(each, types.int64) for each in (lhs, rhs)]
+        numbers = [self._load(operand, types.int64) for operand in (lhs, rhs)]
         result = getattr(builder, f"{_OVERFLOWING[op]}_with_overflow")(*numbers)
         self._raise_if(builder.extract_value(result, 1), OverflowError, f"{what} does not fit {integer}")
         self._check_fits(builder.extract_value(result, 0), types.int64, integer, what)
@@ -299,10 +307,11 @@ class _CheckedLowering(lowering.Lower):
             self._raise_if(finite, ValueError, f"math.{function.__name__} has no finite result")
 
     def _check_broadcast(self, operand: Any, target: Any) -> None:
-        """Numba checks no shape where the result goes into an array that exists."""
-        if not all(isinstance(self._type(each), types.Array) for each in (operand, target)):
+        """Raise if `operand` cannot be broadcast to `target`. Numba skips that for an existing array."""
+        if not all(isinstance(self._type(variable), types.Array) for variable in (operand, target)):
             return
-        builder, one = self.builder, cgutils.intp_t(1)
+        builder = self.builder
+        one = cgutils.intp_t(1)
         for given, wanted in zip_longest(
             self._shape(operand)[::-1], self._shape(target)[::-1], fillvalue=one
         ):
@@ -321,15 +330,15 @@ class _CheckedLowering(lowering.Lower):
     def _check_order(self, result: Any) -> None:
         kinds = self._type(result)
         if isinstance(kinds, types.BaseTuple) and len(kinds) == 2:
-            numbers = [each for each in kinds if isinstance(each, types.Number | types.Boolean)]
+            numbers = [kind for kind in kinds if isinstance(kind, types.Number | types.Boolean)]
             if len(numbers) == 2 and is_swapped(*map(as_dtype, numbers)):
                 raise errors.TypingError(SWAPPED, loc=result.loc)
 
     def _in_place_without_overlap(self, resty: Any, expr: Any) -> Any:
-        """NumPy reads the whole operand first, as in `places -= places[0]`."""
-        target, operand = (_plain(self._type(each)) for each in (expr.lhs, expr.rhs))
+        """Apply an in-place operator, copying an operand that overlaps the target, as in `x -= x[0]`."""
+        target, operand = (_plain(self._type(variable)) for variable in (expr.lhs, expr.rhs))
         apart = operand if operand.layout == "C" else operand.copy(layout="A")
-        values = [self._load(each, self._type(each)) for each in (expr.lhs, expr.rhs)]
+        values = [self._load(variable, self._type(variable)) for variable in (expr.lhs, expr.rhs)]
         values[1] = self.context.compile_internal(self.builder, _apart_from, apart(target, operand), values)
         function = self.context.typing_context.resolve_value_type(expr.fn)
         signature = function.get_call_type(self.context.typing_context, (self._type(expr.lhs), apart), {})
@@ -403,12 +412,12 @@ class _CheckedLowering(lowering.Lower):
 
     def _raise_if(self, condition: Any, error: type[Exception], message: str) -> None:
         with cgutils.if_unlikely(self.builder, condition):
-            place = f"in {self.func_ir.func_id.func.__name__}"
-            self.call_conv.return_user_exc(self.builder, error, (f"{message} ({place})",))
+            where = f"in {self.func_ir.func_id.func.__name__}"
+            self.call_conv.return_user_exc(self.builder, error, (f"{message} ({where})",))
 
 
 def _plain(array: Any) -> Any:
-    """Without the fixed shape of a record's field."""
+    """The array's type without the fixed shape of a record's field."""
     return types.Array(array.dtype, array.ndim, array.layout, aligned=array.aligned)
 
 

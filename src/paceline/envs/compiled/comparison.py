@@ -23,7 +23,8 @@ from paceline.jit import compile_seconds
 from paceline.jit.structs import address_of
 from paceline.spaces import MASK_KEY, Array
 
-_CALLS, _STEPS_AN_EPISODE = 600, 150
+_CALLS = 600
+_STEPS_AN_EPISODE = 150
 _CPU_SECONDS = 0.15  # For an environment that is slow in Python.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 1e-4, 1e-6
 _NUDGES, _NUDGE_ULPS = 64, 8
@@ -31,7 +32,7 @@ _DRAWS = "the count of numbers drawn from rng"
 _NO_ACTIONS = np.zeros(0)
 
 _compared: set[str] = set()
-"""What has been found to agree. A run opens its environments several times."""
+"""The cases that have passed, so that a run which opens its environments again skips them."""
 
 Results = dict[str, Array]
 Case = tuple[Params, dict[str, Any]]
@@ -49,7 +50,7 @@ class _Call:
 
 
 class _EpisodeOverError(Exception):
-    """The budget is spent, or the compiled code raised. The run reports that itself, with its environment."""
+    """Ends a comparison's episode: the budget is spent, or compiled code raised, which the run reports."""
 
 
 def compare_with_python(declaration: Declaration, cases: Sequence[Case], time_limit: int | None) -> None:
@@ -57,7 +58,8 @@ def compare_with_python(declaration: Declaration, cases: Sequence[Case], time_li
     key = repr([(params, list(map(id, entries.values()))) for params, entries in cases])
     if key in _compared:
         return
-    player, seed = _Player(declaration), 0
+    player = _Player(declaration)
+    seed = 0
     while player.has_budget():
         with np.errstate(all="ignore"), suppress(_EpisodeOverError):
             player.play(cases[seed % len(cases)], seed, min(time_limit or math.inf, _STEPS_AN_EPISODE))
@@ -66,11 +68,12 @@ def compare_with_python(declaration: Declaration, cases: Sequence[Case], time_li
 
 
 class _Player:
-    """Calls an environment's functions both ways. It has its own memory and random numbers."""
+    """Calls an environment's functions compiled and in Python, with its own state and random numbers."""
 
     def __init__(self, declaration: Declaration) -> None:
-        self._declaration, code = declaration, PythonCode()
-        self._functions = {role: code.copy_of(each) for role, each in declaration.functions.items()}
+        self._declaration = declaration
+        code = PythonCode()
+        self._functions = {role: code.copy_of(function) for role, function in declaration.functions.items()}
         self._scratch = new_scratch(declaration)
         self._row = np.zeros(declaration.layout.observation.width, np.float32)
         self._random = np.random.default_rng(0)
@@ -80,7 +83,8 @@ class _Player:
             "global_state": (np.float32, declaration.state_shape),
             "info": (np.float64, len(declaration.info_names)),
         }
-        self._calls, self._deadline = 0, thread_time() - compile_seconds() + _CPU_SECONDS
+        self._calls = 0
+        self._deadline = thread_time() - compile_seconds() + _CPU_SECONDS
 
     def has_budget(self) -> bool:
         return self._calls < _CALLS and thread_time() - compile_seconds() < self._deadline
@@ -89,8 +93,10 @@ class _Player:
         declaration = self._declaration
         self._params, self._entries = case
         self._struct = as_struct(self._params)
-        self._state, self._position = np.zeros(1, declaration.state_dtype), np.array([seed, 0], np.uint64)
-        self._step, ended = 0, False
+        self._state = np.zeros(1, declaration.state_dtype)
+        self._position = np.array([seed, 0], np.uint64)
+        self._step = 0
+        ended = False
         self._call("start")
         movers: Sequence[int] = range(len(declaration.agents))
         while True:
@@ -130,7 +136,7 @@ class _Player:
         return self._declaration.as_actions(rows.astype(np.float32))
 
     def _call(self, role: str, agent: int = 0, actions: Array = _NO_ACTIONS) -> Results:
-        """Compare one call, and go on from its compiled results. Python is first, since Ctrl-C can end it."""
+        """Compare one call, and keep its compiled results. Python runs first, as Ctrl-C can stop it."""
         if not self.has_budget():
             raise _EpisodeOverError
         self._calls += 1
@@ -149,11 +155,14 @@ class _Player:
                     "differently. To run it as Python, turn the setting compile_env off."
                 )
             attempts.append(self._in_python(self._nudged(call, widen=len(attempts) == 1)))
-        self._state, self._position[1] = results["state"], results[_DRAWS]
+        self._state = results["state"]
+        self._position[1] = results[_DRAWS]
         return results
 
     def _compiled(self, call: _Call) -> Results:
-        scratch, state, actions = self._scratch, call.state.copy(), call.actions.copy()
+        scratch = self._scratch
+        state = call.state.copy()
+        actions = call.actions.copy()
         scratch.rng.position[:] = self._position
         scratch.rewards[:] = scratch.mask[:] = scratch.observation[:] = 0
         out = self._blank_out(call.role)
@@ -166,7 +175,9 @@ class _Player:
         return _results(call.role, state, scratch.rng, out, scratch.rewards.copy(), result)
 
     def _in_python(self, call: _Call) -> Results | Exception:
-        form, state, out = self._declaration.form, call.state.copy(), self._blank_out(call.role)
+        form = self._declaration.form
+        state = call.state.copy()
+        out = self._blank_out(call.role)
         rewards = np.zeros(len(self._declaration.agents))
         arguments: list[Any] = []
         if call.role == "start":
@@ -210,7 +221,9 @@ class _NudgedRng:
     uniform, normal, integers = Rng.uniform, Rng.normal, Rng.integers
 
     def __init__(self, position: Array, random: np.random.Generator) -> None:
-        self.position, self._exact, self._random = position, Rng(position=position), random
+        self.position = position
+        self._exact = Rng(position=position)
+        self._random = random
 
     def random(self) -> float:
         return float(_nudge(np.array(self._exact.random()), self._random))
@@ -232,7 +245,7 @@ def _fields(name: str, values: Array) -> Iterator[tuple[str, Array]]:
 
 
 def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """With float64 in place of float32, as Numba computes."""
+    """The dtype with float64 in place of float32, since Numba computes in float64."""
     if dtype.names:
         return np.dtype([(name, _widened(dtype[name].base), dtype[name].shape) for name in dtype.names])
     return np.dtype(np.float64) if dtype == np.float32 else dtype
@@ -255,20 +268,20 @@ def _nudge(values: Array, random: np.random.Generator) -> Array:
 def _difference(compiled: Results, attempts: Sequence[Results | Exception]) -> str | None:
     """Describe the first compiled number that lies outside what Python's attempts gave, if one does."""
     if isinstance(first := attempts[0], Exception):
-        if not all(isinstance(each, Exception) for each in attempts):
+        if not all(isinstance(attempt, Exception) for attempt in attempts):
             return None
         frame = traceback.extract_tb(first.__traceback__)[-1]
         return f"only Python raised {type(first).__name__}: {first} ({frame.filename}, line {frame.lineno})"
     if all(compiled[name].tobytes() == first[name].tobytes() for name in compiled):
         return None
-    returned = [_flattened(each) for each in attempts if not isinstance(each, Exception)]
+    returned = [_flattened(attempt) for attempt in attempts if not isinstance(attempt, Exception)]
     for name, values in _flattened(compiled).items():
-        expected = np.array([each[name] for each in returned])
+        expected = np.array([attempt[name] for attempt in returned])
         explained = _within_rounding(values, expected)
         if not explained.all():
             index = explained.argmin()
-            place = f"entry {index} of {name}" if len(values) > 1 else name
-            return f"{place} was {values[index]} compiled, and {expected[0, index]} in Python"
+            where = f"entry {index} of {name}" if len(values) > 1 else name
+            return f"{where} was {values[index]} compiled, and {expected[0, index]} in Python"
     return None
 
 
@@ -276,11 +289,12 @@ def _within_rounding(values: Array, expected: Array) -> Array:
     """For each value [n], whether Python's attempts [attempts, n] came near it, or scatter as widely."""
     if values.dtype.kind not in "fc":
         return (expected[0] == values) | (expected != expected[0]).any(axis=0)
-    finite, spread = np.isfinite(expected), abs(expected - expected[0]).max(axis=0)
-    allowed = 4 * spread + _RELATIVE_TOLERANCE * abs(expected[0]) + _ABSOLUTE_TOLERANCE
+    finite = np.isfinite(expected)
+    scatter = abs(expected - expected[0]).max(axis=0)
+    allowed = 4 * scatter + _RELATIVE_TOLERANCE * abs(expected[0]) + _ABSOLUTE_TOLERANCE
     same = (expected[0] == values) | (np.isnan(expected[0]) & np.isnan(values))
     return same | np.where(finite.all(axis=0), abs(values - expected[0]) <= allowed, finite.any(axis=0))
 
 
 def _flattened(results: Mapping[str, Array]) -> Results:
-    return {name: part.ravel() for each in results.items() for name, part in _fields(*each)}
+    return {name: part.ravel() for item in results.items() for name, part in _fields(*item)}

@@ -47,7 +47,7 @@ class Declaration:
     functions: dict[str, FunctionType]
     time_limit: int | None
     state_shape: tuple[int, ...]
-    """Of the global state."""
+    """The shape of the global state."""
     info_names: tuple[str, ...]
     attributes: list[Any]
 
@@ -58,7 +58,8 @@ class Declaration:
             raise InputError(f"{name}.possible_agents must be a list of names, not {agents!r:.60}.")
         functions = _functions(env, form)
         _check_observation_space(name, observation_space, action_space, functions)
-        state_space, info_names = getattr(env, "state_space", None), env.info_names
+        state_space = getattr(env, "state_space", None)
+        info_names = env.info_names
         if ("global_state" in functions) != isinstance(state_space, spaces.Box):
             raise InputError(f"{name} needs both global_state and a Box as state_space, or neither.")
         if isinstance(info_names, str) or ("info" in functions) != bool(info_names):
@@ -78,7 +79,7 @@ class Declaration:
         )
 
     def fits(self, env: Any) -> bool:
-        """Whether another environment would declare the same. It is much quicker than declaring."""
+        """Whether another environment has the same declaration. This is much faster than building its own."""
         return _attributes(env) == self.attributes
 
     @cached_property
@@ -87,7 +88,7 @@ class Declaration:
         space: Any = self.layout.observation.space
         if not isinstance(space, spaces.Dict):
             return space.dtype, space.shape
-        return np.dtype([(key, each.dtype, each.shape) for key, each in space.items()], align=True), ()
+        return np.dtype([(key, part.dtype, part.shape) for key, part in space.items()], align=True), ()
 
     @cached_property
     def actions_form(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -149,7 +150,9 @@ def _functions(env: Any, form: Form) -> dict[str, FunctionType]:
     return functions
 
 
-def _check_observation_space(name: str, space: Any, action_space: Any, functions: dict[str, Any]) -> None:
+def _check_observation_space(
+    name: str, space: Space, action_space: Space, functions: dict[str, FunctionType]
+) -> None:
     parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
     if not all(isinstance(part, spaces.Box | spaces.MultiBinary) for part in parts):
         raise InputError(f"{name}'s observation space must be a Box or a Dict of Boxes, not {space!r:.100}.")
@@ -193,7 +196,7 @@ def _check_fields(name: str, record: np.dtype[Any]) -> None:
 
 
 def is_swapped(reward: np.dtype[Any], terminated: np.dtype[Any]) -> bool:
-    """Whether these look like `terminated, reward`: the second is the wider of bool, integer and float."""
+    """Whether `advance` seems to return `terminated, reward`: the second dtype is the wider kind."""
     ranks = {"b": 0, "i": 1, "u": 1}
     return ranks.get(terminated.kind, 2) > ranks.get(reward.kind, 2)
 
@@ -206,7 +209,10 @@ def as_terminated(returned: Any) -> bool:
 
 
 def check_writes_in_place(function: FunctionType, arguments: list[str]) -> None:
-    """`arguments` are the documented names. Both faults would leave all zeros, and raise nothing."""
+    """Raise if the function rebinds an output argument, or returns its result instead of writing it.
+
+    Either would silently leave all zeros. `arguments` are the documented names of its parameters.
+    """
     code = function.__code__
     for argument, name in zip(arguments, code.co_varnames[: code.co_argcount], strict=False):
         if argument in ("state", "out", "rewards") and (fault := _fault(code, argument, name)):
@@ -226,12 +232,12 @@ def _fault(code: CodeType, argument: str, name: str) -> str | None:
 
 
 def _first_use(code: CodeType, name: str) -> str | None:
-    """LOAD or STORE. From Python 3.13 one instruction may do two of these, on a variable each."""
+    """The first use of a variable: "LOAD", "STORE" or None. From Python 3.13 an instruction may make two."""
     for instruction in dis.get_instructions(code):
         if instruction.opcode in _VARIABLE_OPCODES:
             names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-            for use, each in zip(re.findall("LOAD|STORE", instruction.opname), names, strict=False):
-                if each == name:
+            for use, variable in zip(re.findall("LOAD|STORE", instruction.opname), names, strict=False):
+                if variable == name:
                     return str(use)
     return None
 

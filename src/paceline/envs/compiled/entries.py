@@ -33,7 +33,7 @@ class Scratch(Struct):
     rewards: Doubles
     mask: Flags
     observation: Doubles
-    """Room for the `out` of `observe`, in the space's own dtypes."""
+    """The buffer for the `out` of `observe`, in the space's own dtypes."""
 
 
 def new_scratch(declaration: Declaration) -> Scratch:
@@ -55,24 +55,25 @@ _CONTRACTS = {
     ("turn", False): "It must return an agent's index.",
 }
 _kernels: dict[bytes, Any] = {}
-"""By fingerprint. They stay loaded, since others hold their addresses."""
+"""The compiled entries by fingerprint. They stay loaded, since batches hold their addresses."""
 _as_terminated = inlined(as_terminated)
 
 
 def compiled_entries(declaration: Declaration, params_class: type[Struct]) -> dict[str, Any]:
-    """A kernel for each function. This compiles them for parameters of these types, or loads them."""
+    """Compile or load a kernel for each function, for parameters of these types."""
     forms = declaration.state_dtype, declaration.observation_form, declaration.actions_form
     argument_types = f"{forms} {type_of(params_class)}"
     single = declaration.form == Form.SINGLE
-    code, entries = UserCode(argument_types, declaration.functions["advance"] if single else None), {}
+    code = UserCode(argument_types, declaration.functions["advance"] if single else None)
+    entries = {}
     new_scratch(declaration).rng.random()  # Python draws too, so load that kernel apart from the user's code.
     state_at, params_at = record_at(declaration.state_dtype), reader_of(params_class)
     for role, function in declaration.functions.items():
         entry = _ENTRIES[role](code.copy_of(function), state_at, params_at, declaration)
         digest = fingerprint([entry, METHODS, checks.DIGEST])
         if digest not in _kernels:
-            # The name is that of the cache's file, which an edit then replaces. The linker sees the other.
-            file = function.__globals__.get("__file__")  # A notebook has none, and so finds it again.
+            # `__name__` names the cache's file, so an edit replaces it. The linker sees `__qualname__`.
+            file = function.__globals__.get("__file__")  # None in a notebook, so sessions share the cache.
             origin = f"{file} {declaration.name} {function.__qualname__} {argument_types}"
             entry.__name__ = f"{role}-{hashlib.sha256(origin.encode(errors='replace')).hexdigest()[:12]}"
             entry.__qualname__ = f"{role}_{digest.hex()[:16]}"
@@ -104,8 +105,10 @@ def _advance(advance: Any, state_at: Any, params_at: Any, declaration: Declarati
         return _as_terminated(terminated)
 
     def parallel(state: int, params: int, agent: int, actions: int, scratch: Scratch) -> int:
-        each = actions_at(actions)
-        return _as_terminated(advance(state_at(state), params_at(params), each, scratch.rewards, scratch.rng))
+        joint = actions_at(actions)
+        return _as_terminated(
+            advance(state_at(state), params_at(params), joint, scratch.rewards, scratch.rng)
+        )
 
     def turns(state: int, params: int, agent: int, actions: int, scratch: Scratch) -> int:
         own = actions_at(actions)[agent]
@@ -116,7 +119,8 @@ def _advance(advance: Any, state_at: Any, params_at: Any, declaration: Declarati
 
 def _observe(observe: Any, state_at: Any, params_at: Any, declaration: Declaration) -> Entry:
     dtype, shape = declaration.observation_form
-    out_at, to_row = record_at(dtype) if dtype.names else view_at(dtype, shape), _row_writer(declaration)
+    out_at = record_at(dtype) if dtype.names else view_at(dtype, shape)
+    to_row = _row_writer(declaration)
 
     def single(state: int, params: int, agent: int, row: int, scratch: Scratch) -> int:
         observe(state_at(state), params_at(params), out_at(scratch.observation.ctypes.data))
@@ -173,7 +177,8 @@ _ENTRIES = dict(
 
 def _row_writer(declaration: Declaration) -> Any:
     """A subroutine that copies each part of an observation to its columns of a row, or to the mask."""
-    codec, (dtype, _) = declaration.layout.observation, declaration.observation_form
+    codec = declaration.layout.observation
+    dtype, _ = declaration.observation_form
 
     def source(path: tuple[Any, ...], space: Any) -> Any:
         offset = dtype.fields[path[0]][1] if dtype.fields else 0

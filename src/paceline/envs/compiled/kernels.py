@@ -20,7 +20,7 @@ from paceline.spaces import Array
 
 IDLE, RESET, STEP = range(3)
 POSITION = np.dtype([("seed", "u8"), ("drawn", "u8"), ("tick", "i8"), ("mover", "i8"), ("pending", "i8")])
-"""Where an environment is in its episode, apart from the user's state."""
+"""An environment's progress in its episode, apart from the user's state."""
 
 # The entries of `EnvBatch.counters`. The first two say whose code is running, for the message if it raises.
 RUNNING_ENV, RUNNING_ROLE, EVENTS, PROGRESS = range(4)
@@ -37,7 +37,7 @@ class EnvBatch(Struct):
     horizon: int
     masked: bool
     cost_column: int
-    """The place of the cost in `infos`, or NONE."""
+    """The column of the cost in `infos`, or NONE."""
     states: Annotated[Array, array_type(np.uint8, 2)]
     positions: Annotated[Array, array_type(POSITION)]
     programs: Annotated[Array, array_type(PROGRAM)]
@@ -60,7 +60,7 @@ class EnvBatch(Struct):
 
 @kernel
 def take_actions(batch: EnvBatch, slots: Array, rows: Array) -> None:
-    """Keep an action for each of `slots`, brought within its bounds."""
+    """Store an action for each of `slots`, rounded and clipped to its bounds."""
     low, high, whole = batch.action_bounds[0], batch.action_bounds[1], batch.action_bounds[2]
     for index in range(len(slots)):
         slot = slots[index]
@@ -76,14 +76,16 @@ def take_actions(batch: EnvBatch, slots: Array, rows: Array) -> None:
 
 @kernel
 def step_envs(batch: EnvBatch) -> int:
-    """Reset or step each environment that waits for it, with an event for every agent. Returns how many."""
-    scratch, count = batch.scratch, 0
+    """Run each pending reset or step, writing an event for every agent. Returns the number of events."""
+    scratch = batch.scratch
+    count = 0
     generator = scratch.rng.position
     for env in range(len(batch.positions)):
         position = batch.positions[env]
         if position.pending == IDLE:
             continue
-        resets, position.pending = position.pending == RESET, IDLE
+        resets = position.pending == RESET
+        position.pending = IDLE
         batch.counters[RUNNING_ENV] = env
         generator[0], generator[1] = position.seed, np.uint64(0) if resets else position.drawn
         _clear(scratch.rewards)
@@ -120,7 +122,8 @@ def _reset(batch: EnvBatch, env: int) -> int:
 
 @inlined
 def _step(batch: EnvBatch, env: int) -> int:
-    position, program = batch.positions[env], batch.programs[env]
+    position = batch.positions[env]
+    program = batch.programs[env]
     actions = batch.actions[env * batch.agents].ctypes.data
     terminated = _call(batch, env, _ADVANCE, program.advance, position.mover, actions)
     position.tick += 1
@@ -134,7 +137,8 @@ def _step(batch: EnvBatch, env: int) -> int:
 
 @inlined
 def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
-    position, program = batch.positions[env], batch.programs[env]
+    position = batch.positions[env]
+    program = batch.programs[env]
     if batch.turn_based and status == ACT:
         position.mover = _call(batch, env, _TURN, program.turn, 0, 0)
         if not 0 <= position.mover < batch.agents:
@@ -143,8 +147,11 @@ def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
     for agent in range(batch.agents):
         event = batch.events[first_event + agent]
         waits = batch.turn_based and status == ACT and agent != position.mover
-        event.env, event.slot, event.reward = env, env * batch.agents + agent, batch.scratch.rewards[agent]
-        event.status, event.episode_over = WAIT if waits else status, status != ACT
+        event.env = env
+        event.slot = env * batch.agents + agent
+        event.reward = batch.scratch.rewards[agent]
+        event.status = WAIT if waits else status
+        event.episode_over = status != ACT
         event.observed = not waits or joint_state or position.tick == batch.horizon
         event.masked = batch.masked and event.observed
         event.has_cost = batch.cost_column != NONE and position.tick > 0 and not waits
@@ -160,7 +167,8 @@ def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
 
 @inlined
 def _observe(batch: EnvBatch, env: int, agent: int, event: int) -> None:
-    program, mask = batch.programs[env], batch.scratch.mask
+    program = batch.programs[env]
+    mask = batch.scratch.mask
     _clear(batch.scratch.observation)
     _call(batch, env, _OBSERVE, program.observe, agent, batch.observations[event].ctypes.data)
     if program.action_mask:
@@ -173,7 +181,7 @@ def _observe(batch: EnvBatch, env: int, agent: int, event: int) -> None:
 
 @subroutine
 def _join_observations(observations: Array, state: Array, agents: int) -> None:
-    """As `joint_state` does when all agents are present."""
+    """Write the global state as `joint_state` does when all agents are present."""
     width = observations.shape[1]
     for agent in range(agents):
         for column in range(width):

@@ -31,7 +31,7 @@ class Simulation:
 
     @cached_property
     def _declaration(self) -> Declaration:
-        """Read at the first use, since a subclass may set its spaces after it calls `__init__`."""
+        """The declaration, read at its first use, since a subclass may set its spaces after `__init__`."""
         return declaration_of(self)
 
     def _start(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
@@ -40,7 +40,8 @@ class Simulation:
         if seed is not None or "_seeds" not in vars(self):
             self._seeds = seeding.np_random(seed)[0]
         key = self._seeds.integers(2**63) if seed is None else seed % 2**64
-        self._rng, self._tick = Rng(position=np.array([key, 0], np.uint64)), 0
+        self._rng = Rng(position=np.array([key, 0], np.uint64))
+        self._tick = 0
         self._states = np.zeros(1, declaration.state_dtype).view(np.recarray)
         declaration.functions["start"](self.current_state, self.params, self._rng)
 
@@ -77,7 +78,8 @@ class Simulation:
         return {key: out[key] for key in out.dtype.names} if out.dtype.names else out
 
     def _info(self, *agent: int) -> dict[str, Any]:
-        declaration, info = self._declaration, dict[str, Any]()
+        declaration = self._declaration
+        info: dict[str, Any] = {}
         if declaration.info_names and self._tick:
             numbers = self._filled("info", np.float64, len(declaration.info_names))
             info |= zip(declaration.info_names, numbers.tolist(), strict=True)

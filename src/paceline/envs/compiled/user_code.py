@@ -38,14 +38,14 @@ _ADVICE = {
     "uniform": " rng.uniform(low, high) draws one number.",
 }
 _ESCAPE_CODES = re.compile(r"\x1b\[[\d;]*m")
-_PLACE = re.compile(r'(?:^File "|Raised from )(.+)(?:", line | \()(\d+)[:)]', re.MULTILINE)
+_LOCATION = re.compile(r'(?:^File "|Raised from )(.+)(?:", line | \()(\d+)[:)]', re.MULTILINE)
 _RECORD_TYPE = re.compile(r"Record\(.*;\d+;(?:True|False)\)")
 _LITERAL_TYPE = re.compile(r"Literal\[\w+\]\((.*?)\)")
 _PREAMBLES = ("Failed in nopython", "During:", "Pass ")
 
 
 class PythonCode:
-    """Copies of the user's functions, in which each name of a helper stands for a copy of it.
+    """Copies the user's functions, with each helper that they name replaced by a copy too.
 
     They run as Python, even a helper that has Numba's decorator.
     """
@@ -73,7 +73,7 @@ class PythonCode:
         return copy
 
     def _replacement(self, value: Any, names: set[str], owners: tuple[Any, ...] = ()) -> Any:
-        """A class or a module of the user's becomes a module with the attributes that the code uses."""
+        """The value that a copy sees for a global. A user's class or module becomes a module of copies."""
         value = getattr(value, "py_func", value)
         if isinstance(value, FunctionType):
             return value if is_library(sys.modules.get(value.__module__)) else self.copy_of(value)
@@ -86,17 +86,18 @@ class PythonCode:
 
 
 class UserCode(PythonCode):
-    """Copies that are compiled when a kernel that calls them is."""
+    """Copies the user's functions for Numba, which compiles each with the kernel that calls it."""
 
     def __init__(self, argument_types: str, returning_reward: FunctionType | None) -> None:
         super().__init__()
-        self._argument_types, self._returning_reward = argument_types, returning_reward
+        self._argument_types = argument_types
+        self._returning_reward = returning_reward
 
     def _prepared(self, copy: FunctionType, function: FunctionType) -> Any:
         for name in sorted(_UNCHECKED.keys() & names_in(function.__code__)):
             if name not in function.__globals__:
                 raise InputError(
-                    f"{_place(function)}: {name} cannot be compiled with a check of its indices. "
+                    f"{_location_of(function)}: {name} cannot be compiled with a check of its indices. "
                     f"Use {_UNCHECKED[name]} instead."
                 )
         _refuse_known_faults(function)
@@ -107,17 +108,18 @@ class UserCode(PythonCode):
         return _njit(**_OPTIONS)(copy)
 
     def error(self, error: Exception, function: FunctionType, contract: str) -> InputError:
-        """From Numba's pages of text, the innermost line of the user's and the reason."""
+        """Shorten Numba's error to the innermost line of the user's code and the reason."""
         text = _ESCAPE_CODES.sub("", str(error))
         files = {
-            Path(each.__code__.co_filename).resolve(): each.__code__.co_filename for each in self._copies
+            Path(function.__code__.co_filename).resolve(): function.__code__.co_filename
+            for function in self._copies
         }
-        for place in _PLACE.finditer(text):
-            if file := files.get(Path(place[1]).resolve()):
-                return _refusal(file, int(place[2]), _reason(text[: place.start()]))
+        for location in _LOCATION.finditer(text):
+            if file := files.get(Path(location[1]).resolve()):
+                return _refusal(file, int(location[2]), _reason(text[: location.start()]))
         mistyped = "typeinfer" in text or "Failed in nopython" in text
         problem = contract if contract and mistyped else _reason(text)
-        return InputError(f"{_place(function)}: {function.__name__} cannot be compiled. {problem}")
+        return InputError(f"{_location_of(function)}: {function.__name__} cannot be compiled. {problem}")
 
     def _replacement(self, value: Any, names: set[str], owners: tuple[Any, ...] = ()) -> Any:
         if isinstance(value, list):
@@ -128,10 +130,14 @@ class UserCode(PythonCode):
 
 
 def _refuse_known_faults(function: FunctionType) -> None:
-    """Numba would compile these to what no seed repeats, or refuse them without a line."""
+    """Raise for unseeded random numbers, undefined names and assignments to `params`.
+
+    Numba would compile the first to results that no seed repeats, and refuse the others without a line.
+    """
     code = function.__code__
     for first, second in pairwise(dis.get_instructions(code)):
-        reason, name = None, first.argval
+        reason = None
+        name = first.argval
         if first.opname == "LOAD_GLOBAL":
             value = function.__globals__.get(name)
             if name not in function.__globals__ and not hasattr(builtins, name):
@@ -152,10 +158,10 @@ def _is_unseeded(value: Any) -> bool:
 
 
 def _as_tuple(values: list[Any]) -> tuple[Any, ...]:
-    """Numba takes no list as a constant, and indexes only a tuple whose items have one type."""
-    if {type(each) for each in values} == {int, float}:
+    """Convert a list to a tuple, with one numeric type. Numba takes no constant list, or index of a mix."""
+    if {type(value) for value in values} == {int, float}:
         return tuple(map(float, values))
-    return tuple(_as_tuple(each) if isinstance(each, list) else each for each in values)
+    return tuple(_as_tuple(value) if isinstance(value, list) else value for value in values)
 
 
 def _refusal(file: str, line: int, reason: str) -> InputError:
@@ -178,7 +184,7 @@ def _is_namespace(value: Any) -> bool:
     return not is_library(sys.modules.get(value.__module__))
 
 
-def _place(function: FunctionType) -> str:
+def _location_of(function: FunctionType) -> str:
     return f"{function.__code__.co_filename}, line {function.__code__.co_firstlineno}"
 
 

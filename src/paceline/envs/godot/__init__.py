@@ -1,1 +1,1 @@
-"""Games that use the Godot RL Agents plugin, whose protocol is spoken directly."""
+"""Training on games that use the Godot RL Agents plugin, without the plugin's Python package."""

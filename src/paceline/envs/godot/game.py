@@ -43,7 +43,8 @@ _FOR_THE_EDITOR = ("port", "games", "autoreset", "timeout")
 # What the plugin and its Python package call some of these.
 _OTHER_NAMES = {"env_seed": "seed", "n_parallel": "games", "framerate": "fixed_fps", "viz": "show_window"}
 
-_KEPT_LINES, _LONGEST_LINE = 12, 400
+_KEPT_LINES = 12
+_LONGEST_LINE = 400
 _OUTPUT_SECONDS = 1.0
 # A game that hangs or has not connected never sees its socket close, and kill -9 runs no clean-up here. So a
 # second process leads the game's group, and kills it at a newline or the end of input. Windows has no groups.
@@ -64,7 +65,7 @@ _QUIT_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class GodotOptions:
-    """docs/godot.md describes each. None leaves the choice to Paceline or to the game."""
+    """A game's `env_args`, which docs/godot.md describes. None leaves the choice to Paceline or the game."""
 
     port: int | None = None
     games: int = 1
@@ -105,7 +106,7 @@ class GodotOptions:
 
 
 def argument_warnings(arguments: Mapping[str, Any], in_editor: bool) -> list[str]:
-    """Of those that cannot take effect, and of those that only the game can know."""
+    """Warnings about arguments that have no effect, or that Paceline passes on without knowing them."""
     warnings = []
     for name in arguments:
         similar = [] if name in _KINDS else difflib.get_close_matches(name, _KINDS, n=1, cutoff=0.75)
@@ -122,7 +123,10 @@ def _flag(name: str, value: Any) -> str:
 
 
 class GameProcess:
-    """What the game prints is kept from the terminal, apart from its last lines in an error."""
+    """A game's process, which ends when this process does, however that ends.
+
+    Its output is kept from the terminal, apart from its last lines in an error.
+    """
 
     def __init__(self, command: Sequence[str]) -> None:
         self._watchdog = _start([sys.executable, "-I", "-S", "-c", _WATCHDOG], group=0, stdin=PIPE)
@@ -140,13 +144,13 @@ class GameProcess:
         self._reader.start()
 
     def ending(self, seconds: float = 0.0) -> str | None:
-        """How the game has ended, if it does within that time."""
+        """Wait up to `seconds` for the game to end. Returns how it ended, or None."""
         with suppress(subprocess.TimeoutExpired):
             return how_it_ended(self._game.wait(seconds))
         return None
 
     def last_lines(self) -> list[str]:
-        """Call this after `kill`."""
+        """The last lines of the game's output. Call this after `kill`."""
         return [printable(line) for line in list(self._lines)]
 
     def kill(self) -> None:
@@ -185,7 +189,7 @@ class Result(NamedTuple):
     """One agent's part of an answer."""
 
     observation: dict[str, Any]
-    """Unless `status` is ACT, it usually belongs to the next episode."""
+    """The latest observation. Unless `status` is ACT, it usually belongs to the next episode."""
     info: dict[str, Any]
     reward: float = 0.0
     status: int = ACT
@@ -193,7 +197,10 @@ class Result(NamedTuple):
 
 
 class GodotGame:
-    """Making one listens and launches, and `connect` waits. A `program` of None is the editor's game."""
+    """One game, with errors that say which game failed and how.
+
+    The constructor listens and launches it, and `connect` waits for it. A `program` of None is the editor's.
+    """
 
     def __init__(self, program: str | None, options: GodotOptions, number: int) -> None:
         first_port = options.port or (0 if program else EDITOR_PORT)
@@ -202,7 +209,7 @@ class GodotGame:
         self.port = self._connection.port
         self.agents: list[AgentSpec] = []
         self.reads_logits = False
-        """Whether its plugin's inference reads logits. That came with the list of each agent's spaces."""
+        """Whether its plugin's inference reads logits, as the versions that list each agent's spaces do."""
         self._process: GameProcess | None = None
         self._awaited: str | None = None
         with ExitStack() as on_failure:
@@ -250,7 +257,7 @@ class GodotGame:
         self._connection.close({"type": "close"})
 
     def close(self) -> None:
-        """A game that was launched is killed if it does not quit."""
+        """Ask the game to quit. If it was launched here and does not quit, kill it."""
         self.disconnect()
         if self._process:
             try:
@@ -286,16 +293,17 @@ class GodotGame:
         try:
             yield
         except ProtocolError as error:
-            problem, lines = str(error), list[str]()
+            problem = str(error)
+            lines: list[str] = []
             if self._process:
                 if isinstance(error, DisconnectedError):
                     problem = self._process.ending(_QUIT_SECONDS) or problem
                 self._process.kill()
                 lines = self._process.last_lines()
-            output = "".join(f"\n  {line}" for line in lines)
-            raise EnvError(
-                f"The Godot game on port {self.port} {problem}.{' Its last output:' * bool(lines)}{output}"
-            ) from None
+            message = f"The Godot game on port {self.port} {problem}."
+            if lines:
+                message += " Its last output:" + "".join(f"\n  {line}" for line in lines)
+            raise EnvError(message) from None
 
 
 def _step_result(

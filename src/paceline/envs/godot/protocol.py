@@ -24,13 +24,16 @@ _CHUNK = 2**16
 _POLL_SECONDS = 0.1  # Windows cannot interrupt a wait on a socket.
 _SHOWN = 30
 
-_MOST_AGENTS, _LONGEST_NAME, _LARGEST_SIZE, _MOST_AXES = 2**16, 200, 2**24, 8
+_MOST_AGENTS = 2**16
+_LONGEST_NAME = 200
+_LARGEST_SIZE = 2**24
+_MOST_AXES = 8
 _CHANNELS = (1, 2, 3, 4)
 _BYTES_PER_NUMBER = 16
 
 
 class ProtocolError(Exception):
-    """What the game did wrong, in words that follow its name."""
+    """The game broke the protocol. The message continues a sentence that begins with the game's name."""
 
 
 class DisconnectedError(ProtocolError):
@@ -39,7 +42,10 @@ class DisconnectedError(ProtocolError):
 
 
 class GameConnection:
-    """It listens from the start, because a game tries to connect only once. Port 0 takes a free port."""
+    """One TCP connection to a game, with frames of a 4-byte length and JSON. Port 0 takes a free port.
+
+    It listens from the start, because a game tries to connect only once.
+    """
 
     def __init__(self, port: int, timeout: float) -> None:
         try:
@@ -48,7 +54,8 @@ class GameConnection:
             reason = str(error.strerror).partition(" (")[0]
             raise InputError(f"Cannot listen on port {port}: {reason}. Give another port.") from None
         self.port: int = self._socket.getsockname()[1]
-        self._timeout, self._buffer = timeout, bytearray()
+        self._timeout = timeout
+        self._buffer = bytearray()
 
     def accept(self, check: Callable[[], None]) -> None:
         """Wait for the game, and then stop listening. `check` may raise to end the wait."""
@@ -94,7 +101,7 @@ class GameConnection:
         return _parse(bytes(body))
 
     def close(self, farewell: dict[str, Any]) -> None:
-        """Send that message if it can go at once."""
+        """Close the connection, after sending `farewell` if that does not block."""
         self._timeout = 0
         with suppress(ProtocolError, OSError):
             self.send(farewell)
@@ -135,7 +142,7 @@ def _parse(body: bytes) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """Agents with the same policy name and spaces are equal. Keys are in the game's order."""
+    """An agent's policy name and spaces, which decide equality. Keys are in the game's order."""
 
     policy: str
     description: str
@@ -144,18 +151,19 @@ class AgentSpec:
 
     @cached_property
     def zero_action(self) -> dict[str, Any]:
-        return {key: [0.0] * each.shape[0] if each.shape else 0 for key, each in self.action_space.items()}
+        return {key: [0.0] * part.shape[0] if part.shape else 0 for key, part in self.action_space.items()}
 
     @cached_property
     def image_keys(self) -> list[str]:
-        return [key for key, each in self.observation_space.items() if each.dtype == np.uint8]
+        return [key for key, part in self.observation_space.items() if part.dtype == np.uint8]
 
     def read(self, observation: Any) -> dict[str, Any]:
-        """With images decoded, and flat lists in their declared shape. The codec checks the rest."""
+        """The observation with images decoded, and flat lists reshaped. The codec checks the rest."""
         if not isinstance(observation, dict):
             raise ProtocolError(f"sent the observation {observation!r:.60}, which is not a dictionary")
         for key, space in self.observation_space.items():
-            value, shape = observation.get(key), space.shape or ()
+            value = observation.get(key)
+            shape = space.shape or ()
             if isinstance(value, str) and key in self.image_keys:
                 observation[key] = _image(key, value, shape)
             elif len(shape) > 1 and isinstance(value, list) and len(value) == math.prod(shape) > shape[0]:
@@ -196,14 +204,15 @@ def _for_each_agent(value: Any, name: str, count: int) -> list[Any]:
 
 
 def _dict_space(parts: Any, role: str, read: Callable[[str, dict[str, Any]], Space]) -> spaces.Dict:
-    if not isinstance(parts, dict) or not parts or not all(isinstance(each, dict) for each in parts.values()):
+    if not isinstance(parts, dict) or not parts or not all(isinstance(part, dict) for part in parts.values()):
         raise ProtocolError(f"declares the {role} space {parts!r:.60}, which is not a dictionary of spaces")
     # Gymnasium sorts the keys of a dict, and keeps the order of a list.
     return spaces.Dict([(_name(key, f"{role} key"), read(key, part)) for key, part in parts.items()])
 
 
 def _action_part(key: str, part: dict[str, Any]) -> Space:
-    size, kind = _whole(part.get("size"), f"the size of the action {key!r}"), part.get("action_type")
+    size = _whole(part.get("size"), f"the size of the action {key!r}")
+    kind = part.get("action_type")
     if kind == "discrete":
         return spaces.Discrete(size)
     if kind == "continuous":
@@ -212,7 +221,9 @@ def _action_part(key: str, part: dict[str, Any]) -> Space:
 
 
 def _observation_part(key: str, part: dict[str, Any]) -> Space:
-    size, kind, what = part.get("size"), part.get("space"), f"the size of the observation {key!r}"
+    size = part.get("size")
+    kind = part.get("space")
+    what = f"the size of the observation {key!r}"
     if kind == "discrete":
         return spaces.Discrete(_whole(size, what))
     if kind != "box":
@@ -232,7 +243,7 @@ def _observation_part(key: str, part: dict[str, Any]) -> Space:
 
 
 def _image_shape(declared: tuple[int, ...]) -> tuple[int, ...]:
-    """The plugin's camera declares its channels first, but sends the engine's bytes, which have them last."""
+    """The image's shape with channels last, as the plugin's camera sends it. It declares them first."""
     if len(declared) == 3 and declared[0] in _CHANNELS and declared[2] not in _CHANNELS:
         return (*declared[1:], declared[0])
     return declared

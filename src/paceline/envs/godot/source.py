@@ -28,21 +28,21 @@ _MOST_BLACK_STEPS = 200
 
 @dataclass
 class _Episodes:
-    """Where the agents of one game are in their episodes. Each is known by its slot."""
+    """The progress of one game's agents in their episodes. Each agent is known by its slot."""
 
     game: GodotGame
     slots: range
     wanted: set[int] = field(default_factory=set)
-    """Those whose next episode the collector waits for."""
+    """The agents whose next episode the collector waits for."""
     fresh: dict[int, Result] = field(default_factory=dict)
-    """Those whose current observation is an episode's first."""
+    """The agents whose current observation is an episode's first."""
     playing: set[int] = field(default_factory=set)
-    """Those whose steps are reported. The others get zeros for actions."""
+    """The agents whose steps are reported. The others get zeros for actions."""
     actions: dict[int, Any] = field(default_factory=dict)
 
 
 class GodotSource(Source):
-    """With autoreset each agent is an environment, which the game resets. Otherwise each game is one.
+    """Steps Godot games. With autoreset each agent is an environment, and otherwise each game is one.
 
     All games are sent their messages before any answer is read, so that they run at the same time.
     """
@@ -106,8 +106,12 @@ class GodotSource(Source):
                 game.disconnect()
 
     def _reset_games(self) -> None:
-        """A reset reaches all of a game's agents, so it waits until none is playing."""
-        idle = [each for each in self._episodes if not each.playing and each.wanted - each.fresh.keys()]
+        """Reset each game that needs it and has no agent playing, since a reset reaches all of its agents."""
+        idle = [
+            episodes
+            for episodes in self._episodes
+            if not episodes.playing and episodes.wanted - episodes.fresh.keys()
+        ]
         for episodes in idle:
             episodes.game.begin_reset()
         for episodes in idle:
@@ -124,9 +128,15 @@ class GodotSource(Source):
         return steps
 
     def _step_games(self) -> list[AgentStep]:
-        ready = [each for each in self._episodes if each.playing and len(each.actions) == len(each.playing)]
+        ready = [
+            episodes
+            for episodes in self._episodes
+            if episodes.playing and len(episodes.actions) == len(episodes.playing)
+        ]
         for episodes in ready:
-            actions, episodes.actions, episodes.fresh = episodes.actions, {}, {}
+            actions = episodes.actions
+            episodes.actions = {}
+            episodes.fresh = {}
             agents = zip(episodes.slots, episodes.game.agents, strict=True)
             episodes.game.begin_step([actions.get(slot, agent.zero_action) for slot, agent in agents])
         steps = [step for episodes in ready for step in self._read_step(episodes)]
@@ -135,7 +145,7 @@ class GodotSource(Source):
         return steps
 
     def _check_images(self, steps: Sequence[AgentStep]) -> None:
-        """Stop if an image stays black. A game may also fill one itself, which works headless."""
+        """Raise if an image stays black. One that the game fills itself works even when headless."""
         for step in steps:
             seen = step.observation or {}
             self._black_images -= {
@@ -150,10 +160,8 @@ class GodotSource(Source):
 
     def _read_step(self, episodes: _Episodes) -> list[AgentStep]:
         results = dict(zip(episodes.slots, episodes.game.results(), strict=True))
-        played, done = (
-            sorted(episodes.playing),
-            {slot for slot, each in results.items() if each.status != ACT},
-        )
+        played = sorted(episodes.playing)
+        done = {slot for slot, result in results.items() if result.status != ACT}
         episodes.playing -= done
         if self._autoreset:
             episodes.fresh = {slot: _as_first(results[slot]) for slot in done}
@@ -167,7 +175,7 @@ class GodotSource(Source):
 
 
 def _connect(games: Sequence[GodotGame]) -> list[AgentSpec]:
-    """Returns the agents, which every game must have."""
+    """Connect to every game, and return their agents. Raises if the games differ in them."""
     for game in games:
         game.connect()
         if game.agents != games[0].agents:
@@ -178,8 +186,13 @@ def _connect(games: Sequence[GodotGame]) -> list[AgentSpec]:
 
 
 def _slots(agents: Sequence[AgentSpec], games: int, autoreset: bool) -> list[Slot]:
-    """An agent is named POLICY_N, so that it gets its policy by default. Apart, like agents share a name."""
-    numbers, by_kind, names = Counter[str](), dict[AgentSpec, str](), []
+    """A slot for each agent of each game, named POLICY_N so that it gets that policy by default.
+
+    With autoreset, agents with the same policy and spaces share a name.
+    """
+    numbers = Counter[str]()
+    by_kind: dict[AgentSpec, str] = {}
+    names = []
     for agent in agents:
         if not autoreset or agent not in by_kind:
             by_kind[agent] = f"{agent.policy}_{numbers[agent.policy]}"
@@ -206,14 +219,14 @@ def _is_black(image: Any) -> bool:
 
 
 def _as_first(result: Result) -> Result:
-    """Of the info beside `done`, only the mask is about the next episode."""
-    return Result(result.observation, {key: each for key, each in result.info.items() if key == MASK_KEY})
+    """The next episode's first result, from one with `done`. Of its info, only the mask carries over."""
+    return Result(result.observation, {key: value for key, value in result.info.items() if key == MASK_KEY})
 
 
 @dataclass(frozen=True)
 class GodotFactory:
     program: str | None
-    """None for the game that the editor starts."""
+    """The exported game's path, or None for the game that the editor starts."""
 
     @staticmethod
     def find(name: str) -> "GodotFactory":
@@ -230,7 +243,7 @@ class GodotFactory:
         return _PREFIX + (self.program or _EDITOR)
 
     def arguments_for(self, batch: int, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """Each worker has a batch of games, whose ports and seeds follow those of the batch before."""
+        """The arguments for a worker's batch of games, whose ports and seeds follow the previous batch's."""
         options = GodotOptions.of({"seed": seed, **arguments})
         first = batch * options.games
         return {**arguments, "seed": options.seed + first, "port": options.port and options.port + first}
@@ -254,6 +267,6 @@ def _find_program(path: str) -> Path:
             f"{given} is a folder. Name an exported game, or train godot/editor and press Play in the editor."
         )
     hint = _FORMS
-    if found := [each for each in (f"/{path}", _PREFIX + path) if Path(each).is_file()]:
+    if found := [candidate for candidate in (f"/{path}", _PREFIX + path) if Path(candidate).is_file()]:
         hint = f"Did you mean {_PREFIX}{found[0]}?"
     raise InputError(f"There is no Godot game at {given}. {hint}")

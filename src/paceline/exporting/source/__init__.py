@@ -19,10 +19,11 @@ _SAMPLES = "Samples an action, since training measured that this policy should."
 
 
 def to_source(network: Network, language: Language, path: Path, wrappers: Sequence[str] = ()) -> bytes:
-    """The content of the file at `path`, after whose name its functions or its class are named."""
+    """The content of the source file for `path`. Its functions or its class are named after that file."""
     if subject := network.snapshot.architecture.torch_only:
         raise InputError(f"{language.title} cannot hold {subject}. Export this policy as .onnx.")
-    interface, name = Interface(network.snapshot), language.name(path.stem)
+    interface = Interface(network.snapshot)
+    name = language.name(path.stem)
     code = Code(language, name)
     write_body(code, network, interface)
     facts = {f"{array}_size": size for array, size in interface.sizes.items()} | {"name": name}

@@ -20,9 +20,10 @@ class Code:
     """The body of one function, and the tables and functions that it uses."""
 
     def __init__(self, language: Language, name: str) -> None:
-        self.language, self._name = language, name
+        self.language = language
+        self._name = name
         self.array_numbers = 0
-        """How many numbers the body's own arrays hold."""
+        """The total size of the arrays that the body declares."""
         self._lines: list[str] = []
         self._definitions: dict[str, str] = {}
         self._stems = Counter[str]()
@@ -63,13 +64,15 @@ class Code:
 
     def table(self, stem: str, values: Array) -> str:
         """Define an array of constants, flat, and return its name."""
-        symbol, is_integer = self._symbol(self._fresh(stem)), values.dtype.kind == "i"
+        symbol = self._symbol(self._fresh(stem))
+        is_integer = values.dtype.kind == "i"
         entries = list(map(str if is_integer else self.number, values.ravel().tolist()))
         rows = [
             self.language.indent + ", ".join(entries[first : first + _NUMBERS_IN_A_LINE])
             for first in range(0, len(entries), _NUMBERS_IN_A_LINE)
         ]
-        kind = self.language.table_types[is_integer]
+        real_type, integer_type = self.language.table_types
+        kind = integer_type if is_integer else real_type
         self._definitions[symbol] = fill(
             self.language.table, symbol=symbol, type=kind, size=values.size, values=",\n".join(rows)
         )
@@ -87,7 +90,8 @@ class Code:
 
     def let(self, stem: str, value: str, integer: bool = False) -> str:
         """Declare a variable, and return its name."""
-        variable, kind = self._fresh(stem), self.language.integer if integer else self.language.real
+        variable = self._fresh(stem)
+        kind = self.language.integer if integer else self.language.real
         self.statement(fill(self.language.variable, type=kind, variable=variable, value=_bare(value)))
         return variable
 
@@ -114,7 +118,7 @@ class Code:
 
     @contextmanager
     def loop(self, count: int) -> Iterator[str]:
-        """Gives the index, which is "0" with no loop if `count` is 1."""
+        """Open a loop, and yield its index. If `count` is 1 there is no loop, and the index is "0"."""
         if count == 1:
             yield "0"
             return
@@ -142,10 +146,11 @@ class Code:
         self._lines.append(self.language.indent * self._depth + text)
 
     def _define(self, function: str, arity: int) -> str:
-        symbol, variables = self._symbol(function), "ab"[:arity]
+        symbol = self._symbol(function)
+        variables = "ab"[:arity]
         if symbol not in self._definitions:
             value = _bare(_FUNCTIONS[function](self, *variables))  # This defines what it calls, before it.
-            parameters = ", ".join(fill(self.language.parameter, variable=each) for each in variables)
+            parameters = ", ".join(fill(self.language.parameter, variable=variable) for variable in variables)
             self._definitions[symbol] = fill(
                 self.language.function, symbol=symbol, parameters=parameters, value=value
             )
@@ -169,12 +174,15 @@ def quoted(text: str) -> str:
 
 
 def _bare(expression: str) -> str:
-    """Without parentheses that enclose all of it."""
+    """The expression without parentheses that enclose all of it."""
     if not expression.startswith("("):
         return expression
     depth = 0
     for character in expression[:-1]:
-        depth += (character == "(") - (character == ")")
+        if character == "(":
+            depth += 1
+        elif character == ")":
+            depth -= 1
         if depth == 0:
             return expression
     return expression[1:-1]
@@ -184,7 +192,7 @@ def _bare(expression: str) -> str:
 
 
 def _max(code: Code, a: str, b: str) -> str:
-    """NaN as `a` gives `b`, so a clipped number is a safe index."""
+    """The larger number. NaN as `a` gives `b`, so a clipped number is a safe index."""
     return code.choose(f"{a} > {b}", a, b)
 
 
@@ -212,8 +220,9 @@ def _tanh(code: Code, a: str) -> str:
 
 
 def _round(code: Code, a: str) -> str:
-    """To the nearest whole number, and from a half to the even one, as NumPy rounds."""
-    half, below = code.number(0.5), code.call("floor", a)
+    """Round to the nearest whole number, and a half to the even one, as NumPy does."""
+    half = code.number(0.5)
+    below = code.call("floor", a)
     even = f"{code.number(2)} * {code.call('floor', f'{half} * {a} + {half}')}"
     nearest = code.choose(f"{a} - {below} < {half}", below, f"{below} + {code.number(1)}")
     return code.choose(f"{a} - {below} == {half}", even, nearest)

@@ -42,12 +42,12 @@ class Choices:
         return len(self.starts)
 
     def view(self, array: str, first: int = 0) -> Stored:
-        """Their part [columns, choices] of the logits or the mask, which begin at `first` in the array."""
+        """This group's view [columns, choices] of the logits or the mask, which begin at `first`."""
         return Stored.of(array, (self.columns, self.choices), first + self.first_logit)
 
 
 class Interface:
-    """The parts of a space lie in the space's order, each in row-major order.
+    """The layout of an exported function's arrays. Parts follow the space's order, each row-major.
 
     `observation` ends with the agent's index if the actor sees identities. `memory` is the recurrent state,
     and with stacked frames then a flag that is 1 after the first call, and each field's frames.
@@ -56,18 +56,19 @@ class Interface:
     def __init__(self, snapshot: Snapshot) -> None:
         architecture = snapshot.architecture
         self.ports = Ports.of(snapshot, critic=False)
-        self.layout, self.frames = architecture.layout, architecture.frame_stack
+        self.layout = architecture.layout
+        self.frames = architecture.frame_stack
         self.agents = architecture.roster if "agent_index" in self.ports.extras else ()
         self.needs_mask = MASK_KEY in self.ports.extras
         paths = [path for path, _ in leaves(self.layout.observation.space, "observation")]
-        in_order = sorted(self.ports.observations.items(), key=lambda each: paths.index(each[1].path))
+        in_order = sorted(self.ports.observations.items(), key=lambda item: paths.index(item[1].path))
         self.observations = _fields(dict(in_order), self.frames)
         self.actions = _fields(self.ports.actions, 1)
         self.choices = _choices(self.layout.action)
         self.frame_size = sum(field.size for field in self.observations)
         self.state_size = architecture.memory_size
         self.sizes = {
-            "observation": self.frame_size + bool(self.agents),
+            "observation": self.frame_size + (1 if self.agents else 0),
             "mask": self.layout.action.logits,
             "memory": self.state_size + (1 + self.frames * self.frame_size if self.frames > 1 else 0),
             "action": self.layout.action.width,
@@ -99,7 +100,8 @@ class Interface:
         if not self.sizes["mask"]:
             return [f"mask: not used, so pass {null}"]
         need = "The policy was trained with it." if self.needs_mask else f"With {null}, all are legal."
-        lines, first = [f"mask: one entry for each choice, true or 1 if it is legal. {need}"], 0
+        lines = [f"mask: one entry for each choice, true or 1 if it is legal. {need}"]
+        first = 0
         for field in self.actions:
             if choices := int(self.layout.action.categories[field.part.columns].sum()):
                 lines.append(
@@ -110,7 +112,8 @@ class Interface:
 
 
 def _fields(parts: dict[str, Part], frames: int) -> list[Field]:
-    fields, first = [], 0
+    fields = []
+    first = 0
     for port, part in parts.items():
         if frames > 1 and part.shape[:1] != (frames,):
             raise InputError(
@@ -123,12 +126,15 @@ def _fields(parts: dict[str, Part], frames: int) -> list[Field]:
 
 
 def _choices(codec: ActionCodec) -> list[Choices]:
-    groups, column, logit = [], 0, 0
+    groups = []
+    column = 0
+    logit = 0
     for choices, run in groupby(codec.categories.tolist()):
         count = len(list(run))
         if choices:
             groups.append(Choices(column, logit, choices, codec.starts[column : column + count]))
-        column, logit = column + count, logit + count * choices
+        column = column + count
+        logit = logit + count * choices
     return groups
 
 
@@ -137,7 +143,8 @@ def _describe(field: Field, starts: Array, categories: Array) -> list[str]:
     name = ".".join(quoted(key) if isinstance(key, str) else str(key) for key in part.path)
     label = f"{name}: " if name else ""
     if part.capacity:
-        flags, entities = _span(field.first, part.capacity), field.size - part.capacity
+        flags = _span(field.first, part.capacity)
+        entities = field.size - part.capacity
         return [
             f"  {flags} {label}1 for each entity that is there, else 0",
             f"  {_span(field.first + part.capacity, entities)} {label}{part.capacity} entities of the shape "
@@ -147,7 +154,8 @@ def _describe(field: Field, starts: Array, categories: Array) -> list[str]:
         kind = "real" if part.space.dtype.kind == "f" else "whole"
         low, high = part.space.low.ravel(), part.space.high.ravel()
     else:
-        kind, low = "a choice" if field.size == 1 else "choices", starts[part.columns]
+        kind = "a choice" if field.size == 1 else "choices"
+        low = starts[part.columns]
         high = low + categories[part.columns] - 1
     shape = f", shape {list(field.shape)}, row by row" if len(field.shape) > 1 else ""
     limits = f"from {_limit(low[: field.size])} to {_limit(high[: field.size])}"

@@ -1,4 +1,4 @@
-"""What a target language must say about itself. All else is written once, for every language."""
+"""The syntax of each language that a policy can be exported to. All else is written once, for all of them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Language:
-    """Text with a `$` is a `string.Template`. The defaults suit the languages that descend from C."""
+    """A language's syntax. Text with a `$` is a `string.Template`. The defaults suit the C family."""
 
     title: str
     name: Callable[[str], str] = lambda stem: ""
-    """From the file's name without its suffix, to `$name` in `file`, `usage`, `symbol` and `random`."""
+    """Turns the file's stem into the `$name` of `file`, `usage`, `symbol` and `random`."""
     file: str
     """All that follows the opening comment: `$body`, and the `$definitions` of its tables and functions.
 
@@ -20,7 +20,7 @@ class Language:
     `act` has the comment `$act_comment`, and samples at `$act_temperature` with `$act_random`.
     """
     usage: str
-    """For the opening comment. `$file` is the quoted file name, and `$mask` and `$memory` are arguments."""
+    """The example in the opening comment. `$file` is the quoted name. `$mask` and `$memory` are arguments."""
     new_memory: str
     """A line that declares a fresh `memory`. It stands for `$new_memory` in `usage`, if it is needed."""
     depth: int
@@ -41,7 +41,7 @@ class Language:
     array: str = ""
     """Declares the `$size` numbers of `$variable` in the body. They are written before they are read."""
     array_definition: str = ""
-    """What `array` needs among the definitions."""
+    """A definition outside the body that `array` needs, if any."""
     table: str
     """Defines `$symbol`, with `$size` `$values` of a `$type`."""
     table_types: tuple[str, str] = ("float", "int")
@@ -59,11 +59,11 @@ class Language:
     to_integer: str = "(int)($value)"
     to_real: str = "$value"
     whole_action: str = "$value"
-    """An action's entry, from a real number that is whole."""
+    """Converts a whole real number to an entry of the action."""
     functions: Mapping[str, str]
-    """At least exp, log, sqrt, cos and floor. Those of `functions.py` that are missing here are defined."""
+    """The built-in functions: at least exp, log, sqrt, cos and floor. `code.py` defines any others."""
     random: str
-    """A uniform number from 0 to 1, which may be either."""
+    """A uniform number from 0 to 1, both included."""
     no_random: str = ""
     own_random: str = ""
     """`$act_random` if `act` takes the most likely action, and if it samples."""
@@ -71,7 +71,7 @@ class Language:
     """`$act_generator` if `act` samples: a definition that `own_random` needs."""
     missing: str = "$array == null"
     length: str = ""
-    """Of an `$array`. A language without it gets no checks of the arguments."""
+    """The length of `$array`. A language without it gets no checks of the arguments."""
     fail: str = ""
     """A statement that ends the call with a quoted `$message`."""
 

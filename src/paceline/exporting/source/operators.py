@@ -1,4 +1,7 @@
-"""A graph's values in source code: where each entry is stored, or how it is computed."""
+"""A graph's tensors and operators as arrays and loops, for a batch of one.
+
+Every value is a real number, and a boolean is 0 or 1.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,15 +22,15 @@ Indices = Sequence[str]
 
 class Tensor(ABC):
     shape: Shape
-    spare: "Stored | None" = None
-    """An array of this shape that nothing else reads, so that a result may replace it entry by entry."""
+    reusable: "Stored | None" = None
+    """An array of this shape that nothing else reads, which a result may overwrite entry by entry."""
 
     @abstractmethod
     def at(self, indices: Indices) -> str:
         """The expression for one entry."""
 
     def broadcast_at(self, indices: Indices) -> str:
-        """The entry that meets these indices of a larger shape, by NumPy's rules."""
+        """The expression for the entry that broadcasting pairs with these indices of a larger shape."""
         own = indices[len(indices) - len(self.shape) :]
         return self.at(["0" if size == 1 else index for index, size in zip(own, self.shape, strict=True)])
 
@@ -44,7 +47,7 @@ class Stored(Tensor):
 
     @staticmethod
     def of(array: str, shape: Shape, first: int = 0) -> "Stored":
-        """In row-major order."""
+        """A row-major view that begins at `first` in the array."""
         return Stored(array, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), first)
 
     @staticmethod
@@ -52,7 +55,7 @@ class Stored(Tensor):
         return replace(Stored.of(code.array(math.prod(shape)), shape), temporary=True)
 
     @property
-    def spare(self) -> "Stored | None":  # type: ignore[override]
+    def reusable(self) -> "Stored | None":  # type: ignore[override]
         return self if self.temporary else None
 
     @property
@@ -61,7 +64,8 @@ class Stored(Tensor):
         return all(size == 1 or own == plain for size, own, plain in axes)
 
     def at(self, indices: Indices) -> str:
-        first, terms = self.first, []
+        first = self.first
+        terms = []
         for index, stride in zip(indices, self.strides, strict=True):
             if index.isdecimal():
                 first += int(index) * stride
@@ -76,7 +80,7 @@ class Stored(Tensor):
         return replace(Stored.of(self.array, shape, self.first), temporary=self.temporary)
 
     def transposed(self, order: Sequence[int]) -> "Stored":
-        shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
     def sliced(self, axis: int, first: int, count: int) -> "Stored":
@@ -91,21 +95,23 @@ class Stored(Tensor):
 
 @dataclass(frozen=True)
 class Formula(Tensor):
-    """Computed where it is read, so that a chain of entrywise operators is one loop."""
+    """A tensor that is computed where it is read, so that a chain of entrywise operators is one loop."""
 
     shape: Shape
     entry: Callable[[Indices], str]
-    spare: Stored | None = None
+    reusable: Stored | None = None
 
     def at(self, indices: Indices) -> str:
         return self.entry(indices)
 
 
 class Constant(Tensor):
-    """A number if all entries are equal, and else a table that is defined once it is read."""
+    """A constant: a literal if all entries are equal, else a table that is defined when first read."""
 
     def __init__(self, code: Code, values: Array, stem: str = "table") -> None:
-        self._code, self.values, self._stem = code, values, stem
+        self._code = code
+        self.values = values
+        self._stem = stem
         self.shape = values.shape
 
     def at(self, indices: Indices) -> str:
@@ -123,7 +129,7 @@ def stored(code: Code, tensor: Tensor) -> Stored:
     """The tensor in an array, computed now if it is in none yet."""
     if isinstance(tensor, Stored):
         return tensor
-    return (tensor.spare or Stored.new(code, tensor.shape)).write(code, tensor)
+    return (tensor.reusable or Stored.new(code, tensor.shape)).write(code, tensor)
 
 
 def compute(code: Code, graph: Graph, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> list[Stored]:
@@ -142,17 +148,20 @@ def compute(code: Code, graph: Graph, inputs: Mapping[str, Tensor], outputs: Seq
 
 
 def _entrywise(formula: Callable[..., str], code: Code, *operands: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     # A smaller operand is read many times, so it is computed first.
     ready = [
-        stored(code, each) if isinstance(each, Formula) and each.shape != shape else each for each in operands
+        stored(code, operand) if isinstance(operand, Formula) and operand.shape != shape else operand
+        for operand in operands
     ]
-    spare = next((each.spare for each in ready if each.spare and each.shape == shape), None)
+    reusable = next(
+        (operand.reusable for operand in ready if operand.reusable and operand.shape == shape), None
+    )
 
     def entry(indices: Indices) -> str:
-        return formula(code, *(each.broadcast_at(indices) for each in ready))
+        return formula(code, *(operand.broadcast_at(indices) for operand in ready))
 
-    return Formula(shape, entry, spare)
+    return Formula(shape, entry, reusable)
 
 
 def _infix(operator: str) -> Callable[..., Tensor]:
@@ -171,12 +180,12 @@ def _greater(code: Code, left: str, right: str) -> str:
     return code.choose(f"{left} > {right}", code.number(1), code.number(0))
 
 
-def _where(code: Code, truth: str, yes: str, no: str) -> str:
-    return code.choose(f"{truth} > {code.number(0)}", yes, no)
+def _where(code: Code, condition: str, yes: str, no: str) -> str:
+    return code.choose(f"{condition} > {code.number(0)}", yes, no)
 
 
 def _cast(code: Code, tensor: Tensor, to: int) -> Tensor:
-    """Graphs cast only truths and whole numbers, which stay as they are."""
+    """Return the tensor unchanged, since graphs cast only booleans and whole numbers."""
     return tensor
 
 
@@ -194,31 +203,32 @@ def _transpose(code: Code, tensor: Tensor, perm: Sequence[int]) -> Tensor:
 
 
 def _slice(code: Code, tensor: Tensor, *limits: Constant) -> Tensor:
-    first, end, axis = (each.values.item() for each in limits)
+    first, end, axis = (limit.values.item() for limit in limits)
     return stored(code, tensor).sliced(axis, first, end - first)
 
 
 def _concat(code: Code, *tensors: Tensor, axis: int) -> Tensor:
-    shape, first = list(tensors[0].shape), 0
-    shape[axis] = sum(each.shape[axis] for each in tensors)
+    shape = list(tensors[0].shape)
+    first = 0
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
     result = Stored.new(code, tuple(shape))
-    for each in tensors:
-        result.sliced(axis, first, each.shape[axis]).write(code, each)
-        first += each.shape[axis]
+    for tensor in tensors:
+        result.sliced(axis, first, tensor.shape[axis]).write(code, tensor)
+        first += tensor.shape[axis]
     return result
 
 
-def _gather(code: Code, tensor: Tensor, places: Tensor, axis: int = 0) -> Tensor:
+def _gather(code: Code, tensor: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     source = tensor if isinstance(tensor, Constant) else stored(code, tensor)
-    end = axis + len(places.shape)
+    end = axis + len(positions.shape)
 
     def entry(indices: Indices) -> str:
-        place = places.at(indices[axis:end])
-        if not isinstance(places, Constant):
-            place = fill(code.language.to_integer, value=place)
-        return source.at([*indices[:axis], place, *indices[end:]])
+        position = positions.at(indices[axis:end])
+        if not isinstance(positions, Constant):
+            position = fill(code.language.to_integer, value=position)
+        return source.at([*indices[:axis], position, *indices[end:]])
 
-    return Formula((*source.shape[:axis], *places.shape, *source.shape[axis + 1 :]), entry)
+    return Formula((*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :]), entry)
 
 
 def _reduce(code: Code, tensor: Tensor, axis: int, keepdims: int, largest: bool = False) -> Tensor:
@@ -252,7 +262,8 @@ def _reduce_mean(code: Code, tensor: Tensor, axes: list[int], keepdims: int = 1)
 def _gemm(code: Code, tensor: Tensor, weight: Constant, bias: Constant, transB: int) -> Tensor:
     """x Wᵀ + b."""
     assert transB
-    source, matrix = stored(code, tensor), Constant(code, weight.values.T, "weight")
+    source = stored(code, tensor)
+    matrix = Constant(code, weight.values.T, "weight")
     result = Stored.new(code, (source.shape[0], *bias.shape))
     result.write(code, Constant(code, bias.values, "bias"))
     with code.loops(source.shape) as (row, column):
@@ -261,7 +272,7 @@ def _gemm(code: Code, tensor: Tensor, weight: Constant, bias: Constant, transB: 
 
 
 def _conv(code: Code, tensor: Tensor, weight: Constant, bias: Constant, pads: list[int]) -> Tensor:
-    """With a stride of 1, and padding that keeps the size. The result is stored with its channels last."""
+    """A convolution with a stride of 1 and padding that keeps the size. The result has its channels last."""
     source = stored(code, tensor)
     kernel = Constant(code, weight.values.transpose(2, 3, 1, 0), "weight")
     _, channels, height, width = source.shape

@@ -1,4 +1,4 @@
-"""The body of an exported function, for every language: stack frames, run the actor, choose the action."""
+"""The body of an exported function: check the arguments, stack frames, run the actor, choose the action."""
 
 import math
 
@@ -21,7 +21,8 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     if code.language.length:
         _check_arguments(code, interface)
     inputs = _inputs(code, interface)
-    snapshot, ports = network.snapshot, interface.ports
+    snapshot = network.snapshot
+    ports = interface.ports
     distribution = snapshot.architecture.distribution
     graph = Graph(ports.inputs)
     outputs = add_networks(graph, snapshot, network_inputs(graph, snapshot, ports), critic=False)
@@ -39,7 +40,8 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     code.section("Choose the action.")
     for group in interface.choices:
         _choose(code, group, results["actor"])
-    first, std = 0, distribution.std(network.log_std)
+    first = 0
+    std = distribution.std(network.log_std)
     for field in interface.actions:
         if field.part.is_box:
             _box(code, field, results["means"].sliced(1, first, field.size), std[first : first + field.size])
@@ -66,7 +68,9 @@ def _inputs(code: Code, interface: Interface) -> dict[str, Tensor]:
 
 def _stack_frames(code: Code, interface: Interface) -> dict[str, Stored]:
     code.section("Keep the latest observations, oldest first. An episode's first one fills the stack.")
-    frames, started, stacks = interface.frames, f"memory[{interface.state_size}]", {}
+    frames = interface.frames
+    started = f"memory[{interface.state_size}]"
+    stacks = {}
     for field in interface.observations:
         stack = Stored.of("memory", (frames, field.size), interface.state_size + 1 + frames * field.first)
         newest = Stored.of("observation", (field.size,), field.first)
@@ -81,13 +85,15 @@ def _stack_frames(code: Code, interface: Interface) -> dict[str, Stored]:
 
 
 def _choose(code: Code, group: Choices, outputs: Stored) -> None:
-    """The legal choice with the largest logit + temperature × Gumbel noise.
+    """Choose the legal action with the largest logit + temperature × Gumbel noise.
 
     That is a draw from softmax(logits / temperature).
     """
-    logits, mask = group.view(outputs.array, outputs.first), group.view("mask")
+    logits = group.view(outputs.array, outputs.first)
+    mask = group.view("mask")
     with code.loop(group.columns) as column:
-        best, chosen = code.let("best", code.number(-math.inf)), code.let("chosen", "0", integer=True)
+        best = code.let("best", code.number(-math.inf))
+        chosen = code.let("chosen", "0", integer=True)
         with (
             code.loop(group.choices) as choice,
             code.when(code.any_of(_is_missing(code, "mask"), mask.at([column, choice]))),
@@ -107,10 +113,11 @@ def _choose(code: Code, group: Choices, outputs: Stored) -> None:
 
 
 def _box(code: Code, field: Field, means: Stored, std: Array) -> None:
-    """mean + temperature × std × ε, within the bounds."""
+    """Write a Box action: mean + temperature × std × ε, clipped to the bounds."""
     is_whole = field.part.space.dtype.kind != "f"
-    low, high = (Constant(code, np.ravel(each), "bound") for each in inner_bounds(field.part.space))
-    action, deviation = Stored.of("action", (field.size,), field.first), Constant(code, std, "std")
+    low, high = (Constant(code, np.ravel(bound), "bound") for bound in inner_bounds(field.part.space))
+    action = Stored.of("action", (field.size,), field.first)
+    deviation = Constant(code, std, "std")
     with code.loop(field.size) as index:
         value = code.let("value", means.at(["0", index]))
         with code.when(f"temperature > {code.number(0)}"):
@@ -129,7 +136,7 @@ def _normal(code: Code) -> str:
 
 
 def _uniform(code: Code) -> str:
-    """Strictly between 0 and 1, so that its logarithm is finite and not 0."""
+    """A uniform number strictly between 0 and 1, so that its logarithm is finite and not 0."""
     above_zero = code.call("max", code.random(), code.number(_SMALLEST_UNIFORM))
     return code.call("min", above_zero, code.number(1 - _SMALLEST_UNIFORM))
 
@@ -175,16 +182,17 @@ def _check_finite(code: Code, array: str, first: int, size: int) -> None:
 
 
 def _check_choices(code: Code, first: int, lowest: Array, highest: Array) -> None:
-    place = str(first) if len(lowest) == 1 else f"{first}..{first + len(lowest) - 1}"
+    span = str(first) if len(lowest) == 1 else f"{first}..{first + len(lowest) - 1}"
     with code.loop(len(lowest)) as index:
         entry = Stored.of("observation", lowest.shape, first).at([index])
-        low, high = (Constant(code, each).at([index]) for each in (lowest, highest))
+        low, high = (Constant(code, bound).at([index]) for bound in (lowest, highest))
         valid = code.all_of(_within(code, entry, low, high), f"{entry} == {code.call('floor', entry)}")
-        code.fail_if(code.negated(valid), f"observation[{place}] holds a choice that does not exist.")
+        code.fail_if(code.negated(valid), f"observation[{span}] holds a choice that does not exist.")
 
 
 def _check_mask(code: Code, interface: Interface) -> None:
-    size, missing = interface.sizes["mask"], _is_missing(code, "mask")
+    size = interface.sizes["mask"]
+    missing = _is_missing(code, "mask")
     if interface.needs_mask:
         code.fail_if(missing, "The policy was trained with action masks, so it needs a mask.")
     with code.when(code.negated(missing)):
@@ -199,7 +207,7 @@ def _check_mask(code: Code, interface: Interface) -> None:
 
 
 def _within(code: Code, value: str, low: str, high: str) -> str:
-    """False for NaN."""
+    """The condition low ≤ value ≤ high, which is false for NaN."""
     return code.all_of(f"{value} >= {low}", f"{value} <= {high}")
 
 
