@@ -9,9 +9,9 @@ import numpy as np
 from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import constant_reward
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
-from paceline.envs.claims import Claim
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.compiled.simulation import declaration_of
+from paceline.envs.compiled.single import declaration_of
+from paceline.envs.leases import EnvLease
 from paceline.envs.steps import ACT, RETIRED, SOLO_AGENT, Steps
 from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.experience import RolloutData
@@ -48,7 +48,7 @@ class RandomRollout:
     def play(self, env_factory: EnvFactory, num_envs: int, used: bool = False) -> None:
         """Run the rollout. With `used`, take a few steps first, which a seeded reset must erase."""
         with closing(env_factory.open(range(num_envs), self._seed)) as adapter:
-            if used and not adapter.batched:
+            if used and not adapter.info.batched:
                 self._collector(adapter, self._seed ^ 1).run(_LONGEST_STRETCH // 4)
             self._watch(adapter)
             collector, deadline, stretch = self._collector(adapter, self._seed), perf_counter() + _SECONDS, 1
@@ -87,14 +87,17 @@ class RandomRollout:
         events = steps.events[: steps.count]
         digest = hashlib.sha256(events["reward"].tobytes() + events["status"].tobytes())
         agents = np.array(
-            [steps.agents[slot] if adapter.multi_agent else SOLO_AGENT for slot in events["slot"].tolist()]
+            [
+                steps.agents[slot] if adapter.info.multi_agent else SOLO_AGENT
+                for slot in events["slot"].tolist()
+            ]
         )
         for agent in dict.fromkeys(agents.tolist()):
             own, layout = agents == agent, adapter.layout_of(agent)
             observed = own & events["observed"].astype(bool) & (events["status"] != RETIRED)
             rows = steps.observations[: steps.count][observed, : layout.observation.width]
             digest.update(rows.tobytes())
-            self._check_bounds(rows, layout, f" of {agent!r}" if adapter.multi_agent else "")
+            self._check_bounds(rows, layout, f" of {agent!r}" if adapter.info.multi_agent else "")
             masked = events["masked"][own & (events["status"] == ACT)].astype(bool)
             self.masked.setdefault(agent, set()).update(masked.tolist())
         self.digests.append(digest.digest())
@@ -157,7 +160,7 @@ def compiled_steps_per_s(
         observation_bytes = 4 * declaration.layout.observation.width * len(declaration.agents)
         copies = _MOST_BYTES // (declaration.state_dtype.itemsize + observation_bytes)
         adapter = CompiledAdapter([env] * min(max(copies, 1), _MOST_COPIES))
-    adapter.claim = Claim(env_factory)
+    adapter.lease = EnvLease(env_factory)
     policies = PolicySet.for_playing("random", None, env_info)
     collector = Collector(adapter, CollectorConfig(policies, options, seed=seed))
     steps, seconds, deadline = 0, 0.0, monotonic() + _TIMING_SECONDS

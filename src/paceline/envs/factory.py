@@ -15,15 +15,12 @@ from gymnasium.envs.registration import load_env_creator
 
 from paceline.config import Config
 from paceline.envs.adapter import Adapter
-from paceline.envs.aec import AECAdapter
-from paceline.envs.agent_source import AgentSource, AgentSourceAdapter
-from paceline.envs.claims import Claim, note_second_copy
 from paceline.envs.compiled.adapter import CompiledAdapter, time_limit_of, why_uncompiled
-from paceline.envs.compiled.simulation import declaration_of, is_compiled
-from paceline.envs.critic_keys import CriticKeys
-from paceline.envs.foreign import refuse_foreign
-from paceline.envs.godot.factory import GodotFactory
-from paceline.envs.godot.options import argument_warnings
+from paceline.envs.compiled.single import declaration_of, is_compiled
+from paceline.envs.godot.game import argument_warnings
+from paceline.envs.godot.source import GodotFactory
+from paceline.envs.introspection import has_paired_tuples, is_env, refuse_foreign, rewards_each_agent
+from paceline.envs.leases import EnvCache, EnvLease, close_all_caches, note_second_copy
 from paceline.envs.names import (
     Factory,
     FileFactory,
@@ -33,11 +30,10 @@ from paceline.envs.names import (
     register_missing,
     registered_ids,
 )
-from paceline.envs.parallel import ParallelAdapter, TupleAgents
+from paceline.envs.pettingzoo import AECAdapter, ParallelAdapter, TupleAgents
 from paceline.envs.single import GymnasiumAdapter
 from paceline.envs.source import Source, SourceAdapter
-from paceline.envs.spares import Spares, close_every_spare
-from paceline.envs.stacking import FrameStack
+from paceline.envs.transforms import CriticKeys, FrameStack
 from paceline.envs.vector import VectorAdapter
 from paceline.envs.wrappers import (
     MaskGuard,
@@ -50,14 +46,14 @@ from paceline.envs.wrappers import (
 )
 from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
-from paceline.spaces import DEFAULT_OPTIONS, MASK_KEY, ObservationOptions, keys_of
+from paceline.spaces import DEFAULT_OPTIONS, ObservationOptions, keys_of
 
 _COPIES_BETWEEN_ESTIMATES = 128
 
 
 @dataclass(frozen=True)
 class EnvFactory:
-    """Environment number i comes from factory i, the list repeating.
+    """Makes a run's environments and their adapter. Environment i comes from factory i, cyclically.
 
     A factory may instead return a whole batch: a vector environment or a `Source`. If it has a parameter
     `num_envs` it is told how many, and then also a `seed` if it has that parameter.
@@ -79,19 +75,19 @@ class EnvFactory:
     critic_keys: tuple[str, ...] = ()
     """The setting `critic_keys`."""
     unread_keys: tuple[str, ...] = ()
-    """The critic's keys among those that `observations` drops."""
+    """The keys that `observations` drops only because no critic runs."""
     needs_costs: bool = False
     """Whether there is a `cost_limit`."""
     resumed: bool = False
-    """Whether a trained run goes on, which keeps its wrappers even if they hide a mask or a cost."""
+    """Whether the run is resumed. It then keeps its wrappers, even if they hide a mask or a cost."""
     checks_mask_names: bool = False
-    """Whether a mask under another name is refused, as it is where a new run trains."""
+    """Whether to refuse a mask under another name than `action_mask`. New training runs do."""
     inspector: Callable[[Adapter], Adapter] | None = None
     """A wrapper that sees observations before the critic's keys are moved and frames are stacked."""
     warned: set[str] = field(default_factory=set, compare=False)
     """The warnings logged so far. Copies of this factory share the set, so a run logs each once."""
-    spares: Spares = field(default_factory=Spares, compare=False)
-    """What `borrow` has left open. Copies of this factory share them."""
+    cache: EnvCache = field(default_factory=EnvCache, compare=False)
+    """The environments that `borrow` has left open. Copies of this factory share the cache."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"registered": registered_ids()}
@@ -100,11 +96,12 @@ class EnvFactory:
     def of(
         env: Any, arguments: Mapping[str, Any] | None = None, vector: bool = False, frame_stack: int = 1
     ) -> "EnvFactory":
-        """From a name, a factory, a list of those, or an existing environment."""
+        """Build one from a name, a factory, a list of those, or an existing environment."""
         entries = list(env) if isinstance(env, list | tuple) else [env]
         if not entries:
             raise InputError("The list of environments is empty.")
-        factories, name = [], None
+        factories = []
+        name = None
         for entry in entries:
             refuse_foreign(entry)
             if isinstance(entry, str):
@@ -119,7 +116,7 @@ class EnvFactory:
 
     @staticmethod
     def configured(env: Any, config: Config, arguments: Mapping[str, Any]) -> "EnvFactory":
-        """With a run's settings."""
+        """Like `of`, with a run's settings applied."""
         factory = EnvFactory.of(env, arguments, config.vector, config.frame_stack)
         return replace(
             factory,
@@ -131,7 +128,7 @@ class EnvFactory:
         )
 
     def for_acting(self) -> "EnvFactory":
-        """Where no critic runs, its keys are dropped unread, and may be missing."""
+        """A copy for use without a critic. The critic's keys are dropped unread, and may be missing."""
         observations = replace(self.observations, drop_keys=(*self.observations.drop_keys, *self.critic_keys))
         return replace(self, observations=observations, critic_keys=(), unread_keys=self.critic_keys)
 
@@ -154,7 +151,7 @@ class EnvFactory:
 
     @property
     def in_editor(self) -> bool:
-        """Whether a person must press Play each time that it is opened."""
+        """Whether it is the Godot editor's game, for which a person must press Play at each opening."""
         return self.factories[0] == GodotFactory(None)
 
     def refuse_editor(self, what: str) -> None:
@@ -165,15 +162,16 @@ class EnvFactory:
             )
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
-        """Environment `index`, wrapped: a spare, or a new one. `count` and `seed` are for a batch."""
-        factory, arguments = self._factory(index), self._arguments(index, count, seed)
-        if (spare := self.spares.take(index, arguments)) is not None:
-            return spare
+        """Return environment `index` with its wrappers, cached or new. `count` and `seed` are for a batch."""
+        factory = self._factory(index)
+        arguments = self._arguments(index, count, seed)
+        if (cached := self.cache.take(index, arguments)) is not None:
+            return cached
         try:
             env = self._call(factory, arguments)
         except Exception as error:
             # If a simulator can be open only once, a trainer that has not begun may be holding it.
-            if isinstance(error, PacelineError) or not close_every_spare():
+            if isinstance(error, PacelineError) or not close_all_caches():
                 raise
             env = self._call(factory, arguments)
         return self._wrapped(env)
@@ -182,7 +180,8 @@ class EnvFactory:
         return self.factories[index % len(self.factories)]
 
     def _arguments(self, index: int, count: int = 1, seed: int = 0) -> dict[str, Any]:
-        factory, arguments = self._factory(index), dict(self.arguments)
+        factory = self._factory(index)
+        arguments = dict(self.arguments)
         if isinstance(factory, GodotFactory):
             return factory.arguments_for(index // count, arguments, _batch_seed(seed, 0))
         if self.sized:
@@ -232,53 +231,52 @@ class EnvFactory:
 
     @contextmanager
     def borrow(self, envs: range, seed: int) -> Iterator[Adapter]:
-        """`open` for an inspection. Unless that fails, the environments stay open for the next `open`."""
+        """Open environments to inspect them. Unless that raises, they are cached for the next `open`."""
         with closing(self.open(envs, seed)) as adapter:
             yield adapter
             self.keep(adapter, envs, seed)
 
     def keep(self, adapter: Adapter, envs: range, seed: int) -> None:
-        """Take the environments of an adapter that was opened with these arguments as spares."""
-        self.spares.played |= adapter.progress > 0
-        first, *others = adapter.claim.release()
-        self.spares.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
+        """Move an adapter's environments to the cache. `envs` and `seed` are those it was opened with."""
+        self.cache.played |= adapter.progress > 0
+        first, *others = adapter.lease.release()
+        self.cache.keep(envs.start, self._arguments(envs.start, len(envs), seed), first)
         for index, env in enumerate(others, envs.start + 1):
-            self.spares.keep(index, self._arguments(index), env)
+            self.cache.keep(index, self._arguments(index), env)
 
     def open(self, envs: range, seed: int) -> Adapter:
         """An adapter over the environments with these numbers. A fixed-size batch keeps its size."""
         if self.arguments and any(map(self._is_instance, range(len(self.factories)))):
             raise InputError("env_args cannot change an environment that is made already. Pass a factory.")
         self._warn_of_unused_settings()
-        claim = Claim(sys.intern(str(self.name)) if self.name else self.factories[0])
+        lease = EnvLease(sys.intern(str(self.name)) if self.name else self.factories[0])
         with ExitStack() as on_failure:
-            on_failure.callback(claim.close)
-            first = self._make_claimed(claim, envs.start, len(envs), seed)
+            on_failure.callback(lease.close)
+            first = self._make_leased(lease, envs.start, len(envs), seed)
             if not isinstance(first, Source | gymnasium.vector.VectorEnv):
-                adapter = self._open_copies(claim, envs)
+                adapter = self._open_copies(lease, envs)
             elif len(self.factories) > 1:
                 raise InputError("A list of factories must make single environments, not batches.")
-            elif isinstance(first, AgentSource):
-                adapter = AgentSourceAdapter(first, self.observations, self._warn_once)
             elif isinstance(first, Source):
-                adapter = SourceAdapter(first, self.observations)
+                adapter = SourceAdapter(first, self.observations, self._warn_once)
             else:
                 adapter = VectorAdapter(first, self.observations)
             adapter.needs_costs = self.needs_costs
-            if not (self.resumed or adapter.compiled):
-                adapter = self._guarded(adapter, claim.envs[: len(self.factories)])
+            adapter.info = replace(adapter.info, compilable=is_compiled(first))
+            if not (self.resumed or adapter.info.compiled):
+                adapter = self._guarded(adapter, lease.envs[: len(self.factories)])
             if self.inspector:
                 adapter = self.inspector(adapter)
             if self.critic_keys:
                 adapter = CriticKeys(adapter, self.critic_keys)
             if self.frame_stack > 1:
                 adapter = FrameStack(adapter, self.frame_stack)
-            adapter.claim, adapter.compilable = claim, is_compiled(first)
+            adapter.lease = lease
             on_failure.pop_all()
         return adapter
 
     def _guarded(self, adapter: Adapter, envs: list[Any]) -> Adapter:
-        """Refuse what the wrappers of these environments, one from each factory, hide."""
+        """Add checks for masks and costs that wrappers hide. `envs` has one environment from each factory."""
         if self.checks_mask_names and not (isinstance(envs[0], Source) or is_compiled(envs[0])):
             adapter = MaskNameCheck(adapter)
         for layers in map(inspected_layers, envs):
@@ -293,19 +291,20 @@ class EnvFactory:
                 break
         return adapter
 
-    def _open_copies(self, claim: Claim, envs: range) -> Adapter:
-        """The claim holds the first copy already."""
-        if is_compiled(claim.envs[0]):
-            # Its faults are named before anything else trips on them.
-            declaration_of(claim.envs[0].unwrapped)
-        paired_tuples = _has_paired_tuples(claim.envs[0])
-        tuple_of_agents = paired_tuples and _rewards_each_agent(claim.envs[0])
+    def _open_copies(self, lease: EnvLease, envs: range) -> Adapter:
+        """Make the other copies, and return their adapter. The lease already holds the first."""
+        if is_compiled(lease.envs[0]):
+            # Validate the declaration first, so that its errors come before less clear ones.
+            declaration_of(lease.envs[0].unwrapped)
+        paired_tuples = has_paired_tuples(lease.envs[0])
+        tuple_of_agents = paired_tuples and rewards_each_agent(lease.envs[0])
         if paired_tuples and not self._is_instance(envs.start):
-            claim.close()  # A fresh copy takes the place of the one that was stepped.
-            self._make_claimed(claim, envs.start)
-        copies, resident = claim.envs, resident_memory()
+            lease.close()  # Replace the copy that was stepped with a fresh one.
+            self._make_leased(lease, envs.start)
+        copies = lease.envs
+        resident = resident_memory()
         for index in envs[1:]:
-            self._make_claimed(claim, index)
+            self._make_leased(lease, index)
             if len(copies) % _COPIES_BETWEEN_ESTIMATES == 0:
                 size = (resident_memory() - resident) / len(copies) * len(envs)
                 require_memory(size, f"{len(envs):,} copies of the environment", "Lower num_envs.")
@@ -324,7 +323,7 @@ class EnvFactory:
         if reason:
             self._warn_once(f"{type(copies[0].unwrapped).__name__} runs uncompiled, because {reason}.")
         adapter = self._python_adapter(copies)
-        adapter.time_limit = time_limit_of(copies[0])
+        adapter.info = replace(adapter.info, time_limit=time_limit_of(copies[0]))
         return adapter
 
     def _dropped_keys_of(self, compiled: Any) -> set[str]:
@@ -338,14 +337,14 @@ class EnvFactory:
             return AECAdapter(copies, self.observations)
         return ParallelAdapter(copies, self.observations)
 
-    def _make_claimed(self, claim: Claim, index: int, count: int = 1, seed: int = 0) -> Any:
+    def _make_leased(self, lease: EnvLease, index: int, count: int = 1, seed: int = 0) -> Any:
         try:
             env = self.make(index, count, seed)
         except Exception as error:
-            if (index or claim.has_open_copies()) and not self.is_godot:
+            if (index or lease.has_open_copies()) and not self.is_godot:
                 note_second_copy(error)
             raise
-        claim.add(env, lent=self._is_instance(index))
+        lease.add(env, lent=self._is_instance(index))
         return env
 
     def _is_instance(self, index: int) -> bool:
@@ -371,35 +370,11 @@ def _batch_seed(seed: int, index: int) -> int:
     return int(np.random.SeedSequence([seed, index]).generate_state(1)[0] >> 2)
 
 
-def _has_paired_tuples(env: Any) -> bool:
-    pair = env.observation_space, env.action_space
-    return all(isinstance(space, gymnasium.spaces.Tuple) for space in pair) and len(pair[0]) == len(pair[1])
-
-
-def _rewards_each_agent(env: Any) -> bool:
-    """Tuple spaces may be several agents or one agent's parts. Only a step's reward tells which."""
-    first = env.reset(seed=0)
-    env.action_space.seed(0)
-    with suppress(Exception):  # A random action may be illegal. Then go by the attribute `n_agents`.
-        masks = first[1].get(MASK_KEY)
-        legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
-        return np.size(env.step(env.action_space.sample(legal))[1]) > 1
-    return hasattr(getattr(env, "unwrapped", env), "n_agents")
-
-
-def is_env(candidate: Any) -> bool:
-    if isinstance(candidate, type):
-        return False
-    return isinstance(candidate, Source) or all(
-        hasattr(candidate, name) for name in ("reset", "step", "action_space")
-    )
-
-
 def _itself(env: Any, /, **_: Any) -> Any:
     return env
 
 
-def _parameters(factory: Any) -> list[str]:
+def _parameters(factory: Factory) -> list[str]:
     """The keyword parameters of a factory that are not bound already."""
     try:
         signature = inspect.signature(factory.load() if isinstance(factory, FileFactory) else factory)
@@ -407,14 +382,18 @@ def _parameters(factory: Any) -> list[str]:
         return []
     named = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     bound = getattr(factory, "keywords", ())
-    return [name for name, each in signature.parameters.items() if each.kind in named and name not in bound]
+    return [
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in named and name not in bound
+    ]
 
 
-def _parameters_behind(factory: Any) -> list[str]:
+def _parameters_behind(factory: Factory) -> list[str]:
     return _parameters(_creator(factory))
 
 
-def _creator(factory: Any) -> Any:
+def _creator(factory: Any) -> Factory:
     """The factory or, for a registered id, the class that it stands for."""
     with suppress(AttributeError, IndexError, ImportError):
         creator = factory.args[-1].entry_point

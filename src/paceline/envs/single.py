@@ -1,20 +1,26 @@
 """Gymnasium environments, stepped one after the other."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from paceline.envs.adapter import Adapter, StepError
-from paceline.envs.claims import note_second_copy
-from paceline.envs.foreign import FOREIGN_BATCH
-from paceline.envs.global_state import SoloStates, state_method, states_in_infos
-from paceline.envs.infos import TRAINING_KEY, read_info
+from paceline.envs.adapter import Adapter, EnvInfo, StepError
+from paceline.envs.introspection import FOREIGN_BATCH, outermost_method, registered_time_limit, state_method
+from paceline.envs.leases import note_second_copy
+from paceline.envs.results import (
+    TRAINING_KEY,
+    SoloStates,
+    as_reward,
+    as_status,
+    read_info,
+    states_in_infos,
+    unpack,
+)
 from paceline.envs.steps import ACT, Steps
-from paceline.envs.values import as_reward, as_status, outermost_method, registered_time_limit, unpack
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 
@@ -23,7 +29,7 @@ _NUMPY_FALSE = np.False_
 
 
 class GymnasiumAdapter(Adapter):
-    batched = False
+    """Steps separate single-agent environments in a Python loop."""
 
     def __init__(self, envs: Sequence[Any], options: ObservationOptions) -> None:
         self._set_spaces(len(envs), envs[0].observation_space, envs[0].action_space, options)
@@ -35,12 +41,13 @@ class GymnasiumAdapter(Adapter):
         self._mask_methods = [outermost_method(env, "action_masks") for env in envs]
         # Only for the defaults: a wrapper may make episodes longer, so the environment's flags end them.
         limits = {registered_time_limit(getattr(env, "spec", None)) for env in envs}
-        self.time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        time_limit = None if None in limits else max(limit or 0 for limit in limits)
+        self.info = EnvInfo(time_limit=time_limit, restartable=True)
         self._states = SoloStates()
-        self._state_methods: dict[int, Any] = {}
+        self._state_methods: dict[int, Callable[[], Any] | None] = {}
         self._resets: dict[int, tuple[int, dict[str, Any] | None]] = {}
-        self._sent: Any = ()
-        # It stays a NumPy integer, as `sample` gives. `Discrete.contains` takes longer over a Python one.
+        self._sent: Iterable[tuple[int, Any]] = ()
+        # A Discrete action stays a NumPy integer, as from `sample`, which `Discrete.contains` checks faster.
         self._discrete = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
 
         # The usual step is a plain array with no mask or flag in `info`. It is copied straight to its row.
@@ -50,10 +57,10 @@ class GymnasiumAdapter(Adapter):
         self._plain_dtypes = {np.dtype(np.uint8)} if codec.images else {np.dtype(t) for t in "?bBhHiIlLqQefd"}
         self._targets = list(codec.parts[0].view(self._steps.observations))
         # A memoryview stores one number in a third of the time that an array takes.
-        self._columns = [each.data for each in (self._steps.env, self._steps.reward, self._steps.status)]
+        self._columns = [column.data for column in (self._steps.env, self._steps.reward, self._steps.status)]
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
-        self._sent = ()  # Only an error leaves any behind, and their episodes were abandoned.
+        self._sent = ()  # Actions are left over only after an error, which abandoned their episodes.
         for env, seed in zip(envs.tolist(), seeds.tolist(), strict=True):
             self._resets[env] = seed, options
 
@@ -63,10 +70,16 @@ class GymnasiumAdapter(Adapter):
         self._sent = chain(self._sent, sent) if self._sent else sent  # Each policy sends its own.
 
     def receive(self) -> Steps:
-        steps, envs, targets, shape = self._steps, self._envs, self._targets, self._plain_shape
-        (env_column, rewards, statuses), dtypes = self._columns, self._plain_dtypes
+        steps = self._steps
+        envs = self._envs
+        targets = self._targets
+        shape = self._plain_shape
+        env_column, rewards, statuses = self._columns
+        dtypes = self._plain_dtypes
         steps.clear()
-        sent, self._sent, event = self._sent, (), 0
+        sent = self._sent
+        self._sent = ()
+        event = 0
         for index, action in sent:
             result = envs[index].step(action)
             self.progress += 1
@@ -119,7 +132,8 @@ class GymnasiumAdapter(Adapter):
         return method() if method else in_info
 
     def _read(self, event: int, index: int, result: Any, method: str) -> None:
-        steps, codec = self._steps, self.layout.observation
+        steps = self._steps
+        codec = self.layout.observation
         try:
             if method == "reset":
                 observation, info = unpack(result, method, "observation, info")
@@ -131,7 +145,8 @@ class GymnasiumAdapter(Adapter):
                 ACT if terminated is truncated is False else as_status(terminated, truncated)
             )
             codec.write(observation, steps.observations[event])
-            mask, ask = codec.mask_in(observation), self._mask_methods[index]
+            mask = codec.mask_in(observation)
+            ask = self._mask_methods[index]
             if mask is None and ask and steps.status[event] == ACT:
                 mask = ask()
             if type(info) is not dict or info or mask is not None or steps.keeps_infos:
@@ -147,5 +162,5 @@ class GymnasiumAdapter(Adapter):
 
 
 def reset_keywords(options: dict[str, Any] | None) -> dict[str, Any]:
-    """Each environment gets its own copy of the options, since some change them."""
+    """The keywords for `reset`, with a copy of the options, since some environments change them."""
     return {} if options is None else {"options": copy.deepcopy(options)}

@@ -23,8 +23,7 @@ from paceline.backends.compiled.distribution import LossBlock
 from paceline.backends.compiled.matmul import dot, matrix, transpose
 from paceline.backends.compiled.network import BLOCK, Inputs, Net, backward, forward, load_inputs
 from paceline.jit import kernel, subroutine
-from paceline.jit.atomics import increment, wait_until
-from paceline.jit.pointers import Callee, prefetch
+from paceline.jit.intrinsics import Callee, increment, prefetch, wait_until
 from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct, reader_of, type_of
 from paceline.policy import ADAM_BETAS, ADAM_EPSILON
 from paceline.spaces import Array

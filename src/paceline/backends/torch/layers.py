@@ -76,7 +76,7 @@ def _pixels(layer: Pixels, images: Tensor) -> Tensor:
         images = images.movedim(-1, -3)
     images = images.unsqueeze(1).flatten(1, -3)
     # Bytes are cheaper to move than floats.
-    return scale_pixels(images.permute(0, 2, 3, 1).contiguous()).flatten(1)
+    return scale_pixels(images.permute(0, 2, 3, 1).contiguous())
 
 
 class DenseLayer(nn.Linear):
@@ -108,7 +108,8 @@ class ConvolutionLayer(nn.Conv2d):
         self._grid = layer.grid
 
     def forward(self, values: Tensor) -> Tensor:
-        values = super().forward(values.reshape(-1, *self._grid).permute(0, 3, 1, 2))
+        cells = values if values.dim() == 4 else values.reshape(-1, *self._grid)  # `Pixels` keeps its axes.
+        values = super().forward(cells.permute(0, 3, 1, 2))
         return values.relu_().permute(0, 2, 3, 1).flatten(1)
 
 

@@ -1,5 +1,6 @@
 """The adapter that steps compiled environments, all in one call."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,15 +9,17 @@ import gymnasium
 import numba
 import numpy as np
 
-from paceline.envs.adapter import Adapter, AdapterOptions, StepError
+from paceline.envs.adapter import Adapter, AdapterOptions, EnvInfo, StepError
 from paceline.envs.compiled import kernels
+from paceline.envs.compiled.arguments import Params, as_struct, same_params, with_options
+from paceline.envs.compiled.comparison import compare_with_python
 from paceline.envs.compiled.declaration import Declaration, Form
-from paceline.envs.compiled.entries import ROLES, new_scratch
-from paceline.envs.compiled.programs import Programs
-from paceline.envs.compiled.simulation import Simulation, declaration_of, is_compiled, own_params
-from paceline.envs.global_state import joint_state
+from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, compiled_entries, new_scratch
+from paceline.envs.compiled.single import Simulation, declaration_of, is_compiled, own_params
+from paceline.envs.results import joint_state
 from paceline.envs.steps import COST_KEY, NONE, UNBOUNDED, WAIT, Steps
 from paceline.errors import InputError
+from paceline.jit.structs import Struct, address_of
 from paceline.machine import require_memory
 from paceline.spaces import Array
 
@@ -27,8 +30,11 @@ _PLAIN_WRAPPERS = (
     gymnasium.wrappers.TimeLimit,
 )
 _STEPPING_METHODS = ("reset", "step", "state", "action_masks")
+_SAVED_POSITION = ("seed", "drawn", "tick", "mover")
 _OWN_PACKAGES = ("paceline.", "pettingzoo.")
 _TURN_METHODS = (*_STEPPING_METHODS, "observe", "last")
+
+_MOST_COMPARED = 4
 
 
 def time_limit_of(env: Any) -> int | None:
@@ -41,7 +47,7 @@ def time_limit_of(env: Any) -> int | None:
 
 
 def why_uncompiled(envs: Sequence[Any]) -> str | None:
-    """What Python code the compiled functions would bypass in these environments, or None."""
+    """The reason why these environments must run as Python, or None if they can be compiled."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return "NUMBA_DISABLE_JIT is set"
     if not all(map(is_compiled, envs)):
@@ -63,21 +69,28 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
 
 
 class CompiledAdapter(Adapter):
-    """It holds the environments' states in arrays, and leaves the objects that it is given untouched."""
-
-    batched = False
-    compiled = True
+    """Steps compiled environments in one kernel. Their states are arrays, and the objects stay untouched."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self.declaration: Declaration = declaration_of(envs[0].unwrapped)
-        declaration, count = self.declaration, len(envs)
-        self.num_envs, self.layout, self.time_limit = count, declaration.layout, time_limit_of(envs[0])
-        self.multi_agent, self.turn_based = declaration.form != Form.SINGLE, declaration.form == Form.TURNS
-        self.roster = declaration.agents if self.multi_agent else ()
-        self.programs = Programs(declaration, [own_params(env.unwrapped) for env in envs], self.time_limit)
+        self.declaration = declaration = declaration_of(envs[0].unwrapped)
+        self.num_envs = count = len(envs)
+        self.layout = declaration.layout
+        multi_agent = declaration.form != Form.SINGLE
+        self.info = EnvInfo(
+            multi_agent=multi_agent,
+            roster=declaration.agents if multi_agent else (),
+            time_limit=time_limit_of(envs[0]),
+            turn_based=declaration.form == Form.TURNS,
+            compiled=True,
+            restartable=True,
+        )
+        self.programs = Programs(
+            declaration, [own_params(env.unwrapped) for env in envs], self.info.time_limit
+        )
         size = declaration.state_dtype.itemsize
         require_memory(count * size, f"The states of {count:,} environments", "Lower num_envs.")
-        self._states, self._positions = np.zeros((count, size), np.uint8), np.zeros(count, kernels.POSITION)
+        self._states = np.zeros((count, size), np.uint8)
+        self._positions = np.zeros(count, kernels.POSITION)
         self._counters = np.zeros(4, np.int64)
         agents = declaration.agents * count
         self._steps = Steps(len(agents), self.layout.observation.width, self.layout.action.logits)
@@ -90,13 +103,15 @@ class CompiledAdapter(Adapter):
 
     def configure(self, options: AdapterOptions) -> None:
         super().configure(options)
-        declaration, steps, count = self.declaration, self._steps, self.num_envs
+        declaration = self.declaration
+        steps = self._steps
+        count = self.num_envs
         info_names = declaration.info_names if options.infos else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
-        self.batch = kernels.Batch(
+        self.batch = kernels.EnvBatch(
             agents=len(declaration.agents),
-            turn_based=self.turn_based,
-            time_limit=self.time_limit or UNBOUNDED,
+            turn_based=self.info.turn_based,
+            time_limit=self.info.time_limit or UNBOUNDED,
             horizon=options.horizon or UNBOUNDED,
             masked=declaration.masked,
             cost_column=info_names.index(COST_KEY) if COST_KEY in info_names else NONE,
@@ -119,13 +134,14 @@ class CompiledAdapter(Adapter):
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
         positions = self._positions
-        # Only an error leaves steps behind, and their episodes were abandoned.
+        # Steps are left pending only after an error, which abandoned their episodes.
         positions["pending"][positions["pending"] == kernels.STEP] = kernels.IDLE
         self.programs.follow(envs, options)
-        positions["seed"][envs], positions["pending"][envs] = seeds, kernels.RESET
+        positions["seed"][envs] = seeds
+        positions["pending"][envs] = kernels.RESET
 
     def send(self, envs: Array, actions: Any) -> None:
-        """With several agents, `envs` holds their slots."""
+        """Accept these environments' actions. With several agents, `envs` holds their slots."""
         rows = np.empty((len(envs), self.layout.action.width), np.float32)
         for part in self.layout.action.parts:
             part.view(rows)[...] = self.layout.action.find(actions, part.path)
@@ -150,14 +166,16 @@ class CompiledAdapter(Adapter):
             ) from error
 
     def results(self) -> Steps:
-        """What the latest `step_envs` wrote."""
-        steps, batch = self._steps, self.batch
+        """The events that the latest `step_envs` wrote."""
+        steps = self._steps
+        batch = self.batch
         steps.count = self._counters.item(kernels.EVENTS)
         envs = steps.env[: steps.count : batch.agents]
         if batch.global_states.size:
             steps.states = dict(zip(envs.tolist(), batch.global_states[envs], strict=True))
         if batch.infos.size:
-            steps.annotated, names = True, self.declaration.info_names
+            steps.annotated = True
+            names = self.declaration.info_names
             steps.infos = {
                 event: dict(zip(names, batch.infos[env].tolist(), strict=True))
                 for event, env in enumerate(steps.env[: steps.count].tolist())
@@ -171,20 +189,72 @@ class CompiledAdapter(Adapter):
         return {"state": self._states.copy()} | {name: positions[name] for name in _SAVED_POSITION}
 
     def load(self, envs: Array, saved: dict[str, Any], options: Sequence[Any]) -> None:
-        """Put these environments where `save` found them, in episodes that were reset with `options`."""
+        """Restore these environments from `save`, in episodes that were reset with `options`."""
         self._states[envs] = saved["state"]
         for name in _SAVED_POSITION:
             self._positions[name][envs] = saved[name]
-        for index, each in enumerate(options):
-            self.programs.follow(envs[index : index + 1], each)
+        for index, episode_options in enumerate(options):
+            self.programs.follow(envs[index : index + 1], episode_options)
         self.programs.current[envs] = self.programs.upcoming[envs]
 
     def _state_size(self, options: AdapterOptions) -> int:
-        if not options.state or not self.multi_agent or "global_state" in self.declaration.functions:
-            return int(np.prod(self.declaration.state_shape)) * options.state
-        if options.roster != self.roster:
-            raise InputError(f"roster must be the environment's possible_agents, {list(self.roster)}.")
-        return len(joint_state(dict.fromkeys(self.roster, self.layout.observation), {}))
+        if not options.state:
+            return 0
+        if not self.info.multi_agent or "global_state" in self.declaration.functions:
+            return int(np.prod(self.declaration.state_shape))
+        if options.roster != self.info.roster:
+            raise InputError(f"roster must be the environment's possible_agents, {list(self.info.roster)}.")
+        return len(joint_state(dict.fromkeys(self.info.roster, self.layout.observation), {}))
 
 
-_SAVED_POSITION = ("seed", "drawn", "tick", "mover")
+class Programs:
+    """The addresses of each environment's parameters and compiled functions.
+
+    Kernels hold only addresses, so this keeps the parameters alive while an episode may use them.
+    """
+
+    def __init__(self, declaration: Declaration, params: Sequence[Params], time_limit: int | None) -> None:
+        self.current, self.upcoming = np.zeros((2, len(params)), PROGRAM)
+        self._declaration = declaration
+        self._distinct: list[Params] = []
+        self._kind_of_env = np.zeros(len(params), np.int64)
+        for env, own in enumerate(params):
+            if not self._distinct or not same_params(own, self._distinct[-1]):
+                self._distinct.append(own)
+            self._kind_of_env[env] = len(self._distinct) - 1
+        self._entries: dict[type[Struct], dict[str, Any]] = {}
+        self._structs: dict[int, Struct] = {}
+        self._build(None)
+        cases = [
+            (case_params, self._entries[type(as_struct(case_params))])
+            for case_params in self._distinct[:_MOST_COMPARED]
+        ]
+        compare_with_python(declaration, cases, time_limit)
+
+    def follow(self, envs: Array | slice, options: dict[str, Any] | None) -> None:
+        """Apply the reset options to the parameters of these environments' next episodes."""
+        if not _same_options(options, self._options):
+            self._build(options)
+        self.upcoming[envs] = self._by_kind[self._kind_of_env[envs]]
+
+    def _build(self, options: dict[str, Any] | None) -> None:
+        in_use = {*self.current["params"].tolist(), *self.upcoming["params"].tolist()}
+        structs = [as_struct(with_options(params, options)) for params in self._distinct]
+        for kind in set(map(type, structs)) - self._entries.keys():
+            self._entries[kind] = compiled_entries(self._declaration, kind)
+        addresses = {
+            kind: [ENTRY.address_of(entries[role]) if role in entries else 0 for role in ROLES]
+            for kind, entries in self._entries.items()
+        }
+        self._by_kind = np.array(
+            [(address_of(struct), *addresses[type(struct)]) for struct in structs], PROGRAM
+        )
+        self._structs = {address: struct for address, struct in self._structs.items() if address in in_use}
+        self._structs |= {address_of(struct): struct for struct in structs}
+        self._options = copy.deepcopy(options)
+
+
+def _same_options(first: dict[str, Any] | None, second: dict[str, Any] | None) -> bool:
+    if not first or not second:
+        return not first and not second
+    return first.keys() == second.keys() and all(np.array_equal(first[name], second[name]) for name in first)

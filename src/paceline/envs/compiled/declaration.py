@@ -1,19 +1,25 @@
-"""What a compiled environment declares: its spaces, state and functions, checked."""
+"""Reading and validating what a compiled environment declares: its spaces, state and functions."""
 
+import dis
 import enum
 import inspect
+import re
 from dataclasses import dataclass
 from functools import cached_property
-from types import FunctionType
+from itertools import pairwise
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from paceline.config.values import checked, count
-from paceline.envs.compiled.outputs import check_writes_in_place
-from paceline.errors import InputError
+from paceline.errors import EnvError, InputError
 from paceline.spaces import MASK_KEY, Array, Layout, Space
+
+SWAPPED = "advance must return reward, terminated, in that order, with terminated as True or False"
+
+_VARIABLE_OPCODES = {*dis.haslocal, *dis.hasfree}
 
 
 class Form(enum.IntEnum):
@@ -41,7 +47,7 @@ class Declaration:
     functions: dict[str, FunctionType]
     time_limit: int | None
     state_shape: tuple[int, ...]
-    """Of the global state."""
+    """The shape of the global state."""
     info_names: tuple[str, ...]
     attributes: list[Any]
 
@@ -52,7 +58,8 @@ class Declaration:
             raise InputError(f"{name}.possible_agents must be a list of names, not {agents!r:.60}.")
         functions = _functions(env, form)
         _check_observation_space(name, observation_space, action_space, functions)
-        state_space, info_names = getattr(env, "state_space", None), env.info_names
+        state_space = getattr(env, "state_space", None)
+        info_names = env.info_names
         if ("global_state" in functions) != isinstance(state_space, spaces.Box):
             raise InputError(f"{name} needs both global_state and a Box as state_space, or neither.")
         if isinstance(info_names, str) or ("info" in functions) != bool(info_names):
@@ -72,7 +79,7 @@ class Declaration:
         )
 
     def fits(self, env: Any) -> bool:
-        """Whether another environment would declare the same. It is much quicker than declaring."""
+        """Whether another environment has the same declaration. This is much faster than building its own."""
         return _attributes(env) == self.attributes
 
     @cached_property
@@ -81,7 +88,7 @@ class Declaration:
         space: Any = self.layout.observation.space
         if not isinstance(space, spaces.Dict):
             return space.dtype, space.shape
-        return np.dtype([(key, each.dtype, each.shape) for key, each in space.items()], align=True), ()
+        return np.dtype([(key, part.dtype, part.shape) for key, part in space.items()], align=True), ()
 
     @cached_property
     def actions_form(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
@@ -143,7 +150,9 @@ def _functions(env: Any, form: Form) -> dict[str, FunctionType]:
     return functions
 
 
-def _check_observation_space(name: str, space: Any, action_space: Any, functions: dict[str, Any]) -> None:
+def _check_observation_space(
+    name: str, space: Space, action_space: Space, functions: dict[str, FunctionType]
+) -> None:
     parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
     if not all(isinstance(part, spaces.Box | spaces.MultiBinary) for part in parts):
         raise InputError(f"{name}'s observation space must be a Box or a Dict of Boxes, not {space!r:.100}.")
@@ -184,3 +193,57 @@ def _check_fields(name: str, record: np.dtype[Any]) -> None:
                 f"{name}.state_dtype has {item} in the field {field!r}, which Numba lacks. Use bool, an "
                 "integer type, float32 or float64."
             )
+
+
+def is_swapped(reward: np.dtype[Any], terminated: np.dtype[Any]) -> bool:
+    """Whether `advance` seems to return `terminated, reward`: the second dtype is the wider kind."""
+    ranks = {"b": 0, "i": 1, "u": 1}
+    return ranks.get(terminated.kind, 2) > ranks.get(reward.kind, 2)
+
+
+def as_terminated(returned: Any) -> bool:
+    """Whether what `advance` returned ends the episode. Kernels compile this too."""
+    if returned < 0 or returned % 1:
+        raise EnvError("terminated must be True or False, not a negative number or a fraction")
+    return returned > 0
+
+
+def check_writes_in_place(function: FunctionType, arguments: list[str]) -> None:
+    """Raise if the function rebinds an output argument, or returns its result instead of writing it.
+
+    Either would silently leave all zeros. `arguments` are the documented names of its parameters.
+    """
+    code = function.__code__
+    for argument, name in zip(arguments, code.co_varnames[: code.co_argcount], strict=False):
+        if argument in ("state", "out", "rewards") and (fault := _fault(code, argument, name)):
+            raise InputError(
+                f"{code.co_filename}, line {code.co_firstlineno}: {function.__name__} {fault}, which has no "
+                f'effect. Write into it, as in {name}[:] = values for an array, or {name}["key"] = values.'
+            )
+
+
+def _fault(code: CodeType, argument: str, name: str) -> str | None:
+    use = _first_use(code, name)
+    if use == "STORE":
+        return f"assigns to the name {name}"
+    if use is None and argument == "out" and _returns_a_value(code):
+        return f"returns its result and leaves {name} as it is"
+    return None
+
+
+def _first_use(code: CodeType, name: str) -> str | None:
+    """The first use of a variable: "LOAD", "STORE" or None. From Python 3.13 an instruction may make two."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in _VARIABLE_OPCODES:
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            for use, variable in zip(re.findall("LOAD|STORE", instruction.opname), names, strict=False):
+                if variable == name:
+                    return str(use)
+    return None
+
+
+def _returns_a_value(code: CodeType) -> bool:
+    return any(
+        second.opname == "RETURN_VALUE" and (first.opname, first.argval) != ("LOAD_CONST", None)
+        for first, second in pairwise(dis.get_instructions(code))
+    )

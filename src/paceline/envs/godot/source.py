@@ -1,41 +1,48 @@
-"""Godot games as a source: which agents share an episode, and when a game is reset."""
+"""Godot games as a `Source`, and the factory that `godot/editor` or `godot/PATH` names."""
 
+import os
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paceline.envs.agent_source import AgentSource, AgentStep, Slot
-from paceline.envs.godot.agents import AgentSpec
-from paceline.envs.godot.game import Game, Result
-from paceline.envs.godot.options import GodotOptions
+from paceline.envs.godot.game import GodotGame, GodotOptions, Result
+from paceline.envs.godot.protocol import AgentSpec
+from paceline.envs.source import AgentStep, NamedAgents, Slot, Source
 from paceline.envs.steps import ACT, Steps
 from paceline.errors import EnvError, InputError
 from paceline.spaces import MASK_KEY, Array
+
+_PREFIX = "godot/"
+_EDITOR = "editor"
+_FORMS = "Write godot/editor, or godot/ and then the path of an exported game."
+_SUFFIX = {"win32": ".exe", "darwin": ".app"}.get(sys.platform, ".x86_64")
 
 _MOST_BLACK_STEPS = 200
 
 
 @dataclass
 class _Episodes:
-    """Where the agents of one game are in their episodes. Each is known by its slot."""
+    """The progress of one game's agents in their episodes. Each agent is known by its slot."""
 
-    game: Game
+    game: GodotGame
     slots: range
     wanted: set[int] = field(default_factory=set)
-    """Those whose next episode the collector waits for."""
+    """The agents whose next episode the collector waits for."""
     fresh: dict[int, Result] = field(default_factory=dict)
-    """Those whose current observation is an episode's first."""
+    """The agents whose current observation is an episode's first."""
     playing: set[int] = field(default_factory=set)
-    """Those whose steps are reported. The others get zeros for actions."""
+    """The agents whose steps are reported. The others get zeros for actions."""
     actions: dict[int, Any] = field(default_factory=dict)
 
 
-class GodotSource(AgentSource):
-    """With autoreset each agent is an environment, which the game resets. Otherwise each game is one.
+class GodotSource(Source):
+    """Steps Godot games. With autoreset each agent is an environment, and otherwise each game is one.
 
     All games are sent their messages before any answer is read, so that they run at the same time.
     """
@@ -43,26 +50,28 @@ class GodotSource(AgentSource):
     lockstep = True
 
     def __init__(self, program: str | None, options: GodotOptions) -> None:
-        self._games: list[Game] = []
+        self._games: list[GodotGame] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             for number in range(options.games):
-                self._games.append(Game(program, options, number))
+                self._games.append(GodotGame(program, options, number))
             agents = _connect(self._games)
             on_failure.pop_all()
         policies = {agent.policy for agent in agents}
         self._autoreset = len(policies) == 1 if options.autoreset is None else options.autoreset
-        super().__init__(_slots(agents, len(self._games), self._autoreset))
+        slots = _slots(agents, len(self._games), self._autoreset)
+        super().__init__(slots[-1].env + 1, slots[0].observation_space, slots[0].action_space)
         self.restartable = not self._autoreset
-        self.godot_logits = self._games[0].reads_logits
-        self.agents_apart = self._autoreset and len(agents) > 1
+        self._named_agents = NamedAgents(
+            slots, agents_apart=self._autoreset and len(agents) > 1, godot_logits=self._games[0].reads_logits
+        )
         self._episodes = [
             _Episodes(game, range(number * len(agents), (number + 1) * len(agents)))
             for number, game in enumerate(self._games)
         ]
         self._agents_a_game = len(agents)
         if options.autoreset is None and not self._autoreset:
-            self.warnings.append(
+            self._named_agents.warnings.append(
                 "The game has several policies, so it is reset once all its agents are done. If they reset "
                 "themselves, add --env-arg autoreset=true."
             )
@@ -88,7 +97,7 @@ class GodotSource(AgentSource):
 
     def receive(self) -> Steps:
         self._reset_games()
-        return self.report_agents(self._first_observations() or self._step_games())
+        return self._report_agents(self._first_observations() or self._step_games())
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -97,8 +106,12 @@ class GodotSource(AgentSource):
                 game.disconnect()
 
     def _reset_games(self) -> None:
-        """A reset reaches all of a game's agents, so it waits until none is playing."""
-        idle = [each for each in self._episodes if not each.playing and each.wanted - each.fresh.keys()]
+        """Reset each game that needs it and has no agent playing, since a reset reaches all of its agents."""
+        idle = [
+            episodes
+            for episodes in self._episodes
+            if not episodes.playing and episodes.wanted - episodes.fresh.keys()
+        ]
         for episodes in idle:
             episodes.game.begin_reset()
         for episodes in idle:
@@ -115,9 +128,15 @@ class GodotSource(AgentSource):
         return steps
 
     def _step_games(self) -> list[AgentStep]:
-        ready = [each for each in self._episodes if each.playing and len(each.actions) == len(each.playing)]
+        ready = [
+            episodes
+            for episodes in self._episodes
+            if episodes.playing and len(episodes.actions) == len(episodes.playing)
+        ]
         for episodes in ready:
-            actions, episodes.actions, episodes.fresh = episodes.actions, {}, {}
+            actions = episodes.actions
+            episodes.actions = {}
+            episodes.fresh = {}
             agents = zip(episodes.slots, episodes.game.agents, strict=True)
             episodes.game.begin_step([actions.get(slot, agent.zero_action) for slot, agent in agents])
         steps = [step for episodes in ready for step in self._read_step(episodes)]
@@ -126,7 +145,7 @@ class GodotSource(AgentSource):
         return steps
 
     def _check_images(self, steps: Sequence[AgentStep]) -> None:
-        """Stop if an image stays black. A game may also fill one itself, which works headless."""
+        """Raise if an image stays black. One that the game fills itself works even when headless."""
         for step in steps:
             seen = step.observation or {}
             self._black_images -= {
@@ -141,10 +160,8 @@ class GodotSource(AgentSource):
 
     def _read_step(self, episodes: _Episodes) -> list[AgentStep]:
         results = dict(zip(episodes.slots, episodes.game.results(), strict=True))
-        played, done = (
-            sorted(episodes.playing),
-            {slot for slot, each in results.items() if each.status != ACT},
-        )
+        played = sorted(episodes.playing)
+        done = {slot for slot, result in results.items() if result.status != ACT}
         episodes.playing -= done
         if self._autoreset:
             episodes.fresh = {slot: _as_first(results[slot]) for slot in done}
@@ -157,8 +174,8 @@ class GodotSource(AgentSource):
         return steps
 
 
-def _connect(games: Sequence[Game]) -> list[AgentSpec]:
-    """Returns the agents, which every game must have."""
+def _connect(games: Sequence[GodotGame]) -> list[AgentSpec]:
+    """Connect to every game, and return their agents. Raises if the games differ in them."""
     for game in games:
         game.connect()
         if game.agents != games[0].agents:
@@ -169,8 +186,13 @@ def _connect(games: Sequence[Game]) -> list[AgentSpec]:
 
 
 def _slots(agents: Sequence[AgentSpec], games: int, autoreset: bool) -> list[Slot]:
-    """An agent is named POLICY_N, so that it gets its policy by default. Apart, like agents share a name."""
-    numbers, by_kind, names = Counter[str](), dict[AgentSpec, str](), []
+    """A slot for each agent of each game, named POLICY_N so that it gets that policy by default.
+
+    With autoreset, agents with the same policy and spaces share a name.
+    """
+    numbers = Counter[str]()
+    by_kind: dict[AgentSpec, str] = {}
+    names = []
     for agent in agents:
         if not autoreset or agent not in by_kind:
             by_kind[agent] = f"{agent.policy}_{numbers[agent.policy]}"
@@ -197,5 +219,54 @@ def _is_black(image: Any) -> bool:
 
 
 def _as_first(result: Result) -> Result:
-    """Of the info beside `done`, only the mask is about the next episode."""
-    return Result(result.observation, {key: each for key, each in result.info.items() if key == MASK_KEY})
+    """The next episode's first result, from one with `done`. Of its info, only the mask carries over."""
+    return Result(result.observation, {key: value for key, value in result.info.items() if key == MASK_KEY})
+
+
+@dataclass(frozen=True)
+class GodotFactory:
+    program: str | None
+    """The exported game's path, or None for the game that the editor starts."""
+
+    @staticmethod
+    def find(name: str) -> "GodotFactory":
+        path = name.partition("/")[2]
+        if not path:
+            raise InputError(_FORMS)
+        try:
+            return GodotFactory(None if path == _EDITOR else str(_find_program(path)))
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+
+    @property
+    def name(self) -> str:
+        return _PREFIX + (self.program or _EDITOR)
+
+    def arguments_for(self, batch: int, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """The arguments for a worker's batch of games, whose ports and seeds follow the previous batch's."""
+        options = GodotOptions.of({"seed": seed, **arguments})
+        first = batch * options.games
+        return {**arguments, "seed": options.seed + first, "port": options.port and options.port + first}
+
+    def __call__(self, /, **arguments: Any) -> GodotSource:
+        return GodotSource(self.program, GodotOptions.of(arguments))
+
+
+def _find_program(path: str) -> Path:
+    given = Path(path).expanduser().absolute()
+    for candidate in (given, Path(f"{given}{_SUFFIX}")):
+        program = candidate
+        if candidate.suffix == ".app":
+            program = candidate / "Contents" / "MacOS" / candidate.stem
+        if program.is_file() and not os.access(program, os.X_OK):
+            raise InputError(f"{program} is not executable. Name the game's program, or run chmod +x on it.")
+        if program.is_file():
+            return program
+    if given.is_dir():
+        raise InputError(
+            f"{given} is a folder. Name an exported game, or train godot/editor and press Play in the editor."
+        )
+    hint = _FORMS
+    if found := [candidate for candidate in (f"/{path}", _PREFIX + path) if Path(candidate).is_file()]:
+        hint = f"Did you mean {_PREFIX}{found[0]}?"
+    raise InputError(f"There is no Godot game at {given}. {hint}")

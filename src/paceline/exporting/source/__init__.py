@@ -7,13 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from paceline.errors import InputError
-from paceline.exporting.source.c import C
 from paceline.exporting.source.code import Code, fill, quoted
-from paceline.exporting.source.csharp import CSHARP
-from paceline.exporting.source.gdscript import GDSCRIPT
 from paceline.exporting.source.interface import Interface
-from paceline.exporting.source.javascript import JAVASCRIPT
-from paceline.exporting.source.language import Language
+from paceline.exporting.source.languages import CSHARP, GDSCRIPT, JAVASCRIPT, C, Language
 from paceline.exporting.source.program import write_body
 from paceline.policy import Network
 from paceline.provenance import stamp
@@ -23,10 +19,11 @@ _SAMPLES = "Samples an action, since training measured that this policy should."
 
 
 def to_source(network: Network, language: Language, path: Path, wrappers: Sequence[str] = ()) -> bytes:
-    """The content of the file at `path`, after whose name its functions or its class are named."""
+    """The content of the source file for `path`. Its functions or its class are named after that file."""
     if subject := network.snapshot.architecture.torch_only:
         raise InputError(f"{language.title} cannot hold {subject}. Export this policy as .onnx.")
-    interface, name = Interface(network.snapshot), language.name(path.stem)
+    interface = Interface(network.snapshot)
+    name = language.name(path.stem)
     code = Code(language, name)
     write_body(code, network, interface)
     facts = {f"{array}_size": size for array, size in interface.sizes.items()} | {"name": name}

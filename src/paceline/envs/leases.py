@@ -1,13 +1,15 @@
-"""Which environment objects this process has in use, so that no two adapters ever step the same one."""
+"""Who owns an open environment: an adapter's lease while it is in use, or a cache between uses."""
 
 import gc
 import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gymnasium.vector import SyncVectorEnv
 
-from paceline.envs.spares import close_all
 from paceline.errors import EnvError, InputError, PacelineError
 
 _ONE_COPY = (
@@ -15,21 +17,23 @@ _ONE_COPY = (
     "leave eval_every off. To give each copy its own port or device, pass a list of factories."
 )
 
-_holders: "WeakValueDictionary[int, Claim]" = WeakValueDictionary()
+_holders: "WeakValueDictionary[int, EnvLease]" = WeakValueDictionary()
 _lock = threading.RLock()
 
+_caches: "weakref.WeakSet[EnvCache]" = weakref.WeakSet()
 
-class Claim:
-    """Marks one adapter's environments as in use, until it is closed or garbage-collected.
 
-    A factory must not return an environment that is in use. One that the caller made is `lent`: it may pass
-    from one adapter to another, as may one whose holder is idle. No adapter may continue an episode that
-    another has disturbed.
+class EnvLease:
+    """Marks one adapter's environments as in use, so that no two adapters step the same object.
+
+    The lease lasts until it is closed or garbage-collected. A factory must not return an environment that is
+    in use. One that the caller made is `lent`: it may pass from one adapter to another, as may one whose
+    holder is idle. An adapter cannot continue an episode after another has used the environment.
     """
 
     def __init__(self, origin: object) -> None:
         self.origin = origin
-        """The same object for adapters of the same name or factory."""
+        """Identifies the name or factory that made the environments."""
         self.displaced = False
         """Whether another adapter has since taken one of the environments."""
         self.envs: list[Any] = []
@@ -39,26 +43,26 @@ class Claim:
     def add(self, env: Any, lent: bool) -> None:
         self._lent |= lent
         inner = _unwrapped(env)
-        for each in [inner, *map(_unwrapped, inner.envs if isinstance(inner, SyncVectorEnv) else ())]:
+        for copy in [inner, *map(_unwrapped, inner.envs if isinstance(inner, SyncVectorEnv) else ())]:
             with _lock:
-                if self._conflicts(id(each)):
+                if self._conflicts(id(copy)):
                     gc.collect()  # An adapter that was dropped without `close` may linger in a cycle.
-                if self._conflicts(id(each)):
+                if self._conflicts(id(copy)):
                     raise InputError(
                         "The same environment object was given twice. The factory must make a new one: "
                         "each of num_envs, evaluation and any sampler that is collecting need their own."
                     )
-                self._objects[id(each)] = each
-                self._take(id(each))
+                self._objects[id(copy)] = copy
+                self._take(id(copy))
         self.envs.append(env)
 
     def set_idle(self, idle: bool) -> None:
-        """While it is idle, another adapter may take the environments."""
+        """Allow or forbid another adapter to take the environments."""
         with _lock:
             self._idle = idle
 
     def renew(self, in_episode: bool) -> None:
-        """Take the environments back after being displaced."""
+        """Take the environments back from another adapter. Raises EnvError in the middle of an episode."""
         if in_episode:
             raise EnvError(
                 "The same environment object was used elsewhere in the middle of an episode. "
@@ -82,7 +86,9 @@ class Claim:
             for key in self._objects:
                 if _holders.get(key) is self:
                     del _holders[key]
-            envs, self.envs, self._objects = self.envs, [], {}
+            envs = self.envs
+            self.envs = []
+            self._objects = {}
         return envs
 
     def has_open_copies(self) -> bool:
@@ -112,3 +118,52 @@ def note_second_copy(error: Exception) -> None:
 
 def _unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
+
+
+class EnvCache:
+    """Keeps inspected environments open for their real use, by number. Garbage collection closes them."""
+
+    def __init__(self) -> None:
+        self._envs: dict[int, tuple[Mapping[str, Any], Any]] = {}
+        self.played = False
+        """Whether a check has reset or stepped any of them, which an environment may remember."""
+        weakref.finalize(self, _close, self._envs)
+        _caches.add(self)
+
+    def __reduce__(self) -> Any:
+        return EnvCache, ()  # An open environment never goes to another process.
+
+    def keep(self, index: int, arguments: Mapping[str, Any], env: Any) -> None:
+        self._envs[index] = arguments, env
+
+    def take(self, index: int, arguments: Mapping[str, Any]) -> Any:
+        """Remove and return this environment, or None. One that was made with other arguments is closed."""
+        made_with, env = self._envs.pop(index, (arguments, None))
+        if made_with == arguments:
+            return env
+        close_all([env])
+        return None
+
+    def close(self) -> bool:
+        """Close all cached environments, and return whether there were any."""
+        return _close(self._envs)
+
+
+def close_all_caches() -> bool:
+    """Close the cached environments of every factory in this process. Returns whether there were any."""
+    had_open = [cache.close() for cache in list(_caches)]
+    return any(had_open)
+
+
+def close_all(envs: Iterable[Any]) -> None:
+    """Close every environment, even if one of them raises."""
+    with ExitStack() as stack:
+        for env in envs:
+            stack.callback(getattr(env, "close", lambda: None))
+
+
+def _close(kept: dict[int, tuple[Mapping[str, Any], Any]]) -> bool:
+    # One at a time, since a worker's thread may be taking its own.
+    envs = [entry[1] for index in list(kept) if (entry := kept.pop(index, None))]
+    close_all(envs)
+    return bool(envs)
