@@ -8,13 +8,16 @@ import torch
 from gymnasium import spaces
 from hypothesis import assume
 
+from paceline.algorithms import ppo
 from paceline.algorithms.ppo import TARGETS
 from paceline.backends.torch.layers import DenseLayer
+from paceline.config import Config
+from paceline.config.defaults import resolve
 from paceline.envs.steps import NONE
 from paceline.policy import choose_grids
 from paceline.policy.actor import Request
 from paceline.policy.architecture import Architecture
-from paceline.policy.backend import Chunks, Objective
+from paceline.policy.backend import Chunks
 from paceline.policy.snapshot import Snapshot, initial_snapshot
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import ROW, SEGMENT
@@ -22,7 +25,8 @@ from paceline.spaces import Layout
 
 VECTOR = spaces.Box(-3, 3, (5,))
 CHOICE = spaces.Discrete(3)
-OBJECTIVE = Objective(clip_range=0.2, value_clip=0.0, entropy_coef=0.01, value_coef=0.5, max_grad_norm=0.0)
+SETTINGS = resolve(Config(entropy_coef=0.01, max_grad_norm=0, bounds_coef=0))
+BOTH = ("actor", "critic")
 
 
 def image(*shape):
@@ -104,18 +108,22 @@ class Batch:
     critic_memory: np.ndarray
     """Its state going into each row."""
 
-    def begin(self, backend, objective=OBJECTIVE, optimizer=None):
-        update = backend.begin(self.snapshot, optimizer or {}, self.experience)
-        update.predictions(self.first_memory)
-        update.prepare(self.targets, self.chunks, objective)
+    def begin(self, backend, optimizers=None):
+        update = backend.begin(self.snapshot, optimizers or {}, self.experience)
+        update.predict("critic", self.first_memory)
         return update
 
-    def train(self, backend, objective=OBJECTIVE, minibatches=1, learning_rate=1e-3, optimizer=None):
-        """One epoch's sums, weights and optimiser state."""
-        update, count = self.begin(backend, objective, optimizer), len(self.chunks.firsts)
+    def objective(self, settings=SETTINGS, networks=BOTH):
+        return ppo.objective(networks, self.targets, settings)
+
+    def train(self, backend, objective=None, minibatches=1, learning_rate=1e-3, optimizers=None):
+        """One epoch's sums, all weights, and the optimisers' states."""
+        update, count = self.begin(backend, optimizers), len(self.chunks.firsts)
         limits = np.linspace(0, count, min(minibatches, count) + 1).astype(np.int64)
-        sums = update.epoch(np.random.default_rng(0).permutation(count), limits, learning_rate)
-        return sums, *update.result()
+        order = np.random.default_rng(0).permutation(count)
+        sums = update.train(objective or self.objective(), self.chunks, order, limits, learning_rate)
+        (actor, of_actor), (critic, of_critic) = map(update.finish, BOTH)
+        return sums, actor | critic, {"actor": of_actor, "critic": of_critic}
 
 
 def play(network, lengths=(7, 1, 12, 4), masked=True, chunk_length=5, seed=0):
@@ -182,9 +190,10 @@ def away_from_kinks():
         yield
 
 
-def gradients(optimizer):
+def gradients(optimizers):
     """After one step from nothing, Adam's first moment is a tenth of the gradient."""
-    return {name[5:]: 10 * each for name, each in optimizer.items() if name.startswith("mean.")}
+    moments = {name: moment for state in optimizers.values() for name, moment in state.items()}
+    return {name[5:]: 10 * moment for name, moment in moments.items() if name.startswith("mean.")}
 
 
 def assert_close(found, expected, tolerance=1e-4):

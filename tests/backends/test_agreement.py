@@ -9,12 +9,14 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.algorithms.cloning import cloning_objective
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.compiled.blocks import shard_count
 from paceline.backends.torch import TorchBackend
-from paceline.policy.backend import ADAM_EPSILON, Objective
+from paceline.policy import critic_part
+from paceline.policy.backend import ADAM_EPSILON
 from tests.backends.batches import (
-    OBJECTIVE,
+    SETTINGS,
     VECTOR,
     architecture,
     assert_close,
@@ -53,7 +55,7 @@ networks = st.fixed_dictionaries(
     }
 )
 objectives = st.builds(
-    Objective,
+    SETTINGS.replace,
     clip_range=st.sampled_from([0.2, 0.05]),
     value_clip=st.sampled_from([0.0, 0.2]),
     entropy_coef=st.sampled_from([0.0, 0.3]),
@@ -93,7 +95,9 @@ def test_log_probabilities_and_values_agree(action, network, batch_settings):
     for update in updates:
         log_probs = update.log_probs(batch.chunks)
         np.testing.assert_allclose(log_probs[decisions], sampled[decisions], rtol=1e-5, atol=5e-5)
-    np.testing.assert_allclose(*(update.predictions(batch.first_memory)[0] for update in updates), atol=2e-5)
+    np.testing.assert_allclose(
+        *(update.predict("critic", batch.first_memory)[0] for update in updates), atol=2e-5
+    )
 
 
 @every_action
@@ -101,9 +105,9 @@ def test_log_probabilities_and_values_agree(action, network, batch_settings):
 @given(networks, batches, objectives)
 def test_gradients_and_sums_agree(action, network, batch_settings, objective):
     compiled, oracle, batch = stale_batch(action, network, **batch_settings)
-    sums, _, optimizer = batch.train(compiled, objective)
+    sums, _, optimizer = batch.train(compiled, batch.objective(objective))
     with away_from_kinks():
-        true_sums, _, true_optimizer = batch.train(oracle, objective)
+        true_sums, _, true_optimizer = batch.train(oracle, batch.objective(objective))
     assert_close(gradients(optimizer), gradients(true_optimizer))
     assert sums == pytest.approx(true_sums, rel=1e-4, abs=2e-4)
 
@@ -115,10 +119,15 @@ def test_adam_steps_agree_and_either_backend_takes_over(action, network, batch_s
     compiled, oracle, batch = stale_batch(action, network, **batch_settings)
     start, results = batch.snapshot, []
     for first, second in ((compiled, oracle), (oracle, compiled)):
-        _, weights, optimizer = batch.train(first, objective, minibatches=3)
+        _, weights, optimizer = batch.train(first, batch.objective(objective), minibatches=3)
         later = dataclasses.replace(batch, snapshot=start.replace(weights=weights))
-        _, weights, optimizer = later.train(second, objective, minibatches=2, optimizer=optimizer)
-        results.append(optimizer | {name: weights[name] - start.weights[name] for name in weights})
+        _, weights, optimizer = later.train(second, batch.objective(objective), 2, optimizers=optimizer)
+        assert optimizer["actor"]["step"] == optimizer["critic"]["step"]
+        results.append(
+            optimizer["actor"]
+            | optimizer["critic"]
+            | {name: weights[name] - start.weights[name] for name in weights}
+        )
     assert_close(*results, tolerance=5e-3)
 
 
@@ -134,21 +143,24 @@ def test_a_minibatch_in_shards_agrees_and_has_the_same_bits_on_any_threads(actio
         np.testing.assert_equal(other, alone)
 
 
-ALONE = {
-    "cloning": (("actor", "log_std"), ("policy_loss", "entropy", "kl", "clip_fraction", "actor_grad_norm")),
-    "critic_only": (("critic",), ("value_loss", "critic_grad_norm")),
-}
-"""For each objective that trains one network: the names of its weights, and of its sums."""
+ALONE = {"cloning": ("actor", "log_std"), "critic_only": ("critic",)}
+"""For each objective that trains one network, how the names of its weights begin."""
 
 
-def assert_alone_agrees(kind, objective, compiled, oracle, batch):
-    (prefixes, own_sums), objective = ALONE[kind], dataclasses.replace(objective, **{kind: True})
+def alone(kind, batch, settings=SETTINGS):
+    if kind == "cloning":
+        return cloning_objective(batch.targets["policy_weight"], settings)
+    return batch.objective(settings, ["critic"])
+
+
+def assert_alone_agrees(kind, settings, compiled, oracle, batch):
+    prefixes, objective = ALONE[kind], alone(kind, batch, settings)
     sums, weights, optimizer = batch.train(compiled, objective)
     with away_from_kinks():
         true_sums, true_weights, true_optimizer = batch.train(oracle, objective)
-    assert_close(gradients(optimizer), gradients(true_optimizer))
-    for name in own_sums:
-        assert sums[name] == pytest.approx(true_sums[name], rel=1e-4, abs=2e-4), name
+    found, expected = (gradients({prefixes[0]: each[prefixes[0]]}) for each in (optimizer, true_optimizer))
+    assert_close(found, expected)
+    assert sums == pytest.approx(true_sums, rel=1e-4, abs=2e-4)
     for name, before in batch.snapshot.weights.items():
         if not name.startswith(prefixes):
             np.testing.assert_equal([weights[name], true_weights[name]], [before, before], name)
@@ -165,24 +177,24 @@ def test_cloning_and_the_critic_alone_agree(kind, action, network, batch_setting
 @pytest.mark.parametrize("kind", ALONE)
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_they_agree_through_time(kind, recurrent):
-    assert_alone_agrees(kind, OBJECTIVE, *stale_batch(ACTIONS["mixed"], {"recurrent": recurrent}))
+    assert_alone_agrees(kind, SETTINGS, *stale_batch(ACTIONS["mixed"], {"recurrent": recurrent}))
 
 
 @pytest.mark.parametrize("kind", ALONE)
 @pytest.mark.parametrize("minibatches", [3, 40], ids=["shards", "whole"])
 def test_one_network_alone_has_the_same_bits_on_any_threads(kind, minibatches):
     _, _, batch = stale_batch(ACTIONS["mixed"], {}, lengths=(41,) * 59)
-    shape, objective = batch.snapshot.architecture, dataclasses.replace(OBJECTIVE, **{kind: True})
-    alone, *others = (batch.train(CompiledBackend(shape, each), objective, minibatches) for each in (1, 2, 3))
+    shape, objective = batch.snapshot.architecture, alone(kind, batch)
+    first, *others = (batch.train(CompiledBackend(shape, each), objective, minibatches) for each in (1, 2, 3))
     for other in others:
-        np.testing.assert_equal(other, alone)
+        np.testing.assert_equal(other, first)
 
 
 def test_the_cloning_loss_is_the_weighted_negative_log_likelihood():
     *backends, batch = stale_batch(ACTIONS["mixed"], {})
     expected = -batch.targets["policy_weight"] @ batch.experience.rows["log_prob"]
     for backend in backends:
-        sums = batch.train(backend, dataclasses.replace(OBJECTIVE, cloning=True))[0]
+        sums = batch.train(backend, alone("cloning", batch))[0]
         assert sums["policy_loss"] == pytest.approx(expected, rel=1e-4)
 
 
@@ -193,7 +205,7 @@ def test_only_means_beyond_real_bounds_are_pulled_back():
     batch.snapshot = batch.snapshot.replace(weights=batch.snapshot.weights | means)
     weight = batch.targets["policy_weight"][batch.experience.decision_rows].mean()
     for backend in backends:
-        found = gradients(batch.train(backend, dataclasses.replace(OBJECTIVE, bounds_coef=0.5))[2])
+        found = gradients(batch.train(backend, batch.objective(SETTINGS.replace(bounds_coef=0.5)))[2])
         np.testing.assert_allclose(found["actor.0.bias"], [-2 * weight, 0, 0], atol=1e-6)
 
 
@@ -208,7 +220,7 @@ def test_adams_first_step_has_the_length_of_the_learning_rate():
 def test_each_network_is_clipped_to_the_norm_apart():
     *backends, batch = stale_batch(BOX, {})
     for backend in backends:
-        found = gradients(batch.train(backend, dataclasses.replace(OBJECTIVE, max_grad_norm=0.01))[2])
+        found = gradients(batch.train(backend, batch.objective(SETTINGS.replace(max_grad_norm=0.01)))[2])
         for prefixes in (("actor", "log_std"), ("critic",)):
             joined = np.hstack([each.ravel() for name, each in found.items() if name.startswith(prefixes)])
             assert np.linalg.norm(joined) == pytest.approx(0.01, rel=1e-3)
@@ -218,7 +230,7 @@ def test_the_logged_norms_are_those_before_clipping():
     *backends, batch = stale_batch(BOX, {})
     for backend in backends:
         unclipped = gradients(batch.train(backend)[2])
-        sums = batch.train(backend, dataclasses.replace(OBJECTIVE, max_grad_norm=0.01))[0]
+        sums = batch.train(backend, batch.objective(SETTINGS.replace(max_grad_norm=0.01)))[0]
         for network, prefixes in (("actor", ("actor", "log_std")), ("critic", ("critic",))):
             joined = np.hstack(
                 [each.ravel() for name, each in unclipped.items() if name.startswith(prefixes)]
@@ -260,5 +272,40 @@ def test_an_update_changes_none_of_its_arguments():
         optimizer = batch.train(backend)[2]
         arguments = [optimizer, dict(batch.snapshot.weights), vars(batch.experience) | {"layout": None}]
         before = copy.deepcopy(arguments)
-        batch.train(backend, optimizer=optimizer)
+        batch.train(backend, optimizers=optimizer)
         np.testing.assert_equal(arguments, before)
+
+
+def test_an_update_that_goes_on_from_packed_weights_gives_the_same_bits():
+    compiled, _, batch = stale_batch(ACTIONS["mixed"], {})
+    _, weights, optimizers = batch.train(compiled)
+    packed = compiled.programs.packed["actor"]
+    later = dataclasses.replace(batch, snapshot=batch.snapshot.replace(weights=weights))
+    kept = later.train(compiled, optimizers=optimizers)
+    assert compiled.programs.packed["actor"] is packed
+    # The second time, the packed weights have moved on, and must not be used.
+    np.testing.assert_equal(later.train(compiled, optimizers=optimizers), kept)
+    np.testing.assert_equal(later.train(CompiledBackend(compiled.architecture), optimizers=optimizers), kept)
+
+
+@pytest.mark.parametrize("network", [{"state_size": 6}, {"recurrent": "lstm"}], ids=["state", "lstm"])
+def test_a_third_network_trains_as_the_critic_does_and_changes_no_other(network):
+    *backends, batch = stale_batch(BOX, network)
+    weights = {f"cost_{name}": weight for name, weight in critic_part(batch.snapshot.weights).items()}
+    count = len(batch.chunks.firsts)
+    for backend in backends:
+        update, results = batch.begin(backend), {}
+        update.add_network(backend.graph("critic", "cost_critic"), weights, {})
+        update.predict("cost_critic", batch.first_memory)
+        for name in ("cost_critic", "critic"):
+            objective = batch.objective(networks=[name])
+            update.train(objective, batch.chunks, np.arange(count), np.array([0, count // 2, count]), 0.01)
+            results[name] = update.finish(name)[0]
+        np.testing.assert_equal(
+            results["cost_critic"], {f"cost_{n}": w for n, w in results["critic"].items()}
+        )
+        assert all((results["cost_critic"][name] != weights[name]).any() for name in weights)
+        assert all(
+            (batch.snapshot.weights[name] == weight).all()
+            for name, weight in update.finish("actor")[0].items()
+        )

@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 
 from paceline.backends.torch import TorchBackend
+from paceline.backends.torch.model import Model
 from tests.backends.batches import VECTOR, architecture, gradients, image, play, shaken
 
 CHANNELS = {
@@ -21,22 +22,32 @@ CHANNELS = {
 }
 
 
+def model_for(shape):
+    return Model(architecture(image(*shape)), {})
+
+
+def encoded(model, images):
+    values = {"observation": torch.zeros(len(images), 0), "image0": images}
+    model.run("actor", values)
+    return values["encoder"]
+
+
 @pytest.mark.parametrize(("shape", "channels"), CHANNELS.items(), ids=str)
 def test_the_cnn_finds_the_channels_and_sees_every_corner(shape, channels):
-    cnn = ImageEncoder(Cnn.of("cnn", shape))
-    assert cnn.convolutions[0].in_channels == channels
-    for weight in cnn.parameters():
+    model = model_for(shape)
+    assert model.get_submodule("encoder.cnns.0.convolutions.0").in_channels == channels
+    for weight in model.parameters():
         torch.nn.init.constant_(weight, 0.1 * (weight.dim() > 1))
     images = torch.zeros(3, *shape, dtype=torch.uint8)
     images.flatten(1)[1, 0] = images.flatten(1)[2, -1] = 255
-    assert cnn(images).any(1).tolist() == [False, True, True]
+    assert encoded(model, images).any(1).tolist() == [False, True, True]
 
 
 def test_channels_first_and_last_are_the_same_picture():
-    first, last = ImageEncoder(Cnn.of("cnn", (2, 3, 20, 16))), ImageEncoder(Cnn.of("cnn", (2, 20, 16, 3)))
+    first, last = model_for((2, 3, 20, 16)), model_for((2, 20, 16, 3))
     last.load_state_dict(first.state_dict())
     images = torch.arange(2 * 3 * 20 * 16).reshape(1, 2, 3, 20, 16).to(torch.uint8)
-    torch.testing.assert_close(first(images), last(images.movedim(2, -1)))
+    torch.testing.assert_close(encoded(first, images), encoded(last, images.movedim(2, -1)))
 
 
 @pytest.mark.parametrize("share_encoder", [True, False])

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.torch import TorchBackend
+from paceline.policy.layers import Convolution, Dense
 from paceline.spaces import BoundedSequence
 from tests.backends.batches import (
     CHOICE,
@@ -78,6 +79,10 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 
 
+def reads_a_grid(graph, layer):
+    return isinstance(graph.layers[graph.layers.index(layer) - 1], Convolution)
+
+
 def backends_of(kind, data):
     shape = architecture(**data.draw(st.fixed_dictionaries(COMMON | KINDS[kind])))
     compiled = CompiledBackend(shape)
@@ -85,8 +90,9 @@ def backends_of(kind, data):
     # So many ReLUs and maxima would seldom all be `away_from_kinks`, so they get exact arithmetic instead.
     repeated = [
         layer
-        for branch in shape.branches("actor") + shape.branches("critic")
-        for layer in (branch.cell_layers if isinstance(branch, GridEncoder) else branch.layers)
+        for graph in shape.graphs.values()
+        for layer in graph.layers
+        if "_branches." in layer.name and not (isinstance(layer, Dense) and reads_a_grid(graph, layer))
     ]
     exact = {name: in_sixteenths(snapshot.weights[name]) for layer in repeated for name in layer.shapes}
     return compiled, TorchBackend(shape, "cpu", threads=1), snapshot.replace(weights=snapshot.weights | exact)
@@ -129,7 +135,7 @@ def test_unrolling_gives_what_acting_gave_and_the_gradients_agree(kind, data, ba
     compiled, oracle, snapshot = backends_of(kind, data)
     batch = play(compiled.network(snapshot), **batch_settings)
     experience, update = batch.experience, compiled.begin(snapshot, {}, batch.experience)
-    values, last_memory = update.predictions(batch.first_memory)
+    values, last_memory = update.predict("critic", batch.first_memory)
     np.testing.assert_array_equal(values, batch.targets["prediction"])
     np.testing.assert_array_equal(last_memory, batch.critic_memory[experience.closing_rows])
     decisions = experience.decision_rows

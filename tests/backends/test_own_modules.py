@@ -1,7 +1,6 @@
 """The user's encoder, actor, critic and loss."""
 
 import copy
-import dataclasses
 import pickle
 import threading
 
@@ -16,7 +15,7 @@ from paceline.backends import BackendChoice
 from paceline.errors import InputError
 from paceline.policy.snapshot import initial_snapshot
 from tests.backends.batches import (
-    OBJECTIVE,
+    SETTINGS,
     VECTOR,
     architecture,
     assert_close,
@@ -118,8 +117,8 @@ def test_layers_that_actor_and_critic_share_stay_shared_and_are_clipped_together
     trunk = nn.Linear(5, 4)
     heads = {"actor": nn.Sequential(trunk, nn.Linear(4, 3)), "critic": nn.Sequential(trunk, nn.Linear(4, 1))}
     backend, snapshot = build(heads)
-    objective = dataclasses.replace(OBJECTIVE, max_grad_norm=0.01)
-    found = gradients(play(backend.network(snapshot)).train(backend, objective)[2])
+    batch = play(backend.network(snapshot))
+    found = gradients(batch.train(backend, batch.objective(SETTINGS.replace(max_grad_norm=0.01)))[2])
     assert len(found) == 6
     assert np.linalg.norm(np.hstack([each.ravel() for each in found.values()])) == pytest.approx(0.01, 1e-3)
 
@@ -204,8 +203,8 @@ def test_ppos_own_terms_give_ppo():
     _, sums, weights, _ = train_with(lambda minibatch, outputs, terms: terms)
     np.testing.assert_equal(weights, train_with(None)[2])
     assert sums["loss_policy"] == pytest.approx(sums["policy_loss"])
-    assert sums["loss_value"] == pytest.approx(OBJECTIVE.value_coef * sums["value_loss"])
-    assert sums["loss_entropy"] == pytest.approx(-OBJECTIVE.entropy_coef * sums["entropy"])
+    assert sums["loss_value"] == pytest.approx(SETTINGS.value_coef * sums["value_loss"])
+    assert sums["loss_entropy"] == pytest.approx(-SETTINGS.entropy_coef * sums["entropy"])
 
 
 def test_the_returned_terms_are_the_whole_loss():

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from paceline.backends.torch import TorchBackend
 from paceline.backends.torch.inputs import Inputs
 from tests.backends.batches import (
-    OBJECTIVE,
+    SETTINGS,
     VECTOR,
     architecture,
     assert_close,
@@ -45,7 +45,9 @@ def test_chunks_give_the_log_probabilities_of_acting(played):
 
 def test_the_critic_is_unrolled_over_whole_segments(played):
     backend, batch = played
-    predictions, memory = backend.begin(batch.snapshot, {}, batch.experience).predictions(batch.first_memory)
+    predictions, memory = backend.begin(batch.snapshot, {}, batch.experience).predict(
+        "critic", batch.first_memory
+    )
     np.testing.assert_allclose(predictions, batch.targets["prediction"], atol=1e-5)
     np.testing.assert_allclose(memory, batch.critic_memory[batch.experience.closing_rows], atol=1e-5)
 
@@ -60,16 +62,17 @@ def test_the_gradient_is_that_of_a_loop_over_steps(played):
         critic = torch.tensor(batch.critic_memory[[first]])
         for row in range(first, first + length):
             inputs, target = everything.take(torch.tensor([row])), batch.targets[row]
-            logits, actor = model.act(inputs, actor)
             state = torch.tensor(experience.states[experience.rows["state"][[row]]])
-            value, critic = model.predict(inputs, state, critic)
+            values = inputs.values(backend.architecture, state)
+            logits, actor = model.step("actor", values, actor)
+            value, critic = model.step("critic", values, critic)
             policy = torch.distributions.Categorical(
                 logits=logits[0].masked_fill(~torch.tensor(experience.masks[row]), -torch.inf)
             )
             # At a ratio of 1, PPO's gradient is the plain policy gradient.
             loss -= float(target["advantage"]) * policy.log_prob(torch.tensor(experience.actions[row, 0]))
-            loss -= OBJECTIVE.entropy_coef * policy.entropy()
-            loss += OBJECTIVE.value_coef * 0.5 * (value[0] - float(target["returns"])) ** 2
+            loss -= SETTINGS.entropy_coef * policy.entropy()
+            loss += SETTINGS.value_coef * 0.5 * (value[0, 0] - float(target["returns"])) ** 2
     (loss / experience.steps).backward()
     expected = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
     assert_close(gradients(batch.train(backend)[2]), expected)

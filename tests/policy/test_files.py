@@ -15,7 +15,9 @@ import paceline
 from paceline import serialization
 from paceline.cli import main
 from paceline.policy import network_of
+from paceline.policy.format import snapshot_entries
 from paceline.runs.folder import RunFolder
+from paceline.serialization import encode
 from tests.games import Crowd, Nim, bits, tiny, trained
 from tests.serving.harness import Caller, until
 
@@ -60,7 +62,7 @@ def test_a_file_is_served_and_watched(run, file):
 def test_a_file_without_an_environment_asks_for_one(run, tmp_path, capsys):
     """A server's download is such a file."""
     file = tmp_path / "download"
-    file.write_bytes(encode_snapshot(paceline.load(run).snapshot))
+    file.write_bytes(encode(snapshot_entries(paceline.load(run).snapshot)))
     assert main(["eval", str(file)]) == 2
     assert "Give one with --env" in capsys.readouterr().err
     flags = ["--env", "Pendulum-v1", "--env-arg", "g=2.0", "--horizon", "9", "--seed", "5"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import paceline
+from paceline.policy.format import read_snapshot
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
 from paceline.runs.search import read_search
@@ -40,6 +41,12 @@ def test_a_kept_run_acts_as_it_did(run):
     np.testing.assert_allclose(values, expected["values"], atol=1e-3)
 
 
+def test_a_kept_run_exports(run, tmp_path):
+    """Export runs the file against the policy."""
+    paceline.export(paceline.load(run), tmp_path / "policy.onnx", critic=True)
+    assert (tmp_path / "policy.onnx").stat().st_size
+
+
 def test_a_kept_run_resumes(run, caplog):
     before = RunFolder(run).read()
     if "serve" in before:
@@ -48,8 +55,9 @@ def test_a_kept_run_resumes(run, caplog):
         with paceline.Trainer.resume(run, steps=2 * before["env_steps"], trust=True) as trainer:
             trainer.train()
     (old,), (new,) = before["policies"].values(), RunFolder(run).read()["policies"].values()
-    assert new["snapshot"]["architecture"] == old["snapshot"]["architecture"]
-    assert new["optimizer"]["step"] > old["optimizer"]["step"] > 0
+    assert read_snapshot(new["snapshot"]).architecture == read_snapshot(old["snapshot"]).architecture
+    for network in ("actor", "critic"):
+        assert new["optimizers"][network]["step"] > old["optimizers"][network]["step"] > 0
     assert (
         new["snapshot"]["observation_statistics"]["count"]
         > old["snapshot"]["observation_statistics"]["count"]
@@ -91,6 +99,7 @@ def test_the_formats_page_has_every_entry(run):
     names = [
         *data,
         *policy,
+        *policy["data"],
         *policy["snapshot"],
         *policy["snapshot"]["architecture"],
         *(name for cursors in data["cursors"] for name in (*cursors, *cursors["seats"])),

@@ -36,10 +36,10 @@ class ActionCodec(Codec):
             if part.is_box
         }
 
-    def box_ranges(self, widest_bound: float = np.inf) -> tuple[Array, Array]:
+    def box_ranges(self) -> tuple[Array, Array]:
         """Each column's center and half-width. Without real bounds: the allowed value nearest 0, and 1."""
         center, scale = np.zeros(self.width, np.float32), np.ones(self.width, np.float32)
-        bounded = self.bounded(widest_bound)
+        bounded = self.bounded()
         for part in self.parts:
             if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
@@ -49,14 +49,13 @@ class ActionCodec(Codec):
                 center[part.columns], scale[part.columns] = (high + low) / 2, (high - low) / 2
         return center, scale
 
-    def bounded(self, widest_bound: float = np.inf) -> Array:
-        """For each column, whether it is a Box entry with different, real bounds within ±`widest_bound`."""
+    def bounded(self) -> Array:
+        """For each column, whether it is a Box entry with different, real bounds."""
         flags = np.zeros(self.width, bool)
         for part in self.parts:
             if part.is_box:
                 low, high = (np.ravel(bound).astype(float) for bound in (part.space.low, part.space.high))
-                within = np.maximum(abs(low), abs(high)) <= widest_bound
-                flags[part.columns] = has_real_bounds(part.space).ravel() & within & (low < high)
+                flags[part.columns] = has_real_bounds(part.space).ravel() & (low < high)
         return flags
 
     def _read(self, part: Part, rows: Array) -> Array:

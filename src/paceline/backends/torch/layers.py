@@ -1,4 +1,8 @@
-"""Each kind of layer as a torch module. A value is [rows, outputs], or [rows, capacity, outputs] in a list."""
+"""Each kind of layer as a torch module.
+
+A value is [rows, outputs], or [rows, capacity, outputs] within a list. Pixels and convolutions give
+[rows, height, width, channels], which only a convolution reads without flattening it.
+"""
 
 from typing import Any
 
@@ -108,9 +112,9 @@ class ConvolutionLayer(nn.Conv2d):
         self._grid = layer.grid
 
     def forward(self, values: Tensor) -> Tensor:
-        cells = values if values.dim() == 4 else values.reshape(-1, *self._grid)  # `Pixels` keeps its axes.
+        cells = values if values.dim() == 4 else values.reshape(-1, *self._grid)
         values = super().forward(cells.permute(0, 3, 1, 2))
-        return values.relu_().permute(0, 2, 3, 1).flatten(1)
+        return values.relu_().permute(0, 2, 3, 1)
 
 
 class OwnEncoder(nn.Module):

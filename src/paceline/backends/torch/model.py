@@ -13,7 +13,7 @@ from paceline.backends.torch.layers import OwnEncoder, RecurrentLayer, compute, 
 from paceline.backends.torch.user_code import check_encoder, check_head, own_copies
 from paceline.policy import Architecture
 from paceline.policy.graph import Graph, Node
-from paceline.policy.layers import Layer, OwnModule, initial_value
+from paceline.policy.layers import Convolution, Layer, OwnModule, Pixels, initial_value
 from paceline.spaces import Array
 
 Values = dict[str, Any]
@@ -69,6 +69,8 @@ class Model(nn.Module):
             if layer.name in values:
                 continue
             inputs = [values[name] for name in node.inputs]
+            if not isinstance(layer, Convolution | Pixels | OwnModule):
+                inputs = [x.flatten(1) if x.dim() == 4 else x for x in inputs]
             if module is None:
                 values[layer.name] = compute(layer, *inputs)
             elif isinstance(module, RecurrentLayer) and recur:

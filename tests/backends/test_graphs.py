@@ -1,0 +1,190 @@
+"""Any wiring of layers, run by the kernels and held to autograd."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline.backends.compiled.network import (
+    backward,
+    forward,
+    input_deltas,
+    inputs_in,
+    output_deltas,
+    output_of,
+)
+from paceline.backends.compiled.program import LayerProgram
+from paceline.backends.compiled.scheduler import transpose_weights
+from paceline.backends.compiled.weights import aligned_zeros
+from paceline.backends.torch.model import Model
+from paceline.jit import kernel
+from paceline.policy.graph import Graph, initial_weights
+from paceline.policy.layers import Add, Columns, Convolution, Dense, Embedding
+from tests.backends.batches import architecture, assert_close
+
+sizes = st.sampled_from([1, 3, 5, 16, 17, 40])
+activations = st.sampled_from([None, "tanh", "elu"])
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
+
+
+@kernel
+def both_passes(net, workspace, inputs, outputs, deltas, gradient, of_inputs):
+    """`outputs` and `deltas` are [outputs, rows, the widest one's padded width]."""
+    rows = len(inputs)
+    for row in range(rows):
+        for column in range(inputs.shape[1]):
+            inputs_in(net, workspace, rows)[row, column] = inputs[row, column]
+    forward(net, workspace, rows)
+    for index in range(len(outputs)):
+        values, passed = output_of(net, workspace, index, rows), output_deltas(net, workspace, index, rows)
+        for row in range(rows):
+            for column in range(values.shape[1]):
+                outputs[index, row, column], passed[row, column] = (
+                    values[row, column],
+                    deltas[index, row, column],
+                )
+    backward(net, workspace, gradient)
+    for row in range(rows):
+        for column in range(inputs.shape[1]):
+            of_inputs[row, column] = input_deltas(net, workspace, rows)[row, column]
+
+
+def by_input(graph, columns):
+    return dict(
+        zip(graph.inputs, np.split(columns, np.cumsum(list(graph.inputs.values())), axis=1), strict=False)
+    )
+
+
+def by_kernels(graph, weights, inputs, deltas, skip_weights=False):
+    """The outputs, and the gradients of the weights and of the differentiable inputs, all by name."""
+    program = LayerProgram(graph)
+    net, workspace = program.net(weights, training=True), program.training_workspace(len(inputs))
+    transpose_weights(net, program.weights.transposes)
+    padded = np.zeros((len(deltas), len(inputs), net.outputs[:, 1].max()), np.float32)
+    for room, delta in zip(padded, deltas, strict=True):
+        room[:, : delta.shape[1]] = delta
+    outputs, of_inputs = np.zeros_like(padded), np.zeros_like(inputs)
+    for _ in range(2):  # The second pass meets the deltas that the first has left.
+        gradient = aligned_zeros(0 if skip_weights else program.weights.size)
+        both_passes(net, workspace, inputs, outputs, padded, gradient, of_inputs)
+    found = {f"output {index}": outputs[index, :, : delta.shape[1]] for index, delta in enumerate(deltas)}
+    found |= {name: by_input(graph, of_inputs)[name] for name in graph.differentiable}
+    return found if skip_weights else found | program.weights.unpack(gradient)
+
+
+def by_autograd(graph, weights, inputs, deltas):
+    model = Model(architecture(), {})
+    model.add_network(graph)
+    model.load(weights, graph.name)
+    values = {name: torch.tensor(part, requires_grad=True) for name, part in by_input(graph, inputs).items()}
+    model.run(graph.name, values)
+    outputs = [values[name].flatten(1) for name in graph.outputs]
+    sum(
+        (output * torch.tensor(delta)).sum() for output, delta in zip(outputs, deltas, strict=True)
+    ).backward()
+    leaves = {name: model.get_parameter(name) for name in weights}
+    leaves |= {name: values[name] for name in graph.differentiable}
+    expected = {f"output {index}": output.detach().numpy() for index, output in enumerate(outputs)}
+    return expected | {
+        name: np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy()
+        for name, leaf in leaves.items()
+    }
+
+
+def assert_agrees(graph, rows):
+    generator = np.random.default_rng(rows)
+    weights = {
+        name: weight + 0.1 * generator.standard_normal(weight.shape, np.float32)
+        for name, weight in initial_weights([graph], 0).items()
+    }
+    inputs = generator.standard_normal((rows, sum(graph.inputs.values())), np.float32)
+    deltas = [generator.standard_normal((rows, graph.widths[name]), np.float32) for name in graph.outputs]
+    expected = by_autograd(graph, weights, inputs, deltas)
+    assert_close(by_kernels(graph, weights, inputs, deltas), expected, 2e-4)
+    without_weights = {name: value for name, value in expected.items() if name not in weights}
+    assert_close(by_kernels(graph, weights, inputs, deltas, skip_weights=True), without_weights, 2e-4)
+
+
+def dense(graph, x, outputs, activation="tanh", normalized=False):
+    return graph.add(Dense(f"net.{len(graph.nodes)}", outputs, graph.widths[x], activation, normalized), x)
+
+
+def total(graph, *values):
+    return graph.add(Add(f"sum {len(graph.nodes)}", graph.widths[values[0]]), *values)
+
+
+@seeded
+@given(sizes, sizes, st.integers(1, 3), activations, st.booleans(), st.sampled_from([1, 7, 64]))
+def test_residual_connections(inputs, width, blocks, activation, normalized, rows):
+    graph = Graph("net", {"x": inputs})
+    x = dense(graph, "x", width, activation)
+    for _ in range(blocks):
+        x = total(graph, x, dense(graph, dense(graph, x, 20, activation, normalized), width, None))
+    graph.outputs = (dense(graph, x, 2, None),)
+    assert_agrees(graph, rows)
+
+
+@seeded
+@given(sizes, st.lists(sizes, min_size=2, max_size=3), st.booleans(), st.sampled_from([1, 7, 64]))
+def test_a_trunk_that_several_heads_share(width, heads, is_output, rows):
+    graph = Graph("net", {"x": 6})
+    trunk = dense(graph, dense(graph, "x", 20), width)
+    graph.outputs = (*(dense(graph, trunk, size, None) for size in heads), *([trunk] if is_output else []))
+    assert_agrees(graph, rows)
+
+
+@seeded
+@given(sizes, sizes, st.sampled_from([("action",), ("state", "action")]), st.booleans())
+def test_the_gradient_with_respect_to_an_input(state, action, differentiable, enters_late):
+    graph = Graph("net", {"state": state, "action": action}, differentiable)
+    x = dense(graph, graph.concat("both", "state", "action"), 20, normalized=True)
+    if enters_late:
+        x = dense(graph, graph.concat("again", x, "action"), 17)
+    graph.outputs = (dense(graph, x, 1, None),)
+    assert_agrees(graph, rows=9)
+
+
+@settings(seeded, max_examples=150)
+@given(st.data())
+def test_any_wiring(data):
+    inputs = {name: data.draw(sizes) for name in "abc"}
+    graph = Graph("net", inputs, data.draw(st.sets(st.sampled_from("abc"))))
+    dense(graph, "a", data.draw(sizes))
+
+    def any_value(width=None):
+        return data.draw(
+            st.sampled_from([name for name, own in graph.widths.items() if width in (None, own)])
+        )
+
+    for index, kind in enumerate(
+        data.draw(st.lists(st.sampled_from(["dense", "add", "concat", "columns"]), max_size=8))
+    ):
+        x = any_value()
+        if kind == "dense":
+            dense(graph, x, data.draw(sizes), data.draw(activations))
+        elif kind == "add":
+            total(graph, x, any_value(graph.widths[x]))
+        elif kind == "concat":
+            graph.concat(f"concat {index}", x, any_value())
+        else:
+            first = data.draw(st.integers(0, graph.widths[x] - 1))
+            count = data.draw(st.integers(1, graph.widths[x] - first))
+            graph.add(Columns(f"columns {index}", count, first), x)
+    graph.outputs = (any_value(), dense(graph, graph.concat("all", *graph.widths), 4, None))
+    assert_agrees(graph, rows=5)
+
+
+def test_a_residual_connection_around_a_convolution():
+    graph = Graph("net", {"cells": 3 * 4 * 16}, ["cells"])
+    first = graph.add(Convolution.of("net.a", (3, 4, 16), 16, 3, 1, (1, 1)), "cells")
+    second = graph.add(Convolution.of("net.b", (3, 4, 16), 16, 3, 1, (1, 1)), first)
+    graph.outputs = (dense(graph, total(graph, "cells", first, second), 5),)
+    assert_agrees(graph, rows=3)
+
+
+def test_a_gradient_that_the_kernels_cannot_give_is_refused():
+    graph = Graph("net", {"codes": 9}, ["codes"])
+    graph.outputs = (graph.add(Embedding.of("net.0", (3, 3, 1), 16, codes=4), "codes"),)
+    with pytest.raises(NotImplementedError, match="Embedding"):
+        LayerProgram(graph)
