@@ -30,7 +30,7 @@ class AdvantageEstimator:
         )
 
     def targets(self, experience: Experience, values: Array) -> tuple[Array, Array]:
-        """Advantages and returns from values in reward units. Those of closing rows mean nothing."""
+        """Return advantages and returns from values in reward units. Those of closing rows mean nothing."""
         values = np.array(values, np.float64)
         advantages = self._advantages(experience, values, self.gae_lambda)
         for_returns = (
@@ -44,7 +44,7 @@ class AdvantageEstimator:
         return advantages, returns
 
     def value_offset(self, experience: Experience, values: Array) -> float:
-        """The number to add to all values so that, on average, they equal their own targets.
+        """Return the number to add to all values so that, on average, they equal their own targets.
 
         The targets' errors are linear in that number, so two of them determine it.
         """

@@ -50,7 +50,7 @@ def _torch_terms(arguments: _Arguments, targets: Tensors, outputs: Tensors) -> t
 def _loss(
     arguments: _Arguments, block: LossBlock, rows: Array, inv_batch_size: float, gradient: Array, sums: Array
 ) -> None:
-    """∂L/∂log π is −weight."""
+    """Write the actor's deltas. ∂L/∂log π is −weight."""
     evaluate_actions(block, rows)
     table = block.table
     for index in range(len(rows)):

@@ -258,7 +258,10 @@ def _torch_terms(
 def _policy_loss(
     arguments: _Arguments, block: LossBlock, rows: Array, inv_batch_size: float, gradient: Array, sums: Array
 ) -> None:
-    """∂L/∂log π is −policy_weight × r × advantage where the ratio is not clipped, and 0 elsewhere."""
+    """Write the actor's deltas.
+
+    ∂L/∂log π is −policy_weight × r × advantage where the ratio is not clipped, and 0 elsewhere.
+    """
     evaluate_actions(block, rows)
     table, count = block.table, len(rows)
     log_ratios, ratios = table[SCRATCH, :count], table[SCRATCH_2, :count]
@@ -293,7 +296,10 @@ def _policy_loss(
 def _value_loss(
     arguments: _Arguments, block: LossBlock, rows: Array, inv_batch_size: float, gradient: Array, sums: Array
 ) -> None:
-    """∂L/∂V is value_coef × value_weight × (V − return), and 0 where the clipped value's error is larger."""
+    """Write the critic's deltas.
+
+    ∂L/∂V is value_coef × value_weight × (V − return), and 0 where the clipped value's error is larger.
+    """
     values = output_of(block.net, block.workspace, 0, len(rows))
     deltas = output_deltas(block.net, block.workspace, 0, len(rows))
     for index in range(len(rows)):

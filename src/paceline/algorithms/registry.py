@@ -66,7 +66,10 @@ class Extensions:
     def nominate(
         self, before: TrainState, state: TrainState, metrics: Mapping[str, Any]
     ) -> tuple[TrainState, TrainState | None]:
-        """A rating outranks an evaluation, and an evaluation outranks any other nomination."""
+        """Ask for a new best checkpoint.
+
+        A rating outranks an evaluation, and an evaluation outranks any other nomination.
+        """
         judges = [extension for extension in self._all if extension.rates_versions]
         if not judges and state.best_return is None:
             judges = self._all

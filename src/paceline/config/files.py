@@ -24,7 +24,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """An error quotes the line at fault."""
+    """Read a TOML file. An error quotes the line at fault."""
     text = read_text(path)
     try:
         return tomllib.loads(text)

@@ -53,7 +53,7 @@ _ADVICE = {
 
 
 def advice_for(name: str, spellings: dict[str, str]) -> str:
-    """A hint to append to an error if `name` is another library's name for a setting, else "".
+    """Return a hint to append to an error if `name` is another library's name for a setting, else "".
 
     `spellings` maps each Paceline setting to how the hint writes it: as a keyword or as a flag.
     """

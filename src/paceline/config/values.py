@@ -63,7 +63,7 @@ def check_function(name: str, value: Any) -> None:
 
 
 def as_env_args(value: Any) -> dict[str, Any]:
-    """The argument `env_args` as a dict. Unlike the setting, it may hold any objects."""
+    """Return the argument `env_args` as a dict. Unlike the setting, it may hold any objects."""
     try:
         return dict(value or {})
     except (TypeError, ValueError):
@@ -75,7 +75,7 @@ def _refuse(value: Any, wanted: str, hint: str = "") -> NoReturn:
 
 
 def count(least: int = 1, most: int = 2**63 - 1) -> Kind:
-    """A whole number, also written as 1e6, 1_000_000, 500k or 1M."""
+    """Return a parser for a whole number, also written as 1e6, 1_000_000, 500k or 1M."""
 
     def parse(value: Any) -> int:
         match = _COUNT.fullmatch(str(value).strip()) if isinstance(value, str | numbers.Real) else None
@@ -90,7 +90,7 @@ def count(least: int = 1, most: int = 2**63 - 1) -> Kind:
 
 
 def number(least: float = -math.inf, most: float = math.inf, *, positive: bool = False) -> Kind:
-    """A finite number within bounds."""
+    """Return a parser for a finite number within bounds."""
 
     def parse(value: Any) -> float:
         try:
@@ -109,7 +109,7 @@ def number(least: float = -math.inf, most: float = math.inf, *, positive: bool =
 
 
 def choice(*options: str) -> Kind:
-    """One of the options, in upper or lower case."""
+    """Return a parser for one of the options, in upper or lower case."""
 
     def parse(value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in options:
@@ -121,7 +121,7 @@ def choice(*options: str) -> Kind:
 
 
 def several(item: Kind) -> Kind:
-    """A tuple of values. A lone value counts as a list of one."""
+    """Return a parser for a tuple of values. A lone value counts as a list of one."""
 
     def parse(value: Any) -> tuple[Any, ...]:
         lone = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
@@ -131,7 +131,7 @@ def several(item: Kind) -> Kind:
 
 
 def table(item: Kind) -> Kind:
-    """A dict with string keys."""
+    """Return a parser for a dict with string keys."""
 
     def parse(value: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -176,7 +176,7 @@ _EXAMPLE = "points such as [[0, 0.01], [500000, 0]] or 0:0.01,500k:0"
 
 
 def value_at(points: Points, env_steps: int) -> float:
-    """Before the first point and after the last, their values hold."""
+    """Return a schedule's value. Before the first point and after the last, their values hold."""
     steps, values = zip(*points, strict=True)
     return float(np.interp(env_steps, steps, values))
 

@@ -44,7 +44,7 @@ class Overshoot:
 
     @staticmethod
     def of(codec: Codec) -> dict[Path, "Overshoot"]:
-        """One for each part that can be beyond its bounds."""
+        """Return a counter for each part that can be beyond its bounds."""
         return {
             part.path: Overshoot(part, codec.role)
             for part in codec.parts

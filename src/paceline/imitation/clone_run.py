@@ -40,13 +40,16 @@ class CloneRun:
         return self._evaluate(self.policies(clones), self.envs.eval_factory, **options)
 
     def teacher_return(self, teacher: Any) -> float:
-        """A teacher sees single frames, with the critic's keys."""
+        """Evaluate the teacher. A teacher sees single frames, with the critic's keys."""
         return self._evaluate(teacher, replace(self.envs.factory, frame_stack=1, critic_keys=())).mean_return
 
     def save(
         self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike, is_over_limit: bool
     ) -> None:
-        """A resume goes on with PPO, so the state and the settings are those that `init_from` would have."""
+        """Write the run folder.
+
+        A resume goes on with PPO, so the state and the settings are those that `init_from` would have.
+        """
         counters = {name: lines[-1][name] for name in ("version", "env_steps", "elapsed_s")}
         config = self._ppo_config(clones, counters["version"])
         start = Start(self.setup.env_info.episode_limit(config.horizon), has_trained_actor=True)
@@ -62,7 +65,7 @@ class CloneRun:
             writer.begin(config, checkpoint_entries(config, self._info, state), lines)
 
     def _ppo_config(self, clones: Snapshots, version: int) -> Settings:
-        """PPO's defaults for a clone and the usual budget, in place of what suited cloning."""
+        """Return PPO's defaults for a clone and the usual budget, in place of what suited cloning."""
         parent = WarmStart(None, version, clones, dict.fromkeys(clones, self.setup.config))
         config = with_chosen(
             self.envs.config,

@@ -44,7 +44,10 @@ def with_statistics(
 
 
 def with_steady_statistics(snapshot: Snapshot) -> Snapshot:
-    """A number that never varied keeps its scale of 1, and is not magnified once PPO makes it vary."""
+    """Return the snapshot with statistics that PPO will move only slowly.
+
+    A number that never varied keeps its scale of 1, and is not magnified once PPO makes it vary.
+    """
     old = snapshot.observation_statistics
     if not old.count:
         return snapshot
@@ -58,7 +61,10 @@ def with_steady_statistics(snapshot: Snapshot) -> Snapshot:
 
 
 def _is_flat(snapshot: Snapshot) -> bool:
-    """Grids and lists pool their columns' statistics, so none of those may change."""
+    """Return whether the policy has no grid and no list.
+
+    Grids and lists pool their columns' statistics, so none of those may change.
+    """
     return not snapshot.architecture.feature_map.structured
 
 
@@ -86,7 +92,7 @@ def fit(state: PolicyState, data: Demonstrations, chosen: Array, context: Update
 def loss_on(
     snapshot: Snapshot, data: Demonstrations, chosen: Array, backend: Backend, config: Settings
 ) -> float:
-    """The mean negative log-likelihood of the chosen transitions' labels."""
+    """Return the mean negative log-likelihood of the chosen transitions' labels."""
     total = sum(
         backend.begin(snapshot, {}, batch).log_probs(chunks)[labelled].sum(dtype=np.float64)
         for batch, chunks, labelled in _batches(data, chosen, snapshot, backend, config)
@@ -102,7 +108,7 @@ def _batches(
     config: Settings,
     shuffler: np.random.Generator | None = None,
 ) -> Iterator[tuple[Experience, Chunks, Array]]:
-    """Batches that cover the chosen transitions, each with its chunks and the flags of those rows."""
+    """Yield batches that cover the chosen transitions, each with its chunks and the flags of those rows."""
     most, length = batch_rows(snapshot.architecture, config.minibatch_size), config.chunk_length
     memories = None
     if snapshot.architecture.memory_size:
@@ -124,7 +130,7 @@ def _batches(
 
 
 def _recurrent_chunks(data: Demonstrations, network: Network, length: int, most: int) -> tuple[Chunks, Array]:
-    """The episodes in chunks of `length` steps, and this network's state going into each.
+    """Return the episodes in chunks of `length` steps, and this network's state going into each.
 
     Up to `most` episodes are played side by side.
     """

@@ -88,7 +88,7 @@ class Demonstrations:
         self.masked |= bool(batch.segments["masked"].any())
 
     def add_rollout(self, batch: Experience) -> None:
-        """Like `add`, but a segment that was cut is joined to its continuation in the next rollout."""
+        """Add a rollout. A segment that was cut is joined to its continuation in the next one."""
         batch = Experience.concatenate([*self._unfinished, batch]).joined()
         is_cut = batch.segments["ending"] == CUT
         self._count = self._finished
@@ -97,7 +97,10 @@ class Demonstrations:
         self.add(self._unfinished[0])
 
     def observations(self, rows: Array) -> Array:
-        """These transitions' observations. As in `FrameStack`, an episode's first one fills the stack."""
+        """Return these transitions' observations.
+
+        As in `FrameStack`, an episode's first one fills the stack.
+        """
         stored = self._columns["observations"]
         if self._frames == 1:
             return stored.take(rows, axis=0).astype(np.float32, copy=False)
@@ -118,7 +121,7 @@ class Demonstrations:
         return self._columns["identities"][rows].astype(np.int64)
 
     def batch(self, chunks: Chunks, memories: Array | None = None) -> tuple[Experience, Chunks, Array]:
-        """The chunks as an `Experience`, the chunks within that, and where each of its rows is stored.
+        """Return the chunks as an `Experience`, the chunks within that, and where each of its rows is stored.
 
         With `memories`, the recurrent state going into each chunk, each chunk is a segment.
         """
@@ -152,14 +155,14 @@ class Demonstrations:
         return experience, Chunks(firsts, lengths), sources
 
     def _widen_for(self, observations: Array) -> None:
-        """A dataset may hold values that its space's type cannot."""
+        """Widen the stored type if a dataset holds values that its space's type cannot."""
         stored = self._columns["observations"]
         with np.errstate(invalid="ignore", over="ignore"):
             if stored.dtype != np.float32 and (observations.astype(stored.dtype) != observations).any():
                 self._columns["observations"] = stored.astype(np.float32)
 
     def _reserve(self) -> None:
-        """The arrays grow in place, so that they are never held twice."""
+        """Make room for more rows. The arrays grow in place, so that they are never held twice."""
         if self._count <= len(self._columns["rounds"]):
             return
         capacity = math.ceil(_GROWTH * self._count)
@@ -169,20 +172,20 @@ class Demonstrations:
 
 
 def batch_rows(architecture: Architecture, minibatch_size: int) -> int:
-    """The most transitions of a batch."""
+    """Return the most transitions of a batch."""
     numbers = architecture.layout.row_width + architecture.features + 3 * architecture.memory_size
     return max(_BATCH_BYTES // (_BATCH_ROW_BYTES + 4 * numbers), _FEWEST_MINIBATCHES_A_BATCH * minibatch_size)
 
 
 def in_batches(values: Array, most: int) -> Iterator[Array]:
-    """Views of nearly equal sizes, of at most `most` entries each."""
+    """Yield views of nearly equal sizes, of at most `most` entries each."""
     count = -(-len(values) // max(most, 1))
     for index in range(count):
         yield values[index * len(values) // count : (index + 1) * len(values) // count]
 
 
 def _narrowest_type(layout: Layout) -> np.dtype[np.generic]:
-    """The type that is expected to hold a row exactly. Images are four bytes to a float32 already."""
+    """Return the type that is expected to hold a row exactly. Images are four bytes to a float32 already."""
     codec = layout.observation
     if codec.images or codec.sequences:
         return np.dtype(np.float32)

@@ -17,7 +17,9 @@ _TOLERATED_LOSS = 0.08
 def with_exploration(
     clones: Snapshots, clone_return: float, sampled_return: Callable[[Snapshots], float], std: float | None
 ) -> Snapshots:
-    """The first level at which sampled play stays near `clone_return`. A given `std` overrides the level's.
+    """Return the first level at which sampled play stays near `clone_return`.
+
+    A given `std` overrides the level's.
 
     The most likely actions stay the same.
     """

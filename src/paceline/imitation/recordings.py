@@ -87,7 +87,7 @@ class Recordings:
             )
 
     def _check_memory(self, dataset: Any) -> None:
-        """Where the size is known in advance. `Demonstrations` checks again as it grows."""
+        """Refuse a dataset whose size is known not to fit. `Demonstrations` checks again as it grows."""
         if _is_minari(dataset):
             per_row = min(data.row_bytes for data in self.by_policy.values())
             what = f"The dataset's {dataset.total_steps:,} steps"
@@ -134,7 +134,7 @@ class Recordings:
 
 
 def _latest_frames(batch: Experience, single: Layout) -> Array:
-    """The observations as rows of the layout without stacked frames."""
+    """Return the observations as rows of the layout without stacked frames."""
     if batch.layout.observation.width == single.observation.width:
         return batch.observations
     rows = np.zeros((len(batch.rows), single.observation.width), np.float32)
@@ -157,7 +157,10 @@ def _is_minari(dataset: Any) -> bool:
 
 
 def _check_action_space(space: Space, layout: Layout) -> None:
-    """Actions of another range may all be valid here, and yet mean something else."""
+    """Refuse a dataset with another action space.
+
+    Actions of another range may all be valid here, and yet mean something else.
+    """
     own, wanted = ActionCodec(space), layout.action
     for name in ("categories", "starts", "center", "scale"):
         found, expected = getattr(own, name), getattr(wanted, name)
@@ -190,7 +193,7 @@ def _minari_trajectories(dataset: Any) -> Iterator[Trajectory]:
 
 
 def _pieces(trajectory: Trajectory, layout: Layout) -> Iterator[tuple[int, Trajectory]]:
-    """Consecutive parts, each with its first step, so that a long episode is not copied at once."""
+    """Yield consecutive parts, each with its first step, so that a long episode is not copied at once."""
     size = max(1, _PIECE_BYTES // row_bytes(layout))
     steps = len(trajectory.rewards) if is_list(trajectory.rewards) else 0
     if steps <= size:
@@ -204,7 +207,10 @@ def _pieces(trajectory: Trajectory, layout: Layout) -> Iterator[tuple[int, Traje
 
 
 def _sliced(values: Any, part: slice, steps: int | None = None) -> Any:
-    """Some steps of values that are listed or stacked. A tuple with `steps` entries counts as a list."""
+    """Return some steps of values that are listed or stacked.
+
+    A tuple with `steps` entries counts as a list.
+    """
     if isinstance(values, Mapping):
         return {key: _sliced(each, part) for key, each in values.items()}
     if isinstance(values, tuple) and len(values) != steps:
@@ -215,7 +221,10 @@ def _sliced(values: Any, part: slice, steps: int | None = None) -> Any:
 
 
 def _checked(trajectory: Trajectory, number: int, start: int, layout: Layout) -> Experience:
-    """Cloning needs no probabilities or costs, and nothing of what came after the last action."""
+    """Validate a recorded episode.
+
+    Cloning needs no probabilities or costs, and nothing of what came after the last action.
+    """
     unneeded = {
         "ending": "terminated",
         "final_observation": None,
@@ -232,7 +241,7 @@ def _checked(trajectory: Trajectory, number: int, start: int, layout: Layout) ->
 
 
 def _place_of(error: InputError, trajectory: Trajectory, layout: Layout) -> tuple[int, str]:
-    """The first step with a fault, and the fault. One in the shape of a whole array is at step 0."""
+    """Return the first step with a fault, and the fault. One in the shape of a whole array is at step 0."""
     if found := re.search(r" \(row (\d+)\)| at step (\d+)", str(error)):
         return int(found[1] or found[2]), str(error).replace(found[0], "")
     columns: list[tuple[Codec, Any]] = [

@@ -67,14 +67,17 @@ class CloneTraining:
             self._train_round(round_)
 
     def _actors(self, round_: int) -> dict[str, Actor]:
-        """Every other round is noisy, so that the teacher shows how to recover from PPO's exploration."""
+        """Return the clones that play a round.
+
+        Every other round is noisy, so that the teacher shows how to recover from PPO's exploration.
+        """
         return {
             name: self._run.backends[name].network(with_noise(each, _NOISY_STD) if round_ % 2 == 0 else each)
             for name, each in self.clones.items()
         }
 
     def _check_memory(self) -> None:
-        """Every label is kept until the end."""
+        """Refuse more labels than fit in memory. Every label is kept until the end."""
         steps = self._run.config.steps
         transitions = steps * self._run.env_info.agents_a_step
         per_row = max(
@@ -114,7 +117,7 @@ class CloneTraining:
     def _train_policy(
         self, name: str, round_: int, learning_rate: float, index: int
     ) -> tuple[int, int, float]:
-        """Returns the numbers of transitions and of epochs, and the loss after them."""
+        """Return the numbers of transitions and of epochs, and the loss after them."""
         config, backend, state = self._run.config, self._run.backends[name], self._policies[name]
         data = self._data[name]
         if not (chosen := data.rounds <= round_).any():
@@ -136,7 +139,7 @@ class CloneTraining:
 
 
 def _held_out_rows(data: Demonstrations, generator: np.random.Generator) -> Array:
-    """A tenth of the episodes or, where there are too few, of the transitions."""
+    """Return a tenth of the episodes or, where there are too few, of the transitions."""
     lengths = data.episodes.lengths
     units = len(lengths) if len(lengths) >= 10 else len(data)
     held_out = np.zeros(units, bool)

@@ -36,7 +36,7 @@ def function_for(teacher: Teacher, agent: str) -> Callable[..., Any]:
 
 
 def checked_teacher(teacher: Teacher, env_info: EnvInfo) -> Teacher:
-    """A dict gets an entry for each agent, under the agent's own name."""
+    """Validate a teacher. A dict gets an entry for each agent, under the agent's own name."""
     functions = {agent: function_for(teacher, agent) for agent in env_info.layouts}
     if not isinstance(teacher, Mapping):
         return teacher
@@ -124,7 +124,7 @@ class CloneRollouts(Closeable):
         self._collector: Collector | None = None
 
     def collect(self, clones: Mapping[str, Actor], steps: int, teacher_plays: bool = False) -> RolloutData:
-        """Only the rows that are `foreign` have a label."""
+        """Play some steps. Only the rows that are `foreign` have a label."""
         self._collector = self._collector or Collector(self._adapter, self._config)
         self._collector.actors |= clones
         if self._labeller:

@@ -59,7 +59,7 @@ class Response:
 
 
 def extras_of(response: Response) -> Mapping[str, Array]:
-    """The response's extras, which may be empty."""
+    """Return the response's extras, which may be empty."""
     extras: object = response.extras
     if isinstance(extras, Mapping):
         return extras
@@ -96,7 +96,7 @@ class RequestForm:
         """Of the observations, the masks and the memory."""
 
     def blank(self, rows: int) -> Request:
-        """A deterministic request of zeros, in which every choice is legal."""
+        """Return a deterministic request of zeros, in which every choice is legal."""
         width, logits, memory_size = self._widths
         return Request(
             observations=np.zeros((rows, width), np.float32),
@@ -108,7 +108,7 @@ class RequestForm:
         )
 
     def conform(self, request: Request, copy: bool = False) -> Request:
-        """The request in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
+        """Return the request in the right dtypes. Checks the shapes, but leaves the values to `fault`."""
         if not isinstance(request, Request):
             raise InputError(
                 f"A Request is needed, not {type(request).__name__}. For one observation, call act()."
@@ -131,7 +131,7 @@ class RequestForm:
         return Request(*columns)
 
     def fault(self, request: Request) -> InputError | None:
-        """What is wrong with the values in a request that conforms, if anything."""
+        """Return what is wrong with the values in a request that conforms, if anything."""
         try:
             self._layout.observation.check(request.observations)
             self._layout.action.check_masks(request.masks)

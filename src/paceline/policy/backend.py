@@ -47,13 +47,13 @@ class Network(ABC):
 
     @abstractmethod
     def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
-        """The critic's standardised predictions [rows], and its next recurrent state.
+        """Return the critic's standardised predictions [rows], and its next recurrent state.
 
         `request.memory` is the critic's state here. `states` [rows, state_size] are raw global states.
         """
 
     def rebuild(self, snapshot: Snapshot) -> "Network":
-        """The network of another snapshot of this architecture, on the same backend and device."""
+        """Return the network of another snapshot of this architecture, on the same backend and device."""
         return self.backend.network(snapshot)
 
     def decide(self, request: Request) -> Response:

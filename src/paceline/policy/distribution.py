@@ -54,11 +54,11 @@ class ActionDistribution:
         self.heads["bounded"] = bounded
 
     def std(self, log_std: Array) -> Array:
-        """[num_continuous], in the environment's units."""
+        """Return each Box number's standard deviation, in the environment's units."""
         return self.scale * np.exp(log_std)
 
     def parameters(self, outputs: Array, masks: Array, log_std: Array) -> tuple[Array, Array, Array]:
-        """The `log_probs`, `mean` and `std` of a `Distribution`."""
+        """Return the `log_probs`, `mean` and `std` of a `Distribution`."""
         codec = self.codec
         logits = np.where(masks, outputs[:, : codec.logits], -np.inf)
         parts = np.split(logits, codec.first_logits[1:], axis=1)

@@ -61,7 +61,7 @@ class FeatureMap:
         return bool(len(self._standardized) or self._pooled)
 
     def sources(self, statistics: Statistics) -> Array:
-        """The table for `encode_features`."""
+        """Return the table for `encode_features`."""
         sources = self._sources.copy()
         own = self._standardized
         _standardize(sources, own, statistics.table[:, sources["column"][own]])
@@ -133,7 +133,7 @@ def _standardize(sources: Array, indices: Array, table: Array) -> None:
 
 
 def grid_cells(part: Part, frames: int) -> Array | None:
-    """[height, width, channels]: the place of each entry in the flattened part. None if it is no grid.
+    """Return each entry's index in the flattened part, as [height, width, channels]. None if it is no grid.
 
     Two equal neighbouring axes are the sides, and otherwise the shorter end holds the channels. Stacked
     frames count as channels.
@@ -164,12 +164,12 @@ def code_range(part: Part) -> tuple[Array, Array] | None:
 
 
 def coded_grids(codec: Codec, grids: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of `grids` that are Boxes of category codes, whose reading depends on their bounds."""
+    """Return those of `grids` that are Boxes of category codes, whose reading depends on their bounds."""
     return tuple(index for index in grids if codec.parts[index].is_box and code_range(codec.parts[index]))
 
 
 def choose_grids(codec: Codec, setting: str, frames: int) -> tuple[int, ...]:
-    """The indices of the parts that get convolutions under the setting `grid`."""
+    """Return the indices of the parts that get convolutions under the setting `grid`."""
     chosen = []
     for index, part in enumerate(codec.parts):
         cells = grid_cells(part, frames)
@@ -181,13 +181,16 @@ def choose_grids(codec: Codec, setting: str, frames: int) -> tuple[int, ...]:
 
 
 def _frame_shape(part: Part, frames: int) -> tuple[int, ...]:
-    """The shape without the axis of frames, which a space given to a Learner may lack."""
+    """Return the shape without the axis of frames, which a space given to a Learner may lack."""
     is_stacked = frames > 1 and part.shape[:1] == (frames,)
     return part.shape[1:] if is_stacked else part.shape
 
 
 def _learns_better_as_grid(part: Part, cells: Array, frames: int) -> bool:
-    """docs/benchmarks.md has the measurements. Floats on two axes are more often a table than a board."""
+    """Return whether `auto` convolves this part.
+
+    docs/benchmarks.md has the measurements. Floats on two axes are more often a table than a board.
+    """
     if part.space.dtype.kind == "f" and len(_frame_shape(part, frames)) == 2:
         return False
     sides = _AUTO_SIDES_OF_CODES if part.is_box and code_range(part) else _AUTO_SIDES

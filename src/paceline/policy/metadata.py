@@ -44,7 +44,7 @@ class PolicyMetadata:
             )
 
     def is_env(self, env: object) -> bool:
-        """Whether `env` is the environment of training, wherever its file lies now.
+        """Return whether `env` is the environment of training, wherever its file lies now.
 
         If that came from Python, it has no name, so any that takes its arguments counts as the same.
         """
@@ -109,7 +109,7 @@ class PolicyMetadata:
 
     @staticmethod
     def inferred(snapshot: Snapshot) -> "PolicyMetadata":
-        """For a snapshot whose run is unknown: the settings that its network shows."""
+        """Return the settings that a snapshot's network shows, for when its run is unknown."""
         network, statistics = snapshot.architecture, snapshot.observation_statistics
         options = options_of([network.layout])
         critic_keys = network.layout.critic.keys if network.layout.critic else ()
@@ -135,7 +135,10 @@ class PolicyMetadata:
 
 
 def _short_name(env: str) -> str:
-    """The same for `folder/mine.py:make` and `package.mine:make`, and for an id with or without a module."""
+    """Return an environment's name without its place.
+
+    The same for `folder/mine.py:make` and `package.mine:make`, and for an id with or without a module.
+    """
     place, _, attribute = env.rpartition(":")
     if not attribute.isidentifier():
         return re.split(r"[/\\]", env)[-1].partition(".")[0] if env.startswith("godot/") else attribute
@@ -167,7 +170,10 @@ def write_policy_file(
 
 
 def _metadata_entries(metadata: PolicyMetadata, keep_paths: bool) -> dict[str, Any]:
-    """The settings that name the run's other policies are left out."""
+    """Return a policy file's entries about its run.
+
+    The settings that name the run's other policies are left out.
+    """
     config = with_chosen(
         metadata.config, **{name: declared_default(name) for name in (*tagged(Tag.PLAYERS), "policy_map")}
     )
@@ -185,7 +191,7 @@ def _metadata_entries(metadata: PolicyMetadata, keep_paths: bool) -> dict[str, A
 
 
 def _is_policy_file(file: Path) -> bool:
-    """False for a checkpoint, which holds more than a policy."""
+    """Return whether this is a policy file, and not a checkpoint or anything else."""
     with suppress(InputError):
         return serialization.has_mark(file) and is_policy(serialization.read(file))
     return False

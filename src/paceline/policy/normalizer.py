@@ -30,7 +30,7 @@ class Statistics:
 
     @staticmethod
     def initial(shape: int | tuple[int, ...], clip: float = 10.0) -> "Statistics":
-        """Statistics of no samples: mean 0 and variance 1."""
+        """Return statistics of no samples: mean 0 and variance 1."""
         return Statistics(0.0, np.zeros(shape), np.ones(shape), clip)
 
     @property
@@ -60,7 +60,7 @@ class Statistics:
         return np.array([self.mean, 1 / self.std, clip], np.float32)
 
     def pooled(self, columns: Array, flags: Array | None) -> "Statistics":
-        """The statistics of a vector, from those of its copies in `columns` [copies, size].
+        """Return the statistics of a vector, from those of its copies in `columns` [copies, size].
 
         The columns `flags` [copies], if given, hold 1 where a copy is present. An absent one is all zeros.
         """
@@ -87,18 +87,18 @@ class Statistics:
         return values * self.std + self.mean
 
     def shifted(self, offset: float) -> "Statistics":
-        """The statistics of the same samples with `offset` added to each."""
+        """Return the statistics of the same samples with `offset` added to each."""
         return replace(self, mean=np.asarray(self.mean + offset))
 
     def counting_nonzero(self) -> "Statistics":
-        """These statistics, with `nonzero` counted from now on. Earlier samples count as nonzero."""
+        """Return these statistics, with `nonzero` counted from now on. Earlier samples count as nonzero."""
         return replace(self, nonzero=np.ones_like(self.mean)) if self.nonzero is None else self
 
     def __reduce__(self) -> Any:
         return Statistics, (self.count, self.mean, self.variance, self.clip, self.nonzero)
 
     def merged(self, batch: Array, rows: Array | None = None) -> "Statistics":
-        """The statistics with a batch added (Chan, Golub and LeVeque, 1979).
+        """Return the statistics with a batch added (Chan, Golub and LeVeque, 1979).
 
         It is [n, columns], or else these `rows` of a float32 table that begins with those columns.
         """

@@ -245,7 +245,7 @@ class Policy:
         write_policy_file(path, self.snapshot, metadata_of(self), overwrite)
 
     def _quick_actor(self) -> QuickActor | None:
-        """This thread's, if the network allows one."""
+        """Return this thread's quick actor, if the network allows one."""
         if self._local is None:
             return None
         try:
@@ -276,7 +276,10 @@ class Policy:
     def _value(
         self, observation: Any, frame: Any, memory: Array | None, state: Any, agent: str | None
     ) -> tuple[float, Any]:
-        """`frame` is the observation before stacking, which has the critic's keys."""
+        """Return the value and the critic's next state.
+
+        `frame` is the observation before stacking, which has the critic's keys.
+        """
         size = self._architecture.state_size - self._layout.critic_features
         states = _vector(() if state is None or not size else state, size, "The global state (state=)")
         if critic := self._layout.critic:
@@ -404,7 +407,7 @@ class PolicyEpisode:
 
 
 def network_of(policy: Policy) -> Network:
-    """The policy's network, which does not validate its input."""
+    """Return the policy's network, which does not validate its input."""
     return policy._network
 
 
@@ -427,7 +430,7 @@ def load_kernels(policy: Policy) -> None:
 
 
 def _masks_in(codec: ObservationCodec, observations: Any) -> Any:
-    """The masks that a batch carries, stacked or in a list of observations, or None."""
+    """Return the masks that a batch carries, stacked or in a list of observations, or None."""
     if not codec.has_mask or not isinstance(observations, list):
         return codec.mask_in(observations)
     masks = [codec.mask_in(each) for each in observations]

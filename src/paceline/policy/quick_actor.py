@@ -87,7 +87,7 @@ class QuickActor:
         self._accept = partial(accept.call, inbox)
 
     def act(self, observation: Any, deterministic: Any, mask: Any, agent: Any) -> Any:
-        """What `Policy.act` returns, or None if an argument needs a closer look."""
+        """Return what `Policy.act` returns, or None if an argument needs a closer look."""
         if type(deterministic) is not bool:
             return None
         if mask is None and self._codec.has_mask:
@@ -119,7 +119,7 @@ class QuickActor:
 
 
 def _action_reader(codec: ActionCodec, actions: Array) -> Callable[[], Any]:
-    """A function that gives the one row of `actions` as a new value of the action space."""
+    """Return a function that gives the one row of `actions` as a new value of the action space."""
     part = codec.parts[0]
     if not codec.nested and not part.is_box and not part.shape:
         return lambda: int(actions.item())

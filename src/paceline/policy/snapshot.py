@@ -109,17 +109,17 @@ def check_snapshot(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) ->
 
 
 def critic_part(weights: Mapping[str, Array]) -> dict[str, Array]:
-    """The weights that the actor does not use."""
+    """Return the weights that the actor does not use."""
     return {name: weight for name, weight in weights.items() if name.startswith("critic")}
 
 
 def feature_sources(snapshot: Snapshot) -> Array:
-    """The table for `encode_features`."""
+    """Return the table for `encode_features`."""
     return snapshot._sources
 
 
 def features_of(snapshot: Snapshot, observations: Array, identities: Array) -> Array:
-    """The networks' input [rows, architecture.features] for observations, without their images."""
+    """Return the networks' input [rows, architecture.features] for observations, without their images."""
     features = np.empty((len(observations), snapshot.architecture.features), np.float32)
     encode_features(observations, identities, feature_sources(snapshot), features.shape[1], features)
     return features

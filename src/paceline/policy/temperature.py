@@ -18,7 +18,10 @@ def as_temperature(value: object) -> float:
 
 
 def decide_at(network: Network, request: Request, temperature: float | Array) -> Response:
-    """Logits are divided by it, and standard deviations multiplied. It is one number, or one for each row."""
+    """Choose actions at a temperature.
+
+    Logits are divided by it, and standard deviations multiplied. It is one number, or one for each row.
+    """
     codec = network.snapshot.architecture.layout.action
     temperatures = np.broadcast_to(np.float32(temperature), len(request))[:, np.newaxis]
     outputs, memory = network.outputs(request)

@@ -88,7 +88,7 @@ class Controllers:
 
 
 def has_state(script: Any) -> bool:
-    """Whether it is a controller, or a class whose instances are called."""
+    """Return whether it is a controller, or a class whose instances are called."""
     if isinstance(script, type):
         return any("__call__" in vars(base) for base in script.__mro__)
     return _reset_of(script) is not None
@@ -155,7 +155,7 @@ class ScriptedActor:
 
 
 def observations_for_script(codec: ObservationCodec, stacked: Any, masks: Array) -> list[Any]:
-    """Each observation as the environment gave it, with its mask if that was inside."""
+    """Return each observation as the environment gave it, with its mask if that was inside."""
     observations = codec.unstack(stacked)
     if not codec.has_mask:
         return list(observations)
@@ -183,7 +183,7 @@ def as_actor(policy: Any, layout: Layout, name: str) -> Actor:
 
 
 def architecture_of(policy: Any) -> Architecture | None:
-    """The architecture of a Policy or of any actor with a `snapshot`, else None."""
+    """Return the architecture of a Policy or of any actor with a `snapshot`, else None."""
     return getattr(getattr(policy, "snapshot", None), "architecture", None)
 
 

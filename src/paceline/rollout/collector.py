@@ -123,7 +123,7 @@ class Collector:
         self.stats.seconds += perf_counter() - started
 
     def set_rule(self, rule: Rule) -> None:
-        """Episodes in progress keep their policies."""
+        """Change which policy plays which agent. Episodes in progress keep their policies."""
         policies = dataclasses.replace(self.config.policies, rule=rule)
         self.config = dataclasses.replace(self.config, policies=policies)
         if self.compiled_adapter:
@@ -141,13 +141,15 @@ class Collector:
         self.discard()
 
     def discard(self) -> None:
-        """`restart` without waiting for any environment, as is needed after an error within a step."""
+        """Drop all as `restart` does, but wait for no environment, as is needed after an error within a step.
+
+        """
         self.recorder.abandon(np.arange(self.adapter.num_envs))
         with suppress(EnvError):  # The invalid observation may be in the storage.
             self.cut()
 
     def _deciders(self) -> list[Callable[[Request], Response]]:
-        """Each policy's `decide`. The requests of a script that has a state carry its controllers."""
+        """Return each policy's `decide`. The requests of a script that has a state carry its controllers."""
         policies, earlier, self._controllers = self.config.policies, self._controllers, {}
         # In training, other workers and the evaluations have the same script, so none gets the original.
         lends = policies.actors.keys() == policies.specs.keys()
@@ -173,7 +175,10 @@ class Collector:
         return decide(ScriptRequest(**columns, scripts=[controllers.get(*seat) for seat in seats]))
 
     def _record(self, steps: Steps) -> None:
-        """Resets are received at once, so that their first observations join the next batch of requests."""
+        """Record the steps.
+
+        Resets are received at once, so that their first observations join the next batch of requests.
+        """
         while True:
             if steps.infos and self.config.log_info:
                 self._count_infos(_numbers_in_infos(steps, self.config.log_info))
@@ -190,7 +195,7 @@ class Collector:
         return FusedLoop(self.compiled_adapter, self.recorder, networks, self._plan)
 
     def _run_fused(self, fused: FusedLoop) -> Steps | None:
-        """Returns the results that it has left for Python to record."""
+        """Return the results that it has left for Python to record."""
         episodes, started = self.recorder.envs["episode"].copy(), perf_counter()
         extend_plan(self._plan, self.recorder, self.adapter.info.roster, self._assign)
         try:
@@ -221,7 +226,7 @@ class Collector:
         return steps
 
     def _count_infos(self, totals: Iterable[tuple[str, Sequence[float]]]) -> None:
-        """Each is a name, with the sum and the count of some of its values."""
+        """Add to the totals of `log_info`, from names with the sum and the count of some of their values."""
         for name, (total, count) in totals:
             if count and name in self.config.log_info:
                 self.stats.add_info(name, total, int(count))
@@ -234,7 +239,7 @@ class Collector:
 
 
 def _numbers_in_infos(steps: Steps, names: Sequence[str]) -> Iterator[tuple[str, Sequence[float]]]:
-    """Each finite number that an info has under one of `names`, as a sum of one value."""
+    """Yield each finite number that an info has under one of `names`, as a sum of one value."""
     for info in steps.infos.values():
         for name in names:
             value = dict(numbers_in(info)).get(name) if "." in name else as_number(info.get(name))
@@ -255,7 +260,7 @@ def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:
 
 
 def warm_up(policies: PolicySet, actors: Mapping[str, Actor], state_size: int = 0) -> RolloutData:
-    """Each of the `actors` plays two steps on zeros, in an environment of its own."""
+    """Load the kernels: each of the `actors` plays two steps on zeros, in an environment of its own."""
     specs = [policies.specs[name] for name in actors]
     recorder = Recorder(specs, len(specs), RecorderConfig(), assign=lambda _, env, __: (env, 0))
     steps = Steps(len(specs), recorder.storage.observations.shape[1], recorder.storage.masks.shape[1])

@@ -43,7 +43,7 @@ class EpisodeTable:
 
     @staticmethod
     def of(outcomes: Array, agents: Array, policies: Array) -> "EpisodeTable":
-        """In an order that does not depend on which environment finished first."""
+        """Build the table, in an order that does not depend on which environment finished first."""
         outcomes = outcomes.take(np.lexsort([outcomes[name] for name in ("seat", "episode", "env")]))
         return EpisodeTable(outcomes, agents[outcomes["agent"]], policies[outcomes["policy"]])
 
@@ -55,17 +55,17 @@ class EpisodeTable:
         return EpisodeTable(*map(joined_tables, columns))
 
     def in_order(self) -> "EpisodeTable":
-        """By environment, and then by episode."""
+        """Return the table sorted by environment, and then by episode."""
         order = np.lexsort([self.outcomes[name] for name in ("seat", "episode", "env")])
         return EpisodeTable(self.outcomes[order], self.agents[order], self.policies[order])
 
     def where(self, keep: Array) -> "EpisodeTable":
-        """The episodes for which `keep`, a boolean per episode, is true."""
+        """Return the episodes for which `keep`, a boolean per episode, is true."""
         entries = np.repeat(keep, np.diff(self._limits))
         return EpisodeTable(self.outcomes[entries], self.agents[entries], self.policies[entries])
 
     def column(self, name: str) -> Array:
-        """The `env`, `episode` number or `length` of each episode."""
+        """Return the `env`, `episode` number or `length` of each episode."""
         return self.outcomes[name][self._limits[:-1]]
 
     @property
@@ -78,7 +78,10 @@ class EpisodeTable:
         return self.mean_returns(np.ones(len(self.outcomes), bool))
 
     def mean_returns(self, chosen: Array, of: str = "total") -> Array:
-        """For each episode, the chosen entries' mean return, or mean `cost`. It is 0 if there are none."""
+        """Return, for each episode, the chosen entries' mean return, or mean `cost`.
+
+        It is 0 if there are none.
+        """
         firsts = self._limits[:-1]
         counts = np.add.reduceat(chosen.astype(np.int64), firsts)
         return np.add.reduceat(self.outcomes[of] * chosen, firsts) / np.maximum(counts, 1)

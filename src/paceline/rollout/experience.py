@@ -72,7 +72,7 @@ class Experience:
         return self.is_decision & self.rows["trainable"]
 
     def find_fault(self) -> str | None:
-        """What is invalid in transitions that the user's code has made or changed, or None."""
+        """Return what is invalid in transitions that the user's code has made or changed, or None."""
         decisions, action = self.decision_rows, self.layout.action
         own = decisions[~self.rows["foreign"][decisions]]
         fault = (
@@ -87,18 +87,18 @@ class Experience:
         return fault[1] if fault else None
 
     def per_row(self, name: str) -> Array:
-        """A field of the segment table, repeated for each row."""
+        """Return a field of the segment table, repeated for each row."""
         return np.repeat(self.segments[name], self.segments["length"] + 1)
 
     def slice(self, first: int, end: int) -> "Experience":
-        """The segments from `first` up to `end`, as views."""
+        """Return the segments from `first` up to `end`, as views."""
         segments = self.segments[first:end].copy()
         start = int(segments["offset"][0]) if len(segments) else 0
         rows = slice(start, start + int(segments["length"].sum()) + len(segments))
         return self._with(segments, self.agents[first:end], rows)
 
     def select(self, indices: Array, skip: Array | int = 0, lengths: Array | None = None) -> "Experience":
-        """A copy of some segments, or of `lengths` transitions after the first `skip` of each."""
+        """Return a copy of some segments, or of `lengths` transitions after the first `skip` of each."""
         segments = self.segments.take(indices)
         if lengths is not None:
             segments["ending"][skip + lengths < segments["length"]] = CUT
@@ -109,7 +109,7 @@ class Experience:
         )
 
     def joined(self) -> "Experience":
-        """In (environment, episode, seat) order, with each cut segment joined to its continuation."""
+        """Sort by environment, episode and seat, and join each cut segment to its continuation."""
         # Origins are random numbers, so they are ranked by when they first appear.
         _, first_seen, origins = np.unique(self.segments["origin"], return_index=True, return_inverse=True)
         keys = [self.segments[name] for name in ("start", "seat", "episode", "env")]
@@ -148,7 +148,7 @@ class Experience:
         return dataclasses.replace(self, rows=rows, states=states)
 
     def compacted(self) -> "Experience":
-        """Without the global and recurrent states that no row refers to."""
+        """Drop the global and recurrent states that no row refers to."""
         rows, tables = self.rows.copy(), {}
         for name, reference in (("states", "state"), ("memories", "memory")):
             if len(table := getattr(self, name)):
@@ -172,7 +172,7 @@ class Experience:
 
     @staticmethod
     def concatenate(parts: Sequence["Experience"]) -> "Experience":
-        """One after the other. Only the extras that all parts have are kept.
+        """Join the parts one after the other. Only the extras that all of them have are kept.
 
         Observations that already lie end to end in one array are shared with the parts, and not copied.
         """
@@ -219,7 +219,7 @@ class RolloutData:
         return sum(experience.steps for experience in self.experiences.values())
 
     def with_own_rows(self) -> "RolloutData":
-        """A copy with its own row table, which later changes to this one's rewards do not affect."""
+        """Return a copy with its own row table, which later changes to this one's rewards do not affect."""
         copies = {
             name: dataclasses.replace(each, rows=each.rows.copy()) for name, each in self.experiences.items()
         }
@@ -227,7 +227,7 @@ class RolloutData:
 
     @staticmethod
     def side_by_side(parts: Sequence["RolloutData"]) -> list["RolloutData"]:
-        """The same rollouts, with large observations moved so that concatenating them needs no copy.
+        """Return the same rollouts, with large observations moved so that concatenating them needs no copy.
 
         This destroys the observations of `parts`, so nobody else may hold them.
         """
@@ -258,5 +258,5 @@ class RolloutData:
 
 
 def is_fresh(acted: int, learning: int, max_lag: int) -> bool:
-    """Whether the version `learning` may train on what the version `acted` collected."""
+    """Return whether the version `learning` may train on what the version `acted` collected."""
     return learning - acted <= max_lag

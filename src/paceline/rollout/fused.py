@@ -242,7 +242,7 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
 
 @subroutine
 def _record(loop: _Loop, count: int) -> int:
-    """Returns how many episodes ended, or a negative number if the events are left for Python."""
+    """Return how many episodes ended, or a negative number if the events are left for Python."""
     batch, tables, counts = loop.batch, loop.tables, loop.tables.counts
     used = max(counts[ROWS], counts[SEGMENTS], counts[OUTCOMES])
     if used + 2 * count + len(tables.slots) > len(tables.rows):
@@ -272,7 +272,7 @@ def _record(loop: _Loop, count: int) -> int:
 
 @subroutine
 def _store_global_states(loop: _Loop, count: int) -> bool:
-    """False if there is no room, or a state is not finite."""
+    """Store the global states. Returns False if there is no room, or one is not finite."""
     batch, (first, written) = loop.batch, loop.state_numbers
     if written + count // batch.agents > len(loop.states):
         return False
@@ -348,7 +348,7 @@ class FusedLoop:
         return self._adapter.results() if outcome == _UNRECORDED else None
 
     def take_infos(self) -> dict[str, list[float]]:
-        """The sum and the count of each info since the last call."""
+        """Return the sum and the count of each info since the last call."""
         totals = dict(zip(self._adapter.declaration.info_names, self._info_totals.T.tolist(), strict=False))
         self._info_totals[:] = 0
         return totals

@@ -53,12 +53,12 @@ class EpisodeRule:
 
 
 def stem(agent: str) -> str:
-    """`bot` for `bot_0`, `bot-1` and `bot2`."""
+    """Return a name without its number: `bot` for `bot_0`, `bot-1` and `bot2`."""
     return re.sub(r"[-_ ]?\d+$", "", agent) or "agent"
 
 
 def look_up(table: Mapping[str, Any], agent: str) -> Any:
-    """The entry for the agent's name, else for its stem, else None."""
+    """Return the entry for the agent's name, else for its stem, else None."""
     return table.get(agent, table.get(stem(agent)))
 
 
@@ -79,7 +79,10 @@ class Teams:
 
     @staticmethod
     def of(agents: Collection[str], named: Mapping[str, str]) -> "Teams":
-        """Agents that are not named are grouped by stem. If all have one stem, each is a side of its own."""
+        """Group the agents into sides.
+
+        Agents that are not named are grouped by stem. If all have one stem, each is a side of its own.
+        """
         return Teams(named, len(set(map(stem, agents))) > 1)
 
     def __call__(self, agent: str) -> str:
@@ -87,7 +90,7 @@ class Teams:
         return named or (stem(agent) if self.by_stem else agent)
 
     def sides(self, agents: Collection[str]) -> dict[str, list[str]]:
-        """Each side's agents, in the order of their first appearance."""
+        """Return each side's agents, in the order of their first appearance."""
         sides = defaultdict(list)
         for agent in agents:
             sides[self(agent)].append(agent)
@@ -143,7 +146,9 @@ class PolicySet:
 
     @staticmethod
     def of(policies: Mapping[str, Any], rule: Rule, env_info: EnvInfo, complete: bool) -> "PolicySet":
-        """Build the set of `policies`, where None marks one that learns, plus any others that the rule names.
+        """Group the agents into sides.
+
+        Build the set of `policies`, where None marks one that learns, plus any others that the rule names.
 
         The rule is called on sample episodes to find each policy's spaces. If `complete`, it may name only
         the given policies.
@@ -197,23 +202,23 @@ class PolicySet:
         return dataclasses.replace(found, specs={name: found.specs[name] for name in named}).recording(True)
 
     def recording(self, recorded: bool) -> "PolicySet":
-        """A copy that records the transitions of all policies, or of none."""
+        """Return a copy that records the transitions of all policies, or of none."""
         specs = {name: dataclasses.replace(spec, recorded=recorded) for name, spec in self.specs.items()}
         return dataclasses.replace(self, specs=specs)
 
     def with_networks(self, architectures: Mapping[str, Architecture]) -> "PolicySet":
-        """A copy whose specs include the architectures of the policies that have no actor."""
+        """Return a copy whose specs include the architectures of the policies that have no actor."""
         specs = {
             name: _network_spec(name, each, self.specs[name].recorded) for name, each in architectures.items()
         }
         return dataclasses.replace(self, specs=self.specs | specs)
 
     def assign(self, agent: str, name: str) -> tuple[int, int]:
-        """For a recorder: the policy's index, and the agent's identity."""
+        """Return the policy's index and the agent's identity, for a recorder."""
         return list(self.specs).index(name), self.identity(agent, name)
 
     def identity(self, agent: str, name: str) -> int:
-        """The agent's index in the policy's roster."""
+        """Return the agent's index in the policy's roster."""
         roster = self.specs[name].roster
         if roster and agent not in roster:
             raise InputError(f"The agent {agent!r} is not in the roster of {name!r}.{suggest(agent, roster)}")
@@ -248,7 +253,7 @@ class PolicySet:
 
 
 def spec_of(name: str, layout: Layout, actor: Actor | None) -> PolicySpec:
-    """A policy that has no actor learns, and so is recorded."""
+    """Describe a policy for the recorder. A policy that has no actor learns, and so is recorded."""
     if architecture := architecture_of(actor):
         return _network_spec(name, architecture, learns=False)
     return PolicySpec(name, layout, getattr(actor, "memory_size", 0), recorded=actor is None)
@@ -257,7 +262,7 @@ def spec_of(name: str, layout: Layout, actor: Actor | None) -> PolicySpec:
 def env_factory_for(
     policies: Any, env: Any, arguments: Mapping[str, Any], for_critic: bool = False
 ) -> EnvFactory:
-    """A factory whose observations are stacked and reduced as the trained policies among these expect.
+    """Return a factory whose observations are stacked and reduced as the trained policies among these expect.
 
     With `for_critic` it keeps the keys that their critics read.
     """
@@ -273,7 +278,10 @@ def env_factory_for(
 
 
 def _network_spec(name: str, architecture: Architecture, learns: bool) -> PolicySpec:
-    """Only learning runs the critic, which may need identities where the actor does not."""
+    """Describe a network's policy for the recorder.
+
+    Only learning runs the critic, which may need identities where the actor does not.
+    """
     roster = architecture.roster if learns or architecture.actor_identity else ()
     return PolicySpec(name, architecture.layout, architecture.memory_size, learns, roster)
 
@@ -281,7 +289,7 @@ def _network_spec(name: str, architecture: Architecture, learns: bool) -> Policy
 def _try_rule(
     rule: Rule, env_info: EnvInfo, fixed: Mapping[str, Layout], allowed: Collection[str] | None
 ) -> tuple[dict[str, Layout], dict[str, tuple[str, ...]]]:
-    """Each policy's spaces, which are those of its first agent unless `fixed`, and its agents."""
+    """Return each policy's spaces, which are those of its first agent unless `fixed`, and its agents."""
     layouts, members = dict(fixed), dict[str, tuple[str, ...]]()
     for number in range(_SAMPLED_EPISODES):
         for agent, layout in env_info.layouts.items():
@@ -312,6 +320,9 @@ def _unknown(agent: str, name: Any, known: Collection[str]) -> InputError:
 
 
 def reward_teams(config: Config, env_info: EnvInfo) -> Teams | None:
-    """The sides within which `team_reward` is shared. None if it is off, or shared among all agents."""
+    """Return the sides within which `team_reward` is shared.
+
+    None if it is off, or shared among all agents.
+    """
     by_side = config.teams or config.self_play
     return Teams.of(env_info.layouts, config.teams) if config.team_reward and by_side else None

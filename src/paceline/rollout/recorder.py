@@ -208,7 +208,10 @@ class Recorder:
         return ended
 
     def request(self, policy: int) -> tuple[Array, Request] | None:
-        """The slots that wait for this policy's actions, and their request. The next call reuses both."""
+        """Return the slots that wait for this policy's actions, and their request.
+
+        The next call reuses both.
+        """
         spec, buffer = self.specs[policy], self.buffers[policy]
         whole = buffer.whole
         count = _gather.call(
@@ -239,7 +242,7 @@ class Recorder:
         return buffer.filled
 
     def requested_envs(self, policy: int) -> Array:
-        """The environment of each row in the policy's latest request."""
+        """Return the environment of each row in the policy's latest request."""
         return self.slots["env"][self.buffers[policy].filled[0]]
 
     def commit(self, policy: int, slots: Array, response: Response) -> Array:
@@ -330,7 +333,7 @@ class Recorder:
         return RolloutData(experiences, env_steps, EpisodeTable.of(outcomes, agents, policies))
 
     def playing(self) -> Array:
-        """The slots that have an open row."""
+        """Return the slots that have an open row."""
         return np.flatnonzero(self.slots["seated"] & (self.slots["row"] != NONE))
 
     def _reserve_slots(self, count: int) -> None:
@@ -442,7 +445,10 @@ def _check_memory(specs: Sequence[PolicySpec], num_envs: int) -> None:
 
 
 def _detached(value: Any) -> Any:
-    """A copy of the containers and arrays, which an environment may reuse. Other objects may not copy."""
+    """Return a copy of the containers and arrays, which an environment may reuse.
+
+    Other objects may not copy.
+    """
     if type(value) is dict:
         return {key: _detached(each) for key, each in value.items()}
     if type(value) in (list, tuple):

@@ -196,7 +196,10 @@ def _share_within_teams(env: Any, slots: Array, rows: Array) -> None:
 
 @subroutine
 def _team_shares(env: Any, slots: Array, team: int) -> tuple[float, float]:
-    """The cost is split, so that the transitions' costs still add up to what `cost_limit` is about."""
+    """Return an agent's part of its team's reward and cost.
+
+    The cost is split, so that the transitions' costs still add up to what `cost_limit` is about.
+    """
     index, reward, cost, receivers = env.first, 0.0, 0.0, 0
     while index != NONE:
         slot = slots[index]
@@ -227,7 +230,7 @@ def _open_segment(slot: Any, env: Any, segments: Array, counts: Array) -> None:
 def _append_row(
     slot: Any, env: Any, rows: Array, observations: Array, segments: Array, counts: Array, repeat: bool
 ) -> int:
-    """The row for the slot's next observation, or with `repeat` for its last one again.
+    """Return the row for the slot's next observation, or with `repeat` for its last one again.
 
     An open row that never got an action is not a transition, and is reused.
     """
@@ -387,7 +390,7 @@ def trajectory_order(rows: Array, segments: Array, order: Array) -> None:
 
 @kernel
 def permute_rows(table: Array, order: Array, spare: Array) -> None:
-    """table[i] = table[order[i]] in place, by following cycles, so that images are never held twice.
+    """Set table[i] = table[order[i]] in place, by following cycles, so that images are never held twice.
 
     Overwrites `order`. `spare` has room for one row.
     """

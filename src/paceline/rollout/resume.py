@@ -62,12 +62,12 @@ def take_cursors(collector: Collector) -> Cursors:
 
 
 def episodes_begun(saved: Sequence[Cursors]) -> int:
-    """The most of any environment. Added to a batch's seed, it keeps a resume from repeating episodes."""
+    """Return the most episodes of any environment. Added to a batch's seed, that avoids repeats on resume."""
     return max((int(np.max(each["episode"])) + 1 for each in saved), default=0)
 
 
 def policies_in_play(saved: Sequence[Cursors]) -> dict[str, str]:
-    """Each agent's policy in the first of the episodes in progress that has the agent."""
+    """Return each agent's policy in the first of the episodes in progress that has the agent."""
     seats = [
         seat
         for cursors in saved
@@ -108,7 +108,7 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
 
 
 def _newest_entries(recorder: Recorder, saved: Sequence[Cursors]) -> list[tuple[Cursors, Array]]:
-    """Each of `saved`, with its entries for the recorder's environments that no later one lists."""
+    """Return each of `saved`, with its entries for the recorder's environments that no later one lists."""
     wanted, newest = recorder.first_env + np.arange(len(recorder.envs)), []
     for cursors in reversed(saved):
         newest.append((cursors, np.flatnonzero(np.isin(cursors["env"], wanted))))
@@ -296,7 +296,7 @@ def _kind(adapter: CompiledAdapter, recorder: Recorder) -> str:
 
 
 def _seat_all(adapter: CompiledAdapter, recorder: Recorder, envs: Array, policies: Array) -> Array:
-    """Returns the slots [envs, agents]. The agents of a compiled environment all join at its reset."""
+    """Return the slots [envs, agents]. The agents of a compiled environment all join at its reset."""
     agents = adapter.declaration.agents
     seats = np.arange(len(agents))
     slots = envs[:, np.newaxis] * len(agents) + seats

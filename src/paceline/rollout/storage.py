@@ -37,7 +37,7 @@ class PolicySpec:
 
 
 def row_bytes(layout: Layout) -> int:
-    """The bytes per transition. All but the observation is held twice while the storage is sorted."""
+    """Return the bytes per transition. All but the observation is held twice while the storage is sorted."""
     action = layout.action
     return 4 * layout.row_width + 2 * (action.logits + 4 * action.width + ROW.itemsize + 8)
 
@@ -75,7 +75,10 @@ class RolloutStorage:
         counts: Array,
         reused: tuple[Array, Array] | None = None,
     ) -> None:
-        """`reused` is a table of segments and one of outcomes, of that capacity, which need not be clear."""
+        """Reserve the tables.
+
+        `reused` is a table of segments and one of outcomes, of that capacity, which need not be clear.
+        """
         self.specs = specs
         self.counts = counts
         counts[[ROWS, SEGMENTS, OUTCOMES, MEMORIES]] = 0
@@ -102,7 +105,7 @@ class RolloutStorage:
         self._extras[policy, name].append((rows, values))
 
     def continued(self, open_rows: Array) -> "RolloutStorage":
-        """A new storage that starts with these rows, each in a segment that continues its old one."""
+        """Return a new storage that starts with these rows, each in a segment that continues its old one."""
         carried = len(open_rows)
         running, self.counts = self.counts, self.counts.copy()  # The new storage takes over the live array.
         # Few segments and outcomes are ever used, so it is cheaper to copy those than to make new tables.
@@ -125,7 +128,7 @@ class RolloutStorage:
         return storage
 
     def split(self, agents: Array, first_env: int, version: int) -> dict[str, Experience]:
-        """Each recorded policy's rows in trajectory order. The storage cannot be used afterwards."""
+        """Return each recorded policy's rows in trajectory order. The storage cannot be used afterwards."""
         extras = dict(self._dense_extras())
         rows, segments = self.rows[: self.counts[ROWS]], self.segments[: self.counts[SEGMENTS]]
         recorded = np.array([spec.recorded for spec in self.specs])
@@ -203,7 +206,10 @@ class RecurrentStates:
         self.states, self.chunks = grown(self.states, slots), grown(self.chunks, slots)
 
     def carry(self, slots: Array, rows: Array, storage: RolloutStorage) -> None:
-        """After a cut, every agent starts a new chunk, and an open row with an action is its own chunk."""
+        """Carry the states over a cut.
+
+        After a cut, every agent starts a new chunk, and an open row with an action is its own chunk.
+        """
         self.chunks[:, _ROWS_LEFT] = 0
         storage.memories[: len(slots)], storage.counts[MEMORIES] = self.states[slots, _BEFORE], len(slots)
         storage.rows["memory"][rows] = np.arange(len(slots))
@@ -273,7 +279,7 @@ class RequestBuffer:
 
 
 def response_column(values: Any, shape: tuple[int, ...], spec: PolicySpec, name: str) -> Array:
-    """One field of a policy's response as a float32 array of this shape, or InputError."""
+    """Return one field of a policy's response as a float32 array of this shape, or InputError."""
     if type(values) is not np.ndarray or values.dtype != np.float32:
         values = Codec.as_numbers(values, f"The {name} from the policy {spec.name!r}")
     array = np.ascontiguousarray(values, np.float32)

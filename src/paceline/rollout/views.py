@@ -139,7 +139,7 @@ class Segment:
 
 
 def copy_of(segment: Segment) -> Experience:
-    """A copy of the segment's rows."""
+    """Return a copy of the segment's rows."""
     return segment._experience.select(np.array([segment._index])).compacted()
 
 

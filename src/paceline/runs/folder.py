@@ -38,7 +38,7 @@ class RunFolder:
         return self.about_file.exists() or bool(self.versions())
 
     def about(self) -> dict[str, Any]:
-        """The format, the environment's name and the latest version. Empty if run.json is damaged."""
+        """Return the format, the environment's name and the latest version. Empty if run.json is damaged."""
         if not self.path.exists():
             kind = "file" if self.path.suffix.lower() == SUFFIX else "run folder"
             raise InputError(f"There is no {kind} {self.path}.")
@@ -60,13 +60,13 @@ class RunFolder:
         return about
 
     def seed_runs(self) -> list["RunFolder"]:
-        """The runs `seed-N` in this folder, by seed."""
+        """Return the runs `seed-N` in this folder, by seed."""
         paths = [path for path in self.path.glob("seed-*") if path.name[5:].isdecimal()]
         runs = [RunFolder(path) for path in sorted(paths, key=lambda path: int(path.name[5:]))]
         return [run for run in runs if run.exists]
 
     def runs(self) -> list["RunFolder"]:
-        """This run, or the runs of several seeds that this folder holds."""
+        """Return this run, or the runs of several seeds that this folder holds."""
         if not self.exists and (seeds := self.seed_runs()):
             return seeds
         self.about()
@@ -76,12 +76,12 @@ class RunFolder:
         return self.checkpoints / f"{version:08d}.safetensors"
 
     def versions(self) -> list[int]:
-        """The versions that have a checkpoint, oldest first."""
+        """Return the versions that have a checkpoint, oldest first."""
         numbered = [path for path in self.checkpoints.glob("*.safetensors") if path.stem.isdecimal()]
         return sorted(int(path.stem) for path in numbered if path == self.checkpoint_file(int(path.stem)))
 
     def event_files(self) -> list[Path]:
-        """The TensorBoard event files that Paceline wrote."""
+        """Return the TensorBoard event files that Paceline wrote."""
         return list(self.tensorboard.glob(f"events.out.tfevents.*{EVENT_SUFFIX}"))
 
     def read(self, which: Which = "latest") -> dict[str, Any]:
@@ -117,7 +117,7 @@ class RunFolder:
         raise InputError(f"{self.path} has no checkpoint of version {which}. It has {versions}.")
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The complete lines of metrics.jsonl."""
+        """Return the complete lines of metrics.jsonl."""
         content = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
         lines = []
         for line in content.splitlines():
@@ -178,7 +178,7 @@ class RunFolder:
 
 
 def _acting_like(data: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
-    """Earlier versions sample too, if the final evaluation found that the run's policies should."""
+    """Make an earlier version sample, if the final evaluation found that the run's policies should."""
     for name, policy in latest["policies"].items():
         if policy["snapshot"]["stochastic"] and name in data["policies"]:
             data["policies"][name]["snapshot"]["stochastic"] = True

@@ -56,7 +56,7 @@ class RunInfo:
             )
 
     def metadata(self, config: Settings, learning: Sized) -> PolicyMetadata:
-        """The metadata of each of the run's policies that learn."""
+        """Return the metadata of each of the run's policies that learn."""
         plays_alone = len(learning) == 1 and not config.frozen and "policies" not in self.needs
         return PolicyMetadata(config, self.env if plays_alone else None, self.is_own, self.withheld)
 
@@ -98,7 +98,7 @@ class Checkpoint:
         )
 
     def metadata(self, name: str) -> PolicyMetadata:
-        """A frozen policy was trained in another run, with other settings."""
+        """Return one policy's metadata. A frozen policy was trained in another run, with other settings."""
         if name in self.learning:
             metadata = self.info.metadata(self.config, self.learning)
             return dataclasses.replace(metadata, is_over_limit=self.is_over_limit)
@@ -163,7 +163,7 @@ def run_entries(config: Settings, info: RunInfo) -> dict[str, Any]:
 
 
 def parent_text(parent: Entries | None) -> str:
-    """The entry `parent` in words, for a report."""
+    """Return the entry `parent` in words, for a report."""
     return f"{masked(parent['path']) or 'a Policy'} at version {parent['version']}" if parent else "not given"
 
 

@@ -73,7 +73,7 @@ class PlayerName:
 
     @staticmethod
     def parse(text: str) -> "PlayerName | None":
-        """None for `random` and for a function, such as `file.py:function`."""
+        """Parse a run's name. Returns None for `random` and for a function, such as `file.py:function`."""
         if text == "random":
             return None
         if _exists(text) and not text.endswith(".py"):
@@ -88,7 +88,7 @@ class PlayerName:
 
 
 def _splits(text: str, sign: str) -> list[tuple[str, str | None]]:
-    """The whole text, and then its parts around the last `sign`, if a name can follow that."""
+    """Return the whole text, and then its parts around the last `sign`, if a name can follow that."""
     before, found, after = text.rpartition(sign)
     return [(text, None), (before, after)] if found and not {os.sep, "#"} & set(after) else [(text, None)]
 
@@ -100,7 +100,7 @@ def _exists(path: str) -> bool:
 def run_and_checkpoint(
     run: str | os.PathLike[str], checkpoint: Which
 ) -> tuple[str | os.PathLike[str], Which]:
-    """The two parts of `RUN@CHECKPOINT`, or else the arguments as they are."""
+    """Return the two parts of `RUN@CHECKPOINT`, or else the arguments as they are."""
     name = PlayerName.parse(str(run))
     if name is None or name.policy is not None or name.run == str(run):
         return run, checkpoint
@@ -110,7 +110,7 @@ def run_and_checkpoint(
 
 
 def load_named(text: str, role: str | None = None) -> Any:
-    """The Policy, function or "random" that an opponent's name stands for.
+    """Return the Policy, function or "random" that an opponent's name stands for.
 
     Of a run with several policies, it is that of the agent or policy `role`, unless the name chooses one.
     """

@@ -13,7 +13,7 @@ _METRICS_START = b'{"version": '
 
 
 def own_files(folder: RunFolder) -> list[Path]:
-    """The files that Paceline wrote in a folder. Those that identify it as a run come last."""
+    """Return the files that Paceline wrote in a folder. Those that identify it as a run come last."""
     checkpoints = [path for path in _checkpoint_files(folder) if is_own(folder, path)]
     if not checkpoints and latest_version(folder) is None:
         return []
@@ -24,7 +24,7 @@ def own_files(folder: RunFolder) -> list[Path]:
 
 
 def foreign_files(folder: RunFolder) -> list[Path]:
-    """The files that have a name that a run uses, but that Paceline did not write."""
+    """Return the files that have a name that a run uses, but that Paceline did not write."""
     named = [folder.about_file, folder.config_file, folder.metrics_file, *_checkpoint_files(folder)]
     own = own_files(folder)
     foreign = [path for path in named if (path.exists() or path.is_symlink()) and path not in own]
@@ -32,13 +32,13 @@ def foreign_files(folder: RunFolder) -> list[Path]:
 
 
 def has_foreign_lock(folder: RunFolder) -> bool:
-    """Whether locking the folder, which empties the lock file, would lose something."""
+    """Return whether locking the folder, which empties the lock file, would lose something."""
     lock = folder.lock_file
     return lock.is_symlink() or (lock.exists() and lock.stat().st_size > 0 and latest_version(folder) is None)
 
 
 def is_own(folder: RunFolder, path: Path) -> bool:
-    """Whether one of a run's files is as Paceline writes it, or is empty, as a crash can leave it."""
+    """Return whether one of a run's files is as Paceline writes it, or is empty, as a crash can leave it."""
     try:
         if not _is_plain_file(path):
             return False
@@ -57,13 +57,13 @@ def is_own(folder: RunFolder, path: Path) -> bool:
 
 
 def was_reached(folder: RunFolder, checkpoint: Path) -> bool:
-    """Whether run.json says that the run got as far as the version in this file's name."""
+    """Return whether run.json says that the run got as far as the version in this file's name."""
     latest = latest_version(folder)
     return latest is not None and checkpoint.stem.isdecimal() and int(checkpoint.stem) <= latest
 
 
 def latest_version(folder: RunFolder) -> int | None:
-    """None unless run.json is Paceline's."""
+    """Return the version that run.json names, or None unless that file is Paceline's."""
     try:
         about = json.loads(folder.about_file.read_bytes())
         return int(about["latest"]) if "paceline" in about else None
@@ -72,7 +72,7 @@ def latest_version(folder: RunFolder) -> int | None:
 
 
 def _is_metrics_line(line: bytes) -> bool:
-    """A crash may have cut the last line short."""
+    """Return whether Paceline wrote this line. A crash may have cut the last line short."""
     cut_short = not line.endswith((b"\n", b"}")) and _METRICS_START.startswith(line[: len(_METRICS_START)])
     return cut_short or bool(_METRICS_LINE.match(line))
 
@@ -82,5 +82,5 @@ def _checkpoint_files(folder: RunFolder) -> list[Path]:
 
 
 def _is_plain_file(path: Path) -> bool:
-    """Paceline makes no links."""
+    """Return whether this is a file and no link. Paceline makes no links."""
     return path.is_file() and not path.is_symlink()

@@ -19,7 +19,10 @@ def rated_versions(entries: Entries) -> list[int]:
 
 
 def with_rated_snapshots(entries: Entries, which: str | int, run: object) -> dict[str, Any] | None:
-    """The checkpoint as if its policies were those of a level or a version. None if it lacks the version."""
+    """Return the checkpoint as if its policies were those of a level or a version.
+
+    None if it lacks the version.
+    """
     players = _rated_snapshots(entries)
     if isinstance(which, str) and which in LEVELS:
         if not players:
@@ -35,7 +38,7 @@ def with_rated_snapshots(entries: Entries, which: str | int, run: object) -> dic
 
 
 def _rated_snapshots(entries: Entries) -> dict[str, list[Entries]]:
-    """By the name that they are rated under, a snapshot of each policy that learns."""
+    """Return a snapshot of each policy that learns, under each name that the league rates."""
     if not (league := entries.get("league")):
         return {}
     count = len(entries["policies"])

@@ -200,7 +200,7 @@ class RunWriter:
 
 
 def _holds_a_search(path: str | os.PathLike[str]) -> bool:
-    """A search.json that Paceline cannot read may be anybody's."""
+    """Return whether the folder holds a search. A search.json that Paceline cannot read may be anybody's."""
     try:
         return is_search(path) and bool(read_search(path))
     except InputError:
@@ -212,7 +212,7 @@ def _in_the_way(file: Path) -> InputError:
 
 
 def _free_name(file: Path) -> Path:
-    """`file`, with a number appended if that name is taken."""
+    """Return `file`, with a number appended if that name is taken."""
     names = (file.with_name(f"{file.name}{number or ''}") for number in itertools.count())
     return next(name for name in names if not os.path.lexists(name))
 

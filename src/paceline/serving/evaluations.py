@@ -32,7 +32,7 @@ class Totals:
         self.cost += episode.mean_cost
 
     def means(self, with_cost: bool) -> dict[str, float]:
-        """The evaluation's metrics, or none if there was no episode."""
+        """Return the evaluation's metrics, or none if there was no episode."""
         sums = {"eval_return": self.reward, "eval_length": self.steps}
         if with_cost:
             sums["eval_cost"] = self.cost
@@ -74,12 +74,15 @@ class Evaluations:
             self._newest = state, actors
 
     def stop(self) -> None:
-        """Until the next `publish`, new episodes are not measured, and follow the served version."""
+        """Stop measuring.
+
+        Until the next `publish`, new episodes are not measured, and follow the served version.
+        """
         with self._lock:
             self._newest = None
 
     def series_of(self, tick: Tick) -> Series | None:
-        """The series of an evaluation tick's episode, which joins one at its first tick."""
+        """Return the series of an evaluation tick's episode, which joins one at its first tick."""
         episode = tick.episode
         if episode.env is None:
             self._join(episode)
@@ -104,7 +107,7 @@ class Evaluations:
         self._overruled.discard(episode)
 
     def take_recent(self) -> Totals:
-        """The totals of the episodes that finished since the last call."""
+        """Return the totals of the episodes that finished since the last call."""
         with self._lock:
             recent, self._recent = self._recent, Totals()
         return recent

@@ -312,7 +312,7 @@ class Server(TrainingLoop):
                 self._policies.set_rule(rule)
 
     def _should_stop(self) -> bool:
-        """Whether to stop waiting for a batch."""
+        """Return whether to stop waiting for a batch."""
         limit, spent = self.config.max_seconds, self._state.elapsed_s + working_clock() - self._clock
         return self._stopping or self._listener.has_ended() or (limit is not None and spent >= limit)
 

@@ -93,7 +93,10 @@ class LearnerRun:
 
 
 def _stamp(folder: RunFolder) -> bytes | None:
-    """A hash of the latest checkpoint, which changes when anyone else saves here. None if there is none."""
+    """Return a hash of the latest checkpoint, which changes when anyone else saves here.
+
+    None if there is none.
+    """
     try:
         return hashlib.sha256(folder.checkpoint_file(folder.versions()[-1]).read_bytes()).digest()
     except (OSError, IndexError):
@@ -499,7 +502,10 @@ class Learner(Closeable):
         return buffer
 
     def _check_memory(self, added: Architecture) -> None:
-        """With update_episodes, update_steps says nothing of a batch's size."""
+        """Refuse a policy that would not fit in memory.
+
+        With update_episodes, update_steps says nothing of a batch's size.
+        """
         architectures = [added, *(each.architecture for each in self._state.snapshots.values())]
         steps = 1 if self._update_episodes else self._update_steps
         check_fits(

@@ -65,7 +65,10 @@ class Callback:
 def custom_metrics(
     callbacks: Iterable[Callback], trainer: Any, metrics: dict[str, Any]
 ) -> dict[str, float | None]:
-    """What the callbacks add to a line of metrics. JSON has no NaN or infinity, so those become None."""
+    """Return what the callbacks add to a line of metrics.
+
+    JSON has no NaN or infinity, so those become None.
+    """
     custom: dict[str, float | None] = {}
     for callback in callbacks:
         returned, hook = callback.on_metrics(trainer, dict(metrics)), f"{type(callback).__name__}.on_metrics"
@@ -158,7 +161,7 @@ class Display:
 
 
 def _start_bars() -> Any:
-    """None on a terminal that cannot redraw."""
+    """Start the live bars, or return None on a terminal that cannot redraw."""
     from rich import progress
     from rich.console import Console
 
@@ -180,7 +183,7 @@ def _start_bars() -> Any:
 
 
 def _count(value: float) -> str:
-    """Short enough for 80 columns at any size."""
+    """Format a count in a few characters, as in 1.5M."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size * 0.9995:
             return f"{value / size:.3g}{suffix}"

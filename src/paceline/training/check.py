@@ -107,7 +107,7 @@ def _layers(architecture: Architecture) -> str:
 
 
 def _brief(space: Any) -> str:
-    """A space on one line, without a bound for every entry."""
+    """Return a space on one line, without a bound for every entry."""
     if isinstance(space, spaces.Dict):
         return f"Dict({', '.join(f'{key}: {_brief(each)}' for key, each in space.items())})"
     if isinstance(space, spaces.Tuple):

@@ -141,7 +141,7 @@ class Environments:
             raise
 
     def _open_for_evaluation(self) -> None:
-        """It stays open for the first evaluation."""
+        """Open the evaluation's environments, and leave them open for the first evaluation."""
         envs = envs_to_play(self.eval_factory, self.config.eval_episodes)
         inspected = InspectedEnvFactory(**vars(self.eval_factory), findings=self.findings)
         with inspected.borrow(envs, self.config.eval_seed):
@@ -149,7 +149,7 @@ class Environments:
 
 
 def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
-    """A look at small observations tells whether stacked or padded ones would fit, before any are made."""
+    """Refuse stacked or padded observations that would not fit in memory, judged from small ones."""
     if not (options := probe_options(config)):
         return
     small = dataclasses.replace(factory, frame_stack=1, observations=options)
@@ -165,7 +165,7 @@ def _check_observations_fit(factory: EnvFactory, config: Config) -> None:
 
 
 def one_copy_each(config: Config, factory: EnvFactory, info: EnvInfo) -> bool:
-    """Whether a run calls each factory once. Then it may be a simulator that connects only once."""
+    """Return whether a run calls each factory once. Then it may be a simulator that connects only once."""
     return info.batched or config.num_envs == len(factory.factories)
 
 
@@ -223,7 +223,7 @@ def _with_needed_identity(
 
 
 def _envs_to_inspect(config: Config, factory: EnvFactory) -> range:
-    """One from each factory. A batch gets its full size if training can take it over."""
+    """Return one environment from each factory, or a whole batch if training can take it over."""
     size, inline = batch_shape(config)[0], not (config.ray or config.workers or config.max_lag)
     if factory.sized and inline and size <= _LARGEST_INSPECTED_BATCH:
         return range(max(size, len(factory.factories)))

@@ -101,7 +101,7 @@ def measure(latest: TrainState, best: TrainState | None, config: Settings, play:
 
 
 def _most_share(config: Settings) -> float:
-    """The share of a run's steps that two long episodes of each candidate may take."""
+    """Return the share of a run's steps that two long episodes of each candidate may take."""
     return 0.1 if config.cost_limit is None else 0.2
 
 
@@ -147,7 +147,7 @@ def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: S
 
 
 def _better(candidates: Sequence[Candidate], config: Settings) -> Candidate:
-    """The usual choice, unless another's return is higher by more than chance."""
+    """Return the usual choice, unless another's return is higher by more than chance."""
     chosen, *others = sorted(
         candidates, key=lambda each: (each.checkpoint != "latest", each.state.stochastic != config.self_play)
     )
@@ -158,13 +158,19 @@ def _better(candidates: Sequence[Candidate], config: Settings) -> Candidate:
 
 
 def _is_within(candidate: Candidate, limit: float) -> bool:
-    """Training held only sampled play to the limit, so deterministic play must meet it with a margin."""
+    """Return whether a candidate meets the limit.
+
+    Training held only sampled play to the limit, so deterministic play must meet it with a margin.
+    """
     margin = 0 if candidate.state.stochastic else _error(candidate.costs)
     return fmean(candidate.costs) + margin <= limit
 
 
 def _in_doubt(candidates: list[Candidate], config: Settings, after_round: int) -> list[Candidate]:
-    """The candidates that are worth another round. The last one only keeps a run from failing by chance."""
+    """Return the candidates that are worth another round.
+
+    The last one only keeps a run from failing by chance.
+    """
     limit = config.cost_limit
     if limit is not None:
         if after_round and any(_is_within(candidate, limit) for candidate in candidates):
@@ -179,7 +185,7 @@ def _in_doubt(candidates: list[Candidate], config: Settings, after_round: int) -
 
 
 def _is_better(one: Candidate, other: Candidate) -> bool:
-    """Student's t test. The episodes are paired, unless the budget cut one candidate's short."""
+    """Return whether one is better by Student's t test. Episodes are paired, unless one's were cut short."""
     is_paired = len(one.returns) == len(other.returns)
     if is_paired or len(one.returns) > len(other.returns):
         leads = np.subtract(one.returns, other.returns if is_paired else fmean(other.returns))
@@ -191,5 +197,5 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
 
 
 def _error(values: Any) -> float:
-    """The standard error of the mean, or 0 for one value."""
+    """Return the standard error of the mean, or 0 for one value."""
     return math.sqrt(variance_of_mean(np.asarray(values))) if len(values) > 1 else 0.0

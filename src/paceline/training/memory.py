@@ -116,7 +116,7 @@ def check_pool_fills(config: Config, architectures: Iterable[Architecture]) -> N
 
 
 def probe_options(config: Config) -> ObservationOptions | None:
-    """Options for `check_observations_fit`, or None if these settings cannot make a layout huge."""
+    """Return options for `check_observations_fit`, or None if these settings cannot make a layout huge."""
     if config.frame_stack <= _USUAL_FRAMES and config.max_entities <= _PROBED_ENTITIES:
         return None
     return ObservationOptions(config.drop_keys, min(config.max_entities, _PROBED_ENTITIES))
@@ -144,7 +144,7 @@ def check_observations_fit(config: Config, probed: Iterable[Layout], rows: int |
 
 
 def check_spaces_fit(config: Config, observation: Space, action: Space, rows: int | None = None) -> None:
-    """Like `check_observations_fit`, for spaces that were given, and so have their frames already."""
+    """Refuse given spaces, which have their frames already, as `check_observations_fit` does."""
     config = config.replace(frame_stack=1)
     if options := probe_options(config):
         check_observations_fit(config, [Layout.of(observation, action, options)], rows)
@@ -159,7 +159,7 @@ def _opponent_bytes(weights: int) -> float:
 
 
 def _worker_bytes(config: Config, weights: int) -> float:
-    """A process with each network that acts, as it arrives and as it is packed."""
+    """Return the bytes of a process, with each network that acts as it arrives and as it is packed."""
     networks = 1 + config.pool_size if config.self_play else 1
     return _PROCESS_BYTES + 8 * weights * networks
 
@@ -171,7 +171,7 @@ def _input_bytes(architecture: Architecture) -> int:
 
 
 def _workspace_bytes(config: Config, architecture: Architecture, minibatch: int) -> int:
-    """The compiled backend keeps a block's values and their gradients, for each network and thread."""
+    """Return the bytes of a block's values and their gradients, for each network and thread."""
     chunk = min(config.chunk_length, config.rollout_steps or 1) if config.recurrent else 1
     rows, shards = min(block_rows(chunk), minibatch) + chunk, shard_count(minibatch)
     threads = min(2 * shards, config.threads or usable_cores()) if shards > 1 else 1

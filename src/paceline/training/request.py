@@ -104,7 +104,7 @@ class RunRequest:
         return [name for name, each in given.items() if not isinstance(each, list | tuple | dict) or each]
 
     def required_on_resume(self, env_name: str | None) -> list[str]:
-        """`needs`, without the environment if the run knows it by name."""
+        """Return `needs`, without the environment if the run knows it by name."""
         return [name for name in self.needs if not (name == "env" and env_name)]
 
 

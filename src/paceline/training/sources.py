@@ -42,7 +42,10 @@ class RolloutResult:
     """The part of the wait for it in which workers started and compiled, which is not training."""
 
     def metrics(self, collecting: float, learning: float) -> dict[str, Any]:
-        """Timing and info metrics. `collecting` seconds are split in the proportion that workers measured."""
+        """Return timing and info metrics.
+
+        `collecting` seconds are split in the proportion that workers measured.
+        """
         total = max(collecting + learning, 1e-6)  # The clock stands still while any thread compiles.
         working = sum(each.seconds for each in self.stats)
         in_envs = sum(each.env_seconds for each in self.stats) / working if working else 1.0
@@ -182,7 +185,10 @@ class EnvRollouts:
         return WorkerSpec(self._envs.factory, collector, choices)
 
     def _worker_count(self, spec: WorkerSpec) -> int:
-        """If results depend on the worker count, it must not depend on a timing or on the machine."""
+        """Return the default number of workers.
+
+        If results depend on the worker count, it must not depend on a timing or on the machine.
+        """
         config, state = self._config, self._first_state
         if self._run.env_info.batched:
             return 1 if config.ray else 0

@@ -219,7 +219,7 @@ class Trainer(TrainingLoop):
         self._state, self._best = state, best
 
     def _best_state(self) -> TrainState | None:
-        """The state of the best checkpoint, which after a resume is read from the run folder."""
+        """Return the state of the best checkpoint, which after a resume is read from the run folder."""
         if self._best is None and self.out:
             with suppress(InputError):
                 self._best = self._saved_best = read_state(read_checkpoint(self.out, "best"))

@@ -98,7 +98,10 @@ class Validation:
         return {name: self._policy_in(state, name) for name in state.policies}
 
     def _players(self, learning: Mapping[str, Policy]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The policies of an evaluation, and the options that seat them. An opponent replaces frozen ones."""
+        """Return the policies of an evaluation, and the options that seat them.
+
+        An opponent replaces frozen ones.
+        """
         policies: dict[str, Any] = dict(learning)
         run, opponent = self._run, self._opponent
         if self._config.self_play:
@@ -110,7 +113,7 @@ class Validation:
 
 
 def _eval_opponent(run: RunSetup, request: RunRequest) -> Any:
-    """An opponent that does not fit is refused now, and not at the first evaluation."""
+    """Load the opponent. One that does not fit is refused now, and not at the first evaluation."""
     config = run.config
     opponent = load_players(run.opponent) if run.opponent else load_opponent(config.eval_opponent)
     if opponent is None:
@@ -133,7 +136,7 @@ def _eval_opponent(run: RunSetup, request: RunRequest) -> Any:
 
 
 def _in_place_of_frozen(opponent: Any, run: RunSetup) -> dict[str, Any]:
-    """For each frozen policy, the opponent's policy for the same agent."""
+    """Return, for each frozen policy, the opponent's policy for the same agent."""
     if not isinstance(opponent, dict):
         return dict.fromkeys(run.policies.actors, opponent)
     first = next(iter(opponent.values()))

@@ -47,7 +47,7 @@ class WarmStart:
 
     @staticmethod
     def of(source: Any, which: Which = None, trust: bool = False) -> "WarmStart | None":
-        """From the arguments `init_from` and `init_checkpoint`."""
+        """Read what the arguments `init_from` and `init_checkpoint` name."""
         if isinstance(source, str | os.PathLike):
             saved = read_checkpoint(*run_and_checkpoint(source, which), trust)
             configs = {name: saved.metadata(name).config for name in saved.snapshots}
@@ -82,7 +82,7 @@ class WarmStart:
         return {"path": self.path, "version": self.version, "sha256": digest}
 
     def fill_in(self, config: Config) -> Config:
-        """Each network setting that the user left out gets the value that the parent's policies agree on."""
+        """Give each network setting that the user left out the value that the parent's policies agree on."""
         learning = [name for name in self.snapshots if name not in config.frozen] or list(self.snapshots)
         networks = [_network_settings(self.snapshots[name], self.configs[name]) for name in learning]
         taken = {
@@ -124,12 +124,12 @@ class WarmStart:
         return with_chosen(config, **taken)
 
     def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """A Policy's own modules take the place of those that the arguments leave out."""
+        """Return the arguments, with a Policy's own modules in place of those that they leave out."""
         inherited = {role: each for role, each in self.modules.items() if arguments.get(role) is None}
         return {**arguments, **inherited}
 
     def without_absent_keys(self, config: Config, layouts: Iterable[Layout]) -> Config:
-        """A key that the parent's actor did not see need not be in the new observations."""
+        """Remove the inherited `drop_keys` and `critic_keys` that the new observations lack."""
         inherited = {key for each in self.configs.values() for key in (*each.drop_keys, *each.critic_keys)}
         absent = inherited - {key for layout in layouts for key in layout.dropped}
         return with_chosen(
@@ -144,7 +144,7 @@ class WarmStart:
 
 
 def has_new_critic(snapshot: Snapshot, config: Settings) -> bool:
-    """Whether the actor has been trained, as by imitation, and the critic has never seen a return."""
+    """Return whether the actor has been trained, as by imitation, and the critic has never seen a return."""
     return bool(snapshot.version and config.normalize_returns and not snapshot.return_statistics.count)
 
 
@@ -209,7 +209,10 @@ def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Setti
 
 
 def _with_longer_lists(snapshot: Snapshot, max_entities: int) -> Snapshot:
-    """No weight depends on a list's limit. The added places were always empty, so their moments are 0."""
+    """Return the snapshot for lists of up to `max_entities`.
+
+    No weight depends on a list's limit. The added places were always empty, so their moments are 0.
+    """
     old, statistics = snapshot.architecture.layout, snapshot.observation_statistics
     new = Layout.of_reduced(
         with_room(old.observation.space, max_entities), old.action.space, old.dropped, old.critic
@@ -277,7 +280,10 @@ def _with_settings(snapshot: Snapshot, config: Settings, parent_config: Settings
 
 
 def check_same_network(name: str, saved: Architecture, wanted: Architecture, config: Config) -> None:
-    """A saved network keeps its scaling and, under grid auto, its way of reading grids."""
+    """Raise InputError unless the saved network is the one wanted.
+
+    A saved network keeps its scaling and, under grid auto, its way of reading grids.
+    """
     if config.grid != "auto" and saved.grids != wanted.grids and saved.layout.fits(wanted.layout):
         raise InputError(
             f"The saved policy {name!r} was not trained with grid {config.grid}. Leave grid at auto."

@@ -180,7 +180,7 @@ class WorkerGroup:
         )
 
     def _expires(self, acted: int, job: Job) -> bool:
-        """Whether data from version `acted` is stale after this job's update."""
+        """Return whether data from version `acted` is stale after this job's update."""
         return not is_fresh(acted, job.version + 1, self._max_lag)
 
     def _nearly_stale(self, job: Job) -> bool:

@@ -42,7 +42,7 @@ class Failure:
         return Failure(pickled, "".join(traceback.format_exception(error)))
 
     def exception(self) -> BaseException:
-        """The same exception if it can be rebuilt here, else one that quotes it."""
+        """Return the same exception if it can be rebuilt here, else one that quotes it."""
         error: BaseException = RuntimeError(f"A worker raised {self.text.strip().splitlines()[-1]}")
         with suppress(Exception):
             if isinstance(copy := pickle.loads(self.pickled), Exception):
@@ -78,7 +78,7 @@ class Host(ABC):
 
     @abstractmethod
     def _progress(self) -> int:
-        """The latest known value of the worker's `progress`."""
+        """Return the latest known value of the worker's `progress`."""
 
     @abstractmethod
     def close(self, busy: bool) -> None:

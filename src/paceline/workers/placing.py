@@ -40,7 +40,7 @@ def check_placement(config: Config) -> None:
 
 
 def default_worker_count(worker_spec: WorkerSpec, config: Settings, steps_left: int) -> int:
-    """One process per core if the time saved exceeds the cost of start-up and messages, else 0.
+    """Return one process per core if the time saved exceeds the cost of start-up and messages, else 0.
 
     The count does not change the result, so it may depend on a timing.
     """
@@ -60,7 +60,7 @@ def default_worker_count(worker_spec: WorkerSpec, config: Settings, steps_left: 
 
 
 def compiled_worker_count(config: Settings) -> int:
-    """The threads that step compiled environments.
+    """Return the threads that step compiled environments.
 
     There is at least one, so that Ctrl-C and `worker_timeout` still work if the user's code loops for ever.
     """

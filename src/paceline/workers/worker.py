@@ -123,7 +123,7 @@ class Worker:
         return WorkerResult(rollout, stats, cursors, collector.exhausted, working_clock() - started)
 
     def cancel(self) -> None:
-        """From any thread: end a rollout in progress at its next step."""
+        """End a rollout in progress at its next step. Any thread may call this."""
         if collector := self._collector:
             collector.recorder.allow(0, 0)
 

@@ -75,7 +75,7 @@ class TorchBackend(Backend):
         return TorchUpdate(model, snapshot, optimizers, batch, self._loss, self._device, self._threads)
 
     def __reduce__(self) -> Any:
-        """A pickle is for acting, so it leaves out the loss, which may be a lambda."""
+        """Pickle for acting, and so without the loss, which may be a lambda."""
         return TorchBackend, (self.architecture, self.device, self.modules, None, self._threads)
 
 

@@ -85,7 +85,7 @@ def check_loss(loss: Any) -> None:
 
 
 def checked_terms(terms: Any) -> dict[str, Tensor]:
-    """What the user's loss returned, as scalars."""
+    """Return what the user's loss returned, as scalars."""
     if not isinstance(terms, Mapping) or not terms:
         found = "an empty dict" if isinstance(terms, Mapping) else type(terms).__name__
         raise InputError(
