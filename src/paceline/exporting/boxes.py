@@ -3,12 +3,12 @@
 import numpy as np
 from gymnasium import spaces
 
-from paceline.exporting.graph import Graph
+from paceline.exporting.graph import OnnxGraph
 from paceline.policy import ActionDistribution
 from paceline.spaces import Array
 
 
-def box_means(graph: Graph, distribution: ActionDistribution, outputs: str, out: str = "") -> str:
+def box_means(graph: OnnxGraph, distribution: ActionDistribution, outputs: str, out: str = "") -> str:
     """The Gaussians' means [batch, num_continuous], unclipped, from the actor's outputs."""
     codec = distribution.codec
     scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.num_continuous), distribution.scale)

@@ -8,7 +8,7 @@ import onnx
 from gymnasium import spaces
 
 from paceline.exporting.boxes import box_means, inner_bounds
-from paceline.exporting.graph import FLOAT, INT64, Graph
+from paceline.exporting.graph import FLOAT, INT64, OnnxGraph
 from paceline.exporting.inputs import network_inputs
 from paceline.exporting.layers import add_networks
 from paceline.exporting.model import make_model, port
@@ -21,7 +21,7 @@ def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool
     """With `samples`, the action is drawn in the graph. `wrappers` are named in the metadata."""
     snapshot, architecture = network.snapshot, network.snapshot.architecture
     ports = Ports.of(snapshot, critic)
-    graph = Graph(ports.inputs | ports.outputs)
+    graph = OnnxGraph(ports.inputs | ports.outputs)
     outputs = network_outputs(graph, network, ports, critic)
     _discrete_actions(graph, architecture.layout.action, ports, outputs["actor"], samples)
     _box_actions(graph, network, ports, outputs["actor"], samples)
@@ -49,7 +49,7 @@ def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool
     )
 
 
-def network_outputs(graph: Graph, network: Network, ports: Ports, critic: bool) -> dict[str, str]:
+def network_outputs(graph: OnnxGraph, network: Network, ports: Ports, critic: bool) -> dict[str, str]:
     """As `add_networks` gives them, but traced if only the torch backend has the network."""
     inputs = network_inputs(graph, network.snapshot, ports)
     if subject := network.snapshot.architecture.torch_only:
@@ -59,19 +59,21 @@ def network_outputs(graph: Graph, network: Network, ports: Ports, critic: bool) 
     return add_networks(graph, network.snapshot, inputs, critic)
 
 
-def with_gumbel_noise(graph: Graph, logits: str) -> str:
+def with_gumbel_noise(graph: OnnxGraph, logits: str) -> str:
     """Logits whose largest is a draw from their softmax."""
     uniform = graph.add("RandomUniformLike", logits, low=2.0**-24, high=1 - 2.0**-24)
     return graph.add("Sub", logits, graph.add("Log", graph.add("Neg", graph.add("Log", uniform))))
 
 
-def with_gaussian_noise(graph: Graph, network: Network, means: str) -> str:
+def with_gaussian_noise(graph: OnnxGraph, network: Network, means: str) -> str:
     """A draw from the policy's Gaussians, in the environment's units."""
     std = network.snapshot.architecture.distribution.std(network.log_std)
     return graph.add("Add", means, graph.add("Mul", graph.add("RandomNormalLike", means), std))
 
 
-def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: str, samples: bool) -> None:
+def _discrete_actions(
+    graph: OnnxGraph, codec: ActionCodec, ports: Ports, outputs: str, samples: bool
+) -> None:
     """Each discrete part's sampled or most likely legal choices, and the log-probability of every choice."""
     if not codec.logits:
         return
@@ -97,7 +99,7 @@ def _discrete_actions(graph: Graph, codec: ActionCodec, ports: Ports, outputs: s
     graph.add("Identity", graph.join(log_probs), out="action_log_probs")
 
 
-def _box_actions(graph: Graph, network: Network, ports: Ports, outputs: str, samples: bool) -> None:
+def _box_actions(graph: OnnxGraph, network: Network, ports: Ports, outputs: str, samples: bool) -> None:
     """The Gaussians in the environment's units, and each Box part's sample or mean within its bounds."""
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec

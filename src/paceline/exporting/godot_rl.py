@@ -15,7 +15,7 @@ from paceline.errors import InputError
 from paceline.exporting.boxes import box_means, inner_bounds
 from paceline.exporting.building import network_outputs, with_gaussian_noise, with_gumbel_noise
 from paceline.exporting.checking import example, verify
-from paceline.exporting.graph import Graph
+from paceline.exporting.graph import OnnxGraph
 from paceline.exporting.model import make_model, port
 from paceline.exporting.ports import Ports, Shapes
 from paceline.policy import Network, Policy, metadata_of, network_of
@@ -106,7 +106,7 @@ def _build(
 ) -> onnx.ModelProto:
     parts = {key: ports.observations[name] for name, key in keys.items()}
     shapes: Shapes = {key: (math.prod(part.shape),) for key, part in parts.items()}
-    graph = Graph([*parts, *dropped, *_FIXED_NAMES])
+    graph = OnnxGraph([*parts, *dropped, *_FIXED_NAMES])
     flat = replace(ports, observations=parts, inputs=shapes)
     actor = network_outputs(graph, network, flat, False)["actor"]
     output, width = _output(graph, network, ports, actor, samples)
@@ -117,7 +117,7 @@ def _build(
     return make_model(graph, [*inputs, port("state_ins", [])], outputs, {"version": network.snapshot.version})
 
 
-def _output(graph: Graph, network: Network, ports: Ports, actor: str, samples: bool) -> tuple[str, int]:
+def _output(graph: OnnxGraph, network: Network, ports: Ports, actor: str, samples: bool) -> tuple[str, int]:
     """The logits of each choice and the means of each Box in order, and how many numbers that is.
 
     Unless all parts are continuous, the plugin skips as many numbers as a Box has after its means. With

@@ -25,7 +25,7 @@ class Node:
     attributes: dict[str, Any]
 
 
-class Graph:
+class OnnxGraph:
     def __init__(self, reserved: Iterable[str]) -> None:
         """`reserved` are the names of the inputs and outputs."""
         self.nodes: list[Node] = []

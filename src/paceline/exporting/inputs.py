@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from paceline.arrays import ranges
-from paceline.exporting.graph import FLOAT, Graph
+from paceline.exporting.graph import FLOAT, OnnxGraph
 from paceline.exporting.ports import Ports
 from paceline.policy import Snapshot, feature_sources
 from paceline.spaces import Array
 
 
-def network_inputs(graph: Graph, snapshot: Snapshot, ports: Ports) -> dict[str, str]:
+def network_inputs(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> dict[str, str]:
     """`features` (with the identity), `image0` and so on, the standardised `global_state`, and states."""
     architecture, blocks = snapshot.architecture, snapshot.architecture.feature_map.blocks
     features = [_features(graph, snapshot, ports)] if architecture.feature_map.width else []
@@ -31,7 +31,7 @@ def network_inputs(graph: Graph, snapshot: Snapshot, ports: Ports) -> dict[str, 
     return inputs | {name: name for name in ("state_in", "critic_state_in") if name in ports.extras}
 
 
-def _features(graph: Graph, snapshot: Snapshot, ports: Ports) -> str:
+def _features(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> str:
     """As `encode_features` makes them."""
     sources = feature_sources(snapshot)
     widths = np.maximum(sources["choices"], 1)
@@ -50,7 +50,7 @@ def _features(graph: Graph, snapshot: Snapshot, ports: Ports) -> str:
     return graph.add("Where", sources["choices"] > 0, _one_hot(graph, values, choices), standard)
 
 
-def _joined_parts(graph: Graph, snapshot: Snapshot, ports: Ports) -> tuple[str, Array]:
+def _joined_parts(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> tuple[str, Array]:
     """The inputs that have features, flat and joined, and where each observation column begins there."""
     architecture, names, end = snapshot.architecture, list[str](), 0
     firsts = np.zeros(architecture.layout.observation.width, np.int64)
@@ -62,5 +62,5 @@ def _joined_parts(graph: Graph, snapshot: Snapshot, ports: Ports) -> tuple[str, 
     return graph.join([graph.reshape(name, math.prod(ports.inputs[name])) for name in names]), firsts
 
 
-def _one_hot(graph: Graph, values: str, choices: Array) -> str:
+def _one_hot(graph: OnnxGraph, values: str, choices: Array) -> str:
     return graph.add("Cast", graph.add("Equal", values, choices), to=FLOAT)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from paceline.exporting.graph import FLOAT, INT64, Graph
+from paceline.exporting.graph import FLOAT, INT64, OnnxGraph
 from paceline.policy import Snapshot
 from paceline.policy.backend import Weights
-from paceline.policy.graph import Graph as NetworkGraph
+from paceline.policy.graph import Graph
 from paceline.policy.layers import (
     LAYER_NORM_EPSILON,
     Add,
@@ -27,7 +27,9 @@ from paceline.policy.layers import (
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}
 
 
-def add_networks(graph: Graph, snapshot: Snapshot, inputs: dict[str, str], critic: bool) -> dict[str, str]:
+def add_networks(
+    graph: OnnxGraph, snapshot: Snapshot, inputs: dict[str, str], critic: bool
+) -> dict[str, str]:
     """Add the networks on `network_inputs`. Returns `actor` [batch, outputs], `critic` [batch] and states."""
     architecture, features = snapshot.architecture, inputs["features"]
     width, identities = architecture.feature_map.width, len(architecture.roster)
@@ -47,7 +49,7 @@ def add_networks(graph: Graph, snapshot: Snapshot, inputs: dict[str, str], criti
 
 
 def _network(
-    graph: Graph, network: NetworkGraph, weights: Weights, inputs: Mapping[str, str], state: str
+    graph: OnnxGraph, network: Graph, weights: Weights, inputs: Mapping[str, str], state: str
 ) -> tuple[str, str]:
     """Add a network's nodes, and return its first output and its next recurrent state."""
     values = dict(inputs)
@@ -79,7 +81,7 @@ def _network(
     return flat(network.outputs[0]), state
 
 
-def _layer(graph: Graph, layer: Layer, weights: Weights, x: str, *others: str) -> str:
+def _layer(graph: OnnxGraph, layer: Layer, weights: Weights, x: str, *others: str) -> str:
     match layer:
         case Columns():
             return graph.columns(x, layer.first, layer.outputs)
@@ -104,7 +106,7 @@ def _layer(graph: Graph, layer: Layer, weights: Weights, x: str, *others: str) -
     raise NotImplementedError(f"Export has no nodes for {layer}.")
 
 
-def _dense(graph: Graph, layer: Dense, weights: Weights, x: str) -> str:
+def _dense(graph: OnnxGraph, layer: Dense, weights: Weights, x: str) -> str:
     weight, bias, *norm = (weights[name] for name in layer.shapes)
     y = graph.add("Gemm", x, weight, bias, transB=1)
     if layer.normalized:  # This opset has no operator for it.
@@ -117,7 +119,9 @@ def _dense(graph: Graph, layer: Dense, weights: Weights, x: str) -> str:
     return graph.add(_ACTIVATIONS[layer.activation], y) if layer.activation else y
 
 
-def _gate_inputs(graph: Graph, layer: Recurrent, weights: Weights, x: str, h: str) -> list[tuple[str, str]]:
+def _gate_inputs(
+    graph: OnnxGraph, layer: Recurrent, weights: Weights, x: str, h: str
+) -> list[tuple[str, str]]:
     """Return, for each gate, its part of x W_ih + b_ih and of h W_hh + b_hh."""
     weight_ih, weight_hh, bias_ih, bias_hh = (weights[name] for name in layer.shapes)
     a, u = (
@@ -130,7 +134,7 @@ def _gate_inputs(graph: Graph, layer: Recurrent, weights: Weights, x: str, h: st
     ]
 
 
-def _gru(graph: Graph, layer: Recurrent, weights: Weights, x: str, h: str) -> tuple[str, str]:
+def _gru(graph: OnnxGraph, layer: Recurrent, weights: Weights, x: str, h: str) -> tuple[str, str]:
     reset, update, (a, u) = _gate_inputs(graph, layer, weights, x, h)
     r, z = (graph.add("Sigmoid", graph.add("Add", *gate)) for gate in (reset, update))
     n = graph.add("Tanh", graph.add("Add", a, graph.add("Mul", r, u)))
@@ -138,7 +142,7 @@ def _gru(graph: Graph, layer: Recurrent, weights: Weights, x: str, h: str) -> tu
     return next_h, next_h
 
 
-def _lstm(graph: Graph, layer: Recurrent, weights: Weights, x: str, state: str) -> tuple[str, str]:
+def _lstm(graph: OnnxGraph, layer: Recurrent, weights: Weights, x: str, state: str) -> tuple[str, str]:
     h, c = graph.columns(state, 0, layer.outputs), graph.columns(state, layer.outputs, layer.outputs)
     gates = zip(
         ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), _gate_inputs(graph, layer, weights, x, h), strict=True
@@ -149,13 +153,13 @@ def _lstm(graph: Graph, layer: Recurrent, weights: Weights, x: str, state: str) 
     return next_h, graph.join([next_h, next_c])
 
 
-def _convolution(graph: Graph, layer: Convolution, weights: Weights, planes: str) -> str:
+def _convolution(graph: OnnxGraph, layer: Convolution, weights: Weights, planes: str) -> str:
     options: dict[str, Any] = {"strides": [layer.stride] * 2} if layer.stride > 1 else {}
     weight, bias = (weights[name] for name in layer.shapes)
     return graph.add("Relu", graph.add("Conv", planes, weight, bias, pads=list(layer.padding * 2), **options))
 
 
-def _pool(graph: Graph, layer: Pool, rows: str, source: str) -> str:
+def _pool(graph: OnnxGraph, layer: Pool, rows: str, source: str) -> str:
     flags = graph.reshape(graph.columns(source, 0, layer.capacity), layer.capacity, 1)
     present = graph.add("Greater", flags, 0.0)
     values = graph.add("Reshape", rows, np.array([-1, layer.capacity, layer.inputs]))

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from paceline.exporting.graph import FLOAT, TRACED, Graph
+from paceline.exporting.graph import FLOAT, TRACED, OnnxGraph
 from paceline.version import __version__
 
 # Game engines lag years behind ONNX, and this opset has all that the networks need.
@@ -20,7 +20,7 @@ def port(name: str, shape: Sequence[int | None], element_type: int = FLOAT) -> o
 
 
 def make_model(
-    graph: Graph,
+    graph: OnnxGraph,
     inputs: Sequence[onnx.ValueInfoProto],
     outputs: Sequence[onnx.ValueInfoProto],
     metadata: Mapping[str, Any],

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from paceline.exporting.graph import Graph
+from paceline.exporting.graph import OnnxGraph
 from paceline.exporting.source.code import Code, fill
 from paceline.spaces import Array
 
@@ -132,7 +132,9 @@ def stored(code: Code, tensor: Tensor) -> Stored:
     return (tensor.reusable or Stored.new(code, tensor.shape)).write(code, tensor)
 
 
-def compute(code: Code, graph: Graph, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> list[Stored]:
+def compute(
+    code: Code, graph: OnnxGraph, inputs: Mapping[str, Tensor], outputs: Sequence[str]
+) -> list[Stored]:
     """Write the statements that the outputs need, and return where each is stored."""
     readers = Counter(outputs)
     for node in reversed(graph.nodes):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from paceline.exporting.boxes import box_means, inner_bounds
-from paceline.exporting.graph import Graph
+from paceline.exporting.graph import OnnxGraph
 from paceline.exporting.inputs import network_inputs
 from paceline.exporting.layers import add_networks
 from paceline.exporting.source.code import Code, fill
@@ -24,7 +24,7 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     snapshot = network.snapshot
     ports = interface.ports
     distribution = snapshot.architecture.distribution
-    graph = Graph(ports.inputs)
+    graph = OnnxGraph(ports.inputs)
     outputs = add_networks(graph, snapshot, network_inputs(graph, snapshot, ports), critic=False)
     wanted = {"actor": outputs["actor"]}
     if distribution.codec.num_continuous:
