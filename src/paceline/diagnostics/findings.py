@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.errors import PacelineError, logger
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,8 @@ def actor_class() -> Any:
             return node, None
 
         def call(self, message: bytes, *snapshots: bytes) -> bytes:
-
-            return run_call(self, message, snapshots)
+            # Naming `run_call` directly would make unpickling this class import Paceline.
+            return importlib.import_module(__name__).run_call(self, message, snapshots)
 
         def close(self) -> None:
             if self.worker:
