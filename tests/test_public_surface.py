@@ -21,7 +21,7 @@ from paceline.policy.policy import PolicyEpisode
 from paceline.rollout.policy_set import EpisodeId
 from paceline.serving.client.local import LocalEpisode
 from paceline.serving.client.remote import RemoteEpisode
-from paceline.serving.protocol.openapi import describe_api
+from paceline.serving.http.routes import describe_api
 from paceline.toolkit.buffer import Receipt
 from paceline.toolkit.learner import UpdateResult
 

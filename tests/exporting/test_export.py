@@ -15,7 +15,7 @@ from torch import nn
 
 import paceline
 from paceline.cli import main
-from paceline.exporting import building, to_onnx
+from paceline.exporting import onnx_model, to_onnx
 from tests.backends.batches import image
 from tests.exporting.policies import BOARD, FOES, MIXED, TILES, leaf, make_policy, masks_for, samples
 
@@ -210,7 +210,9 @@ def test_a_module_that_cannot_be_traced_leaves_the_old_file(tmp_path, encoder, p
 def test_a_wrong_graph_is_not_written(tmp_path, monkeypatch):
     other = make_policy(spaces.Discrete(2), spaces.Discrete(3, start=1))._network
     monkeypatch.setattr(
-        building, "build", lambda _, *rest, build=building.build, **options: build(other, *rest, **options)
+        onnx_model,
+        "build",
+        lambda _, *rest, build=onnx_model.build, **options: build(other, *rest, **options),
     )
     with pytest.raises(paceline.PacelineError, match="output 'action' differs"):
         paceline.export(make_policy(spaces.Discrete(2), spaces.Discrete(3)), tmp_path / "policy.onnx")

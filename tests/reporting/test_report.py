@@ -16,9 +16,8 @@ from PIL import Image, ImageColor
 
 import paceline
 from paceline.cli import main
-from paceline.reporting.charts import colour
-from paceline.reporting.curves import MOST_POINTS, curve_of
-from paceline.reporting.groups import read_groups
+from paceline.reporting import read_groups
+from paceline.reporting.charts import MOST_POINTS, colour, curve_of
 from paceline.runs.estimates import mean_interval
 from paceline.runs.folder import RunFolder
 from tests.games import Nim

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import paceline
-from paceline.serving.protocol.messages import Acted
+from paceline.serving.protocol import Acted
 from paceline.serving.service import Service
 from paceline.serving.settings import ServerSettings
 from paceline.serving.ticks import ItemRules

@@ -16,8 +16,8 @@ from websockets.sync.client import connect
 
 import paceline
 from paceline.runs.folder import RunFolder
-from paceline.serving.http import acceptor
-from paceline.serving.http.peer import Phase
+from paceline.serving.http import connections as limits
+from paceline.serving.http.connections import Phase
 from tests.serving.harness import LINE, PATIENCE, Caller, certificate, command, served, until
 
 HEALTH = b"GET /v1/health HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -146,7 +146,7 @@ def test_thousands_of_clients_are_served_where_the_files_allow(dial):
 
 
 def test_strangers_give_way_before_clients_and_websockets_never_do(dial, monkeypatch):
-    monkeypatch.setattr(acceptor, "_MOST_CONNECTIONS", 3)
+    monkeypatch.setattr(limits, "_MOST_CONNECTIONS", 3)
     with paceline.Server(LINE, port=0) as server:
         paused, client = dial(server.url, UPGRADE), dial(server.url, HEALTH)
         stranger = dial(server.url, HEALTH.replace(b"localhost", b"elsewhere"))
@@ -162,7 +162,7 @@ def test_strangers_give_way_before_clients_and_websockets_never_do(dial, monkeyp
 
 
 def test_a_header_has_its_time_however_it_is_sent(dial, monkeypatch):
-    monkeypatch.setitem(acceptor.TIMEOUTS, Phase.HEADER, 0.5)
+    monkeypatch.setitem(limits.TIMEOUTS, Phase.HEADER, 0.5)
     with paceline.Server(LINE, port=0) as server:
         paused, idle, sending = dial(server.url, UPGRADE), dial(server.url, HEALTH), dial(server.url)
         sending.sendall(post(9))
@@ -180,7 +180,7 @@ def test_a_header_has_its_time_however_it_is_sent(dial, monkeypatch):
 
 
 def test_a_tls_handshake_counts_towards_that_time(tmp_path, dial, monkeypatch, caplog):
-    monkeypatch.setitem(acceptor.TIMEOUTS, Phase.HEADER, 1)
+    monkeypatch.setitem(limits.TIMEOUTS, Phase.HEADER, 1)
     pem, key = certificate(tmp_path)
     context = ssl.create_default_context(cafile=pem)
     with (
@@ -199,7 +199,7 @@ def test_a_tls_handshake_counts_towards_that_time(tmp_path, dial, monkeypatch, c
 @pytest.fixture
 def small_buffers(monkeypatch):
     """A server that buffers 3,200,000 bytes."""
-    monkeypatch.setattr(acceptor, "_BUFFERED_BYTES", 0)
+    monkeypatch.setattr(limits, "_BUFFERED_BYTES", 0)
     with served(max_body_bytes=100_000) as (server, caller, _):
         yield server.url, caller
 
@@ -255,7 +255,7 @@ def test_requests_that_are_sent_ahead_count_too(small_buffers, dial):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows buffers any reply whole.")
 def test_a_large_reply_arrives_whole_unless_nobody_reads_it(dial, monkeypatch, caplog):
-    monkeypatch.setattr(acceptor, "_MOST_CONNECTIONS", 1)
+    monkeypatch.setattr(limits, "_MOST_CONNECTIONS", 1)
     config = paceline.Config(hidden=(1500, 1500), num_envs=1, rollout_steps=8, epochs=1)
     with paceline.Server(LINE, config, port=0) as server, paceline.Client(server.url, patience=0) as client:
         stalled = dial(server.url)

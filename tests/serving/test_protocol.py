@@ -14,7 +14,7 @@ import pytest
 from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect
 
-from paceline.serving.protocol.refusals import STATUSES
+from paceline.serving.protocol import STATUSES
 from tests.serving.harness import CARTPOLE, LINE, Caller, accounted, served
 
 RICH = {

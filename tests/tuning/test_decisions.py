@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from paceline.reporting.importance import importances
+from paceline.reporting.search_report import importances
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome, Search, Trial
 from paceline.runs.search_space import Choice, Range
 from paceline.tuning.sampler import propose

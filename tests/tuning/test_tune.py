@@ -16,7 +16,7 @@ import pytest
 import paceline
 from paceline.cli import main
 from paceline.reporting import load_scores
-from paceline.reporting.importance import importances
+from paceline.reporting.search_report import importances
 from paceline.runs.search import read_search
 from paceline.tuning import tune
 from paceline.tuning.folder import SearchFolder

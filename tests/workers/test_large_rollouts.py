@@ -12,7 +12,7 @@ from gymnasium import spaces
 import paceline
 from paceline.arrays import PIECE_BYTES
 from paceline.policy.format import snapshot_entries
-from paceline.workers.messages import encode, read_message
+from paceline.workers.process import encode_message, read_message
 from tests.probes import Probe, small, trained
 
 WIDTH = 2**14
@@ -75,7 +75,7 @@ def large():
 
 
 def written(message, given_up=()):
-    return b"".join(map(bytes, encode(message, given_up)))
+    return b"".join(map(bytes, encode_message(message, given_up)))
 
 
 def test_messages_arrive_in_order_and_only_what_was_given_up_is_lost():
@@ -96,5 +96,5 @@ def test_a_message_from_a_worker_that_died_while_writing_is_refused(length):
 def test_a_message_that_cannot_be_pickled_fails_before_anything_is_written():
     array = large()
     with pytest.raises(TypeError, match="cannot pickle"):
-        encode((array, threading.Lock()), [array])
+        encode_message((array, threading.Lock()), [array])
     assert np.array_equal(array, large())

@@ -29,7 +29,7 @@ from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from paceline.workers.ray import cluster as joining
 from paceline.workers.ray import host
-from paceline.workers.ray.actor import compiling_once
+from paceline.workers.ray.host import compiling_once
 from tests.envs.compiled.samples import Shop, Stones, Team
 from tests.games import Secret, Watcher, bits, tiny, trained
 

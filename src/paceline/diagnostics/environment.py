@@ -1,32 +1,78 @@
-"""Checks before training: of the spaces, the wrappers, the budget, and interference between two copies."""
+"""Checks before training, and their findings: spaces, wrappers, budget, and interference between copies."""
 
 import random
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paceline.config import Config
 from paceline.config.defaults import batch_shape
-from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.health import few_updates
 from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
 from paceline.envs.introspection import layers_of
 from paceline.envs.leases import close_all
 from paceline.envs.wrappers import running_normalizer
-from paceline.errors import InputError
+from paceline.errors import InputError, PacelineError, logger
 from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.policy_set import PolicySet
 from paceline.spaces import Part, field_name, has_image_shape, has_real_bounds
 
-_STEPS = 16
+_PACKAGE = Path(__file__).parents[1]
+
+_TRACE_STEPS = 16
 COPIES_INTERFERE = (
     "One copy of the environment played differently once a second was stepped beside it, as if they shared "
     "a simulator or a random generator."
 )
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str
+    """An "error" would stop training. With a "warning" it would run, but worse than it could."""
+    kind: str
+    message: str
+
+
+class Findings(dict[str, Finding]):
+    """The first finding of each kind."""
+
+    ruled_out: frozenset[str] = frozenset()
+    """The kinds of warning that an earlier check has shown to be false."""
+    env_was_made = False
+    """Whether the checks got that far. An earlier error is about the name or the arguments."""
+
+    def warn(self, kind: str, message: str) -> None:
+        if kind not in self.ruled_out:
+            self.setdefault(kind, Finding("warning", kind, message))
+
+    def log(self) -> None:
+        for finding in self.values():
+            logger.warning(finding.message)
+
+    def fail(self, error: Exception) -> None:
+        kind = "unusable" if isinstance(error, PacelineError) else "exception"
+        self.setdefault(
+            kind, Finding("error", kind, " ".join([described(error), *getattr(error, "__notes__", ())]))
+        )
+
+
+def described(error: BaseException) -> str:
+    """Describe an error. One that is not Paceline's includes where it was raised."""
+    if isinstance(error, PacelineError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in frames if _PACKAGE not in Path(each.filename).parents]
+    own = [each for each in theirs if "site-packages" not in each.filename]
+    frame = (own or theirs or frames)[-1]
+    place = f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}"
+    return f"{place}." if str(error) else f"{place}: {frame.line}"
 
 
 def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
@@ -108,7 +154,7 @@ def _trace(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool)
         adapter, CollectorConfig(policies, AdapterOptions(roster=env_info.roster), seed=seed)
     )
     first, second = np.eye(2, dtype=np.int64)
-    for _ in range(_STEPS):
+    for _ in range(_TRACE_STEPS):
         collector.run(first, 2 * first)
         if beside_another:
             with _global_generators_kept():

@@ -91,13 +91,13 @@ def write_policy(
 def to_onnx(policy: Policy, *, critic: bool = False) -> bytes:
     """The content of the ONNX file, verified against the policy in onnxruntime."""
     _check_is_policy(policy)
-    building, checking = _onnx_module("building"), _onnx_module("checking")
+    onnx_model = _onnx_module("onnx_model")
     network, wrappers = network_of(policy), _wrappers(policy)
-    content = building.build(network, critic, wrappers, samples=False).SerializeToString()
-    checking.check(content, network, critic)
+    content = onnx_model.build(network, critic, wrappers, samples=False).SerializeToString()
+    onnx_model.check(content, network, critic)
     if policy.deterministic:
         return content
-    return building.build(network, critic, wrappers, samples=True).SerializeToString()
+    return onnx_model.build(network, critic, wrappers, samples=True).SerializeToString()
 
 
 def _to_godot_rl(policy: Policy, critic: bool, reads_logits: bool) -> bytes:

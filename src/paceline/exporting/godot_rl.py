@@ -12,12 +12,16 @@ import numpy as np
 import onnx
 
 from paceline.errors import InputError
-from paceline.exporting.boxes import box_means, inner_bounds
-from paceline.exporting.building import network_outputs, with_gaussian_noise, with_gumbel_noise
-from paceline.exporting.checking import example, verify
-from paceline.exporting.graph import OnnxGraph
-from paceline.exporting.model import make_model, port
-from paceline.exporting.ports import Ports, Shapes
+from paceline.exporting.graph import OnnxGraph, Ports, Shapes, box_means, inner_bounds
+from paceline.exporting.onnx_model import (
+    example,
+    make_model,
+    network_outputs,
+    port,
+    verify,
+    with_gaussian_noise,
+    with_gumbel_noise,
+)
 from paceline.policy import Network, Policy, metadata_of, network_of
 from paceline.spaces import MASK_KEY, Array, Part, field_name
 

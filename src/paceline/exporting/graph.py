@@ -1,20 +1,28 @@
-"""A computation on tensors, from which every target is written. Values are referred to by name.
+"""The graph that every export target is written from: its nodes, its ports, and the preprocessing.
 
-Its operators are ONNX's, and the first axis of every value is the batch. `model.py` makes it an ONNX model,
-and `source/operators.py` makes it loops.
+Its operators are ONNX's, and the first axis of every value is the batch. `onnx_model.py` turns it into an
+ONNX model, and `source/` into loops. This module needs no extra.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from paceline.spaces import Array
+from paceline.arrays import ranges
+from paceline.policy import ActionDistribution, Snapshot, feature_sources
+from paceline.spaces import MASK_KEY, Array, Codec, Part
 
 FLOAT, INT64 = 1, 7  # ONNX's numbers for these types.
 TRACED = "Traced"
+# Game engines lag years behind ONNX, and this opset has all that the networks need.
+OPSET = 15
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -64,3 +72,154 @@ class OnnxGraph:
 
     def _fresh(self, stem: str) -> str:
         return f"{self._prefix}{stem}{next(self._numbers)}"
+
+
+@dataclass(frozen=True)
+class Ports:
+    observations: dict[str, Part]
+    presence: dict[str, str]
+    """For each list of entities, the input that holds 1 for each entity that is there."""
+    actions: dict[str, Part]
+    inputs: Shapes
+    """Every input's shape after the batch axis, the observation's parts first. Likewise `outputs`."""
+    outputs: Shapes
+    extras: frozenset[str]
+    """The inputs and outputs other than the parts of the observation and action. Their names are fixed."""
+
+    @staticmethod
+    def of(snapshot: Snapshot, critic: bool) -> "Ports":
+        architecture = snapshot.architecture
+        observation, action = architecture.layout.observation, architecture.layout.action
+        memory = architecture.memory_size
+        identified = architecture.actor_identity or critic
+        inputs = _present(
+            (MASK_KEY, (action.logits,), snapshot.masked or observation.has_mask),
+            ("agent_index", (), identified and bool(architecture.roster)),
+            ("state_in", (memory,), True),
+            ("global_state", (architecture.state_size,), critic),
+            ("critic_state_in", (memory,), critic),
+        )
+        outputs = _present(
+            ("state_out", (memory,), True),
+            ("action_log_probs", (action.logits,), True),
+            ("action_mean", (action.num_continuous,), True),
+            ("action_std", (action.num_continuous,), True),
+            ("value", (), critic),
+            ("critic_state_out", (memory,), critic),
+        )
+        extras = frozenset(inputs | outputs)
+        taken = {"", *extras, *(codec.role for codec in (observation, action) if not codec.nested)}
+        observations, actions = _named(observation, taken), _named(action, taken)
+        presence, shapes = {}, Shapes()
+        for name, part in observations.items():
+            shapes[name] = (part.capacity, *part.entity_shape) if part.capacity else part.shape
+            if part.capacity:
+                presence[name] = _free_name(f"{name}_mask", observation, taken)
+                shapes[presence[name]] = (part.capacity,)
+        return Ports(
+            observations,
+            presence,
+            actions,
+            shapes | inputs,
+            {name: part.shape for name, part in actions.items()} | outputs,
+            extras,
+        )
+
+
+def _present(*ports: tuple[str, tuple[int, ...], bool]) -> Shapes:
+    return {name: shape for name, shape, applies in ports if applies and all(shape)}
+
+
+def _named(codec: Codec, taken: set[str]) -> dict[str, Part]:
+    """Name each part by its path. "observation." or "action." prefixes a Tuple's index or a taken name."""
+    if not codec.nested:
+        return {codec.role: codec.parts[0]}
+    parts = {}
+    for part in codec.parts:
+        name = ".".join(map(str, part.path if isinstance(part.path[0], str) else (codec.role, *part.path)))
+        name = _free_name(name, codec, taken)
+        if all(part.shape):
+            parts[name] = part
+    return parts
+
+
+def _free_name(name: str, codec: Codec, taken: set[str]) -> str:
+    while name in taken:
+        name = f"{codec.role}.{name}"
+    taken.add(name)
+    return name
+
+
+def network_inputs(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> dict[str, str]:
+    """`features` (with the identity), `image0` and so on, the standardised `global_state`, and states."""
+    architecture, blocks = snapshot.architecture, snapshot.architecture.feature_map.blocks
+    features = [_features(graph, snapshot, ports)] if architecture.feature_map.width else []
+    if "agent_index" in ports.extras:
+        roster = np.arange(len(architecture.roster), dtype=float)
+        features.append(_one_hot(graph, graph.reshape("agent_index", 1), roster))
+    inputs = {"features": graph.join(features)} if features else {}
+    images = [name for name, part in ports.observations.items() if part.image and part.path not in blocks]
+    inputs |= {f"image{index}": name for index, name in enumerate(images)}
+    if "global_state" in ports.extras:
+        # The policy subtracts this mean in float64, so its float32 rounding error is subtracted separately.
+        statistics = snapshot.state_statistics
+        shifted = graph.add("Sub", "global_state", statistics.table[0])
+        rounded_mean, scale, clips = statistics.table
+        scaled = graph.add("Mul", graph.add("Sub", shifted, statistics.mean - rounded_mean), scale)
+        inputs["global_state"] = graph.add("Clip", scaled, -clips[0], clips[0])
+    return inputs | {name: name for name in ("state_in", "critic_state_in") if name in ports.extras}
+
+
+def _features(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> str:
+    """As `encode_features` makes them."""
+    sources = feature_sources(snapshot)
+    widths = np.maximum(sources["choices"], 1)
+    sources = np.repeat(sources, widths)
+    numbers, firsts = _joined_parts(graph, snapshot, ports)
+    places = firsts[sources["column"]] + np.maximum(sources["byte"], 0)
+    in_order = np.array_equal(places, np.arange(len(places)))
+    values = numbers if in_order else graph.add("Gather", numbers, places, axis=1)
+    choices = sources["offset"] + ranges(np.zeros_like(widths), widths)
+    if sources["choices"].all():
+        return _one_hot(graph, values, choices)
+    scaled = graph.add("Mul", graph.add("Sub", values, sources["offset"]), sources["scale"])
+    standard = graph.add("Min", graph.add("Max", scaled, sources["low"]), sources["high"])
+    if not sources["choices"].any():
+        return standard
+    return graph.add("Where", sources["choices"] > 0, _one_hot(graph, values, choices), standard)
+
+
+def _joined_parts(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> tuple[str, Array]:
+    """The inputs that have features, flat and joined, and where each observation column begins there."""
+    architecture, names, end = snapshot.architecture, list[str](), 0
+    firsts = np.zeros(architecture.layout.observation.width, np.int64)
+    for name, part in ports.observations.items():
+        if part.path in architecture.feature_map.blocks:
+            names += [ports.presence[name], name] if part.capacity else [name]
+            firsts[part.columns] = np.arange(end, end + math.prod(part.shape), 4 if part.image else 1)
+            end += math.prod(part.shape)
+    return graph.join([graph.reshape(name, math.prod(ports.inputs[name])) for name in names]), firsts
+
+
+def _one_hot(graph: OnnxGraph, values: str, choices: Array) -> str:
+    return graph.add("Cast", graph.add("Equal", values, choices), to=FLOAT)
+
+
+def box_means(graph: OnnxGraph, distribution: ActionDistribution, outputs: str, out: str = "") -> str:
+    """The Gaussians' means [batch, num_continuous], unclipped, from the actor's outputs."""
+    codec = distribution.codec
+    scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.num_continuous), distribution.scale)
+    return graph.add("Add", scaled, distribution.center, out=out)
+
+
+def inner_bounds(box: spaces.Box) -> tuple[Array, Array]:
+    """The bounds as finite float32 numbers that lie within the Box."""
+    return _inward(box.low, 1), _inward(box.high, -1)
+
+
+def _inward(bound: Array, direction: int) -> Array:
+    """The nearest float32 on the legal side of a bound: a float32 0.1 is above a float64 0.1."""
+    exact, largest = bound.astype(float), np.finfo(np.float32).max
+    near = np.clip(exact, -largest, largest).astype(np.float32)
+    inner = np.nextafter(near, np.full_like(near, direction * largest))
+    return np.where((near - exact) * direction < 0, inner, near)

@@ -13,7 +13,7 @@ from paceline.backends.torch import TorchBackend
 from paceline.backends.torch.inputs import Inputs
 from paceline.backends.torch.model import Model
 from paceline.errors import InputError
-from paceline.exporting.model import OPSET
+from paceline.exporting.graph import OPSET
 from paceline.policy import Architecture, Network
 
 _ROWS = 3
@@ -62,7 +62,7 @@ def trace(network: Network, inputs: list[str], critic: bool, subject: str) -> on
     model = cast(TorchBackend, network.backend).model(network.snapshot).cpu()
     file = io.BytesIO()
     try:
-        # The tracer warns of possible mistakes. `checking.check` finds actual ones by running the graph.
+        # The tracer warns of possible mistakes. `onnx_model.check` finds actual ones by running the graph.
         with _EXPORTER, warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 _Step(model, architecture, inputs, outputs).eval().requires_grad_(False),

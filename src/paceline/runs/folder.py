@@ -1,7 +1,9 @@
 """Reading a run folder, which is safe at any time, even while it is being written."""
 
 import json
+import math
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -190,3 +192,21 @@ def _read_whole_run(file: Path) -> dict[str, Any]:
     if is_policy(data):
         raise DamagedError(f"{file} is a policy file, not a checkpoint.")
     return data
+
+
+Key = tuple[str, ...]
+"""The path to a number in a line, such as ("kl",) or ("policies", "player", "kl")."""
+
+
+def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, float]]:
+    """Every finite number in the line."""
+    for name, value in line.items():
+        if isinstance(value, Mapping):
+            yield from scalars(value, (*parents, name))
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield (*parents, name), value
+
+
+def flat(line: Mapping[str, Any]) -> dict[str, float]:
+    """Every finite number in the line, under a name such as "policies/player/kl"."""
+    return {"/".join(key): value for key, value in scalars(line)}

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from paceline.algorithms.interface import TrainState
 from paceline.policy.actor import Actor
-from paceline.serving.episodes import ServedEpisode
-from paceline.serving.policies import ServedPolicies
+from paceline.serving.episodes import ServedEpisode, ServedPolicies
 from paceline.serving.ticks import Tick
 
 _FEWEST_EPISODES = 3

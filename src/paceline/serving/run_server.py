@@ -11,8 +11,8 @@ from paceline.policy import Network, Policy, network_of
 from paceline.rollout.collector import warm_up
 from paceline.rollout.policy_set import PolicySet, spec_of
 from paceline.runs.folder import RunFolder, Which
+from paceline.serving.episodes import ServedPolicies
 from paceline.serving.http.listener import Listener
-from paceline.serving.policies import ServedPolicies
 from paceline.serving.service import Service
 from paceline.serving.settings import ServerSettings
 from paceline.serving.ticks import ItemRules

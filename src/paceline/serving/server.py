@@ -9,8 +9,7 @@ from typing import Any, Self
 from paceline.algorithms.interface import TrainState
 from paceline.config import Config
 from paceline.config.settings import changed, needing
-from paceline.diagnostics.environment import check_budget, check_spaces
-from paceline.diagnostics.findings import Findings
+from paceline.diagnostics.environment import Findings, check_budget, check_spaces
 from paceline.errors import InputError, logger, suggest
 from paceline.jit import working_clock
 from paceline.policy import Network, Policy
@@ -19,8 +18,8 @@ from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import PolicySet, look_up, reward_teams
 from paceline.runs.folder import Which
 from paceline.runs.loading import run_and_checkpoint
+from paceline.serving.episodes import ServedPolicies
 from paceline.serving.http.listener import Listener
-from paceline.serving.policies import ServedPolicies
 from paceline.serving.rollout_queue import RolloutQueue
 from paceline.serving.run_server import RunServer
 from paceline.serving.service import Service

@@ -2,25 +2,34 @@
 
 import asyncio
 import json
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from paceline.config import Settings
-from paceline.envs.steps import SOLO_AGENT
+from paceline.envs.steps import NONE, SOLO_AGENT
+from paceline.errors import InputError
 from paceline.policy.temperature import decide_at
+from paceline.rollout.episodes import EpisodeTable
+from paceline.rollout.experience import RolloutData
+from paceline.rollout.tables import OUTCOME
+from paceline.serving import protocol
 from paceline.serving.batcher import RequestBatcher
 from paceline.serving.episodes import REMEMBERED, ServedEpisode
-from paceline.serving.protocol import messages
-from paceline.serving.protocol.messages import Item, id_text
-from paceline.serving.protocol.refusals import RequestError
-from paceline.serving.protocol.wire import parse
+from paceline.serving.protocol import Item, RequestError, Upload, id_text, in_field, parse
 from paceline.serving.rollout_queue import RolloutQueue
 from paceline.serving.ticks import ItemRules
-from paceline.serving.uploads import read_upload
-from paceline.serving.values import read_request
+from paceline.serving.values import read_actions, read_masks, read_request, read_row, read_rows, unpacked
+from paceline.toolkit.learner import routed
+from paceline.toolkit.trajectory import Trajectory
+
+# A trajectory's error begins with a field's name. These fields have another name in an upload.
+_FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}
 
 
 class Service:
@@ -33,7 +42,7 @@ class Service:
         self.uploaded: Counter[str] = Counter()
         """Uploaded steps, by the status of their receipt."""
         self._rules = rules
-        self._receipts: OrderedDict[str, messages.UploadReceipt] = OrderedDict()
+        self._receipts: OrderedDict[str, protocol.UploadReceipt] = OrderedDict()
         self._room = asyncio.Event()
         self._closing = False
 
@@ -60,28 +69,28 @@ class Service:
         self._closing = True
         self._room.set()
 
-    async def open(self, body: Any) -> messages.Opened:
-        message = parse(body, messages.Open)
-        return messages.Opened(self.batcher.episodes.begin(message, message.training and self.training).id)
+    async def open(self, body: Any) -> protocol.Opened:
+        message = parse(body, protocol.Open)
+        return protocol.Opened(self.batcher.episodes.begin(message, message.training and self.training).id)
 
     async def step(self, body: Any, episode: str) -> Any:
-        step = parse(body, messages.Step)
+        step = parse(body, protocol.Step)
         if step.observation is None:
             raise RequestError("missing_field", "observation is null.", "observation")
         return await self._play_one(episode, step)
 
     async def reward(self, body: Any, episode: str) -> Any:
-        return await self._play_one(episode, parse(body, messages.Payment))
+        return await self._play_one(episode, parse(body, protocol.Payment))
 
     async def end(self, body: Any, episode: str) -> Any:
-        end = parse(body, messages.End)
+        end = parse(body, protocol.End)
         end.truncated = True
         return await self._play_one(episode, end)
 
-    async def seats(self, _: Any, episode: str) -> messages.Seats:
+    async def seats(self, _: Any, episode: str) -> protocol.Seats:
         if (found := self.batcher.episodes.open.get(episode)) is None:
             raise RequestError("unknown_episode", f"There is no open episode {episode!r}.", "episode")
-        return messages.Seats(self.policies.learners_in(found))
+        return protocol.Seats(self.policies.learners_in(found))
 
     async def steps(self, body: Any) -> list[Any]:
         if not isinstance(body, list):
@@ -91,8 +100,8 @@ class Service:
         replies = iter(await self._play([each for each in parsed if isinstance(each, Item)]))
         return self._counted([next(replies) if isinstance(each, Item) else each for each in parsed])
 
-    async def act(self, body: Any) -> messages.Actions:
-        act = parse(body, messages.Act)
+    async def act(self, body: Any) -> protocol.Actions:
+        act = parse(body, protocol.Act)
         self._check_count(act.observations)
         name, network = self.policies.network_of(act.agent)
         identity = self.policies.set.identity(act.agent or SOLO_AGENT, name)
@@ -106,8 +115,8 @@ class Service:
         actions = list(codec.unstack(codec.read_batch(response.actions)))
         memories = None if response.memory is None else response.memory.tolist()
         if act.observations is None:
-            return messages.Actions(response.version, action=actions[0], memory=memories and memories[0])
-        return messages.Actions(response.version, actions=actions, memories=memories)
+            return protocol.Actions(response.version, action=actions[0], memory=memories and memories[0])
+        return protocol.Actions(response.version, actions=actions, memories=memories)
 
     async def upload(self, body: Any) -> Any:
         self._check_count(body)
@@ -120,18 +129,18 @@ class Service:
             return self._counted([_attempt(self._receive, each) for each in body])
         return self._receive(body)
 
-    async def health(self, _: Any = None) -> messages.Health:
-        return messages.Health(
+    async def health(self, _: Any = None) -> protocol.Health:
+        return protocol.Health(
             "training" if self.training else "serving",
             self.policies.version,
             len(self.batcher.episodes.open),
             self.settings.limits(),
         )
 
-    def spaces(self, agent: str | None) -> messages.AgentSpaces:
+    def spaces(self, agent: str | None) -> protocol.AgentSpaces:
         spec = self.policies.spec_of(agent)
         described = json.loads(spec.layout.description)
-        return messages.AgentSpaces(
+        return protocol.AgentSpaces(
             spec.name,
             described["observation"],
             described["action"],
@@ -139,7 +148,7 @@ class Service:
             described.get("critic"),
         )
 
-    async def _play_one(self, episode: str, message: messages.Message) -> Any:
+    async def _play_one(self, episode: str, message: protocol.Message) -> Any:
         fields = {name: getattr(message, name) for name in message.__struct_fields__}
         (reply,) = await self._play([Item(episode=episode, **fields)])
         if isinstance(reply, RequestError):
@@ -170,15 +179,15 @@ class Service:
             for episode in episodes:
                 episode.held, episode.heard_at = episode.held - 1, monotonic()
 
-    def _receive(self, body: Any) -> messages.UploadReceipt:
+    def _receive(self, body: Any) -> protocol.UploadReceipt:
         assert self.queue
-        upload = parse(body, messages.Upload)
+        upload = parse(body, protocol.Upload)
         name = None if upload.id is None else id_text(upload.id)
         if name and name in self._receipts:
-            return messages.UploadReceipt(self._receipts[name].status, self.policies.version)
+            return protocol.UploadReceipt(self._receipts[name].status, self.policies.version)
         rollout = read_upload(upload, self._rules)
         accepted = self.queue.offer(rollout, int(upload.version))
-        receipt = messages.UploadReceipt("accepted" if accepted else "stale", self.policies.version)
+        receipt = protocol.UploadReceipt("accepted" if accepted else "stale", self.policies.version)
         self.uploaded[receipt.status] += rollout.steps
         if name:
             self._receipts[name] = receipt
@@ -208,3 +217,76 @@ def _attempt(operation: Callable[[Any], Any], body: Any) -> Any:
         return operation(body)
     except RequestError as error:
         return error.with_traceback(None)
+
+
+def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
+    """Raises RequestError if any part of the trajectory is invalid."""
+    policies = rules.policies
+    if not policies.spec_of(upload.agent).recorded:
+        raise RequestError("not_training", f"The policy of {upload.agent!r} does not learn.", "agent")
+    name, network = policies.network_of(upload.agent)
+    if upload.version > network.snapshot.version:
+        message = f"version is {upload.version:.0f}, but the policy is only at {network.snapshot.version}."
+        raise RequestError("unknown_version", message, "version")
+    if len(upload.rewards) > rules.settings.max_episode_steps:
+        message = f"The trajectory is longer than max_episode_steps, {rules.settings.max_episode_steps}."
+        raise RequestError("episode_too_long", message, "rewards")
+    for field in ("observations", "actions"):
+        if (count := len(getattr(upload, field))) != len(upload.rewards):
+            message = f"{field} has {count} entries, but rewards has {len(upload.rewards)}."
+            raise RequestError("invalid_value", message, field)
+    if rules.needs_costs and upload.costs is None:
+        raise RequestError("missing_field", "costs is missing: the run has a cost_limit.", "costs")
+    trajectory = _trajectory(upload, rules)
+    try:
+        experience = routed(trajectory, network.snapshot)
+    except InputError as error:
+        first = re.split(r"\W", str(error))[0]
+        code = "missing_field" if str(error).startswith(f"{first} is missing") else "invalid_value"
+        raise RequestError(code, str(error), _FIELDS.get(first, first)) from None
+
+    if trajectory.masks is not None:
+        policies.trained_with_masks.add(name)
+    outcomes = np.zeros(int(upload.ending != "cut"), OUTCOME)
+    outcomes["env"], outcomes["episode"] = NONE, experience.segments["episode"][0]
+    outcomes["total"] = upload.earlier_return + sum(upload.rewards)
+    outcomes["cost"] = upload.earlier_cost + sum(upload.costs or ())
+    outcomes["length"] = upload.earlier_steps + experience.steps
+    finished = EpisodeTable.of(outcomes, experience.agents, np.array([name], object))
+    return RolloutData({name: experience}, experience.steps, finished)
+
+
+def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
+    spec = rules.policies.spec_of(upload.agent)
+    layout, codec, final = spec.layout, spec.layout.observation, None
+    if upload.final_observation is not None:
+        final = codec.unstack(
+            codec.read_raw(read_row(codec, upload.final_observation, "final_observation")[None])
+        )[0]
+    observations = codec.read_raw(read_rows(codec, upload.observations, "observations"))
+    if layout.critic:  # Its keys are not in those rows.
+        observations = [unpacked(each, layout.critic.space) for each in upload.observations]
+        final = None if final is None else unpacked(upload.final_observation, layout.critic.space)
+    states = (
+        read_rows(rules.state, upload.states, "states") if rules.state and upload.states else upload.states
+    )
+    actions = read_actions(layout.action, upload.actions, "actions")
+    needs_masks = rules.policies.needs_mask(spec) or upload.action_masks is not None
+    masks = read_masks(layout, upload.action_masks, upload.observations, "action_masks", needs_masks)
+    if masks is not None:
+        in_field("action_masks", layout.action.check_masks, masks, actions)
+    return Trajectory(
+        observations=observations,
+        actions=layout.action.read_raw(actions),
+        rewards=upload.rewards,
+        log_probs=upload.log_probs,
+        ending=upload.ending,
+        final_observation=final,
+        masks=masks,
+        agent=upload.agent or SOLO_AGENT,
+        version=int(upload.version),
+        states=states,
+        memory=upload.memory,
+        trainable=upload.trainable,
+        costs=upload.costs,
+    )

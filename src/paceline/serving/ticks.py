@@ -11,10 +11,8 @@ from paceline.envs import joint_state
 from paceline.envs.steps import ACT, COST_KEY, SOLO_AGENT, TERMINATED, TRUNCATED, WAIT
 from paceline.rollout.policy_set import Teams
 from paceline.rollout.storage import PolicySpec
-from paceline.serving.episodes import Replies, ServedEpisode
-from paceline.serving.policies import ServedPolicies
-from paceline.serving.protocol.messages import Ended, Item, Noted
-from paceline.serving.protocol.refusals import RequestError, in_field
+from paceline.serving.episodes import Replies, ServedEpisode, ServedPolicies
+from paceline.serving.protocol import Ended, Item, Noted, RequestError, in_field
 from paceline.serving.settings import ServerSettings
 from paceline.serving.values import read_actions, read_frame, read_mask, read_row
 from paceline.spaces import Array, Codec

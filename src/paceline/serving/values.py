@@ -11,8 +11,7 @@ from gymnasium import spaces
 from paceline.errors import InputError
 from paceline.policy import Snapshot
 from paceline.policy.actor import Request
-from paceline.serving.protocol.messages import Act
-from paceline.serving.protocol.refusals import RequestError, in_field
+from paceline.serving.protocol import Act, RequestError, in_field
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, ObservationCodec, stack_frames
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.

@@ -9,10 +9,14 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.config import Config
-from paceline.diagnostics.environment import COPIES_INTERFERE, copies_interfere
-from paceline.diagnostics.findings import Finding, Findings
-from paceline.diagnostics.probes import ProbedEnvFactory, check_standards
-from paceline.diagnostics.random_play import LONGEST_EPISODE, RandomRollout, compiled_steps_per_s
+from paceline.diagnostics.environment import COPIES_INTERFERE, Finding, Findings, copies_interfere
+from paceline.diagnostics.probes import (
+    LONGEST_EPISODE,
+    ProbedEnvFactory,
+    RandomRollout,
+    check_standards,
+    compiled_steps_per_s,
+)
 from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
 from paceline.errors import InputError
 from paceline.policy import Architecture

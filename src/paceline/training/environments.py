@@ -11,12 +11,12 @@ from paceline.config.defaults import batch_shape, is_evaluated
 from paceline.config.settings import with_chosen
 from paceline.diagnostics.environment import (
     COPIES_INTERFERE,
+    Findings,
     InspectedEnvFactory,
     check_budget,
     check_spaces,
     copies_interfere,
 )
-from paceline.diagnostics.findings import Findings
 from paceline.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
 from paceline.envs.source import Source

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from paceline.algorithms.interface import TrainState
 from paceline.config import Config
-from paceline.diagnostics.findings import described
+from paceline.diagnostics.environment import described
 from paceline.errors import InputError, logger
 from paceline.evaluation.results import Evaluation
 from paceline.policy import Policy

@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from paceline.config import Config
-from paceline.diagnostics.findings import described
+from paceline.diagnostics.environment import described
 from paceline.diagnostics.health import meets_limit
 from paceline.envs import EnvFactory
 from paceline.envs.names import register_missing

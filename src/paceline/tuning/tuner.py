@@ -15,7 +15,7 @@ from paceline.config.values import SWITCH, checked, count, number
 from paceline.envs.names import registered_ids
 from paceline.errors import InputError, PacelineError, import_extra, logger
 from paceline.machine import require_memory, usable_cores, usable_memory
-from paceline.reporting.numbers import rounded
+from paceline.reporting.markup import rounded
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
 from paceline.signals import sigterm_raises
 from paceline.tuning.folder import SearchFolder

@@ -8,7 +8,7 @@ import numpy as np
 from paceline.config import Config
 from paceline.diagnostics.health import meets_limit
 from paceline.evaluation.intervals import chance_of_a_split, paired_intervals
-from paceline.reporting.numbers import rounded
+from paceline.reporting.markup import rounded
 from paceline.runs.estimates import ERROR_RATE, coverage_note
 from paceline.runs.search import COMPLETE, FAILED, Finalist, Search, Trial, Verdict
 

@@ -17,8 +17,7 @@ from typing import Any, BinaryIO
 
 from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
-from paceline.workers.messages import encode
-from paceline.workers.process import kill_group, lead_group
+from paceline.workers.process import encode_message, kill_group, lead_group
 from paceline.workers.worker import Worker, WorkerResult
 
 
@@ -80,7 +79,7 @@ class _Child:
         self._send((result,), given_up=[each.observations for each in experiences.values()])
 
     def _send(self, message: Any, given_up: Sequence[Array] = ()) -> None:
-        pieces = encode(message, given_up)
+        pieces = encode_message(message, given_up)
         with self._sending, suppress(OSError):
             self._output.writelines(pieces)
             self._output.flush()

@@ -15,12 +15,17 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from paceline.arrays import PIECE_BYTES, drained
 from paceline.signals import how_it_ended
+from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
-from paceline.workers.messages import read_message
 
 # Multithreaded maths in every worker would oversubscribe the cores.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -136,3 +141,32 @@ def kill_group(leader: int) -> None:
     else:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
+
+
+def encode_message(message: Any, given_up: Sequence[Array] = ()) -> Iterator[bytes | memoryview]:
+    """The message in pieces, each to be written before the next is asked for.
+
+    `given_up` are arrays in it that the sender will not read again, and they are `drained`.
+    """
+    large = [array for array in given_up if array.nbytes >= PIECE_BYTES]
+    beside: list[Array] = []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if any(data.ctypes.data == each.ctypes.data and data.nbytes == each.nbytes for each in large):
+            beside.append(data)
+            return False
+        return True
+
+    rest = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle if large else None)
+    sizes = pickle.dumps([data.nbytes for data in beside])
+    return chain([sizes], (piece.data for data in beside for piece in drained(data)), [rest])
+
+
+def read_message(pipe: io.BufferedIOBase) -> Any:
+    """Raises EOFError or pickle.UnpicklingError if the pipe ends before the message does."""
+    buffers = [np.empty(size, np.uint8) for size in pickle.load(pipe)]
+    for buffer in buffers:
+        if pipe.readinto(buffer.data) < len(buffer):
+            raise EOFError
+    return pickle.load(pipe, buffers=buffers)

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from paceline.errors import InputError
-from paceline.exporting.ports import Ports
+from paceline.exporting.graph import Ports
 from paceline.exporting.source.code import quoted
 from paceline.exporting.source.operators import Stored
 from paceline.policy import Snapshot

@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.exporting.boxes import box_means, inner_bounds
-from paceline.exporting.graph import OnnxGraph
-from paceline.exporting.inputs import network_inputs
+from paceline.exporting.graph import OnnxGraph, box_means, inner_bounds, network_inputs
 from paceline.exporting.layers import add_networks
 from paceline.exporting.source.code import Code, fill
 from paceline.exporting.source.interface import Choices, Field, Interface

@@ -14,8 +14,7 @@ from paceline.policy import Policy, network_of
 from paceline.policy.format import read_snapshot
 from paceline.rollout.tables import Ending
 from paceline.runs import migrate
-from paceline.serving.protocol.refusals import RequestError
-from paceline.serving.protocol.wire import packed
+from paceline.serving.protocol import RequestError, packed
 from paceline.serving.values import mask_inside, missing_mask
 from paceline.spaces import Array, Codec, Layout, stack_frames
 from paceline.toolkit.trajectory import Trajectory, to_experience

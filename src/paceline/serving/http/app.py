@@ -1,8 +1,10 @@
-"""The service over HTTP and over a WebSocket, as an ASGI application."""
+"""The ASGI application: the service over HTTP and a WebSocket, policy downloads and Prometheus metrics."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,18 +17,26 @@ from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from paceline.errors import logger, suggest
-from paceline.serving.http import prometheus
-from paceline.serving.http.downloads import Downloads
+from paceline import serialization
+from paceline.errors import PacelineError, logger, suggest
+from paceline.exporting import to_onnx
+from paceline.policy import Network, Policy
+from paceline.policy.format import snapshot_entries
+from paceline.serving import protocol
+from paceline.serving.episodes import ServedPolicies
 from paceline.serving.http.guard import BEARER, Guard
-from paceline.serving.protocol import wire
-from paceline.serving.protocol.messages import Envelope, id_text
-from paceline.serving.protocol.openapi import describe_api
-from paceline.serving.protocol.refusals import RETRY_SECONDS, RETRY_STATUSES, RequestError
-from paceline.serving.protocol.routes import OPERATIONS
+from paceline.serving.http.routes import OPERATIONS, describe_api
+from paceline.serving.protocol import RETRY_SECONDS, RETRY_STATUSES, Envelope, RequestError, id_text
 from paceline.serving.service import Service
 
 _BODY_SECONDS = 60.0
+
+_WRITERS = {
+    "safetensors": lambda network: serialization.encode(snapshot_entries(network.snapshot)),
+    "onnx": lambda network: to_onnx(Policy(network)),
+}
+
+_PROMETHEUS_TYPE = "text/plain; version=0.0.4"
 
 
 def build_app(service: Service, guard: Guard, metrics: Callable[[], Mapping[str, Any]]) -> ASGIApp:
@@ -38,7 +48,7 @@ def build_app(service: Service, guard: Guard, metrics: Callable[[], Mapping[str,
         allow_origins=guard.origins,
         allow_methods=["GET", "POST"],
         allow_headers=["Authorization", "Content-Type", "If-None-Match"],
-        expose_headers=["ETag", "Retry-After", wire.VERSION_HEADER],
+        expose_headers=["ETag", "Retry-After", protocol.VERSION_HEADER],
     )
 
 
@@ -91,7 +101,7 @@ class _App:
 
     async def _operation(self, name: str, request: Request) -> Response:
         binary = "msgpack" in request.headers.get("content-type", "")
-        body = wire.decode(await self._read(request), binary, self._settings.max_depth)
+        body = protocol.decode(await self._read(request), binary, self._settings.max_depth)
         reply = await getattr(self._service, name)(body, *request.path_params.values())  # The episode's id.
         return _response(request.headers, reply)
 
@@ -117,7 +127,7 @@ class _App:
         headers = {
             "ETag": download.etag,
             "Cache-Control": "no-cache",
-            wire.VERSION_HEADER: str(download.network.snapshot.version),
+            protocol.VERSION_HEADER: str(download.network.snapshot.version),
         }
         if download.etag in request.headers.get("if-none-match", ""):
             return Response(None, 304, headers)
@@ -127,12 +137,10 @@ class _App:
         return _response(request.headers, self._service.spaces(request.query_params.get("agent")))
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(
-            prometheus.render(self._service, self._latest_metrics()), media_type=prometheus.MEDIA_TYPE
-        )
+        return Response(_prometheus_text(self._service, self._latest_metrics()), media_type=_PROMETHEUS_TYPE)
 
     async def _openapi(self, _: Request) -> Response:
-        return Response(wire.encode(describe_api(), False), media_type=wire.JSON)
+        return Response(protocol.encode(describe_api(), False), media_type=protocol.JSON)
 
     async def _socket(self, socket: WebSocket) -> None:
         await socket.accept(BEARER if BEARER in socket.scope.get("subprotocols", ()) else None)
@@ -142,12 +150,12 @@ class _App:
                 reply = await self._handle_envelope(message["bytes" if binary else "text"], binary)
             except Exception as error:
                 reply = self._refusal(error)
-            data = wire.encode(reply, binary)
+            data = protocol.encode(reply, binary)
             with suppress(RuntimeError):  # The server closed the socket while this request waited.
                 await (socket.send_bytes(data) if binary else socket.send_text(data.decode()))
 
     def _handle_envelope(self, data: bytes | str, binary: bool) -> Awaitable[Any]:
-        envelope = wire.parse(wire.decode(data, binary, self._settings.max_depth + 1), Envelope)
+        envelope = protocol.parse(protocol.decode(data, binary, self._settings.max_depth + 1), Envelope)
         if envelope.op not in OPERATIONS:
             message = f"There is no op {envelope.op[:64]!r}.{suggest(envelope.op[:64], OPERATIONS)}"
             raise RequestError("unknown_route", message, "op")
@@ -169,4 +177,87 @@ def _response(
     accepted = asked.get("accept", "")
     binary = "msgpack" in accepted or ("json" not in accepted and "msgpack" in asked.get("content-type", ""))
     headers = {"X-Content-Type-Options": "nosniff", **(headers or {})}
-    return Response(wire.encode(reply, binary), status, headers, wire.MSGPACK if binary else wire.JSON)
+    return Response(
+        protocol.encode(reply, binary), status, headers, protocol.MSGPACK if binary else protocol.JSON
+    )
+
+
+@dataclass(frozen=True)
+class Download:
+    network: Network
+    content: bytes
+    etag: str
+    """A hash of the content, since a run resumed from an older checkpoint reuses version numbers."""
+
+
+class Downloads:
+    """Makes each file once per version, on first request, outside the event loop's thread."""
+
+    def __init__(self, policies: ServedPolicies) -> None:
+        self._policies = policies
+        self._made: dict[tuple[str, str], Download] = {}
+        self._making = {form: asyncio.Lock() for form in _WRITERS}
+
+    async def get(self, agent: str | None, form: str) -> Download:
+        if form not in _WRITERS:
+            raise RequestError("invalid_value", f"format must be {' or '.join(_WRITERS)}.", "format")
+        async with self._making[form]:
+            name, network = self._policies.network_of(agent)
+            if (name, form) not in self._made or self._made[name, form].network is not network:
+                try:
+                    content = await asyncio.to_thread(_WRITERS[form], network)
+                except PacelineError as error:
+                    raise RequestError("format_unavailable", str(error), "format") from None
+                self._made[name, form] = Download(
+                    network, content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
+                )
+            return self._made[name, form]
+
+
+def _prometheus_text(service: Service, latest: Mapping[str, object]) -> str:
+    """`latest` are the metrics of the last update."""
+    batcher = service.batcher
+    recorder, counts = batcher.recorders[True], batcher.counts
+    states = service.queue.decisions() if service.queue else {"trained": 0, "discarded": 0, "queued": 0}
+    states |= {
+        "recorded": recorder.closed_decisions,
+        "open": recorder.open_decisions,
+        "abandoned": recorder.abandoned,
+    }
+    families = [
+        _family("version", "The policy version being served.", service.policies.version),
+        _family("open_episodes", "Episodes that are open.", len(batcher.episodes.open)),
+        _family("episodes_total", "Episodes that ended.", _some(counts, "finished", "expired"), "fate"),
+        _family("ticks_total", "Ticks that were played.", _some(counts, "training", "evaluation"), "mode"),
+        _family(
+            "decisions_total",
+            "Actions given in training episodes by policies that learn.",
+            recorder.decisions,
+        ),
+        _family(
+            "uploaded_total", "Steps in uploads.", _some(service.uploaded, "accepted", "stale"), "status"
+        ),
+        _family(
+            "decisions_by_state", "Where those actions and the accepted uploads are now.", states, "state"
+        ),
+        _family("refusals_total", "Requests and items that were refused.", service.refusals, "code"),
+    ]
+    families += [
+        _family(f"update_{name}", f"The last update's {name}.", value)
+        for name, value in latest.items()
+        if isinstance(value, int | float) and name.isidentifier() and name.isascii()
+    ]
+    return "".join(families)
+
+
+def _some(counts: Mapping[str, int], *names: str) -> dict[str, int]:
+    return {name: counts[name] for name in names}
+
+
+def _family(name: str, text: str, values: Mapping[str, int] | float, label: str = "") -> str:
+    name, kind = f"paceline_{name}", "counter" if name.endswith("_total") else "gauge"
+    if isinstance(values, Mapping):
+        samples = [f'{name}{{{label}="{key}"}} {value}' for key, value in values.items()]
+    else:
+        samples = [f"{name} {values}"]
+    return "\n".join([f"# HELP {name} {text}", f"# TYPE {name} {kind}", *samples, ""])

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from starlette.datastructures import Headers
 
 from paceline.errors import logger
-from paceline.serving.protocol.refusals import RequestError
+from paceline.serving.protocol import RequestError
 from paceline.serving.settings import is_loopback
 
 BEARER = "bearer"

@@ -11,10 +11,9 @@ from typing import Any
 import uvicorn
 
 from paceline.errors import InputError, PacelineError, logger
-from paceline.serving.http.acceptor import TIMEOUTS, Acceptor
 from paceline.serving.http.app import build_app
+from paceline.serving.http.connections import TIMEOUTS, Acceptor, Phase, run_in_peer
 from paceline.serving.http.guard import Guard
-from paceline.serving.http.peer import Phase, run_in_peer
 from paceline.serving.service import Service
 from paceline.serving.settings import TOKEN_VARIABLE, ServerSettings, find_token, is_loopback
 

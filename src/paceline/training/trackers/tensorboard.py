@@ -9,8 +9,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2
 
 from paceline.errors import InputError
-from paceline.runs.folder import EVENT_SUFFIX, RunFolder
-from paceline.runs.scalars import scalars
+from paceline.runs.folder import EVENT_SUFFIX, RunFolder, scalars
 from paceline.training.callbacks import Callback
 
 _events: Any = event_pb2  # Its classes are made at import, out of a type checker's sight.

@@ -11,8 +11,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Protocol
 
 from paceline.errors import logger
-from paceline.runs.folder import RunFolder
-from paceline.runs.scalars import flat
+from paceline.runs.folder import RunFolder, flat
 from paceline.sharing import masked
 from paceline.training.callbacks import Callback
 

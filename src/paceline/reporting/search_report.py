@@ -1,19 +1,32 @@
 """The report of a search: its verdict, which settings mattered, and every trial."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from paceline.reporting.charts import SMALL, WIDE, Dot, scatter
-from paceline.reporting.groups import as_text
-from paceline.reporting.importance import FEWEST_TRIALS, importances
-from paceline.reporting.layout import definitions, document, grid, section
-from paceline.reporting.markup import Markup, element, join, table
-from paceline.reporting.numbers import NOTHING, duration, rounded
+from paceline.reporting.data import as_text
+from paceline.reporting.markup import (
+    NOTHING,
+    Markup,
+    definitions,
+    document,
+    duration,
+    element,
+    grid,
+    join,
+    rounded,
+    section,
+    table,
+)
 from paceline.runs.format import parent_text
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Outcome, Search, Trial
 from paceline.runs.search_space import Choice, Range
 from paceline.sharing import masked
+from paceline.spaces import Array
 
 _KINDS = {
     "winner": "winner",
@@ -22,6 +35,9 @@ _KINDS = {
     PRUNED: "pruned, at its last score",
     "over": "over the cost limit",
 }
+
+FEWEST_TRIALS = 12
+_PIECES = (1, 2, 4)
 
 
 def search_page(search: Search) -> str:
@@ -266,3 +282,51 @@ def _described(values: Range | Choice) -> str:
     if isinstance(values, Choice):
         return ", ".join(map(_value, values.options))
     return f"{_value(values.low)} to {_value(values.high)}{'' if values.scale == 'linear' else ', log scale'}"
+
+
+def importances(search: Search) -> dict[str, float]:
+    """The share of the ranks' variance that each setting explains, or 0. Empty with too few trials."""
+    trials = [
+        trial
+        for trial in search.ranked(COMPLETE, PRUNED, FAILED)
+        if all(each.position(trial.values[name]) is not None for name, each in search.space.items())
+    ]
+    if len(trials) < FEWEST_TRIALS:
+        return {}
+    merits = [trial.outcome.merit for trial in trials]
+    ranks = np.array([merits.index(each) + merits.count(each) / 2 for each in merits])
+    candidates = [
+        (name, terms)
+        for name, values in search.space.items()
+        for terms in _shapes(values, [trial.values[name] for trial in trials])
+    ]
+    # The best of several settings fits somewhat by chance, the more so the more there are.
+    threshold = 2 + 2 * math.log(len(search.space))
+    shares, model = dict.fromkeys(search.space, 0.0), np.ones((len(trials), 1))
+    while left := [(name, np.hstack([model, terms])) for name, terms in candidates if not shares[name]]:
+        name, larger = max(left, key=lambda each: _evidence(model, each[1], ranks))
+        if _evidence(model, larger, ranks) < threshold:
+            break
+        shares[name] = (_fit(model, ranks)[0] - _fit(larger, ranks)[0]) / float(ranks.var())
+        model = larger
+    return shares
+
+
+def _shapes(values: Range | Choice, taken: Sequence[Any]) -> list[Array]:
+    """Ways for the rank to depend on a setting: lines in a few pieces, or a level for each option."""
+    positions = np.array([values.position(each) for each in taken])[:, None]
+    if isinstance(values, Choice) and not values.ordered:
+        return [(positions == np.unique(positions)).astype(float)]
+    return [np.maximum(positions - np.quantile(positions, np.arange(n) / n), 0) for n in _PIECES]
+
+
+def _evidence(model: Array, larger: Array, ranks: Array) -> float:
+    """How far the larger model lowers Akaike's criterion, counting only the trials that it leaves free."""
+    (before, known), (after, size) = _fit(model, ranks), _fit(larger, ranks)
+    return (len(ranks) - size) * math.log(before / after) - 2 * (size - known)
+
+
+def _fit(terms: Array, ranks: Array) -> tuple[float, int]:
+    """The mean squared residual, kept above 0, and the number of independent terms."""
+    weights, _, size, _ = np.linalg.lstsq(terms, ranks, rcond=None)
+    return float(np.square(ranks - terms @ weights).mean()) + 1e-9, int(size)

@@ -1,16 +1,28 @@
-"""The report's sections, and the page that holds them."""
+"""The report of training runs: its sections, figures and tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from paceline.reporting import tables
-from paceline.reporting.charts import LARGE, SMALL, Line, chart, colour
-from paceline.reporting.curves import MOST_POINTS, curve_of
-from paceline.reporting.groups import SECONDS, STEPS, Group
-from paceline.reporting.layout import document, grid, section
-from paceline.reporting.markup import Markup, element, join
-from paceline.reporting.numbers import time_unit
+import numpy as np
+
+from paceline.reporting.charts import LARGE, MOST_POINTS, SMALL, Line, chart, colour, curve_of
+from paceline.reporting.data import SECONDS, STEPS, Group, Run, differing
+from paceline.reporting.markup import (
+    NOTHING,
+    Markup,
+    definitions,
+    document,
+    duration,
+    element,
+    grid,
+    join,
+    rounded,
+    section,
+    table,
+    time_unit,
+)
 from paceline.runs.estimates import coverage_note
-from paceline.runs.scalars import Key
+from paceline.runs.folder import Key
+from paceline.runs.format import parent_text
 
 _HEALTH: dict[Key, tuple[str, str]] = {
     ("kl",): ("KL divergence", "How far an update moved the policy."),
@@ -47,6 +59,8 @@ _SEEDS_NOTE = (
 LineSpec = tuple[str, str, Group, Key]
 """A line's name and colour, and the runs and the metric that it shows."""
 
+_PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learning"}
+
 
 def runs_page(groups: Sequence[Group]) -> str:
     envs = list(dict.fromkeys(group.env for group in groups))
@@ -62,10 +76,10 @@ def runs_page(groups: Sequence[Group]) -> str:
             "Rating",
             "On the Elo scale, from the games of self-play. Random play has 0.",
             _ratings(groups),
-            *map(tables.league, (run for group in groups for run in group.runs[:1])),
+            *map(_league_table, (run for group in groups for run in group.runs[:1])),
         ),
         section(
-            "Final scores", " ".join([_scores_note(groups), *_seeds_notes(groups)]), tables.scores(groups)
+            "Final scores", " ".join([_scores_note(groups), *_seeds_notes(groups)]), _scores_table(groups)
         ),
         section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
@@ -82,10 +96,10 @@ def runs_page(groups: Sequence[Group]) -> str:
         section(
             "Where the time went",
             "With workers, the wait for a batch is split in proportion to the workers' own time.",
-            tables.time_spent(groups),
+            _time_table(groups),
         ),
-        section("Settings", "Those that differ." if len(groups) > 1 else "", tables.settings(groups)),
-        section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
+        section("Settings", "Those that differ." if len(groups) > 1 else "", _settings_table(groups)),
+        section("Runs", "Done is the share of the planned steps.", _runs_table(groups)),
     )
 
 
@@ -214,4 +228,131 @@ def _figure(
 
 
 def _legend(specs: Sequence[LineSpec]) -> Markup:
-    return element("div", *(tables.swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
+    return element("div", *(_swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
+
+
+def _swatch(name: str, paint: str) -> Markup:
+    return element("span", element("i", style=f"background:{paint}"), name, class_="name")
+
+
+def _swatches(groups: Sequence[Group]) -> list[Markup]:
+    return [_swatch(group.name, colour(index)) for index, group in enumerate(groups)]
+
+
+def _scores_table(groups: Sequence[Group]) -> Markup:
+    names = {"episode_return": "Final return"}
+    for key, title in {
+        "team_return": "Team return",
+        "eval_return": "Final evaluation",
+        "episode_cost": "Final cost",
+        "rating": "Rating",
+    }.items():
+        if any((key,) in group.keys for group in groups):
+            names[key] = title
+    rows = [
+        [
+            name,
+            len(group.scored),
+            *(_with_interval(*group.final((key,))) for key in names),
+            *_steps_and_time(group.scored),
+        ]
+        for name, group in zip(_swatches(groups), groups, strict=True)
+    ]
+    return table(["", "Seeds", *names.values(), "Steps", "Time", "Steps/s"], rows)
+
+
+def _league_table(run: Run) -> Markup:
+    rows = [
+        [
+            each["name"],
+            f"{each['rating']:.0f}",
+            f"{each['low']:.0f} to {each['high']:.0f}",
+            f"{each['score']:.0%}",
+        ]
+        for each in run.league
+    ]
+    return (
+        table([f"Opponents of {run.name}", "Rating", "95% interval", "Learner's score"], rows)
+        if rows
+        else Markup()
+    )
+
+
+def _runs_table(groups: Sequence[Group]) -> Markup:
+    has_parents = any(run.parent for group in groups for run in group.runs)
+    rows = [
+        [
+            _swatch(run.name, colour(index)),
+            run.config.seed,
+            _with_interval(run.last(("episode_return",))),
+            rounded(max(run.series(("eval_return",))[1], default=None)),
+            *_steps_and_time([run]),
+            f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
+            *([parent_text(run.parent) if run.parent else NOTHING] if has_parents else []),
+        ]
+        for index, group in enumerate(groups)
+        for run in group.runs
+    ]
+    header = ["Folder", "Seed", "Final return", "Best evaluation", "Steps", "Time", "Steps/s", "Done"]
+    return table([*header, "Parent"] if has_parents else header, rows)
+
+
+def _time_table(groups: Sequence[Group]) -> Markup:
+    rows = []
+    for name, group in zip(_swatches(groups), groups, strict=True):
+        seconds = np.array([sum(_seconds_in(run, phase) for run in group.runs) for phase in _PHASES])
+        if seconds.sum() > 0:
+            shares = seconds / seconds.sum()
+            pieces = (
+                element("span", class_=phase, style=f"width:{share:.2%}")
+                for phase, share in zip(_PHASES, shares, strict=True)
+            )
+            rows.append([name, element("div", *pieces, class_="bar"), *(f"{each:.0%}" for each in shares)])
+    header = [
+        element("span", element("i", class_=phase), words, class_="name") for phase, words in _PHASES.items()
+    ]
+    return table(["", "", *header], rows) if rows else Markup()
+
+
+def _settings_table(groups: Sequence[Group]) -> Markup:
+    tables, names = [group.runs[0].settings for group in groups], differing([each.runs[0] for each in groups])
+    rows = [["", *names]] + [
+        [label, *(each.get(name, NOTHING) for name in names)]
+        for label, each in zip(_swatches(groups), tables, strict=True)
+    ]
+    if len(names) > len(groups):  # The longer side goes down the page.
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    shared = definitions((name, value) for name, value in tables[0].items() if name not in names)
+    if len(groups) == 1:
+        return shared
+    return join(
+        [
+            table(rows[0], rows[1:], "words") if names else "",
+            element("details", element("summary", "Shared by all runs"), shared),
+        ]
+    )
+
+
+def _seconds_in(run: Run, phase: str) -> float:
+    ends, shares = run.series((phase,), SECONDS)
+    return float(np.diff(ends, prepend=0) @ shares)
+
+
+def _steps_and_time(runs: Sequence[Run]) -> list[str]:
+    """Mean steps and mean time per seed, and steps per second."""
+    started = [(run.last(STEPS), run.last(SECONDS)) for run in runs if run.columns]
+    if not started:
+        return [NOTHING] * 3
+    steps, seconds = np.array(started).mean(axis=0)
+    return [
+        f"{steps:,.0f}",
+        duration(seconds),
+        f"{steps / seconds:,.0f}" if seconds else NOTHING,
+    ]
+
+
+def _with_interval(mean: float | None, low: float | None = None, high: float | None = None) -> Markup:
+    if mean is None:
+        return join(NOTHING)
+    bracket = "" if low is None else element("small", f" [{rounded(low)}, {rounded(high)}]")
+    return join([element("b", rounded(mean)), bracket])

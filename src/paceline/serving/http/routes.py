@@ -1,18 +1,65 @@
-"""The OpenAPI description, generated from the message types that validate requests."""
+"""The operations that HTTP and the WebSocket both offer, and their OpenAPI description."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from paceline.serving.protocol import messages
-from paceline.serving.protocol.refusals import RETRY_STATUSES, STATUSES
-from paceline.serving.protocol.routes import OPERATIONS
-from paceline.serving.protocol.wire import JSON, MSGPACK, VERSION_HEADER
+from paceline.serving import protocol
+from paceline.serving.protocol import JSON, MSGPACK, RETRY_STATUSES, STATUSES, VERSION_HEADER
 from paceline.version import __version__
 
 _REFERENCE = "#/components/schemas/{name}"
 _TEXT = {"type": "string"}
 _AGENT = {"name": "agent", "in": "query", "schema": _TEXT, "description": "Needed where there are several."}
+
+
+class Operation(NamedTuple):
+    """Its key is the WebSocket's `op`, and the name of the service's method."""
+
+    method: str
+    path: str
+    summary: str
+    body: Any
+    reply: Any
+
+    @property
+    def names_episode(self) -> bool:
+        return "{id}" in self.path
+
+
+_episode = "/v1/episodes/{id}"
+
+OPERATIONS = {
+    "open": Operation("POST", "/v1/episodes", "Open an episode.", protocol.Open, protocol.Opened),
+    "step": Operation(
+        "POST", f"{_episode}/step", "Report an observation, and get an action.", protocol.Step, protocol.Acted
+    ),
+    "reward": Operation(
+        "POST", f"{_episode}/reward", "Report a reward between steps.", protocol.Payment, protocol.Noted
+    ),
+    "end": Operation(
+        "POST", f"{_episode}/end", "End an episode, or one agent's part.", protocol.End, protocol.Ended
+    ),
+    "seats": Operation("GET", f"{_episode}/seats", "Which agents are the learner's.", None, protocol.Seats),
+    "steps": Operation(
+        "POST",
+        "/v1/steps",
+        "One tick of many episodes and agents. Each item gets a reply or an error.",
+        list[protocol.Item],
+        list[protocol.Acted],
+    ),
+    "act": Operation("POST", "/v1/act", "Actions without an episode.", protocol.Act, protocol.Actions),
+    "upload": Operation(
+        "POST",
+        "/v1/trajectories",
+        "Upload a trajectory. A list gets a receipt or an error for each.",
+        protocol.Upload | list[protocol.Upload],
+        protocol.UploadReceipt,
+    ),
+    "health": Operation(
+        "GET", "/v1/health", "The server's state, version and limits.", None, protocol.Health
+    ),
+}
 
 
 def describe_api() -> dict[str, Any]:
@@ -24,17 +71,17 @@ def describe_api() -> dict[str, Any]:
         return found
 
     def one_each(*kinds: Any) -> dict[str, Any]:
-        return {"type": "array", "items": {"anyOf": [schema(kind) for kind in (*kinds, messages.Error)]}}
+        return {"type": "array", "items": {"anyOf": [schema(kind) for kind in (*kinds, protocol.Error)]}}
 
-    refusals = _refusals(_both(schema(messages.Error)))
+    refusals = _refusals(_both(schema(protocol.Error)))
 
     def entry(name: str, summary: str, content: dict[str, Any], **more: Any) -> dict[str, Any]:
         responses = {"200": {"description": "Done.", "content": content}, **refusals}
         return {"operationId": name, "summary": summary, "responses": responses, **more}
 
     replies = {name: schema(operation.reply) for name, operation in OPERATIONS.items()}
-    replies["steps"] = one_each(messages.Acted, messages.Ended, messages.Noted)
-    replies["upload"] = {"anyOf": [replies["upload"], one_each(messages.UploadReceipt)]}
+    replies["steps"] = one_each(protocol.Acted, protocol.Ended, protocol.Noted)
+    replies["upload"] = {"anyOf": [replies["upload"], one_each(protocol.UploadReceipt)]}
     paths: dict[str, Any] = {}
     for name, operation in OPERATIONS.items():
         own = entry(name, operation.summary, _both(replies[name]))
@@ -62,11 +109,11 @@ def describe_api() -> dict[str, Any]:
         "4XX": {"description": "The handshake was refused: with 403 for its token, origin or host."},
         "500": {"description": "The server failed, or stopped during the handshake."},
     }
-    schema(messages.Envelope)
+    schema(protocol.Envelope)
     others = {
         "policy": policy,
         "spaces": entry(
-            "spaces", "The agent's spaces.", _both(schema(messages.AgentSpaces)), parameters=[_AGENT]
+            "spaces", "The agent's spaces.", _both(schema(protocol.AgentSpaces)), parameters=[_AGENT]
         ),
         "metrics": entry("metrics", "Counters in Prometheus's text format.", {"text/plain": {}}),
         "openapi.json": entry("openapi", "This description.", {JSON: {}}),

@@ -1,0 +1,299 @@
+"""Builds a policy's ONNX model, for either backend, and verifies it in onnxruntime against the policy."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from gymnasium import spaces
+from onnx import helper, numpy_helper
+
+from paceline.errors import InputError, PacelineError
+from paceline.exporting.graph import (
+    FLOAT,
+    INT64,
+    OPSET,
+    TRACED,
+    OnnxGraph,
+    Ports,
+    box_means,
+    inner_bounds,
+    network_inputs,
+)
+from paceline.exporting.layers import add_networks
+from paceline.policy import Network, Snapshot, Statistics
+from paceline.policy.actor import Request
+from paceline.spaces import MASK_KEY, ActionCodec, Array, Part, describe_space
+from paceline.version import __version__
+
+_ROWS = 16
+_ROWS_THAT_MAY_TIE = 2
+_TOLERANCE = 1e-3
+_GPU_TOLERANCE = 2e-2  # A GPU may multiply with 10 bits of mantissa.
+
+
+def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool) -> onnx.ModelProto:
+    """With `samples`, the action is drawn in the graph. `wrappers` are named in the metadata."""
+    snapshot, architecture = network.snapshot, network.snapshot.architecture
+    ports = Ports.of(snapshot, critic)
+    graph = OnnxGraph(ports.inputs | ports.outputs)
+    outputs = network_outputs(graph, network, ports, critic)
+    _discrete_actions(graph, architecture.layout.action, ports, outputs["actor"], samples)
+    _box_actions(graph, network, ports, outputs["actor"], samples)
+    if critic:
+        returns = snapshot.return_statistics
+        graph.add("Add", graph.add("Mul", outputs["critic"], returns.std), returns.mean, out="value")
+    for name in sorted(ports.extras & outputs.keys()):
+        graph.add("Identity", outputs[name], out=name)
+    metadata = {
+        "version": snapshot.version,
+        "observation_space": describe_space(architecture.layout.observation.space),
+        "action_space": describe_space(architecture.layout.action.space),
+        "observation_parts": {name: part.path for name, part in ports.observations.items()},
+        "action_parts": {name: part.path for name, part in ports.actions.items()},
+        "agents": architecture.roster,
+        "frame_stack": architecture.frame_stack,
+        "wrappers": wrappers,
+        "stochastic": samples,
+    }
+    return make_model(
+        graph,
+        [port(name, shape) for name, shape in ports.inputs.items()],
+        [port(name, shape, _element_type(ports.actions.get(name))) for name, shape in ports.outputs.items()],
+        metadata,
+    )
+
+
+def network_outputs(graph: OnnxGraph, network: Network, ports: Ports, critic: bool) -> dict[str, str]:
+    """As `add_networks` gives them, but traced if only the torch backend has the network."""
+    inputs = network_inputs(graph, network.snapshot, ports)
+    if subject := network.snapshot.architecture.torch_only:
+        from paceline.exporting.tracing import trace
+
+        return graph.include(trace(network, list(inputs), critic, subject), inputs)
+    return add_networks(graph, network.snapshot, inputs, critic)
+
+
+def with_gumbel_noise(graph: OnnxGraph, logits: str) -> str:
+    """Logits whose largest is a draw from their softmax."""
+    uniform = graph.add("RandomUniformLike", logits, low=2.0**-24, high=1 - 2.0**-24)
+    return graph.add("Sub", logits, graph.add("Log", graph.add("Neg", graph.add("Log", uniform))))
+
+
+def with_gaussian_noise(graph: OnnxGraph, network: Network, means: str) -> str:
+    """A draw from the policy's Gaussians, in the environment's units."""
+    std = network.snapshot.architecture.distribution.std(network.log_std)
+    return graph.add("Add", means, graph.add("Mul", graph.add("RandomNormalLike", means), std))
+
+
+def _discrete_actions(
+    graph: OnnxGraph, codec: ActionCodec, ports: Ports, outputs: str, samples: bool
+) -> None:
+    """Each discrete part's sampled or most likely legal choices, and the log-probability of every choice."""
+    if not codec.logits:
+        return
+    logits = graph.columns(outputs, 0, codec.logits)
+    if MASK_KEY in ports.extras:
+        logits = graph.add("Where", graph.add("Greater", MASK_KEY, 0.0), logits, -math.inf)
+    first, log_probs = 0, []
+    for name, part in ports.actions.items():
+        if isinstance(part.space, spaces.Box):
+            continue
+        chosen = []
+        # Neighbouring columns with equally many choices are processed together, as [batch, columns, choices].
+        for choices, run in groupby(codec.categories[part.columns].tolist()):
+            width = choices * len(list(run))
+            block = graph.reshape(graph.columns(logits, first, width), width // choices, choices)
+            chosen.append(
+                graph.add("ArgMax", with_gumbel_noise(graph, block) if samples else block, axis=2, keepdims=0)
+            )
+            log_probs.append(graph.reshape(graph.add("LogSoftmax", block, axis=2), width))
+            first += width
+        starts = codec.starts[part.columns].reshape(part.shape)
+        graph.add("Add", graph.reshape(graph.join(chosen), *part.shape), starts, out=name)
+    graph.add("Identity", graph.join(log_probs), out="action_log_probs")
+
+
+def _box_actions(graph: OnnxGraph, network: Network, ports: Ports, outputs: str, samples: bool) -> None:
+    """The Gaussians in the environment's units, and each Box part's sample or mean within its bounds."""
+    distribution = network.snapshot.architecture.distribution
+    codec = distribution.codec
+    if not codec.num_continuous:
+        return
+    means = box_means(graph, distribution, outputs, out="action_mean")
+    graph.add("Expand", distribution.std(network.log_std), graph.add("Shape", means), out="action_std")
+    chosen = with_gaussian_noise(graph, network, means) if samples else means
+    first = 0
+    for name, part in ports.actions.items():
+        if not isinstance(part.space, spaces.Box):
+            continue
+        action = graph.reshape(graph.columns(chosen, first, math.prod(part.shape)), *part.shape)
+        if _element_type(part) == INT64:
+            action = graph.add("Round", action)
+        low, high = inner_bounds(part.space)
+        graph.add(
+            "Cast", graph.add("Min", graph.add("Max", action, low), high), to=_element_type(part), out=name
+        )
+        first += math.prod(part.shape)
+
+
+def _element_type(part: Part | None) -> int:
+    return FLOAT if part is None or part.space.dtype.kind == "f" else INT64
+
+
+def port(name: str, shape: Sequence[int | None], element_type: int = FLOAT) -> onnx.ValueInfoProto:
+    """An input or output, by its shape after the batch axis."""
+    return helper.make_tensor_value_info(name, element_type, ["batch", *shape])
+
+
+def make_model(
+    graph: OnnxGraph,
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+    metadata: Mapping[str, Any],
+) -> onnx.ModelProto:
+    """`metadata` holds JSON values, and the policy's `version` among them."""
+    nodes: list[onnx.NodeProto] = []
+    constants = [numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    for node in graph.nodes:
+        if node.operator == TRACED:
+            renamed = onnx.compose.add_prefix_graph(node.attributes["graph"], node.output)
+            nodes += renamed.node
+            constants += renamed.initializer
+        else:
+            # Some releases of onnxruntime reject their own fusions of nodes that have no names.
+            nodes.append(
+                helper.make_node(node.operator, node.inputs, [node.output], node.output, **node.attributes)
+            )
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "policy", inputs, outputs, constants),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="paceline",
+        producer_version=__version__,
+        model_version=metadata["version"],
+    )
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    return model
+
+
+def check(content: bytes, network: Network, critic: bool) -> None:
+    """Raises unless every output of `building.build`'s model agrees with the network."""
+    ports = Ports.of(network.snapshot, critic)
+    inputs, expected = example(network, ports)
+    verify(content, network, {name: inputs[name] for name in ports.inputs}, expected)
+
+
+def verify(content: bytes, network: Network, inputs: dict[str, Array], expected: dict[str, Array]) -> None:
+    """Raises unless each output of the model is as expected, in batches of two sizes."""
+    try:
+        found = _run(content, {name: array.astype(np.float32) for name, array in inputs.items()})
+    except Exception as error:  # onnxruntime's errors have no common base class.
+        raise _failure(network, f"onnxruntime cannot run it ({error!s:.400})") from error
+    tolerance = _TOLERANCE if network.backend.device == "cpu" else _GPU_TOLERANCE
+    for name in found:
+        if not _agree(found[name], expected[name], tolerance):
+            raise _failure(network, f"its output {name!r} differs from the policy's")
+
+
+def _run(content: bytes, inputs: dict[str, Array]) -> dict[str, Array]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    batches = [
+        session.run(None, {name: array[rows] for name, array in inputs.items()})
+        for rows in (slice(1), slice(1, None))
+    ]
+    return {
+        port.name: np.concatenate(each) for port, *each in zip(session.get_outputs(), *batches, strict=True)
+    }
+
+
+def _agree(found: Array, expected: Array, tolerance: float) -> bool:
+    if found.shape != expected.shape:
+        return False
+    size = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)
+    if found.dtype.kind == "f":
+        return np.allclose(found, expected, rtol=0, atol=tolerance * (1 + size))
+    # The last bit decides a tie between two choices, and how a large integer is rounded.
+    differing = ~np.isclose(found, expected, rtol=0, atol=size * 1e-5)
+    return bool(differing.sum(axis=0).max() <= _ROWS_THAT_MAY_TIE)
+
+
+def _failure(network: Network, problem: str) -> PacelineError:
+    message = f"The ONNX graph was not written, because {problem}."
+    if custom := network.snapshot.architecture.custom:
+        return InputError(
+            f"{message} Your {' or '.join(custom)} is traced, so it must compute with tensors alone: no "
+            "branch on their values, no NumPy, and .shape[0] in place of len()."
+        )
+    return PacelineError(message)
+
+
+def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Inputs like those that the policy was trained on, and the policy's outputs for them."""
+    snapshot, generator = network.snapshot, np.random.default_rng(0)
+    codec = snapshot.architecture.layout.action
+    request = _request(snapshot, MASK_KEY in ports.extras, generator)
+    states = _typical(snapshot.state_statistics, generator)
+    outputs, memory = network.outputs(request)
+    distribution = network.distribution(request.masks, outputs, memory)
+    actions = codec.read_batch(network.sample(request, outputs, memory).actions)
+    inputs = {
+        MASK_KEY: request.masks,
+        "agent_index": request.identities,
+        "state_in": request.memory,
+        "global_state": states,
+        "critic_state_in": request.memory,
+    }
+    expected = {
+        "state_out": memory,
+        "action_log_probs": distribution.log_probs,
+        "action_mean": distribution.mean,
+        "action_std": distribution.std,
+    }
+    if "value" in ports.extras:
+        predictions, expected["critic_state_out"] = network.predictions(request, states)
+        expected["value"] = snapshot.return_statistics.unstandardize(predictions)
+    inputs |= {name: part.view(request.observations) for name, part in ports.observations.items()}
+    for name, flags in ports.presence.items():
+        inputs[name], inputs[flags] = ports.observations[name].entities(request.observations)
+    expected |= {name: codec.find(actions, part.path) for name, part in ports.actions.items()}
+    return inputs, {name: each for name, each in expected.items() if each is not None}
+
+
+def _request(snapshot: Snapshot, masked: bool, generator: np.random.Generator) -> Request:
+    architecture = snapshot.architecture
+    codec, action = architecture.layout.observation, architecture.layout.action
+    rows = np.zeros((_ROWS, codec.width), np.float32)
+    choices = codec.starts + generator.integers(np.maximum(codec.categories, 1), size=(_ROWS, codec.numbers))
+    boxes = _typical(snapshot.observation_statistics, generator)
+    rows[:, : codec.numbers] = np.where(codec.categories, choices, boxes)
+    for part in codec.images:
+        part.view(rows)[...] = generator.integers(
+            part.space.low, part.space.high, (_ROWS, *part.shape), endpoint=True
+        )
+    for part in codec.sequences:
+        part.entities(rows)[1][:] = np.arange(part.capacity) < generator.integers(
+            part.capacity + 1, size=(_ROWS, 1)
+        )
+    masks = generator.random((_ROWS, action.logits)) < (0.5 if masked else 1)
+    sizes = action.categories[action.categories > 0]
+    legal = np.cumsum(sizes) - 1 - generator.integers(sizes, size=(_ROWS, len(sizes)))
+    np.put_along_axis(masks, legal, True, axis=1)
+    return Request(
+        observations=rows,
+        masks=masks,
+        memory=generator.uniform(-1, 1, (_ROWS, architecture.memory_size)).astype(np.float32),
+        keys=np.zeros(_ROWS, np.uint64),
+        deterministic=np.ones(_ROWS, bool),
+        identities=generator.integers(len(architecture.roster) or 1, size=_ROWS),
+    )
+
+
+def _typical(statistics: Statistics, generator: np.random.Generator) -> Array:
+    noise = generator.standard_normal((_ROWS, len(statistics.mean)))
+    return (statistics.mean + statistics.std * noise).astype(np.float32)

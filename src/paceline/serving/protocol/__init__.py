@@ -1,1 +1,0 @@
-"""The messages, errors and routes that server and clients share, and their encodings."""
