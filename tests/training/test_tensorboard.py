@@ -60,9 +60,18 @@ def test_each_step_shows_once_after_a_resume(tmp_path, from_the_start):
     assert [step for step, _ in read_scalars(tmp_path)["kl"]] == [32, 64, 96, 128, 160]
 
 
-def test_it_needs_no_torch():
-    program = "import sys; sys.modules['torch'] = None; import paceline.training.trackers.tensorboard"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+def test_a_finished_run_is_converted_without_torch(tmp_path):
+    trained("CartPole-v1", tmp_path)
+    program = "import sys; sys.modules['torch'] = None; from paceline.cli import main; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", program, "resume", tmp_path, "--tensorboard"], check=True)
+    assert [step for step, _ in read_scalars(tmp_path)["kl"]] == [32, 64]
+
+
+def test_it_works_beside_a_tracker_that_fails(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nothing://here")
+    trained(Probe, tmp_path, tensorboard=True, track="mlflow")
+    assert "mlflow failed" in caplog.text
+    assert [step for step, _ in read_scalars(tmp_path)["kl"]] == [32, 64]
 
 
 def test_a_file_in_the_place_of_the_events_folder_is_named_and_kept(tmp_path):

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import paceline
-from paceline.training.trackers import tracking
+from paceline.training import trackers
 from tests.games import tiny, trained
 from tests.probes import Probe
 
@@ -39,11 +39,11 @@ def offline_records(data):
     from wandb.proto.wandb_internal_pb2 import Record
 
     assert len(data) < 32_768
-    place = 7
-    while place < len(data):
-        end = place + 7 + int.from_bytes(data[place + 4 : place + 6], "little")
-        yield Record.FromString(data[place + 7 : end])
-        place = end
+    offset = 7
+    while offset < len(data):
+        end = offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
+        yield Record.FromString(data[offset + 7 : end])
+        offset = end
 
 
 def secretive(api_key):
@@ -145,7 +145,7 @@ def test_a_run_whose_last_save_fails_has_failed(mlflow_run, tmp_path):
 
 
 def test_mlflow_gets_a_fast_run_thinned_but_with_every_evaluation(mlflow_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking, "_SECONDS_BETWEEN_BATCHES", None)
+    monkeypatch.setattr(trackers, "_SECONDS_BETWEEN_BATCHES", None)
     config = tiny(120, track="mlflow", eval_episodes=1)
     trained(Probe, config.replace(eval_every=config.steps // 120 * 7), "run")
     client, run = mlflow_run()
@@ -195,7 +195,7 @@ def test_a_tracker_that_fails_gets_one_warning(monkeypatch, caplog):
 
 
 def test_a_tracker_that_hangs_does_not_hold_the_run(monkeypatch, caplog):
-    monkeypatch.setattr(tracking, "_SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.1)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")

@@ -16,7 +16,7 @@ from paceline.closing import Closeable
 from paceline.config.values import DATA, SCHEDULES, Points, checked, table
 from paceline.diagnostics.health import RunWatch
 from paceline.diagnostics.unused_settings import warn_of_unused
-from paceline.errors import ClosedError, InputError, import_extra, logger, suggest
+from paceline.errors import ClosedError, InputError, logger, suggest
 from paceline.jit import working_clock
 from paceline.policy import Policy
 from paceline.rollout.experience import RolloutData
@@ -31,7 +31,7 @@ from paceline.training.checkpoints import checkpoint_entries
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 from paceline.training.sources import RolloutResult, RolloutSource
-from paceline.training.trackers.tracking import Tracking
+from paceline.training.trackers import tracker_callbacks
 from paceline.training.update import learn
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
@@ -351,12 +351,5 @@ def _callbacks(request: RunRequest, progress: bool, env_name: str | None) -> lis
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise InputError(f"A callback must be an instance of paceline.Callback, not {callback!r:.60}.")
-    if request.config.tensorboard:
-        if request.out is None:
-            raise InputError("tensorboard writes into the run folder, so it needs out.")
-        module = import_extra("paceline.training.trackers.tensorboard", "tensorboard", "TensorBoard output")
-        callbacks.insert(0, module.TensorBoard(RunFolder(request.out)))
-    if name := request.config.track:
-        module = import_extra(f"paceline.training.trackers.{name}", name, f"track {name}")
-        callbacks.insert(0, Tracking(name, module.Tracker, env_name))
+    callbacks = [*tracker_callbacks(request.config, request.out, env_name), *callbacks]
     return [*callbacks, Progress()] if progress else callbacks

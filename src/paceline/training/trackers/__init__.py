@@ -1,1 +1,0 @@
-"""Experiment trackers. Each module that is named after one needs the extra of that name."""
