@@ -19,7 +19,10 @@ def record_type(**fields: str) -> np.dtype[np.void]:
 
 
 def grown(table: Array, size: int, used: int | None = None) -> Array:
-    """`table` with room for `size` entries. Zeroed pages take no memory until they are written."""
+    """Return `table`, or a zero-padded copy of its `used` entries, with room for `size` entries.
+
+    Zeroed pages take no memory until they are written.
+    """
     if len(table) >= size:
         return table
     larger = np.zeros((max(size, 2 * len(table)), *table.shape[1:]), table.dtype)
@@ -28,7 +31,7 @@ def grown(table: Array, size: int, used: int | None = None) -> Array:
 
 
 def joined_tables(tables: Sequence[Array]) -> Array:
-    """`np.concatenate` for one dtype. Records go as bytes, since NumPy would copy them field by field."""
+    """Concatenate arrays of one dtype. Records go as bytes, since NumPy would copy field by field."""
     dtype = tables[0].dtype
     if not dtype.names:
         return np.concatenate(tables, dtype=dtype)
@@ -36,15 +39,16 @@ def joined_tables(tables: Sequence[Array]) -> Array:
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
-    """The ranges [start, start + length), joined."""
+    """Return the ranges [start, start + length), concatenated."""
     ends = np.cumsum(lengths)
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
 def drained(array: Array) -> Iterator[Array]:
-    """The bytes of a contiguous array, in pieces. A piece's content is lost when the next is asked for.
+    """Yield the bytes of a contiguous array in pieces, freeing each when the next is asked for.
 
-    So nobody else may hold the array, or a view of it. One that is read-only keeps its content.
+    This destroys the content, so nobody else may hold the array or a view of it. A read-only array keeps its
+    content.
     """
     data = np.frombuffer(array.data, np.uint8) if array.size else np.empty(0, np.uint8)
     # The first and last pieces may share their pages with other data, and are kept.
@@ -58,10 +62,14 @@ def drained(array: Array) -> Iterator[Array]:
 
 
 def moved_together(arrays: Sequence[Array]) -> list[Array]:
-    """The same rows, as consecutive views of one new array. The arrays given are `drained`."""
+    """Move arrays into one new array, and return them as consecutive views of it.
+
+    The arrays given are `drained`.
+    """
     lengths = [len(array) for array in arrays]
     whole = np.empty((sum(lengths), *arrays[0].shape[1:]), arrays[0].dtype)
-    data, start = whole.reshape(-1).view(np.uint8), 0
+    data = whole.reshape(-1).view(np.uint8)
+    start = 0
     for array in arrays:
         for piece in drained(np.ascontiguousarray(array)):
             data[start : start + len(piece)] = piece
@@ -70,7 +78,7 @@ def moved_together(arrays: Sequence[Array]) -> list[Array]:
 
 
 def spanning_view(arrays: Sequence[Array]) -> Array | None:
-    """One view of the rows of `arrays`, if they are consecutive views of one array. Otherwise None."""
+    """Return one view of all the arrays' rows if they are consecutive views of one array, else None."""
     whole = arrays[0].base
     if not isinstance(whole, np.ndarray) or not whole.flags.c_contiguous:
         return None

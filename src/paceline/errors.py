@@ -34,7 +34,7 @@ class WaitTimeoutError(PacelineError, TimeoutError):
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence to append to a message: the nearest known name, else a short list of them."""
+    """Return a sentence to append to a message: the nearest known name, else a short list of them."""
     by_folded = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(str(name).lower(), by_folded, n=1)
     if nearest:
@@ -45,8 +45,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a name cannot send commands to a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escape control characters, so that a name cannot send commands to a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -14,7 +14,7 @@ _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """The number of cores, limited by the process's affinity and a container's CPU quota."""
+    """Return the number of cores, limited by the process's affinity and a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
         quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
@@ -24,7 +24,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """Physical memory in bytes, or a container's limit if that is lower. Swap is not counted."""
+    """Return the physical memory in bytes, or a container's limit if lower. Swap is not counted."""
     limits = [psutil.virtual_memory().total]
     for group in _control_groups("memory"):
         limits += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
@@ -32,14 +32,14 @@ def usable_memory() -> int:
 
 
 def resident_memory() -> int:
-    """This process's resident memory, in bytes."""
+    """Return this process's resident memory, in bytes."""
     return psutil.Process().memory_info().rss
 
 
 def process_limit() -> float:
-    """The bytes that `ulimit -v` and `ulimit -d` let one process fill. Only Linux enforces them.
+    """Return the bytes that `ulimit -v` and `ulimit -d` let one process fill. Only Linux enforces them.
 
-    They also count what is merely reserved, such as libraries and stacks, so that is taken off.
+    They also count what is merely reserved, such as libraries and stacks, so that is subtracted.
     """
     limits = [math.inf]
     if sys.platform == "linux":
@@ -66,6 +66,7 @@ def require_memory(size: float, what: str, advice: str = "", *, here: float | No
 
 
 def in_bytes(size: float) -> str:
+    """Format a size in kB, MB, GB or TB."""
     for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")):
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
@@ -73,15 +74,15 @@ def in_bytes(size: float) -> str:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's Linux control groups and of their parents, in versions 1 and 2."""
+    """Yield the folders of this process's Linux control groups (v1 and v2) and of their parents."""
     lines = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, name in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):
             group = PurePosixPath(name.lstrip("/"))
-            yield from (_GROUPS / controllers / each for each in (group, *group.parents))
+            yield from (_GROUPS / controllers / folder for folder in (group, *group.parents))
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The numbers in the readable files. `max` and -1 mean no limit, and are left out."""
+    """Return the numbers in the readable files. `max` and -1 mean no limit, and are left out."""
     words = [word for file in files if os.access(file, os.R_OK) for word in file.read_text("utf-8").split()]
     return [int(word) for word in words if word.isdecimal()]

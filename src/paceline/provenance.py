@@ -1,4 +1,4 @@
-"""Which files this user's Paceline wrote. It replaces no others, and runs no code that others name.
+"""Records which files this user's Paceline wrote. It replaces no others, and runs no code that others name.
 
 A file's content cannot prove who wrote it, so Paceline keeps small records in `~/.paceline`. They hold no
 secret. Without a record, a file counts as someone else's.
@@ -20,15 +20,15 @@ from paceline.serialization import atomic_file
 
 
 def is_registered_id(env: str) -> bool:
-    """Whether an environment's name can only choose among those that installed packages register."""
+    """Return True if an environment's name can only refer to one that an installed package registers."""
     return ":" not in env and not env.endswith(".py") and env.partition("/")[0] != "godot"
 
 
 def claim(entries: Mapping[str, Any], private: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Record that this user named all that a checkpoint or a policy file names, and return its entries.
+    """Record that this user chose the code that a checkpoint or policy file names, and return its entries.
 
-    They gain a `mark`, which leads to the record. `private` are entries that were masked in the file, and
-    that this user gets back when reading it.
+    The entries gain a `mark`, which identifies the record. `private` are entries that were masked in the
+    file, and that this user gets back when reading it.
     """
     if not (names := _names_in(entries)):
         return dict(entries)
@@ -40,7 +40,7 @@ def claim(entries: Mapping[str, Any], private: Mapping[str, Any] | None = None) 
 
 
 def claimed(entries: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the private entries of a file that this user wrote or that names nothing, and otherwise None."""
+    """Return a file's private entries if this user wrote it or it names no code, and otherwise None."""
     names = _names_in(entries)
     return _recall([entries.get("mark"), names]) if names else {}
 
@@ -55,20 +55,24 @@ def untrusted(file: object, what: str, flag: str | None = None) -> InputError:
 
 
 def _names_in(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that name code to run or hosts to contact."""
     env, config = entries.get("env"), entries.get("config", {})
     names = {name: config.get(name) for name in tagged(Tag.RUNS_CODE)}
     names["env"] = None if is_registered_id(env or "") else env
-    names["scripts"] = [each for each in entries.get("opponent", {}).values() if isinstance(each, str)]
+    names["scripts"] = [
+        opponent for opponent in entries.get("opponent", {}).values() if isinstance(opponent, str)
+    ]
     return {name: value for name, value in names.items() if value}
 
 
 def stamp(command: str, content: bytes) -> str:
-    """Return words for the line above `content`, by which `has_stamp` knows that nobody has edited it."""
+    """Return a checksum line to put above `content`, by which `has_stamp` knows that it is unedited."""
     bare = re.sub(rb"\s", b"", content)  # Editors and git change white space.
     return f"Written by paceline {command}, checksum {hashlib.sha256(bare).hexdigest()[:8]}."
 
 
 def has_stamp(command: str, content: bytes) -> bool:
+    """Return True if the content's first line is the `stamp` of the rest."""
     first_line, _, rest = content.partition(b"\n")
     return stamp(command, rest).encode() in first_line
 
@@ -77,17 +81,17 @@ def _is_recorded(path: Path) -> bool:
     return _recall(str(path.resolve())) == _digest(path)
 
 
-class Kind(NamedTuple):
-    """A kind of output, and how Paceline knows its own. By default, it has a record of each."""
+class OutputKind(NamedTuple):
+    """How to recognise an earlier output of one kind. The default looks for its record."""
 
     is_own: Callable[[Path], bool] = _is_recorded
     otherwise: str = "was not written by Paceline, or has been edited since"
 
 
-RECORDED = Kind()
+RECORDED = OutputKind()
 
 
-def check_replaceable(path: Path, overwrite: bool, kind: Kind = RECORDED) -> None:
+def check_replaceable(path: Path, overwrite: bool, kind: OutputKind = RECORDED) -> None:
     """Raise InputError if writing `path` would replace anything but an earlier output of that kind."""
     with writing(path):
         if path.is_dir():
@@ -106,7 +110,7 @@ def check_replaceable(path: Path, overwrite: bool, kind: Kind = RECORDED) -> Non
 
 
 @contextmanager
-def output_file(path: Path, overwrite: bool, kind: Kind = RECORDED) -> Iterator[BinaryIO]:
+def output_file(path: Path, overwrite: bool, kind: OutputKind = RECORDED) -> Iterator[BinaryIO]:
     """Open an output that the user named. It is replaced atomically, if `check_replaceable` allows that."""
     check_replaceable(path, overwrite, kind)
     with writing(path):
@@ -132,7 +136,7 @@ def _digest(path: Path) -> str:
 
 
 def _remember(key: Any, value: Any) -> None:
-    """Without a writable home folder nothing is recorded, and the user's own files then need a flag."""
+    """Store a record. Without a writable home folder this does nothing, and own files then need a flag."""
     if _recall(key) != value:
         with suppress(OSError, RuntimeError):
             _record(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ _FEWEST_UPSETS = 0.1
 
 
 def is_lopsided(leads: np.ndarray[Any, Any]) -> bool:
-    """Whether the higher return tells which side a player had, and not how well it played.
+    """Return True if the higher return tells which side a player had, and not how well it played.
 
     `leads` has one side's return minus the other's in each game. In a lopsided game, one side is nearly
     always ahead, by margins that vary. A game that pays only for a win is never lopsided.
@@ -50,6 +50,8 @@ class Rating(NamedTuple):
 
 @dataclass(frozen=True)
 class Ratings:
+    """A Gaussian belief about the ratings of all players."""
+
     names: tuple[str, ...]
     mean: np.ndarray[Any, Any]
     covariance: np.ndarray[Any, Any]
@@ -59,21 +61,26 @@ class Ratings:
         return Ratings(tuple(names), np.zeros(len(names)), _PRIOR_STD**2 * np.eye(len(names)))
 
     def of(self, name: str, anchor: str | None) -> Rating:
-        """With its 95% interval, on the scale where `anchor` has 0. With None, the mean of all has."""
+        """Return a player's rating and its 95% interval, relative to `anchor`, or to the mean if None."""
         weights = self._one_hot(name) - (1 / len(self.names) if anchor is None else self._one_hot(anchor))
-        rating, error = float(weights @ self.mean), math.sqrt(weights @ self.covariance @ weights)
+        rating = float(weights @ self.mean)
+        error = math.sqrt(weights @ self.covariance @ weights)
         return Rating(rating, rating - _Z_95 * error, rating + _Z_95 * error)
 
     def with_games(self, games: Iterable[Games]) -> "Ratings":
-        """Newton's method finds the most likely ratings, and the curvature there gives their covariance."""
-        games = [each for each in games if each.played]
+        """Return the ratings updated by these games.
+
+        Newton's method finds the most likely ratings, and the curvature there gives their covariance.
+        """
+        games = [pairing for pairing in games if pairing.played]
         if not games:
             return self
         pairs = _SLOPE * np.array(
-            [self._one_hot(each.player) - self._one_hot(each.opponent) for each in games]
+            [self._one_hot(pairing.player) - self._one_hot(pairing.opponent) for pairing in games]
         )
-        scores, counts = np.array([(each.score, each.played) for each in games]).T
-        precision, mean = np.linalg.inv(self.covariance), self.mean
+        scores, counts = np.array([(pairing.score, pairing.played) for pairing in games]).T
+        precision = np.linalg.inv(self.covariance)
+        mean = self.mean
         for _ in range(_MOST_STEPS):
             expected = (1 + np.tanh(pairs @ mean / 2)) / 2
             gradient = pairs.T @ (scores - counts * expected) - precision @ (mean - self.mean)
@@ -86,13 +93,13 @@ class Ratings:
         return Ratings(self.names, mean, (covariance + covariance.T) / 2)
 
     def with_drift(self, name: str, std: float) -> "Ratings":
-        """The player has changed, by about `std`."""
+        """Return the ratings after a player's strength has changed by an unknown amount of about `std`."""
         return Ratings(self.names, self.mean, self.covariance + np.diag(std**2 * self._one_hot(name)))
 
     def with_copy(self, name: str, of: str) -> "Ratings":
-        """Add a player as strong as another, in place of any that had this name."""
-        kept = [each for each in self.names if each != name]
-        sources = [self.names.index(each) for each in (*kept, of)]
+        """Return the ratings with a new player as strong as `of`, replacing any that had this name."""
+        kept = [player for player in self.names if player != name]
+        sources = [self.names.index(player) for player in (*kept, of)]
         copied = Ratings((*kept, name), self.mean[sources], self.covariance[np.ix_(sources, sources)])
         return copied.with_drift(name, 1.0)  # An exact copy would make the covariance singular.
 

@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 _PACKAGE = "paceline.envs.builtin"
@@ -16,22 +17,24 @@ PETTINGZOO_IDS = {
 }
 
 
-def _register_with_gymnasium(gymnasium: Any) -> None:
+def _register_with_gymnasium(gymnasium: ModuleType) -> None:
     gymnasium.register("paceline/CartPole-v1", f"{_PACKAGE}.cartpole:CartPole", reward_threshold=475.0)
     gymnasium.register("paceline/Pendulum-v1", f"{_PACKAGE}.pendulum:Pendulum")
 
 
-def _register_with_pettingzoo(pettingzoo: Any) -> None:
-    if hasattr(pettingzoo, "register"):  # Older releases have no ids.
+def _register_with_pettingzoo(pettingzoo: ModuleType) -> None:
+    if hasattr(pettingzoo, "register"):  # Older releases of PettingZoo have no ids.
         for name, (kind, entry_point) in PETTINGZOO_IDS.items():
             pettingzoo.register(kind, name, entry_point)
 
 
 class _AfterImport:
-    """An import finder that lets the others find one module, and calls a function once that has run."""
+    """An import hook that calls a function on one module, once that has been imported."""
 
-    def __init__(self, name: str, function: Callable[[Any], None]) -> None:
-        self._name, self._function, self._searching = name, function, False
+    def __init__(self, name: str, function: Callable[[ModuleType], None]) -> None:
+        self._name = name
+        self._function = function
+        self._searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
@@ -44,7 +47,7 @@ class _AfterImport:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_call(module: Any) -> None:
+            def execute_and_call(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # A loader may serve other modules too.
                     self._function(module)
@@ -54,6 +57,7 @@ class _AfterImport:
 
 
 def register_environments() -> None:
+    """Register the built-in environments with each library, now or when it is imported."""
     for name, register in {
         "gymnasium": _register_with_gymnasium,
         "pettingzoo": _register_with_pettingzoo,

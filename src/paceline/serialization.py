@@ -30,6 +30,7 @@ class DamagedError(InputError):
 
 
 def check_format(found: object, path: object, newest: int = FORMAT) -> None:
+    """Raise InputError if a file has a newer format than this Paceline reads."""
     if isinstance(found, int) and found > newest:
         raise InputError(
             f"{path} has format {found}, and this Paceline reads up to {newest}. Upgrade Paceline."
@@ -43,7 +44,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """After a crash or a full disk, `path` holds its old content or all of the new."""
+    """Open a file that replaces `path` at the end of the block.
+
+    After a crash or a full disk, `path` holds its old content or all of the new.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)  # Opening a link would empty the file behind it.
@@ -57,7 +61,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace_with_retries(partial: Path, target: Path) -> None:
-    """Windows refuses while a reader or a virus scanner has the target open."""
+    """Rename a file over another, retrying while Windows refuses because the target is open."""
     for pause in _RETRY_PAUSES:
         try:
             partial.replace(target)
@@ -78,7 +82,7 @@ def checksum_of(data: Mapping[str, Any]) -> str:
 
 
 def _split(data: Mapping[str, Any]) -> tuple[str, dict[str, Array]]:
-    """JSON text with a name in the place of each array, and the arrays by name."""
+    """Return the data as JSON text with a name in place of each array, and the arrays by name."""
     tensors: dict[str, Array] = {}
 
     def lift(value: Any, path: str) -> Any:
@@ -87,16 +91,16 @@ def _split(data: Mapping[str, Any]) -> tuple[str, dict[str, Array]]:
             tensors[name] = np.array(value, order="C")
             return {_TENSOR: name}
         if isinstance(value, Mapping):
-            return {key: lift(each, f"{path}/{key}".lstrip("/")) for key, each in value.items()}
+            return {key: lift(item, f"{path}/{key}".lstrip("/")) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [lift(each, f"{path}/{index}") for index, each in enumerate(value)]
+            return [lift(item, f"{path}/{index}") for index, item in enumerate(value)]
         return value.item() if isinstance(value, np.generic) else value
 
     return json.dumps(lift(data, "")), tensors
 
 
 def has_mark(path: Path) -> bool:
-    """Whether a file begins as those do that `encode` gives. It may still be damaged."""
+    """Return True if a file begins like the output of `encode`. It may still be damaged."""
     with path.open("rb") as file:
         return _MARK in file.read(_MARK_WITHIN_BYTES)
 
@@ -110,7 +114,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def decode(content: bytes, origin: object) -> dict[str, Any]:
-    """`origin` names the content in errors."""
+    """Verify and decode the output of `encode`. `origin` names the content in errors."""
     try:
         tensors = safetensors.numpy.load(content)
     except (KeyError, TypeError, safetensors.SafetensorError) as error:
@@ -122,7 +126,7 @@ def decode(content: bytes, origin: object) -> dict[str, Any]:
     if metadata.get("sha256") != _checksum(tree, tensors):
         raise DamagedError(f"{origin} is damaged: its checksum does not match.")
     data = json.loads(
-        tree, object_hook=lambda each: tensors[each[_TENSOR]] if set(each) == {_TENSOR} else each
+        tree, object_hook=lambda entry: tensors[entry[_TENSOR]] if set(entry) == {_TENSOR} else entry
     )
     check_format(data["format"], origin)
     return data

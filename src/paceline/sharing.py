@@ -15,7 +15,7 @@ _SECRET = re.compile(
     r"|ssh|service|master)_?keys?(_|$)"
 )
 _SMALLEST_SECRET_NUMBER = 1000  # A smaller one counts or chooses something, as in pad_token=0.
-# Under a name such as `key` or `openai_key`, a long run of letters and digits is no key of a dict.
+# Under a name such as `key` or `openai_key`, long text with a digit is a secret, and not a dict's key.
 _RANDOM_TEXT = re.compile(r"(?=\S*\d)\S{12,}")
 _USER_IN_URL = re.compile(
     r"(?<=://)(?:[^\s/]+|[\w.-]+:(?!\d+/)\S+)(?=@)|(?<![^\s=])[\w.-]+:[^\s:/@]+(?=@[\w.-]+[:/(])"
@@ -38,10 +38,10 @@ def masked(value: Any, name: str = "", keep_paths: bool = False) -> Any:
     """
     if isinstance(value, Mapping):
         outer = name if _is_secret(name, "") else ""
-        return {key: masked(each, outer or str(key), keep_paths) for key, each in value.items()}
+        return {key: masked(item, outer or str(key), keep_paths) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        flags = [each if str(each).startswith("-") else name for each in (name, *value)]
-        return [masked(each, flag, keep_paths) for flag, each in zip(flags, value, strict=False)]
+        flags = [item if str(item).startswith("-") else name for item in (name, *value)]
+        return [masked(item, flag, keep_paths) for flag, item in zip(flags, value, strict=False)]
     if _is_secret(name, value):
         return MASK
     if not isinstance(value, str):
@@ -72,7 +72,7 @@ def _without_secrets(text: str) -> str:
 
 
 def _without_folders(text: str) -> str:
-    """A script keeps a name that finds it in the working folder."""
+    """Mask the folders of absolute paths. A script keeps its bare name, so it can still be found."""
     text = _FOLDERS_IN_URL.sub(f"{MASK}/", text)
     whole = _WHOLE_PATH.match(text)
     if whole is None:

@@ -1,4 +1,4 @@
-"""Signals: Ctrl-C and SIGTERM as exceptions that let a run save, and the one that ended a process."""
+"""Turns Ctrl-C and SIGTERM into exceptions that let a run save, and describes how a process ended."""
 
 import signal
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def how_it_ended(status: int) -> str:
-    """A process's return code in words."""
+    """Return a process's return code in words."""
     if status >= 0:
         return f"exited with status {status}"
     try:

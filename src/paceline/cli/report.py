@@ -56,7 +56,7 @@ def _write(
     out: Path, overwrite: bool, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]
 ) -> None:
     """The page or its table, as the file's name asks."""
-    from paceline.provenance import Kind, output_file
+    from paceline.provenance import OutputKind, output_file
     from paceline.reporting import is_report
     from paceline.runs.csv_file import csv_file
 
@@ -65,7 +65,7 @@ def _write(
             for row in rows():
                 add(row)
         return
-    with output_file(out, overwrite, Kind(is_report)) as file:
+    with output_file(out, overwrite, OutputKind(is_report)) as file:
         file.write(page().encode(errors="replace"))
 
 

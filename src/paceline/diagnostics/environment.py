@@ -41,12 +41,12 @@ class Finding:
 
 
 class Findings(dict[str, Finding]):
-    """The first finding of each kind."""
+    """What the checks have found: the first finding of each kind."""
 
     ruled_out: frozenset[str] = frozenset()
     """The kinds of warning that an earlier check has shown to be false."""
     env_was_made = False
-    """Whether the checks got that far. An earlier error is about the name or the arguments."""
+    """True once an environment was made. An error before that is about its name or its arguments."""
 
     def warn(self, kind: str, message: str) -> None:
         if kind not in self.ruled_out:
@@ -64,18 +64,19 @@ class Findings(dict[str, Finding]):
 
 
 def described(error: BaseException) -> str:
-    """Describe an error. One that is not Paceline's includes where it was raised."""
+    """Return an error as a sentence. One that is not Paceline's says where the user's code raised it."""
     if isinstance(error, PacelineError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [each for each in frames if _PACKAGE not in Path(each.filename).parents]
-    own = [each for each in theirs if "site-packages" not in each.filename]
+    theirs = [entry for entry in frames if _PACKAGE not in Path(entry.filename).parents]
+    own = [entry for entry in theirs if "site-packages" not in entry.filename]
     frame = (own or theirs or frames)[-1]
-    place = f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}"
-    return f"{place}." if str(error) else f"{place}: {frame.line}"
+    where = f"{frame.name}() raised {error!r} at {frame.filename}:{frame.lineno}"
+    return f"{where}." if str(error) else f"{where}: {frame.line}"
 
 
 def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
+    """Warn of unbounded actions, images that are not uint8, and observations that get clipped."""
     for agent, layout in env_info.layouts.items():
         whose = f" of {agent!r}" if env_info.multi_agent else ""
         for part in layout.action.parts:
@@ -92,7 +93,7 @@ def check_spaces(env_info: EnvInfo, config: Config, findings: Findings) -> None:
 
 def _check_observation(part: Part, name: str, config: Config, findings: Findings) -> None:
     space = part.space.feature_space if part.capacity else part.space
-    frame = part.shape[config.frame_stack > 1 :]
+    frame = part.shape[1:] if config.frame_stack > 1 else part.shape
     # A table of features may be as large as a picture, but has other bounds.
     has_pixels = len(frame) > 2 or ((space.low == 0) & np.isin(space.high, (1, 255))).all()
     if has_image_shape(frame) and has_pixels and config.grid != "conv":
@@ -113,7 +114,7 @@ def _check_observation(part: Part, name: str, config: Config, findings: Findings
 
 @dataclass(frozen=True)
 class InspectedEnvFactory(EnvFactory):
-    """Checks the wrappers of each environment that it makes."""
+    """A factory that checks the wrappers of each environment that it makes."""
 
     findings: Findings = field(default_factory=Findings)
 
@@ -136,7 +137,7 @@ class InspectedEnvFactory(EnvFactory):
 
 
 def copies_interfere(env_factory: EnvFactory, env_info: EnvInfo, seed: int) -> bool:
-    """Whether one copy plays differently beside a second than alone, with the same seed and actions."""
+    """Return True if one copy plays differently beside a second, with the same seed and actions."""
     with env_factory.borrow(range(2), seed) as adapter:
         alone = _trace(adapter, env_info, seed, beside_another=False)
 
@@ -148,7 +149,7 @@ def copies_interfere(env_factory: EnvFactory, env_info: EnvInfo, seed: int) -> b
 
 
 def _trace(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool) -> list[bytes]:
-    """The observations and rewards of environment 0 in some steps of random play, as bytes."""
+    """Play a few random steps, and return the observations and rewards of environment 0 as bytes."""
     policies = PolicySet.for_playing("random", None, env_info)
     collector = Collector(
         adapter, CollectorConfig(policies, AdapterOptions(roster=env_info.roster), seed=seed)
@@ -168,7 +169,10 @@ def _trace(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool)
 
 @contextmanager
 def _global_generators_kept() -> Iterator[None]:
-    """Copies that only draw from the same global generator each still play a valid episode."""
+    """Restore the global random generators after the block.
+
+    Copies that only share such a generator each still play a valid episode, so that is no interference.
+    """
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -178,7 +182,7 @@ def _global_generators_kept() -> Iterator[None]:
 
 
 def _stacks_vectors(layer: Any) -> bool:
-    """Whether this wrapper stacks frames that are no images. Its own space can look just like one."""
+    """Return True if this wrapper stacks frames that are not images. Its space can look like one."""
     if type(layer).__name__ != "FrameStackObservation":
         return False
     frame = layer.env.observation_space.shape
@@ -186,5 +190,6 @@ def _stacks_vectors(layer: Any) -> bool:
 
 
 def check_budget(config: Config, findings: Findings) -> None:
+    """Warn if the run would end after too few updates."""
     if message := few_updates(*batch_shape(config), config.steps):
         findings.warn("few_updates", message)

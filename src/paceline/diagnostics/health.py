@@ -19,11 +19,11 @@ _FEWEST_STEPS = 2_000  # A shorter run only tries whether things work.
 _FEWEST_STEPS_FOR_A_TREND = 5_000
 _FEW_UPDATES = 8
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
-_FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Of their spread at the start.
+_FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Fractions of the rewards' range in the first update.
 _SATURATED = 0.8
 _COST_TOLERANCE = 0.05
 _LARGE_KL, _SMALL_KL = 0.1, 1e-5
-_RISE, _FALL = 0.1, 0.3  # Of all that the return has gained.
+_RISE, _FALL = 0.1, 0.3  # Fractions of all that the return has gained.
 
 _STEPS_BEFORE_INFO_CHECK = 10_000
 # Exploration may need tens of thousands of steps to reach a goal once, as on Acrobot-v1.
@@ -32,23 +32,26 @@ _STEPS_BEFORE_REWARD_CHECK = 100_000
 
 @dataclass(frozen=True)
 class Trend:
+    """How the return changed over a run."""
+
     first: float
     """The return of the first episodes."""
     means: Array
     """The mean return in each fifth of the run."""
     noise: float
-    """A difference between those that chance would seldom reach."""
+    """Three standard errors of a difference between two of the means."""
 
 
 class History:
-    """Keeps evenly spaced lines of metrics, and the exact range of the rewards."""
+    """A run's metrics in bounded memory: evenly spaced lines, and whether the rewards ever varied."""
 
     def __init__(self) -> None:
         self.last: Mapping[str, Any] = {}
         self.lowest: dict[str, float] = {}
-        """The least of each cost."""
+        """The lowest `episode_cost` and `eval_cost` so far."""
         self._lines: list[Mapping[str, Any]] = []
-        self._added, self._stride = 0, 1
+        self._added = 0
+        self._stride = 1
         self._rewards: set[float] = set()
         self._lengths: set[float] = set()
 
@@ -68,7 +71,8 @@ class History:
             self._lines.append(dict(line))
         self._added += 1
         if len(self._lines) == _MOST_LINES:
-            self._lines, self._stride = self._lines[::2], 2 * self._stride
+            self._lines = self._lines[::2]
+            self._stride *= 2
 
     @property
     def steps(self) -> int:
@@ -76,23 +80,26 @@ class History:
 
     @property
     def constant_reward(self) -> float | None:
-        """The only reward so far. One that is not 0 still teaches something if episodes differ in length."""
+        """The reward if it never varied and so teaches nothing, and otherwise None.
+
+        A constant reward other than 0 still teaches something if episodes differ in length.
+        """
         if len(self._rewards) != 1 or (len(self._lengths) > 1 and self._rewards != {0}):
             return None
         return next(iter(self._rewards))
 
     def values(self, name: str, start: float = 0, end: float = 1) -> Array:
-        """A metric's values between two shares of the run's steps."""
+        """Return a metric's values between two fractions of the run's steps."""
         lines = [line for line in self._lines if start < line["env_steps"] / max(self.steps, 1) <= end]
         return np.array([line[name] for line in lines if line.get(name) is not None], float)
 
     def median(self, name: str, start: float = 0, end: float = 1) -> float:
-        """NaN if there is no value, so that every comparison with it is false."""
+        """Return the median of `values`, or NaN if there are none, so that any comparison is false."""
         values = self.values(name, start, end)
         return float(np.median(values)) if len(values) else np.nan
 
     def trend(self) -> Trend | None:
-        """None if too few episodes have ended to tell."""
+        """Return the trend of the return, or None if too few episodes have ended to tell."""
         parts = [self.values("episode_return", part / _PARTS, (part + 1) / _PARTS) for part in range(_PARTS)]
         logged = [(line["episodes"], line["episode_return"]) for line in self._lines if line.get("episodes")]
         if not logged or not all(len(part) for part in parts) or logged[-1][0] < _FEWEST_EPISODES:
@@ -103,7 +110,7 @@ class History:
         # Two means that differ in a share s of their episodes differ by 2 s times the variance of one.
         shares = np.minimum(np.diff(episodes) / _EPISODES_A_MEAN, 1)
         changes = np.diff(returns) / np.sqrt(2 * shares)
-        variance = np.mean(np.diff(changes) ** 2) / 2  # Another difference removes the slope.
+        variance = np.mean(np.diff(changes) ** 2) / 2  # Differencing again removes the trend.
         error = np.sqrt(2 * variance / max(1, shares.sum() / _PARTS))
         first = returns[np.searchsorted(episodes, _EPISODES_A_MEAN)]
         return Trend(float(first), np.array([part.mean() for part in parts]), float(3 * error))
@@ -112,7 +119,7 @@ class History:
 def run_findings(
     config: Settings, lines: Iterable[Mapping[str, Any]], inherited: bool = False
 ) -> dict[str, str]:
-    """What the lines of a run's metrics show to be wrong: a message for each kind of finding."""
+    """Return what a run's lines of metrics show to be wrong, as a message for each kind of finding."""
     history = History()
     for line in lines:
         history.add(line)
@@ -120,7 +127,10 @@ def run_findings(
 
 
 def judge(config: Settings, history: History, inherited: bool = False) -> dict[str, str]:
-    """A policy that is `inherited` may have mastered its task, so its return need not vary or rise."""
+    """Return what a history shows to be wrong, as a message for each kind of finding.
+
+    An `inherited` policy may have mastered its task already, so its return need not vary or rise.
+    """
     if "cloning_loss" in history.last:  # PPO has not run.
         return {}
     over_limit = _over_cost_limit(config, history)
@@ -128,6 +138,7 @@ def judge(config: Settings, history: History, inherited: bool = False) -> dict[s
 
 
 def meets_limit(config: Config, cost: float | None) -> bool:
+    """Return True if there is no cost limit, or the cost is known and within it."""
     return config.cost_limit is None or (cost is not None and cost <= config.cost_limit)
 
 
@@ -176,12 +187,16 @@ def _symptoms(config: Settings, history: History, inherited: bool) -> dict[str, 
 
 
 def _lengths_never_differed(history: History) -> bool:
-    """Only means are logged, and one mean says nothing: it takes the same whole number at two counts."""
+    """Return True if no episode has ended, or all had the same length.
+
+    Only means are logged, so this needs the same whole-number mean at two different episode counts.
+    """
     lengths, counts = history.values("episode_length"), set(history.values("episodes")) - {0}
     return not len(lengths) or (len(counts) > 1 and lengths[0].is_integer())
 
 
 def constant_reward(reward: float, steps: int) -> str:
+    """Return the message for a reward that never varied."""
     message = (
         f"The reward was {reward:g} in each of {steps:,} steps, so no action looks better than another yet. "
         "Learning starts once exploration finds another reward. If it finds none, add one for progress or "
@@ -193,6 +208,7 @@ def constant_reward(reward: float, steps: int) -> str:
 
 
 def few_updates(num_envs: int, rollout_steps: int, steps: int) -> str | None:
+    """Return a message if the run has too few updates for PPO, and otherwise None."""
     updates = -(-steps // (num_envs * rollout_steps))
     if updates >= _FEW_UPDATES or steps < _FEWEST_STEPS:
         return None
@@ -212,7 +228,7 @@ def _no_episodes(config: Settings, history: History) -> str | None:
 
 
 def _setting(config: Settings, name: str) -> str:
-    """A setting to change, with its value. A schedule overrides the setting, so that is what to change."""
+    """Name a setting to change, with its value. If a schedule overrides it, name the schedule."""
     if name in config.schedules:
         return f"the schedule of {name}"
     value = getattr(config, name)
@@ -220,7 +236,10 @@ def _setting(config: Settings, name: str) -> str:
 
 
 def _large_updates(config: Settings, history: History) -> str | None:
-    """The first fifth counts alone: a policy that large steps have made deterministic stops moving."""
+    """Return a message if the KL divergence was too large, overall or in the run's first fifth.
+
+    The first fifth counts by itself, because a policy that large steps have made deterministic stops moving.
+    """
     early = history.values("kl", end=0.2)
     kl = max(early.mean() if len(early) else 0.0, history.median("kl"))
     if not kl > _LARGE_KL:
@@ -243,7 +262,11 @@ def _small_updates(config: Settings, history: History, trend: Trend | None) -> s
 
 
 def _exploration_ended(config: Settings, history: History, trend: Trend | None) -> str | None:
-    """A policy that has solved its task stops exploring too, so there must be a sign that it has not."""
+    """Return a message if the entropy or the action noise had collapsed halfway through the run.
+
+    A policy that has solved its task stops exploring too, so the return must also have stalled, or the policy
+    must be idling.
+    """
     if not _stalled(trend) and not _idles(history):
         return None
     for name, limit in _COLLAPSED.items():
@@ -257,18 +280,23 @@ def _exploration_ended(config: Settings, history: History, trend: Trend | None) 
 
 
 def _stalled(trend: Trend | None) -> bool:
+    """Return True if the return rose by no more than its noise."""
     return trend is not None and trend.means[-1] - trend.first <= trend.noise
 
 
 def _idles(history: History) -> bool:
-    """Whether the policy only avoids costs: it sits out its longest episodes on flat rewards of 0 or less."""
+    """Return True if the policy only avoids costs: full-length episodes with flat rewards of 0 or less."""
     lengths, highs, lows = map(history.values, ("episode_length", "reward_max", "reward_min"))
     if not len(lengths) or not len(highs):
         return False
     late_high, late_low = history.median("reward_max", 0.8), history.median("reward_min", 0.8)
-    late_mean, spread = history.median("episode_return", 0.8) / lengths[-1], highs[0] - lows[0]
-    # A rare slip widens a batch's range, and hardly moves its mean.
-    is_flat = late_high - late_low <= _FLAT_REWARDS * spread or late_high - late_mean <= _RARE_SLIPS * spread
+    late_mean = history.median("episode_return", 0.8) / lengths[-1]
+    first_range = highs[0] - lows[0]
+    # A rare mistake widens a batch's range, and hardly moves its mean.
+    is_flat = (
+        late_high - late_low <= _FLAT_REWARDS * first_range
+        or late_high - late_mean <= _RARE_SLIPS * first_range
+    )
     return bool(is_flat and late_high <= 0 and lengths[-1] == lengths.max() > 1)
 
 
@@ -312,12 +340,13 @@ class RunWatch:
     """Warns once of each finding about a run's metrics, and of each name in `log_info` that never came."""
 
     def __init__(self, config: Settings, earlier: Iterable[Mapping[str, Any]], inherited: bool) -> None:
-        self._config, self._history = config, History()
+        self._config = config
+        self._history = History()
         self._missing = list(config.log_info)
         self._inherited = inherited
         self.ships_within_limit: bool | None = None
-        """What the final evaluation found, which overrules the metrics. None if there was none."""
-        self._warned = {"few_updates"}  # Before training began.
+        """Whether the final evaluation met the cost limit, which overrules the metrics. None without one."""
+        self._warned = {"few_updates"}  # `check_budget` warned of that before training began.
         for line in earlier:
             self._history.add(line)
         self._first_step = self._history.steps

@@ -1,7 +1,7 @@
-"""Whether agents that share a policy must be told who they are.
+"""Detects agents that share a policy and need their identity as an input.
 
-They must if an action pays one and costs another, or changes other parts of what they see, while their
-observations do not show which of them is acting. Random play gives both answers.
+They need it if an action rewards one and penalises another, or changes their observations in different ways,
+while the observations do not show which of them is acting. Random play tests both.
 """
 
 import math
@@ -23,15 +23,15 @@ _MOST_NUMBERS = 2**24
 _BUDGET_PER_STEP = 16
 _MOST_COLUMNS = 512
 _BOX_BINS = 5
-# In standard errors. Chance does not reach one of the first, or two of the second, in millions of trials.
+# In standard errors. In millions of trials, chance gives no such difference, nor two such opposite effects.
 _CLEAR_DIFFERENCE, _CLEAR_EFFECT = 6.5, 4.5
-# The fraction of those from which more play may still reach them.
+# Above this fraction of a threshold, more play may still reach it.
 _BORDERLINE = 0.5
 _RECOGNISED = 0.98
 
 
 def sharing_agents(config: Config, code: Mapping[str, Any], env_info: EnvInfo) -> list[Sequence[str]]:
-    """The agents of each learning policy that has several."""
+    """Return the agents of each learning policy that has several."""
     if config.self_play:
         first, *others = env_info.layouts.values()
         rule = as_rule(None, env_info, "all" if all(map(first.fits, others)) else "auto")
@@ -43,7 +43,7 @@ def sharing_agents(config: Config, code: Mapping[str, Any], env_info: EnvInfo) -
 
 
 def probe_steps(config: Config, env_info: EnvInfo) -> int:
-    """How many steps of random play the run can afford, or 0 if they would be too few to show anything."""
+    """Return how many steps of random play the run can afford, or 0 if too few to show anything."""
     width = max(layout.observation.width for layout in env_info.layouts.values())
     transitions = min(_MOST_TRANSITIONS, _MOST_NUMBERS // width)
     steps = min(config.steps // _BUDGET_PER_STEP, transitions // env_info.agents_a_step)
@@ -53,7 +53,10 @@ def probe_steps(config: Config, env_info: EnvInfo) -> int:
 def confusable_agents(
     env_factory: EnvFactory, env_info: EnvInfo, config: Config, groups: Collection[Sequence[str]], seed: int
 ) -> Sequence[str]:
-    """The first of `groups` whose agents need their identities, or none. A borderline case plays longer."""
+    """Return the first of `groups` whose agents need their identities, or an empty sequence.
+
+    Random play goes on, within the budget, while the answer is borderline.
+    """
     policies = PolicySet.for_playing(dict.fromkeys(env_info.layouts, "random"), None, env_info)
     options = AdapterOptions(horizon=config.horizon, roster=env_info.roster)
     teams = reward_teams(config, env_info)
@@ -78,20 +81,22 @@ class _Sample(NamedTuple):
 
     observations: Array
     actions: Array
-    """One-hot. A Box number comes as it is, and as one of a few ranges."""
+    """One-hot choices. A Box action appears as its value, and as a one-hot quantile bin."""
     rewards: Array
     """The reward, the sum of the later ones, and the reward's product with each number of the observation."""
     changes: Array
-    """From the observation to the next."""
+    """The next observation minus this one."""
 
 
 def _sample(experience: Experience) -> _Sample:
-    rows, table = experience.decision_rows, experience.observations
+    rows = experience.decision_rows
+    table = experience.observations
     parts = experience.layout.observation.parts
     stride = math.ceil(sum(math.prod(part.shape) for part in parts) / _MOST_COLUMNS)
     seen = np.hstack([part.view(table).reshape(len(table), -1)[:, ::stride] for part in parts], dtype=float)
 
-    codec, actions = experience.layout.action, []
+    codec = experience.layout.action
+    actions = []
     for column, start, choices in zip(
         experience.actions[rows].T, codec.starts, codec.categories, strict=True
     ):
@@ -122,12 +127,15 @@ def _centred(values: Array) -> Array:
 
 
 def _covariances(actions: Array, effects: Array) -> tuple[Array, Array]:
-    """[actions, effects]: the covariances, and their squared standard errors, which are never quite 0."""
+    """Return the covariances [actions, effects], and their squared standard errors, kept above 0."""
     return actions.T @ effects / len(actions), (actions**2).T @ effects**2 / len(actions) ** 2 + 1e-24
 
 
 def _confusion(samples: Sequence[_Sample]) -> float:
-    """The most that actions' effects differ between two agents that look alike. Above 1, that is clear."""
+    """Return the largest difference in the actions' effects between two agents that look alike.
+
+    It is scaled so that a value above 1 is significant.
+    """
     rewards = [_covariances(sample.actions, sample.rewards) for sample in samples]
     pays = [covariance / np.sqrt(variance) for covariance, variance in rewards]
     changes = [_covariances(sample.actions, sample.changes) for sample in samples]
@@ -143,7 +151,10 @@ def _confusion(samples: Sequence[_Sample]) -> float:
 
 
 def _recognisable(first: Array, second: Array) -> bool:
-    """Whether one number, or a linear function fitted to half of the rows, tells whose an observation is."""
+    """Return True if two agents' observations can be told apart.
+
+    One number must separate them, or a linear function that is fitted to half of the rows.
+    """
     if ((first.max(axis=0) < second.min(axis=0)) | (second.max(axis=0) < first.min(axis=0))).any():
         return True
     seen = _centred(np.vstack([first, second]))

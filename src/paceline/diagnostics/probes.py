@@ -41,12 +41,18 @@ _CYCLES = 30
 
 
 class RandomRollout:
-    """Plays at least five episodes and a thousand steps, or as much of that as ten seconds allow."""
+    """Random play that checks the environment's output as it goes.
+
+    It plays at least five episodes and a thousand steps, or as much of that as ten seconds allow.
+    """
 
     def __init__(
         self, env_info: EnvInfo, adapter_options: AdapterOptions, seed: int, findings: Findings
     ) -> None:
-        self._env_info, self._options, self._seed, self._findings = env_info, adapter_options, seed, findings
+        self._env_info = env_info
+        self._options = adapter_options
+        self._seed = seed
+        self._findings = findings
         self.steps = self.steps_without_end = 0
         self.seconds = 0.0
         """The time spent in the environment."""
@@ -64,7 +70,9 @@ class RandomRollout:
             if used and not adapter.info.batched:
                 self._collector(adapter, self._seed ^ 1).run(_LONGEST_STRETCH // 4)
             self._watch(adapter)
-            collector, deadline, stretch = self._collector(adapter, self._seed), perf_counter() + _SECONDS, 1
+            collector = self._collector(adapter, self._seed)
+            deadline = perf_counter() + _SECONDS
+            stretch = 1
             while not (self._enough() or collector.exhausted or perf_counter() > deadline):
                 collector.run(stretch)
                 rollout = collector.cut()[0]
@@ -85,6 +93,7 @@ class RandomRollout:
         return Collector(adapter, CollectorConfig(policies, self._options, seed=seed))
 
     def _watch(self, adapter: Adapter) -> None:
+        """Wrap the adapter's `receive`, to time it and to inspect what it returns."""
         receive = adapter.receive
 
         def watched() -> Steps:
@@ -106,7 +115,8 @@ class RandomRollout:
             ]
         )
         for agent in dict.fromkeys(agents.tolist()):
-            own, layout = agents == agent, adapter.layout_of(agent)
+            own = agents == agent
+            layout = adapter.layout_of(agent)
             observed = own & events["observed"].astype(bool) & (events["status"] != RETIRED)
             rows = steps.observations[: steps.count][observed, : layout.observation.width]
             digest.update(rows.tobytes())
@@ -128,7 +138,8 @@ class RandomRollout:
             values = values.reshape(len(values), low.size)
             outside = (values < low) | (values > high)
             for row, index in np.argwhere(outside & np.isfinite(values)):
-                value, bounds = float(values[row, index]), (float(low[index]), float(high[index]))
+                value = float(values[row, index])
+                bounds = float(low[index]), float(high[index])
                 if abs(value - np.clip(value, *bounds)) > _ROUNDING * max(1, abs(value)):
                     self._findings.warn(
                         "outside_space",
@@ -139,7 +150,10 @@ class RandomRollout:
 
 
 class RewardWatch:
-    """A constant reward still teaches something if it is not 0 and episodes differ in their length."""
+    """Tracks whether the rewards give anything to learn from.
+
+    A constant reward other than 0 still does if episodes differ in length.
+    """
 
     def __init__(self) -> None:
         self.steps = 0
@@ -167,7 +181,7 @@ class RewardWatch:
 def compiled_steps_per_s(
     env_factory: EnvFactory, env_info: EnvInfo, options: AdapterOptions, seed: int
 ) -> float:
-    """On one core, with random actions and many copies in each call, as training steps them."""
+    """Measure a compiled environment's speed on one core, stepping many copies as training does."""
     with closing(env_factory.make()) as env:
         declaration = declaration_of(env.unwrapped)
         observation_bytes = 4 * declaration.layout.observation.width * len(declaration.agents)
@@ -176,11 +190,14 @@ def compiled_steps_per_s(
     adapter.lease = EnvLease(env_factory)
     policies = PolicySet.for_playing("random", None, env_info)
     collector = Collector(adapter, CollectorConfig(policies, options, seed=seed))
-    steps, seconds, deadline = 0, 0.0, monotonic() + _TIMING_SECONDS
+    steps = 0
+    seconds = 0.0
+    deadline = monotonic() + _TIMING_SECONDS
     for _ in range(_ROUNDS):
         collector.run(1)
         rollout, stats = collector.cut()
-        steps, seconds = steps + rollout.env_steps, seconds + stats.env_seconds
+        steps += rollout.env_steps
+        seconds += stats.env_seconds
         if monotonic() > deadline:
             break
     return steps / seconds
@@ -188,7 +205,7 @@ def compiled_steps_per_s(
 
 @dataclass(frozen=True)
 class ProbedEnvFactory(InspectedEnvFactory):
-    """Makes environments that add to `findings` while they are played."""
+    """A factory whose environments add to `findings` while they are played."""
 
     def make(self, index: int = 0, count: int = 1, seed: int = 0) -> Any:
         env = super().make(index, count, seed)
@@ -202,12 +219,14 @@ class ProbedEnvFactory(InspectedEnvFactory):
 
 
 class _Probe:
+    """Warns if an environment changes an observation after returning it."""
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._returned: deque[list[tuple[Any, Any]]] = deque(maxlen=4)
 
     def wrap(self, method: Callable[..., Any], whole: bool = False) -> Callable[..., Any]:
-        """The method returns an observation: as its `whole` result, or first in a tuple."""
+        """Wrap a method that returns an observation, as its `whole` result or first in a tuple."""
 
         def watched(*arguments: Any, **keywords: Any) -> Any:
             result = method(*arguments, **keywords)
@@ -220,7 +239,7 @@ class _Probe:
         return watched
 
     def _inspect(self, observation: Any) -> None:
-        if any(array.tobytes() != content for each in self._returned for array, content in each):
+        if any(array.tobytes() != content for arrays in self._returned for array, content in arrays):
             self._findings.warn(
                 "changed_in_place",
                 "An observation was changed in place after it had been returned. Paceline copies it in time, "
@@ -235,14 +254,15 @@ def _arrays(value: Any) -> Iterator[Any]:
     elif isinstance(value, Mapping):
         yield from _arrays(list(value.values()))
     elif isinstance(value, tuple | list):
-        for each in value:
-            yield from _arrays(each)
+        for item in value:
+            yield from _arrays(item)
 
 
 def check_standards(env_factory: EnvFactory, masked: bool, findings: Findings) -> None:
-    """Report their errors as warnings, since Paceline has already run the environment.
+    """Run Gymnasium's or PettingZoo's checker, and report its errors as warnings.
 
-    Their own warnings are ignored: they concern style, and most standard environments trigger some.
+    They are not errors, since Paceline has already run the environment. The checkers' own warnings are
+    ignored: they concern style, and most standard environments trigger some.
     """
     with closing(env_factory.make()) as env, warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")

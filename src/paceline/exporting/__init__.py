@@ -8,10 +8,10 @@ from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, to_source
 from paceline.policy import Policy, metadata_of, network_of
 from paceline.policy.policy import acting
-from paceline.provenance import Kind, has_stamp, output_file
+from paceline.provenance import OutputKind, has_stamp, output_file
 from paceline.sharing import masked
 
-# Besides .onnx, these name no format. Unity reads a model from a .bytes file.
+# Suffixes that get ONNX. Unity reads a model from a .bytes file.
 _ONNX_SUFFIXES = (".onnx", ".bytes", ".bin", "")
 _OTHER_FORMATS = {
     *(".tflite", ".pb", ".h5", ".keras", ".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".pkl", ".zip"),
@@ -64,12 +64,14 @@ def write_policy(
     """
     _check_is_policy(policy)
     metadata_of(policy).check_may_ship()
-    policy, path = acting(policy, deterministic), path.expanduser()
+    policy = acting(policy, deterministic)
+    path = path.expanduser()
     if language := LANGUAGES.get(path.suffix.lower()):
         if target or critic:
             option = f"The target {target}" if target else "The critic"
             raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
-        title, content = language.title, to_source(network_of(policy), language, path, _wrappers(policy))
+        title = language.title
+        content = to_source(network_of(policy), language, path, _wrappers(policy))
     else:
         if not target:
             _check_onnx_suffix(path)
@@ -78,7 +80,7 @@ def write_policy(
             content = to_onnx(policy, critic=critic)
         else:
             content = _to_godot_rl(policy, critic, reads_logits=target == "godot-rl-logits")
-    with output_file(path, overwrite, Kind(_is_export)) as file:
+    with output_file(path, overwrite, OutputKind(_is_export)) as file:
         file.write(content)
     if wrappers := _wrappers(policy):
         logger.warning(
@@ -89,10 +91,11 @@ def write_policy(
 
 
 def to_onnx(policy: Policy, *, critic: bool = False) -> bytes:
-    """The content of the ONNX file, verified against the policy in onnxruntime."""
+    """Return the content of the ONNX file, verified against the policy in onnxruntime."""
     _check_is_policy(policy)
     onnx_model = _onnx_module("onnx_model")
-    network, wrappers = network_of(policy), _wrappers(policy)
+    network = network_of(policy)
+    wrappers = _wrappers(policy)
     content = onnx_model.build(network, critic, wrappers, samples=False).SerializeToString()
     onnx_model.check(content, network, critic)
     if policy.deterministic:
@@ -112,6 +115,7 @@ def _check_is_policy(policy: object) -> None:
 
 
 def _wrappers(policy: Policy) -> list[str]:
+    """Return the names of the wrappers that the policy was trained inside, masked for sharing."""
     return masked(metadata_of(policy).config.wrapper)
 
 
@@ -135,5 +139,6 @@ def _check_onnx_suffix(path: Path) -> None:
 
 
 def _is_export(path: Path) -> bool:
+    """Return True if the file is unedited exported source code, or an ONNX model from Paceline."""
     content = path.read_bytes()
     return has_stamp("export", content) or content[2:].startswith(_ONNX_PRODUCER)

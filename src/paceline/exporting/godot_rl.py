@@ -29,9 +29,10 @@ _FIXED_NAMES = ("state_ins", "state_outs", "output")
 
 
 def to_godot_rl(policy: Policy, reads_logits: bool) -> bytes:
-    """The content of the file, verified against the policy in onnxruntime.
+    """Return the content of the ONNX file for the plugin, verified against the policy in onnxruntime.
 
-    With `reads_logits`, the user vouches for the plugin, whichever the policy was trained with.
+    With `reads_logits`, the user states that the plugin reads logits, whichever one the policy was trained
+    with.
     """
     network = network_of(policy)
     ports = Ports.of(network.snapshot, critic=False)
@@ -56,7 +57,10 @@ def to_godot_rl(policy: Policy, reads_logits: bool) -> bytes:
 
 
 def _check_plugin(policy: Policy) -> None:
-    """Before April 2024, the plugin rounded one number from -1 to 1 for each discrete action."""
+    """Raise InputError if the game's plugin may be too old to read logits.
+
+    Before April 2024, the plugin rounded one number from -1 to 1 for each discrete action.
+    """
     snapshot = policy.snapshot
     if snapshot.godot_logits or not snapshot.architecture.layout.action.logits:
         return
@@ -77,6 +81,7 @@ def _key(part: Part) -> str:
 
 
 def _obstacle(network: Network, ports: Ports) -> str | None:
+    """Return why the plugin's inference cannot run this policy, or None if it can."""
     architecture = network.snapshot.architecture
     if architecture.recurrent:
         return "it keeps no recurrent state"
@@ -97,7 +102,8 @@ def _obstacle(network: Network, ports: Ports) -> str | None:
         if _key(part) in ("", *_FIXED_NAMES):
             return f"an input cannot have the name of {name}"
     for part in ports.actions.values():
-        name, space = field_name("action", part.path), part.space
+        name = field_name("action", part.path)
+        space = part.space
         if architecture.layout.action.starts[part.columns].any():
             return f"its choices begin at 0, and those of {name} do not"
         if part.is_box and (space.dtype.kind != "f" or (space.low < -1).any() or (space.high > 1).any()):
@@ -122,7 +128,7 @@ def _build(
 
 
 def _output(graph: OnnxGraph, network: Network, ports: Ports, actor: str, samples: bool) -> tuple[str, int]:
-    """The logits of each choice and the means of each Box in order, and how many numbers that is.
+    """Add `output`, with each choice's logits and each Box's means in order. Returns it and its width.
 
     Unless all parts are continuous, the plugin skips as many numbers as a Box has after its means. With
     `samples` they carry noise, since the plugin takes the largest logit and the mean.
@@ -131,7 +137,8 @@ def _output(graph: OnnxGraph, network: Network, ports: Ports, actor: str, sample
     codec = distribution.codec
     means = box_means(graph, distribution, actor) if codec.num_continuous else ""
     means = with_gaussian_noise(graph, network, means) if means and samples else means
-    pieces, logit, gaussian = [], 0, 0
+    pieces = []
+    logit = gaussian = 0
     for part in ports.actions.values():
         if part.is_box:
             low, high = map(np.ravel, inner_bounds(part.space))
@@ -150,7 +157,7 @@ def _output(graph: OnnxGraph, network: Network, ports: Ports, actor: str, sample
 
 
 def _expected(network: Network, ports: Ports, found: dict[str, Array]) -> Array:
-    """`output`, from the policy's own actions and log-probabilities."""
+    """Return what `output` must be, from the policy's own actions and log-probabilities."""
     codec = network.snapshot.architecture.layout.action
     log_probs = iter(np.split(found["action_log_probs"], codec.first_logits[1:], axis=1))
     pieces = []
@@ -160,5 +167,5 @@ def _expected(network: Network, ports: Ports, found: dict[str, Array]) -> Array:
             pieces += [actions, np.zeros_like(actions)] if codec.logits else [actions]
         else:
             own = islice(log_probs, actions.shape[1])
-            pieces += [each - each.max(axis=1, keepdims=True) + 1 for each in own]
+            pieces += [logits - logits.max(axis=1, keepdims=True) + 1 for logits in own]
     return np.hstack(pieces)

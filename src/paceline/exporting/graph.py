@@ -34,6 +34,8 @@ class Node:
 
 
 class OnnxGraph:
+    """A list of ONNX operators, built without the onnx package. Values are referred to by name."""
+
     def __init__(self, reserved: Iterable[str]) -> None:
         """`reserved` are the names of the inputs and outputs."""
         self.nodes: list[Node] = []
@@ -43,7 +45,7 @@ class OnnxGraph:
 
     def add(self, operator: str, *inputs: str | Array | float, out: str = "", **attributes: Any) -> str:
         """Add a node and return its output. Numbers among the inputs become float32 or int64 constants."""
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self.nodes.append(Node(operator, names, out or self._fresh(operator), attributes))
         return self.nodes[-1].output
 
@@ -52,9 +54,11 @@ class OnnxGraph:
         return self.add("Reshape", value, np.array([0, *shape]))
 
     def columns(self, value: str, first: int, count: int) -> str:
+        """Add a slice of `count` columns from `first` on, and return it."""
         return self.add("Slice", value, np.array([first]), np.array([first + count]), np.array([1]))
 
     def join(self, values: Sequence[str]) -> str:
+        """Concatenate values along their columns."""
         return values[0] if len(values) == 1 else self.add("Concat", *values, axis=1)
 
     def include(self, traced: Any, inputs: Mapping[str, str]) -> dict[str, str]:
@@ -66,7 +70,8 @@ class OnnxGraph:
         return {port.name: prefix + port.name for port in traced.output}
 
     def _constant(self, numbers: Array | float) -> str:
-        array, name = np.asarray(numbers), self._fresh("constant")
+        array = np.asarray(numbers)
+        name = self._fresh("constant")
         self.constants[name] = array.astype({"f": np.float32, "i": np.int64, "b": bool}[array.dtype.kind])
         return name
 
@@ -76,6 +81,8 @@ class OnnxGraph:
 
 @dataclass(frozen=True)
 class Ports:
+    """The names and shapes of an exported file's inputs and outputs."""
+
     observations: dict[str, Part]
     presence: dict[str, str]
     """For each list of entities, the input that holds 1 for each entity that is there."""
@@ -90,27 +97,28 @@ class Ports:
     def of(snapshot: Snapshot, critic: bool) -> "Ports":
         architecture = snapshot.architecture
         observation, action = architecture.layout.observation, architecture.layout.action
-        memory = architecture.memory_size
+        rnn_size = architecture.memory_size
         identified = architecture.actor_identity or critic
         inputs = _present(
             (MASK_KEY, (action.logits,), snapshot.masked or observation.has_mask),
             ("agent_index", (), identified and bool(architecture.roster)),
-            ("state_in", (memory,), True),
+            ("state_in", (rnn_size,), True),
             ("global_state", (architecture.state_size,), critic),
-            ("critic_state_in", (memory,), critic),
+            ("critic_state_in", (rnn_size,), critic),
         )
         outputs = _present(
-            ("state_out", (memory,), True),
+            ("state_out", (rnn_size,), True),
             ("action_log_probs", (action.logits,), True),
             ("action_mean", (action.num_continuous,), True),
             ("action_std", (action.num_continuous,), True),
             ("value", (), critic),
-            ("critic_state_out", (memory,), critic),
+            ("critic_state_out", (rnn_size,), critic),
         )
         extras = frozenset(inputs | outputs)
         taken = {"", *extras, *(codec.role for codec in (observation, action) if not codec.nested)}
         observations, actions = _named(observation, taken), _named(action, taken)
-        presence, shapes = {}, Shapes()
+        presence = {}
+        shapes: Shapes = {}
         for name, part in observations.items():
             shapes[name] = (part.capacity, *part.entity_shape) if part.capacity else part.shape
             if part.capacity:
@@ -127,6 +135,7 @@ class Ports:
 
 
 def _present(*ports: tuple[str, tuple[int, ...], bool]) -> Shapes:
+    """Return the shapes of the ports that apply and are not empty."""
     return {name: shape for name, shape, applies in ports if applies and all(shape)}
 
 
@@ -151,8 +160,13 @@ def _free_name(name: str, codec: Codec, taken: set[str]) -> str:
 
 
 def network_inputs(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> dict[str, str]:
-    """`features` (with the identity), `image0` and so on, the standardised `global_state`, and states."""
-    architecture, blocks = snapshot.architecture, snapshot.architecture.feature_map.blocks
+    """Add the preprocessing of the raw inputs, and return the networks' inputs by name.
+
+    They are `features` (with the identity), `image0` and so on, the standardised `global_state`, and the
+    recurrent states.
+    """
+    architecture = snapshot.architecture
+    blocks = architecture.feature_map.blocks
     features = [_features(graph, snapshot, ports)] if architecture.feature_map.width else []
     if "agent_index" in ports.extras:
         roster = np.arange(len(architecture.roster), dtype=float)
@@ -171,14 +185,14 @@ def network_inputs(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> dict[s
 
 
 def _features(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> str:
-    """As `encode_features` makes them."""
+    """Add the standardised and one-hot features, as `encode_features` computes them."""
     sources = feature_sources(snapshot)
     widths = np.maximum(sources["choices"], 1)
     sources = np.repeat(sources, widths)
-    numbers, firsts = _joined_parts(graph, snapshot, ports)
-    places = firsts[sources["column"]] + np.maximum(sources["byte"], 0)
-    in_order = np.array_equal(places, np.arange(len(places)))
-    values = numbers if in_order else graph.add("Gather", numbers, places, axis=1)
+    numbers, offsets = _joined_parts(graph, snapshot, ports)
+    indices = offsets[sources["column"]] + np.maximum(sources["byte"], 0)
+    in_order = np.array_equal(indices, np.arange(len(indices)))
+    values = numbers if in_order else graph.add("Gather", numbers, indices, axis=1)
     choices = sources["offset"] + ranges(np.zeros_like(widths), widths)
     if sources["choices"].all():
         return _one_hot(graph, values, choices)
@@ -190,15 +204,17 @@ def _features(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> str:
 
 
 def _joined_parts(graph: OnnxGraph, snapshot: Snapshot, ports: Ports) -> tuple[str, Array]:
-    """The inputs that have features, flat and joined, and where each observation column begins there."""
-    architecture, names, end = snapshot.architecture, list[str](), 0
-    firsts = np.zeros(architecture.layout.observation.width, np.int64)
+    """Concatenate the inputs that have features. Returns that, and each observation column's offset."""
+    architecture = snapshot.architecture
+    names: list[str] = []
+    end = 0
+    offsets = np.zeros(architecture.layout.observation.width, np.int64)
     for name, part in ports.observations.items():
         if part.path in architecture.feature_map.blocks:
             names += [ports.presence[name], name] if part.capacity else [name]
-            firsts[part.columns] = np.arange(end, end + math.prod(part.shape), 4 if part.image else 1)
+            offsets[part.columns] = np.arange(end, end + math.prod(part.shape), 4 if part.image else 1)
             end += math.prod(part.shape)
-    return graph.join([graph.reshape(name, math.prod(ports.inputs[name])) for name in names]), firsts
+    return graph.join([graph.reshape(name, math.prod(ports.inputs[name])) for name in names]), offsets
 
 
 def _one_hot(graph: OnnxGraph, values: str, choices: Array) -> str:
@@ -206,20 +222,21 @@ def _one_hot(graph: OnnxGraph, values: str, choices: Array) -> str:
 
 
 def box_means(graph: OnnxGraph, distribution: ActionDistribution, outputs: str, out: str = "") -> str:
-    """The Gaussians' means [batch, num_continuous], unclipped, from the actor's outputs."""
+    """Add the Gaussians' means [batch, num_continuous] in the environment's units, unclipped."""
     codec = distribution.codec
     scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.num_continuous), distribution.scale)
     return graph.add("Add", scaled, distribution.center, out=out)
 
 
 def inner_bounds(box: spaces.Box) -> tuple[Array, Array]:
-    """The bounds as finite float32 numbers that lie within the Box."""
+    """Return the bounds as finite float32 numbers that lie within the Box."""
     return _inward(box.low, 1), _inward(box.high, -1)
 
 
 def _inward(bound: Array, direction: int) -> Array:
-    """The nearest float32 on the legal side of a bound: a float32 0.1 is above a float64 0.1."""
-    exact, largest = bound.astype(float), np.finfo(np.float32).max
+    """Return the nearest float32 on the legal side of a bound. A float32 0.1 is above a float64 0.1."""
+    exact = bound.astype(float)
+    largest = np.finfo(np.float32).max
     near = np.clip(exact, -largest, largest).astype(np.float32)
     inner = np.nextafter(near, np.full_like(near, direction * largest))
     return np.where((near - exact) * direction < 0, inner, near)

@@ -37,8 +37,12 @@ _GPU_TOLERANCE = 2e-2  # A GPU may multiply with 10 bits of mantissa.
 
 
 def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool) -> onnx.ModelProto:
-    """With `samples`, the action is drawn in the graph. `wrappers` are named in the metadata."""
-    snapshot, architecture = network.snapshot, network.snapshot.architecture
+    """Return a policy's ONNX model: preprocessing, networks and the choice of an action.
+
+    With `samples`, the action is drawn in the graph. `wrappers` are named in the metadata.
+    """
+    snapshot = network.snapshot
+    architecture = snapshot.architecture
     ports = Ports.of(snapshot, critic)
     graph = OnnxGraph(ports.inputs | ports.outputs)
     outputs = network_outputs(graph, network, ports, critic)
@@ -69,7 +73,10 @@ def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool
 
 
 def network_outputs(graph: OnnxGraph, network: Network, ports: Ports, critic: bool) -> dict[str, str]:
-    """As `add_networks` gives them, but traced if only the torch backend has the network."""
+    """Add the preprocessing and the networks, and return their outputs as `add_networks` does.
+
+    A network that only the torch backend has is traced.
+    """
     inputs = network_inputs(graph, network.snapshot, ports)
     if subject := network.snapshot.architecture.torch_only:
         from paceline.exporting.tracing import trace
@@ -79,13 +86,13 @@ def network_outputs(graph: OnnxGraph, network: Network, ports: Ports, critic: bo
 
 
 def with_gumbel_noise(graph: OnnxGraph, logits: str) -> str:
-    """Logits whose largest is a draw from their softmax."""
+    """Add Gumbel noise to logits, so that their argmax is a draw from their softmax."""
     uniform = graph.add("RandomUniformLike", logits, low=2.0**-24, high=1 - 2.0**-24)
     return graph.add("Sub", logits, graph.add("Log", graph.add("Neg", graph.add("Log", uniform))))
 
 
 def with_gaussian_noise(graph: OnnxGraph, network: Network, means: str) -> str:
-    """A draw from the policy's Gaussians, in the environment's units."""
+    """Add a draw from the policy's Gaussians, in the environment's units."""
     std = network.snapshot.architecture.distribution.std(network.log_std)
     return graph.add("Add", means, graph.add("Mul", graph.add("RandomNormalLike", means), std))
 
@@ -93,13 +100,14 @@ def with_gaussian_noise(graph: OnnxGraph, network: Network, means: str) -> str:
 def _discrete_actions(
     graph: OnnxGraph, codec: ActionCodec, ports: Ports, outputs: str, samples: bool
 ) -> None:
-    """Each discrete part's sampled or most likely legal choices, and the log-probability of every choice."""
+    """Add each discrete part's sampled or most likely legal choices, and all log-probabilities."""
     if not codec.logits:
         return
     logits = graph.columns(outputs, 0, codec.logits)
     if MASK_KEY in ports.extras:
         logits = graph.add("Where", graph.add("Greater", MASK_KEY, 0.0), logits, -math.inf)
-    first, log_probs = 0, []
+    first = 0
+    log_probs = []
     for name, part in ports.actions.items():
         if isinstance(part.space, spaces.Box):
             continue
@@ -119,7 +127,7 @@ def _discrete_actions(
 
 
 def _box_actions(graph: OnnxGraph, network: Network, ports: Ports, outputs: str, samples: bool) -> None:
-    """The Gaussians in the environment's units, and each Box part's sample or mean within its bounds."""
+    """Add the Gaussians in the environment's units, and each Box part's clipped sample or mean."""
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
     if not codec.num_continuous:
@@ -146,7 +154,7 @@ def _element_type(part: Part | None) -> int:
 
 
 def port(name: str, shape: Sequence[int | None], element_type: int = FLOAT) -> onnx.ValueInfoProto:
-    """An input or output, by its shape after the batch axis."""
+    """Declare an input or output, by its shape after the batch axis."""
     return helper.make_tensor_value_info(name, element_type, ["batch", *shape])
 
 
@@ -156,7 +164,7 @@ def make_model(
     outputs: Sequence[onnx.ValueInfoProto],
     metadata: Mapping[str, Any],
 ) -> onnx.ModelProto:
-    """`metadata` holds JSON values, and the policy's `version` among them."""
+    """Return a graph as an ONNX model. `metadata` holds JSON values, including the policy's `version`."""
     nodes: list[onnx.NodeProto] = []
     constants = [numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
     for node in graph.nodes:
@@ -181,14 +189,14 @@ def make_model(
 
 
 def check(content: bytes, network: Network, critic: bool) -> None:
-    """Raises unless every output of `building.build`'s model agrees with the network."""
+    """Raise unless every output of a model from `build` agrees with the network."""
     ports = Ports.of(network.snapshot, critic)
     inputs, expected = example(network, ports)
     verify(content, network, {name: inputs[name] for name in ports.inputs}, expected)
 
 
 def verify(content: bytes, network: Network, inputs: dict[str, Array], expected: dict[str, Array]) -> None:
-    """Raises unless each output of the model is as expected, in batches of two sizes."""
+    """Raise unless each output of the model is as expected, in batches of two sizes."""
     try:
         found = _run(content, {name: array.astype(np.float32) for name, array in inputs.items()})
     except Exception as error:  # onnxruntime's errors have no common base class.
@@ -201,14 +209,16 @@ def verify(content: bytes, network: Network, inputs: dict[str, Array], expected:
 
 def _run(content: bytes, inputs: dict[str, Array]) -> dict[str, Array]:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     batches = [
         session.run(None, {name: array[rows] for name, array in inputs.items()})
         for rows in (slice(1), slice(1, None))
     ]
     return {
-        port.name: np.concatenate(each) for port, *each in zip(session.get_outputs(), *batches, strict=True)
+        port.name: np.concatenate(outputs)
+        for port, *outputs in zip(session.get_outputs(), *batches, strict=True)
     }
 
 
@@ -234,14 +244,15 @@ def _failure(network: Network, problem: str) -> PacelineError:
 
 
 def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Inputs like those that the policy was trained on, and the policy's outputs for them."""
-    snapshot, generator = network.snapshot, np.random.default_rng(0)
+    """Return inputs like those that the policy was trained on, and the policy's outputs for them."""
+    snapshot = network.snapshot
+    generator = np.random.default_rng(0)
     codec = snapshot.architecture.layout.action
     request = _request(snapshot, MASK_KEY in ports.extras, generator)
     states = _typical(snapshot.state_statistics, generator)
-    outputs, memory = network.outputs(request)
-    distribution = network.distribution(request.masks, outputs, memory)
-    actions = codec.read_batch(network.sample(request, outputs, memory).actions)
+    outputs, rnn_state = network.outputs(request)
+    distribution = network.distribution(request.masks, outputs, rnn_state)
+    actions = codec.read_batch(network.sample(request, outputs, rnn_state).actions)
     inputs = {
         MASK_KEY: request.masks,
         "agent_index": request.identities,
@@ -250,7 +261,7 @@ def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str,
         "critic_state_in": request.memory,
     }
     expected = {
-        "state_out": memory,
+        "state_out": rnn_state,
         "action_log_probs": distribution.log_probs,
         "action_mean": distribution.mean,
         "action_std": distribution.std,
@@ -262,10 +273,11 @@ def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str,
     for name, flags in ports.presence.items():
         inputs[name], inputs[flags] = ports.observations[name].entities(request.observations)
     expected |= {name: codec.find(actions, part.path) for name, part in ports.actions.items()}
-    return inputs, {name: each for name, each in expected.items() if each is not None}
+    return inputs, {name: output for name, output in expected.items() if output is not None}
 
 
 def _request(snapshot: Snapshot, masked: bool, generator: np.random.Generator) -> Request:
+    """Return a request with random observations, recurrent states and masks that leave a legal choice."""
     architecture = snapshot.architecture
     codec, action = architecture.layout.observation, architecture.layout.action
     rows = np.zeros((_ROWS, codec.width), np.float32)

@@ -21,6 +21,7 @@ _FEW_THREADS = 4
 
 
 def stack(requests: Sequence[Request]) -> Request:
+    """Concatenate requests into one."""
     if len(requests) == 1:
         return requests[0]
     return Request(*map(np.concatenate, zip(*map(columns_of, requests), strict=True)))
@@ -28,19 +29,20 @@ def stack(requests: Sequence[Request]) -> Request:
 
 def answer(network: Network, batch: Request, questions: Sequence[tuple[int, bool]]) -> list[Answer]:
     """Answer the requests in `batch`, each given as its row count and whether it wants the distribution."""
-    outputs, memory = network.outputs(batch)
-    sampled = network.sample(batch, outputs, memory)
+    outputs, rnn_state = network.outputs(batch)
+    sampled = network.sample(batch, outputs, rnn_state)
     assert sampled.log_probs is not None
     answers: list[Answer] = []
     first = 0
     for count, wants_distribution in questions:
-        rows = slice(first, first := first + count)
-        own_memory = None if memory is None else memory[rows]
+        rows = slice(first, first + count)
+        first += count
+        own_state = None if rnn_state is None else rnn_state[rows]
         if wants_distribution:
-            answers.append(network.distribution(batch.masks[rows], outputs[rows], own_memory))
+            answers.append(network.distribution(batch.masks[rows], outputs[rows], own_state))
         else:
             answers.append(
-                Response(sampled.actions[rows], sampled.log_probs[rows], own_memory, sampled.version)
+                Response(sampled.actions[rows], sampled.log_probs[rows], own_state, sampled.version)
             )
     return answers
 
@@ -138,9 +140,11 @@ class Batcher:
         self.network = network
         self.closed = False
         self.form = RequestForm(network.snapshot.architecture)
-        self._max_batch, self._max_wait = max_batch, max_wait
+        self._max_batch = max_batch
+        self._max_wait = max_wait
         self._lock = threading.Lock()
-        self._alarm, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._alarm = threading.Condition(self._lock)
+        self._room = threading.Condition(self._lock)
         self._alarm_is_set = False
         self._clients: set[object] = set()
         self._queue: deque[_QueuedRequest] = deque()
@@ -157,6 +161,7 @@ class Batcher:
             self._clients.add(client)
 
     def leave(self, client: object) -> None:
+        """Unregister a client, fail its queued requests, and run a batch that waited only for it."""
         with self._lock:
             self._clients.discard(client)
             own = []
@@ -173,7 +178,8 @@ class Batcher:
         self, client: object, request: Request, wants_distribution: bool, future: Future[Any] | Reply
     ) -> None:
         """Queue a request from `RequestForm.conform`. Its arrays must not change until `future` is done."""
-        rows, thread = len(request.keys), threading.get_ident()
+        rows = len(request.keys)
+        thread = threading.get_ident()
         if not rows:
             raise InputError("The request has no rows.")
         with self._lock:
@@ -243,7 +249,7 @@ class Batcher:
             raise ClosedError("The inference server has been closed.")
 
     def _time_left(self) -> float:
-        """Seconds until the queue, which must not be empty, is due. The lock is held."""
+        """Return the seconds until the queue, which must not be empty, is due. Needs the lock."""
         oldest = self._queue[0]
         if (
             self._queued_rows >= self._max_batch
@@ -255,7 +261,10 @@ class Batcher:
         return oldest.arrival + self._max_wait - perf_counter()
 
     def _take(self) -> list[_QueuedRequest]:
-        """The batch that this thread must now run, if one is due and none is running. The lock is held."""
+        """Remove and return the batch that this thread must run now, if any. Needs the lock.
+
+        There is none if no batch is due, another is running, or the batcher's own thread should run it.
+        """
         queue = self._queue
         if self._runner is not None or not queue or self._time_left() > 0:
             return []
@@ -266,11 +275,13 @@ class Batcher:
         if len(queue) >= _MOST_WAITING_REQUESTS:
             self._room.notify_all()
         batch = [queue.popleft()]
-        rows, network = batch[0].rows, batch[0].network
+        rows = batch[0].rows
+        network = batch[0].network
         while queue and rows + queue[0].rows <= self._max_batch and queue[0].network is network:
             batch.append(queue.popleft())
             rows += batch[-1].rows
-        now, counters = perf_counter(), self._counters
+        now = perf_counter()
+        counters = self._counters
         for queued in batch:
             counters.total_wait += now - queued.arrival
             if others := self._queued_by.pop(queued.client) - 1:
@@ -320,6 +331,7 @@ class Batcher:
             self._run(batch)
 
     def _await_batch(self) -> list[_QueuedRequest]:
+        """Wait for a batch to be due and return it. Returns an empty one once closed."""
         with self._lock:
             while not (batch := self._take()) and not self.closed:
                 # A pending alarm fires no later than any newer request's deadline.

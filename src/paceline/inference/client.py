@@ -135,7 +135,9 @@ class _Relay(Network):
     """Lets a `Policy` encode observations and decode actions for a client."""
 
     def __init__(self, client: InferenceClient) -> None:
-        self.snapshot, self.memory_size = client.snapshot, client.memory_size  # It has no backend.
+        # A relay has no backend, so it does not call the base class's constructor.
+        self.snapshot = client.snapshot
+        self.memory_size = client.memory_size
         self._client = client
 
     def decide(self, request: Request) -> Response:
@@ -271,6 +273,7 @@ class Gateway:
 
 
 def _reply(client: LocalClient, message: bytes) -> dict[str, Any]:
+    """Answer a remote client's message, with the response's fields or with an error."""
     try:
         columns = _decode(message)
         ask = client.distribution if columns.pop("wants_distribution") else client.decide
@@ -286,11 +289,11 @@ def _reply(client: LocalClient, message: bytes) -> dict[str, Any]:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {each.name: getattr(record, each.name) for each in fields(record)}
+    return {column.name: getattr(record, column.name) for column in fields(record)}
 
 
 def _encode(values: Mapping[str, Any]) -> bytes:
-    """A line of JSON with the plain values and each array's dtype and shape, and then the arrays' bytes."""
+    """Encode values as a JSON line with the plain values and array shapes, followed by the arrays' bytes."""
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     plain = {name: value for name, value in values.items() if name not in arrays}
     header = json.dumps([plain, [(name, array.dtype.str, array.shape) for name, array in arrays.items()]])

@@ -16,7 +16,7 @@ from paceline.envs import EnvFactory, is_env
 from paceline.errors import InputError, logger
 from paceline.policy.format import Entries, settings_entries, snapshot_entries
 from paceline.policy.snapshot import Snapshot
-from paceline.provenance import Kind, claim, is_registered_id, output_file, untrusted
+from paceline.provenance import OutputKind, claim, is_registered_id, output_file, untrusted
 from paceline.sharing import masked
 from paceline.spaces import options_of
 
@@ -162,7 +162,7 @@ def write_policy_file(
     entries = snapshot_entries(snapshot) | _metadata_entries(metadata, keep_paths=False)
     if metadata.is_own:
         entries = claim(entries, private=_metadata_entries(metadata, keep_paths=True))
-    with output_file(file, overwrite, Kind(_is_policy_file, "is not a policy file")) as stream:
+    with output_file(file, overwrite, OutputKind(_is_policy_file, "is not a policy file")) as stream:
         stream.write(serialization.encode(entries))
 
 

@@ -22,6 +22,8 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 
 @dataclass(frozen=True)
 class Curve:
+    """The mean of a metric over seeds, with its confidence interval."""
+
     x: Array
     mean: Array
     low: Array
@@ -42,9 +44,12 @@ def downsample(values: Array) -> Array:
 
 
 def curve_of(seeds: Iterable[tuple[Array, Array]]) -> Curve | None:
-    """Interpolate every seed at the longest one's x values. A seed counts only up to its own last point."""
+    """Return the mean curve of seeds, each given as (x, y), or None if none has a point.
+
+    Every seed is interpolated at the longest one's x values, and counts only up to its own last point.
+    """
     series = sorted(
-        ((downsample(x), downsample(y)) for x, y in seeds if len(x)), key=lambda each: -each[0][-1]
+        ((downsample(x), downsample(y)) for x, y in seeds if len(x)), key=lambda seed: -seed[0][-1]
     )
     if not series:
         return None
@@ -53,7 +58,7 @@ def curve_of(seeds: Iterable[tuple[Array, Array]]) -> Curve | None:
     values = np.array([np.interp(grid, x, y) for x, y in series])
     present = np.sum([grid <= x[-1] for x, _ in series], axis=0)
     mean = np.cumsum(values, axis=0)[present - 1, np.arange(len(grid))] / present
-    # The seeds that go on longest are no fair sample, if the others stopped at a target.
+    # No interval once a seed has ended: if it stopped at a target, the rest are a biased sample.
     is_complete = present == len(series)
     low, high = np.where(is_complete, mean_interval(values)[1:], np.nan)
     return Curve(grid, mean, low, high, int(is_complete.sum()), (float(values.min()), float(values.max())))
@@ -79,6 +84,8 @@ class Dot:
 
 @dataclass(frozen=True)
 class _Scale:
+    """A linear map from the values `low` to `high` onto the pixels `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -88,11 +95,14 @@ class _Scale:
         return self.start + (np.asarray(values) - self.low) / (self.high - self.low) * (self.end - self.start)
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
-        """Round values, each as its position and its label."""
+        """Return up to about `most` round values, each as its position and its label."""
         rough = (self.high - self.low) / most
         power = 10.0 ** math.floor(math.log10(rough))
-        step = next(power * each for each in (1, 2, 5, 10) if power * each >= rough)
-        values = [step * each for each in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= rough)
+        values = [
+            step * multiple
+            for multiple in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        ]
         return [(round(float(self(value)), 1), _short(value)) for value in values]
 
 
@@ -101,7 +111,7 @@ def colour(index: int) -> str:
 
 
 def chart(title: str, x_label: str, lines: Sequence[Line], size: tuple[int, int], unit: float = 1) -> Markup:
-    """An SVG chart of the lines. Their x values are divided by `unit`."""
+    """Return an SVG chart of the lines. Their x values are divided by `unit`."""
     width, height = size
     # Two seeds have a band so wide that it would flatten every line, so the seeds themselves set the scale.
     low, high = min(line.curve.extent[0] for line in lines), max(line.curve.extent[1] for line in lines)
@@ -120,19 +130,19 @@ def scatter(
     size: tuple[int, int],
     stairs: Sequence[Dot] = (),
 ) -> Markup:
-    """An SVG chart of the dots, the marked ones on top, and of a line that steps through `stairs`."""
+    """Return an SVG chart of the dots, the marked ones on top, and a line that steps through `stairs`."""
     width, height = size
     x = _Scale(-0.02, 1.02, _LEFT, width - _RIGHT)
     bottom = height - (_BOTTOM if x_label else _BOTTOM // 2)
     y = _y_scale(min(dot.y for dot in dots), max(dot.y for dot in dots), bottom)
-    parts = _axes(x, y, [(round(float(x(place)), 1), label) for place, label in ticks], x_label, height)
+    parts = _axes(x, y, [(round(float(x(value)), 1), label) for value, label in ticks], x_label, height)
     if stairs:
         across = np.append(np.repeat([dot.x for dot in stairs], 2)[1:], 1)
         down = np.repeat([dot.y for dot in stairs], 2)
         parts.append(element("polyline", points=_points(x(across), y(down)), class_="record"))
     for dot in sorted(dots, key=lambda dot: dot.marked):
-        place = {"cx": x(dot.x).round(1), "cy": y(dot.y).round(1), "r": 4.5 if dot.marked else 3}
-        parts.append(element("circle", element("title", dot.label), **place, class_=f"dot {dot.kind}"))
+        circle = {"cx": x(dot.x).round(1), "cy": y(dot.y).round(1), "r": 4.5 if dot.marked else 3}
+        parts.append(element("circle", element("title", dot.label), **circle, class_=f"dot {dot.kind}"))
     return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
 
 
@@ -146,18 +156,20 @@ def _axes(
     x: _Scale, y: _Scale, ticks: Sequence[tuple[float, str]], x_label: str, height: int
 ) -> list[Markup]:
     parts = [element("line", x1=x.start, x2=x.end, y1=y.start, y2=y.start, class_="axis")]
-    for place, label in y.ticks(height // 40 + 1):
-        parts.append(element("line", x1=x.start, x2=x.end, y1=place, y2=place, class_="grid"))
-        parts.append(element("text", label, x=x.start - 6, y=place, dy=4, text_anchor="end"))
-    for place, label in ticks:
-        parts.append(element("line", x1=place, x2=place, y1=y.start, y2=y.start + 4, class_="axis"))
-        parts.append(element("text", label, x=place, y=y.start + 16, text_anchor="middle"))
+    for position, label in y.ticks(height // 40 + 1):
+        parts.append(element("line", x1=x.start, x2=x.end, y1=position, y2=position, class_="grid"))
+        parts.append(element("text", label, x=x.start - 6, y=position, dy=4, text_anchor="end"))
+    for position, label in ticks:
+        parts.append(element("line", x1=position, x2=position, y1=y.start, y2=y.start + 4, class_="axis"))
+        parts.append(element("text", label, x=position, y=y.start + 16, text_anchor="middle"))
     parts.append(element("text", x_label, x=(x.start + x.end) / 2, y=height - 4, text_anchor="middle"))
     return parts
 
 
 def _drawn(line: Line, across: Array, y: _Scale) -> Markup:
-    curve, mean = line.curve, y(line.curve.mean)
+    """Return one line's SVG: its band, its mean, and a dashed part where some seeds have ended."""
+    curve = line.curve
+    mean = y(curve.mean)
     parts = [element("title", line.name)]
     if not np.isnan(curve.low).all():
         edges = np.where(np.isnan(curve.low), curve.mean, [curve.high, curve.low])[:, : curve.complete]
@@ -180,6 +192,7 @@ def _points(across: Array, down: Array) -> str:
 
 
 def _short(value: float) -> str:
+    """Format a number with the suffix k, M or G."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e12:
             return f"{value / size:g}{suffix}"

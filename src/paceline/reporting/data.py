@@ -39,6 +39,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Run:
+    """One run's settings, metrics and findings."""
+
     name: str
     full_env: str | None
     """The environment's name, with its file's whole path. None if it came from Python."""
@@ -78,7 +80,7 @@ class Run:
         )
 
     def series(self, key: Key, axis: Key = STEPS) -> tuple[Array, Array]:
-        """Where on the axis the metric was measured, and its values there."""
+        """Return the points on the axis at which the metric was measured, and its values there."""
         if key not in self.columns:
             return np.zeros(0), np.zeros(0)
         known = ~np.isnan(self.columns[key])
@@ -100,12 +102,12 @@ class Run:
 
     @property
     def private_settings(self) -> dict[str, Any]:
-        """The settings that affect the run's curves."""
+        """The settings that affect the run's curves, with secrets and paths still in them."""
         return {name: value for name, value in self.seed.settings.items() if name not in _NO_EFFECT_ON_CURVES}
 
     @property
     def setting_values(self) -> dict[str, Any]:
-        """The same, as a report may show them."""
+        """The settings that affect the run's curves, masked so that a report may show them."""
         return masked(self.private_settings)
 
     @property
@@ -130,7 +132,7 @@ class Group:
 
     @property
     def lagging(self) -> dict[str, str]:
-        """By name, the seeds that are too far behind the others for a final score, and how far."""
+        """The seeds that are too far behind the others for a final score: by name, how far behind."""
         return lagging([run.seed for run in self.runs])
 
     @property
@@ -140,7 +142,7 @@ class Group:
         return [run for run in self.runs if run.columns and run.name not in behind]
 
     def final(self, key: Key) -> tuple[float | None, float | None, float | None]:
-        """The mean of the seeds' last values, and the ends of its interval. None for what does not exist."""
+        """Return the mean of the seeds' last values and the ends of its interval, each None if unknown."""
         values = [value for run in self.scored if (value := run.last(key)) is not None]
         if not values:
             return None, None, None
@@ -153,7 +155,10 @@ def as_text(value: Any) -> str:
 
 
 def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolder]:
-    """Each path is a run, or a folder of seeds. A name leaves out the parents that all runs share."""
+    """Return the runs in these run folders or folders of seeds, by name.
+
+    A name is the run's path without the parent folders that all runs share.
+    """
     folders = {run.path.resolve(): run for path in paths for run in RunFolder(path).runs()}
     shared = min(len(path.parts) for path in folders) - 1
     while len({path.parts[:shared] for path in folders}) > 1:
@@ -162,6 +167,7 @@ def named_folders(paths: Iterable[str | os.PathLike[str]]) -> dict[str, RunFolde
 
 
 def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
+    """Read runs, and group those that differ only by seed."""
     alike: dict[Any, list[Run]] = defaultdict(list)
     repeats: Counter[Any] = Counter()
     for name, folder in named_folders(paths).items():
@@ -175,7 +181,10 @@ def read_groups(paths: Iterable[str | os.PathLike[str]]) -> list[Group]:
 
 
 def _experiment(run: Run, folder: RunFolder) -> object:
-    """What seeds share beside their settings. An environment with no name needs a label or a folder."""
+    """Return what runs must share, besides their settings, to be seeds of one experiment.
+
+    That is the label, or the folder if neither a label nor the environment's name is known.
+    """
     if run.config.label or run.full_env:
         return run.config.label
     path = folder.path.resolve()
@@ -183,22 +192,23 @@ def _experiment(run: Run, folder: RunFolder) -> object:
 
 
 def differing(runs: Sequence[Run]) -> list[str]:
-    """The names of the settings that are not the same in all runs."""
+    """Return the names of the settings that are not the same in all runs."""
     tables = [run.settings for run in runs]
     names = dict.fromkeys(name for table in tables for name in table)
     return [name for name in names if len({table.get(name) for table in tables}) > 1]
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
-    """Each run's label or environment. Equal names get their differing settings, and then their folder."""
+    """Name each run by its label or environment. Equal names get their differing settings, then folders."""
     stems = [run.config.label or run.env or run.name for run in runs]
     apart = {
-        stem: differing([run for run, each in zip(runs, stems, strict=True) if each == stem])
+        stem: differing([run for run, other_stem in zip(runs, stems, strict=True) if other_stem == stem])
         for stem in set(stems)
     }
     names = []
     for run, stem in zip(runs, stems, strict=True):
-        own, shown = run.settings, apart[stem][:_SETTINGS_IN_A_NAME]
+        own = run.settings
+        shown = apart[stem][:_SETTINGS_IN_A_NAME]
         details = ", ".join(f"{name.removeprefix('env_args.')}={own[name]}" for name in shown if name in own)
         names.append(f"{stem} · {details}" if details else stem)
     return [
@@ -215,7 +225,7 @@ def load_metrics(*runs: str | os.PathLike[str]) -> list[Row]:
     Args:
         *runs: Run folders, or folders of seeds. The column "run" says which run a row is from.
     """
-    folders = named_folders(_some(runs))
+    folders = named_folders(_at_least_one(runs))
     return [{"run": name} | flat(line) for name, folder in folders.items() for line in folder.metrics()]
 
 
@@ -230,17 +240,18 @@ def load_scores(*runs: str | os.PathLike[str]) -> list[Row]:
     """
     if search := lone_search(runs):
         return trial_rows(search)
-    return score_rows(read_groups(_some(runs)))
+    return score_rows(read_groups(_at_least_one(runs)))
 
 
 def lone_search(paths: Sequence[str | os.PathLike[str]]) -> Search | None:
-    """The search, if that is all that the paths name."""
+    """Return the search if the paths name exactly one search, and otherwise None."""
     return read_search(paths[0]) if len(paths) == 1 and is_search(paths[0]) else None
 
 
 def trial_rows(search: Search) -> list[Row]:
+    """Return a row for each trial of a search, the best first."""
     verdict = search.verdict
-    finalists = {each.number: each.scores for each in verdict.finalists} if verdict else {}
+    finalists = {finalist.number: finalist.scores for finalist in verdict.finalists} if verdict else {}
     has_costs = search.config.cost_limit is not None
     return [
         {
@@ -260,11 +271,12 @@ def trial_rows(search: Search) -> list[Row]:
 
 
 def score_rows(groups: Sequence[Group]) -> list[Row]:
+    """Return a row for each group: its final scores, and the settings that tell the groups apart."""
     names = differing([group.runs[0] for group in groups])
     return [_scores(group) | _settings(group, names) for group in groups]
 
 
-def _some(runs: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[str]]:
+def _at_least_one(runs: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[str]]:
     if not runs:
         raise InputError("Name at least one run folder.")
     return runs

@@ -29,11 +29,14 @@ class Markup(str):
 
 
 def join(children: Iterable[object]) -> Markup:
-    return Markup("".join(each if isinstance(each, Markup) else html.escape(str(each)) for each in children))
+    """Concatenate children into markup, escaping those that are not markup yet."""
+    return Markup(
+        "".join(child if isinstance(child, Markup) else html.escape(str(child)) for child in children)
+    )
 
 
 def element(tag: str, *children: object, **attributes: object) -> Markup:
-    """An underscore in an attribute's name stands for a hyphen, and one at its end is dropped."""
+    """Return an element. In an attribute's name, `_` stands for a hyphen, and a final one is dropped."""
     pairs = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for name, value in attributes.items()
@@ -48,6 +51,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str 
 
 
 def document(title: str, extent: str, *sections: Markup) -> str:
+    """Return a whole page, stamped so that `is_report` recognises it. `extent` begins the byline."""
     byline = f"{extent} · {date.today()} · Paceline {__version__}"
     body = element("main", element("header", element("h1", title), element("p", byline)), *sections)
     style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
@@ -57,7 +61,10 @@ def document(title: str, extent: str, *sections: Markup) -> str:
 
 
 def is_report(path: Path) -> bool:
-    """Whether it is a report that nobody has edited. Those of 0.2.0 have no stamp, and only a title."""
+    """Return True if the file is a report that nobody has edited.
+
+    Reports of 0.2.0 have no stamp, and are recognised by their title.
+    """
     content = path.read_bytes()
     if content.startswith(b"<!doctype html>\n"):
         return f"{_TITLE_END}</title>".encode() in content
@@ -65,7 +72,7 @@ def is_report(path: Path) -> bool:
 
 
 def section(title: str, note: str, *content: Markup) -> Markup:
-    """A section, or nothing if all its content is empty."""
+    """Return a section, or nothing if all its content is empty."""
     if not any(content):
         return Markup()
     return element("section", element("h2", title), element("p", note) if note else "", *content)
@@ -82,13 +89,14 @@ def definitions(entries: Iterable[tuple[str, str]]) -> Markup:
 
 
 def rounded(value: float | None) -> str:
+    """Format a number with four significant digits, or as a whole number from 1,000 on."""
     if value is None:
         return NOTHING
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
-    """The unit that suits this much time, and its length in seconds."""
+    """Return the unit that suits this much time, and its length in seconds."""
     if seconds < 300:
         return "s", 1
     return ("min", 60) if seconds < 3 * 3600 else ("h", 3600)
@@ -97,3 +105,8 @@ def time_unit(seconds: float) -> tuple[str, int]:
 def duration(seconds: float) -> str:
     unit, size = time_unit(seconds)
     return f"{seconds / size:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 run" or "3 runs"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

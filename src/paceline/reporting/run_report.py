@@ -9,6 +9,7 @@ from paceline.reporting.data import SECONDS, STEPS, Group, Run, differing
 from paceline.reporting.markup import (
     NOTHING,
     Markup,
+    counted,
     definitions,
     document,
     duration,
@@ -63,6 +64,7 @@ _PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learn
 
 
 def runs_page(groups: Sequence[Group]) -> str:
+    """Return the report of some groups of runs as HTML."""
     envs = list(dict.fromkeys(group.env for group in groups))
     title = ", ".join(envs) if all(envs) and len(envs) <= 3 else "Training report"
     count = sum(len(group.runs) for group in groups)
@@ -71,7 +73,7 @@ def runs_page(groups: Sequence[Group]) -> str:
     )
     return document(
         title,
-        f"{count} run{'s' * (count > 1)}",
+        counted(count, "run"),
         section(
             "Rating",
             "On the Elo scale, from the games of self-play. Random play has 0.",
@@ -116,7 +118,7 @@ def _scores_note(groups: Sequence[Group]) -> str:
 
 
 def _seeds_notes(groups: Sequence[Group]) -> list[str]:
-    """How sure the intervals are, and which seeds do not count."""
+    """Return sentences that say which seeds do not count, and how reliable the intervals are."""
     notes = [f"Not counted: {why}." for group in groups for why in group.lagging.values()]
     if counts := {len(group.scored) for group in groups} - {0, 1}:
         notes.append("A bracket is the 95% confidence interval of the mean, where seeds differ in score.")
@@ -130,7 +132,7 @@ def _cost_note(groups: Sequence[Group]) -> str:
 
 
 def _findings(group: Group) -> Markup:
-    """Each kind of finding once, in the words of the first seed that has it."""
+    """List each kind of finding once, in the words of the first seed that has it."""
     items = []
     for kind in dict.fromkeys(kind for run in group.runs for kind in run.findings):
         runs = [run for run in group.runs if kind in run.findings]
@@ -143,10 +145,10 @@ def _findings(group: Group) -> Markup:
 
 
 def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
-    """Returns in different environments are not comparable, so each has its own axes."""
+    """Chart the returns in one environment. Those in different ones are not comparable."""
     figures = []
     for name, title in (("episode_return", "Training return"), ("eval_return", "Evaluation return")):
-        specs = [spec for spec in _each(groups, (name,)) if spec[2].env == env]
+        specs = [spec for spec in _lines(groups, (name,)) if spec[2].env == env]
         figures += [_figure(f"{title} by steps", specs), _figure(f"{title} by time", specs, SECONDS)]
     if not any(figures):
         return element("p", f"No episode has ended yet{f' in {env}' if env else ''}.", class_="card")
@@ -155,7 +157,7 @@ def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
 
 
 def _ratings(groups: Sequence[Group]) -> Markup:
-    specs = _each(groups, ("rating",))
+    specs = _lines(groups, ("rating",))
     figures = [_figure("Rating by steps", specs), _figure("Rating by time", specs, SECONDS)]
     return join([_legend(specs), grid(figures, "large")] if any(figures) else [])
 
@@ -167,13 +169,13 @@ def _policies(groups: Sequence[Group]) -> Iterator[Markup]:
 
 def _teams(groups: Sequence[Group]) -> Iterator[Markup]:
     if not any(key[0] == "teams" for group in groups for key in group.keys):
-        specs = _each(groups, ("team_return",))
+        specs = _lines(groups, ("team_return",))
         yield _figure("Team return", specs, note=_legend(specs))
     yield from _by_member(groups, "teams", {"episode_return": "Team return", "win_rate": "Win rate by seat"})
 
 
 def _by_member(groups: Sequence[Group], table: str, metrics: Mapping[str, str]) -> Iterator[Markup]:
-    """For each group and metric a chart, with a line for each policy, agent or team."""
+    """Yield a chart for each group and metric, with a line for each policy, agent or team."""
     for group in groups:
         keys = group.keys
         names = dict.fromkeys(key[1] for key in keys if key[0] == table and len(key) > 2)
@@ -197,15 +199,16 @@ def _figures_under(groups: Sequence[Group], table: str) -> Markup:
 
 
 def _small_figures(groups: Sequence[Group], metrics: Mapping[Key, tuple[str, str]]) -> Markup:
-    """One chart per metric, under a shared legend. `metrics` holds each chart's title and note."""
+    """Return a chart for each metric, under one legend. `metrics` holds each one's title and note."""
     figures = [
-        _figure(title, _each(groups, key), size=SMALL, note=element("p", note) if note else "")
+        _figure(title, _lines(groups, key), size=SMALL, note=element("p", note) if note else "")
         for key, (title, note) in metrics.items()
     ]
-    return join([_legend(_each(groups, ())), grid(figures, "small")] if any(figures) else [])
+    return join([_legend(_lines(groups, ())), grid(figures, "small")] if any(figures) else [])
 
 
-def _each(groups: Sequence[Group], key: Key) -> list[LineSpec]:
+def _lines(groups: Sequence[Group], key: Key) -> list[LineSpec]:
+    """Return a line for each group, for one metric."""
     return [(group.name, colour(index), group, key) for index, group in enumerate(groups)]
 
 
@@ -219,7 +222,8 @@ def _figure(
     ]
     if not lines:
         return Markup()
-    label, unit = "environment steps", 1
+    label = "environment steps"
+    unit = 1
     if axis == SECONDS:
         name, unit = time_unit(max(line.curve.x[-1] for line in lines))
         label = f"training time ({name})"
@@ -264,12 +268,12 @@ def _scores_table(groups: Sequence[Group]) -> Markup:
 def _league_table(run: Run) -> Markup:
     rows = [
         [
-            each["name"],
-            f"{each['rating']:.0f}",
-            f"{each['low']:.0f} to {each['high']:.0f}",
-            f"{each['score']:.0%}",
+            opponent["name"],
+            f"{opponent['rating']:.0f}",
+            f"{opponent['low']:.0f} to {opponent['high']:.0f}",
+            f"{opponent['score']:.0%}",
         ]
-        for each in run.league
+        for opponent in run.league
     ]
     return (
         table([f"Opponents of {run.name}", "Rating", "95% interval", "Learner's score"], rows)
@@ -307,7 +311,7 @@ def _time_table(groups: Sequence[Group]) -> Markup:
                 element("span", class_=phase, style=f"width:{share:.2%}")
                 for phase, share in zip(_PHASES, shares, strict=True)
             )
-            rows.append([name, element("div", *pieces, class_="bar"), *(f"{each:.0%}" for each in shares)])
+            rows.append([name, element("div", *pieces, class_="bar"), *(f"{share:.0%}" for share in shares)])
     header = [
         element("span", element("i", class_=phase), words, class_="name") for phase, words in _PHASES.items()
     ]
@@ -315,10 +319,11 @@ def _time_table(groups: Sequence[Group]) -> Markup:
 
 
 def _settings_table(groups: Sequence[Group]) -> Markup:
-    tables, names = [group.runs[0].settings for group in groups], differing([each.runs[0] for each in groups])
+    tables = [group.runs[0].settings for group in groups]
+    names = differing([group.runs[0] for group in groups])
     rows = [["", *names]] + [
-        [label, *(each.get(name, NOTHING) for name in names)]
-        for label, each in zip(_swatches(groups), tables, strict=True)
+        [label, *(values.get(name, NOTHING) for name in names)]
+        for label, values in zip(_swatches(groups), tables, strict=True)
     ]
     if len(names) > len(groups):  # The longer side goes down the page.
         rows = [list(column) for column in zip(*rows, strict=True)]
@@ -334,12 +339,13 @@ def _settings_table(groups: Sequence[Group]) -> Markup:
 
 
 def _seconds_in(run: Run, phase: str) -> float:
+    """Return the seconds that a run spent in a phase, from each update's share of time."""
     ends, shares = run.series((phase,), SECONDS)
     return float(np.diff(ends, prepend=0) @ shares)
 
 
 def _steps_and_time(runs: Sequence[Run]) -> list[str]:
-    """Mean steps and mean time per seed, and steps per second."""
+    """Format the mean steps and the mean time per seed, and the steps per second."""
     started = [(run.last(STEPS), run.last(SECONDS)) for run in runs if run.columns]
     if not started:
         return [NOTHING] * 3

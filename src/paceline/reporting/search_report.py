@@ -12,6 +12,7 @@ from paceline.reporting.data import as_text
 from paceline.reporting.markup import (
     NOTHING,
     Markup,
+    counted,
     definitions,
     document,
     duration,
@@ -41,8 +42,9 @@ _PIECES = (1, 2, 4)
 
 
 def search_page(search: Search) -> str:
+    """Return the report of a search as HTML."""
     ended = len(search.ranked(COMPLETE, PRUNED, FAILED))
-    extent = f"{ended} trial{'s' * (ended != 1)} of {search.steps:,} steps in {duration(search.elapsed_s)}"
+    extent = f"{counted(ended, 'trial')} of {search.steps:,} steps in {duration(search.elapsed_s)}"
     return document(
         f"Search on {masked(search.env)}",
         extent,
@@ -95,11 +97,14 @@ def _score_note(search: Search) -> str:
 
 def _finalists(search: Search) -> Markup:
     finalists = search.verdict.finalists if search.verdict else []
-    rows = [[_name(search, each.number), *_finalist(search.trials[each.number], each)] for each in finalists]
+    rows = [
+        [_name(search, finalist.number), *_finalist(search.trials[finalist.number], finalist)]
+        for finalist in finalists
+    ]
     header = ["", "On fresh seeds", f"Gain over {search.baseline}", "Each seed", "In the search"]
     if search.config.cost_limit is not None:
         header.append("Cost on fresh seeds")
-        rows = [[*row, _cost(each)] for row, each in zip(rows, finalists, strict=True)]
+        rows = [[*row, _cost(finalist)] for row, finalist in zip(rows, finalists, strict=True)]
     return table(header, rows) if rows else Markup()
 
 
@@ -133,10 +138,12 @@ def _winner(search: Search) -> Markup:
 
 
 def _which_mattered(search: Search) -> Markup:
-    trials, figures = search.ranked(COMPLETE, PRUNED), []
+    trials = search.ranked(COMPLETE, PRUNED)
+    figures = []
     shares = importances(search)
     for name in sorted(search.space, key=lambda name: -shares.get(name, 0)):
-        values, share = search.space[name], shares.get(name)
+        values = search.space[name]
+        share = shares.get(name)
         dots = [
             _dot(search, trial, position)
             for trial in trials
@@ -162,7 +169,9 @@ def _share(share: float) -> Markup:
 
 
 def _course(search: Search) -> Markup:
-    trials, count = search.ranked(COMPLETE, PRUNED), len(search.trials)
+    """Chart the scores by trial, with a line for the best so far."""
+    trials = search.ranked(COMPLETE, PRUNED)
+    count = len(search.trials)
     if not trials:
         return Markup()
     dots = {trial.number: _dot(search, trial, (trial.number + 0.5) / count) for trial in trials}
@@ -237,10 +246,10 @@ def _trials(search: Search, state: str) -> Markup:
 
 
 def _errors(search: Search) -> Markup:
-    """Each error once, with the runs that it ended."""
+    """List each error once, with the trials that it ended."""
     runs: dict[str, list[str]] = {}
     for trial in search.trials:
-        outcomes = {f"{trial.number} on seed {seed}": each for seed, each in trial.reruns.items()}
+        outcomes = {f"{trial.number} on seed {seed}": rerun for seed, rerun in trial.reruns.items()}
         for name, outcome in ({str(trial.number): trial.outcome} | outcomes).items():
             if outcome.error:
                 runs.setdefault(masked(outcome.error), []).append(name)
@@ -265,7 +274,8 @@ def _name(search: Search, number: int) -> Markup:
 
 
 def _cell(search: Search, trial: Trial, name: str) -> str:
-    return _value(trial.values[name]) + "*" * (not trial.number and name in search.adapted)
+    text = _value(trial.values[name])
+    return f"{text}*" if trial.number == 0 and name in search.adapted else text
 
 
 def _adapted_note(search: Search) -> str:
@@ -285,26 +295,33 @@ def _described(values: Range | Choice) -> str:
 
 
 def importances(search: Search) -> dict[str, float]:
-    """The share of the ranks' variance that each setting explains, or 0. Empty with too few trials."""
+    """Return the share of the ranks' variance that each setting explains, or {} with too few trials.
+
+    This is forward stepwise regression on the trials' ranks. Ranks let pruned and failed trials count as bad
+    ones, and keep one collapse from outweighing all else. Measures that compare where the good trials lie,
+    such as PED-ANOVA, also credit settings on which the sampler merely settled. Here a setting counts only
+    for what those before it left unexplained.
+    """
     trials = [
         trial
         for trial in search.ranked(COMPLETE, PRUNED, FAILED)
-        if all(each.position(trial.values[name]) is not None for name, each in search.space.items())
+        if all(values.position(trial.values[name]) is not None for name, values in search.space.items())
     ]
     if len(trials) < FEWEST_TRIALS:
         return {}
     merits = [trial.outcome.merit for trial in trials]
-    ranks = np.array([merits.index(each) + merits.count(each) / 2 for each in merits])
+    ranks = np.array([merits.index(merit) + merits.count(merit) / 2 for merit in merits])
     candidates = [
         (name, terms)
         for name, values in search.space.items()
         for terms in _shapes(values, [trial.values[name] for trial in trials])
     ]
-    # The best of several settings fits somewhat by chance, the more so the more there are.
+    # The best of many settings fits somewhat by chance, so the threshold grows with their number.
     threshold = 2 + 2 * math.log(len(search.space))
-    shares, model = dict.fromkeys(search.space, 0.0), np.ones((len(trials), 1))
+    shares = dict.fromkeys(search.space, 0.0)
+    model = np.ones((len(trials), 1))
     while left := [(name, np.hstack([model, terms])) for name, terms in candidates if not shares[name]]:
-        name, larger = max(left, key=lambda each: _evidence(model, each[1], ranks))
+        name, larger = max(left, key=lambda candidate: _evidence(model, candidate[1], ranks))
         if _evidence(model, larger, ranks) < threshold:
             break
         shares[name] = (_fit(model, ranks)[0] - _fit(larger, ranks)[0]) / float(ranks.var())
@@ -313,20 +330,21 @@ def importances(search: Search) -> dict[str, float]:
 
 
 def _shapes(values: Range | Choice, taken: Sequence[Any]) -> list[Array]:
-    """Ways for the rank to depend on a setting: lines in a few pieces, or a level for each option."""
-    positions = np.array([values.position(each) for each in taken])[:, None]
+    """Return candidate regression terms for a setting: piecewise lines, or a level for each option."""
+    positions = np.array([values.position(value) for value in taken])[:, None]
     if isinstance(values, Choice) and not values.ordered:
         return [(positions == np.unique(positions)).astype(float)]
     return [np.maximum(positions - np.quantile(positions, np.arange(n) / n), 0) for n in _PIECES]
 
 
 def _evidence(model: Array, larger: Array, ranks: Array) -> float:
-    """How far the larger model lowers Akaike's criterion, counting only the trials that it leaves free."""
-    (before, known), (after, size) = _fit(model, ranks), _fit(larger, ranks)
+    """Return how far the larger model lowers Akaike's criterion, with its residual degrees of freedom."""
+    before, known = _fit(model, ranks)
+    after, size = _fit(larger, ranks)
     return (len(ranks) - size) * math.log(before / after) - 2 * (size - known)
 
 
 def _fit(terms: Array, ranks: Array) -> tuple[float, int]:
-    """The mean squared residual, kept above 0, and the number of independent terms."""
+    """Return a least-squares fit's mean squared residual, kept above 0, and the rank of its terms."""
     weights, _, size, _ = np.linalg.lstsq(terms, ranks, rcond=None)
     return float(np.square(ranks - terms @ weights).mean()) + 1e-9, int(size)

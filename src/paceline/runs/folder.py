@@ -195,11 +195,11 @@ def _read_whole_run(file: Path) -> dict[str, Any]:
 
 
 Key = tuple[str, ...]
-"""The path to a number in a line, such as ("kl",) or ("policies", "player", "kl")."""
+"""The path to a number in a line of metrics, such as ("kl",) or ("policies", "player", "kl")."""
 
 
 def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, float]]:
-    """Every finite number in the line."""
+    """Yield every finite number in a line of metrics, with its path."""
     for name, value in line.items():
         if isinstance(value, Mapping):
             yield from scalars(value, (*parents, name))
@@ -208,5 +208,5 @@ def scalars(line: Mapping[str, Any], parents: Key = ()) -> Iterator[tuple[Key, f
 
 
 def flat(line: Mapping[str, Any]) -> dict[str, float]:
-    """Every finite number in the line, under a name such as "policies/player/kl"."""
+    """Return every finite number in a line of metrics, under a name such as "policies/player/kl"."""
     return {"/".join(key): value for key, value in scalars(line)}

@@ -12,7 +12,7 @@ _HOMES = {"Client": "paceline.serving.client.remote", "Server": "paceline.servin
 
 
 def __getattr__(name: str) -> Any:
-    """Import lazily: both classes need the `serve` extra, but `import paceline` and `--help` do not."""
+    """Import `Client` or `Server` on first use. Both need the `serve` extra, and `--help` must not."""
     if name not in _HOMES:
         raise AttributeError(f"module 'paceline.serving' has no attribute {name!r}")
     try:
@@ -22,7 +22,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _placeholder(name: str, message: str) -> type:
-    """A class that fails when it is used, so that `help(paceline)` and `import *` work without the extra."""
+    """Return a class that raises when it is used, so `help(paceline)` works without the extra."""
 
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(message)

@@ -22,7 +22,7 @@ from paceline.rollout.recorder import Recorder, RecorderConfig
 from paceline.rollout.tables import SEGMENTS
 from paceline.serving.episodes import Agent, EpisodeRegistry, ServedEpisode, ServedPolicies
 from paceline.serving.evaluations import Evaluations, Series
-from paceline.serving.protocol import Acted, Item, RequestError, id_text
+from paceline.serving.protocol import Acted, Item, ItemReply, RequestError, id_text
 from paceline.serving.rollout_queue import RolloutQueue
 from paceline.serving.ticks import Event, ItemRules, Tick
 
@@ -34,10 +34,12 @@ _MOST_FIRST_TICKS = 100_000
 
 @dataclass(slots=True)
 class _Call:
+    """The items of one request, waiting for their replies."""
+
     items: Sequence[Item]
     indices: dict[str, list[int]]
     """The indices of each episode's items."""
-    future: asyncio.Future[list[Any]]
+    future: asyncio.Future[list[ItemReply]]
 
 
 class RequestBatcher:
@@ -51,27 +53,36 @@ class RequestBatcher:
         }
         self.counts: Counter[str] = Counter()
         self.evaluations = Evaluations(rules.policies)
-        self._log_info, self._stats = config.log_info, CollectStats()
-        self._rules, self._queue = rules, queue
+        self._log_info = config.log_info
+        self._stats = CollectStats()
+        self._rules = rules
+        self._queue = queue
         self._calls: list[_Call] = []
-        self._requests: dict[str, list[tuple[Request, asyncio.Future[Any]]]] = defaultdict(list)
+        self._requests: dict[str, list[tuple[Request, asyncio.Future[Response]]]] = defaultdict(list)
         self._scheduled = False
         self._first_version = 0
         """The policy version at the first tick of the training batch that is being filled."""
 
-    def play(self, items: Sequence[Item]) -> asyncio.Future[list[Any]]:
-        """A reply or a RequestError for each item. For training episodes, check `takes_steps` first."""
+    def play(self, items: Sequence[Item]) -> asyncio.Future[list[ItemReply]]:
+        """Queue items, and return a future of a reply or a RequestError for each.
+
+        For training episodes, check the queue's `takes_steps` first.
+        """
         indices = defaultdict(list)
         for index, item in enumerate(items):
             indices[id_text(item.episode)].append(index)
-        self._calls.append(call := _Call(items, indices, self.schedule().create_future()))
+        call = _Call(items, indices, self.schedule().create_future())
+        self._calls.append(call)
         return call.future
 
     def decide(self, policy: str, request: Request) -> asyncio.Future[Response]:
-        self._requests[policy].append((request, future := self.schedule().create_future()))
+        """Queue a request for actions outside any episode, and return a future of the response."""
+        future = self.schedule().create_future()
+        self._requests[policy].append((request, future))
         return future
 
     def schedule(self) -> asyncio.AbstractEventLoop:
+        """Make sure that the pending requests are processed soon, and return the event loop."""
         loop = asyncio.get_running_loop()
         if not self._scheduled:
             self._scheduled = True
@@ -87,10 +98,12 @@ class RequestBatcher:
         self.counts["expired"] += len(episodes)
 
     def _run(self) -> None:
-        calls, requests, queue = self._calls, self._requests, self._queue
-        self._calls, self._requests, self._scheduled = [], defaultdict(list), False
-        for policy, own in requests.items():
-            self._answer(policy, own)
+        self._scheduled = False
+        queue = self._queue
+        calls, self._calls = self._calls, []
+        requests, self._requests = self._requests, defaultdict(list)
+        for policy, waiting in requests.items():
+            self._answer(policy, waiting)
         if queue and not self.recorders[True].ticks:
             self._first_version = queue.version
         while calls:
@@ -104,12 +117,14 @@ class RequestBatcher:
         if self.recorders[False].ticks > _UNRECORDED_TICKS + len(self.episodes.open):
             self.recorders[False].cut(0)
 
-    def _answer(self, policy: str, waiting: list[tuple[Request, asyncio.Future[Any]]]) -> None:
+    def _answer(self, policy: str, waiting: list[tuple[Request, asyncio.Future[Response]]]) -> None:
         """Answer one policy's requests with one forward pass."""
         network = cast(Network, self._rules.policies.set.actors[policy])
-        requests = [each for each, _ in waiting]
+        requests = [request for request, _ in waiting]
         try:
-            answers: list[Any] = answer(network, stack(requests), [(len(each), False) for each in requests])
+            answers: list[Any] = answer(
+                network, stack(requests), [(len(request), False) for request in requests]
+            )
         except Exception as error:
             answers = [error] * len(waiting)
         for (_, future), result in zip(waiting, answers, strict=True):
@@ -121,7 +136,9 @@ class RequestBatcher:
 
     def _play_one_tick_each(self, calls: list[_Call]) -> list[_Call]:
         """Play at most one tick per episode. Returns the calls that must wait for an earlier one."""
-        now, later, named = list[_Call](), list[_Call](), set[str]()
+        now: list[_Call] = []
+        later: list[_Call] = []
+        named: set[str] = set()
         for call in calls:
             if named.isdisjoint(call.indices):
                 now.append(call)
@@ -132,33 +149,37 @@ class RequestBatcher:
             replies = self._play(now)
         except Exception as error:
             logger.exception(f"A batch of steps failed, and its episodes were cut: {error!r}")
-            own = {name for call in now for name in call.indices}
-            self.expire([self.episodes.open[name] for name in own & self.episodes.open.keys()])
+            failed = {name for call in now for name in call.indices}
+            self.expire([self.episodes.open[name] for name in failed & self.episodes.open.keys()])
             failure = RequestError("internal", "The server failed, and has cut the episode. See its log.")
             replies = [[failure] * len(call.items) for call in now]
-        for call, own_replies in zip(now, replies, strict=True):
+        for call, call_replies in zip(now, replies, strict=True):
             if not call.future.cancelled():
-                call.future.set_result(own_replies)
+                call.future.set_result(call_replies)
         return later
 
     def _play(self, calls: list[_Call]) -> list[list[Any]]:
         replies: list[list[Any]] = [[None] * len(call.items) for call in calls]
         ticks = []
-        for call, own in zip(calls, replies, strict=True):
+        for call, call_replies in zip(calls, replies, strict=True):
             for name, indices in call.indices.items():
                 if episode := self.episodes.find(name):
                     ticks.append(
-                        (Tick(episode, [call.items[each] for each in indices], self._rules), own, indices)
+                        (
+                            Tick(episode, [call.items[index] for index in indices], self._rules),
+                            call_replies,
+                            indices,
+                        )
                     )
                 else:
                     for index in indices:
-                        own[index] = RequestError(
+                        call_replies[index] = RequestError(
                             "unknown_episode", f"There is no episode {name!r}.", "episode"
                         )
         self._record([tick for tick, *_ in ticks if tick.events])
-        for tick, own, indices in ticks:
+        for tick, call_replies, indices in ticks:
             for index, reply in zip(indices, tick.replies(), strict=True):
-                own[index] = reply
+                call_replies[index] = reply
             if self._log_info and tick.episode.training:
                 self._count_infos(tick)
             if tick.over:
@@ -190,9 +211,10 @@ class RequestBatcher:
 
 
 class EpisodeRecorder:
-    """A recorder in which each episode borrows an environment, and each of its agents a slot.
+    """Records the ticks of served episodes and computes their actions.
 
-    Unless it is for `training`, it keeps no transitions, and only carries recurrent states and random keys.
+    Each episode borrows an environment index of a `Recorder`, and each of its agents a slot. Unless it is for
+    `training`, it keeps no transitions, and only carries recurrent states and random keys.
     """
 
     def __init__(
@@ -209,7 +231,8 @@ class EpisodeRecorder:
         self._recorder = Recorder(specs, 1, recording, assign=self._assign, solo=False)
         storage = self._recorder.storage
         self._steps = Steps(1, storage.observations.shape[1], storage.masks.shape[1])
-        self._free_envs, self._free_slots = [0], list[int]()
+        self._free_envs = [0]
+        self._free_slots: list[int] = []
         self._episodes: dict[int, ServedEpisode] = {}
         self.ticks = 0
         """Ticks since the last `cut`."""
@@ -236,7 +259,8 @@ class EpisodeRecorder:
     def play(self, ticks: Sequence[Tick], actors: Mapping[str, Actor]) -> None:
         """Record one tick of each episode, and give each event that asks for an action its reply."""
         self._begin([tick.episode for tick in ticks if tick.episode.env is None])
-        steps, asking = self._steps, dict[int, tuple[Agent, Event]]()
+        asking: dict[int, tuple[Agent, Event]] = {}
+        steps = self._steps
         steps.clear()
         if (needed := sum(len(tick.events) for tick in ticks)) > len(steps.events):
             steps.reserve(needed)
@@ -259,7 +283,7 @@ class EpisodeRecorder:
                 self._release(tick.episode)
 
     def abandon(self, episodes: Sequence[ServedEpisode]) -> None:
-        """Keep their transitions as cut segments. Each agent's last action has no outcome, and is dropped."""
+        """End episodes as cut segments. Each agent's last action has no outcome, and is dropped."""
         if begun := [episode for episode in episodes if episode.env is not None]:
             before = self.open_decisions
             self._recorder.abandon(np.array([episode.env for episode in begun]))
@@ -272,6 +296,7 @@ class EpisodeRecorder:
         return self._recorder.cut(version)
 
     def _begin(self, episodes: list[ServedEpisode]) -> None:
+        """Give each new episode a free environment index, doubling their number if none is left."""
         for episode in episodes:
             if not self._free_envs:
                 known = len(self._recorder.envs)
@@ -286,7 +311,10 @@ class EpisodeRecorder:
         return self._policies.set.assign(agent, self._policies.name_in(self._episodes[env], agent))
 
     def _write(self, episode: ServedEpisode, event: Event, over: bool) -> tuple[Agent, int]:
-        steps, index, agent = self._steps, self._steps.count, episode.agents[event.agent]
+        """Append an event to the steps for the recorder, and return its agent and slot."""
+        steps = self._steps
+        index = steps.count
+        agent = episode.agents[event.agent]
         if agent.slot is None:
             agent.slot = self._free_slots.pop() if self._free_slots else len(steps.agents)
             steps.agents[agent.slot] = event.agent
@@ -319,9 +347,11 @@ class EpisodeRecorder:
     def _decide(
         self, index: int, asking: dict[int, tuple[Agent, Event]], actors: Mapping[str, Actor]
     ) -> None:
+        """Choose the actions of the policy at `index`, and set the replies of the agents that asked."""
         if not (asked := self._recorder.request(index)):
             return
-        (slots, request), spec = asked, self._recorder.specs[index]
+        slots, request = asked
+        spec = self._recorder.specs[index]
         askers = [asking[slot] for slot in slots.tolist()]
         request.deterministic[:] = [event.deterministic for _, event in askers]
         actor = actors[spec.name]
@@ -329,10 +359,12 @@ class EpisodeRecorder:
         if isinstance(actor, Network) and any(event.temperature is not None for _, event in askers):
             _take_tempered_actions(actor, request, [event for _, event in askers])
         actions = self._recorder.commit(index, slots, response).copy()
-        self.decisions += len(askers) * spec.recorded
+        if spec.recorded:
+            self.decisions += len(askers)
         for row, (agent, event) in enumerate(askers):
             if event.taken:
-                agent.taken, actions[row] = event.taken, event.taken[0]
+                agent.taken = event.taken
+                actions[row] = event.taken[0]
             elif event.deterministic and spec.recorded:  # It was not sampled, so PPO's ratio is undefined.
                 agent.taken = actions[row].copy(), None
         codec = spec.layout.action
@@ -348,7 +380,10 @@ class EpisodeRecorder:
 
 
 def _take_tempered_actions(network: Network, request: Request, events: Sequence[Event]) -> None:
-    """They are not the policy's samples, so they count as actions that the simulator chose."""
+    """Choose the actions of the events that have a temperature.
+
+    These are not the policy's samples, so they count as actions that the simulator chose.
+    """
     temperatures = np.array([event.temperature or 0 for event in events])
     for event, action in zip(events, decide_at(network, request, temperatures).actions, strict=True):
         if event.temperature is not None and not event.taken:

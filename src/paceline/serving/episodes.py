@@ -14,7 +14,7 @@ from paceline.errors import InputError
 from paceline.policy import Network, check_replacement
 from paceline.rollout.policy_set import EpisodeId, PolicySet, Rule
 from paceline.rollout.storage import PolicySpec
-from paceline.serving.protocol import Open, RequestError, id_text
+from paceline.serving.protocol import ItemReply, Open, RequestError, id_text
 from paceline.serving.settings import ServerSettings
 from paceline.spaces import Array
 
@@ -24,6 +24,8 @@ REMEMBERED = 4096
 
 @dataclass(slots=True)
 class Agent:
+    """One agent's state in a served episode."""
+
     total: float = 0.0
     slot: int | None = None
     """Its slot in the recorder, from its first recorded event on."""
@@ -33,7 +35,7 @@ class Agent:
     """The action and log-probability of its latest decision, if that was not sampled from the policy."""
     cost: float = 0.0
     pending_cost: float | None = None
-    """What goes to the recorder with its next event."""
+    """The cost that goes to the recorder with the agent's next event."""
 
     def add_cost(self, cost: float) -> None:
         self.cost += cost
@@ -45,7 +47,7 @@ class Replies:
     """The replies to one agent's latest request, by sequence number and item status, kept for a retry."""
 
     seq: float
-    by_item: dict[tuple[float, int], Any]
+    by_item: dict[tuple[float, int], ItemReply | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +62,7 @@ class ServedEpisode:
     """Its environment index in the recorder, from its first step on."""
     length: int = 0
     seating: tuple[Rule, EpisodeId] | None = None
-    """What decides its agents' policies, once that has been asked."""
+    """The rule and the draw that choose its agents' policies, fixed when they are first needed."""
     agents: defaultdict[str, Agent] = field(default_factory=lambda: defaultdict(Agent))
     playing: set[str] = field(default_factory=set)
     pending_rewards: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -82,6 +84,8 @@ class ServedEpisode:
 
 
 class EpisodeRegistry:
+    """The open episodes, and the latest that have ended, by id."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self.open: dict[str, ServedEpisode] = {}
         self._ended: OrderedDict[str, ServedEpisode] = OrderedDict()
@@ -103,11 +107,15 @@ class EpisodeRegistry:
         return self.open.get(name) or self._ended.get(name)
 
     def silent(self) -> list[ServedEpisode]:
+        """Return the open episodes that have had no request within `episode_timeout`."""
         since = monotonic() - self._settings.episode_timeout
         return [episode for episode in self.open.values() if episode.heard_at < since and not episode.held]
 
     def end(self, episode: ServedEpisode, end_reason: str) -> None:
-        """Keep only the replies for retries. An expired episode keeps none, so a retry gets an error."""
+        """Close an episode, and keep only its replies, for retries.
+
+        An expired episode keeps none, so that a retry gets an error.
+        """
         del self.open[episode.id]
         replies = episode.replies if end_reason == "finished" else {}
         self._ended[episode.id] = ServedEpisode(
@@ -118,21 +126,27 @@ class EpisodeRegistry:
 
 
 class ServedPolicies:
-    """Any thread may call `update` and `set_rule`. All other methods belong to the event loop's thread.
+    """A server's `PolicySet` and its version, with the protocol's errors for unknown agents.
 
-    `name_of` gives an agent's policy outside training, or raises InputError. In training the set's rule does.
+    Any thread may call `update` and `set_rule`. All other methods belong to the event loop's thread.
+
+    `name_of` returns an agent's policy outside training, or raises InputError. In training, the set's rule
+    chooses the policy.
     """
 
     def __init__(
         self, policies: PolicySet, name_of: Callable[[str], str], version: int, agents: Collection[str] = ()
     ) -> None:
-        self.set, self._name_of, self.version = policies, name_of, version
-        self._agents, self._numbers = agents, itertools.count()
+        self.set = policies
+        self.version = version
+        self._name_of = name_of
+        self._agents = agents
+        self._numbers = itertools.count()
         self.trained_with_masks: set[str] = set()
         """The policies whose training data has had a mask. Their snapshots say so only after an update."""
 
     def spec_of(self, agent: str | None) -> PolicySpec:
-        """Raises RequestError unless the agent can be served."""
+        """Return the spec of the agent's policy. Raises RequestError if the agent cannot be served."""
         name = agent or SOLO_AGENT
         try:
             if (spec := self.set.specs.get(self._name_of(name))) is None:
@@ -145,13 +159,14 @@ class ServedPolicies:
         return spec
 
     def network_of(self, agent: str | None) -> tuple[str, Network]:
+        """Return the name and the network of the agent's policy, or raise RequestError."""
         name = self.spec_of(agent).name
         if not isinstance(network := self.set.actors[name], Network):
             raise RequestError("unknown_agent", f"The agent {agent!r} has a random policy.", "agent")
         return name, network
 
     def needs_mask(self, spec: PolicySpec) -> bool:
-        """Whether the policy may choose an illegal action unless it is given a mask."""
+        """Return True if the policy may choose an illegal action unless it is given a mask."""
         actor = self.set.actors.get(spec.name)
         return (
             spec.layout.observation.has_mask
@@ -160,12 +175,12 @@ class ServedPolicies:
         )
 
     def is_stochastic(self, spec: PolicySpec) -> bool:
-        """Whether the policy samples its actions also outside training."""
+        """Return True if the policy samples its actions outside training too."""
         actor = self.set.actors.get(spec.name)
         return isinstance(actor, Network) and actor.snapshot.stochastic
 
     def name_in(self, episode: ServedEpisode, agent: str) -> str:
-        """The agent's policy. The first question fixes it for all of the episode's agents."""
+        """Return the agent's policy in an episode. The first call fixes it for all of its agents."""
         if not episode.training:
             return self._name_of(agent)
         if episode.seating is None:
@@ -174,7 +189,7 @@ class ServedPolicies:
         return rule(agent, draw)
 
     def learners_in(self, episode: ServedEpisode) -> list[str]:
-        """The known agents whose steps in this episode are trained on."""
+        """Return the known agents whose steps in this episode are trained on."""
         if not episode.training:
             return []
         return [agent for agent in self._agents if self.set.specs[self.name_in(episode, agent)].recorded]

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from msgspec import Meta, Struct, field
 
 from paceline.errors import InputError, suggest
-from paceline.spaces import MASK_KEY
+from paceline.spaces import MASK_KEY, Space
 
 # Larger rewards would overflow float32 once they are summed and squared.
 LARGEST_REWARD = 1e15
@@ -30,7 +30,7 @@ Info = Annotated[
     Meta(max_length=64, description="Numbers for log_info, and `cost` for cost_limit."),
 ]
 Temperature = Annotated[float, Meta(ge=0, le=1e6, description="It overrides `deterministic`.")]
-Memory = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
+RnnState = list[Annotated[float, Meta(ge=-1e9, le=1e9)]]
 _VALUE = (
     "A value of the space: numbers in lists and objects. A Sequence is a list of up to max_entities values."
 )
@@ -44,6 +44,7 @@ WANTED |= {"reward": f"a number within ±{LARGEST_REWARD:g}", "log_prob": "a fin
 
 Result = TypeVar("Result")
 
+# The error codes are public, and never change.
 STATUSES = {
     "malformed": 400,
     "too_deep": 400,
@@ -86,11 +87,12 @@ Parsed = TypeVar("Parsed", bound=msgspec.Struct)
 
 
 def id_text(value: str | float) -> str:
+    """Return an id as text, so that 3, 3.0 and "3" name the same thing."""
     return value if isinstance(value, str) else str(int(value))
 
 
 class Message(Struct, forbid_unknown_fields=True):
-    """A misspelt field is refused: ignoring `rewards` would train on zeros."""
+    """The base of requests. It refuses unknown fields, since ignoring `rewards` would train on zeros."""
 
 
 class Open(Message):
@@ -117,7 +119,7 @@ class Step(Message):
     info: Info | None = None
 
 
-class Payment(Message):
+class RewardMessage(Message):
     """A reward between steps. It is credited to the agent's latest action."""
 
     reward: Reward
@@ -153,10 +155,10 @@ class Act(Message):
 
     observation: Value = None
     action_mask: Value = None
-    memory: Memory | None = None
+    memory: RnnState | None = None
     observations: Annotated[list[Value], Meta(min_length=1)] | None = None
     action_masks: list[Value] | None = None
-    memories: list[Memory | None] | None = None
+    memories: list[RnnState | None] | None = None
     agent: Name | None = None
     deterministic: bool | None = None
     temperature: Temperature | None = None
@@ -175,7 +177,7 @@ class Upload(Message):
     action_masks: list[Value] | None = None
     agent: Name | None = None
     states: list[Value] | None = None
-    memory: Memory | None = None
+    memory: RnnState | None = None
     trainable: list[bool] | None = None
     costs: list[Reward] | None = None
     earlier_return: Reward = 0.0
@@ -207,7 +209,7 @@ class Acted(Struct):
     version: int
 
 
-class Noted(Struct):
+class Ack(Struct):
     version: int
 
 
@@ -264,7 +266,8 @@ class RequestError(InputError):
 
     def __init__(self, code: str, message: str, field: str | None = None) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
-        self.code, self.field = code, field and field[:_LONGEST_MESSAGE]
+        self.code = code
+        self.field = field and field[:_LONGEST_MESSAGE]
         self.status = STATUSES.get(code, 400)
 
     def __reduce__(self) -> Any:
@@ -278,6 +281,10 @@ class RequestError(InputError):
         return RequestError(data["code"], data["error"], data["field"])
 
 
+ItemReply = Acted | Ack | Ended | RequestError
+"""What the server answers to one step, reward or end."""
+
+
 def in_field(field: str, check: Callable[..., Result], *arguments: Any) -> Result:
     """Call `check`, and turn an InputError into a RequestError that names the field."""
     try:
@@ -287,6 +294,7 @@ def in_field(field: str, check: Callable[..., Result], *arguments: Any) -> Resul
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that msgspec cannot encode into one that it can."""
     if isinstance(value, RequestError):
         return value.to_data()
     if isinstance(value, Mapping):
@@ -296,16 +304,16 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{value!r:.60} is not a number, an array, a list or a dict")
 
 
-def packed(value: Any, space: Any) -> Any:
-    """An observation with its images as bytes, and only its mask and the keys of the space.
+def packed(value: Any, space: Space) -> Any:
+    """Return an observation as it is sent: images as bytes, and only its mask and the space's keys.
 
-    Bytes have no shape, so a misshapen image stays an array.
+    Bytes have no shape, so an image of the wrong shape stays an array.
     """
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1 and space.shape:
         return value.tobytes() if value.shape in (space.shape, space.shape[1:]) else value  # Or one frame.
     if isinstance(value, Mapping) and isinstance(space, spaces.Dict):
         mask = {MASK_KEY: value[MASK_KEY]} if MASK_KEY in value else {}
-        return mask | {key: packed(each, space[key]) for key, each in value.items() if key in space.spaces}
+        return mask | {key: packed(part, space[key]) for key, part in value.items() if key in space.spaces}
     if isinstance(value, tuple | list) and isinstance(space, spaces.Tuple) and len(value) == len(space):
         return list(map(packed, value, space))
     return value
@@ -322,7 +330,7 @@ def encode(value: Any, binary: bool) -> bytes:
 
 
 def decode(data: bytes | str, binary: bool, max_depth: int) -> Any:
-    """Plain lists and dicts. An empty body is None."""
+    """Decode a body into plain lists and dicts, or None if it is empty. Raises RequestError."""
     if not data:
         return None
     try:
@@ -349,6 +357,7 @@ def _decode_json(data: bytes | str) -> Any:
 
 
 def _is_deeper(value: Any, limit: int) -> bool:
+    """Return True if lists and dicts are nested more than `limit` levels deep."""
     level: list[Any] = [[value]]
     for _ in range(limit + 1):
         level = [
@@ -362,23 +371,23 @@ def _is_deeper(value: Any, limit: int) -> bool:
     return True
 
 
-def parse(value: Any, kind: type[Parsed]) -> Parsed:
-    """`value` as a message of that kind. No body at all, or Lua's empty table `[]`, counts as `{}`."""
+def parse(value: Any, message_type: type[Parsed]) -> Parsed:
+    """Validate a decoded body as a message of this type. None and Lua's empty table `[]` count as `{}`."""
     try:
-        return msgspec.convert({} if value is None or value == [] else value, kind)
+        return msgspec.convert({} if value is None or value == [] else value, message_type)
     except (ValueError, OverflowError) as error:
         problem = str(error).encode(errors="replace").decode()
     if found := re.fullmatch(r"Object missing required field `(\w+)`", problem):
         raise RequestError("missing_field", f"{found[1]} is missing.", found[1])
     if found := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         name = found[1][:64]
-        message = f"There is no field {name!r}.{suggest(name, kind.__struct_fields__)}"
+        message = f"There is no field {name!r}.{suggest(name, message_type.__struct_fields__)}"
         raise RequestError("unknown_field", message, name)
     if found := re.fullmatch(r"(.*) - at `\$\.((\w+).*)`", problem, re.DOTALL):
-        reason, place, name = found.groups()
-        if place == name and name in WANTED:
+        reason, path, name = found.groups()
+        if path == name and name in WANTED:
             message = f"{name} must be {WANTED[name]}, not {value[name]!r:.60}."
         else:
-            message = f"{place} is invalid. {reason}."
+            message = f"{path} is invalid. {reason}."
         raise RequestError("invalid_value", message, name)
     raise RequestError("malformed", f"The body must be an object with text keys. {problem}.")

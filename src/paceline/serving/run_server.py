@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import ExitStack, closing
-from typing import Any
+from pathlib import Path
 
 from paceline.closing import Closeable
 from paceline.errors import InputError, PacelineError, logger
@@ -29,7 +29,8 @@ class RunServer(Closeable):
     ) -> None:
         if watch and which not in (None, "latest", "best"):
             raise InputError(f"watch needs the checkpoint latest or best. Version {which} never changes.")
-        self._folder, self._which = RunFolder(run), which
+        self._folder = RunFolder(run)
+        self._which = which
         self._closing = threading.Event()
         with ExitStack() as stack:
             self._listener = stack.enter_context(closing(Listener(settings, token)))
@@ -45,8 +46,8 @@ class RunServer(Closeable):
                 )
             networks = _networks(saved)
             specs = {
-                name: spec_of(name, each.snapshot.architecture.layout, each)
-                for name, each in networks.items()
+                name: spec_of(name, network.snapshot.architecture.layout, network)
+                for name, network in networks.items()
             }
             policies = PolicySet(lambda agent, _: saved.policy_of(agent), specs, dict(networks))
             self._policies = ServedPolicies(policies, saved.policy_of, saved.version)
@@ -76,9 +77,13 @@ class RunServer(Closeable):
         self._closing.set()
         self._resources.close()
 
-    def _stamp(self) -> Any:
-        """A value that changes when the checkpoint does. Checkpoints are written atomically."""
-        folder, path = self._folder, self._folder.path
+    def _stamp(self) -> tuple[Path, int] | None:
+        """Return the checkpoint's path and modification time, or None if it is missing.
+
+        Checkpoints are written atomically, so this changes exactly when the checkpoint does.
+        """
+        folder = self._folder
+        path = folder.path
         try:
             if not path.is_file():
                 is_best = self._which == "best"
@@ -87,7 +92,7 @@ class RunServer(Closeable):
         except (OSError, IndexError):
             return None
 
-    def _watch(self, seen: Any) -> None:
+    def _watch(self, seen: tuple[Path, int] | None) -> None:
         while not self._closing.wait(_WATCH_SECONDS):
             if (stamp := self._stamp()) in (None, seen):
                 continue
@@ -101,4 +106,4 @@ class RunServer(Closeable):
 
 
 def _networks(saved: SavedRun) -> dict[str, Network]:
-    return {name: network_of(each) for name, each in saved.policies.items() if isinstance(each, Policy)}
+    return {name: network_of(policy) for name, policy in saved.policies.items() if isinstance(policy, Policy)}

@@ -21,7 +21,7 @@ from paceline.rollout.tables import OUTCOME
 from paceline.serving import protocol
 from paceline.serving.batcher import RequestBatcher
 from paceline.serving.episodes import REMEMBERED, ServedEpisode
-from paceline.serving.protocol import Item, RequestError, Upload, id_text, in_field, parse
+from paceline.serving.protocol import Item, ItemReply, RequestError, Upload, id_text, in_field, parse
 from paceline.serving.rollout_queue import RolloutQueue
 from paceline.serving.ticks import ItemRules
 from paceline.serving.values import read_actions, read_masks, read_request, read_row, read_rows, unpacked
@@ -29,14 +29,16 @@ from paceline.toolkit.learner import routed
 from paceline.toolkit.trajectory import Trajectory
 
 # A trajectory's error begins with a field's name. These fields have another name in an upload.
-_FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}
+_UPLOAD_FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}
 
 
 class Service:
     """Each operation takes a decoded body, and returns its reply or raises RequestError."""
 
     def __init__(self, rules: ItemRules, config: Settings, queue: RolloutQueue | None = None) -> None:
-        self.settings, self.policies, self.queue = rules.settings, rules.policies, queue
+        self.settings = rules.settings
+        self.policies = rules.policies
+        self.queue = queue
         self.batcher = RequestBatcher(rules, config, queue)
         self.refusals: Counter[str] = Counter()
         self.uploaded: Counter[str] = Counter()
@@ -73,16 +75,16 @@ class Service:
         message = parse(body, protocol.Open)
         return protocol.Opened(self.batcher.episodes.begin(message, message.training and self.training).id)
 
-    async def step(self, body: Any, episode: str) -> Any:
+    async def step(self, body: Any, episode: str) -> ItemReply:
         step = parse(body, protocol.Step)
         if step.observation is None:
             raise RequestError("missing_field", "observation is null.", "observation")
         return await self._play_one(episode, step)
 
-    async def reward(self, body: Any, episode: str) -> Any:
-        return await self._play_one(episode, parse(body, protocol.Payment))
+    async def reward(self, body: Any, episode: str) -> ItemReply:
+        return await self._play_one(episode, parse(body, protocol.RewardMessage))
 
-    async def end(self, body: Any, episode: str) -> Any:
+    async def end(self, body: Any, episode: str) -> ItemReply:
         end = parse(body, protocol.End)
         end.truncated = True
         return await self._play_one(episode, end)
@@ -92,13 +94,13 @@ class Service:
             raise RequestError("unknown_episode", f"There is no open episode {episode!r}.", "episode")
         return protocol.Seats(self.policies.learners_in(found))
 
-    async def steps(self, body: Any) -> list[Any]:
+    async def steps(self, body: Any) -> list[ItemReply]:
         if not isinstance(body, list):
             raise RequestError("malformed", "The body must be a list of items.")
         self._check_count(body)
-        parsed = [_attempt(_read_item, each) for each in body]
-        replies = iter(await self._play([each for each in parsed if isinstance(each, Item)]))
-        return self._counted([next(replies) if isinstance(each, Item) else each for each in parsed])
+        parsed = [_attempt(_read_item, item) for item in body]
+        replies = iter(await self._play([item for item in parsed if isinstance(item, Item)]))
+        return self._counted([next(replies) if isinstance(item, Item) else item for item in parsed])
 
     async def act(self, body: Any) -> protocol.Actions:
         act = parse(body, protocol.Act)
@@ -113,10 +115,10 @@ class Service:
             response = decide_at(network, request, act.temperature)
         codec = network.snapshot.architecture.layout.action
         actions = list(codec.unstack(codec.read_batch(response.actions)))
-        memories = None if response.memory is None else response.memory.tolist()
+        rnn_states = None if response.memory is None else response.memory.tolist()
         if act.observations is None:
-            return protocol.Actions(response.version, action=actions[0], memory=memories and memories[0])
-        return protocol.Actions(response.version, actions=actions, memories=memories)
+            return protocol.Actions(response.version, action=actions[0], memory=rnn_states and rnn_states[0])
+        return protocol.Actions(response.version, actions=actions, memories=rnn_states)
 
     async def upload(self, body: Any) -> Any:
         self._check_count(body)
@@ -126,7 +128,7 @@ class Service:
             raise RequestError("not_training", "This server does not train, or has finished training.")
         self.batcher.schedule()  # The batcher checks whether the training batch is full.
         if isinstance(body, list):
-            return self._counted([_attempt(self._receive, each) for each in body])
+            return self._counted([_attempt(self._receive, upload) for upload in body])
         return self._receive(body)
 
     async def health(self, _: Any = None) -> protocol.Health:
@@ -148,14 +150,14 @@ class Service:
             described.get("critic"),
         )
 
-    async def _play_one(self, episode: str, message: protocol.Message) -> Any:
+    async def _play_one(self, episode: str, message: protocol.Message) -> ItemReply:
         fields = {name: getattr(message, name) for name in message.__struct_fields__}
         (reply,) = await self._play([Item(episode=episode, **fields)])
         if isinstance(reply, RequestError):
             raise reply
         return reply
 
-    async def _play(self, items: list[Item]) -> list[Any]:
+    async def _play(self, items: list[Item]) -> list[ItemReply]:
         if self.queue and not self.queue.takes_steps():
             named = (self.batcher.episodes.open.get(id_text(item.episode)) for item in items)
             if episodes := [episode for episode in named if episode and episode.training]:
@@ -163,7 +165,10 @@ class Service:
         return await self.batcher.play(items)
 
     async def _wait_for(self, room: Callable[[], bool], episodes: Sequence[ServedEpisode]) -> None:
-        """Back-pressure: delay the reply until the queue has room, so that clients need no code for it."""
+        """Wait until the queue has room, for up to `max_wait`. The episodes do not expire meanwhile.
+
+        This is the back-pressure. It delays the reply, so that clients need no code for it.
+        """
         for episode in episodes:
             episode.held += 1
         try:
@@ -177,15 +182,17 @@ class Service:
             raise RequestError("learner_behind", "The learner is behind. Send this again.") from None
         finally:
             for episode in episodes:
-                episode.held, episode.heard_at = episode.held - 1, monotonic()
+                episode.held -= 1
+                episode.heard_at = monotonic()
 
     def _receive(self, body: Any) -> protocol.UploadReceipt:
+        """Queue one uploaded trajectory and return its receipt. A retry is not queued again."""
         assert self.queue
         upload = parse(body, protocol.Upload)
         name = None if upload.id is None else id_text(upload.id)
         if name and name in self._receipts:
             return protocol.UploadReceipt(self._receipts[name].status, self.policies.version)
-        rollout = read_upload(upload, self._rules)
+        rollout = _read_upload(upload, self._rules)
         accepted = self.queue.offer(rollout, int(upload.version))
         receipt = protocol.UploadReceipt("accepted" if accepted else "stale", self.policies.version)
         self.uploaded[receipt.status] += rollout.steps
@@ -200,7 +207,8 @@ class Service:
             raise RequestError("too_many_items", f"There are {len(items)} items, and max_items is {limit}.")
 
     def _counted(self, replies: list[Any]) -> list[Any]:
-        self.refusals.update(each.code for each in replies if isinstance(each, RequestError))
+        """Count the refusals among the replies, and return the replies."""
+        self.refusals.update(reply.code for reply in replies if isinstance(reply, RequestError))
         return replies
 
 
@@ -213,14 +221,15 @@ def _read_item(body: Any) -> Item:
 
 
 def _attempt(operation: Callable[[Any], Any], body: Any) -> Any:
+    """Return the operation's result, or its RequestError, so that one bad item does not fail the others."""
     try:
         return operation(body)
     except RequestError as error:
         return error.with_traceback(None)
 
 
-def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
-    """Raises RequestError if any part of the trajectory is invalid."""
+def _read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
+    """Validate an uploaded trajectory and return it as a rollout, or raise RequestError."""
     policies = rules.policies
     if not policies.spec_of(upload.agent).recorded:
         raise RequestError("not_training", f"The policy of {upload.agent!r} does not learn.", "agent")
@@ -243,12 +252,13 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
     except InputError as error:
         first = re.split(r"\W", str(error))[0]
         code = "missing_field" if str(error).startswith(f"{first} is missing") else "invalid_value"
-        raise RequestError(code, str(error), _FIELDS.get(first, first)) from None
+        raise RequestError(code, str(error), _UPLOAD_FIELDS.get(first, first)) from None
 
     if trajectory.masks is not None:
         policies.trained_with_masks.add(name)
-    outcomes = np.zeros(int(upload.ending != "cut"), OUTCOME)
-    outcomes["env"], outcomes["episode"] = NONE, experience.segments["episode"][0]
+    outcomes = np.zeros(0 if upload.ending == "cut" else 1, OUTCOME)
+    outcomes["env"] = NONE
+    outcomes["episode"] = experience.segments["episode"][0]
     outcomes["total"] = upload.earlier_return + sum(upload.rewards)
     outcomes["cost"] = upload.earlier_cost + sum(upload.costs or ())
     outcomes["length"] = upload.earlier_steps + experience.steps
@@ -257,15 +267,18 @@ def read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
 
 
 def _trajectory(upload: Upload, rules: ItemRules) -> Trajectory:
+    """Decode an upload's values by the spaces of its agent."""
     spec = rules.policies.spec_of(upload.agent)
-    layout, codec, final = spec.layout, spec.layout.observation, None
+    layout = spec.layout
+    codec = layout.observation
+    final = None
     if upload.final_observation is not None:
         final = codec.unstack(
             codec.read_raw(read_row(codec, upload.final_observation, "final_observation")[None])
         )[0]
     observations = codec.read_raw(read_rows(codec, upload.observations, "observations"))
-    if layout.critic:  # Its keys are not in those rows.
-        observations = [unpacked(each, layout.critic.space) for each in upload.observations]
+    if layout.critic:  # The rows above lack the critic's keys.
+        observations = [unpacked(observation, layout.critic.space) for observation in upload.observations]
         final = None if final is None else unpacked(upload.final_observation, layout.critic.space)
     states = (
         read_rows(rules.state, upload.states, "states") if rules.state and upload.states else upload.states

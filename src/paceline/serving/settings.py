@@ -58,8 +58,11 @@ class ServerSettings:
         return ServerSettings(**given)
 
     def limits(self) -> dict[str, Any]:
+        """Return the settings that are limits, by name."""
         fields = dataclasses.fields(self)
-        return {each.name: getattr(self, each.name) for each in fields if "limits" in each.metadata["group"]}
+        return {
+            field.name: getattr(self, field.name) for field in fields if "limits" in field.metadata["group"]
+        }
 
 
 SERVER_SETTINGS = frozenset(ServerSettings.__dataclass_fields__)
@@ -73,12 +76,12 @@ def is_loopback(host: str) -> bool:
 
 
 def find_token(token: str | None, file: str | None = None) -> str | None:
-    """The bearer token: `token` if given, else from `file`, else from the environment variable."""
+    """Return the bearer token: `token` if given, else from `file`, else from the environment variable."""
     if token is None:
         token = read_text(file) if file else os.environ.get(TOKEN_VARIABLE) or None
     if token is None:
         return None
     token = token.strip() if isinstance(token, str) else ""
-    if not token or not all("!" <= each <= "~" for each in token):
+    if not token or not all("!" <= character <= "~" for character in token):
         raise InputError(f"{file or 'The token'} must be one word of visible ASCII characters.")
     return token

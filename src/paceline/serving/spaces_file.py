@@ -71,15 +71,16 @@ class Spaces:
         return layout
 
     def env_info(self, config: Config) -> EnvInfo:
-        """The agents are the roster, or else the file's keys and the agents in `policy_map`."""
+        """Describe the simulator. Its agents are the roster, else the file's keys and `policy_map`'s."""
         several = self.keyed or bool(config.roster)
         agents = config.roster or (*self.layouts, *(config.policy_map if several else ()))
         layouts = {agent: self.layout_of(agent) for agent in agents}
         if config.frame_stack > 1:
-            layouts = {agent: stacked_layout(each, config.frame_stack) for agent, each in layouts.items()}
+            layouts = {agent: stacked_layout(layout, config.frame_stack) for agent, layout in layouts.items()}
         return EnvInfo(layouts, several, config.roster, self._state_size(config, layouts), batched=True)
 
     def _state_size(self, config: Config, layouts: Mapping[str, Layout]) -> int:
+        """Return the width of the global state that the critic gets, or 0 without MAPPO."""
         if config.algo != "mappo":
             return 0
         if self.state:
@@ -103,16 +104,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _parse(data: Any, config: Config) -> Spaces:
     if not isinstance(data, Mapping) or not data.keys() - {"state"}:
         raise InputError(f"The spaces must be an object such as {_EXAMPLE}.")
-    data, state = dict(data), None
+    data = dict(data)
+    state = None
     if "state" in data:
         space = _space(data.pop("state"), "state")
         state = Codec(space, "state", [(path, leaf, False) for path, leaf in leaves(space, "state")])
-    if any(key in _PAIR or _is_space(each) for key, each in data.items()):
+    if any(key in _PAIR or _is_space(entry) for key, entry in data.items()):
         return Spaces({SOLO_AGENT: _layout(data, "", config)}, False, state)
     agents = data["agents"] if data.keys() == {"agents"} else data
     if not isinstance(agents, Mapping) or not agents or not all(isinstance(key, str) for key in agents):
         raise InputError(f'agents must be an object such as {{"bot": {_EXAMPLE}}}.')
-    return Spaces({key: _layout(each, f"{key}.", config) for key, each in agents.items()}, True, state)
+    return Spaces({key: _layout(entry, f"{key}.", config) for key, entry in agents.items()}, True, state)
 
 
 def _layout(data: Any, prefix: str, config: Config) -> Layout:

@@ -12,7 +12,7 @@ from paceline.envs.steps import ACT, COST_KEY, SOLO_AGENT, TERMINATED, TRUNCATED
 from paceline.rollout.policy_set import Teams
 from paceline.rollout.storage import PolicySpec
 from paceline.serving.episodes import Replies, ServedEpisode, ServedPolicies
-from paceline.serving.protocol import Ended, Item, Noted, RequestError, in_field
+from paceline.serving.protocol import Ack, Ended, Item, ItemReply, RequestError, in_field
 from paceline.serving.settings import ServerSettings
 from paceline.serving.values import read_actions, read_frame, read_mask, read_row
 from paceline.spaces import Array, Codec
@@ -51,21 +51,26 @@ class Event:
     deterministic: bool = False
     temperature: float | None = None
     taken: tuple[Array, float | None] | None = None
-    reply: Any = None
+    reply: ItemReply | None = None
     info: Mapping[str, float] | None = None
 
 
 class Tick:
-    """Validates the items. If that leaves `events`, an `EpisodeRecorder` plays them. Then call `replies`."""
+    """One request's items for one episode, validated and applied to it at construction.
+
+    If that leaves `events`, an `EpisodeRecorder` must play them before `replies` is called.
+    """
 
     __slots__ = ("_checked", "_items", "_playing", "_rules", "episode", "events", "over")
 
     def __init__(self, episode: ServedEpisode, items: Sequence[Item], rules: ItemRules) -> None:
-        self.episode, self._items, self._rules = episode, items, rules
+        self.episode = episode
+        self._items = items
+        self._rules = rules
         self.events: list[Event] = []
         self.over = False
         self._playing = set(episode.playing)
-        self._checked: list[Any] = []
+        self._checked: list[Event | ItemReply] = []
         """For each item its event, its error, or, for a retry, its earlier reply."""
         statuses: dict[str, int] = {}
         new_agents: set[str] = set()
@@ -79,27 +84,30 @@ class Tick:
 
     @property
     def infos(self) -> list[Mapping[str, float]]:
-        """Those of the items that were accepted."""
-        return [each.info for each in self._checked if isinstance(each, Event) and each.info]
+        """The infos of the items that were accepted."""
+        return [event.info for event in self._checked if isinstance(event, Event) and event.info]
 
-    def replies(self) -> list[Any]:
+    def replies(self) -> list[ItemReply | None]:
+        """Return a reply or an error for each item, and keep the replies for retries."""
         episode = self.episode
         remembered: dict[str | None, Replies] = {}
         for item, event in zip(self._items, self._checked, strict=True):
             if not isinstance(event, Event):
                 continue
             if event.status == WAIT:
-                event.reply = Noted(self._rules.policies.version)
+                event.reply = Ack(self._rules.policies.version)
             elif event.status != ACT:
                 total = episode.mean_return if event.agent == EVERYONE else episode.agents[event.agent].total
                 event.reply = Ended(total, episode.length, self.over)
             if item.seq is not None:
-                own = remembered.setdefault(item.agent, Replies(item.seq, {}))
-                own.seq, own.by_item[item.seq, event.status] = max(own.seq, item.seq), event.reply
+                kept = remembered.setdefault(item.agent, Replies(item.seq, {}))
+                kept.seq = max(kept.seq, item.seq)
+                kept.by_item[item.seq, event.status] = event.reply
         episode.replies.update(remembered)
-        return [each.reply if isinstance(each, Event) else each for each in self._checked]
+        return [checked.reply if isinstance(checked, Event) else checked for checked in self._checked]
 
-    def _earlier_reply(self, item: Item) -> Any:
+    def _earlier_reply(self, item: Item) -> ItemReply | None:
+        """Return the reply that a retried item got before, or None if the item is new."""
         if item.seq is None or (earlier := self.episode.replies.get(item.agent)) is None:
             return None
         reply = earlier.by_item.get((item.seq, _status(item)))
@@ -110,25 +118,31 @@ class Tick:
         return reply
 
     def _check(self, item: Item, statuses: dict[str, int], new_agents: set[str]) -> Event:
-        episode, rules, status = self.episode, self._rules, _status(item)
+        """Validate an item and return its event. `statuses` and `new_agents` track this tick's items."""
+        episode, rules = self.episode, self._rules
+        status = _status(item)
         if end_reason := episode.end_reason or (EVERYONE in statuses and "finished"):
             raise RequestError(
                 f"episode_{end_reason}", f"The episode {episode.id!r} has {end_reason}.", "episode"
             )
-        whole = item.agent is None and status in (TERMINATED, TRUNCATED)
-        event = Event(EVERYONE if whole else item.agent or SOLO_AGENT, status, item.reward, info=item.info)
-        if status != WAIT and (ACT in statuses.values() if whole else statuses.get(event.agent) == ACT):
+        ends_episode = item.agent is None and status in (TERMINATED, TRUNCATED)
+        event = Event(
+            EVERYONE if ends_episode else item.agent or SOLO_AGENT, status, item.reward, info=item.info
+        )
+        if status != WAIT and (
+            ACT in statuses.values() if ends_episode else statuses.get(event.agent) == ACT
+        ):
             raise RequestError(
                 "duplicate_agent", "An agent that steps cannot step again or end in the same tick.", "agent"
             )
-        if whole:
+        if ends_episode:
             self._check_end(item, event)
         else:
             self._check_agent(item, event, new_agents)
         if rules.state and item.state is not None:
             event.state = read_row(rules.state, item.state, "state")
 
-        if not whole and event.agent not in episode.agents:
+        if not ends_episode and event.agent not in episode.agents:
             new_agents.add(event.agent)
         if status != WAIT:
             statuses[event.agent] = status
@@ -147,7 +161,8 @@ class Tick:
         self._observe(item, event, agent, self._rules.policies.spec_of(agent))
 
     def _observe(self, item: Item, event: Event, agent: str, spec: PolicySpec) -> None:
-        layout, known = spec.layout, self.episode.agents.get(agent) if agent in self._playing else None
+        layout = spec.layout
+        known = self.episode.agents.get(agent) if agent in self._playing else None
         event.observation, event.frames = read_frame(
             layout.observation, self._rules.frame_stack, item.observation, known.frames if known else []
         )
@@ -185,7 +200,10 @@ class Tick:
             raise RequestError("missing_field", "action is missing: log_prob is that of an action.", "action")
 
     def _mask(self, item: Item, spec: PolicySpec) -> Array | None:
-        """An action that the simulator chose needs no mask, unless its probability is trained on."""
+        """Return a step's action mask, or None if it has none and needs none.
+
+        An action that the simulator chose needs no mask, unless its probability is trained on.
+        """
         policies = self._rules.policies
         needed = (item.action is None or item.log_prob is not None) and policies.needs_mask(spec)
         mask = read_mask(spec.layout, item.action_mask, item.observation, "action_mask", needed)
@@ -194,24 +212,28 @@ class Tick:
         return mask
 
     def _accepted(self) -> list[Event]:
-        """The events, unless they would begin the episode without the state that the critic needs."""
-        events = [each for each in self._checked if isinstance(each, Event)]
+        """Return the valid events, or refuse all if they begin an episode without the critic's state."""
+        events = [event for event in self._checked if isinstance(event, Event)]
         lacking = self._rules.state and self.episode.training and self.episode.state is None
         if (
             lacking
-            and all(each.state is None for each in events)
-            and any(each.status == ACT for each in events)
+            and all(event.state is None for event in events)
+            and any(event.status == ACT for event in events)
         ):
             error = RequestError("missing_field", "state is missing: mappo's critic needs it.", "state")
-            self._checked = [error if isinstance(each, Event) else each for each in self._checked]
+            self._checked = [error if isinstance(event, Event) else event for event in self._checked]
             return []
         return events
 
     def _apply(self, accepted: list[Event]) -> None:
-        episode, events = self.episode, list[Event]()
-        episode.heard_at, episode.playing = monotonic(), self._playing
+        """Update the episode with the accepted events, and put those to record into `events`."""
+        episode = self.episode
+        episode.heard_at = monotonic()
+        episode.playing = self._playing
+        events: list[Event] = []
         for event in accepted:
-            episode.state = episode.state if event.state is None else event.state
+            if event.state is not None:
+                episode.state = event.state
             if event.agent == EVERYONE:
                 self.over = True
                 remaining = sorted(episode.playing) or list(episode.agents)[:1] or [SOLO_AGENT]
@@ -242,11 +264,13 @@ class Tick:
                 event.reward += episode.pending_rewards.pop(event.agent, 0.0)
             self.events += [Event(name, WAIT, reward) for name, reward in episode.pending_rewards.items()]
             episode.pending_rewards.clear()
-        episode.length += episode.env is not None
+        if episode.env is not None:  # The first tick only brings the first observations.
+            episode.length += 1
         if self._rules.joined:
             self._join_state()
 
     def _join_state(self) -> None:
+        """Set the global state to the joined latest observations of the roster's agents."""
         episode, codecs = self.episode, self._rules.joined
         for event in self.events:
             if event.observation is not None and event.agent in codecs:

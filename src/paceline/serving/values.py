@@ -12,28 +12,43 @@ from paceline.errors import InputError
 from paceline.policy import Snapshot
 from paceline.policy.actor import Request
 from paceline.serving.protocol import Act, RequestError, in_field
-from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, ObservationCodec, stack_frames
+from paceline.spaces import (
+    FLOAT32_MAX,
+    MASK_KEY,
+    ActionCodec,
+    Array,
+    Codec,
+    Layout,
+    ObservationCodec,
+    Space,
+    stack_frames,
+)
 
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
 _FURTHEST_ACTION = 1e6
-_LARGEST = float(np.finfo(np.float32).max)
+_SINGULAR = ("observation", "action_mask", "memory")
+_PLURAL = ("observations", "action_masks", "memories")
 
 
 def read_row(codec: Codec, value: Any, field: str) -> Array:
+    """Encode one value of the codec's space as a row. Raises RequestError, naming `field`."""
     if type(value) is list and _is_valid_vector(codec, value):
         return np.array(value, np.float32)
     return in_field(field, codec.encode, unpacked(value, codec.space))
 
 
 def _is_valid_vector(codec: Codec, value: list[Any]) -> bool:
-    """A fast path for flat Box values, in a tenth of the codec's time. NaN fails the comparison."""
+    """Return True if the list is a valid value of a flat Box, in a tenth of the codec's time.
+
+    NaN fails the comparison.
+    """
     part = codec.parts[0]
     try:
         return (
             part.is_box
             and not codec.nested
             and part.shape == (len(value),)
-            and sum(map(abs, value)) <= _LARGEST
+            and sum(map(abs, value)) <= FLOAT32_MAX
         )
     except (TypeError, OverflowError):
         return False
@@ -51,7 +66,7 @@ def read_frame(
 
 
 def read_rows(codec: Codec, values: Sequence[Any], field: str) -> Array:
-    return in_field(field, codec.encode_many, [unpacked(each, codec.space) for each in values], len(values))
+    return in_field(field, codec.encode_many, [unpacked(value, codec.space) for value in values], len(values))
 
 
 def read_actions(codec: ActionCodec, values: Sequence[Any], field: str) -> Array:
@@ -62,7 +77,7 @@ def read_actions(codec: ActionCodec, values: Sequence[Any], field: str) -> Array
 
 
 def mask_inside(layout: Layout, observation: Any) -> Any:
-    """The observation's entry `action_mask`, also if the space does not declare it, or None."""
+    """Return the observation's entry `action_mask`, even if the space does not declare it, or None."""
     if isinstance(observation, Mapping) and layout.action.logits and MASK_KEY not in layout.dropped:
         return observation.get(MASK_KEY)
     return None
@@ -74,7 +89,7 @@ def missing_mask(field: str) -> RequestError:
 
 
 def read_mask(layout: Layout, mask: Any, observation: Any, field: str, needed: bool) -> Array | None:
-    """The mask that is given, else the one inside the observation, else None unless it is `needed`."""
+    """Return the given mask, else the observation's own, else None. Raises if none is there but `needed`."""
     mask = mask_inside(layout, observation) if mask is None else mask
     if mask is None:
         if needed:
@@ -87,7 +102,7 @@ def read_mask(layout: Layout, mask: Any, observation: Any, field: str, needed: b
 def read_masks(
     layout: Layout, masks: list[Any] | None, observations: list[Any], field: str, needed: bool
 ) -> Array | None:
-    """[rows, logits], or None if no row has one."""
+    """Return the masks of many observations as [rows, logits], or None if no row has one."""
     masks = _per_row(masks, len(observations), field)
     rows = [read_mask(layout, *pair, field, needed) for pair in zip(masks, observations, strict=True)]
     if all(row is None for row in rows):
@@ -96,28 +111,33 @@ def read_masks(
 
 
 def read_request(act: Act, snapshot: Snapshot, identity: int, needs_mask: bool) -> Request:
-    one = act.observations is None
-    names = ("observation", "action_mask", "memory"), ("observations", "action_masks", "memories")
-    own, others = names if one else names[::-1]
-    if one and act.observation is None:
+    """Validate the body of /v1/act, and return it as a request to the policy."""
+    is_single = act.observations is None
+    names, others = (_SINGULAR, _PLURAL) if is_single else (_PLURAL, _SINGULAR)
+    if is_single and act.observation is None:
         raise RequestError("missing_field", "observation, or observations, is missing.", "observation")
     if mixed := [name for name in others if getattr(act, name) is not None]:
-        raise RequestError("invalid_value", f"{mixed[0]} cannot be combined with {own[0]}.", mixed[0])
-    observations, masks, memories = ([getattr(act, name)] if one else getattr(act, name) for name in own)
+        raise RequestError("invalid_value", f"{mixed[0]} cannot be combined with {names[0]}.", mixed[0])
+    observations, masks, rnn_states = (
+        [getattr(act, name)] if is_single else getattr(act, name) for name in names
+    )
 
-    layout, size, count = snapshot.architecture.layout, snapshot.architecture.memory_size, len(observations)
+    layout = snapshot.architecture.layout
+    size = snapshot.architecture.memory_size
+    count = len(observations)
     codec = layout.observation
     rows = (
-        read_row(codec, act.observation, own[0])[np.newaxis]
-        if one
-        else read_rows(codec, observations, own[0])
+        read_row(codec, act.observation, names[0])[np.newaxis]
+        if is_single
+        else read_rows(codec, observations, names[0])
     )
-    legal = read_masks(layout, masks, observations, own[1], needs_mask)
+    legal = read_masks(layout, masks, observations, names[1], needs_mask)
     return Request(
         observations=rows,
         masks=np.ones((count, layout.action.logits), bool) if legal is None else legal,
         memory=np.array(
-            [in_field(own[2], _memory, each, size) for each in _per_row(memories, count, own[2])], np.float32
+            [in_field(names[2], _rnn_state, state, size) for state in _per_row(rnn_states, count, names[2])],
+            np.float32,
         ),
         keys=np.frombuffer(bytearray(os.urandom(8 * count)), np.uint64),
         deterministic=np.full(
@@ -128,28 +148,30 @@ def read_request(act: Act, snapshot: Snapshot, identity: int, needs_mask: bool) 
 
 
 def _per_row(values: list[Any] | None, count: int, field: str) -> list[Any]:
+    """Return a list with an entry for each of `count` rows. If `values` is None, all are None."""
     if values is not None and len(values) != count:
         raise RequestError("invalid_value", f"{field} has {len(values)} entries, but needs {count}.", field)
     return values or [None] * count
 
 
-def _memory(values: list[float] | None, size: int) -> list[float]:
+def _rnn_state(values: list[float] | None, size: int) -> list[float]:
     if values is not None and len(values) != size:
         raise InputError(f"memory has {len(values)} numbers, but the policy's recurrent state has {size}.")
     return values or [0.0] * size
 
 
-def unpacked(value: Any, space: Any, leading_axes: int = 0) -> Any:
-    """MessagePack's binary data stands for an array of bytes, row by row."""
+def unpacked(value: Any, space: Space, leading_axes: int = 0) -> Any:
+    """Return a decoded value with MessagePack's binary data as uint8 arrays, in row-major order."""
     if isinstance(value, bytes) and space.shape is not None:
-        array, shape = np.frombuffer(value, np.uint8), space.shape[leading_axes:]
+        array = np.frombuffer(value, np.uint8)
+        shape = space.shape[leading_axes:]
         return array.reshape(shape) if array.size == math.prod(shape) else array
     if isinstance(value, dict) and not value and isinstance(space, spaces.Sequence):
         return []  # Lua cannot tell an empty list from an empty object.
     if isinstance(value, dict) and isinstance(space, spaces.Dict):
         return {
-            key: unpacked(value[key], each, leading_axes)
-            for key, each in space.spaces.items()
+            key: unpacked(value[key], subspace, leading_axes)
+            for key, subspace in space.spaces.items()
             if key in value
         }
     if isinstance(value, list) and isinstance(space, spaces.Tuple) and len(value) == len(space):

@@ -58,9 +58,11 @@ class Batch:
 
 
 def make_batch(experience: Experience, value: ValueFunction | None, estimator: AdvantageEstimator) -> Batch:
+    """Return experience as a `Batch`, with values, advantages and returns."""
     values = _values(experience, value)
     advantages, returns = estimator.targets(experience, values)
-    steps, layout = experience.decision_rows, experience.layout
+    steps = experience.decision_rows
+    layout = experience.layout
     return Batch(
         observations=layout.observation.read_raw(experience.observations[steps], writable=True),
         actions=layout.action.read_raw(experience.actions[steps], writable=True),
@@ -76,6 +78,7 @@ def make_batch(experience: Experience, value: ValueFunction | None, estimator: A
 
 
 def _values(experience: Experience, value: ValueFunction | None) -> Array:
+    """Return a value for each row, from `value` or else from the trajectories. A terminal row gets 0."""
     if value is None:
         if VALUES not in experience.extras:
             raise InputError("Not every trajectory has values. Pass a value function to drain().")
@@ -94,7 +97,10 @@ def _values(experience: Experience, value: ValueFunction | None) -> Array:
 
 
 class ExperienceQueue:
-    """An operation's time depends on what it adds or removes, not on what is held. Not thread-safe."""
+    """A queue of experience, indexed by policy version. It is not thread-safe.
+
+    An operation's time depends on what it adds or removes, not on how much is held.
+    """
 
     def __init__(self) -> None:
         self._pieces: OrderedDict[int, Experience] = OrderedDict()
@@ -132,7 +138,7 @@ class ExperienceQueue:
         return taken
 
     def drop_stale(self, version: int, max_lag: int) -> int:
-        """Remove what is too old for `version` to train on, anywhere in the queue. Returns its steps."""
+        """Remove all that is too old for `version` to train on, and return its number of steps."""
         stale = [acted for acted in self._by_version if not is_fresh(acted, version, max_lag)]
         return sum(self._remove(key).steps for acted in stale for key in list(self._by_version[acted]))
 
@@ -259,9 +265,10 @@ class Buffer:
         with self._changed:
             for segment in self._segments():
                 held += len(segment)
-                episodes += segment.ending != Ending.CUT
-                if held >= steps and segment.ending != Ending.CUT:
-                    return episodes
+                if segment.ending != Ending.CUT:
+                    episodes += 1
+                    if held >= steps:
+                        return episodes
         return None
 
     def peek(self, episodes: int) -> list[Segment]:
@@ -270,14 +277,16 @@ class Buffer:
         Args:
             episodes: The most episodes to return. Cut segments between them are included.
         """
-        shown, left = [], checked("episodes", count(0), episodes)
+        left = checked("episodes", count(0), episodes)
+        shown = []
         with self._changed:
             left = min(left, self.episodes)
             for segment in self._segments():
                 if not left:
                     break
                 shown.append(segment)
-                left -= segment.ending != Ending.CUT
+                if segment.ending != Ending.CUT:
+                    left -= 1
         return shown
 
     def drain(
@@ -328,7 +337,7 @@ class Buffer:
 
 
 def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> None:
-    """`Buffer.insert` for experience that is already validated."""
+    """Insert experience that is already validated, as `Buffer.insert` does."""
     with buffer._changed:
         if (newest := max(piece.version, piece.rows["version"].max())) > buffer.version:
             raise InputError(f"version is {newest}, but buffer.version is only {buffer.version}.")
@@ -342,7 +351,7 @@ def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> 
 
 
 def take_experience(buffer: Buffer, episodes: int | None = None) -> list[Experience]:
-    """`Buffer.drain` without advantages."""
+    """Drop stale data, then remove and return experience, as `Buffer.drain` does before advantages."""
     with buffer._changed:
         buffer.purge()
         return buffer._queue.take(episodes)
@@ -351,7 +360,7 @@ def take_experience(buffer: Buffer, episodes: int | None = None) -> list[Experie
 def as_experience(
     trajectory: Trajectory | Segment, layout: Layout, state_size: int = 0, memory_size: int = 0
 ) -> Experience:
-    """A validated copy of a trajectory or a segment."""
+    """Return a validated copy of a trajectory or a segment."""
     if isinstance(trajectory, Trajectory):
         return to_experience(trajectory, layout, state_size, memory_size)
     if not isinstance(trajectory, Segment):

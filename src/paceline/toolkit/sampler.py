@@ -112,7 +112,8 @@ class Sampler(Closeable):
         seed = checked("seed", count(0), seed)
         horizon = None if horizon is None else checked("horizon", count(), horizon)
         check_function("hook", hook or None)
-        self._hook, self._postprocess = hook, as_postprocess(postprocess)
+        self._hook = hook
+        self._postprocess = as_postprocess(postprocess)
         env_factory = env_factory_for(policy, env, as_env_args(env_args), for_critic=True)
         factories = len(env_factory.factories)
         wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
@@ -132,10 +133,12 @@ class Sampler(Closeable):
                 else dict.fromkeys(self._policies.actors, observation_filter)
             )
             self._filters = {
-                self._policies.named(name): each for name, each in filters.items() if each is not None
+                self._policies.named(name): function
+                for name, function in filters.items()
+                if function is not None
             }
-            for each in self._filters.values():
-                check_function("observation_filter", each)
+            for function in self._filters.values():
+                check_function("observation_filter", function)
             config = CollectorConfig(
                 self._policies,
                 adapter_options=AdapterOptions(infos=record_infos, horizon=horizon),
@@ -150,7 +153,7 @@ class Sampler(Closeable):
             raise
         adapter.lease.set_idle(True)
         if deterministic and all(
-            isinstance(each, RandomActor | ScriptedActor) for each in self._policies.actors.values()
+            isinstance(actor, RandomActor | ScriptedActor) for actor in self._policies.actors.values()
         ):
             logger.warning("deterministic has no effect on random play or on a function.")
         self.num_envs = adapter.num_envs
@@ -204,17 +207,18 @@ class Sampler(Closeable):
             logger.warning("The sampler's hook has no effect on fragments. It applies only to collect().")
         recorder = self._collector.recorder
 
-        def generate(fragmenter: Fragmenter, resets: int) -> Iterator[Rollout]:
+        def generate(fragmenter: _Fragmenter, resets: int) -> Iterator[Rollout]:
             while not (self._collector.exhausted or (until and until())):
                 if resets != self._resets:
                     resets = self._resets
-                    fragmenter = Fragmenter(length, pack)
-                before, rollout = episode_ticks(recorder), self._play(Bound(length or _DEFAULT_STRIDE))
-                for fragment in fragmenter.add(rollout, before, episode_ticks(recorder)):
+                    fragmenter = _Fragmenter(length, pack)
+                before = _episode_ticks(recorder)
+                rollout = self._play(Bound(length or _DEFAULT_STRIDE))
+                for fragment in fragmenter.add(rollout, before, _episode_ticks(recorder)):
                     if resets == self._resets:
                         yield Rollout(postprocess_rollout(fragment, self._postprocess))
 
-        return generate(Fragmenter(length, pack), self._resets)
+        return generate(_Fragmenter(length, pack), self._resets)
 
     def __iter__(self) -> Iterator[Rollout]:
         return self.fragments()
@@ -250,13 +254,14 @@ class Sampler(Closeable):
             self._collector.adapter.close()
 
     def _play(self, bound: Bound) -> RolloutData:
+        """Collect up to a bound, and return that as a rollout."""
         if self._closed:
             raise ClosedError("The sampler is closed.")
         if bound.steps and not bound.episodes:
             self._check_memory(bound.steps * self.num_envs)
         actors = dict(self._policies.actors)
         filtered = {
-            spec.name: FilteredActor(actors[spec.name], self._filters[spec.name], spec.layout.observation)
+            spec.name: _FilteredActor(actors[spec.name], self._filters[spec.name], spec.layout.observation)
             for spec in self._policies.specs.values()
             if spec.name in self._filters
         }
@@ -276,7 +281,10 @@ class Sampler(Closeable):
         return rollout
 
     def _check_memory(self, steps: int) -> None:
-        """A user's `Source` is exempt, because it may retire its environments long before the bound."""
+        """Raise InputError if this many steps would not fit into memory.
+
+        A user's `Source` is exempt, because it may retire its environments long before the bound.
+        """
         size = steps * max(
             row_bytes(spec.layout) + 4 * spec.memory_size for spec in self._policies.specs.values()
         )
@@ -290,7 +298,7 @@ class Sampler(Closeable):
         return rollout
 
 
-class FilteredActor:
+class _FilteredActor:
     """Gives an actor filtered observations. A normalizer is frozen during a bound, and updated after it.
 
     Images are packed bytes, and are not filtered.
@@ -302,7 +310,8 @@ class FilteredActor:
         if codec.sequences:
             raise InputError("observation_filter is not for a Sequence. Change its entities in a wrapper.")
         self._actor = dataclasses.replace(actor, filtered=True) if isinstance(actor, ScriptedActor) else actor
-        self._original, self._numbers = function, codec.numbers
+        self._original = function
+        self._numbers = codec.numbers
         self._any_width = not (isinstance(actor, ScriptedActor) or architecture_of(actor))
         self._filter = function.frozen() if isinstance(function, Normalizer) else function
 
@@ -341,7 +350,7 @@ class _Piece:
     completes: bool = False
 
 
-class Fragmenter:
+class _Fragmenter:
     """Queues each environment's steps until they make a fragment.
 
     A transition belongs to the fragment of the step that brought the agent's next observation, because only
@@ -355,15 +364,16 @@ class Fragmenter:
         self._queued_steps: dict[int, int] = defaultdict(int)
 
     def add(self, rollout: RolloutData, before: Array, after: Array) -> list[RolloutData]:
-        """The fragments that `rollout` completes.
+        """Queue a rollout's steps, and return the fragments that they complete.
 
-        `before` and `after` are the `episode_ticks` at the rollout's start and end. They cannot be derived
+        `before` and `after` are the `_episode_ticks` at the rollout's start and end. They cannot be derived
         from the rollout: with several agents, a step may complete no transition.
         """
         pieces, origins = self._divide(rollout, before, after)
         ends = np.cumsum([piece.steps for piece in pieces])
         shares = {name: _split(whole, origins, ends) for name, whole in rollout.experiences.items()}
-        fragments, finished = [], rollout.episodes
+        finished = rollout.episodes
+        fragments = []
         for index, piece in enumerate(pieces):
             ended = np.zeros(len(finished), bool)
             ended[piece.episodes] = True
@@ -377,19 +387,21 @@ class Fragmenter:
         """Lay all environments' steps end to end on one timeline, and divide that into pieces."""
         finished = defaultdict(list)
         columns = (rollout.episodes.column(name).tolist() for name in ("env", "episode", "length"))
-        for place, (env, episode, length) in enumerate(zip(*columns, strict=True)):
-            finished[env].append((place, episode, length))
+        for index, (env, episode, length) in enumerate(zip(*columns, strict=True)):
+            finished[env].append((index, episode, length))
         pieces: list[_Piece] = []
         origins: _Origins = {}
         position = 0
         for env, (tick, last_tick) in enumerate(zip(before.tolist(), after.tolist(), strict=True)):
-            for place, episode, length in finished[env]:
+            for index, episode, length in finished[env]:
                 origins[env, episode] = position - tick
                 self._advance(pieces, env, length - tick)
-                pieces[-1].episodes.append(place)
+                pieces[-1].episodes.append(index)
                 if not self._pack:
-                    pieces[-1].completes, self._queued_steps[env] = True, 0
-                position, tick = position + length - tick, 0
+                    pieces[-1].completes = True
+                    self._queued_steps[env] = 0
+                position += length - tick
+                tick = 0
             if last_tick > tick:
                 origins[env, None] = position - tick
                 self._advance(pieces, env, last_tick - tick)
@@ -397,6 +409,7 @@ class Fragmenter:
         return pieces, origins
 
     def _advance(self, pieces: list[_Piece], env: int, steps: int) -> None:
+        """Add an environment's next steps to the pieces, completing one at each full fragment."""
         while True:
             if not pieces or pieces[-1].env != env or pieces[-1].completes:
                 pieces.append(_Piece(env))
@@ -404,19 +417,22 @@ class Fragmenter:
             pieces[-1].steps += taken
             self._queued_steps[env] += taken
             if self._queued_steps[env] == self._length:
-                pieces[-1].completes, self._queued_steps[env] = True, 0
-            if not (steps := steps - taken):
+                pieces[-1].completes = True
+                self._queued_steps[env] = 0
+            steps -= taken
+            if not steps:
                 return
 
 
-def episode_ticks(recorder: Recorder) -> Array:
-    """Each environment's step in its episode, or 0 between episodes."""
+def _episode_ticks(recorder: Recorder) -> Array:
+    """Return each environment's step in its episode, or 0 between episodes."""
     return np.where(recorder.envs["phase"] == RESTING, 0, recorder.envs["tick"])
 
 
 def _split(experience: Experience, origins: _Origins, ends: Array) -> list[Experience]:
-    """The transitions completed in each piece, given where each piece ends on the timeline."""
-    segments, rows = experience.segments, experience.decision_rows
+    """Return the transitions completed in each piece, given where each piece ends on the timeline."""
+    segments = experience.segments
+    rows = experience.decision_rows
     keys = segments[["env", "episode"]].tolist()
     origin = np.array([origins[key if key in origins else (key[0], None)] for key in keys], np.int64)
     segment = np.repeat(np.arange(len(segments)), segments["length"])

@@ -64,13 +64,14 @@ class Trajectory:
 def to_experience(
     trajectory: Trajectory, layout: Layout, state_size: int = 0, memory_size: int = 0
 ) -> Experience:
-    """The trajectory as one segment. Raises InputError, naming the field, if any part of it is invalid."""
+    """Validate a trajectory and return it as one segment. An InputError names the invalid field."""
     rewards = Codec.as_numbers(trajectory.rewards, "rewards")
     if rewards.ndim != 1 or not len(rewards):
         raise InputError(
             f"rewards must have one number a step and at least one, not the shape {rewards.shape}."
         )
-    steps, ending = len(rewards), Ending(checked("ending", choice(*ENDINGS), trajectory.ending))
+    steps = len(rewards)
+    ending = Ending(checked("ending", choice(*ENDINGS), trajectory.ending))
     terminated = ending is Ending.TERMINATED
     if trajectory.log_probs is None:
         raise InputError("log_probs is missing: training needs the probability that each action had.")
@@ -93,11 +94,14 @@ def to_experience(
         )
     rows["version"] = version = checked("version", count(0, 2**31 - 1), trajectory.version)
     rows["tick"] = rows["state"] = np.arange(steps + 1)
-    rows["memory"], rows["trainable"], rows["supplied"] = NONE, True, True
+    rows["memory"] = NONE
+    rows["trainable"] = True
+    rows["supplied"] = True
     if trajectory.trainable is not None:
         rows["trainable"][:-1] = _finite(trajectory.trainable, "trainable", steps)[:, 0]
     if trajectory.costs is not None:
-        rows["cost"][:-1], rows["has_cost"] = _finite(trajectory.costs, "costs", steps)[:, 0], True
+        rows["cost"][:-1] = _finite(trajectory.costs, "costs", steps)[:, 0]
+        rows["has_cost"] = True
 
     tables: dict[str, Any] = {}
     if trajectory.values is not None:
@@ -108,13 +112,16 @@ def to_experience(
         states = _with_final(trajectory.states, "states", steps, state_size, terminated)
         tables["states"] = states.astype(np.float32)
     if memory_size:
-        memory = np.zeros(memory_size) if trajectory.memory is None else trajectory.memory
-        tables["memories"] = _finite([memory], "memory", 1, memory_size).astype(np.float32)
+        rnn_state = np.zeros(memory_size) if trajectory.memory is None else trajectory.memory
+        tables["memories"] = _finite([rnn_state], "memory", 1, memory_size).astype(np.float32)
         rows["memory"][0] = 0
 
     segments = np.zeros(1, SEGMENT)
-    segments["env"], segments["episode"], segments["length"] = NONE, next(_numbers), steps
-    segments["ending"], segments["version"] = ENDINGS.index(ending), version
+    segments["env"] = NONE
+    segments["episode"] = next(_numbers)
+    segments["length"] = steps
+    segments["ending"] = ENDINGS.index(ending)
+    segments["version"] = version
     segments["masked"] = masks is not None
     legal = np.ones((steps + 1, layout.action.logits), bool)
     legal[:-1] = True if masks is None else masks
@@ -135,7 +142,7 @@ def to_experience(
 
 
 def _observations(trajectory: Trajectory, codec: Codec, steps: int) -> Array:
-    """A row for each step, and the closing row."""
+    """Encode the observations: a row for each step, and the closing row."""
     seen = codec.encode_many(trajectory.observations, steps)
     if trajectory.final_observation is None:
         return np.vstack([seen, seen[-1]])
@@ -146,11 +153,13 @@ def _observations(trajectory: Trajectory, codec: Codec, steps: int) -> Array:
 
 
 def _masks(trajectory: Trajectory, layout: Layout, actions: Array) -> Array | None:
-    masks, codec = trajectory.masks, layout.observation
+    """Return the validated masks, from the trajectory or its observations, or None if it has none."""
+    masks = trajectory.masks
+    codec = layout.observation
     if masks is None and codec.has_mask:
         listed = isinstance(trajectory.observations, list | np.ndarray)
         masks = (
-            [codec.mask_in(each) for each in trajectory.observations]
+            [codec.mask_in(observation) for observation in trajectory.observations]
             if listed
             else codec.mask_in(trajectory.observations)
         )
@@ -160,7 +169,7 @@ def _masks(trajectory: Trajectory, layout: Layout, actions: Array) -> Array | No
 
 
 def _finite(values: Any, name: str, steps: int, width: int = 1) -> Array:
-    """float64 [steps, width]."""
+    """Return the values as float64 [steps, width]. Raises InputError unless they are finite as float32."""
     array = Codec.as_numbers(values, name).astype(np.float64)
     if array.shape[:1] != (steps,) or array.size != steps * width:
         raise InputError(
@@ -174,7 +183,7 @@ def _finite(values: Any, name: str, steps: int, width: int = 1) -> Array:
 
 
 def _with_final(values: Any, name: str, steps: int, width: int, terminated: bool) -> Array:
-    """An entry for each step and one for the closing row, which is never used after a termination."""
+    """Return [steps + 1, width]. After a termination the last entry is unused, and may be left out."""
     if terminated and Codec.as_numbers(values, name).shape[:1] == (steps,):
         return _finite(values, name, steps, width)[[*range(steps), -1]]
     return _finite(values, name, steps + 1, width)

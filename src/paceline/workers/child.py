@@ -57,7 +57,10 @@ class _Child:
             self._worker.close()
 
     def _listen(self) -> None:
-        """The input ends when the trainer closes it or dies, even by kill -9."""
+        """Queue the trainer's calls, and end the process when its input ends.
+
+        The input ends when the trainer closes it or dies, even by kill -9.
+        """
         with suppress(Exception):
             while True:
                 self._calls.put(pickle.load(self._input))
@@ -72,11 +75,12 @@ class _Child:
         while True:
             time.sleep(POLL_SECONDS)
             if self._worker and (progress := self._worker.progress) != reported:
-                self._send(reported := progress)
+                reported = progress
+                self._send(progress)
 
     def _send_result(self, result: Any) -> None:
         experiences = result.rollout.experiences if isinstance(result, WorkerResult) else {}
-        self._send((result,), given_up=[each.observations for each in experiences.values()])
+        self._send((result,), given_up=[experience.observations for experience in experiences.values()])
 
     def _send(self, message: Any, given_up: Sequence[Array] = ()) -> None:
         pieces = encode_message(message, given_up)

@@ -79,7 +79,7 @@ class ProcessHost(Host):
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
         messages, self._first_messages = [*self._first_messages, (method, arguments)], []
-        with suppress(OSError):  # `_poll` finds out why.
+        with suppress(OSError):  # The worker has died, and `_poll` reports why.
             for message in messages:
                 pickle.dump(message, self._stdin, pickle.HIGHEST_PROTOCOL)
             self._stdin.flush()
@@ -117,7 +117,7 @@ class ProcessHost(Host):
 
 
 def lead_group() -> None:
-    """On Windows, make this process's children end with it. A job object replaces the POSIX session.
+    """Make this process's children end with it on Windows, where a job object replaces the session.
 
     Only this process holds the job, so Windows closes it however the process ends. If Windows refuses the
     job, the process runs without one.
@@ -144,16 +144,17 @@ def kill_group(leader: int) -> None:
 
 
 def encode_message(message: Any, given_up: Sequence[Array] = ()) -> Iterator[bytes | memoryview]:
-    """The message in pieces, each to be written before the next is asked for.
+    """Encode a worker's message as pieces, each of which must be written before the next is taken.
 
-    `given_up` are arrays in it that the sender will not read again, and they are `drained`.
+    `given_up` are arrays in the message that the sender will not read again. Large ones are `drained` and
+    sent beside the pickle, so the pieces are their pickled sizes, their bytes, and the pickle of the rest.
     """
     large = [array for array in given_up if array.nbytes >= PIECE_BYTES]
     beside: list[Array] = []
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
         data = np.frombuffer(buffer.raw(), np.uint8)
-        if any(data.ctypes.data == each.ctypes.data and data.nbytes == each.nbytes for each in large):
+        if any(data.ctypes.data == array.ctypes.data and data.nbytes == array.nbytes for array in large):
             beside.append(data)
             return False
         return True
@@ -164,7 +165,7 @@ def encode_message(message: Any, given_up: Sequence[Array] = ()) -> Iterator[byt
 
 
 def read_message(pipe: io.BufferedIOBase) -> Any:
-    """Raises EOFError or pickle.UnpicklingError if the pipe ends before the message does."""
+    """Read one message. Raises EOFError or pickle.UnpicklingError if the pipe ends before it does."""
     buffers = [np.empty(size, np.uint8) for size in pickle.load(pipe)]
     for buffer in buffers:
         if pipe.readinto(buffer.data) < len(buffer):

@@ -23,6 +23,7 @@ _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within th
 
 
 def read_policy(content: bytes, known: Policy | None) -> Policy:
+    """Return the policy in a download, reusing the `known` policy's backend if the architecture fits."""
     snapshot = read_snapshot(migrate.checkpoint(serialization.decode(content, "The server's policy")))
     if known and known.snapshot.architecture == snapshot.architecture:
         return Policy(network_of(known).rebuild(snapshot))
@@ -30,11 +31,13 @@ def read_policy(content: bytes, known: Policy | None) -> Policy:
 
 
 def upload_body(trajectory: Trajectory, layout: Layout) -> dict[str, Any]:
-    """Raises InputError if the trajectory is invalid."""
+    """Return a trajectory as the body of an upload. Raises InputError if it is invalid."""
     _refuse_critic_keys(layout)
     experience = to_experience(trajectory, layout)
     codec = layout.observation
-    *observations, final = (packed(each, codec.space) for each in _values(codec, experience.observations))
+    *observations, final = (
+        packed(observation, codec.space) for observation in _values(codec, experience.observations)
+    )
     return {
         "version": trajectory.version,
         "agent": trajectory.agent,
@@ -57,6 +60,7 @@ def _refuse_critic_keys(layout: Layout) -> None:
 
 
 def _values(codec: Codec, rows: Array) -> list[Any]:
+    """Decode rows into values of the codec's space."""
     return list(codec.unstack(codec.read_raw(rows)))
 
 
@@ -74,13 +78,17 @@ class LocalEpisode:
         upload_every: int,
     ) -> None:
         """`fetch` returns the server's current policy. `send` uploads, and returns True if accepted."""
-        self._fetch, self._send, self._agent, self._upload_every = fetch, send, agent, upload_every
+        self._fetch = fetch
+        self._send = send
+        self._agent = agent
+        self._upload_every = upload_every
         self._policy = fetch()
         self._layout = self._policy.snapshot.architecture.layout
-        self._memory: Array | None = None
+        self._rnn_state: Array | None = None
         self._frames: list[Any] = []
         self._masked = self._layout.observation.has_mask
-        self._total, self._length = 0.0, 0
+        self._total = 0.0
+        self._length = 0
         self._begin_piece()
         _refuse_critic_keys(self._layout)
         self.accepted = 0
@@ -102,7 +110,7 @@ class LocalEpisode:
         if action_mask is None and self._masked:
             raise missing_mask("action_mask")
         seen, frames = self._stacked(observation)
-        request = policy.request(seen, self._memory, False, action_mask=action_mask, agent=self._agent)
+        request = policy.request(seen, self._rnn_state, False, action_mask=action_mask, agent=self._agent)
         self._frames = frames
         self.reward(reward)
         piece_bytes = len(self._rewards) * request.observations.nbytes
@@ -111,7 +119,7 @@ class LocalEpisode:
             self._policy = policy = self._fetch()
         response = policy.decide(request)
         assert response.log_probs is not None
-        self._memory = None if response.memory is None else response.memory[0]
+        self._rnn_state = None if response.memory is None else response.memory[0]
         self._masked |= action_mask is not None
         self._rows.append(
             (request.observations[0], request.masks[0], response.actions[0], response.log_probs[0])
@@ -165,10 +173,11 @@ class LocalEpisode:
         self._rows: list[tuple[Array, Array, Array, float]] = []
         self._rewards: list[float] = []
         self._states: list[Any] = []
-        self._first_memory = self._memory
+        self._first_rnn_state = self._rnn_state
 
     def _upload(self, ending: Ending, final: Array, state: Any) -> None:
-        layout, steps = self._layout, len(self._rows)
+        layout = self._layout
+        steps = len(self._rows)
         observations, masks, actions, log_probs = map(np.array, zip(*self._rows, strict=True))
         last_state = self._states[-1:] if state is None else [state]
         trajectory = Trajectory(
@@ -182,11 +191,12 @@ class LocalEpisode:
             agent=self._agent or SOLO_AGENT,
             version=self._policy.version,
             states=self._states + last_state or None,
-            memory=self._first_memory,
+            memory=self._first_rnn_state,
         )
         earlier = {"earlier_return": self._total - sum(self._rewards), "earlier_steps": self._length - steps}
         try:
-            self.accepted += steps * self._send(upload_body(trajectory, layout) | earlier)
+            if self._send(upload_body(trajectory, layout) | earlier):
+                self.accepted += steps
         except RequestError as error:
             # Training is over, or the server went back to an older checkpoint. The episode continues anyway.
             if error.code not in ("not_training", "unknown_version"):

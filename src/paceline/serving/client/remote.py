@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from paceline.serving.client.local import LocalEpisode
     from paceline.toolkit.trajectory import Trajectory
 
-# The server has restarted, or the episode has expired.
+# The error codes that say that the server has restarted, or that the episode has expired.
 _LOST = ("unknown_episode", "episode_expired")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -199,13 +199,14 @@ class Client(Closeable):
         return receipt["status"] == "accepted"
 
     def _fetch_policy_info(self, agent: str | None) -> tuple[str, Layout]:
-        """The name and the spaces of the agent's policy."""
+        """Ask the server for the name and the spaces of the agent's policy."""
         about = self._connection.request("GET", _query("/v1/spaces", agent)).data()
         return about["policy"], Layout.parse(json.dumps(about))
 
     def _packed(self, fields: Mapping[str, Any], training: bool = False) -> dict[str, Any]:
-        """The fields as they are sent. Only `training` needs the critic's keys of an observation."""
-        body, agent = dict(fields), fields.get("agent")
+        """Return the fields as they are sent. An observation keeps the critic's keys only in `training`."""
+        body = dict(fields)
+        agent = fields.get("agent")
         if body.get("observation") is not None and isinstance(agent, str | None):
             with suppress(RequestError):  # The request itself will report an unknown or missing agent.
                 _, layout = self._policy_info(agent)
@@ -214,7 +215,7 @@ class Client(Closeable):
         return body
 
     def _typed(self, action: Any, agent: str | None) -> Any:
-        """The action as an environment takes it: arrays of the space's dtype, in tuples and dicts."""
+        """Convert an action to what an environment takes: arrays of its dtype, in tuples and dicts."""
         codec = self._policy_info(agent)[1].action
         if isinstance(action, int) and not codec.parts[0].is_box:
             return action
@@ -230,8 +231,10 @@ class RemoteEpisode:
     def __init__(self, client: Client, options: dict[str, bool]) -> None:
         self.id = secrets.token_hex(12)
         """The episode's id on the server."""
-        self._client, self._options = client, options
-        self._seq, self._finished = itertools.count(1), False
+        self._client = client
+        self._options = options
+        self._seq = itertools.count(1)
+        self._finished = False
         self._open()
 
     def step(self, observation: Any, reward: float = 0.0, **fields: Any) -> Any:
@@ -310,7 +313,10 @@ class _HttpReply(NamedTuple):
 
 
 class _RetryingConnection:
-    """Threads can share it, one request at a time. Callers must make their requests idempotent."""
+    """One kept-alive HTTP connection that retries, so callers must make their requests idempotent.
+
+    Threads can share it, one request at a time.
+    """
 
     def __init__(
         self,
@@ -321,7 +327,8 @@ class _RetryingConnection:
         ca_file: str | None,
         trusted_network: bool,
     ) -> None:
-        self._url, self._patience = url, patience
+        self._url = url
+        self._patience = patience
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -358,8 +365,12 @@ class _RetryingConnection:
     def request(
         self, method: str, path: str, body: bytes | None = None, headers: Mapping[str, str] = {}
     ) -> _HttpReply:
-        """Raises RequestError for a refusal, and WaitTimeoutError after trying for `patience` seconds."""
-        deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE
+        """Send a request and return its reply, retrying for up to `patience` seconds.
+
+        Raises RequestError if the server refuses it, and WaitTimeoutError if no attempt gets through.
+        """
+        deadline = time.monotonic() + self._patience
+        pause = _FIRST_PAUSE
         while True:
             try:
                 reply = self._exchange(method, path, body, {**self._headers, **headers})
@@ -368,14 +379,16 @@ class _RetryingConnection:
                     f"The certificate of {self._url} is not trusted: {error.verify_message}."
                 ) from None
             except (OSError, http.client.HTTPException) as error:
-                problem, wait = repr(error), pause * random.uniform(0.5, 1)
+                problem = repr(error)
+                wait = pause * random.uniform(0.5, 1)
             else:
                 if reply.status < 400:
                     return reply
                 if reply.status not in _TRANSIENT_STATUSES:
                     raise RequestError.from_data(reply.data())
                 asked = reply.headers.get("Retry-After", "")
-                problem, wait = f"status {reply.status}", int(asked) if asked.isdecimal() else pause
+                problem = f"status {reply.status}"
+                wait = int(asked) if asked.isdecimal() else pause
             if time.monotonic() + wait > deadline:
                 raise WaitTimeoutError(
                     f"{self._url} did not take the request in {self._patience:g} s: {problem}."

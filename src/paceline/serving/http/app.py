@@ -40,6 +40,7 @@ _PROMETHEUS_TYPE = "text/plain; version=0.0.4"
 
 
 def build_app(service: Service, guard: Guard, metrics: Callable[[], Mapping[str, Any]]) -> ASGIApp:
+    """Return the ASGI application. `metrics` returns the metrics of the latest update."""
     app = _App(service, guard, metrics)
     if not guard.origins:
         return app
@@ -54,8 +55,11 @@ def build_app(service: Service, guard: Guard, metrics: Callable[[], Mapping[str,
 
 class _App:
     def __init__(self, service: Service, guard: Guard, metrics: Callable[[], Mapping[str, Any]]) -> None:
-        self._service, self._guard, self._latest_metrics = service, guard, metrics
-        self._settings, self._downloads = service.settings, Downloads(service.policies)
+        self._service = service
+        self._guard = guard
+        self._latest_metrics = metrics
+        self._settings = service.settings
+        self._downloads = _Downloads(service.policies)
         operations = [
             Route(operation.path, partial(self._operation, name), methods=[operation.method])
             for name, operation in OPERATIONS.items()
@@ -70,8 +74,9 @@ class _App:
         self._router = Router([*operations, *others], redirect_slashes=False, default=_no_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = self  # With that, the router raises instead of answering in plain text.
-        headers, extra = Headers(scope=scope), {}
+        scope["app"] = self  # Then the router raises instead of answering in plain text.
+        headers = Headers(scope=scope)
+        extra = {}
         try:
             self._guard.check(headers)
             await self._router(scope, receive, send)
@@ -93,6 +98,7 @@ class _App:
         await _response(headers, error, error.status, extra)(scope, receive, send)
 
     def _refusal(self, error: Exception) -> RequestError:
+        """Count an error and return it as a RequestError. An unexpected one is logged, not shown."""
         if not isinstance(error, RequestError):
             logger.error(f"A request failed: {error!r}", exc_info=error)
             error = RequestError("internal", "The server failed. See its log.")
@@ -106,7 +112,9 @@ class _App:
         return _response(request.headers, reply)
 
     async def _read(self, request: Request) -> bytes:
-        limit, body = self._settings.max_body_bytes, bytearray()
+        """Read a request's body, within the limits on its size and time."""
+        limit = self._settings.max_body_bytes
+        body = bytearray()
         try:
             if int(request.headers.get("content-length", 0)) <= limit:
                 async with asyncio.timeout(_BODY_SECONDS):
@@ -171,11 +179,13 @@ async def _no_route(*_: Any) -> None:
 
 
 def _response(
-    asked: Headers, reply: Any, status: int = 200, headers: Mapping[str, str] | None = None
+    request_headers: Headers, reply: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     """Encode the reply in the format that the client accepts, else in the format of its request."""
-    accepted = asked.get("accept", "")
-    binary = "msgpack" in accepted or ("json" not in accepted and "msgpack" in asked.get("content-type", ""))
+    accepted = request_headers.get("accept", "")
+    binary = "msgpack" in accepted or (
+        "json" not in accepted and "msgpack" in request_headers.get("content-type", "")
+    )
     headers = {"X-Content-Type-Options": "nosniff", **(headers or {})}
     return Response(
         protocol.encode(reply, binary), status, headers, protocol.MSGPACK if binary else protocol.JSON
@@ -183,22 +193,24 @@ def _response(
 
 
 @dataclass(frozen=True)
-class Download:
+class _Download:
+    """A policy as a file, for clients that run it locally."""
+
     network: Network
     content: bytes
     etag: str
     """A hash of the content, since a run resumed from an older checkpoint reuses version numbers."""
 
 
-class Downloads:
-    """Makes each file once per version, on first request, outside the event loop's thread."""
+class _Downloads:
+    """Makes each policy file once per version, on first request, outside the event loop's thread."""
 
     def __init__(self, policies: ServedPolicies) -> None:
         self._policies = policies
-        self._made: dict[tuple[str, str], Download] = {}
+        self._made: dict[tuple[str, str], _Download] = {}
         self._making = {form: asyncio.Lock() for form in _WRITERS}
 
-    async def get(self, agent: str | None, form: str) -> Download:
+    async def get(self, agent: str | None, form: str) -> _Download:
         if form not in _WRITERS:
             raise RequestError("invalid_value", f"format must be {' or '.join(_WRITERS)}.", "format")
         async with self._making[form]:
@@ -208,16 +220,17 @@ class Downloads:
                     content = await asyncio.to_thread(_WRITERS[form], network)
                 except PacelineError as error:
                     raise RequestError("format_unavailable", str(error), "format") from None
-                self._made[name, form] = Download(
+                self._made[name, form] = _Download(
                     network, content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
                 )
             return self._made[name, form]
 
 
 def _prometheus_text(service: Service, latest: Mapping[str, object]) -> str:
-    """`latest` are the metrics of the last update."""
+    """Return the server's counters and the `latest` update's metrics in Prometheus's text format."""
     batcher = service.batcher
-    recorder, counts = batcher.recorders[True], batcher.counts
+    recorder = batcher.recorders[True]
+    counts = batcher.counts
     states = service.queue.decisions() if service.queue else {"trained": 0, "discarded": 0, "queued": 0}
     states |= {
         "recorded": recorder.closed_decisions,
@@ -227,15 +240,17 @@ def _prometheus_text(service: Service, latest: Mapping[str, object]) -> str:
     families = [
         _family("version", "The policy version being served.", service.policies.version),
         _family("open_episodes", "Episodes that are open.", len(batcher.episodes.open)),
-        _family("episodes_total", "Episodes that ended.", _some(counts, "finished", "expired"), "fate"),
-        _family("ticks_total", "Ticks that were played.", _some(counts, "training", "evaluation"), "mode"),
+        _family("episodes_total", "Episodes that ended.", _selected(counts, "finished", "expired"), "fate"),
+        _family(
+            "ticks_total", "Ticks that were played.", _selected(counts, "training", "evaluation"), "mode"
+        ),
         _family(
             "decisions_total",
             "Actions given in training episodes by policies that learn.",
             recorder.decisions,
         ),
         _family(
-            "uploaded_total", "Steps in uploads.", _some(service.uploaded, "accepted", "stale"), "status"
+            "uploaded_total", "Steps in uploads.", _selected(service.uploaded, "accepted", "stale"), "status"
         ),
         _family(
             "decisions_by_state", "Where those actions and the accepted uploads are now.", states, "state"
@@ -250,12 +265,14 @@ def _prometheus_text(service: Service, latest: Mapping[str, object]) -> str:
     return "".join(families)
 
 
-def _some(counts: Mapping[str, int], *names: str) -> dict[str, int]:
+def _selected(counts: Mapping[str, int], *names: str) -> dict[str, int]:
     return {name: counts[name] for name in names}
 
 
 def _family(name: str, text: str, values: Mapping[str, int] | float, label: str = "") -> str:
-    name, kind = f"paceline_{name}", "counter" if name.endswith("_total") else "gauge"
+    """Return the lines of one Prometheus metric: a single number, or one for each value of `label`."""
+    name = f"paceline_{name}"
+    kind = "counter" if name.endswith("_total") else "gauge"
     if isinstance(values, Mapping):
         samples = [f'{name}{{{label}="{key}"}} {value}' for key, value in values.items()]
     else:

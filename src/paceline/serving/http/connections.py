@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,6 +19,8 @@ _PIECE_BYTES = 256_000
 
 
 class Phase(Enum):
+    """What the server is waiting for on a connection."""
+
     HEADER = auto()
     """Waiting for a TLS handshake or a request's header."""
     TRANSFER = auto()
@@ -32,19 +34,24 @@ class Phase(Enum):
 
 
 class Peer(asyncio.Protocol):
-    """Stands between a transport and uvicorn's protocol, and around each call of the application."""
+    """One client's connection, whose phase and buffered bytes it reports to the `Acceptor`.
+
+    It sits between the transport and uvicorn's protocol, and wraps each call of the application.
+    """
 
     def __init__(
         self, accepted: socket.socket, acceptor: "Acceptor", make_protocol: Callable[..., asyncio.Protocol]
     ) -> None:
         self.protocol = make_protocol(app_state={"peer": self})
-        self.phase, self.dropped = Phase.HEADER, False
+        self.phase = Phase.HEADER
+        self.dropped = False
         self.closed = asyncio.Event()
-        self._socket, self._acceptor = accepted, acceptor
-        self._transport: Any = None
+        self._socket = accepted
+        self._acceptor = acceptor
+        self._transport: asyncio.Transport | None = None
         self._held = 0
         self._ahead = 0
-        """The part of the held bytes that was sent ahead of a reply, and so is still held after it."""
+        """The held bytes that arrived while a request was being answered, and so outlast its reply."""
         self._answering = False
 
     def abort(self) -> None:
@@ -55,7 +62,7 @@ class Peer(asyncio.Protocol):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport
+        self._transport = cast(asyncio.Transport, transport)
         self.protocol.connection_made(_Transport(transport, self))  # type: ignore[arg-type]
 
     def data_received(self, data: bytes) -> None:
@@ -90,7 +97,8 @@ class Peer(asyncio.Protocol):
             nonlocal afterwards
             if message.get("status") in (401, 403):  # Unauthorised peers must not displace clients.
                 afterwards = Phase.HEADER
-            body, start = message.get("body", b""), 0
+            body = message.get("body", b"")
+            start = 0
             while len(body) - start > _PIECE_BYTES:  # Each piece renews a slow reader's timeout.
                 piece = {"body": body[start : start + _PIECE_BYTES], "more_body": True}
                 await self._wait(Phase.TRANSFER, send, {**message, **piece})
@@ -109,7 +117,8 @@ class Peer(asyncio.Protocol):
         async def receive_message() -> Message:
             self._release()
             message = await self._wait(Phase.WEBSOCKET, receive)
-            self._answering, self._ahead = True, 0
+            self._answering = True
+            self._ahead = 0
             return message
 
         try:
@@ -118,6 +127,7 @@ class Peer(asyncio.Protocol):
             self._acceptor.enter(self, Phase.HEADER)  # Closing gets the same short timeout as a header.
 
     async def _wait(self, phase: Phase, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Await a call of the ASGI server, with the connection in `phase` meanwhile."""
         self._acceptor.enter(self, phase)
         try:
             return await call(*arguments)
@@ -125,6 +135,7 @@ class Peer(asyncio.Protocol):
             self._acceptor.enter(self, Phase.BUSY)
 
     def _release(self) -> None:
+        """Stop counting the bytes of the request that has been answered."""
         self._answering = False
         self._hold(self._ahead)
 
@@ -134,17 +145,18 @@ class Peer(asyncio.Protocol):
 
 
 async def run_in_peer(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """ASGI middleware that calls the application through the connection's `Peer`."""
+    """Call the application through the connection's `Peer`. This is ASGI middleware."""
     peer = scope["state"]["peer"]
     run = peer.run_request if scope["type"] == "http" else peer.run_websocket
     await run(app, scope, receive, send)
 
 
 class _Transport:
-    """Keeps the peer in between when uvicorn changes the protocol from HTTP to WebSocket."""
+    """A transport that keeps the `Peer` in between when uvicorn switches from HTTP to WebSocket."""
 
     def __init__(self, transport: asyncio.BaseTransport, peer: Peer) -> None:
-        self._transport, self._peer = transport, peer
+        self._transport = transport
+        self._peer = peer
 
     def set_protocol(self, protocol: asyncio.Protocol) -> None:
         self._peer.protocol = protocol
@@ -174,13 +186,15 @@ class Acceptor:
     def __init__(
         self, make_protocol: Callable[..., asyncio.Protocol], tls: ssl.SSLContext | None, max_body_bytes: int
     ) -> None:
-        self._make_protocol, self._tls = make_protocol, tls
+        self._make_protocol = make_protocol
+        self._tls = tls
         self._tasks: dict[Peer, asyncio.Task[None]] = {}
         self._since: dict[Phase, dict[Peer, float]] = {phase: {} for phase in TIMEOUTS}
         """When each peer entered the phase, oldest first."""
         self._holders: dict[Peer, tuple[int, float]] = {}
-        """The bytes that each holds, and when the last of them came."""
-        self._buffered, self._budget = 0, max(_BUFFERED_BYTES, _BUFFERED_BODIES * max_body_bytes)
+        """Each peer's buffered bytes, and when the last of them arrived."""
+        self._buffered = 0
+        self._budget = max(_BUFFERED_BYTES, _BUFFERED_BODIES * max_body_bytes)
         self._abandoned = 0
         self._warned: set[str] = set()
 
@@ -202,6 +216,7 @@ class Acceptor:
             await asyncio.sleep(0)
 
     async def expire(self) -> None:
+        """Until cancelled, drop the peers that have been in a phase for longer than its timeout."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             for phase, seconds in TIMEOUTS.items():
@@ -216,6 +231,7 @@ class Acceptor:
             await asyncio.wait(self._tasks.values(), timeout=_GRACE_SECONDS)
 
     def enter(self, peer: Peer, phase: Phase) -> None:
+        """Move a peer into a phase, and restart its timeout."""
         self._since.get(peer.phase, {}).pop(peer, None)
         peer.phase = phase
         if phase in TIMEOUTS and not peer.dropped:
@@ -233,13 +249,13 @@ class Acceptor:
         self._holders[peer] = size, now
         self._buffered += size
 
-        def priority(each: Peer) -> tuple[int, int]:
-            held, heard_at = self._holders[each]
+        def priority(holder: Peer) -> tuple[int, int]:
+            held, heard_at = self._holders[holder]
             return -int((now - heard_at) / _GRACE_SECONDS), held
 
         while self._buffered > self._budget:
             self._warn(f"Requests fill the buffers' {self._budget:,} bytes, so some connections are dropped.")
-            unanswered = (each for each in self._holders if each.phase is not Phase.BUSY)
+            unanswered = (holder for holder in self._holders if holder.phase is not Phase.BUSY)
             self._drop(min(unanswered, key=priority, default=peer))
 
     async def _serve(self, peer: Peer, accepted: socket.socket) -> None:
@@ -303,7 +319,10 @@ class Acceptor:
 
 
 def _is_reserved(accepted: socket.socket) -> bool:
-    """A new descriptor is the lowest free one, so its number counts all that the process has open."""
+    """Return True if the socket uses one of the file descriptors that are kept for training.
+
+    A new descriptor is the lowest free one, so its number counts all that the process has open.
+    """
     if sys.platform == "win32":  # There, sockets do not count against files.
         return False
     import resource

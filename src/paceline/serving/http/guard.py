@@ -23,7 +23,7 @@ class Guard:
         self._own_name = host.lower()
 
     def check(self, headers: Headers) -> None:
-        """Raises RequestError unless the request is allowed."""
+        """Raise RequestError unless the request is allowed."""
         host = headers.get("host", "").lower()
         name = re.sub(r":\d+$", "", host).strip("[]")
         # A page can point its own name at loopback (DNS rebinding), but it cannot hide that name.
@@ -39,14 +39,15 @@ class Guard:
             )
 
     def _admits(self, origin: str | None, site: str | None, host: str) -> bool:
-        if origin is None:  # A browser leaves it out for an image or a script, but says that it is one.
+        """Return True if the request comes from no web page, or from an allowed origin."""
+        if origin is None:  # Browsers omit it for an image or a script, but still send Sec-Fetch-Site.
             return site in (None, "none", "same-origin")
         # Some WebSocket libraries send the server's own address, at which there is no page.
         return "*" in self.origins or origin.lower() in (*self.origins, f"http://{host}", f"https://{host}")
 
 
 def _forms(origin: str) -> set[str]:
-    """The origin as given, and without its scheme's default port, which browsers leave out."""
+    """Return the origin as given, and without its scheme's default port, which browsers leave out."""
     if "*" in origin and origin != "*":
         logger.warning(f"allow_origin {origin} has no effect: name each origin, or give * alone for all.")
     origin = origin.lower().rstrip("/")
@@ -54,12 +55,15 @@ def _forms(origin: str) -> set[str]:
 
 
 def _digest(token: str) -> bytes:
-    """Digests have a fixed length, so comparing them does not leak the token's length."""
+    """Hash a token. Hashes have a fixed length, so comparing them does not leak the token's length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 def _offered_tokens(headers: Headers) -> list[str]:
-    """A subprotocol cannot hold `/` or `=`, so there the token may also be percent-encoded."""
+    """Return the tokens that a request may be offering, in a header or as a WebSocket subprotocol.
+
+    A subprotocol cannot hold `/` or `=`, so there the token may also be percent-encoded.
+    """
     offered = headers.get("authorization") or headers.get("sec-websocket-protocol", "").replace(",", " ", 1)
     scheme, _, token = offered.partition(" ")
     if scheme.lower() != BEARER:

@@ -26,7 +26,8 @@ class Listener:
     def __init__(self, settings: ServerSettings, token: str | None) -> None:
         if token is not None and settings.token_file:
             logger.warning("token_file has no effect, since token is given too.")
-        self._settings, token = settings, find_token(token, settings.token_file)
+        self._settings = settings
+        token = find_token(token, settings.token_file)
         self.guarded = token is not None
         self._guard = Guard(token, settings.allow_origin, settings.host)
         if settings.tls_cert:
@@ -71,7 +72,7 @@ class Listener:
             pass  # Waking up lets Ctrl-C through on Windows.
 
     def has_ended(self, timeout: float = 0) -> bool:
-        """Whether the listener has stopped. Raises PacelineError if its thread failed."""
+        """Return True if the listener has stopped. Raises PacelineError if its thread failed."""
         ended = self._ended.wait(timeout)
         if self._failure:
             raise PacelineError(f"The server's network thread failed: {self._failure!r}") from self._failure
@@ -97,7 +98,8 @@ class _Uvicorn(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, service: Service, listening: socket.socket) -> None:
         super().__init__(config)
-        self._service, self._listening = service, listening
+        self._service = service
+        self._listening = listening
 
     async def main_loop(self) -> None:
         config = self.config
@@ -117,6 +119,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 def _bind(settings: ServerSettings, has_token: bool) -> socket.socket:
+    """Return a socket that is bound to the settings' address, but not yet listening."""
     host, port = settings.host, settings.port
     try:
         # IPv4 first: clients of `localhost` try both, and those of 127.0.0.1 only that.
@@ -128,7 +131,7 @@ def _bind(settings: ServerSettings, has_token: bool) -> socket.socket:
     # asyncio turns Nagle's delay off only for a socket that names its protocol.
     listening = socket.socket(family, kind or socket.SOCK_STREAM, protocol or socket.IPPROTO_TCP)
     try:
-        # Either way a restart gets the port at once, and no other program can take it over.
+        # With either option a restart gets the port at once, and no other program can take it over.
         listening.setsockopt(
             socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1
         )

@@ -1,5 +1,7 @@
 """The operations that HTTP and the WebSocket both offer, and their OpenAPI description."""
 
+import json
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,12 +11,14 @@ from paceline.serving.protocol import JSON, MSGPACK, RETRY_STATUSES, STATUSES, V
 from paceline.version import __version__
 
 _REFERENCE = "#/components/schemas/{name}"
+# Clients are generated from these names, so they stay whatever the classes are called.
+_SCHEMA_NAMES = {"RewardMessage": "Payment", "Ack": "Noted"}
 _TEXT = {"type": "string"}
 _AGENT = {"name": "agent", "in": "query", "schema": _TEXT, "description": "Needed where there are several."}
 
 
 class Operation(NamedTuple):
-    """Its key is the WebSocket's `op`, and the name of the service's method."""
+    """One route. Its key in `OPERATIONS` is the WebSocket's `op`, and the name of the service's method."""
 
     method: str
     path: str
@@ -27,20 +31,20 @@ class Operation(NamedTuple):
         return "{id}" in self.path
 
 
-_episode = "/v1/episodes/{id}"
+_EPISODE = "/v1/episodes/{id}"
 
 OPERATIONS = {
     "open": Operation("POST", "/v1/episodes", "Open an episode.", protocol.Open, protocol.Opened),
     "step": Operation(
-        "POST", f"{_episode}/step", "Report an observation, and get an action.", protocol.Step, protocol.Acted
+        "POST", f"{_EPISODE}/step", "Report an observation, and get an action.", protocol.Step, protocol.Acted
     ),
     "reward": Operation(
-        "POST", f"{_episode}/reward", "Report a reward between steps.", protocol.Payment, protocol.Noted
+        "POST", f"{_EPISODE}/reward", "Report a reward between steps.", protocol.RewardMessage, protocol.Ack
     ),
     "end": Operation(
-        "POST", f"{_episode}/end", "End an episode, or one agent's part.", protocol.End, protocol.Ended
+        "POST", f"{_EPISODE}/end", "End an episode, or one agent's part.", protocol.End, protocol.Ended
     ),
-    "seats": Operation("GET", f"{_episode}/seats", "Which agents are the learner's.", None, protocol.Seats),
+    "seats": Operation("GET", f"{_EPISODE}/seats", "Which agents are the learner's.", None, protocol.Seats),
     "steps": Operation(
         "POST",
         "/v1/steps",
@@ -63,33 +67,39 @@ OPERATIONS = {
 
 
 def describe_api() -> dict[str, Any]:
+    """Return the OpenAPI document, generated from the message types that validate requests."""
     schemas: dict[str, Any] = {}
 
     def schema(kind: Any) -> dict[str, Any]:
-        (found,), components = msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+        (found,), components = _with_schema_names(
+            msgspec.json.schema_components([kind], ref_template=_REFERENCE)
+        )
         schemas.update(components)
         return found
 
-    def one_each(*kinds: Any) -> dict[str, Any]:
+    def reply_list(*kinds: Any) -> dict[str, Any]:
         return {"type": "array", "items": {"anyOf": [schema(kind) for kind in (*kinds, protocol.Error)]}}
 
-    refusals = _refusals(_both(schema(protocol.Error)))
+    refusals = _refusals(_in_both_encodings(schema(protocol.Error)))
 
     def entry(name: str, summary: str, content: dict[str, Any], **more: Any) -> dict[str, Any]:
         responses = {"200": {"description": "Done.", "content": content}, **refusals}
         return {"operationId": name, "summary": summary, "responses": responses, **more}
 
     replies = {name: schema(operation.reply) for name, operation in OPERATIONS.items()}
-    replies["steps"] = one_each(protocol.Acted, protocol.Ended, protocol.Noted)
-    replies["upload"] = {"anyOf": [replies["upload"], one_each(protocol.UploadReceipt)]}
+    replies["steps"] = reply_list(protocol.Acted, protocol.Ended, protocol.Ack)
+    replies["upload"] = {"anyOf": [replies["upload"], reply_list(protocol.UploadReceipt)]}
     paths: dict[str, Any] = {}
     for name, operation in OPERATIONS.items():
-        own = entry(name, operation.summary, _both(replies[name]))
+        described = entry(name, operation.summary, _in_both_encodings(replies[name]))
         if operation.body:
-            own["requestBody"] = {"required": True, "content": _both(schema(operation.body))}
+            described["requestBody"] = {
+                "required": True,
+                "content": _in_both_encodings(schema(operation.body)),
+            }
         if operation.names_episode:
-            own["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]
-        paths[operation.path] = {operation.method.lower(): own}
+            described["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]
+        paths[operation.path] = {operation.method.lower(): described}
 
     policy = entry(
         "policy",
@@ -113,7 +123,10 @@ def describe_api() -> dict[str, Any]:
     others = {
         "policy": policy,
         "spaces": entry(
-            "spaces", "The agent's spaces.", _both(schema(protocol.AgentSpaces)), parameters=[_AGENT]
+            "spaces",
+            "The agent's spaces.",
+            _in_both_encodings(schema(protocol.AgentSpaces)),
+            parameters=[_AGENT],
         ),
         "metrics": entry("metrics", "Counters in Prometheus's text format.", {"text/plain": {}}),
         "openapi.json": entry("openapi", "This description.", {JSON: {}}),
@@ -124,7 +137,7 @@ def describe_api() -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Paceline", "version": __version__},
-        "paths": paths | {f"/v1/{name}": {"get": each} for name, each in others.items()},
+        "paths": paths | {f"/v1/{name}": {"get": route} for name, route in others.items()},
         "components": {
             "schemas": schemas,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
@@ -133,10 +146,18 @@ def describe_api() -> dict[str, Any]:
     }
 
 
+def _with_schema_names(schemas: Any) -> Any:
+    """Return a copy of JSON schemas with `_SCHEMA_NAMES` in their keys, titles and references."""
+    text = json.dumps(schemas)
+    for class_name, schema_name in _SCHEMA_NAMES.items():
+        text = re.sub(rf'(?<=["/]){class_name}(?=")', schema_name, text)
+    return json.loads(text)
+
+
 def _refusals(content: dict[str, Any]) -> dict[str, Any]:
     responses: dict[str, Any] = {"4XX": {"description": "Refused. Nothing was changed.", "content": content}}
     for status in (401, 429, 500, 503):
-        codes = [code for code, own in STATUSES.items() if own == status]
+        codes = [code for code in STATUSES if STATUSES[code] == status]
         responses[str(status)] = {"description": f"The code is {' or '.join(codes)}.", "content": content}
     for status in RETRY_STATUSES:
         responses[str(status)]["headers"] = _headers("Retry-After")
@@ -148,5 +169,5 @@ def _headers(*names: str) -> dict[str, Any]:
     return {name: {"schema": _TEXT} for name in names}
 
 
-def _both(schema: dict[str, Any]) -> dict[str, Any]:
+def _in_both_encodings(schema: dict[str, Any]) -> dict[str, Any]:
     return {JSON: {"schema": schema}, MSGPACK: {"schema": schema}}

@@ -12,7 +12,7 @@ from paceline.workers.worker import WorkerSpec
 
 @contextmanager
 def placement(worker_spec: WorkerSpec, config: Settings, workers: int) -> Iterator[Callable[[], Host]]:
-    """Join or start the cluster that `config.ray` names, and give a function that places one worker on it."""
+    """Join or start the cluster that `config.ray` names, and yield a function that places a worker on it."""
     assert config.ray
     content = pickled(worker_spec)
     with connection(config.ray, workers):

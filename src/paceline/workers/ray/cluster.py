@@ -58,7 +58,7 @@ def private_ray(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Nodes that start in this block listen on loopback, and ask nothing of any other machine.
+    """Make the nodes that start in this block listen on loopback, and contact no other machine.
 
     Ray has no setting for that. With cluster support it finds its address by opening a socket towards a
     public host, and listens on every interface. Even with the dashboard and usage statistics off, its API
@@ -92,6 +92,7 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _stop(earlier_children: set[psutil.Process]) -> None:
+    """Shut Ray down, and kill the processes that it started since `earlier_children` were listed."""
     package = f"{Path(ray.__file__).parent}{os.sep}"
     with uninterrupted():
         # Ray ends the processes that it started itself. Their children would notice only seconds later.
@@ -108,7 +109,7 @@ def _stop(earlier_children: set[psutil.Process]) -> None:
 
 
 def _join(address: str) -> None:
-    # Here that only keeps Ray from swapping a loopback address for a public one, where nothing may listen.
+    # `loopback_only` keeps Ray from swapping a loopback address for a public one, where nothing may listen.
     with loopback_only():
         if address == "auto":
             try:

@@ -33,7 +33,7 @@ _LONGEST_COMPILATION_SECONDS = 300
 
 
 def _placing_seconds(config: Settings) -> float:
-    """A timeout that suits an environment's step may be too short for Ray to start a process."""
+    """Return how long to wait for Ray to start an actor, which may take longer than a step may."""
     return max(config.worker_timeout, 60.0)
 
 
@@ -41,7 +41,8 @@ class RayHostFactory:
     """Makes the hosts of one run, and holds what they share."""
 
     def __init__(self, worker_spec: bytes, config: Settings, workers: int, needs_all: bool) -> None:
-        self.config, self.workers = config, workers
+        self.config = config
+        self.workers = workers
         self.needs_all = needs_all
         """Whether the workers' environments may differ, so that training cannot go on without one."""
         self.worker_spec = ray.put(worker_spec)
@@ -56,11 +57,12 @@ class RayHostFactory:
     def make_host(self) -> Host:
         with self._changed:
             host = RayHost(self, optional=self._made >= self.workers and not self.needs_all)
-            self._made, self._open = self._made + 1, self._open + 1
+            self._made += 1
+            self._open += 1
         return host
 
     def stored(self, snapshot: Snapshot) -> Any:
-        """A reference to the snapshot in the object store. It is stored once, and freed with the snapshot."""
+        """Return a reference to the snapshot in the object store, where it stays while it lives."""
         with self._changed:
             if snapshot not in self._stored:
                 self._stored[snapshot] = ray.put(pickle.dumps(snapshot, pickle.HIGHEST_PROTOCOL))
@@ -73,7 +75,7 @@ class RayHostFactory:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Wait for hosts that a second Ctrl-C left closing: a call after shutdown would start a new Ray."""
+        """Wait for hosts that a second Ctrl-C left closing. A call after shutdown would start Ray."""
         with uninterrupted(), self._changed:
             self._changed.wait_for(lambda: not self._open, 2 * CLOSE_SECONDS)
             self._stored.clear()
@@ -81,17 +83,20 @@ class RayHostFactory:
 
 class RayHost(Host):
     def __init__(self, factory: RayHostFactory, optional: bool) -> None:
-        self._factory, self._optional, self.awaited = factory, optional, factory.needs_all
+        self._factory = factory
+        self._optional = optional
+        self.awaited = factory.needs_all
         self._actor = factory.actor_class.remote()
-        paths = [str(Path(each).absolute()) for each in sys.path]
+        paths = [str(Path(path).absolute()) for path in sys.path]
         self._result = self._actor.handshake.remote(paths, factory.worker_spec)
         self._node = ""
-        self._last_progress, self._asked_at = 0, monotonic()
+        self._last_progress = 0
+        self._asked_at = monotonic()
         self._answer: Any = None
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         if not self._node:
-            self._node, version = self._await_place()
+            self._node, version = self._await_placement()
             if version != __version__:
                 raise InputError(
                     f"The Ray node {self._node} has {f'Paceline {version}' if version else 'no Paceline'}, "
@@ -100,11 +105,12 @@ class RayHost(Host):
             self._factory.placed.add(self)
         return super().call(method, *arguments, timeout=timeout)
 
-    def _await_place(self) -> tuple[str, str | None]:
+    def _await_placement(self) -> tuple[str, str | None]:
         """Wait for Ray to place the actor. An optional one has no deadline while other workers are left."""
         factory, config = self._factory, self._factory.config
         timeout = _placing_seconds(config)
-        placed, since = 0, monotonic()
+        placed = 0
+        since = monotonic()
         while (result := self._get(self._result, POLL_SECONDS)) is None:
             if self.interrupted:
                 raise ClosedError("The workers are closed.")
@@ -137,13 +143,15 @@ class RayHost(Host):
         """Request the worker's progress periodically, without blocking."""
         if self._answer is None:
             if monotonic() - self._asked_at > min(1.0, self._factory.config.worker_timeout / 8):
-                self._answer, self._asked_at = self._actor.progress.remote(), monotonic()
+                self._answer = self._actor.progress.remote()
+                self._asked_at = monotonic()
         elif (progress := self._get(self._answer, 0)) is not None:
-            self._last_progress, self._answer = progress, None
+            self._last_progress = progress
+            self._answer = None
         return self._last_progress
 
     def _get(self, reference: Any, seconds: float) -> Any:
-        """The referenced result, or None if no node has it within `seconds`.
+        """Return the referenced result, or None if no node has it within `seconds`.
 
         Its transfer may take longer: a `get` that timed out would cancel it. Ray gives up on one that stalls.
         """
@@ -155,8 +163,8 @@ class RayHost(Host):
                 f"Paceline does not run on the Ray node {self._node}: {error.cause!r}"
             ) from error
         except RayError as error:
-            place = f"on the Ray node {self._node}" if self._node else "as it started"
-            raise WorkerLostError(f"was lost {place} ({type(error).__name__})") from error
+            where = f"on the Ray node {self._node}" if self._node else "as it started"
+            raise WorkerLostError(f"was lost {where} ({type(error).__name__})") from error
 
     def close(self, busy: bool) -> None:
         try:
@@ -173,7 +181,8 @@ class _CallPickler(pickle.Pickler):
     """Leaves snapshots out of a call. They go beside it, as references into the object store."""
 
     def __init__(self, factory: RayHostFactory) -> None:
-        self.file, self._factory = io.BytesIO(), factory
+        self.file = io.BytesIO()
+        self._factory = factory
         self.snapshots: list[Any] = []
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
@@ -185,10 +194,13 @@ class _CallPickler(pickle.Pickler):
 
 
 def actor_class() -> Any:
-    """The class is local so that it is pickled by value, and runs on a node with another Paceline or none."""
+    """Return the Ray actor class of a worker.
+
+    It is local so that it is pickled by value, and can report on a node with another Paceline or none.
+    """
 
     class PacelineWorker:
-        worker: Any = None
+        worker: "Worker | None" = None
 
         def handshake(self, paths: list[str], worker_spec: bytes) -> tuple[str, str | None]:
             self.worker_spec = worker_spec
@@ -248,7 +260,7 @@ class _CallUnpickler(pickle.Unpickler):
 
 @contextmanager
 def compiling_once() -> Iterator[None]:
-    """A node's first worker runs the block alone. Those that waited then load Numba's cache together."""
+    """Let a node's first worker run the block alone. The others then load Numba's cache together."""
     with ExitStack() as stack:
         # Without the lock, kernels just compile more than once. The last two errors mean no user name.
         with suppress(OSError, KeyError, ImportError):
