@@ -50,14 +50,20 @@ def secretive(api_key):
     return Probe()
 
 
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Making its tables takes seconds, so the tests share it."""
+    return tmp_path_factory.mktemp("store") / "mlflow.db"
+
+
 @pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
-def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, tmp_path):
-    store = tmp_path / "store"
-    store.mkdir()
+def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, store, tmp_path):
+    folder = store.parent if tracker == "mlflow" else tmp_path / "store"
+    folder.mkdir(exist_ok=True)
     flags = ["--env-arg", "api_key=hunter2", "--steps", 64, "--track", tracker, "--out", tmp_path / "run"]
-    places = {"WANDB_DIR": str(store), "MLFLOW_TRACKING_URI": f"sqlite:///{store}/mlflow.db"}
+    places = {"WANDB_DIR": str(folder), "MLFLOW_TRACKING_URI": f"sqlite:///{store}"}
     command("train", f"{__file__}:secretive", *TINY, *flags, **places)
-    sent = b"".join(file.read_bytes() for file in store.rglob("*") if file.is_file())
+    sent = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert b"test_trackers.py:secretive" in sent
     assert b"hunter2" not in sent
     assert __file__.encode() not in sent
@@ -78,12 +84,6 @@ class Raise(paceline.Callback):
 
     def on_update(self, trainer, metrics):
         raise self.error
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """Making its tables takes seconds, so the tests share it."""
-    return tmp_path_factory.mktemp("store") / "mlflow.db"
 
 
 @pytest.fixture
@@ -154,16 +154,25 @@ def test_mlflow_gets_a_fast_run_thinned_but_with_every_evaluation(mlflow_run, tm
     assert len(evaluations) == 18
 
 
-@pytest.mark.parametrize(("error", "exit_code"), [(ValueError, 1), (KeyboardInterrupt, 255)])
-def test_wandb_shows_how_training_ended_and_keeps_names_apart(tmp_path, error, exit_code):
+@pytest.fixture(scope="module")
+def stopped_wandb_runs(tmp_path_factory):
+    """The records of runs that an error ended, by its name. They share a process, which is slow to start."""
+    folder = tmp_path_factory.mktemp("wandb")
     program = (
         "from tests.training.test_trackers import *\n"
-        f"try: trained(Probe, tiny(track='wandb'), callbacks=[OddName(), Raise({error.__name__})])\n"
-        f"except {error.__name__}: pass"
+        "for error in (ValueError, KeyboardInterrupt):\n"
+        "    config = tiny(track='wandb', label=error.__name__)\n"
+        "    with pytest.raises(error): trained(Probe, config, callbacks=[OddName(), Raise(error)])"
     )
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"WANDB_DIR": str(tmp_path)}, check=True)
-    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    records = list(offline_records(path.read_bytes()))
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"WANDB_DIR": str(folder)}, check=True)
+    runs = [list(offline_records(path.read_bytes())) for path in folder.glob("wandb/offline-run-*/*.wandb")]
+    assert len(runs) == 2
+    return {record.run.run_group: records for records in runs for record in records if record.HasField("run")}
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(ValueError, 1), (KeyboardInterrupt, 255)])
+def test_wandb_shows_how_training_ended_and_keeps_names_apart(stopped_wandb_runs, error, exit_code):
+    records = stopped_wandb_runs[error.__name__]
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [exit_code]
     names = {"/".join(item.nested_key) or item.key for record in records for item in record.history.item}
     assert names >= {f"custom/{name}" for name in ODD_NAMES}

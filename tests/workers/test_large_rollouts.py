@@ -40,13 +40,18 @@ class Keeper(paceline.Callback):
         self.segments += rollout
 
 
+def learned(**placing):
+    return snapshot_entries(trained(WIDE, **SETTINGS, **placing).policy().snapshot)
+
+
+@pytest.fixture(scope="module")
+def inline():
+    return learned()
+
+
 @pytest.mark.parametrize(("kind", "workers"), [("process", 1), ("process", 2), ("thread", 3)])
-def test_a_seed_gives_the_same_bits_with_any_workers(kind, workers):
-    inline, placed = (
-        snapshot_entries(trained(WIDE, **SETTINGS, **placing).policy().snapshot)
-        for placing in ({}, {"workers": workers, "worker_kind": kind})
-    )
-    np.testing.assert_equal(placed, inline)
+def test_a_seed_gives_the_same_bits_with_any_workers(kind, workers, inline):
+    np.testing.assert_equal(learned(workers=workers, worker_kind=kind), inline)
 
 
 @pytest.mark.parametrize(("kind", "max_lag"), [("process", 0), ("thread", 0), ("thread", 1)])

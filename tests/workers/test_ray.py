@@ -48,27 +48,19 @@ def _private_settings():
         yield
 
 
-@contextmanager
-def head_node(cpus):
-    head = {"num_cpus": cpus, "include_dashboard": False, "_system_config": dict(joining.FULL_PRIORITY)}
-    with joining.loopback_only():
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-    try:
-        yield cluster
-    finally:
-        cluster.shutdown()
-
-
 @pytest.fixture(scope="module")
 def cluster():
-    with head_node(cpus=2) as cluster:
-        yield cluster
+    head = {"num_cpus": 2, "include_dashboard": False, "_system_config": dict(joining.FULL_PRIORITY)}
+    with joining.loopback_only():
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+    yield cluster
+    cluster.shutdown()
 
 
 @contextmanager
-def second_node(cluster):
+def second_node(cluster, cpus=1):
     with joining.loopback_only():
-        node = cluster.add_node(num_cpus=1)
+        node = cluster.add_node(num_cpus=cpus)
     try:
         yield node
     finally:
@@ -174,15 +166,15 @@ def test_a_run_does_not_go_on_without_one_of_its_tasks(cluster, monkeypatch):
             trained(tasks, config, callbacks=[OnUpdate(kill)])
 
 
-def test_a_rollout_from_another_node_may_take_many_polls_to_arrive(monkeypatch):
+def test_a_rollout_from_another_node_may_take_many_polls_to_arrive(cluster, monkeypatch):
     def make():
         space = gymnasium.spaces.Box(-9, 9, (40_000,))
         return TransformObservation(gymnasium.make(ENV), lambda values: values.repeat(10_000), space)
 
     monkeypatch.setattr(host, "POLL_SECONDS", 0.001)
     settings = {"steps": 256, "num_envs": 1, "rollout_steps": 256, "hidden": (4,), "epochs": 1}  # 41 MB
-    with head_node(cpus=0) as cluster, second_node(cluster):
-        config = paceline.Config(workers=1, ray=cluster.address, max_restarts=0, **settings)
+    with second_node(cluster, cpus=3):  # The head has two, so only this node has room for the worker.
+        config = paceline.Config(workers=1, worker_cpus=3, ray=cluster.address, max_restarts=0, **settings)
         on_ray = trained(make, config)
     assert bits(on_ray.policy()) == bits(trained(make, paceline.Config(workers=0, **settings)).policy())
 
