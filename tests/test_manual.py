@@ -21,6 +21,7 @@ import pytest
 
 import paceline
 from paceline.cli import build_parser, main
+from paceline.runs.settings_file import read_values
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -213,7 +214,7 @@ def test_an_example_gets_its_result_from_any_folder_and_leaves_nothing(example, 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_config_changes_the_defaults(path):
-    assert paceline.Config(**paceline.config.read_values(path)) != paceline.Config()
+    assert paceline.Config(**read_values(path)) != paceline.Config()
 
 
 def test_every_command_in_the_manual_parses():

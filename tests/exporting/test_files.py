@@ -49,7 +49,7 @@ def test_source_code_needs_no_extra(trained, tmp_path):
     ("flags", "message"),
     [
         ("--out policy.c", "cannot write .c. Name a file ending in .h, "),
-        ("--out policy.lua", "add --target onnx"),
+        ("--out policy.lua", "use the command with --target onnx"),
         ("--out policy.h --critic", "The critic needs an .onnx file"),
         ("--out policy.gd --target godot-rl", "The target godot-rl needs an .onnx file"),
         ("--out policy.onnx --target godot-rl --critic", "no output for the critic"),
@@ -66,9 +66,11 @@ def test_onnx_can_still_have_any_name(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for flags in ("policy", "policy.bytes", "policy.v2 --target onnx", "godot.onnx --target godot-rl"):
         assert main(["export", trained, "--out", *flags.split()]) == 0
-    paceline.export(paceline.load(trained), "policy.best")
+    paceline.export(paceline.load(trained), "policy.bin")
+    with pytest.raises(paceline.InputError, match=r"cannot write \.best"):
+        paceline.export(paceline.load(trained), "policy.best")
     first_inputs = {path.name: onnx.load(path).graph.input[0].name for path in tmp_path.iterdir()}
-    usual = dict.fromkeys(["policy", "policy.bytes", "policy.v2", "policy.best"], "observation")
+    usual = dict.fromkeys(["policy", "policy.bytes", "policy.v2", "policy.bin"], "observation")
     assert first_inputs == usual | {"godot.onnx": "obs"}
 
 

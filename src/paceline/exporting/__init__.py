@@ -31,8 +31,8 @@ def export(
     """Export a policy as ONNX or as source code, by the file's suffix.
 
     `.h` is C, `.js` and `.mjs` JavaScript, `.cs` C# and `.gd` GDScript. `.onnx` needs the `onnx` extra: the
-    graph is first run in onnxruntime, and is written only if its outputs match the policy's. A suffix that
-    names no known format also gets ONNX, with a warning.
+    graph is first run in onnxruntime, and is written only if its outputs match the policy's. `.bytes`,
+    `.bin` and no suffix also get ONNX, with a warning.
 
     Args:
         policy: The policy, from `paceline.load` or `Trainer.policy`.
