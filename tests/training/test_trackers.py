@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import paceline
-from paceline.training.trackers import tracking
+from paceline.training import trackers
 from tests.games import tiny, trained
 from tests.probes import Probe
 
@@ -39,25 +39,31 @@ def offline_records(data):
     from wandb.proto.wandb_internal_pb2 import Record
 
     assert len(data) < 32_768
-    place = 7
-    while place < len(data):
-        end = place + 7 + int.from_bytes(data[place + 4 : place + 6], "little")
-        yield Record.FromString(data[place + 7 : end])
-        place = end
+    offset = 7
+    while offset < len(data):
+        end = offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
+        yield Record.FromString(data[offset + 7 : end])
+        offset = end
 
 
 def secretive(api_key):
     return Probe()
 
 
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Making its tables takes seconds, so the tests share it."""
+    return tmp_path_factory.mktemp("store") / "mlflow.db"
+
+
 @pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
-def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, tmp_path):
-    store = tmp_path / "store"
-    store.mkdir()
+def test_a_tracker_gets_no_secret_and_no_path_of_the_environment(tracker, store, tmp_path):
+    folder = store.parent if tracker == "mlflow" else tmp_path / "store"
+    folder.mkdir(exist_ok=True)
     flags = ["--env-arg", "api_key=hunter2", "--steps", 64, "--track", tracker, "--out", tmp_path / "run"]
-    places = {"WANDB_DIR": str(store), "MLFLOW_TRACKING_URI": f"sqlite:///{store}/mlflow.db"}
+    places = {"WANDB_DIR": str(folder), "MLFLOW_TRACKING_URI": f"sqlite:///{store}"}
     command("train", f"{__file__}:secretive", *TINY, *flags, **places)
-    sent = b"".join(file.read_bytes() for file in store.rglob("*") if file.is_file())
+    sent = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert b"test_trackers.py:secretive" in sent
     assert b"hunter2" not in sent
     assert __file__.encode() not in sent
@@ -78,12 +84,6 @@ class Raise(paceline.Callback):
 
     def on_update(self, trainer, metrics):
         raise self.error
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """Making its tables takes seconds, so the tests share it."""
-    return tmp_path_factory.mktemp("store") / "mlflow.db"
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_a_run_whose_last_save_fails_has_failed(mlflow_run, tmp_path):
 
 
 def test_mlflow_gets_a_fast_run_thinned_but_with_every_evaluation(mlflow_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking, "_SECONDS_BETWEEN_BATCHES", None)
+    monkeypatch.setattr(trackers, "_SECONDS_BETWEEN_BATCHES", None)
     config = tiny(120, track="mlflow", eval_episodes=1)
     trained(Probe, config.replace(eval_every=config.steps // 120 * 7), "run")
     client, run = mlflow_run()
@@ -154,16 +154,25 @@ def test_mlflow_gets_a_fast_run_thinned_but_with_every_evaluation(mlflow_run, tm
     assert len(evaluations) == 18
 
 
-@pytest.mark.parametrize(("error", "exit_code"), [(ValueError, 1), (KeyboardInterrupt, 255)])
-def test_wandb_shows_how_training_ended_and_keeps_names_apart(tmp_path, error, exit_code):
+@pytest.fixture(scope="module")
+def stopped_wandb_runs(tmp_path_factory):
+    """The records of runs that an error ended, by its name. They share a process, which is slow to start."""
+    folder = tmp_path_factory.mktemp("wandb")
     program = (
         "from tests.training.test_trackers import *\n"
-        f"try: trained(Probe, tiny(track='wandb'), callbacks=[OddName(), Raise({error.__name__})])\n"
-        f"except {error.__name__}: pass"
+        "for error in (ValueError, KeyboardInterrupt):\n"
+        "    config = tiny(track='wandb', label=error.__name__)\n"
+        "    with pytest.raises(error): trained(Probe, config, callbacks=[OddName(), Raise(error)])"
     )
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"WANDB_DIR": str(tmp_path)}, check=True)
-    (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    records = list(offline_records(path.read_bytes()))
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"WANDB_DIR": str(folder)}, check=True)
+    runs = [list(offline_records(path.read_bytes())) for path in folder.glob("wandb/offline-run-*/*.wandb")]
+    assert len(runs) == 2
+    return {record.run.run_group: records for records in runs for record in records if record.HasField("run")}
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(ValueError, 1), (KeyboardInterrupt, 255)])
+def test_wandb_shows_how_training_ended_and_keeps_names_apart(stopped_wandb_runs, error, exit_code):
+    records = stopped_wandb_runs[error.__name__]
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [exit_code]
     names = {"/".join(item.nested_key) or item.key for record in records for item in record.history.item}
     assert names >= {f"custom/{name}" for name in ODD_NAMES}
@@ -195,7 +204,7 @@ def test_a_tracker_that_fails_gets_one_warning(monkeypatch, caplog):
 
 
 def test_a_tracker_that_hangs_does_not_hold_the_run(monkeypatch, caplog):
-    monkeypatch.setattr(tracking, "_SECONDS_TO_FINISH", 0.1)
+    monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.1)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import paceline
 from paceline.arrays import PIECE_BYTES
 from paceline.policy.format import snapshot_entries
-from paceline.workers.messages import encode, read_message
+from paceline.workers.process import encode_message, read_message
 from tests.probes import Probe, small, trained
 
 WIDTH = 2**14
@@ -40,13 +40,18 @@ class Keeper(paceline.Callback):
         self.segments += rollout
 
 
+def learned(**placing):
+    return snapshot_entries(trained(WIDE, **SETTINGS, **placing).policy().snapshot)
+
+
+@pytest.fixture(scope="module")
+def inline():
+    return learned()
+
+
 @pytest.mark.parametrize(("kind", "workers"), [("process", 1), ("process", 2), ("thread", 3)])
-def test_a_seed_gives_the_same_bits_with_any_workers(kind, workers):
-    inline, placed = (
-        snapshot_entries(trained(WIDE, **SETTINGS, **placing).policy().snapshot)
-        for placing in ({}, {"workers": workers, "worker_kind": kind})
-    )
-    np.testing.assert_equal(placed, inline)
+def test_a_seed_gives_the_same_bits_with_any_workers(kind, workers, inline):
+    np.testing.assert_equal(learned(workers=workers, worker_kind=kind), inline)
 
 
 @pytest.mark.parametrize(("kind", "max_lag"), [("process", 0), ("thread", 0), ("thread", 1)])
@@ -75,7 +80,7 @@ def large():
 
 
 def written(message, given_up=()):
-    return b"".join(map(bytes, encode(message, given_up)))
+    return b"".join(map(bytes, encode_message(message, given_up)))
 
 
 def test_messages_arrive_in_order_and_only_what_was_given_up_is_lost():
@@ -96,5 +101,5 @@ def test_a_message_from_a_worker_that_died_while_writing_is_refused(length):
 def test_a_message_that_cannot_be_pickled_fails_before_anything_is_written():
     array = large()
     with pytest.raises(TypeError, match="cannot pickle"):
-        encode((array, threading.Lock()), [array])
+        encode_message((array, threading.Lock()), [array])
     assert np.array_equal(array, large())

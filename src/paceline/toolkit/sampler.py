@@ -1,17 +1,19 @@
-"""`Sampler`, which collects rollouts without a trainer, with its observation filters."""
+"""`Sampler`, which collects rollouts without a trainer, with its observation filters and fragments."""
 
 import dataclasses
 import secrets
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from paceline.closing import Closeable
-from paceline.config.values import as_env_args, check_function, checked, count
+from paceline.config.values import SWITCH, as_env_args, check_function, checked, count
 from paceline.envs import AdapterOptions, EnvInfo, SourceAdapter
+from paceline.envs.steps import UNBOUNDED
 from paceline.errors import ClosedError, InputError, logger
 from paceline.machine import require_memory
 from paceline.policy import Normalizer
@@ -21,10 +23,11 @@ from paceline.rollout.collector import Collector, CollectorConfig
 from paceline.rollout.episodes import Episode
 from paceline.rollout.experience import Experience, RolloutData
 from paceline.rollout.policy_set import PolicySet, env_factory_for
+from paceline.rollout.recorder import Recorder
 from paceline.rollout.storage import row_bytes
+from paceline.rollout.tables import RESTING
 from paceline.rollout.views import FILTERED, Rollout, as_postprocess, postprocess_rollout
 from paceline.spaces import Array, Codec
-from paceline.toolkit.fragments import Fragmenter, episode_ticks
 
 _MOST_UNDRAINED_EPISODES = 100_000
 _DEFAULT_STRIDE = 64
@@ -32,6 +35,9 @@ _BYTES_PER_ENV = 1000
 _UNCHECKED_BYTES = 1e8
 
 Filter = Callable[[Array], Any]
+
+# The position of each episode's step 0 on the timeline, by environment and episode (None if unfinished).
+_Origins = dict[tuple[int, int | None], int]
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,8 @@ class Sampler(Closeable):
         seed = checked("seed", count(0), seed)
         horizon = None if horizon is None else checked("horizon", count(), horizon)
         check_function("hook", hook or None)
-        self._hook, self._postprocess = hook, as_postprocess(postprocess)
+        self._hook = hook
+        self._postprocess = as_postprocess(postprocess)
         env_factory = env_factory_for(policy, env, as_env_args(env_args), for_critic=True)
         factories = len(env_factory.factories)
         wanted = factories if num_envs is None else checked("num_envs", count(), num_envs)
@@ -126,10 +133,12 @@ class Sampler(Closeable):
                 else dict.fromkeys(self._policies.actors, observation_filter)
             )
             self._filters = {
-                self._policies.named(name): each for name, each in filters.items() if each is not None
+                self._policies.named(name): function
+                for name, function in filters.items()
+                if function is not None
             }
-            for each in self._filters.values():
-                check_function("observation_filter", each)
+            for function in self._filters.values():
+                check_function("observation_filter", function)
             config = CollectorConfig(
                 self._policies,
                 adapter_options=AdapterOptions(infos=record_infos, horizon=horizon),
@@ -144,7 +153,7 @@ class Sampler(Closeable):
             raise
         adapter.lease.set_idle(True)
         if deterministic and all(
-            isinstance(each, RandomActor | ScriptedActor) for each in self._policies.actors.values()
+            isinstance(actor, RandomActor | ScriptedActor) for actor in self._policies.actors.values()
         ):
             logger.warning("deterministic has no effect on random play or on a function.")
         self.num_envs = adapter.num_envs
@@ -198,17 +207,18 @@ class Sampler(Closeable):
             logger.warning("The sampler's hook has no effect on fragments. It applies only to collect().")
         recorder = self._collector.recorder
 
-        def generate(fragmenter: Fragmenter, resets: int) -> Iterator[Rollout]:
+        def generate(fragmenter: _Fragmenter, resets: int) -> Iterator[Rollout]:
             while not (self._collector.exhausted or (until and until())):
                 if resets != self._resets:
                     resets = self._resets
-                    fragmenter = Fragmenter(length, pack)
-                before, rollout = episode_ticks(recorder), self._play(Bound(length or _DEFAULT_STRIDE))
-                for fragment in fragmenter.add(rollout, before, episode_ticks(recorder)):
+                    fragmenter = _Fragmenter(length, pack)
+                before = _episode_ticks(recorder)
+                rollout = self._play(Bound(length or _DEFAULT_STRIDE))
+                for fragment in fragmenter.add(rollout, before, _episode_ticks(recorder)):
                     if resets == self._resets:
                         yield Rollout(postprocess_rollout(fragment, self._postprocess))
 
-        return generate(Fragmenter(length, pack), self._resets)
+        return generate(_Fragmenter(length, pack), self._resets)
 
     def __iter__(self) -> Iterator[Rollout]:
         return self.fragments()
@@ -244,13 +254,14 @@ class Sampler(Closeable):
             self._collector.adapter.close()
 
     def _play(self, bound: Bound) -> RolloutData:
+        """Collect up to a bound, and return that as a rollout."""
         if self._closed:
             raise ClosedError("The sampler is closed.")
         if bound.steps and not bound.episodes:
             self._check_memory(bound.steps * self.num_envs)
         actors = dict(self._policies.actors)
         filtered = {
-            spec.name: FilteredActor(actors[spec.name], self._filters[spec.name], spec.layout.observation)
+            spec.name: _FilteredActor(actors[spec.name], self._filters[spec.name], spec.layout.observation)
             for spec in self._policies.specs.values()
             if spec.name in self._filters
         }
@@ -270,7 +281,10 @@ class Sampler(Closeable):
         return rollout
 
     def _check_memory(self, steps: int) -> None:
-        """A user's `Source` is exempt, because it may retire its environments long before the bound."""
+        """Raise InputError if this many steps would not fit into memory.
+
+        A user's `Source` is exempt, because it may retire its environments long before the bound.
+        """
         size = steps * max(
             row_bytes(spec.layout) + 4 * spec.memory_size for spec in self._policies.specs.values()
         )
@@ -284,7 +298,7 @@ class Sampler(Closeable):
         return rollout
 
 
-class FilteredActor:
+class _FilteredActor:
     """Gives an actor filtered observations. A normalizer is frozen during a bound, and updated after it.
 
     Images are packed bytes, and are not filtered.
@@ -296,7 +310,8 @@ class FilteredActor:
         if codec.sequences:
             raise InputError("observation_filter is not for a Sequence. Change its entities in a wrapper.")
         self._actor = dataclasses.replace(actor, filtered=True) if isinstance(actor, ScriptedActor) else actor
-        self._original, self._numbers = function, codec.numbers
+        self._original = function
+        self._numbers = codec.numbers
         self._any_width = not (isinstance(actor, ScriptedActor) or architecture_of(actor))
         self._filter = function.frozen() if isinstance(function, Normalizer) else function
 
@@ -322,3 +337,110 @@ class FilteredActor:
         if not np.isfinite(filtered).all():
             raise InputError("observation_filter gave NaN or infinity.")
         return np.ascontiguousarray(np.hstack([filtered.astype(np.float32), images]))
+
+
+@dataclass
+class _Piece:
+    """The part of one fragment that lies in one rollout."""
+
+    env: int
+    steps: int = 0
+    episodes: list[int] = field(default_factory=list)
+    """The episodes that ended here, as indices into the rollout's finished episodes."""
+    completes: bool = False
+
+
+class _Fragmenter:
+    """Queues each environment's steps until they make a fragment.
+
+    A transition belongs to the fragment of the step that brought the agent's next observation, because only
+    then is its reward known.
+    """
+
+    def __init__(self, length: int | None = None, pack: bool = True) -> None:
+        self._length = UNBOUNDED if length is None else checked("length", count(), length)
+        self._pack = checked("pack", SWITCH, pack) and length is not None
+        self._queues: dict[int, list[RolloutData]] = defaultdict(list)
+        self._queued_steps: dict[int, int] = defaultdict(int)
+
+    def add(self, rollout: RolloutData, before: Array, after: Array) -> list[RolloutData]:
+        """Queue a rollout's steps, and return the fragments that they complete.
+
+        `before` and `after` are the `_episode_ticks` at the rollout's start and end. They cannot be derived
+        from the rollout: with several agents, a step may complete no transition.
+        """
+        pieces, origins = self._divide(rollout, before, after)
+        ends = np.cumsum([piece.steps for piece in pieces])
+        shares = {name: _split(whole, origins, ends) for name, whole in rollout.experiences.items()}
+        finished = rollout.episodes
+        fragments = []
+        for index, piece in enumerate(pieces):
+            ended = np.zeros(len(finished), bool)
+            ended[piece.episodes] = True
+            experiences = {name: parts[index] for name, parts in shares.items()}
+            self._queues[piece.env].append(RolloutData(experiences, piece.steps, finished.where(ended)))
+            if piece.completes:
+                fragments.append(RolloutData.join(self._queues.pop(piece.env)))
+        return fragments
+
+    def _divide(self, rollout: RolloutData, before: Array, after: Array) -> tuple[list[_Piece], _Origins]:
+        """Lay all environments' steps end to end on one timeline, and divide that into pieces."""
+        finished = defaultdict(list)
+        columns = (rollout.episodes.column(name).tolist() for name in ("env", "episode", "length"))
+        for index, (env, episode, length) in enumerate(zip(*columns, strict=True)):
+            finished[env].append((index, episode, length))
+        pieces: list[_Piece] = []
+        origins: _Origins = {}
+        position = 0
+        for env, (tick, last_tick) in enumerate(zip(before.tolist(), after.tolist(), strict=True)):
+            for index, episode, length in finished[env]:
+                origins[env, episode] = position - tick
+                self._advance(pieces, env, length - tick)
+                pieces[-1].episodes.append(index)
+                if not self._pack:
+                    pieces[-1].completes = True
+                    self._queued_steps[env] = 0
+                position += length - tick
+                tick = 0
+            if last_tick > tick:
+                origins[env, None] = position - tick
+                self._advance(pieces, env, last_tick - tick)
+                position += last_tick - tick
+        return pieces, origins
+
+    def _advance(self, pieces: list[_Piece], env: int, steps: int) -> None:
+        """Add an environment's next steps to the pieces, completing one at each full fragment."""
+        while True:
+            if not pieces or pieces[-1].env != env or pieces[-1].completes:
+                pieces.append(_Piece(env))
+            taken = min(steps, self._length - self._queued_steps[env])
+            pieces[-1].steps += taken
+            self._queued_steps[env] += taken
+            if self._queued_steps[env] == self._length:
+                pieces[-1].completes = True
+                self._queued_steps[env] = 0
+            steps -= taken
+            if not steps:
+                return
+
+
+def _episode_ticks(recorder: Recorder) -> Array:
+    """Return each environment's step in its episode, or 0 between episodes."""
+    return np.where(recorder.envs["phase"] == RESTING, 0, recorder.envs["tick"])
+
+
+def _split(experience: Experience, origins: _Origins, ends: Array) -> list[Experience]:
+    """Return the transitions completed in each piece, given where each piece ends on the timeline."""
+    segments = experience.segments
+    rows = experience.decision_rows
+    keys = segments[["env", "episode"]].tolist()
+    origin = np.array([origins[key if key in origins else (key[0], None)] for key in keys], np.int64)
+    segment = np.repeat(np.arange(len(segments)), segments["length"])
+    piece = np.searchsorted(ends, origin[segment] + experience.rows["tick"][rows + 1])
+    firsts = np.flatnonzero(np.diff(segment, prepend=-1) | np.diff(piece, prepend=-1))
+    lengths = np.diff(firsts, append=len(rows))
+    order = np.argsort(piece[firsts], kind="stable")
+    firsts, lengths = firsts[order], lengths[order]
+    runs = experience.select(segment[firsts], rows[firsts] - segments["offset"][segment[firsts]], lengths)
+    limits = np.searchsorted(piece[firsts], np.arange(len(ends) + 1)).tolist()
+    return [runs.slice(first, end).compacted() for first, end in pairwise(limits)]

@@ -17,8 +17,7 @@ from typing import Any, BinaryIO
 
 from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
-from paceline.workers.messages import encode
-from paceline.workers.process import kill_group, lead_group
+from paceline.workers.process import encode_message, kill_group, lead_group
 from paceline.workers.worker import Worker, WorkerResult
 
 
@@ -58,7 +57,10 @@ class _Child:
             self._worker.close()
 
     def _listen(self) -> None:
-        """The input ends when the trainer closes it or dies, even by kill -9."""
+        """Queue the trainer's calls, and end the process when its input ends.
+
+        The input ends when the trainer closes it or dies, even by kill -9.
+        """
         with suppress(Exception):
             while True:
                 self._calls.put(pickle.load(self._input))
@@ -73,14 +75,15 @@ class _Child:
         while True:
             time.sleep(POLL_SECONDS)
             if self._worker and (progress := self._worker.progress) != reported:
-                self._send(reported := progress)
+                reported = progress
+                self._send(progress)
 
     def _send_result(self, result: Any) -> None:
         experiences = result.rollout.experiences if isinstance(result, WorkerResult) else {}
-        self._send((result,), given_up=[each.observations for each in experiences.values()])
+        self._send((result,), given_up=[experience.observations for experience in experiences.values()])
 
     def _send(self, message: Any, given_up: Sequence[Array] = ()) -> None:
-        pieces = encode(message, given_up)
+        pieces = encode_message(message, given_up)
         with self._sending, suppress(OSError):
             self._output.writelines(pieces)
             self._output.flush()

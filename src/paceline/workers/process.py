@@ -15,12 +15,17 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from paceline.arrays import PIECE_BYTES, drained
 from paceline.signals import how_it_ended
+from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure, Host, WorkerLostError
-from paceline.workers.messages import read_message
 
 # Multithreaded maths in every worker would oversubscribe the cores.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -74,7 +79,7 @@ class ProcessHost(Host):
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
         messages, self._first_messages = [*self._first_messages, (method, arguments)], []
-        with suppress(OSError):  # `_poll` finds out why.
+        with suppress(OSError):  # The worker has died, and `_poll` reports why.
             for message in messages:
                 pickle.dump(message, self._stdin, pickle.HIGHEST_PROTOCOL)
             self._stdin.flush()
@@ -112,7 +117,7 @@ class ProcessHost(Host):
 
 
 def lead_group() -> None:
-    """On Windows, make this process's children end with it. A job object replaces the POSIX session.
+    """Make this process's children end with it on Windows, where a job object replaces the session.
 
     Only this process holds the job, so Windows closes it however the process ends. If Windows refuses the
     job, the process runs without one.
@@ -136,3 +141,33 @@ def kill_group(leader: int) -> None:
     else:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
+
+
+def encode_message(message: Any, given_up: Sequence[Array] = ()) -> Iterator[bytes | memoryview]:
+    """Encode a worker's message as pieces, each of which must be written before the next is taken.
+
+    `given_up` are arrays in the message that the sender will not read again. Large ones are `drained` and
+    sent beside the pickle, so the pieces are their pickled sizes, their bytes, and the pickle of the rest.
+    """
+    large = [array for array in given_up if array.nbytes >= PIECE_BYTES]
+    beside: list[Array] = []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if any(data.ctypes.data == array.ctypes.data and data.nbytes == array.nbytes for array in large):
+            beside.append(data)
+            return False
+        return True
+
+    rest = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle if large else None)
+    sizes = pickle.dumps([data.nbytes for data in beside])
+    return chain([sizes], (piece.data for data in beside for piece in drained(data)), [rest])
+
+
+def read_message(pipe: io.BufferedIOBase) -> Any:
+    """Read one message. Raises EOFError or pickle.UnpicklingError if the pipe ends before it does."""
+    buffers = [np.empty(size, np.uint8) for size in pickle.load(pipe)]
+    for buffer in buffers:
+        if pipe.readinto(buffer.data) < len(buffer):
+            raise EOFError
+    return pickle.load(pipe, buffers=buffers)

@@ -1,16 +1,29 @@
-"""The report's sections, and the page that holds them."""
+"""The report of training runs: its sections, figures and tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from paceline.reporting import tables
-from paceline.reporting.charts import LARGE, SMALL, Line, chart, colour
-from paceline.reporting.curves import MOST_POINTS, curve_of
-from paceline.reporting.groups import SECONDS, STEPS, Group
-from paceline.reporting.layout import document, grid, section
-from paceline.reporting.markup import Markup, element, join
-from paceline.reporting.numbers import time_unit
+import numpy as np
+
+from paceline.reporting.charts import LARGE, MOST_POINTS, SMALL, Line, chart, colour, curve_of
+from paceline.reporting.data import SECONDS, STEPS, Group, Run, differing
+from paceline.reporting.markup import (
+    NOTHING,
+    Markup,
+    counted,
+    definitions,
+    document,
+    duration,
+    element,
+    grid,
+    join,
+    rounded,
+    section,
+    table,
+    time_unit,
+)
 from paceline.runs.estimates import coverage_note
-from paceline.runs.scalars import Key
+from paceline.runs.folder import Key
+from paceline.runs.format import parent_text
 
 _HEALTH: dict[Key, tuple[str, str]] = {
     ("kl",): ("KL divergence", "How far an update moved the policy."),
@@ -47,8 +60,11 @@ _SEEDS_NOTE = (
 LineSpec = tuple[str, str, Group, Key]
 """A line's name and colour, and the runs and the metric that it shows."""
 
+_PHASES = {"time_env": "environment", "time_act": "acting", "time_learn": "learning"}
+
 
 def runs_page(groups: Sequence[Group]) -> str:
+    """Return the report of some groups of runs as HTML."""
     envs = list(dict.fromkeys(group.env for group in groups))
     title = ", ".join(envs) if all(envs) and len(envs) <= 3 else "Training report"
     count = sum(len(group.runs) for group in groups)
@@ -57,15 +73,15 @@ def runs_page(groups: Sequence[Group]) -> str:
     )
     return document(
         title,
-        f"{count} run{'s' * (count > 1)}",
+        counted(count, "run"),
         section(
             "Rating",
             "On the Elo scale, from the games of self-play. Random play has 0.",
             _ratings(groups),
-            *map(tables.league, (run for group in groups for run in group.runs[:1])),
+            *map(_league_table, (run for group in groups for run in group.runs[:1])),
         ),
         section(
-            "Final scores", " ".join([_scores_note(groups), *_seeds_notes(groups)]), tables.scores(groups)
+            "Final scores", " ".join([_scores_note(groups), *_seeds_notes(groups)]), _scores_table(groups)
         ),
         section("Findings", "What the metrics show to be wrong, and what to try.", *map(_findings, groups)),
         section("Returns", method, *(_returns(groups, env, len(envs) > 1) for env in envs)),
@@ -82,10 +98,10 @@ def runs_page(groups: Sequence[Group]) -> str:
         section(
             "Where the time went",
             "With workers, the wait for a batch is split in proportion to the workers' own time.",
-            tables.time_spent(groups),
+            _time_table(groups),
         ),
-        section("Settings", "Those that differ." if len(groups) > 1 else "", tables.settings(groups)),
-        section("Runs", "Done is the share of the planned steps.", tables.every_run(groups)),
+        section("Settings", "Those that differ." if len(groups) > 1 else "", _settings_table(groups)),
+        section("Runs", "Done is the share of the planned steps.", _runs_table(groups)),
     )
 
 
@@ -102,7 +118,7 @@ def _scores_note(groups: Sequence[Group]) -> str:
 
 
 def _seeds_notes(groups: Sequence[Group]) -> list[str]:
-    """How sure the intervals are, and which seeds do not count."""
+    """Return sentences that say which seeds do not count, and how reliable the intervals are."""
     notes = [f"Not counted: {why}." for group in groups for why in group.lagging.values()]
     if counts := {len(group.scored) for group in groups} - {0, 1}:
         notes.append("A bracket is the 95% confidence interval of the mean, where seeds differ in score.")
@@ -116,7 +132,7 @@ def _cost_note(groups: Sequence[Group]) -> str:
 
 
 def _findings(group: Group) -> Markup:
-    """Each kind of finding once, in the words of the first seed that has it."""
+    """List each kind of finding once, in the words of the first seed that has it."""
     items = []
     for kind in dict.fromkeys(kind for run in group.runs for kind in run.findings):
         runs = [run for run in group.runs if kind in run.findings]
@@ -129,10 +145,10 @@ def _findings(group: Group) -> Markup:
 
 
 def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
-    """Returns in different environments are not comparable, so each has its own axes."""
+    """Chart the returns in one environment. Those in different ones are not comparable."""
     figures = []
     for name, title in (("episode_return", "Training return"), ("eval_return", "Evaluation return")):
-        specs = [spec for spec in _each(groups, (name,)) if spec[2].env == env]
+        specs = [spec for spec in _lines(groups, (name,)) if spec[2].env == env]
         figures += [_figure(f"{title} by steps", specs), _figure(f"{title} by time", specs, SECONDS)]
     if not any(figures):
         return element("p", f"No episode has ended yet{f' in {env}' if env else ''}.", class_="card")
@@ -141,7 +157,7 @@ def _returns(groups: Sequence[Group], env: str, titled: bool) -> Markup:
 
 
 def _ratings(groups: Sequence[Group]) -> Markup:
-    specs = _each(groups, ("rating",))
+    specs = _lines(groups, ("rating",))
     figures = [_figure("Rating by steps", specs), _figure("Rating by time", specs, SECONDS)]
     return join([_legend(specs), grid(figures, "large")] if any(figures) else [])
 
@@ -153,13 +169,13 @@ def _policies(groups: Sequence[Group]) -> Iterator[Markup]:
 
 def _teams(groups: Sequence[Group]) -> Iterator[Markup]:
     if not any(key[0] == "teams" for group in groups for key in group.keys):
-        specs = _each(groups, ("team_return",))
+        specs = _lines(groups, ("team_return",))
         yield _figure("Team return", specs, note=_legend(specs))
     yield from _by_member(groups, "teams", {"episode_return": "Team return", "win_rate": "Win rate by seat"})
 
 
 def _by_member(groups: Sequence[Group], table: str, metrics: Mapping[str, str]) -> Iterator[Markup]:
-    """For each group and metric a chart, with a line for each policy, agent or team."""
+    """Yield a chart for each group and metric, with a line for each policy, agent or team."""
     for group in groups:
         keys = group.keys
         names = dict.fromkeys(key[1] for key in keys if key[0] == table and len(key) > 2)
@@ -183,15 +199,16 @@ def _figures_under(groups: Sequence[Group], table: str) -> Markup:
 
 
 def _small_figures(groups: Sequence[Group], metrics: Mapping[Key, tuple[str, str]]) -> Markup:
-    """One chart per metric, under a shared legend. `metrics` holds each chart's title and note."""
+    """Return a chart for each metric, under one legend. `metrics` holds each one's title and note."""
     figures = [
-        _figure(title, _each(groups, key), size=SMALL, note=element("p", note) if note else "")
+        _figure(title, _lines(groups, key), size=SMALL, note=element("p", note) if note else "")
         for key, (title, note) in metrics.items()
     ]
-    return join([_legend(_each(groups, ())), grid(figures, "small")] if any(figures) else [])
+    return join([_legend(_lines(groups, ())), grid(figures, "small")] if any(figures) else [])
 
 
-def _each(groups: Sequence[Group], key: Key) -> list[LineSpec]:
+def _lines(groups: Sequence[Group], key: Key) -> list[LineSpec]:
+    """Return a line for each group, for one metric."""
     return [(group.name, colour(index), group, key) for index, group in enumerate(groups)]
 
 
@@ -205,7 +222,8 @@ def _figure(
     ]
     if not lines:
         return Markup()
-    label, unit = "environment steps", 1
+    label = "environment steps"
+    unit = 1
     if axis == SECONDS:
         name, unit = time_unit(max(line.curve.x[-1] for line in lines))
         label = f"training time ({name})"
@@ -214,4 +232,133 @@ def _figure(
 
 
 def _legend(specs: Sequence[LineSpec]) -> Markup:
-    return element("div", *(tables.swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
+    return element("div", *(_swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
+
+
+def _swatch(name: str, paint: str) -> Markup:
+    return element("span", element("i", style=f"background:{paint}"), name, class_="name")
+
+
+def _swatches(groups: Sequence[Group]) -> list[Markup]:
+    return [_swatch(group.name, colour(index)) for index, group in enumerate(groups)]
+
+
+def _scores_table(groups: Sequence[Group]) -> Markup:
+    names = {"episode_return": "Final return"}
+    for key, title in {
+        "team_return": "Team return",
+        "eval_return": "Final evaluation",
+        "episode_cost": "Final cost",
+        "rating": "Rating",
+    }.items():
+        if any((key,) in group.keys for group in groups):
+            names[key] = title
+    rows = [
+        [
+            name,
+            len(group.scored),
+            *(_with_interval(*group.final((key,))) for key in names),
+            *_steps_and_time(group.scored),
+        ]
+        for name, group in zip(_swatches(groups), groups, strict=True)
+    ]
+    return table(["", "Seeds", *names.values(), "Steps", "Time", "Steps/s"], rows)
+
+
+def _league_table(run: Run) -> Markup:
+    rows = [
+        [
+            opponent["name"],
+            f"{opponent['rating']:.0f}",
+            f"{opponent['low']:.0f} to {opponent['high']:.0f}",
+            f"{opponent['score']:.0%}",
+        ]
+        for opponent in run.league
+    ]
+    return (
+        table([f"Opponents of {run.name}", "Rating", "95% interval", "Learner's score"], rows)
+        if rows
+        else Markup()
+    )
+
+
+def _runs_table(groups: Sequence[Group]) -> Markup:
+    has_parents = any(run.parent for group in groups for run in group.runs)
+    rows = [
+        [
+            _swatch(run.name, colour(index)),
+            run.config.seed,
+            _with_interval(run.last(("episode_return",))),
+            rounded(max(run.series(("eval_return",))[1], default=None)),
+            *_steps_and_time([run]),
+            f"{min(100, int(100 * (run.last(STEPS) or 0) / run.config.steps))}%",
+            *([parent_text(run.parent) if run.parent else NOTHING] if has_parents else []),
+        ]
+        for index, group in enumerate(groups)
+        for run in group.runs
+    ]
+    header = ["Folder", "Seed", "Final return", "Best evaluation", "Steps", "Time", "Steps/s", "Done"]
+    return table([*header, "Parent"] if has_parents else header, rows)
+
+
+def _time_table(groups: Sequence[Group]) -> Markup:
+    rows = []
+    for name, group in zip(_swatches(groups), groups, strict=True):
+        seconds = np.array([sum(_seconds_in(run, phase) for run in group.runs) for phase in _PHASES])
+        if seconds.sum() > 0:
+            shares = seconds / seconds.sum()
+            pieces = (
+                element("span", class_=phase, style=f"width:{share:.2%}")
+                for phase, share in zip(_PHASES, shares, strict=True)
+            )
+            rows.append([name, element("div", *pieces, class_="bar"), *(f"{share:.0%}" for share in shares)])
+    header = [
+        element("span", element("i", class_=phase), words, class_="name") for phase, words in _PHASES.items()
+    ]
+    return table(["", "", *header], rows) if rows else Markup()
+
+
+def _settings_table(groups: Sequence[Group]) -> Markup:
+    tables = [group.runs[0].settings for group in groups]
+    names = differing([group.runs[0] for group in groups])
+    rows = [["", *names]] + [
+        [label, *(values.get(name, NOTHING) for name in names)]
+        for label, values in zip(_swatches(groups), tables, strict=True)
+    ]
+    if len(names) > len(groups):  # The longer side goes down the page.
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    shared = definitions((name, value) for name, value in tables[0].items() if name not in names)
+    if len(groups) == 1:
+        return shared
+    return join(
+        [
+            table(rows[0], rows[1:], "words") if names else "",
+            element("details", element("summary", "Shared by all runs"), shared),
+        ]
+    )
+
+
+def _seconds_in(run: Run, phase: str) -> float:
+    """Return the seconds that a run spent in a phase, from each update's share of time."""
+    ends, shares = run.series((phase,), SECONDS)
+    return float(np.diff(ends, prepend=0) @ shares)
+
+
+def _steps_and_time(runs: Sequence[Run]) -> list[str]:
+    """Format the mean steps and the mean time per seed, and the steps per second."""
+    started = [(run.last(STEPS), run.last(SECONDS)) for run in runs if run.columns]
+    if not started:
+        return [NOTHING] * 3
+    steps, seconds = np.array(started).mean(axis=0)
+    return [
+        f"{steps:,.0f}",
+        duration(seconds),
+        f"{steps / seconds:,.0f}" if seconds else NOTHING,
+    ]
+
+
+def _with_interval(mean: float | None, low: float | None = None, high: float | None = None) -> Markup:
+    if mean is None:
+        return join(NOTHING)
+    bracket = "" if low is None else element("small", f" [{rounded(low)}, {rounded(high)}]")
+    return join([element("b", rounded(mean)), bracket])
