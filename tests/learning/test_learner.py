@@ -226,11 +226,11 @@ def recurrent_update(segments_of, **settings):
 
 
 def test_a_samplers_segments_train_a_recurrent_learner_through_time(monkeypatch):
-    lengths, prepare = [], CompiledUpdate.prepare
+    lengths, train = [], CompiledUpdate.train
 
-    def watched(update, targets, chunks, objective):
+    def watched(update, objective, chunks, *rest):
         lengths.append(chunks.lengths.tolist())
-        prepare(update, targets, chunks, objective)
+        return train(update, objective, chunks, *rest)
 
     def in_pieces(policy):
         with paceline.Sampler(lambda: Probe(length=10), policy) as sampler:
@@ -242,7 +242,7 @@ def test_a_samplers_segments_train_a_recurrent_learner_through_time(monkeypatch)
             second.collect(steps=3)  # Its next segment has the numbers that the first's next would have.
             return [*first, *second.collect(steps=2)]
 
-    monkeypatch.setattr(CompiledUpdate, "prepare", watched)
+    monkeypatch.setattr(CompiledUpdate, "train", watched)
     recurrent_update(in_pieces, chunk_length=4)
     recurrent_update(from_two_samplers, chunk_length=8)
     assert lengths == [[4, 4, 2, 2], [3, 2]]

@@ -5,7 +5,6 @@ import torch
 from gymnasium import spaces
 
 import paceline
-from paceline import serialization
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
 from tests.games import bits, tiny, trained
@@ -140,18 +139,10 @@ def test_a_learner_without_steps_keeps_its_learning_rate_until_it_is_given_some(
         paceline.Learner(*SPACES, paceline.Config(schedule="linear"))
 
 
-@pytest.mark.parametrize(("steps", "without_entry"), [(1_000_000, 0.01), (2_000_000, 0.005)])
-def test_given_steps_end_the_decay_and_an_older_learner_with_the_default_has_none(
-    steps, without_entry, tmp_path
-):
+@pytest.mark.parametrize("steps", [1_000_000, 2_000_000])
+def test_given_steps_end_the_decay_also_after_a_resume(steps, tmp_path):
     config = paceline.Config(learning_rate=0.01, steps=steps)
     with paceline.Learner(*SPACES, config, update_steps=16) as learner:
         learner.save(tmp_path)
     with paceline.Learner.resume(tmp_path) as resumed:
         assert rate_after(resumed, steps // 2) == 0.005
-    file = RunFolder(tmp_path).checkpoint_file(0)
-    entries = serialization.read(file)
-    del entries["learner"]["endless"]
-    file.write_bytes(serialization.encode(entries))
-    with paceline.Learner.resume(tmp_path) as resumed:
-        assert rate_after(resumed, steps // 2) == without_entry

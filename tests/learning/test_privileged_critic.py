@@ -226,11 +226,10 @@ def test_mappo_gives_a_single_agents_state_to_the_critic(env):
     assert explained(env, algo="mappo", gamma=0.1) > 0.9
 
 
-def test_a_single_agents_own_critic_gets_no_state_as_in_the_first_release(caplog):
-    with paceline.Trainer(InInfo, small(algo="mappo"), critic=torch.nn.Linear(1, 1)) as trainer:
+def test_a_single_agents_own_critic_gets_the_state():
+    with paceline.Trainer(InInfo, small(algo="mappo"), critic=torch.nn.LazyLinear(1)) as trainer:
         trainer.train()
-    assert trainer.policy().snapshot.architecture.state_size == 0
-    assert "the critic is not your own" in caplog.text
+    assert trainer.policy().snapshot.weights["critic.weight"].shape == (1, 2)
 
 
 @pytest.mark.learns

@@ -33,7 +33,7 @@ def record(folder):
     run = RunFolder(folder)
     saved = [run.read(), *([run.read("best")] if run.best_file.exists() else [])]
     for data in saved:
-        for name in ("config", "cursors", "elapsed_s"):
+        for name in ("config", "given", "cursors", "elapsed_s"):
             del data[name]
     lines = [json.loads(line) for line in run.metrics_file.read_text().splitlines()]
     timeless = [

@@ -123,10 +123,10 @@ def test_a_served_policy_acts_as_the_loaded_one(tmp_path):
         (lambda: board(side=2), {}, False),
         (lambda: board(dtype=np.float32), {}, False),
         (board, {"actor": torch.nn.Linear(36, 2)}, False),
-        (board, {"loss": lambda minibatch, outputs, terms: terms}, False),
+        (board, {"loss": lambda minibatch, outputs, terms: terms}, True),
     ],
 )
-def test_auto_chooses_by_the_space_and_never_for_own_code(env, arguments, expected):
+def test_auto_chooses_by_the_space_and_never_for_own_modules(env, arguments, expected):
     assert convolved(trained(env, tiny(1), **arguments).policy()) == expected
 
 

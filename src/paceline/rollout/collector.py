@@ -141,9 +141,7 @@ class Collector:
         self.discard()
 
     def discard(self) -> None:
-        """Drop all as `restart` does, but wait for no environment, as is needed after an error within a step.
-
-        """
+        """Do what `restart` does without waiting for any environment, as after an error within a step."""
         self.recorder.abandon(np.arange(self.adapter.num_envs))
         with suppress(EnvError):  # The invalid observation may be in the storage.
             self.cut()
