@@ -135,7 +135,7 @@ def play(network, lengths=(7, 1, 12, 4), masked=True, chunk_length=5, seed=0):
     segments["identity"] = generator.integers(len(shape.roster) or 1, size=len(lengths))
     count = (lengths + 1).sum()
     rows, targets = np.zeros(count, ROW), np.zeros(count, TARGETS)
-    rows["state"], rows["memory"] = generator.permutation(count), NONE
+    rows["state"], rows["rnn_state"] = generator.permutation(count), NONE
     experience = Experience(
         layout,
         random_observations(layout.observation, count, generator),
@@ -148,11 +148,11 @@ def play(network, lengths=(7, 1, 12, 4), masked=True, chunk_length=5, seed=0):
         np.zeros((count, shape.memory_size), np.float32),
     )
     actor, critic = generator.uniform(-1, 1, (2, len(lengths), shape.memory_size)).astype(np.float32)
-    first_memory, critic_memory = critic.copy(), np.zeros_like(experience.memories)
+    first_memory, critic_memory = critic.copy(), np.zeros_like(experience.rnn_states)
     for step in range(lengths.max() + 1):
         running = lengths >= step
         now = segments["offset"][running] + step
-        experience.memories[now], critic_memory[now] = actor[running], critic[running]
+        experience.rnn_states[now], critic_memory[now] = actor[running], critic[running]
         identities = segments["identity"][running].astype(np.int64)
         asked = request(experience.observations[now], experience.masks[now], actor[running], identities, step)
         response = network.decide(asked)
@@ -165,7 +165,7 @@ def play(network, lengths=(7, 1, 12, 4), masked=True, chunk_length=5, seed=0):
 
     decisions = experience.decision_rows
     firsts = decisions[rows["step"][decisions] % (chunk_length if shape.memory_size else 1) == 0]
-    rows["memory"][firsts] = firsts
+    rows["rnn_state"][firsts] = firsts
     chunks = Chunks(firsts, np.diff(np.searchsorted(decisions, np.append(firsts, count))))
     targets["proximal_log_prob"] = rows["log_prob"]
     targets["advantage"], targets["returns"] = generator.standard_normal((2, count))

@@ -58,7 +58,7 @@ def test_the_gradient_is_that_of_a_loop_over_steps(played):
     identities = experience.per_row("identity").astype(np.int64)
     everything = Inputs.of(batch.snapshot, experience.observations, identities, torch.device("cpu"))
     for first, length in zip(batch.chunks.firsts, batch.chunks.lengths, strict=True):
-        actor = torch.tensor(experience.memories[[first]])
+        actor = torch.tensor(experience.rnn_states[[first]])
         critic = torch.tensor(batch.critic_memory[[first]])
         for row in range(first, first + length):
             inputs, target = everything.take(torch.tensor([row])), batch.targets[row]
@@ -90,5 +90,5 @@ def test_the_stored_state_matters(kind):
     shape = architecture(recurrent=kind)
     backend = TorchBackend(shape, "cpu")
     batch = play(backend.network(shaken(backend, shape)))
-    batch.experience.memories[:] = 0
+    batch.experience.rnn_states[:] = 0
     assert batch.train(backend, learning_rate=0)[0]["kl"] > 1e-3

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Discrete, Tuple
 
 import paceline
-from paceline.envs.adapter import AdapterOptions
+from paceline.envs.adapter import RolloutOptions
 from paceline.envs.factory import EnvFactory
 from tests.games import Crowd, Nim, Relay, Secret, Shifts, TurnCrowd, TurnRelay, Watcher, bits, tiny, trained
 
@@ -249,7 +249,7 @@ def test_an_environment_that_is_seeded_once_gets_no_later_seed(game):
             return super().reset(seed)
 
     adapter = EnvFactory.of(Noting, frame_stack=2).open(range(2), 0)
-    adapter.configure(AdapterOptions(seed_once=True))
+    adapter.configure(RolloutOptions(seed_once=True))
     for first in (10, 20):
         adapter.reset(np.arange(2), first + np.arange(2), None)
         adapter.receive()

@@ -7,9 +7,9 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from paceline.envs import EnvInfo, seeding_is_slow
-from paceline.envs.adapter import AdapterOptions
+from paceline.envs.adapter import RolloutOptions
 from paceline.envs.factory import EnvFactory
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.policy_set import PolicySet
 from tests.probes import Probe
 
@@ -31,7 +31,7 @@ def seeds_of(seed_once):
     envs = [Timed(), Timed()]
     with closing(EnvFactory.of(envs).open(range(2), 0)) as adapter:
         policies = PolicySet.for_playing("random", None, EnvInfo.of(adapter))
-        collector = Collector(adapter, CollectorConfig(policies, AdapterOptions(seed_once=seed_once)))
+        collector = Collector(adapter, policies, RolloutOptions(seed_once=seed_once))
         collector.run(episodes=3)
     return [env.seeds for env in envs]
 

@@ -197,7 +197,7 @@ def test_memory_is_carried_in_episodes_in_act_and_on_the_client():
                 segment
             ) in experience.segments:  # Each piece starts from the state that its actions came from.
                 row = segment["offset"]
-                memory = experience.memories[experience.rows["memory"][row]]
+                memory = experience.rnn_states[experience.rows["rnn_state"][row]]
                 mean, _ = policy.step(experience.observations[row], memory)
                 log_prob = -0.5 * ((experience.actions[row] - mean) / 0.6) ** 2 - np.log(
                     0.6 * (2 * np.pi) ** 0.5

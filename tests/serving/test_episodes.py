@@ -149,8 +149,8 @@ def test_an_action_that_the_simulator_chose_is_recorded_with_its_own_observation
     assert (actions[0], actions[2]) == (7, 9)
     assert [action for each in rollouts for action in next(iter(each)).actions] == actions[:4]
     recorded = np.concatenate([rows(each) for each in rollouts])
-    assert recorded["foreign"].tolist() == [True, False, False, True]
-    assert recorded["supplied"].tolist() == [False, False, True, False]
+    assert recorded["no_log_prob"].tolist() == [True, False, False, True]
+    assert recorded["external_log_prob"].tolist() == [False, False, True, False]
     assert recorded["log_prob"][2] == -0.5
 
 

@@ -320,7 +320,7 @@ def sound_body(op, generator, version):
         "act": lambda: (
             {"agent": "bot_0"}
             | generator.choice(
-                [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "memories": [[]]}]
+                [{"observation": SEEN, "memory": []}, {"observations": [SEEN], "rnn_states": [[]]}]
             )
         ),
         "upload": lambda: (

@@ -305,7 +305,7 @@ def test_init_from_keeps_the_parents_task_on_the_parents_environment(caplog):
     assert (child.env_args, child.wrapper, child.horizon) == (parent.env_args, (), None)
     assert not caplog.records
     assert paceline.Trainer("plant.py:other", init_from="run").config.env_args == {}
-    assert "does not get its env_args {'pay': 5, 'length': 9}, wrapper" in caplog.text
+    assert "does not get its env_args {'pay': 5, 'length': 9}, horizon 4, wrapper" in caplog.text
 
 
 def test_a_run_from_python_gives_its_arguments_to_any_environment_that_takes_them(tmp_path, capsys, caplog):

@@ -57,7 +57,7 @@ def chunks_of(batch: Experience, recurrent: bool, chunk_length: int) -> Chunks:
         trained = np.flatnonzero(batch.is_trained)
         return Chunks(trained, np.ones_like(trained))
     rows, decisions = batch.rows, batch.decision_rows
-    begins = rows["memory"] != NONE
+    begins = rows["rnn_state"] != NONE
     if batch.segments["origin"].any():
         numbers, restarts = np.arange(len(rows)), np.diff(rows["version"], prepend=NONE) != 0
         restarts[batch.segments["offset"]] = True

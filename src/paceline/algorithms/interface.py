@@ -18,9 +18,8 @@ from paceline.errors import PacelineError
 from paceline.policy import Backend, Chunks, Snapshot, Update
 from paceline.policy.backend import AdamState, Weights
 from paceline.rollout.episodes import EpisodeTable
-from paceline.rollout.experience import Experience
+from paceline.rollout.experience import Cursors, Experience
 from paceline.rollout.policy_set import Rule
-from paceline.rollout.resume import Cursors
 from paceline.spaces import Array
 
 RECENT_EPISODES = 20

@@ -125,10 +125,10 @@ def _set_policy_weights(targets: Array, step: OnPolicyStep, version: int) -> Non
     probability now over that when it was taken. On on-policy data this is plain PPO.
     """
     rows = step.batch.rows
-    own = step.batch.is_trained & ~rows["foreign"]
+    own = step.batch.is_trained & ~rows["no_log_prob"]
     targets["policy_weight"] = own
     targets["proximal_log_prob"] = np.where(own, rows["log_prob"], 0)
-    lagged = np.flatnonzero(own & ((rows["version"] != version) | rows["supplied"]))
+    lagged = np.flatnonzero(own & ((rows["version"] != version) | rows["external_log_prob"]))
     if len(lagged):
         proximal = targets["proximal_log_prob"][lagged] = step.update.log_probs(step.chunks)[lagged]
         log_ratio = np.minimum(proximal - rows["log_prob"][lagged], np.log(_LARGEST_IMPORTANCE))

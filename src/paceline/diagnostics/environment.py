@@ -14,12 +14,12 @@ import numpy as np
 from paceline.config import Config
 from paceline.config.defaults import batch_shape
 from paceline.diagnostics.health import few_updates
-from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
+from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions
 from paceline.envs.introspection import layers_of
 from paceline.envs.leases import close_all
 from paceline.envs.wrappers import running_normalizer
 from paceline.errors import InputError, PacelineError, logger
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.policy_set import PolicySet
 from paceline.spaces import Part, field_name, has_image_shape, has_real_bounds
 
@@ -151,9 +151,7 @@ def copies_interfere(env_factory: EnvFactory, env_info: EnvInfo, seed: int) -> b
 def _trace(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool) -> list[bytes]:
     """Play a few random steps, and return the observations and rewards of environment 0 as bytes."""
     policies = PolicySet.for_playing("random", None, env_info)
-    collector = Collector(
-        adapter, CollectorConfig(policies, AdapterOptions(roster=env_info.roster), seed=seed)
-    )
+    collector = Collector(adapter, policies, RolloutOptions(seed=seed, roster=env_info.roster))
     first, second = np.eye(2, dtype=np.int64)
     for _ in range(_TRACE_STEPS):
         collector.run(first, 2 * first)
@@ -161,7 +159,7 @@ def _trace(adapter: Adapter, env_info: EnvInfo, seed: int, beside_another: bool)
             with _global_generators_kept():
                 collector.run(second, 2 * second)
     trace = []
-    for experience in collector.cut()[0].experiences.values():
+    for experience in collector.cut().experiences.values():
         own = experience.per_row("env") == 0
         trace += [experience.observations[own].tobytes(), experience.rows["reward"][own].tobytes()]
     return trace

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.config import Config
-from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.envs import EnvFactory, EnvInfo, RolloutOptions
+from paceline.rollout.collector import Collector
 from paceline.rollout.experience import Experience
 from paceline.rollout.policy_set import PolicySet, as_rule, reward_teams
 from paceline.spaces import Array
@@ -58,16 +58,20 @@ def confusable_agents(
     Random play goes on, within the budget, while the answer is borderline.
     """
     policies = PolicySet.for_playing(dict.fromkeys(env_info.layouts, "random"), None, env_info)
-    options = AdapterOptions(horizon=config.horizon, roster=env_info.roster)
-    teams = reward_teams(config, env_info)
-    playing = CollectorConfig(policies, options, seed=seed, team_reward=config.team_reward, teams=teams)
+    options = RolloutOptions(
+        seed=seed,
+        horizon=config.horizon,
+        roster=env_info.roster,
+        team_reward=config.team_reward,
+        teams=reward_teams(config, env_info),
+    )
     rounds: dict[str, list[_Sample]] = {agent: [] for agents in groups for agent in agents}
     budget = probe_steps(config, env_info)
     with env_factory.borrow(range(1), seed) as adapter:
-        collector = Collector(adapter, playing)
+        collector = Collector(adapter, policies, options)
         for played in range(0, budget, _ROUND_STEPS):
             collector.run(min(_ROUND_STEPS, budget - played))
-            for agent, experience in collector.cut()[0].experiences.items():
+            for agent, experience in collector.cut().experiences.items():
                 if agent in rounds and experience.steps > 1:
                     rounds[agent].append(_sample(experience))
             confusion = [_confusion([_joined(rounds[a]) for a in agents if rounds[a]]) for agents in groups]

@@ -1,5 +1,6 @@
 """The checks of `paceline check`: random play, speed, and Gymnasium's and PettingZoo's own checkers."""
 
+import dataclasses
 import hashlib
 import io
 import re
@@ -18,13 +19,13 @@ from gymnasium.utils import env_checker
 
 from paceline.diagnostics.environment import Findings, InspectedEnvFactory, described
 from paceline.diagnostics.health import constant_reward
-from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo
+from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.compiled.single import Simulation, declaration_of
 from paceline.envs.leases import EnvLease
 from paceline.envs.source import Source
 from paceline.envs.steps import ACT, RETIRED, SOLO_AGENT, Steps
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import PolicySet
 from paceline.spaces import Array, Layout, field_name
@@ -46,11 +47,9 @@ class RandomRollout:
     It plays at least five episodes and a thousand steps, or as much of that as ten seconds allow.
     """
 
-    def __init__(
-        self, env_info: EnvInfo, adapter_options: AdapterOptions, seed: int, findings: Findings
-    ) -> None:
+    def __init__(self, env_info: EnvInfo, options: RolloutOptions, seed: int, findings: Findings) -> None:
         self._env_info = env_info
-        self._options = adapter_options
+        self._options = options
         self._seed = seed
         self._findings = findings
         self.steps = self.steps_without_end = 0
@@ -75,7 +74,7 @@ class RandomRollout:
             stretch = 1
             while not (self._enough() or collector.exhausted or perf_counter() > deadline):
                 collector.run(stretch)
-                rollout = collector.cut()[0]
+                rollout = collector.cut()
                 finished = rollout.episodes
                 self.rewards.add(rollout)
                 self.steps += rollout.env_steps
@@ -90,7 +89,7 @@ class RandomRollout:
 
     def _collector(self, adapter: Adapter, seed: int) -> Collector:
         policies = PolicySet.for_playing("random", None, self._env_info)
-        return Collector(adapter, CollectorConfig(policies, self._options, seed=seed))
+        return Collector(adapter, policies, dataclasses.replace(self._options, seed=seed))
 
     def _watch(self, adapter: Adapter) -> None:
         """Wrap the adapter's `receive`, to time it and to inspect what it returns."""
@@ -179,7 +178,7 @@ class RewardWatch:
 
 
 def compiled_steps_per_s(
-    env_factory: EnvFactory, env_info: EnvInfo, options: AdapterOptions, seed: int
+    env_factory: EnvFactory, env_info: EnvInfo, options: RolloutOptions, seed: int
 ) -> float:
     """Measure a compiled environment's speed on one core, stepping many copies as training does."""
     with closing(env_factory.make()) as env:
@@ -189,15 +188,15 @@ def compiled_steps_per_s(
         adapter = CompiledAdapter([env] * min(max(copies, 1), _MOST_COPIES))
     adapter.lease = EnvLease(env_factory)
     policies = PolicySet.for_playing("random", None, env_info)
-    collector = Collector(adapter, CollectorConfig(policies, options, seed=seed))
+    collector = Collector(adapter, policies, dataclasses.replace(options, seed=seed))
     steps = 0
     seconds = 0.0
     deadline = monotonic() + _TIMING_SECONDS
     for _ in range(_ROUNDS):
         collector.run(1)
-        rollout, stats = collector.cut()
+        rollout = collector.cut()
         steps += rollout.env_steps
-        seconds += stats.env_seconds
+        seconds += rollout.stats.env_seconds
         if monotonic() > deadline:
             break
     return steps / seconds

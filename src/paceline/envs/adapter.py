@@ -1,6 +1,7 @@
 """The interface through which the collector steps every kind of environment, and the facts about one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -21,14 +22,29 @@ _SLOW_RATIO = 4
 _ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
-class AdapterOptions:
-    """What the collector needs from an adapter besides observations, rewards and endings."""
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions:
+    """How episodes are played and what is recorded of them. The adapter and the recorder both read this."""
 
-    infos: bool = False
-    state: bool = False
+    seed: int = 0
+    deterministic: bool = False
     horizon: int | None = None
+    stagger: int = 0
+    """The number of steps over which the ends of first episodes are spread."""
     roster: tuple[str, ...] = ()
+    team_reward: bool = False
+    teams: Callable[[str], str] | None = None
+    """Each agent's side, if `team_reward` is shared within sides and not among all."""
+    chunk_length: int = 1
+    history_length: int = 0
+    """How many of an episode's actions are kept for replay."""
+    state: bool = False
+    """Whether to read the global state."""
+    infos: bool = False
+    """Whether to read each step's `info`."""
+    log_info: tuple[str, ...] = ()
+    record_infos: bool = False
+    record_extras: bool = False
     seed_once: bool = False
     """Whether only an environment's first reset gets a seed, because seeding it is slow."""
 
@@ -122,7 +138,7 @@ class Adapter(ABC):
     """True under a `cost_limit`, where a cost that cannot be read is an error."""
     progress = 0
     """The number of environment steps so far, by which a slow `receive` is told from a hang."""
-    adapter_options = AdapterOptions()
+    options = RolloutOptions()
     lease: EnvLease
     """Marks the environments as in use, and closes them. Set by `EnvFactory.open`."""
     _steps: Steps
@@ -153,9 +169,9 @@ class Adapter(ABC):
     def layout_of(self, agent: str) -> Layout:
         return self.layout
 
-    def configure(self, options: AdapterOptions) -> None:
+    def configure(self, options: RolloutOptions) -> None:
         """Set what `receive` must report. Call this before the first reset."""
-        self.adapter_options = options
+        self.options = options
         self._steps.keeps_infos = options.infos or (options.state and not self.info.multi_agent)
         self._steps.needs_costs = self.needs_costs
         self._seeded_envs: set[int] = set()
@@ -169,7 +185,7 @@ class Adapter(ABC):
 
     def _reset_seed(self, env: int, seed: int) -> int | None:
         """The seed to pass to this environment's `reset`. Call it once for each reset."""
-        if not self.adapter_options.seed_once:
+        if not self.options.seed_once:
             return seed
         first = env not in self._seeded_envs
         self._seeded_envs.add(env)
@@ -189,7 +205,7 @@ class AdapterWrapper(Adapter):
     def progress(self) -> int:  # type: ignore[override]
         return self._inner.progress
 
-    def configure(self, options: AdapterOptions) -> None:
+    def configure(self, options: RolloutOptions) -> None:
         self._inner.configure(options)
 
     def reset(self, envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
@@ -205,7 +221,7 @@ class AdapterWrapper(Adapter):
 
 
 def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> tuple[tuple[str, ...], int]:
-    adapter.configure(AdapterOptions(state=state, roster=roster))
+    adapter.configure(RolloutOptions(state=state, roster=roster))
     adapter.reset(np.zeros(1, np.int64), np.zeros(1, np.int64), None)
     seen: dict[str, None] = {}
     for step in range(1 if roster else _DISCOVERY_STEPS):
@@ -245,7 +261,7 @@ def seeding_is_slow(adapter: Adapter) -> bool:
 
 
 def _is_slow_with(adapter: Adapter, seed: int) -> bool:
-    adapter.configure(AdapterOptions(seed_once=True))  # Only the next reset gets the seed.
+    adapter.configure(RolloutOptions(seed_once=True))  # Only the next reset gets the seed.
     seeded = _time_reset(adapter, seed)
     # A second try keeps one pause of the machine from hiding the difference.
     return seeded > _SLOW_SECONDS and any(_SLOW_RATIO * _time_reset(adapter, seed) < seeded for _ in range(2))

@@ -170,7 +170,7 @@ class MultiAgentAdapter(Adapter):
                 problem = f"none of its agents has been given an observation for {_MOST_IDLE_STEPS} steps"
                 raise StepError(problem, game.index)
             self.progress += 1
-            if game.tick == self.adapter_options.horizon:
+            if game.tick == self.options.horizon:
                 game.playing.clear()
             steps.events["episode_over"][first : steps.count] = not game.playing
         return steps
@@ -213,7 +213,7 @@ class MultiAgentAdapter(Adapter):
             )
             if observed or status == ACT:
                 layout.observation.write(observation, steps.observations[event])
-                if self.adapter_options.state and not self._state_size:
+                if self.options.state and not self._state_size:
                     game.seen[name] = steps.observations[event, : layout.observation.numbers].copy()
             no_info = info is None or (type(info) is dict and not info)
             if not no_info or layout.observation.has_mask:
@@ -239,7 +239,7 @@ class MultiAgentAdapter(Adapter):
 
     def _take_state(self, game: MultiAgentGame) -> None:
         """Record the global state: the environment's `state()`, else the concatenated observations."""
-        if not self.adapter_options.state:
+        if not self.options.state:
             return
         if self._state_size is None:
             self._state_size = state_size(game.env)
@@ -249,7 +249,7 @@ class MultiAgentAdapter(Adapter):
                 raise InputError(f"state() has {len(state)} numbers, but had {self._state_size} before.")
             self._steps.set_state(game.index, state)
             return
-        codecs = {agent: self.layout_of(agent).observation for agent in self.adapter_options.roster}
+        codecs = {agent: self.layout_of(agent).observation for agent in self.options.roster}
         self._steps.set_state(game.index, joint_state(codecs, game.seen))
         present = set(map(str, game.playing))
         game.seen = {agent: row for agent, row in game.seen.items() if agent in present}

@@ -234,9 +234,9 @@ class AECAdapter(MultiAgentAdapter):
             raise InputError(f"agent_selection is {selected!r}, which is not among the agents.")
         if not over and game.endings[selected] is not None:
             raise InputError(f"{selected!r} has finished, but has the turn again after its step(None).")
-        at_horizon = game.tick == self.adapter_options.horizon
+        at_horizon = game.tick == self.options.horizon
         # Waiting agents are observed only if needed: at the horizon, and to build the global state.
-        observe_all = at_horizon or (self.adapter_options.state and not self._state_size)
+        observe_all = at_horizon or (self.options.state and not self._state_size)
         for agent, ending in game.endings.items():
             reward = rewards.get(agent, 0.0)
             playing = agent in game.playing

@@ -121,7 +121,7 @@ class GymnasiumAdapter(Adapter):
             self._read(event, index, result, "reset")
             event += 1
         steps.count = event
-        if self.adapter_options.state:
+        if self.options.state:
             self._states.write(steps, map(self._state, env_column[:event], states_in_infos(steps)))
         return steps
 

@@ -309,7 +309,7 @@ class SourceAdapter(Adapter):
             raise StepError("terminated and truncated must be False after a reset", int(envs[unplayed][0]))
         if self.info.time_limit and self.info.restartable:
             status[(ticks >= self.info.time_limit) & (status == ACT)] = TRUNCATED
-        if self.adapter_options.state:
+        if self.options.state:
             self._add_states(steps)
         return steps
 
@@ -324,7 +324,7 @@ class SourceAdapter(Adapter):
             self._join_observations(steps)
 
     def _join_observations(self, steps: Steps) -> None:
-        codecs = {agent: self.layout_of(agent).observation for agent in self.adapter_options.roster}
+        codecs = {agent: self.layout_of(agent).observation for agent in self.options.roster}
         events = steps.events[["env", "slot", "observed"]][: steps.count]
         rows_by_env: dict[int, dict[str, Array]] = {}
         for event, (env, slot, observed) in enumerate(events):

@@ -156,8 +156,8 @@ class VectorAdapter(Adapter):
             if info and not info.keys().isdisjoint(_FINAL_KEYS) and ended.any():
                 self._check_not_reset(ended, info)
         stepped = self._playing.copy()
-        if self.adapter_options.horizon and not self.info.restartable:
-            self._check_horizon(stepped, self.adapter_options.horizon)
+        if self.options.horizon and not self.info.restartable:
+            self._check_horizon(stepped, self.options.horizon)
         # With next-step autoreset, this step was the reset of those that had finished: it is no transition.
         starting = self._wanted & self._fresh & ~ended
         steps = self._report(stepped | starting, rows, np.where(stepped, rewards, 0), terminated, truncated)
@@ -218,7 +218,7 @@ class VectorAdapter(Adapter):
             raise self._locate_bad_env(error, masks=masks) from None
 
     def _observe_states(self, info: Mapping[str, Any], chosen: Array) -> None:
-        if not self.adapter_options.state:
+        if not self.options.state:
             return
         columns = {STATE_KEY: self._state_method()} if self._state_method else info
         for env in np.flatnonzero(chosen).tolist():
@@ -228,7 +228,7 @@ class VectorAdapter(Adapter):
 
     def _final_states(self, ended: Array, info: Mapping[str, Any]) -> dict[int, Any]:
         """Under same-step autoreset, each ended episode's state in `final_info`, else its previous one."""
-        if not self.adapter_options.state or self._mode != _SAME_STEP:
+        if not self.options.state or self._mode != _SAME_STEP:
             return {}
         final = as_vector_info(info.get("final_info"), self.num_envs)
         states = {}
@@ -290,7 +290,7 @@ class VectorAdapter(Adapter):
             final = as_vector_info(info["final_info"], self.num_envs)
         if self.needs_costs and isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
             self._check_cost_types(info.get(COST_KEY), final.get(COST_KEY))
-        if self.adapter_options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
+        if self.options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
                 own = info_of(final if ended[env] else info, env, self.num_envs)
                 try:

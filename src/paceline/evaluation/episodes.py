@@ -13,7 +13,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.config.values import TEXT, as_env_args, checked, count, table
-from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, is_env
+from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.results import numbers_in
 from paceline.errors import EnvError, InputError, logger
@@ -25,7 +25,7 @@ from paceline.evaluation.rows import episode_row, infos_of, step_rows
 from paceline.policy import Network, Policy, network_of
 from paceline.policy.temperature import TemperedActor, as_temperature
 from paceline.rollout.actors import architecture_of
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import PolicySet, env_factory_for
@@ -273,28 +273,29 @@ def _collector(
         horizon = usual_steps + _LAST_RESORT_STEPS
     # Recording infos keeps a compiled environment out of the fused loop.
     infos = not adapter.info.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
-    config = CollectorConfig(
-        policies.recording(infos or records_steps),
-        AdapterOptions(infos=infos, horizon=horizon, seed_once=spec.seed_once),
+    rollout_options = RolloutOptions(
+        infos=infos,
+        horizon=horizon,
+        seed_once=spec.seed_once,
         seed=spec.seed + _SEED_OFFSET,
         deterministic=bool(spec.deterministic),
         record_infos=infos,
     )
-    collector = Collector(adapter, config)
-    collector.options = dict(spec.reset_options) if spec.reset_options else None
+    collector = Collector(adapter, policies.recording(infos or records_steps), rollout_options)
+    collector.reset_options = dict(spec.reset_options) if spec.reset_options else None
     return collector
 
 
 def _rollouts(collector: Collector, quotas: Array, usual_steps: int, spec: EvalSpec) -> Iterator[RolloutData]:
     """Play until each environment has finished its quota of episodes."""
     steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.info.compiled else _STEPS_BETWEEN_CUTS
-    finished, horizon = np.zeros_like(quotas), collector.config.adapter_options.horizon
+    finished, horizon = np.zeros_like(quotas), collector.options.horizon
     is_godot, steps_left = spec.env_factory.is_godot, spec.step_budget
     too_long: float = usual_steps + _SUSPICIOUS_STEPS
     endless = usual_steps + (_ENDLESS_GODOT_STEPS if is_godot else _ENDLESS_STEPS)
     while (finished < quotas).any() and not collector.exhausted:
         collector.run(steps, quotas - finished)
-        rollout = collector.cut()[0]
+        rollout = collector.cut()
         finished += np.bincount(rollout.episodes.column("env"), minlength=len(quotas))
         steps_left -= rollout.env_steps
         if steps_left <= 0:  # Dropping the episodes in progress would favour short ones.

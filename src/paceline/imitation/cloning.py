@@ -110,9 +110,9 @@ def _batches(
 ) -> Iterator[tuple[Experience, Chunks, Array]]:
     """Yield batches that cover the chosen transitions, each with its chunks and the flags of those rows."""
     most, length = batch_rows(snapshot.architecture, config.minibatch_size), config.chunk_length
-    memories = None
+    rnn_states = None
     if snapshot.architecture.memory_size:
-        every, memories = _recurrent_chunks(data, backend.network(snapshot), length, most)
+        every, rnn_states = _recurrent_chunks(data, backend.network(snapshot), length, most)
         indices = np.flatnonzero(np.logical_or.reduceat(chosen, every.firsts))
         most //= math.ceil(every.lengths.mean()) + 1
     else:
@@ -120,11 +120,11 @@ def _batches(
     if shuffler:
         shuffler.shuffle(indices)
     for some in in_batches(indices, most):
-        if memories is None:
+        if rnn_states is None:
             batch, chunks, sources = data.batch(Chunks(some, np.ones_like(some)))
         else:
             batch, chunks, sources = data.batch(
-                Chunks(every.firsts[some], every.lengths[some]), memories[some]
+                Chunks(every.firsts[some], every.lengths[some]), rnn_states[some]
             )
         yield batch, chunks, chosen[sources] & batch.is_decision
 
@@ -137,7 +137,7 @@ def _recurrent_chunks(data: Demonstrations, network: Network, length: int, most:
     episodes = data.episodes
     counts = -(-episodes.lengths // length)
     firsts = np.repeat(episodes.firsts, counts) + length * ranges(np.zeros_like(counts), counts)
-    memories = np.zeros((len(firsts), network.memory_size), np.float32)
+    rnn_states = np.zeros((len(firsts), network.memory_size), np.float32)
     first_chunks = np.cumsum(counts) - counts
     for running in in_batches(np.flatnonzero(counts > 1), most):
         memory, step = np.zeros((len(running), network.memory_size), np.float32), 0
@@ -150,10 +150,10 @@ def _recurrent_chunks(data: Demonstrations, network: Network, length: int, most:
             assert following is not None
             memory, step = following, step + 1
             if step % length == 0:
-                memories[first_chunks[running] + step // length] = memory
+                rnn_states[first_chunks[running] + step // length] = memory
                 going_on = episodes.lengths[running] > step + length
                 running, memory = running[going_on], memory[going_on]
-    return Chunks(firsts, np.diff(firsts, append=len(data))), memories
+    return Chunks(firsts, np.diff(firsts, append=len(data))), rnn_states
 
 
 def _with_random_labels(data: Experience, generator: np.random.Generator) -> Experience:

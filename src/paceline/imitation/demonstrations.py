@@ -68,7 +68,7 @@ class Demonstrations:
     def add(self, batch: Experience, continues: bool = False) -> None:
         """Append the segments as episodes, or with `continues` the only one to the last episode."""
         rows, start = batch.decision_rows, self._count
-        labelled = batch.rows["trainable"] & batch.rows["foreign"]
+        labelled = batch.rows["trainable"] & batch.rows["no_log_prob"]
         begins = np.zeros(len(batch.rows), bool)
         begins[batch.segments["offset"]] = not continues
         added: dict[str, Any] = {
@@ -120,15 +120,15 @@ class Demonstrations:
     def identities(self, rows: Array) -> Array:
         return self._columns["identities"][rows].astype(np.int64)
 
-    def batch(self, chunks: Chunks, memories: Array | None = None) -> tuple[Experience, Chunks, Array]:
+    def batch(self, chunks: Chunks, rnn_states: Array | None = None) -> tuple[Experience, Chunks, Array]:
         """Return the chunks as an `Experience`, the chunks within that, and where each of its rows is stored.
 
-        With `memories`, the recurrent state going into each chunk, each chunk is a segment.
+        With `rnn_states`, the recurrent state going into each chunk, each chunk is a segment.
         """
         identities = self.identities(chunks.firsts)
         order = np.argsort(identities, kind="stable")
         identities, lengths = identities[order], chunks.lengths[order]
-        closes = np.append(np.diff(identities) != 0, True) | (memories is not None)
+        closes = np.append(np.diff(identities) != 0, True) | (rnn_states is not None)
         sizes = lengths + closes
         firsts, ends = np.cumsum(sizes) - sizes, np.cumsum(sizes)[closes]
         sources = ranges(chunks.firsts[order], sizes)
@@ -138,9 +138,9 @@ class Demonstrations:
         segments["offset"] = np.append(0, ends[:-1])
         segments["length"], segments["identity"] = ends - segments["offset"] - 1, identities[closes]
         rows = np.zeros(len(sources), ROW)
-        rows["state"], rows["memory"] = np.arange(len(rows)), NONE
-        if memories is not None:
-            rows["memory"][firsts] = order
+        rows["state"], rows["rnn_state"] = np.arange(len(rows)), NONE
+        if rnn_states is not None:
+            rows["rnn_state"][firsts] = order
         experience = Experience(
             stacked_layout(self.layout, self._frames) if self._frames > 1 else self.layout,
             self.observations(sources),
@@ -150,7 +150,7 @@ class Demonstrations:
             segments,
             np.full(len(segments), "", object),
             states=self._columns["states"][sources],
-            memories=np.zeros((0, 0), np.float32) if memories is None else memories,
+            rnn_states=np.zeros((0, 0), np.float32) if rnn_states is None else rnn_states,
         )
         return experience, Chunks(firsts, lengths), sources
 

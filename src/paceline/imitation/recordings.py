@@ -107,7 +107,7 @@ class Recordings:
         for start, piece in _pieces(trajectory, layout):
             batch = _checked(piece, number, start, layout)
             batch.segments["identity"] = run.policies.identity(agent, name)
-            batch.rows["foreign"] = True
+            batch.rows["no_log_prob"] = True
             self.by_policy[name].add(batch, continues=start > 0)
             self._rewards += float(batch.rows["reward"].sum())
             rows = np.flatnonzero(batch.is_trained)

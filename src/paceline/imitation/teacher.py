@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from paceline.closing import Closeable
-from paceline.envs import Adapter, AdapterOptions, EnvFactory, EnvInfo, StepError
+from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, StepError
 from paceline.envs.adapter import AdapterWrapper
 from paceline.envs.steps import ACT, SOLO_AGENT, Steps
 from paceline.errors import InputError, suggest
 from paceline.policy.actor import Actor
 from paceline.rollout.actors import Controllers, observations_for_script
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import look_up
 from paceline.spaces import Array, Layout
@@ -119,18 +119,20 @@ class CloneRollouts(Closeable):
         config = run.config
         factory = dataclasses.replace(factory, inspector=labelled)
         self._adapter = factory.open(range(len(factory.factories)), config.seed)
-        options = AdapterOptions(horizon=config.horizon, seed_once=not config.seed_each_episode)
-        self._config = CollectorConfig(run.policies, options, seed=config.seed)
+        self._options = RolloutOptions(
+            seed=config.seed, horizon=config.horizon, seed_once=not config.seed_each_episode
+        )
+        self._policies = run.policies
         self._collector: Collector | None = None
 
     def collect(self, clones: Mapping[str, Actor], steps: int, teacher_plays: bool = False) -> RolloutData:
-        """Play some steps. Only the rows that are `foreign` have a label."""
-        self._collector = self._collector or Collector(self._adapter, self._config)
+        """Play some steps. Only the rows that are `no_log_prob` have a label."""
+        self._collector = self._collector or Collector(self._adapter, self._policies, self._options)
         self._collector.actors |= clones
         if self._labeller:
             self._labeller.plays = teacher_plays
         self._collector.run(-(-steps // self._adapter.num_envs))
-        return self._collector.cut()[0]
+        return self._collector.cut()
 
     def close(self) -> None:
         self._adapter.close()

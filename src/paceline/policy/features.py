@@ -115,15 +115,15 @@ class FeatureMap:
         self._sources["offset"][added] = lowest - firsts
         self._sources["low"][added], self._sources["high"][added] = firsts, ends - 1
 
-    def _add(self, block: Block, places: Array) -> Array:
-        """Add a source for each of these places in the block's part, and return their indices."""
-        part, sources = block.part, np.zeros(len(places), SOURCE)
-        sources["column"] = part.columns.start + (places // 4 if part.image else places)
-        sources["byte"] = places % 4 if part.image else WHOLE_COLUMN
+    def _add(self, block: Block, indices: Array) -> Array:
+        """Add a source for each of these indices in the block's part, and return their indices."""
+        part, sources = block.part, np.zeros(len(indices), SOURCE)
+        sources["column"] = part.columns.start + (indices // 4 if part.image else indices)
+        sources["byte"] = indices % 4 if part.image else WHOLE_COLUMN
         sources["scale"] = 1
         self._sources = np.concatenate([self._sources, sources], dtype=SOURCE)
         self.blocks[part.path], self.width = block, self.width + block.count
-        return np.arange(len(self._sources) - len(places), len(self._sources))
+        return np.arange(len(self._sources) - len(indices), len(self._sources))
 
 
 def _standardize(sources: Array, indices: Array, table: Array) -> None:
@@ -143,8 +143,8 @@ def grid_cells(part: Part, frames: int) -> Array | None:
         return None
     first, middle, last = (*shape, 1)[:3]
     channels_first = len(shape) == 3 and first != middle and (middle == last or first < last)
-    places = np.arange(math.prod(part.shape)).reshape(-1, first, middle, last)
-    cells = places.transpose((2, 3, 0, 1) if channels_first else (1, 2, 0, 3))
+    indices = np.arange(math.prod(part.shape)).reshape(-1, first, middle, last)
+    cells = indices.transpose((2, 3, 0, 1) if channels_first else (1, 2, 0, 3))
     sides = cells.shape[:2]
     if min(sides) < 2 or (part.image and max(sides) > _LARGEST_IMAGE_SIDE):
         return None

@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import Any, cast
@@ -13,51 +11,30 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.backends.compiled.backend import CompiledNetwork
-from paceline.envs import Adapter, AdapterOptions, StepError
+from paceline.envs import Adapter, RolloutOptions, StepError
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.results import as_number, numbers_in
 from paceline.envs.steps import NONE, Steps
 from paceline.errors import EnvError, InputError
 from paceline.policy.actor import Actor, Request, Response
 from paceline.rollout.actors import Controllers, ScriptedActor, ScriptRequest, has_state
-from paceline.rollout.experience import RolloutData
+from paceline.rollout.experience import CollectStats, RolloutData
 from paceline.rollout.fused import FusedLoop, empty_plan, extend_plan
 from paceline.rollout.policy_set import AgentRule, EpisodeId, EpisodeRule, PolicySet, Rule
-from paceline.rollout.recorder import Recorder, RecorderConfig
+from paceline.rollout.recorder import Recorder
 from paceline.rollout.tables import GONE, RESTING
-
-
-@dataclass(frozen=True)
-class CollectorConfig(RecorderConfig):
-    """Which policies a collector runs and what it records. It is the same for all workers of a run."""
-
-    policies: PolicySet
-    adapter_options: AdapterOptions = field(default_factory=AdapterOptions)
-    log_info: tuple[str, ...] = ()
-
-
-@dataclass
-class CollectStats:
-    """Timings and `log_info` totals since the last `Collector.cut`."""
-
-    env_seconds: float = 0.0
-    seconds: float = 0.0
-    info_sums: Counter[str] = field(default_factory=Counter)
-    info_counts: Counter[str] = field(default_factory=Counter)
-
-    def add_info(self, name: str, total: float, count: int = 1) -> None:
-        self.info_sums[name] += total  # type: ignore[assignment]
-        self.info_counts[name] += count
 
 
 class Collector:
     """Steps an adapter's environments with one actor per policy. It owns the adapter."""
 
-    def __init__(self, adapter: Adapter, config: CollectorConfig, first_env: int = 0) -> None:
-        self.adapter, self.config = adapter, config
+    def __init__(
+        self, adapter: Adapter, policies: PolicySet, options: RolloutOptions, first_env: int = 0
+    ) -> None:
+        self.adapter, self.policies, self.options = adapter, policies, options
         self.compiled_adapter = cast(CompiledAdapter, adapter) if adapter.info.compiled else None
-        self.actors = dict(config.policies.actors)
-        self.options: dict[str, Any] | None = None
+        self.actors = dict(policies.actors)
+        self.reset_options: dict[str, Any] | None = None
         """The `options` for each environment's next reset."""
         self.episode_options = np.full(adapter.num_envs, None, object)
         self.fixed_policies: dict[tuple[int, str], str] = {}
@@ -66,21 +43,21 @@ class Collector:
         self.stats = CollectStats()
         self.rounds = 0
         """The number of `adapter.receive` calls so far."""
-        specs = list(config.policies.specs.values())
-        adapter.configure(config.adapter_options)
+        specs = list(policies.specs.values())
+        adapter.configure(options)
         self.recorder = Recorder(
             specs,
             adapter.num_envs,
-            dataclasses.replace(config, history_length=0)
+            dataclasses.replace(options, history_length=0)
             if adapter.info.lockstep or adapter.info.compiled
-            else config,
+            else options,
             assign=self._assign if adapter.info.multi_agent or len(specs) > 1 else None,
             solo=not adapter.info.multi_agent,
             first_env=first_env,
-            horizon=check_horizon(adapter, config.adapter_options.horizon),
+            horizon=check_horizon(adapter, options.horizon),
         )
         if self.compiled_adapter:
-            agents, rule = self.compiled_adapter.declaration.agents, config.policies.rule
+            agents, rule = self.compiled_adapter.declaration.agents, policies.rule
             self.recorder.fix_slots(agents, assign_once=isinstance(rule, AgentRule))
             self._plan = empty_plan(adapter.num_envs, len(agents), isinstance(rule, EpisodeRule))
 
@@ -124,15 +101,14 @@ class Collector:
 
     def set_rule(self, rule: Rule) -> None:
         """Change which policy plays which agent. Episodes in progress keep their policies."""
-        policies = dataclasses.replace(self.config.policies, rule=rule)
-        self.config = dataclasses.replace(self.config, policies=policies)
+        self.policies = dataclasses.replace(self.policies, rule=rule)
         if self.compiled_adapter:
             self._plan.episodes[:] = NONE
 
-    def cut(self, version: int = 0) -> tuple[RolloutData, CollectStats]:
-        """Take the rollout and the statistics collected since the last call."""
+    def cut(self, version: int = 0) -> RolloutData:
+        """Take what has been collected since the last call."""
         stats, self.stats = self.stats, CollectStats()
-        return self.recorder.cut(version), stats
+        return dataclasses.replace(self.recorder.cut(version), stats=stats, exhausted=self.exhausted)
 
     def restart(self) -> None:
         """Drop what was collected and the episodes in progress. The next run begins new ones."""
@@ -148,7 +124,7 @@ class Collector:
 
     def _deciders(self) -> list[Callable[[Request], Response]]:
         """Return each policy's `decide`. The requests of a script that has a state carry its controllers."""
-        policies, earlier, self._controllers = self.config.policies, self._controllers, {}
+        policies, earlier, self._controllers = self.policies, self._controllers, {}
         # In training, other workers and the evaluations have the same script, so none gets the original.
         lends = policies.actors.keys() == policies.specs.keys()
         deciders: list[Callable[[Request], Response]] = []
@@ -178,8 +154,8 @@ class Collector:
         Resets are received at once, so that their first observations join the next batch of requests.
         """
         while True:
-            if steps.infos and self.config.log_info:
-                self._count_infos(_numbers_in_infos(steps, self.config.log_info))
+            if steps.infos and self.options.log_info:
+                self._count_infos(_numbers_in_infos(steps, self.options.log_info))
             if not (self.recorder.record(steps) and self._begin_episodes()):
                 return
             steps = self._receive()
@@ -187,9 +163,9 @@ class Collector:
     def _fused_loop(self) -> FusedLoop | None:
         actors = [self.actors[spec.name] for spec in self.recorder.specs]
         networks = [actor for actor in actors if isinstance(actor, CompiledNetwork)]
-        if not self.compiled_adapter or networks != actors or self.config.record_infos:
+        if not self.compiled_adapter or networks != actors or self.options.record_infos:
             return None
-        self.compiled_adapter.programs.follow(slice(None), self.options)
+        self.compiled_adapter.programs.follow(slice(None), self.reset_options)
         return FusedLoop(self.compiled_adapter, self.recorder, networks, self._plan)
 
     def _run_fused(self, fused: FusedLoop) -> Steps | None:
@@ -201,7 +177,7 @@ class Collector:
         except StepError as error:
             raise self.recorder.fault(error.env, error.agent, str(error)) from None
         finally:
-            self.episode_options[self.recorder.envs["episode"] != episodes] = self.options
+            self.episode_options[self.recorder.envs["episode"] != episodes] = self.reset_options
         self.stats.env_seconds += perf_counter() - started
         self._count_infos(fused.take_infos().items())
         return steps
@@ -209,8 +185,8 @@ class Collector:
     def _begin_episodes(self) -> int:
         envs, seeds = self.recorder.begin()
         if len(envs):
-            self.episode_options[envs] = self.options
-            self.adapter.reset(envs, seeds, self.options)
+            self.episode_options[envs] = self.reset_options
+            self.adapter.reset(envs, seeds, self.reset_options)
         return len(envs)
 
     def _receive(self) -> Steps:
@@ -226,11 +202,11 @@ class Collector:
     def _count_infos(self, totals: Iterable[tuple[str, Sequence[float]]]) -> None:
         """Add to the totals of `log_info`, from names with the sum and the count of some of their values."""
         for name, (total, count) in totals:
-            if count and name in self.config.log_info:
+            if count and name in self.options.log_info:
                 self.stats.add_info(name, total, int(count))
 
     def _assign(self, agent: str, env: int, episode: int) -> tuple[int, int]:
-        policies = self.config.policies
+        policies = self.policies
         name = self.fixed_policies.get((env, agent)) or policies.rule(agent, EpisodeId(env, episode))
         policies.check(name, agent, self.adapter.layout_of(agent))
         return policies.assign(agent, name)
@@ -260,7 +236,7 @@ def check_horizon(adapter: Adapter, horizon: int | None) -> int | None:
 def warm_up(policies: PolicySet, actors: Mapping[str, Actor], state_size: int = 0) -> RolloutData:
     """Load the kernels: each of the `actors` plays two steps on zeros, in an environment of its own."""
     specs = [policies.specs[name] for name in actors]
-    recorder = Recorder(specs, len(specs), RecorderConfig(), assign=lambda _, env, __: (env, 0))
+    recorder = Recorder(specs, len(specs), RolloutOptions(), assign=lambda _, env, __: (env, 0))
     steps = Steps(len(specs), recorder.storage.observations.shape[1], recorder.storage.masks.shape[1])
     steps.count, steps.env[:] = len(specs), recorder.begin()[0]
     for index, spec in enumerate(specs):
@@ -271,5 +247,7 @@ def warm_up(policies: PolicySet, actors: Mapping[str, Actor], state_size: int = 
         for index, actor in enumerate(actors.values()):
             if asked := recorder.request(index):
                 recorder.commit(index, asked[0], actor.decide(asked[1]))
-    recorder.storage.rows["supplied"] = True  # Makes the update run its extra forward pass for lagged data.
+    recorder.storage.rows["external_log_prob"] = (
+        True  # Makes the update run its extra forward pass for lagged data.
+    )
     return recorder.cut()

@@ -1,9 +1,10 @@
 """Collected transitions: `Experience` for one policy, and `RolloutData` for all of them."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from paceline.envs.steps import NONE
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.tables import CUT
 from paceline.spaces import Array, Layout
+
+Cursors = dict[str, Any]
+"""The positions of one collector's environments, as arrays and JSON values. See docs/runs.md."""
 
 
 def _no_vectors() -> Array:
@@ -34,7 +38,7 @@ class Experience:
     agents: Array
     """The name of each segment's agent."""
     states: Array = field(default_factory=_no_vectors)
-    memories: Array = field(default_factory=_no_vectors)
+    rnn_states: Array = field(default_factory=_no_vectors)
     extras: Mapping[str, Array] = field(default_factory=dict)
     """Further columns, one entry a row."""
 
@@ -74,7 +78,7 @@ class Experience:
     def find_fault(self) -> str | None:
         """Return what is invalid in transitions that the user's code has made or changed, or None."""
         decisions, action = self.decision_rows, self.layout.action
-        own = decisions[~self.rows["foreign"][decisions]]
+        own = decisions[~self.rows["no_log_prob"][decisions]]
         fault = (
             self.layout.observation.find_fault(
                 self.observations[decisions, : self.layout.observation.numbers]
@@ -150,7 +154,7 @@ class Experience:
     def compacted(self) -> "Experience":
         """Drop the global and recurrent states that no row refers to."""
         rows, tables = self.rows.copy(), {}
-        for name, reference in (("states", "state"), ("memories", "memory")):
+        for name, reference in (("states", "state"), ("rnn_states", "rnn_state")):
             if len(table := getattr(self, name)):
                 refers = rows[reference] != NONE
                 used, rows[reference][refers] = np.unique(rows[reference][refers], return_inverse=True)
@@ -189,7 +193,7 @@ class Experience:
             return np.repeat(np.cumsum(sizes) - sizes, [len(part.rows) for part in parts])
 
         observations = spanning_view([part.observations for part in parts])
-        names = ("masks", "actions", "rows", "segments", "agents", "states", "memories")
+        names = ("masks", "actions", "rows", "segments", "agents", "states", "rnn_states")
         shared = [name for name in parts[0].extras if all(name in part.extras for part in parts)]
         whole = Experience(
             layout=parts[0].layout,
@@ -201,18 +205,41 @@ class Experience:
         whole.segments["offset"] = np.cumsum(sizes) - sizes
         if len(whole.states):
             whole.rows["state"] += shifts("states")
-        if len(whole.memories):
-            whole.rows["memory"] += np.where(whole.rows["memory"] == NONE, 0, shifts("memories"))
+        if len(whole.rnn_states):
+            whole.rows["rnn_state"] += np.where(whole.rows["rnn_state"] == NONE, 0, shifts("rnn_states"))
         return whole
+
+
+@dataclass
+class CollectStats:
+    """The timings and the `log_info` totals of one rollout."""
+
+    env_seconds: float = 0.0
+    seconds: float = 0.0
+    job_seconds: float = 0.0
+    """How long a worker took in all, apart from compiling."""
+    info_sums: Counter[str] = field(default_factory=Counter)
+    info_counts: Counter[str] = field(default_factory=Counter)
+
+    def add_info(self, name: str, total: float, count: int = 1) -> None:
+        self.info_sums[name] += total  # type: ignore[assignment]
+        self.info_counts[name] += count
 
 
 @dataclass(frozen=True)
 class RolloutData:
+    """What one collector has gathered between two cuts. It passes from there to the update unchanged."""
+
     experiences: Mapping[str, Experience]
     """By policy."""
     env_steps: int
     episodes: EpisodeTable = field(default_factory=EpisodeTable)
     """The episodes that ended in this rollout."""
+    stats: CollectStats = field(default_factory=CollectStats)
+    cursors: Cursors = field(default_factory=dict)
+    """From a worker: where its environments stand, for a resume."""
+    exhausted: bool = False
+    """Whether all of its environments have retired."""
 
     @property
     def steps(self) -> int:

@@ -45,50 +45,50 @@ _STATES_A_CALL = 2**18  # In numbers.
 
 
 class Plan(Struct):
-    """Episode n of an environment has the place n % places. With no places, nothing is planned."""
+    """Episode n of an environment has the entry n % entries. With no entries, nothing is planned."""
 
     episodes: IntegerRows
-    """[envs, places]: which episode each place holds."""
+    """[envs, entries]: which episode each entry holds."""
     choices: Annotated[Array, array_type(np.int64, 4)]
-    """[envs, places, agents, 2]: each agent's policy and identity."""
+    """[envs, entries, agents, 2]: each agent's policy and identity."""
     first_name: Integers
     """One number: where the agents' names begin in `Recorder.agents`."""
 
 
 def empty_plan(envs: int, agents: int, plans_ahead: bool) -> Plan:
-    places = max(_EPISODES_AHEAD // envs, _FEWEST_AHEAD) if plans_ahead else 0
+    entries = max(_EPISODES_AHEAD // envs, _FEWEST_AHEAD) if plans_ahead else 0
     return Plan(
-        episodes=np.full((envs, places), NONE),
-        choices=np.zeros((envs, places, agents, 2), np.int64),
+        episodes=np.full((envs, entries), NONE),
+        choices=np.zeros((envs, entries, agents, 2), np.int64),
         first_name=np.zeros(1, np.int64),
     )
 
 
 def extend_plan(plan: Plan, recorder: Recorder, agents: Sequence[str], assign: Assign) -> None:
-    """Fill the places of the episodes that have begun with later ones."""
-    places = plan.episodes.shape[1]
-    if not places:
+    """Fill the entries of the episodes that have begun with later ones."""
+    entries = plan.episodes.shape[1]
+    if not entries:
         return
     plan.first_name[0] = len(recorder.agents)
     recorder.agents += agents
     following = recorder.envs["episode"][:, np.newaxis] + 1
-    wanted = following + (np.arange(places) - following) % places
-    for env, place in np.argwhere(plan.episodes != wanted).tolist():
-        episode = int(wanted[env, place])
-        plan.choices[env, place] = [assign(agent, recorder.first_env + env, episode) for agent in agents]
-        plan.episodes[env, place] = episode
+    wanted = following + (np.arange(entries) - following) % entries
+    for env, entry in np.argwhere(plan.episodes != wanted).tolist():
+        episode = int(wanted[env, entry])
+        plan.choices[env, entry] = [assign(agent, recorder.first_env + env, episode) for agent in agents]
+        plan.episodes[env, entry] = episode
 
 
 @subroutine
 def assign_planned(plan: Plan, begun: Array, envs: Any, slots: Any) -> bool:
     """Give the agents of the environments that have `begun` their policies. False if one is not planned."""
-    _, places, agents, _ = plan.choices.shape
+    _, entries, agents, _ = plan.choices.shape
     for env in begun:
         episode = envs[env].episode
-        if places == 0 or plan.episodes[env, episode % places] != episode:
+        if entries == 0 or plan.episodes[env, episode % entries] != episode:
             return False
         for agent in range(agents):
-            slot, choice = slots[env * agents + agent], plan.choices[env, episode % places, agent]
+            slot, choice = slots[env * agents + agent], plan.choices[env, episode % entries, agent]
             slot.policy, slot.identity, slot.agent = choice[0], choice[1], plan.first_name[0] + agent
     return True
 
@@ -104,7 +104,7 @@ class _Player(Struct):
     keys: Keys
     deterministic: Flags
     identities: Integers
-    memory: FloatRows
+    rnn_states: FloatRows
     actions: FloatRows
     log_probs: Floats
     observation_range: FloatRows
@@ -123,7 +123,7 @@ class _Tables(Struct):
     actions: FloatRows
     segments: Annotated[Array, array_type(SEGMENT)]
     outcomes: Annotated[Array, array_type(OUTCOME)]
-    memories: FloatRows
+    rnn_states: FloatRows
     recurrent_states: Annotated[Array, array_type(np.float32, 3)]
     chunks: IntegerRows
     chunk_length: int
@@ -194,8 +194,8 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
     if count <= 0:
         return count == 0
     slots, actions, log_probs = player.slots[:count], player.actions[:count], player.log_probs[:count]
-    if len(player.memory):
-        recall_states(slots, tables.slots, tables.recurrent_states, tables.chunks, player.memory)
+    if len(player.rnn_states):
+        recall_states(slots, tables.slots, tables.recurrent_states, tables.chunks, player.rnn_states)
     act(
         player.acting,
         player.observations,
@@ -203,7 +203,7 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
         player.masks,
         player.keys,
         player.deterministic,
-        player.memory,
+        player.rnn_states,
         actions,
         log_probs,
     )
@@ -223,17 +223,17 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
         for slot in slots:
             tables.slots[slot].due = True
         return False
-    if len(player.memory):
+    if len(player.rnn_states):
         store_states(
             slots,
-            player.memory,
+            player.rnn_states,
             player.version,
             tables.chunk_length,
             tables.slots,
             tables.recurrent_states,
             tables.chunks,
             tables.rows,
-            tables.memories,
+            tables.rnn_states,
             tables.counts,
         )
     take_actions(batch, slots, actions)
@@ -360,15 +360,15 @@ class FusedLoop:
             slots=recorder.slots,
             action_history=recorder.action_history,
             **{name: getattr(storage, name) for name in storage.TABLES},
-            recurrent_states=recorder.memories.states,
-            chunks=recorder.memories.chunks,
-            chunk_length=recorder.config.chunk_length,
+            recurrent_states=recorder.rnn_states.states,
+            chunks=recorder.rnn_states.chunks,
+            chunk_length=recorder.options.chunk_length,
             counts=storage.counts,
-            seed=recorder.config.seed,
+            seed=recorder.options.seed,
             first_env=recorder.first_env,
             solo=recorder.solo,
             horizon=recorder.horizon,
-            team_reward=recorder.config.team_reward,
+            team_reward=recorder.options.team_reward,
             assigns=recorder.assigns,
         )
         count, size = batch.global_states.shape
@@ -397,7 +397,9 @@ def _player(recorder: Recorder, policy: int, network: CompiledNetwork) -> _Playe
         keys=buffer.whole.keys,
         deterministic=buffer.whole.deterministic,
         identities=buffer.whole.identities,
-        memory=np.empty((len(buffer.slots) if network.memory_size else 0, network.memory_size), np.float32),
+        rnn_states=np.empty(
+            (len(buffer.slots) if network.memory_size else 0, network.memory_size), np.float32
+        ),
         actions=actions,
         log_probs=log_probs,
         observation_range=layout.observation.valid_range,

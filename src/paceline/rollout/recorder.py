@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 
 from paceline.arrays import grown
+from paceline.envs import RolloutOptions
 from paceline.envs.steps import NONE, RETIRED, SOLO_AGENT, TERMINATED, UNBOUNDED, Steps
 from paceline.errors import EnvError, InputError
 from paceline.jit import Pinned
@@ -50,22 +50,6 @@ Assign = Callable[[str, int, int], tuple[int, int]]
 """From an agent's name, environment and episode to its policy's index and its index in the roster."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecorderConfig:
-    seed: int = 0
-    team_reward: bool = False
-    teams: Callable[[str], str] | None = None
-    """Each agent's side, if `team_reward` is shared within sides and not among all."""
-    chunk_length: int = 1
-    history_length: int = 0
-    """How many of an episode's actions are kept for replay."""
-    stagger: int = 0
-    """The number of steps over which the ends of first episodes are spread."""
-    deterministic: bool = False
-    record_extras: bool = False
-    record_infos: bool = False
-
-
 class Recorder:
     """Records the episodes of numbered environments. It is not thread-safe.
 
@@ -78,14 +62,14 @@ class Recorder:
         self,
         specs: Sequence[PolicySpec],
         num_envs: int,
-        config: RecorderConfig,
+        options: RolloutOptions,
         *,
         assign: Assign | None = None,
         solo: bool = True,
         first_env: int = 0,
         horizon: int | None = None,
     ) -> None:
-        self.specs, self.first_env, self.config = list(specs), first_env, config
+        self.specs, self.first_env, self.options = list(specs), first_env, options
         self._assign, self.solo, self.horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(COUNTS, np.int64)
         self._room = 0
@@ -95,8 +79,8 @@ class Recorder:
         self.slots = np.zeros(0, SLOT)
         self.agents = [] if assign else [SOLO_AGENT]
         """The names that slots, segments and outcomes refer to by index."""
-        self.memories = RecurrentStates(max(spec.memory_size for spec in self.specs))
-        self.action_history = np.zeros((0, config.history_length, self.storage.actions.shape[1]), np.float32)
+        self.rnn_states = RecurrentStates(max(spec.memory_size for spec in self.specs))
+        self.action_history = np.zeros((0, options.history_length, self.storage.actions.shape[1]), np.float32)
         """Per environment, the actions since its reset, as far as they fit."""
         self.add_envs(num_envs)
 
@@ -129,7 +113,7 @@ class Recorder:
         table["policy"], table["identity"], table["agent"] = policy, identity, len(self.agents)
         table["key"], table["team"] = (
             _hash(agent),
-            _hash(self.config.teams(agent)) if self.config.teams else 0,
+            _hash(self.options.teams(agent)) if self.options.teams else 0,
         )
         self.agents.append(agent)
 
@@ -142,7 +126,7 @@ class Recorder:
         added["episode"] = added["first"] = NONE
         added["steps_left"] = added["episodes_left"] = UNBOUNDED
         numbers = self.first_env + len(self.envs) + np.arange(count)
-        added["first_length"] = (numbers * _GOLDEN_RATIO % 1 * self.config.stagger).astype(np.int64)
+        added["first_length"] = (numbers * _GOLDEN_RATIO % 1 * self.options.stagger).astype(np.int64)
         self.envs = np.concatenate([self.envs, added], dtype=ENV)
         self.action_history = grown(self.action_history, len(self.envs))
         self._reserve_slots(len(self.envs))
@@ -160,7 +144,7 @@ class Recorder:
         """Begin an episode in each idle environment that has episodes left. Returns them and their seeds."""
         candidates = np.arange(len(self.envs)) if candidates is None else candidates
         begun = np.empty((2, len(candidates)), np.int64)
-        count = begin_episodes(self.envs, candidates, np.uint64(self.config.seed), self.first_env, begun)
+        count = begin_episodes(self.envs, candidates, np.uint64(self.options.seed), self.first_env, begun)
         self._counts[OUTSTANDING] += count
         return begun[0, :count], begun[1, :count]
 
@@ -199,7 +183,7 @@ class Recorder:
             self._counts,
             self.solo,
             self.horizon,
-            self.config.team_reward,
+            self.options.team_reward,
         )
         if ended < 0:
             self._refuse_event(steps, steps.events[-1 - ended])
@@ -238,7 +222,7 @@ class Recorder:
         if spec.memory_size:
             slots, request = buffer.filled
             request.memory = np.empty((count, spec.memory_size), np.float32)
-            _recall.call(slots, self.slots, self.memories.states, self.memories.chunks, request.memory)
+            _recall.call(slots, self.slots, self.rnn_states.states, self.rnn_states.chunks, request.memory)
         return buffer.filled
 
     def requested_envs(self, policy: int) -> Array:
@@ -279,7 +263,7 @@ class Recorder:
             _, problem = codec.find_fault(actions) or (0, "its log-probability is NaN")
             raise InputError(f"The policy {spec.name!r} returned an invalid action: {problem}.")
         if not known:
-            storage.rows["foreign"][self.slots["row"][slots]] = True
+            storage.rows["no_log_prob"][self.slots["row"][slots]] = True
         if spec.memory_size:
             memory = response_column(response.memory, (len(slots), spec.memory_size), spec, "memory")
             if not np.isfinite(memory).all():
@@ -288,15 +272,15 @@ class Recorder:
                 slots,
                 memory,
                 version,
-                self.config.chunk_length,
+                self.options.chunk_length,
                 self.slots,
-                self.memories.states,
-                self.memories.chunks,
+                self.rnn_states.states,
+                self.rnn_states.chunks,
                 storage.rows,
-                storage.memories,
+                storage.rnn_states,
                 self._counts,
             )
-        if self.config.record_extras:
+        if self.options.record_extras:
             for name, values in extras_of(response).items():
                 if np.shape(values)[:1] != slots.shape:
                     raise InputError(
@@ -318,9 +302,9 @@ class Recorder:
         self.storage = storage.continued(self.slots["row"][playing])
         self.slots["row"][playing] = np.arange(len(playing))
         self._counts[ENV_STEPS] = self._room = 0
-        if self.memories.states.size:
+        if self.rnn_states.states.size:
             acted = playing[self.slots["acted"][playing]]
-            self.memories.carry(acted, self.slots["row"][acted], self.storage)
+            self.rnn_states.carry(acted, self.slots["row"][acted], self.storage)
         if self._assign:
             seated = np.flatnonzero(self.slots["seated"])
             self.agents = agents[self.slots["agent"][seated]].tolist()
@@ -338,9 +322,9 @@ class Recorder:
 
     def _reserve_slots(self, count: int) -> None:
         self.slots = grown(self.slots, count)
-        self.memories.reserve(len(self.slots))
+        self.rnn_states.reserve(len(self.slots))
         self.buffers = [
-            RequestBuffer(spec, len(self.slots), self.config.deterministic) for spec in self.specs
+            RequestBuffer(spec, len(self.slots), self.options.deterministic) for spec in self.specs
         ]
         self._room = 0
 
@@ -371,10 +355,10 @@ class Recorder:
         for event, action, log_prob in steps.taken:
             if (row := answered[event]) != NONE:
                 storage.actions[row, : len(action)] = action
-                storage.rows["foreign" if log_prob is None else "supplied"][row] = True
+                storage.rows["no_log_prob" if log_prob is None else "external_log_prob"][row] = True
                 storage.rows["log_prob"][row] = log_prob or 0.0
         for event, info in steps.infos.items():
-            if self.config.record_infos and (row := answered[event]) != NONE:
+            if self.options.record_infos and (row := answered[event]) != NONE:
                 policy = int(self.slots["policy"][steps.events["slot"][event]])
                 storage.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
 

@@ -241,7 +241,7 @@ def _append_row(
         row = rows[slot.row]
         row.segment = counts[SEGMENTS] - 1 if previous == NONE else rows[previous].segment
         row.step = 0 if previous == NONE else rows[previous].step + 1
-        row.memory, row.trainable = NONE, True
+        row.rnn_state, row.trainable = NONE, True
         segments[row.segment].length = row.step
         if repeat and previous != NONE:
             for column in range(observations.shape[1]):
@@ -383,7 +383,7 @@ def commit_response(
 
 @kernel
 def trajectory_order(rows: Array, segments: Array, order: Array) -> None:
-    """Write each row's index to its place in `order`, which is its segment's offset plus its step."""
+    """Write each row's index to its position in `order`, which is its segment's offset plus its step."""
     for index in range(len(rows)):
         order[segments[rows[index].segment].offset + rows[index].step] = index
 

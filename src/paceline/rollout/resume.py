@@ -21,22 +21,20 @@ from paceline.errors import logger
 from paceline.policy.actor import Request, Response
 from paceline.rollout.actors import ScriptRequest
 from paceline.rollout.collector import Collector
+from paceline.rollout.experience import Cursors
 from paceline.rollout.recorder import Recorder
 from paceline.rollout.tables import READY, ROWS, SEGMENTS
 from paceline.spaces import Array
-
-Cursors = dict[str, Any]
-"""The positions of one collector's environments, as arrays and JSON values. See docs/runs.md."""
 
 HISTORY_LENGTH = 20_000
 """The most decisions of one episode that are kept for replay."""
 
 _MOST_REPLAY_SECONDS = 120.0
-_OPEN_ROW_FIELDS = ("log_prob", "version", "trainable", "foreign")
+_OPEN_ROW_FIELDS = ("log_prob", "version", "trainable", "no_log_prob")
 
 _ENV_FIELDS = ("key", "tick", "decisions")
 _SLOT_FIELDS = ("total", "cost", "decisions", "due", "acted", "fresh")
-_ROW_FIELDS = ("reward", "cost", "log_prob", "version", "tick", "trainable", "foreign")
+_ROW_FIELDS = ("reward", "cost", "log_prob", "version", "tick", "trainable", "no_log_prob")
 
 
 def take_cursors(collector: Collector) -> Cursors:
@@ -135,7 +133,7 @@ def save_seats(recorder: Recorder, indices: Array) -> dict[str, Any]:
         "policy": [recorder.specs[index].name for index in slots["policy"].tolist()],
         "playing": slots["row"] != NONE,
         "observation": recorder.storage.observations[rows],
-        "memory": recorder.memories.states[indices],
+        "memory": recorder.rnn_states.states[indices],
         **{name: recorder.storage.rows[name][rows] for name in _OPEN_ROW_FIELDS},
     }
 
@@ -228,7 +226,7 @@ def _adopt_matching(
         ):
             matching.discard(env)
             continue
-        recorder.memories.states[index] = seat["memory"]
+        recorder.rnn_states.states[index] = seat["memory"]
         for name in _OPEN_ROW_FIELDS:
             storage.rows[name][row] = seat[name]
     return matching
@@ -240,7 +238,7 @@ def save_episodes(adapter: CompiledAdapter, recorder: Recorder) -> dict[str, Any
     envs, slots = recorder.envs.copy(), recorder.slots[: count * agents].reshape(count, agents).copy()
     rows = np.maximum(slots["row"], 0)
     open_rows, states = storage.rows.take(rows), storage.states.array()
-    memory = recorder.memories.states[: slots.size].copy()
+    memory = recorder.rnn_states.states[: slots.size].copy()
     return {
         "kind": _kind(adapter, recorder),
         "simulation": adapter.save(),
@@ -284,7 +282,7 @@ def load_episodes(collector: Collector, cursors: dict[str, Any], entries: Array)
     slots = _seat_all(adapter, recorder, envs, agent["policy"])
     for name in _SLOT_FIELDS:
         recorder.slots[name][slots] = agent[name]
-    recorder.memories.states[slots] = agent["memory"]
+    recorder.rnn_states.states[slots] = agent["memory"]
     playing = agent["playing"]
     _open_rows(recorder, slots[playing], {name: values[playing] for name, values in row.items()})
     return set(envs.tolist())
@@ -329,7 +327,7 @@ def _open_rows(recorder: Recorder, indices: Array, saved: dict[str, Array]) -> N
     storage.actions[rows] = saved["action"]
     for name in _ROW_FIELDS:
         storage.rows[name][rows] = saved[name]
-    storage.rows["segment"][rows], storage.rows["memory"][rows] = segments, NONE
+    storage.rows["segment"][rows], storage.rows["rnn_state"][rows] = segments, NONE
     if saved["state"].size:
         storage.rows["state"][rows] = storage.states.add(saved["state"])
     for name in ("env", "seat", "policy", "agent", "identity"):

@@ -14,7 +14,7 @@ from paceline.jit import kernel
 from paceline.policy.actor import Request
 from paceline.rollout.experience import Experience
 from paceline.rollout.recorder_kernels import permute_rows, trajectory_order
-from paceline.rollout.tables import CUT, MEMORIES, OUTCOME, OUTCOMES, ROW, ROWS, SEGMENT, SEGMENTS
+from paceline.rollout.tables import CUT, OUTCOME, OUTCOMES, RNN_STATES, ROW, ROWS, SEGMENT, SEGMENTS
 from paceline.spaces import Array, Codec, Layout
 
 _WIDEST_COPIED_ROW = 32  # Wider observations are sorted in place, which is slower but needs no copy.
@@ -66,7 +66,7 @@ class SharedTable:
 class RolloutStorage:
     """The rows of all policies since the last cut, padded to the widest. `counts` has the sizes in use."""
 
-    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes", "memories")
+    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes", "rnn_states")
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class RolloutStorage:
         """
         self.specs = specs
         self.counts = counts
-        counts[[ROWS, SEGMENTS, OUTCOMES, MEMORIES]] = 0
+        counts[[ROWS, SEGMENTS, OUTCOMES, RNN_STATES]] = 0
         layouts = [spec.layout for spec in specs]
         self.observations = np.zeros((capacity, max(each.row_width for each in layouts)), np.float32)
         self.masks = np.zeros((capacity, max(each.action.logits for each in layouts)), bool)
@@ -90,7 +90,7 @@ class RolloutStorage:
         self.segments: Array = reused[0] if reused else np.zeros(capacity, SEGMENT)
         self.outcomes: Array = reused[1] if reused else np.zeros(capacity, OUTCOME)
         self.states = SharedTable()
-        self.memories = np.empty((capacity, max(spec.memory_size for spec in specs)), np.float32)
+        self.rnn_states = np.empty((capacity, max(spec.memory_size for spec in specs)), np.float32)
         """The recurrent states with which chunks begin. No row has more than one."""
         self._extras: dict[tuple[int, str], list[tuple[Array, Array]]] = defaultdict(list)
 
@@ -120,7 +120,7 @@ class RolloutStorage:
         self.segments.take(rows["segment"], out=segments)
         segments["start"] += segments["length"]
         segments["length"], segments["ending"] = 0, CUT
-        rows["segment"], rows["step"], rows["memory"] = np.arange(carried), 0, NONE
+        rows["segment"], rows["step"], rows["rnn_state"] = np.arange(carried), 0, NONE
         if len(self.states.array()):
             rows["state"] = storage.states.add(self.states.array()[rows["state"]])
         for (policy, name), values in self._dense_extras():
@@ -172,7 +172,7 @@ class RolloutStorage:
             segments=segments,
             agents=agents[segments["agent"]],
             states=self.states.array(),
-            memories=self.memories[: self.counts[MEMORIES], : spec.memory_size].copy(),
+            rnn_states=self.rnn_states[: self.counts[RNN_STATES], : spec.memory_size].copy(),
             extras={name: values[indices] for name, values in extras.items()},
         )
         return experience.with_critic_keys(
@@ -211,8 +211,8 @@ class RecurrentStates:
         After a cut, every agent starts a new chunk, and an open row with an action is its own chunk.
         """
         self.chunks[:, _ROWS_LEFT] = 0
-        storage.memories[: len(slots)], storage.counts[MEMORIES] = self.states[slots, _BEFORE], len(slots)
-        storage.rows["memory"][rows] = np.arange(len(slots))
+        storage.rnn_states[: len(slots)], storage.counts[RNN_STATES] = self.states[slots, _BEFORE], len(slots)
+        storage.rows["rnn_state"][rows] = np.arange(len(slots))
 
 
 @kernel
@@ -250,10 +250,10 @@ def store_states(
             states[slot, _AFTER, column] = memory[index, column]
         if chunks[slot, _ROWS_LEFT] == 0 or chunks[slot, _VERSION] != version:
             chunks[slot, _ROWS_LEFT], chunks[slot, _VERSION] = chunk_length, version
-            rows[slots[slot].row].memory = place = counts[MEMORIES]
-            counts[MEMORIES] += 1
+            rows[slots[slot].row].rnn_state = stored_at = counts[RNN_STATES]
+            counts[RNN_STATES] += 1
             for column in range(states.shape[2]):
-                stored[place, column] = states[slot, _BEFORE, column]
+                stored[stored_at, column] = states[slot, _BEFORE, column]
         chunks[slot, _ROWS_LEFT] -= 1
 
 

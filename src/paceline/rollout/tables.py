@@ -27,7 +27,7 @@ RESTING, STARTING, READY, BUSY, GONE = range(5)
 
 # The storage's running counts.
 COUNTS = 7
-ROWS, SEGMENTS, OUTCOMES, MEMORIES, ENV_STEPS, OUTSTANDING, STAMP = range(COUNTS)
+ROWS, SEGMENTS, OUTCOMES, RNN_STATES, ENV_STEPS, OUTSTANDING, STAMP = range(COUNTS)
 
 
 # One transition. The observation, mask and action are in arrays beside this table.
@@ -37,14 +37,14 @@ ROW = record_type(
     log_prob="f4",
     version="i4",
     segment="i4",
-    step="i4",  # The place in the segment.
+    step="i4",  # The index in the segment.
     tick="i4",  # The environment's step in its episode.
-    state="i4",  # The global state's place in its table.
-    memory="i4",  # Where a chunk starts, the recurrent state's place in its table.
+    state="i4",  # The global state's index in its table.
+    rnn_state="i4",  # Where a chunk starts, the recurrent state's index in its table.
     trainable="?",
     has_cost="?",  # The environment reported one, even if it was 0.
-    foreign="?",  # Someone else chose the action, with an unknown probability.
-    supplied="?",  # Someone else chose the action, and supplied its probability.
+    no_log_prob="?",  # Someone else chose the action, with an unknown probability.
+    external_log_prob="?",  # Someone else chose the action, and supplied its probability.
 )
 
 # Consecutive steps of one agent: `length` transitions from `offset` on, and then a closing row.
@@ -59,7 +59,7 @@ SEGMENT = record_type(
     version="i8",  # No transition was completed before this version. Staleness counts from here.
     policy="i4",
     agent="i4",
-    identity="i4",  # The agent's place in the roster.
+    identity="i4",  # The agent's index in the roster.
     ending="i1",
     masked="?",
 )

@@ -44,6 +44,9 @@ def checkpoint(entries: Entries) -> Entries:
     entries["policies"] = {name: _policy(policy) for name, policy in entries["policies"].items()}
     entries["frozen"] = {name: _snapshot(snapshot) for name, snapshot in entries["frozen"].items()}
     entries["pool"] = [_snapshot(snapshot) for snapshot in entries["pool"]]
+    for cursors in entries["cursors"]:
+        for table in (cursors["seats"], *([cursors["saved"]["row"]] if "saved" in cursors else [])):
+            table["no_log_prob"] = table.pop("foreign")
     if entries["pool"] and not entries.get("league"):
         _add_league(entries)
     if "learner" in entries:

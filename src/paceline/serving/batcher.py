@@ -1,6 +1,7 @@
 """Batches the requests that arrive together: records their ticks and computes their actions."""
 
 import asyncio
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,16 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.config import Settings
+from paceline.envs import RolloutOptions
 from paceline.envs.steps import ACT, Steps
 from paceline.errors import logger
 from paceline.inference.batching import answer, stack
 from paceline.policy import Network
 from paceline.policy.actor import Actor, Request, Response
 from paceline.policy.temperature import decide_at
-from paceline.rollout.collector import CollectStats
-from paceline.rollout.experience import RolloutData
+from paceline.rollout.experience import CollectStats, RolloutData
 from paceline.rollout.policy_set import Teams
-from paceline.rollout.recorder import Recorder, RecorderConfig
+from paceline.rollout.recorder import Recorder
 from paceline.rollout.tables import SEGMENTS
 from paceline.serving.episodes import Agent, EpisodeRegistry, ServedEpisode, ServedPolicies
 from paceline.serving.evaluations import Evaluations, Series
@@ -113,7 +114,7 @@ class RequestBatcher:
             queue.is_due(recorder.env_steps) or recorder.ticks > queue.batch_steps + _MOST_FIRST_TICKS
         ):
             stats, self._stats = self._stats, CollectStats()
-            queue.put(recorder.cut(self._first_version), stats)
+            queue.put(dataclasses.replace(recorder.cut(self._first_version), stats=stats))
         if self.recorders[False].ticks > _UNRECORDED_TICKS + len(self.episodes.open):
             self.recorders[False].cut(0)
 
@@ -225,7 +226,7 @@ class EpisodeRecorder:
         self._recorded = np.array([spec.recorded for spec in specs])
         # A resumed run numbers its episodes from 0 again, and must not repeat their random choices.
         seed = int(np.random.SeedSequence([config.seed, policies.version, training]).generate_state(1)[0])
-        recording = RecorderConfig(
+        recording = RolloutOptions(
             seed=seed, team_reward=config.team_reward, teams=teams, chunk_length=config.chunk_length
         )
         self._recorder = Recorder(specs, 1, recording, assign=self._assign, solo=False)

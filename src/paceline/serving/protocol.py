@@ -158,7 +158,7 @@ class Act(Message):
     memory: RnnState | None = None
     observations: Annotated[list[Value], Meta(min_length=1)] | None = None
     action_masks: list[Value] | None = None
-    memories: list[RnnState | None] | None = None
+    rnn_states: list[RnnState | None] | None = None
     agent: Name | None = None
     deterministic: bool | None = None
     temperature: Temperature | None = None
@@ -226,7 +226,7 @@ class Actions(Struct, omit_defaults=True):
     action: Value = None
     memory: list[float] | None = None
     actions: list[Value] | None = None
-    memories: list[list[float]] | None = None
+    rnn_states: list[list[float]] | None = None
 
 
 class UploadReceipt(Struct):

@@ -5,9 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from paceline.algorithms.interface import TrainState
-from paceline.rollout.collector import CollectStats
-from paceline.rollout.experience import RolloutData, is_fresh
-from paceline.training.sources import RolloutResult
+from paceline.rollout.experience import Cursors, RolloutData, is_fresh
 
 
 class RolloutQueue:
@@ -15,6 +13,8 @@ class RolloutQueue:
 
     So nothing that was acknowledged is dropped as stale, and at most `max_lag` + 1 batches wait.
     """
+
+    startup_s = 0.0
 
     def __init__(
         self,
@@ -28,11 +28,12 @@ class RolloutQueue:
         self._publish, self._finished = publish, finished
         self.on_room: Callable[[], None] = lambda: None
         self.closed = False
+        self.cursors: list[Cursors] = []
         self.version = version
         """The policy version that acts."""
         self._next = version
         """The policy version that will be trained on the next batch."""
-        self._batches: deque[tuple[RolloutData, CollectStats]] = deque()
+        self._batches: deque[RolloutData] = deque()
         self._uploads: list[RolloutData] = []
         """Uploads skip the queue and join the next batch, because they already lag when they arrive."""
         self._uploaded = 0
@@ -42,11 +43,11 @@ class RolloutQueue:
     @property
     def waiting(self) -> int:
         with self._changed:
-            return sum(batch.env_steps for batch, _ in self._batches) + self._uploaded
+            return sum(batch.env_steps for batch in self._batches) + self._uploaded
 
     def decisions(self) -> dict[str, int]:
         with self._changed:
-            queued = [*(batch for batch, _ in self._batches), *self._uploads]
+            queued = [*self._batches, *self._uploads]
             return self._decisions | {"queued": sum(each.steps for each in queued)}
 
     def takes_steps(self) -> bool:
@@ -62,12 +63,12 @@ class RolloutQueue:
         with self._changed:
             return recorded_steps + (0 if self._batches else self._uploaded) >= self.batch_steps
 
-    def put(self, batch: RolloutData, stats: CollectStats) -> None:
+    def put(self, batch: RolloutData) -> None:
         with self._changed:
             if self.closed:
                 self._decisions["discarded"] += batch.steps
             else:
-                self._batches.append((batch, stats))
+                self._batches.append(batch)
                 self._changed.notify()
 
     def offer(self, upload: RolloutData, version: int) -> bool:
@@ -79,7 +80,7 @@ class RolloutQueue:
             self._uploaded += upload.env_steps
             return True
 
-    def collect(self, state: TrainState) -> RolloutResult | None:
+    def collect(self, state: TrainState) -> list[RolloutData]:
         self._publish(state)
         with self._changed:
             self.version = state.version
@@ -87,13 +88,12 @@ class RolloutQueue:
         with self._changed:
             while not self._changed.wait_for(lambda: self._batches, timeout=0.05):
                 if self._finished():
-                    return None
-            batch, stats = self._batches.popleft()
-            rollouts = [batch, *self._uploads]
+                    return []
+            rollouts = [self._batches.popleft(), *self._uploads]
             self._uploads, self._uploaded, self._next = [], 0, state.version + 1
             self._decisions["trained"] += sum(rollout.steps for rollout in rollouts)
         self.on_room()
-        return RolloutResult(rollouts, [stats])
+        return rollouts
 
     def reopen(self, version: int) -> None:
         with self._changed:

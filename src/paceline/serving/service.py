@@ -118,7 +118,7 @@ class Service:
         rnn_states = None if response.memory is None else response.memory.tolist()
         if act.observations is None:
             return protocol.Actions(response.version, action=actions[0], memory=rnn_states and rnn_states[0])
-        return protocol.Actions(response.version, actions=actions, memories=rnn_states)
+        return protocol.Actions(response.version, actions=actions, rnn_states=rnn_states)
 
     async def upload(self, body: Any) -> Any:
         self._check_count(body)

@@ -27,7 +27,7 @@ from paceline.spaces import (
 # In half-widths of a Box. The square of a larger distance could overflow in the loss.
 _FURTHEST_ACTION = 1e6
 _SINGULAR = ("observation", "action_mask", "memory")
-_PLURAL = ("observations", "action_masks", "memories")
+_PLURAL = ("observations", "action_masks", "rnn_states")
 
 
 def read_row(codec: Codec, value: Any, field: str) -> Array:

@@ -372,7 +372,7 @@ def as_experience(
         raise InputError(f"In the segment, {problem}.")
     for name, size, table in (
         ("global", state_size, piece.states),
-        ("recurrent", memory_size, piece.memories),
+        ("recurrent", memory_size, piece.rnn_states),
     ):
         if size and table.shape[1] != size:
             raise InputError(f"The segment has a {name} state of {table.shape[1]}, but {size} is needed.")

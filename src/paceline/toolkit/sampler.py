@@ -12,14 +12,14 @@ import numpy as np
 
 from paceline.closing import Closeable
 from paceline.config.values import SWITCH, as_env_args, check_function, checked, count
-from paceline.envs import AdapterOptions, EnvInfo, SourceAdapter
+from paceline.envs import EnvInfo, RolloutOptions, SourceAdapter
 from paceline.envs.steps import UNBOUNDED
 from paceline.errors import ClosedError, InputError, logger
 from paceline.machine import require_memory
 from paceline.policy import Normalizer
 from paceline.policy.actor import Actor, Request, Response, extras_of
 from paceline.rollout.actors import RandomActor, ScriptedActor, architecture_of
-from paceline.rollout.collector import Collector, CollectorConfig
+from paceline.rollout.collector import Collector
 from paceline.rollout.episodes import Episode
 from paceline.rollout.experience import Experience, RolloutData
 from paceline.rollout.policy_set import PolicySet, env_factory_for
@@ -139,15 +139,15 @@ class Sampler(Closeable):
             }
             for function in self._filters.values():
                 check_function("observation_filter", function)
-            config = CollectorConfig(
-                self._policies,
-                adapter_options=AdapterOptions(infos=record_infos, horizon=horizon),
+            rollout_options = RolloutOptions(
+                infos=record_infos,
+                horizon=horizon,
                 seed=seed,
                 deterministic=deterministic,
                 record_extras=record_extras or bool(self._filters),
                 record_infos=record_infos,
             )
-            self._collector = Collector(adapter, config)
+            self._collector = Collector(adapter, self._policies, rollout_options)
         except BaseException:
             adapter.close()
             raise
@@ -292,7 +292,7 @@ class Sampler(Closeable):
             require_memory(size, f"Collecting {steps:,} steps", "Lower steps or num_envs.")
 
     def _cut(self) -> RolloutData:
-        rollout, _ = self._collector.cut()
+        rollout = self._collector.cut()
         for experience in rollout.experiences.values():
             experience.segments["origin"] = self._origin
         return rollout

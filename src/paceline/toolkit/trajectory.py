@@ -94,9 +94,9 @@ def to_experience(
         )
     rows["version"] = version = checked("version", count(0, 2**31 - 1), trajectory.version)
     rows["tick"] = rows["state"] = np.arange(steps + 1)
-    rows["memory"] = NONE
+    rows["rnn_state"] = NONE
     rows["trainable"] = True
-    rows["supplied"] = True
+    rows["external_log_prob"] = True
     if trajectory.trainable is not None:
         rows["trainable"][:-1] = _finite(trajectory.trainable, "trainable", steps)[:, 0]
     if trajectory.costs is not None:
@@ -113,8 +113,8 @@ def to_experience(
         tables["states"] = states.astype(np.float32)
     if memory_size:
         rnn_state = np.zeros(memory_size) if trajectory.memory is None else trajectory.memory
-        tables["memories"] = _finite([rnn_state], "memory", 1, memory_size).astype(np.float32)
-        rows["memory"][0] = 0
+        tables["rnn_states"] = _finite([rnn_state], "memory", 1, memory_size).astype(np.float32)
+        rows["rnn_state"][0] = 0
 
     segments = np.zeros(1, SEGMENT)
     segments["env"] = NONE

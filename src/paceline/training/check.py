@@ -17,7 +17,7 @@ from paceline.diagnostics.probes import (
     check_standards,
     compiled_steps_per_s,
 )
-from paceline.envs import AdapterOptions, EnvFactory, EnvInfo
+from paceline.envs import EnvFactory, EnvInfo, RolloutOptions
 from paceline.errors import InputError
 from paceline.policy import Architecture
 from paceline.policy.layers import Dense
@@ -125,13 +125,13 @@ def _brief(space: Any) -> str:
 
 def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings: Findings) -> None:
     config, env_info = run.config, run.env_info
-    adapter_options = AdapterOptions(
+    options = RolloutOptions(
         infos=config.cost_limit is not None,
         state=bool(env_info.state_size),
         horizon=config.horizon,
         roster=env_info.roster,
     )
-    first, again = (RandomRollout(env_info, adapter_options, config.seed, findings) for _ in range(2))
+    first, again = (RandomRollout(env_info, options, config.seed, findings) for _ in range(2))
     num_envs = (config.num_envs or 1) if env_factory.sized else 1
     first.play(ProbedEnvFactory(**vars(env_factory), findings=findings), num_envs)
     if env_factory.in_editor:
@@ -141,7 +141,7 @@ def _play(env_factory: EnvFactory, run: RunSetup, result: CheckResult, findings:
         again.play(env_factory, num_envs, used=True)
 
     if env_info.compiled:
-        result.steps_per_s = compiled_steps_per_s(env_factory, env_info, adapter_options, config.seed)
+        result.steps_per_s = compiled_steps_per_s(env_factory, env_info, options, config.seed)
     else:
         result.steps_per_s = again.steps / again.seconds  # This rollout has no probes to slow it.
     result.random_play = {"steps": first.steps, "episodes": len(first.returns)}

@@ -28,9 +28,10 @@ from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Callback, Progress, custom_metrics
 from paceline.training.checkpoints import checkpoint_entries
+from paceline.training.metrics import collection_metrics
 from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
-from paceline.training.sources import RolloutResult, RolloutSource
+from paceline.training.sources import RolloutSource
 from paceline.training.trackers import tracker_callbacks
 from paceline.training.update import learn
 
@@ -99,19 +100,7 @@ class TrainingLoop(Closeable):
             if is_unreported and self.metrics.get("version") == self.version:
                 self._report(evaluate)  # An interrupt came between the last update and its report.
 
-            while source and not self._finished():
-                started = working_clock()
-                batch = source.collect(self._state)
-                if batch is None:
-                    break
-                started += batch.startup_s
-                self._clock += batch.startup_s
-                self._inspect(batch)
-                collected = working_clock()
-                state, metrics = learn(self._state, batch.rollouts, self._run.backends, self.config)
-                metrics |= batch.metrics(collected - started, working_clock() - collected)
-                self._commit(state.replace(cursors=batch.cursors), metrics | {"queue_depth": source.waiting})
-                del batch  # Or it would be held while the next one is collected.
+            while source and not self._finished() and self._advance(source):
                 self._report(evaluate)
             self._save()
             collecting.close()
@@ -123,9 +112,21 @@ class TrainingLoop(Closeable):
     def _finish(self) -> None:
         """Called when training has ended by itself, is saved, and has closed its source."""
 
-    def _inspect(self, batch: RolloutResult) -> None:
+    def _advance(self, source: RolloutSource) -> bool:
+        """Collect a batch, learn from it, and commit the result. Returns False if the source has ended."""
+        started = working_clock()
+        rollouts = source.collect(self._state)
+        if not rollouts:
+            return False
+        started += source.startup_s
+        self._clock += source.startup_s
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
-            self._notify("on_rollout", Rollout(RolloutData.join(batch.rollouts)))
+            self._notify("on_rollout", Rollout(RolloutData.join(rollouts)))
+        collected = working_clock()
+        state, metrics = learn(self._state, rollouts, self._run.backends, self.config)
+        metrics |= collection_metrics(rollouts, collected - started, working_clock() - collected)
+        self._commit(state.replace(cursors=source.cursors), metrics | {"queue_depth": source.waiting})
+        return True
 
     def _commit(self, state: TrainState, metrics: dict[str, Any]) -> None:
         """Adopt the new state. It is then saved even if evaluation or a callback fails."""

@@ -103,14 +103,14 @@ def workers_that_fit(config: Config, architectures: Iterable[Architecture], take
 
 
 def check_pool_fills(config: Config, architectures: Iterable[Architecture]) -> None:
-    """Refuse a new run's large pool that would stay mostly empty. An empty place takes as much as any."""
+    """Refuse a new run's large pool that would stay mostly empty. An empty slot takes as much as any."""
     added = math.ceil(config.steps / math.prod(batch_shape(config))) // config.pool_every
     idle = config.pool_size - added - 1
     size = idle * _opponent_bytes(_weights(architectures))
     if idle > _MOST_IDLE_PLACES and size > _MOST_IDLE_BYTES:
         raise InputError(
             f"pool_size is {config.pool_size:,}, but {config.steps:,} steps add only {added:,} snapshots. "
-            f"The places that stay empty would take about {in_bytes(size)} of memory, and be in every "
+            f"The slots that stay empty would take about {in_bytes(size)} of memory, and be in every "
             "checkpoint. Lower pool_size."
         )
 

@@ -1,6 +1,7 @@
 """The metrics of one update, apart from an algorithm's own. docs/metrics.md explains each."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from paceline.algorithms.interface import RECENT_EPISODES
 from paceline.policy import Snapshot
 from paceline.policy.kernels import HALF_LOG_TWO_PI
 from paceline.rollout.episodes import EpisodeTable
-from paceline.rollout.experience import Experience
+from paceline.rollout.experience import Experience, RolloutData
 from paceline.spaces import ActionCodec, Array
 
 _MOST_ROWS = 1024  # An even sample of these estimates a share to within a few percent.
@@ -46,7 +47,7 @@ def exploration_metrics(
     `entropy` is the mean over the update that led from `before` to `after`. If the algorithm gives none, it
     is estimated from the log-probabilities of the actions that were drawn.
     """
-    rows = np.flatnonzero(batch.is_trained & ~batch.rows["foreign"])
+    rows = np.flatnonzero(batch.is_trained & ~batch.rows["no_log_prob"])
     if entropy is None:
         entropy = -float(batch.rows["log_prob"][rows].mean()) if len(rows) else 0.0
     metrics = {"entropy": entropy}
@@ -99,3 +100,25 @@ def _largest_entropy(codec: ActionCodec, masks: Array) -> float:
     """Return the mean entropy of uniform play among the legal choices."""
     legal = np.add.reduceat(masks[:, : codec.logits], codec.first_logits, axis=1, dtype=np.float64)
     return float(np.log(np.maximum(legal, 1)).sum(axis=1).mean())
+
+
+def collection_metrics(
+    rollouts: Sequence[RolloutData], collecting_s: float, learning_s: float
+) -> dict[str, Any]:
+    """Return the speed, the shares of the time, and the means of `log_info`.
+
+    The seconds of collecting are split between environments and policies as the workers measured.
+    """
+    stats = [rollout.stats for rollout in rollouts]
+    total = max(collecting_s + learning_s, 1e-6)  # The clock stands still while any thread compiles.
+    working = sum(own.seconds for own in stats)
+    in_envs = sum(own.env_seconds for own in stats) / working if working else 1.0
+    metrics: dict[str, Any] = {
+        "steps_per_s": sum(rollout.env_steps for rollout in rollouts) / total,
+        "time_env": collecting_s * in_envs / total,
+        "time_act": collecting_s * (1 - in_envs) / total,
+        "time_learn": learning_s / total,
+    }
+    for name, count in sum((own.info_counts for own in stats), Counter[str]()).items():
+        metrics.setdefault("info", {})[name] = sum(own.info_sums[name] for own in stats) / count
+    return metrics

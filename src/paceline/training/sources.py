@@ -1,26 +1,23 @@
 """Where the training loop gets its batches: the interface, and environments that Paceline steps itself."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from paceline.algorithms.interface import TrainState
 from paceline.backends import BackendChoice
 from paceline.config import Settings
 from paceline.diagnostics.unused_settings import unmet_by_workers, unused_settings, warn_of_unused
-from paceline.envs import AdapterOptions, EnvInfo
+from paceline.envs import EnvInfo, RolloutOptions
 from paceline.errors import logger
 from paceline.inference.server import InferenceServer
 from paceline.jit import working_clock
 from paceline.machine import usable_cores
 from paceline.policy import Policy
-from paceline.rollout.collector import CollectorConfig, CollectStats
-from paceline.rollout.experience import RolloutData
+from paceline.rollout.experience import Cursors, RolloutData
 from paceline.rollout.policy_set import reward_teams
-from paceline.rollout.resume import HISTORY_LENGTH, Cursors
+from paceline.rollout.resume import HISTORY_LENGTH
 from paceline.rollout.views import postprocess_rollout
 from paceline.training.environments import Environments
 from paceline.training.memory import workers_that_fit
@@ -31,42 +28,20 @@ from paceline.workers.placing import compiled_worker_count, default_worker_count
 from paceline.workers.worker import Job, WorkerSpec
 
 
-@dataclass(frozen=True)
-class RolloutResult:
-    """One update's batch."""
-
-    rollouts: Sequence[RolloutData]
-    stats: Sequence[CollectStats] = ()
-    cursors: list[Cursors] = field(default_factory=list)
-    startup_s: float = 0.0
-    """The part of the wait for it in which workers started and compiled, which is not training."""
-
-    def metrics(self, collecting: float, learning: float) -> dict[str, Any]:
-        """Return timing and info metrics.
-
-        `collecting` seconds are split in the proportion that workers measured.
-        """
-        total = max(collecting + learning, 1e-6)  # The clock stands still while any thread compiles.
-        working = sum(each.seconds for each in self.stats)
-        in_envs = sum(each.env_seconds for each in self.stats) / working if working else 1.0
-        metrics: dict[str, Any] = {
-            "steps_per_s": sum(rollout.env_steps for rollout in self.rollouts) / total,
-            "time_env": collecting * in_envs / total,
-            "time_act": collecting * (1 - in_envs) / total,
-            "time_learn": learning / total,
-        }
-        for name, count in sum((each.info_counts for each in self.stats), Counter[str]()).items():
-            metrics.setdefault("info", {})[name] = sum(each.info_sums[name] for each in self.stats) / count
-        return metrics
-
-
 class RolloutSource(Protocol):
+    startup_s: float
+    """The part of the last `collect` in which workers started and compiled, which is not training."""
+
+    @property
+    def cursors(self) -> list[Cursors]:
+        """Where the environments stood after the last `collect`."""
+
     @property
     def waiting(self) -> int:
         """Environment steps that are under way or collected, and not yet handed out."""
 
-    def collect(self, state: TrainState) -> RolloutResult | None:
-        """Act with the state's policies from now on, and wait for a batch. None ends training."""
+    def collect(self, state: TrainState) -> list[RolloutData]:
+        """Act with the state's policies from now on, and wait for a batch. An empty one ends training."""
 
 
 class EnvRollouts:
@@ -81,6 +56,7 @@ class EnvRollouts:
         self._settings_to_check = to_check if first_call else ()
         self._is_evaluated_here = run.config.final_eval and request.code.get("eval_env") is None
         self._servers: dict[str, InferenceServer] = {}
+        self.startup_s = 0.0
 
     def __enter__(self) -> Self:
         config, backends, state = self._config, self._run.backends, self._first_state
@@ -116,26 +92,28 @@ class EnvRollouts:
             # The final evaluation goes on with them, since a simulator may open slowly, or only once.
             if self._is_evaluated_here and isinstance(self._workers, InlineWorker) and exception[0] is None:
                 factory = dataclasses.replace(self._envs.factory, cache=self._envs.eval_factory.cache)
-                factory.keep(self._workers.adapter, range(self._config.num_envs or 1), self._config.seed)
+                factory.keep(self._workers.adapter, range(self._config.num_envs), self._config.seed)
 
     @property
     def waiting(self) -> int:
         return self._workers.waiting
 
-    def collect(self, state: TrainState) -> RolloutResult | None:
-        started, startup_s = working_clock(), 0.0
-        results = self._workers.collect(self._job(state))
+    @property
+    def cursors(self) -> list[Cursors]:
+        return self._workers.cursors
+
+    def collect(self, state: TrainState) -> list[RolloutData]:
+        started, self.startup_s = working_clock(), 0.0
+        rollouts = self._workers.collect(self._job(state))
         if self._opens_late:  # Workers open their environments with their first job.
             self._opens_late = False
             self._envs.check_evaluation_opens()
-            slowest = max((result.seconds for result in results), default=0.0)
-            startup_s = max(working_clock() - started - slowest, 0.0)
-        for result in results:
-            if result.exhausted:
-                logger.warning(f"Environments {result.cursors['env'].tolist()} have retired.")
-        rollouts = [postprocess_rollout(result.rollout, self._postprocess) for result in results]
-        stats = [result.stats for result in results]
-        return RolloutResult(rollouts, stats, self._workers.cursors, startup_s) if results else None
+            slowest = max((rollout.stats.job_seconds for rollout in rollouts), default=0.0)
+            self.startup_s = max(working_clock() - started - slowest, 0.0)
+        for rollout in rollouts:
+            if rollout.exhausted:
+                logger.warning(f"Environments {rollout.cursors['env'].tolist()} have retired.")
+        return [postprocess_rollout(rollout, self._postprocess) for rollout in rollouts]
 
     def _job(self, state: TrainState) -> Job:
         frozen = {name: network.snapshot for name, network in self._run.frozen.items()}
@@ -164,17 +142,15 @@ class EnvRollouts:
         policies = dataclasses.replace(
             run.policies, actors=scripts, rule=run.extensions.rule(run.policies.rule, self._first_state)
         )
-        collector = CollectorConfig(
-            # A postprocess function may look at any agent's segments.
-            policies.recording(True) if self._postprocess else policies,
-            AdapterOptions(
-                infos=bool(config.log_info) or config.cost_limit is not None,
-                state=bool(info.state_size),
-                horizon=config.horizon,
-                roster=info.roster,
-                seed_once=not config.seed_each_episode,
-            ),
+        if self._postprocess:  # It may look at any agent's segments.
+            policies = policies.recording(True)
+        options = RolloutOptions(
             seed=config.seed,
+            seed_once=not config.seed_each_episode,
+            horizon=config.horizon,
+            roster=info.roster,
+            state=bool(info.state_size),
+            infos=bool(config.log_info) or config.cost_limit is not None,
             team_reward=config.team_reward,
             teams=reward_teams(config, info),
             chunk_length=config.chunk_length,
@@ -182,7 +158,7 @@ class EnvRollouts:
             stagger=_stagger_steps(config, info),
             log_info=config.log_info,
         )
-        return WorkerSpec(self._envs.factory, collector, choices)
+        return WorkerSpec(self._envs.factory, policies, options, choices)
 
     def _worker_count(self, spec: WorkerSpec) -> int:
         """Return the default number of workers.
@@ -193,11 +169,11 @@ class EnvRollouts:
         if self._run.env_info.batched:
             return 1 if config.ray else 0
         if config.ray:
-            return min(config.num_envs or 1, usable_cores())
+            return min(config.num_envs, usable_cores())
         snapshots = self._job(state).snapshots
         on_torch = any(spec.choices[name].uses_torch(each.architecture) for name, each in snapshots.items())
         if self._run.env_info.compiled:
-            return 0 if on_torch or spec.config.policies.actors else compiled_worker_count(config)
+            return 0 if on_torch or spec.policies.actors else compiled_worker_count(config)
         workers = default_worker_count(spec, config, config.steps - state.env_steps)
         networks = [each.architecture for each in state.snapshots.values()]
         workers = min(workers, workers_that_fit(config, networks, self._run.memory_bytes))

@@ -15,10 +15,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from paceline.rollout.experience import RolloutData
 from paceline.spaces import Array
 from paceline.workers.host import CLOSE_SECONDS, POLL_SECONDS, Failure
 from paceline.workers.process import encode_message, kill_group, lead_group
-from paceline.workers.worker import Worker, WorkerResult
+from paceline.workers.worker import Worker
 
 
 def main(calls: BinaryIO, results: BinaryIO) -> None:
@@ -79,7 +80,7 @@ class _Child:
                 self._send(progress)
 
     def _send_result(self, result: Any) -> None:
-        experiences = result.rollout.experiences if isinstance(result, WorkerResult) else {}
+        experiences = result.experiences if isinstance(result, RolloutData) else {}
         self._send((result,), given_up=[experience.observations for experience in experiences.values()])
 
     def _send(self, message: Any, given_up: Sequence[Array] = ()) -> None:

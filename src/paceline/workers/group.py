@@ -11,10 +11,9 @@ from paceline.config import Settings
 from paceline.envs import Adapter
 from paceline.errors import WorkerError, logger
 from paceline.policy import Snapshot
-from paceline.rollout.experience import RolloutData, is_fresh
-from paceline.rollout.resume import Cursors
+from paceline.rollout.experience import Cursors, RolloutData, is_fresh
 from paceline.workers.host import Host, WorkerLostError
-from paceline.workers.worker import Job, Worker, WorkerResult, WorkerSpec
+from paceline.workers.worker import Job, Worker, WorkerSpec
 
 # Starting an interpreter, importing torch and compiling kernels show no progress.
 _PREPARE_SECONDS = 600.0
@@ -41,12 +40,12 @@ class InlineWorker:
     def adapter(self) -> Adapter:
         return self._worker.adapter
 
-    def collect(self, job: Job) -> list[WorkerResult]:
+    def collect(self, job: Job) -> list[RolloutData]:
         if self._exhausted:
             return []
-        result = self._worker.collect(job)
-        self.cursors, self._exhausted = [result.cursors], result.exhausted
-        return [result]
+        rollout = self._worker.collect(job)
+        self.cursors, self._exhausted = [rollout.cursors], rollout.exhausted
+        return [rollout]
 
     def close(self) -> None:
         self._worker.close()
@@ -73,21 +72,21 @@ class _Shard:
 class _Arrival(NamedTuple):
     shard: _Shard
     version: int
-    result: WorkerResult
+    rollout: RolloutData
 
 
 class WorkerGroup:
     """Workers on hosts, each driven by a thread in the trainer's process.
 
     With `max_lag` 0, each worker runs each job once. Otherwise workers collect asynchronously, and a batch is
-    whatever arrives first. A worker gets a job only if the result will still be within `max_lag` when it is
+    whatever arrives first. A worker gets a job only if its rollout will still be within `max_lag` when it is
     learned from, and a slow worker gets shorter jobs.
     """
 
     def __init__(
         self, make_host: Callable[[], Host], workers: int, config: Settings, cursors: list[Cursors]
     ) -> None:
-        self._make_host, self._num_envs, self._max_lag = make_host, config.num_envs or 1, config.max_lag or 0
+        self._make_host, self._num_envs, self._max_lag = make_host, config.num_envs, config.max_lag
         self._timeout, self._max_restarts = config.worker_timeout, config.max_restarts
         limits = [number * self._num_envs // workers for number in range(workers + 1)]
         self._shards = [
@@ -115,7 +114,7 @@ class WorkerGroup:
     def waiting(self) -> int:
         return self._arrived_steps() + sum(shard.pending for shard in self._shards)
 
-    def collect(self, job: Job) -> list[WorkerResult]:
+    def collect(self, job: Job) -> list[RolloutData]:
         with self._changed:
             if self._job is None:  # The drivers read the job only once this lock is released.
                 for driver in self._drivers:
@@ -133,12 +132,8 @@ class WorkerGroup:
             batch = self._take_batch(job)
             self._changed.notify_all()
         for arrival in batch:
-            arrival.shard.cursors = [arrival.result.cursors]
-        rollouts = RolloutData.side_by_side([arrival.result.rollout for arrival in batch])
-        return [
-            dataclasses.replace(arrival.result, rollout=rollout)
-            for arrival, rollout in zip(batch, rollouts, strict=True)
-        ]
+            arrival.shard.cursors = [arrival.rollout.cursors]
+        return RolloutData.side_by_side([arrival.rollout for arrival in batch])
 
     def close(self) -> None:
         with self._changed:
@@ -158,7 +153,7 @@ class WorkerGroup:
             raise self._failure
 
     def _arrived_steps(self) -> int:
-        return sum(arrival.result.rollout.env_steps for arrival in self._arrived)
+        return sum(arrival.rollout.env_steps for arrival in self._arrived)
 
     def _take_batch(self, job: Job) -> list[_Arrival]:
         """Take the oldest arrivals that fill a batch, and any that would be stale later, in worker order."""
@@ -166,7 +161,7 @@ class WorkerGroup:
         batch, missing = [], job.steps * self._num_envs
         while self._arrived and (missing > 0 or self._expires(self._arrived[0].version, job)):
             batch.append(self._arrived.pop(0))
-            missing -= batch[-1].result.rollout.env_steps
+            missing -= batch[-1].rollout.env_steps
         return sorted(batch, key=lambda arrival: arrival.shard.number)
 
     def _batch_is_complete(self, job: Job) -> bool:
@@ -258,10 +253,10 @@ class WorkerGroup:
         finally:
             host.close(busy)
 
-    def _deliver(self, shard: _Shard, job: Job, result: WorkerResult) -> None:
+    def _deliver(self, shard: _Shard, job: Job, rollout: RolloutData) -> None:
         with self._changed:
-            self._arrived.append(_Arrival(shard, job.version, result))
-            shard.pending, shard.seconds_per_step = 0, result.stats.seconds / job.steps
-            if result.exhausted:
+            self._arrived.append(_Arrival(shard, job.version, rollout))
+            shard.pending, shard.seconds_per_step = 0, rollout.stats.seconds / job.steps
+            if rollout.exhausted:
                 shard.present, shard.envs = False, range(0)
             self._changed.notify_all()

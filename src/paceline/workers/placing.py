@@ -1,6 +1,5 @@
 """How many workers a run gets, and where."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -12,8 +11,8 @@ from paceline.errors import InputError, import_extra
 from paceline.machine import usable_cores
 from paceline.rollout.actors import RandomActor
 from paceline.rollout.collector import Collector
+from paceline.rollout.experience import Cursors
 from paceline.rollout.policy_set import PolicySet
-from paceline.rollout.resume import Cursors
 from paceline.rollout.storage import PolicySpec
 from paceline.workers.group import InlineWorker, WorkerGroup
 from paceline.workers.host import ThreadHost, pickled
@@ -54,7 +53,7 @@ def default_worker_count(worker_spec: WorkerSpec, config: Settings, steps_left: 
         return 0
     rollouts = steps_left / (config.num_envs * config.rollout_steps)
     saved = steps_left * seconds_per_step * (1 - 1 / workers)
-    row_bytes = 4 * max(spec.layout.observation.width for spec in worker_spec.config.policies.specs.values())
+    row_bytes = 4 * max(spec.layout.observation.width for spec in worker_spec.policies.specs.values())
     spent = _START_SECONDS + rollouts * _SECONDS_PER_ROLLOUT + steps_left * row_bytes * _SECONDS_PER_BYTE
     return workers if saved > spent else 0
 
@@ -69,14 +68,12 @@ def compiled_worker_count(config: Settings) -> int:
 
 
 def _time_per_step(worker_spec: WorkerSpec) -> float:
-    config = worker_spec.config
-    specs = {name: PolicySpec(name, spec.layout) for name, spec in config.policies.specs.items()}
-    at_random = PolicySet(
-        config.policies.rule, specs, {name: RandomActor(specs[name].layout) for name in specs}
-    )
+    policies, options = worker_spec.policies, worker_spec.options
+    specs = {name: PolicySpec(name, spec.layout) for name, spec in policies.specs.items()}
+    at_random = PolicySet(policies.rule, specs, {name: RandomActor(specs[name].layout) for name in specs})
     # The number of steps depends on the clock, so this copy must not go on to train.
-    with closing(worker_spec.env_factory.open(range(1), config.seed)) as adapter:
-        collector = Collector(adapter, dataclasses.replace(config, policies=at_random))
+    with closing(worker_spec.env_factory.open(range(1), options.seed)) as adapter:
+        collector = Collector(adapter, at_random, options)
         collector.run(1)
         collector.cut()
         deadline = perf_counter() + _TIMING_SECONDS
@@ -92,7 +89,7 @@ def open_workers(
     """Start the workers, and close them on exit. `job` is the first job that they will get."""
     with ExitStack() as stack:
         if workers == 0 and not config.max_lag:
-            yield stack.enter_context(closing(InlineWorker(worker_spec, config.num_envs or 1, cursors)))
+            yield stack.enter_context(closing(InlineWorker(worker_spec, config.num_envs, cursors)))
             return
         Worker(worker_spec).prepare(job.snapshots)  # Kernels compile here once, not in every worker.
         if config.ray:

@@ -1,19 +1,20 @@
 """A worker: some of a run's environments with their actors. It is the same class wherever it runs."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.backends import BackendChoice
-from paceline.envs import Adapter, EnvFactory
+from paceline.envs import Adapter, EnvFactory, RolloutOptions
 from paceline.errors import InputError
 from paceline.jit import working_clock
 from paceline.policy import Network, Snapshot
-from paceline.rollout.collector import Collector, CollectorConfig, CollectStats, warm_up
-from paceline.rollout.experience import RolloutData
-from paceline.rollout.policy_set import Rule
-from paceline.rollout.resume import Cursors, episodes_begun, restore, take_cursors
+from paceline.rollout.collector import Collector, warm_up
+from paceline.rollout.experience import Cursors, RolloutData
+from paceline.rollout.policy_set import PolicySet, Rule
+from paceline.rollout.resume import episodes_begun, restore, take_cursors
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class WorkerSpec:
     """Everything needed to build a worker."""
 
     env_factory: EnvFactory
-    config: CollectorConfig
+    policies: PolicySet
+    options: RolloutOptions
     choices: Mapping[str, BackendChoice]
     """The backend of each policy that arrives as snapshots."""
     servers: Mapping[str, Any] = field(default_factory=dict)
@@ -39,21 +41,9 @@ class Job:
     """The snapshots that the worker does not have yet."""
     version: int
     steps: int
-    options: dict[str, Any] | None = None
+    reset_options: dict[str, Any] | None = None
     rule: Rule | None = None
     """From now on, which policy plays which agent in a new episode. None keeps the rule."""
-
-
-@dataclass(frozen=True)
-class WorkerResult:
-    """A job's result."""
-
-    rollout: RolloutData
-    stats: CollectStats
-    cursors: Cursors
-    exhausted: bool = False
-    seconds: float = 0.0
-    """How long the job took, apart from compiling."""
 
 
 class Worker:
@@ -82,7 +72,7 @@ class Worker:
         """Build the networks, and load or compile the kernels by acting once on zeros."""
         self._install(snapshots)
         if self._networks:
-            warm_up(self._spec.config.policies, self._networks)
+            warm_up(self._spec.policies, self._networks)
 
     def start(self, envs: range, cursors: Sequence[Cursors], skipped: int = 0) -> list[str]:
         """Make the environments and bring them to their cursors, or `skipped` episodes past them.
@@ -90,7 +80,7 @@ class Worker:
         Returns warnings.
         """
         adapter = self._spec.env_factory.open(
-            envs, self._spec.config.seed + episodes_begun(cursors) + skipped
+            envs, self._spec.options.seed + episodes_begun(cursors) + skipped
         )
         with ExitStack() as on_failure:
             on_failure.callback(adapter.close)
@@ -98,16 +88,16 @@ class Worker:
                 raise InputError(
                     f"The factory made a batch of {adapter.num_envs}, but {len(envs)} are needed."
                 )
-            self._collector = Collector(adapter, self._spec.config, envs.start)
+            self._collector = Collector(adapter, self._spec.policies, self._spec.options, envs.start)
             on_failure.pop_all()
         return restore(self._collector, cursors, skipped)
 
-    def collect(self, job: Job) -> WorkerResult:
+    def collect(self, job: Job) -> RolloutData:
         collector = self._collector
         assert collector is not None
         started = working_clock()
         self._install(job.snapshots)
-        collector.options = job.options
+        collector.reset_options = job.reset_options
         if job.rule:
             collector.set_rule(job.rule)
         collector.recorder.expect((job.steps + job.steps // 8 + 4) * collector.adapter.num_envs)
@@ -116,11 +106,12 @@ class Worker:
             clients = {
                 name: stack.enter_context(closing(each.client())) for name, each in self._spec.servers.items()
             }
-            collector.actors = {**collector.config.policies.actors, **self._networks, **clients}
+            collector.actors = {**collector.policies.actors, **self._networks, **clients}
             collector.run(job.steps)
-        rollout, stats = collector.cut(job.version)
-        cursors = take_cursors(collector)
-        return WorkerResult(rollout, stats, cursors, collector.exhausted, working_clock() - started)
+        rollout = collector.cut(job.version)
+        rollout = dataclasses.replace(rollout, cursors=take_cursors(collector))
+        rollout.stats.job_seconds = working_clock() - started
+        return rollout
 
     def cancel(self) -> None:
         """End a rollout in progress at its next step. Any thread may call this."""

@@ -258,7 +258,7 @@ class CompiledUpdate(Update):
 
     def _acted_with(self, chunks: Chunks) -> Array:
         """Return the recurrent state with which the actor went into each chunk."""
-        return self._batch.memories[self._batch.rows["memory"][chunks.firsts]]
+        return self._batch.rnn_states[self._batch.rows["rnn_state"][chunks.firsts]]
 
     def _outputs(self, name: str, rows: Array) -> Array:
         """Return a feed-forward network's outputs for all rows, of which only these are filled in."""

@@ -67,7 +67,7 @@ class TorchUpdate(Update):
         identities = batch.per_row("identity").astype(np.int64)
         self._inputs = Inputs.of(snapshot, batch.observations, identities, device)
         self._masks, self._actions = self._send(batch.masks), self._send(batch.actions)
-        self._actor_states = self._send(batch.memories)
+        self._actor_states = self._send(batch.rnn_states)
         self._rnn_states: dict[str, Tensor] = {}
         """For each critic, the recurrent state going into each row."""
         states, state_rows = np.zeros((1, 0), np.float32), np.zeros(len(batch.rows))
@@ -220,12 +220,12 @@ class TorchUpdate(Update):
         columns = np.arange(len(order)) - np.repeat(limits[:-1], sizes)
         indices = steps * np.repeat(np.repeat(sizes, sizes), lengths) + np.repeat(columns, lengths)
         per_row = self._send(np.array([rows, indices], np.int64))
-        per_chunk = self._send(np.array([firsts, self._batch.rows["memory"][firsts]], np.int64))
+        per_chunk = self._send(np.array([firsts, self._batch.rows["rnn_state"][firsts]], np.int64))
         row_limits = np.append(0, np.cumsum(lengths)).tolist()
         for first, end in pairwise(limits.tolist()):
             own_rows, own_indices = per_row[:, row_limits[first] : row_limits[end]]
-            own_firsts, memories = per_chunk[:, first:end]
-            yield _Selection(own_rows, own_firsts, memories, int(lengths[first:end].max()), own_indices)
+            own_firsts, rnn_states = per_chunk[:, first:end]
+            yield _Selection(own_rows, own_firsts, rnn_states, int(lengths[first:end].max()), own_indices)
 
     def _send(self, array: Array) -> Tensor:
         return on_device(array, self._device)

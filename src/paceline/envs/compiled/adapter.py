@@ -9,7 +9,7 @@ import gymnasium
 import numba
 import numpy as np
 
-from paceline.envs.adapter import Adapter, AdapterOptions, EnvInfo, StepError
+from paceline.envs.adapter import Adapter, EnvInfo, RolloutOptions, StepError
 from paceline.envs.compiled import kernels
 from paceline.envs.compiled.arguments import Params, as_struct, same_params, with_options
 from paceline.envs.compiled.comparison import compare_with_python
@@ -95,13 +95,13 @@ class CompiledAdapter(Adapter):
         agents = declaration.agents * count
         self._steps = Steps(len(agents), self.layout.observation.width, self.layout.action.logits)
         self._steps.agents = dict(enumerate(agents))
-        self.configure(AdapterOptions())
+        self.configure(RolloutOptions())
 
     @property
     def progress(self) -> int:  # type: ignore[override]
         return self._counters.item(kernels.PROGRESS)
 
-    def configure(self, options: AdapterOptions) -> None:
+    def configure(self, options: RolloutOptions) -> None:
         super().configure(options)
         declaration = self.declaration
         steps = self._steps
@@ -197,7 +197,7 @@ class CompiledAdapter(Adapter):
             self.programs.follow(envs[index : index + 1], episode_options)
         self.programs.current[envs] = self.programs.upcoming[envs]
 
-    def _state_size(self, options: AdapterOptions) -> int:
+    def _state_size(self, options: RolloutOptions) -> int:
         if not options.state:
             return 0
         if not self.info.multi_agent or "global_state" in self.declaration.functions:
