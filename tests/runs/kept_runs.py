@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -106,6 +107,33 @@ def search(folder, trials=2):
     )
 
 
+def learn_once(learner):
+    with paceline.Sampler("CartPole-v1", learner.policy(), num_envs=2, seed=learner.version) as sampler:
+        for segment in sampler.collect(steps=8):
+            learner.receive(segment)
+    (metrics,) = learner.apply(learner.update()).values()
+    return metrics
+
+
+def learner(folder):
+    env = gymnasium.make("CartPole-v1")
+    config = paceline.Config(hidden=[2], learning_rate=0.03)
+    with paceline.Learner(env.observation_space, env.action_space, config, update_steps=16) as learning:
+        learn_once(learning)
+        learning.save(folder)
+
+
+def policy_file(folder):
+    folder.mkdir()
+    paceline.load(folder.parent / "wide-action").save(folder / "policy.safetensors")
+
+
+def search_from_a_run(folder, trials=2):
+    space, sizes = {"learning_rate": [0.01, 0.03, 0.1]}, {"finalists": 1, "final_seeds": 2, "jobs": 1}
+    parent, config = "tests/runs/format-2/mlp", paceline.Config(steps=512)
+    return tune("CartPole-v1", config, out=folder, space=space, trials=trials, init_from=parent, **sizes)
+
+
 def train_served(server, updates=3):
     with server, ThreadPoolExecutor(1) as executor, closing(Caller(server.url)) as caller:
         training = executor.submit(server.train)
@@ -158,6 +186,14 @@ RUNS = {
     "league": (train_in_league, *NIM, {}),
     "from-clone": (train_from_clone, POLES, {}, {}),
 }
+# These are not resumed as runs are.
+OTHERS = {
+    "clone": clone,
+    "search": search,
+    "search-from-a-run": search_from_a_run,
+    "learner": learner,
+    "policy-file": policy_file,
+}
 FIRST_FORMATS = dict.fromkeys(("compiled", "layers", "constrained", "privileged", "league", "from-clone"), 2)
 
 
@@ -180,7 +216,7 @@ if __name__ == "__main__":
     for name, arguments in RUNS.items():
         if not (home / name).exists():
             make(home / name, *arguments)
-    for name, write in {"clone": clone, "search": search}.items():  # These are not resumed as runs are.
+    for name, write in OTHERS.items():
         if not (home / name).exists():
             write(home / name)
             (home / name / ".lock").unlink(missing_ok=True)

@@ -122,3 +122,41 @@ def test_a_kept_runs_config_file_starts_a_run_and_gives_nothing(run):
     config = read_config(run / "config.toml")
     assert config.overrides == {}
     assert config.learning_rate == read_checkpoint(run).config.learning_rate
+
+
+@pytest.mark.parametrize("number", range(2, RELEASED_FORMAT + 1))
+def test_a_kept_learner_resumes_at_a_constant_rate(number, tmp_path):
+    run = shutil.copytree(Path(__file__).parent / f"format-{number}" / "learner", tmp_path / "run")
+    with paceline.Learner.resume(run) as learner:
+        assert kept_runs.learn_once(learner)["learning_rate"] == 0.03
+        learner.save(run)
+    assert paceline.load(run).version == 2
+
+
+@pytest.mark.parametrize("number", range(2, RELEASED_FORMAT + 1))
+def test_a_kept_policy_file_acts_as_its_run_did(number):
+    home = Path(__file__).parent / f"format-{number}"
+    expected = json.loads((home / "wide-action" / "expected.json").read_text())
+    policy = paceline.load(home / "policy-file" / "policy.safetensors")
+    np.testing.assert_allclose(
+        [policy.act(each) for each in expected["observations"]], expected["actions"], rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("number", range(2, RELEASED_FORMAT + 1))
+def test_a_kept_search_from_a_run_continues(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    folder = shutil.copytree(f"tests/runs/format-{number}/search-from-a-run", tmp_path / "search")
+    kept_runs.search_from_a_run(folder, trials=3)
+    assert [trial.number for trial in read_search(folder).trials] == [0, 1, 2]
+
+
+def test_a_kept_cost_critic_goes_on_where_it_was(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "format-2" / "constrained", tmp_path / "run")
+    (old,) = RunFolder(run).read()["policies"].values()
+    with paceline.Trainer.resume(run, steps=2 * RunFolder(run).read()["env_steps"], trust=True) as trainer:
+        trainer.train()
+    (new,) = RunFolder(run).read()["policies"].values()
+    before, after = (policy["data"]["cost_critic"]["optimizer"] for policy in (old, new))
+    assert after.keys() == before.keys()
+    assert after["step"] == 2 * before["step"] > 0

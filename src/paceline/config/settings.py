@@ -32,6 +32,8 @@ from paceline.errors import InputError, suggest
 
 ALGORITHMS = {"ppo": "ppo", "ippo": "ppo", "mappo": "ppo"}
 """For each value of `algo`, its module in `algorithms/`."""
+MANY_AGENT_ALGORITHMS = ("ippo", "mappo")
+"""With these, a `Learner` waits for its agents to be registered."""
 
 
 class Tag(enum.Flag):

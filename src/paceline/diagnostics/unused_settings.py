@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.config import Config, Settings
 from paceline.config.defaults import is_evaluated
-from paceline.config.settings import ALGORITHMS, FIELDS, changed
+from paceline.config.settings import ALGORITHMS, FIELDS, MANY_AGENT_ALGORITHMS, changed
 from paceline.config.values import value_at
 from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
@@ -137,7 +137,7 @@ def unmet_by_learner(settings: Settings, has_own_batch_size: bool) -> Reasons:
         unmet["steps"] = "on when a Learner stops, nor on a constant learning rate. It only informs defaults"
     if has_own_batch_size:
         unmet["num_envs"] = unmet["rollout_steps"] = "with update_steps or update_episodes"
-    if settings.algo == "ppo":
+    if settings.algo not in MANY_AGENT_ALGORITHMS:
         unmet["sharing"] = "with one agent"
         if look_up(settings.policy_map, SOLO_AGENT) is None:
             unmet["policy_map"] = "on a Learner with ppo, which trains one policy. Use algo ippo or mappo"

@@ -10,6 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from paceline.provenance import has_stamp, stamp
+from paceline.runs import migrate
 from paceline.version import __version__
 
 _TITLE_END = " · Paceline"
@@ -61,14 +62,9 @@ def document(title: str, extent: str, *sections: Markup) -> str:
 
 
 def is_report(path: Path) -> bool:
-    """Return True if the file is a report that nobody has edited.
-
-    Reports of 0.2.0 have no stamp, and are recognised by their title.
-    """
+    """Return True if the file is a report that nobody has edited."""
     content = path.read_bytes()
-    if content.startswith(b"<!doctype html>\n"):
-        return f"{_TITLE_END}</title>".encode() in content
-    return has_stamp("report", content)
+    return has_stamp("report", content) or migrate.is_old_report(content)
 
 
 def section(title: str, note: str, *content: Markup) -> Markup:

@@ -64,6 +64,11 @@ def is_old_run_config(table: Mapping[str, Any]) -> bool:
     return table.keys() >= _ALWAYS_WRITTEN
 
 
+def is_old_report(content: bytes) -> bool:
+    """Return whether this is a report from before they had a checksum, by its title."""
+    return content.startswith(b"<!doctype html>\n") and " · Paceline</title>".encode() in content
+
+
 def config_file(table: Mapping[str, Any]) -> Entries:
     """Return the table of a settings file without the settings that no longer exist."""
     return {name: value for name, value in table.items() if name != "league"}

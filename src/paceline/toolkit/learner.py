@@ -21,7 +21,7 @@ from paceline.algorithms.interface import TrainState
 from paceline.algorithms.registry import Extensions
 from paceline.closing import Closeable
 from paceline.config import Config, Settings
-from paceline.config.settings import as_settings, changed, with_chosen
+from paceline.config.settings import MANY_AGENT_ALGORITHMS, as_settings, changed, with_chosen
 from paceline.config.values import checked, count
 from paceline.diagnostics.unused_settings import (
     unmet_by_learner,
@@ -168,7 +168,7 @@ class Learner(Closeable):
         self._layout = with_critic_keys(
             Layout.of(observation_space, action_space, self._options), given.critic_keys
         )
-        multi_agent = given.algo not in (None, "ppo")
+        multi_agent = given.algo in MANY_AGENT_ALGORITHMS
         if parent and not multi_agent:
             given = parent.without_absent_keys(given, [self._layout])
             self._options = dataclasses.replace(self._options, drop_keys=given.drop_keys)
@@ -316,15 +316,16 @@ class Learner(Closeable):
         if observation_space is None and action_space is None:
             layout = self._layout  # After a resume, only this knows the keys that were left out.
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
-        default = SOLO_POLICY if config.algo == "ppo" else by_sharing
+        multi_agent = config.algo in MANY_AGENT_ALGORITHMS
+        default = by_sharing if multi_agent else SOLO_POLICY
         name = policy or look_up(config.policy_map, agent) or default
         with self._lock:
             if (earlier := self._agent_policies.get(agent, name)) != name:
                 raise InputError(f"The agent {agent!r} is registered already, with the policy {earlier!r}.")
             if name not in self._state.policies:
-                if config.algo == "ppo" and self._state.policies:
+                if not multi_agent and self._state.policies:
                     raise InputError(
-                        f"ppo trains one policy, so there is no {name!r}. Use algo ippo or mappo."
+                        f"{config.algo} trains one policy, so there is no {name!r}. Use algo ippo or mappo."
                     )
                 self._add_policy(name, layout)
             elif not layout.fits(wanted := self._state.snapshots[name].architecture.layout):
@@ -515,7 +516,7 @@ class Learner(Closeable):
     def _learn(self, state: TrainState, rollouts: list[RolloutData]) -> UpdateResult:
         try:
             state, metrics = learn(state, rollouts, self._backends, self.config)
-            left_out = ("agents", "policies") if self.config.algo == "ppo" else ("agents",)
+            left_out = ("agents",) if self.config.algo in MANY_AGENT_ALGORITHMS else ("agents", "policies")
             line = {key: value for key, value in copy.deepcopy(metrics).items() if key not in left_out}
             return UpdateResult(state.version, metrics["policies"], state, line)
         except BaseException:
