@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from paceline import Config
-from paceline.cli import COMMANDS, build_parser
+from paceline.cli import build_parser
 
 PAGE = Path(__file__).parent.parent / "docs" / "commands.md"
 
@@ -33,7 +33,7 @@ def section(name: str, command: argparse.ArgumentParser) -> str:
         if action.dest in Config.__dataclass_fields__ and action.default is argparse.SUPPRESS
     ]
     rows = "".join(f"| `{usage(action)}` | {action.help} |\n" for action in actions if action not in settings)
-    introduction = f"{COMMANDS[name]} {command.epilog or ''}".strip()
+    introduction = f"{command.description} {command.epilog or ''}".strip()
     text = f"\n## paceline {name}\n\n{introduction}\n\n| argument | meaning |\n| --- | --- |\n{rows}"
     if len(settings) > len(Config.__dataclass_fields__) - 5:
         return f"{text}\nIt also takes the [settings](settings.md) as flags.\n"

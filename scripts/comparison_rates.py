@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline import Config
 from paceline.algorithms.league import DRIFT, LEARNER, League
-from paceline.evaluation.intervals import paired_intervals
+from paceline.evaluation.comparison import paired_intervals
 from paceline.ratings import Games, Ratings
 from paceline.runs.estimates import mean_interval
 

@@ -26,7 +26,7 @@ def test_help_goes_into_a_pipe(command, monkeypatch):
 
 def test_what_a_command_prints_is_escaped_where_the_pipe_lacks_it(monkeypatch):
     written = piped(monkeypatch)
-    monkeypatch.setattr("paceline.cli.play.run", lambda _: print("♞ é"))
+    monkeypatch.setattr("paceline.cli.playing.run_play", lambda _: print("♞ é"))
     assert main(["play", "run"]) == 0
     assert written.getvalue().strip() == b"\\u265e \xe9"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from paceline.evaluation.intervals import paired_intervals
+from paceline.evaluation.comparison import paired_intervals
 from paceline.runs.estimates import chance_of_agreeing, mean_interval, student_quantile
 
 SIMULATION = runpy.run_path(Path(__file__).parents[2] / "scripts" / "comparison_rates.py")

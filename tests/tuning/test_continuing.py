@@ -15,7 +15,7 @@ from paceline.cli import main
 from paceline.runs.search import COMPLETE, Outcome, read_search
 from paceline.tuning import tune
 from paceline.tuning.folder import SearchFolder
-from paceline.tuning.task import inspect_task
+from paceline.tuning.plan import plan_search
 from tests.probes import Sign
 from tests.tuning.test_tune import QUICK, SIGN
 
@@ -60,7 +60,7 @@ def project(tmp_path, monkeypatch):
 
 def go_on(env, settings=None):
     """Open the folder `search` as `tune` does, and give it a result that could be lost."""
-    task = inspect_task(env, paceline.Config(**settings or {}), None, SPACE, {})
+    task = plan_search(env, paceline.Config(**settings or {}), None, SPACE, {})
     with SearchFolder("search", task.search) as folder:
         folder.search.trials[0].outcome = Outcome(COMPLETE, 1.0)
         folder.save()

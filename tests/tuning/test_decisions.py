@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 from paceline.reporting.search_report import importances
-from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome, Search, Trial
-from paceline.runs.search_space import Choice, Range
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, Choice, Outcome, Range, Search, Trial
+from paceline.tuning.decisions import Scheduler, judge
 from paceline.tuning.sampler import propose
-from paceline.tuning.schedule import Schedule
-from paceline.tuning.verdict import judge
 
 SPACE = {
     "gamma": Range(0.9, 0.9999, "complement"),
@@ -37,7 +35,7 @@ def scored(*scores):
 
 def schedule_of(search, **changes):
     limits = {"trials": math.inf, "max_seconds": math.inf, "prune": True, "most_finalists": 2} | changes
-    return Schedule(search, partial(propose, seed=0), {}, jobs=2, fresh_seeds=SEEDS, **limits)
+    return Scheduler(search, partial(propose, seed=0), {}, jobs=2, fresh_seeds=SEEDS, **limits)
 
 
 def with_reruns(search, means, random, seeds=SEEDS):

@@ -4,8 +4,8 @@ import cloudpickle
 import pytest
 
 import paceline
-from paceline.tuning.task import inspect_task
-from paceline.tuning.trial import Job, TrialRunner
+from paceline.tuning.plan import plan_search
+from paceline.tuning.trials import TrialJob, TrialRunner
 from tests.games import TINY, Nim, Shifts, trained
 from tests.training.test_shipping import Blind
 
@@ -13,8 +13,8 @@ from tests.training.test_shipping import Blind
 def score_of(env, **settings):
     """A finalist's outcome, and the same training outside a search."""
     settings = TINY | {"steps": 56} | settings
-    task = inspect_task(env, paceline.Config(**settings), None, None, {})
-    outcome = TrialRunner(cloudpickle.dumps(task.code)).run(Job(0, settings, 30, fresh_seed=5)).outcome
+    task = plan_search(env, paceline.Config(**settings), None, None, {})
+    outcome = TrialRunner(cloudpickle.dumps(task.code)).run(TrialJob(0, settings, 30, fresh_seed=5)).outcome
     return outcome, trained(env, paceline.Config(**settings, seed=5)).evaluate(30, seed=0)
 
 
@@ -44,6 +44,6 @@ def test_agents_that_all_learn_are_scored_by_their_mean_with_a_warning_if_they_m
 
 def test_a_trial_is_scored_in_the_way_of_acting_that_it_would_ship():
     runner = TrialRunner(cloudpickle.dumps({"env": Blind}), pauses=False)
-    outcome = runner.run(Job(0, {"steps": 2048, "workers": 0}, 20)).outcome
+    outcome = runner.run(TrialJob(0, {"steps": 2048, "workers": 0}, 20)).outcome
     assert outcome.error is None
     assert outcome.score > 3

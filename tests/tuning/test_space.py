@@ -8,10 +8,8 @@ from gymnasium.spaces import Box
 
 import paceline
 from paceline.config.defaults import resolve
-from paceline.runs.search import Trial
-from paceline.runs.search_space import Choice, Range
-from paceline.tuning.space import as_space
-from paceline.tuning.task import inspect_task
+from paceline.runs.search import Choice, Range, Trial
+from paceline.tuning.plan import as_space, plan_search
 from tests.probes import Probe
 
 TABLE = """# My space
@@ -28,7 +26,7 @@ log = true
 
 
 def space_of(env, start=None, space=None, **settings):
-    return inspect_task(env, paceline.Config(**settings), start, space, {}).search.space
+    return plan_search(env, paceline.Config(**settings), start, space, {}).search.space
 
 
 @pytest.mark.parametrize(
@@ -115,13 +113,13 @@ def test_the_default_space_follows_the_task_and_not_the_start():
     ("env", "settings"), [("paceline/ConnectFour-v0", {"self_play": True}), ("CartPole-v1", {"horizon": 40})]
 )
 def test_a_low_default_of_lambda_lies_inside_the_space(env, settings):
-    search = inspect_task(env, paceline.Config(**settings), None, None, {}).search
+    search = plan_search(env, paceline.Config(**settings), None, None, {}).search
     assert 0.1 < search.space["gae_lambda"].position(search.trials[0].values["gae_lambda"]) < 0.9
 
 
 @pytest.mark.parametrize("actions", [1, 8, 30])
 def test_the_defaults_for_box_actions_lie_well_inside_the_space(actions):
-    search = inspect_task(
+    search = plan_search(
         partial(Probe, 100, action_space=Box(-1, 1, (actions,))), None, None, None, {}
     ).search
     for name in ("learning_rate", "gae_lambda", "initial_std"):
@@ -163,7 +161,7 @@ def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tm
     with pytest.raises(paceline.InputError, match=r"such as .*config\.toml\. .* use init_from"):
         space_of("Pendulum-v1", start=tmp_path)
     config = paceline.Config(env_args={"max_episode_steps": 100})
-    search = inspect_task("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
+    search = plan_search("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
     first, later = search.settings(search.trials[0]), search.settings(Trial(1, {"gamma": 0.9, "epochs": 7}))
     assert (first["epochs"], first["adapt_discount"]) == (3, True)
     assert (later["epochs"], later["gamma"], resolve(paceline.Config(**later)).adapt_discount) == (
@@ -178,4 +176,4 @@ def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tm
 def test_the_network_of_a_parent_cannot_be_searched(tmp_path, space):
     paceline.Trainer("CartPole-v1", paceline.Config(), tmp_path).close()
     with pytest.raises(paceline.InputError, match=f"{next(iter(space))} cannot be searched with init_from"):
-        inspect_task("CartPole-v1", None, None, space, {"init_from": tmp_path})
+        plan_search("CartPole-v1", None, None, space, {"init_from": tmp_path})

@@ -1,7 +1,7 @@
 """The `paceline` command: arguments in, progress and messages out.
 
-Each command is a module with `add_arguments(parser)` and `run(arguments)`. Slow imports wait until `run`
-(`paceline.Trainer` and the like are imported on first use), so that help and argument errors appear at once.
+Each command has two functions, `add_NAME_arguments(parser)` and `run_NAME(arguments)`. Slow imports wait for
+the second, so that help and argument errors appear at once. Names like `paceline.Trainer` load on first use.
 """
 
 import importlib
@@ -15,33 +15,35 @@ from paceline.cli.output import MessageHandler, escape_what_cannot_be_encoded, s
 from paceline.cli.parsing import Parser
 from paceline.errors import InputError, PacelineError
 from paceline.machine import require_memory
+from paceline.provenance import writing
 
 _LIBRARY_BYTES = 450e6  # With less address space, importing them fails or hangs.
 COMMANDS = {
-    "train": "Train policies for an environment.",
-    "eval": "Evaluate a run's policies.",
-    "tournament": "Play runs and scripts against each other, and rate them.",
-    "play": "Play a turn-based game against a run, in the terminal.",
-    "resume": "Resume training from the latest checkpoint.",
-    "serve": "Train on simulators over the network, or serve a run's policies to them.",
-    "imitate": "Clone a controller or a dataset, as a start for training.",
-    "tune": "Search for the settings that give the best return.",
-    "check": "Check an environment for problems that would hurt training.",
-    "report": "Write an HTML or CSV report of runs or of a search.",
-    "export": "Export a policy as ONNX, C, JavaScript, C# or GDScript.",
+    "train": ("training", "Train policies for an environment."),
+    "eval": ("playing", "Evaluate a run's policies."),
+    "tournament": ("playing", "Play runs and scripts against each other, and rate them."),
+    "play": ("playing", "Play a turn-based game against a run, in the terminal."),
+    "resume": ("training", "Resume training from the latest checkpoint."),
+    "serve": ("training", "Train on simulators over the network, or serve a run's policies to them."),
+    "imitate": ("training", "Clone a controller or a dataset, as a start for training."),
+    "tune": ("training", "Search for the settings that give the best return."),
+    "check": ("training", "Check an environment for problems that would hurt training."),
+    "report": ("writing", "Write an HTML or CSV report of runs or of a search."),
+    "export": ("writing", "Export a policy as ONNX, C, JavaScript, C# or GDScript."),
 }
+"""Each command's module and summary."""
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="paceline", description="Fast PPO, IPPO and MAPPO for any simulator.")
     parser.add_argument("--version", action="version", version=f"paceline {paceline.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        module = importlib.import_module(f"paceline.cli.{name}")
+    for name, (home, summary) in COMMANDS.items():
+        module = importlib.import_module(f"paceline.cli.{home}")
         command = commands.add_parser(name, help=summary, description=summary)
-        module.add_arguments(command)
+        getattr(module, f"add_{name}_arguments")(command)
         command.add_argument("--debug", action="store_true", help="Show the traceback of any error.")
-        command.set_defaults(handler=module.run)
+        command.set_defaults(handler=getattr(module, f"run_{name}"))
     return parser
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from paceline.cli.output import say
-from paceline.cli.train import require_cost_limit
+from paceline.cli.training import require_cost_limit
 from paceline.errors import PacelineError
 
 _SECONDS_BETWEEN_REPORTS = 0.25

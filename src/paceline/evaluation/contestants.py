@@ -11,6 +11,7 @@ from typing import Any
 from paceline.config.values import as_env_args
 from paceline.envs import EnvFactory, EnvInfo, is_env
 from paceline.errors import InputError, logger
+from paceline.evaluation.comparable import EvalTask, check_same_task, check_seeds
 from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
 from paceline.evaluation.log import CsvPath, open_log
 from paceline.evaluation.results import Evaluation, pooled
@@ -19,7 +20,6 @@ from paceline.rollout.actors import architecture_of
 from paceline.rollout.policy_set import env_factory_for
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.loading import load_opponent, run_and_checkpoint
-from paceline.runs.pooling import Task, check_same_task, check_seeds
 from paceline.sharing import masked
 
 
@@ -231,6 +231,6 @@ def _check_alike(entries: Sequence[Entry]) -> None:
     for entry, saved in runs:
         spec = entry.spec
         teams = None if spec.opponent is None else spec.teams
-        task = Task(spec.env_factory, spec.horizon, spec.reset_options, saved.config.frozen, teams)
+        task = EvalTask(spec.env_factory, spec.horizon, spec.reset_options, saved.config.frozen, teams)
         tasks.append((entry.contestant, task))
     check_same_task(tasks)

@@ -17,11 +17,9 @@ from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.results import numbers_in
 from paceline.errors import EnvError, InputError, logger
-from paceline.evaluation.infos import InfoTotals
-from paceline.evaluation.log import EvalLog, open_log
+from paceline.evaluation.log import EvalLog, episode_row, infos_of, open_log, step_rows
 from paceline.evaluation.matches import Match, for_every_side
-from paceline.evaluation.results import Evaluation, summarize
-from paceline.evaluation.rows import episode_row, infos_of, step_rows
+from paceline.evaluation.results import Evaluation, InfoTotals, summarize
 from paceline.policy import Network, Policy, network_of
 from paceline.policy.temperature import TemperedActor, as_temperature
 from paceline.rollout.actors import architecture_of

@@ -11,13 +11,13 @@ from typing import Any
 from paceline.config import Config
 from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger
+from paceline.evaluation.comparable import EvalTask, check_same_task
 from paceline.evaluation.episodes import EvalSpec, at_temperature, envs_to_play, play
 from paceline.evaluation.results import Evaluation
 from paceline.evaluation.saved_run import SavedRun
 from paceline.ratings import Games, Rating, Ratings
 from paceline.rollout.policy_set import Teams
 from paceline.runs.loading import PlayerName, load_opponent
-from paceline.runs.pooling import Task, check_same_task
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _conditions(
     runs = [SavedRun.open(name.run, name.which, with_scripts=False, trust=trust) for name in folders or named]
     runs = [run for run in runs if run.metadata.env or env] or runs
     specs = [run.spec(run.env_factory(env, env_args, wrappers), env).replace(**options) for run in runs]
-    tasks = [Task(spec.env_factory, spec.horizon, spec.reset_options, teams=spec.teams) for spec in specs]
+    tasks = [EvalTask(spec.env_factory, spec.horizon, spec.reset_options, teams=spec.teams) for spec in specs]
     check_same_task([(str(run.path), task) for run, task in zip(runs, tasks, strict=True)], in_one_env=True)
     if specs:
         return specs[0]

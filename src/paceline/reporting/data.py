@@ -17,10 +17,9 @@ from paceline.config.defaults import stored_settings
 from paceline.config.settings import Tag, tagged
 from paceline.diagnostics.health import run_findings
 from paceline.errors import InputError
-from paceline.runs.estimates import mean_interval
+from paceline.runs.estimates import Seed, lagging, mean_interval
 from paceline.runs.folder import Key, RunFolder, flat, scalars
 from paceline.runs.format import checkpoint_of
-from paceline.runs.pooling import Seed, lagging
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search, is_search, read_search
 from paceline.runs.settings_file import read_values
 from paceline.sharing import masked

@@ -24,8 +24,18 @@ from paceline.reporting.markup import (
     table,
 )
 from paceline.runs.format import parent_text
-from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Finalist, Outcome, Search, Trial
-from paceline.runs.search_space import Choice, Range
+from paceline.runs.search import (
+    COMPLETE,
+    FAILED,
+    PRUNED,
+    UNFINISHED,
+    Choice,
+    Finalist,
+    Outcome,
+    Range,
+    Search,
+    Trial,
+)
 from paceline.sharing import masked
 from paceline.spaces import Array
 

@@ -1,11 +1,16 @@
 """The confidence interval of a mean over a few seeds or episodes, for comparisons and reports alike."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from paceline.config import Settings
 from paceline.spaces import Array
 
 ERROR_RATE = 0.05
@@ -16,6 +21,8 @@ _FEWEST_FOR_A_SKEW = 5
 _MOST_STRETCH = 1.75  # With more, one failed seed in six would hide any gain.
 _MOST_DEGREES = 1000
 _TINY = 1e-300
+_LEAST_SHARE = 0.9
+"""Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
 
 
 def mean_interval(values: Array) -> tuple[Array, Array, Array]:
@@ -76,3 +83,53 @@ def student_quantile(error_rate: float, degrees: int) -> float:
     masses = np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1)
     below = np.append(0, np.cumsum(masses)) / masses.sum()
     return math.sqrt(degrees) * math.tan(np.interp(1 - error_rate, below, edges))
+
+
+@dataclass(frozen=True)
+class Seed:
+    """A run as one sample of its settings: how it was trained, and how far."""
+
+    name: str
+    env: str | None
+    config: Settings
+    parent: Mapping[str, Any] | None
+    env_steps: float
+    elapsed_s: float
+    returns: Sequence[float]
+    """Its best evaluation and its last training return, where it has them."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The environment, the parent and the settings that have a value. A table gives an item per entry."""
+        settings: dict[str, Any] = {"env": self.env}
+        if self.parent:
+            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
+            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
+            whole = f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
+            settings["init_from"] = path if seeds else whole
+        for name, value in dataclasses.asdict(self.config).items():
+            if isinstance(value, Mapping):
+                settings |= {f"{name}.{key}": entry for key, entry in value.items()}
+            else:
+                settings[name] = value
+        return {name: value for name, value in settings.items() if value not in (None, ())}
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has used up its steps or its time, or reached its target."""
+        config = self.config
+        if config.target_return is not None and any(score >= config.target_return for score in self.returns):
+            return True
+        is_out_of_time = config.max_seconds is not None and self.elapsed_s >= config.max_seconds
+        return is_out_of_time or self.env_steps >= config.steps
+
+
+def lagging(seeds: Sequence[Seed]) -> dict[str, str]:
+    """By name, the unfinished seeds that are well behind the furthest, each with a phrase that says so."""
+    furthest = max(seeds, key=lambda seed: seed.env_steps)
+    return {
+        seed.name: f"{seed.name} has trained for {seed.env_steps:,.0f} steps, and {furthest.name} "
+        f"for {furthest.env_steps:,.0f}"
+        for seed in seeds
+        if not seed.is_finished and seed.env_steps < _LEAST_SHARE * furthest.env_steps
+    }

@@ -15,8 +15,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from paceline.config.settings import DISCOUNTS
-from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Search
-from paceline.runs.search_space import Choice, Range
+from paceline.runs.search import COMPLETE, FAILED, PRUNED, UNFINISHED, Choice, Range, Search
 
 _RANDOM_TRIALS = 10
 _OTHERS_DRAWN = 2

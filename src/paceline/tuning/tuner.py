@@ -18,12 +18,10 @@ from paceline.machine import require_memory, usable_cores, usable_memory
 from paceline.reporting.markup import rounded
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Search
 from paceline.signals import sigterm_raises
+from paceline.tuning.decisions import Scheduler, judge
 from paceline.tuning.folder import SearchFolder
-from paceline.tuning.processes import TrialProcesses
-from paceline.tuning.schedule import Schedule
-from paceline.tuning.task import Task, inspect_task
-from paceline.tuning.trial import Job, JobResult, RunnerSpec
-from paceline.tuning.verdict import judge
+from paceline.tuning.plan import SearchPlan, plan_search
+from paceline.tuning.trials import RunnerSpec, TrialJob, TrialProcesses, TrialResult
 from paceline.workers.host import pickled
 
 _DEFAULT_TRIALS = 50
@@ -106,7 +104,7 @@ def tune(
     jobs = None if jobs is None else checked("jobs", count(), jobs)
     prune = None if prune is None else checked("prune", SWITCH, prune)
 
-    task = inspect_task(env, config, start, space, arguments)
+    task = plan_search(env, config, start, space, arguments)
     first = task.config
     if prune and first.cost_limit is not None:
         raise InputError("prune cannot be combined with cost_limit: the return may have to fall to meet it.")
@@ -117,7 +115,7 @@ def tune(
     with SearchFolder(out, task.search) as folder:
         search = folder.search
         search.elapsed_s += perf_counter() - began
-        schedule = Schedule(
+        schedule = Scheduler(
             search,
             partial(sampler.propose, seed=first.seed),
             _placement(first, jobs),
@@ -140,7 +138,7 @@ def tune(
     return TuneResult(Config(**settings), verdict.winner, verdict.improved, verdict.text, folder.path)
 
 
-def _default_jobs(task: Task) -> int:
+def _default_jobs(task: SearchPlan) -> int:
     if task.one_copy:
         return 1
     cores_each = max(task.config.workers or 1, task.config.threads or 1)
@@ -154,8 +152,8 @@ def _placement(config: Config, jobs: int) -> dict[str, Any]:
 
 
 def _run(
-    task: Task,
-    schedule: Schedule,
+    task: SearchPlan,
+    schedule: Scheduler,
     processes: TrialProcesses,
     folder: SearchFolder,
     say: Callable[[str], None],
@@ -182,7 +180,7 @@ def _run(
         folder.save()
 
 
-def _record(search: Search, job: Job, result: JobResult) -> None:
+def _record(search: Search, job: TrialJob, result: TrialResult) -> None:
     trial = search.trials[job.number]
     if job.fresh_seed is not None:
         trial.reruns[job.fresh_seed] = result.outcome
@@ -202,7 +200,7 @@ def _opening(search: Search, jobs: int) -> str:
     )
 
 
-def _announce(search: Search, job: Job, result: JobResult, say: Callable[[str], None]) -> None:
+def _announce(search: Search, job: TrialJob, result: TrialResult, say: Callable[[str], None]) -> None:
     outcome, is_trial = result.outcome, job.fresh_seed is None
     name = f"Trial {job.number}" if is_trial else f"Finalist {job.number} on seed {job.fresh_seed}"
     if outcome.state == FAILED:

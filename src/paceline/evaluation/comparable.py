@@ -1,8 +1,7 @@
-"""Which runs may be pooled as seeds of one experiment, and which may be compared with each other."""
+"""Checks that runs can be pooled as seeds of one experiment, or compared on one task."""
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,18 +10,16 @@ from typing import Any
 
 import gymnasium
 
-from paceline.config import Settings
 from paceline.config.settings import Tag, tagged
 from paceline.envs import EnvFactory
 from paceline.errors import InputError
+from paceline.runs.estimates import Seed, lagging
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import read_checkpoint
 
 _NO_EFFECT_ON_WEIGHTS = {*tagged(Tag.RESUMABLE), "seed", "seed_each_episode", "backend"} - {
     *tagged(Tag.BUDGET)
 }
-_LEAST_SHARE = 0.9
-"""Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
 _OBSERVING_WRAPPERS = {
     *("TimeAwareObservation", "FrameStackObservation", "DelayObservation", "RecordEpisodeStatistics"),
 }
@@ -34,56 +31,6 @@ _REMEDIES = {
     "horizons": "Give one for all with --horizon.",
     "reset options": "Give the values for all with --reset-option.",
 }
-
-
-@dataclass(frozen=True)
-class Seed:
-    """A run as one sample of its settings: how it was trained, and how far."""
-
-    name: str
-    env: str | None
-    config: Settings
-    parent: Mapping[str, Any] | None
-    env_steps: float
-    elapsed_s: float
-    returns: Sequence[float]
-    """Its best evaluation and its last training return, where it has them."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The environment, the parent and the settings that have a value. A table gives an item per entry."""
-        settings: dict[str, Any] = {"env": self.env}
-        if self.parent:
-            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
-            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
-            whole = f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
-            settings["init_from"] = path if seeds else whole
-        for name, value in dataclasses.asdict(self.config).items():
-            if isinstance(value, Mapping):
-                settings |= {f"{name}.{key}": entry for key, entry in value.items()}
-            else:
-                settings[name] = value
-        return {name: value for name, value in settings.items() if value not in (None, ())}
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether it has used up its steps or its time, or reached its target."""
-        config = self.config
-        if config.target_return is not None and any(score >= config.target_return for score in self.returns):
-            return True
-        is_out_of_time = config.max_seconds is not None and self.elapsed_s >= config.max_seconds
-        return is_out_of_time or self.env_steps >= config.steps
-
-
-def lagging(seeds: Sequence[Seed]) -> dict[str, str]:
-    """By name, the unfinished seeds that are well behind the furthest, each with a phrase that says so."""
-    furthest = max(seeds, key=lambda seed: seed.env_steps)
-    return {
-        seed.name: f"{seed.name} has trained for {seed.env_steps:,.0f} steps, and {furthest.name} "
-        f"for {furthest.env_steps:,.0f}"
-        for seed in seeds
-        if not seed.is_finished and seed.env_steps < _LEAST_SHARE * furthest.env_steps
-    }
 
 
 def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
@@ -126,7 +73,7 @@ def _check_alike(seeds: Sequence[Seed]) -> None:
 
 
 @dataclass(frozen=True)
-class Task:
+class EvalTask:
     """All that decides a policy's return, other than the policy."""
 
     env_factory: EnvFactory
@@ -138,7 +85,7 @@ class Task:
     """The setting `teams`, if there is an opponent."""
 
 
-def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False) -> None:
+def check_same_task(tasks: Sequence[tuple[str, EvalTask]], in_one_env: bool = False) -> None:
     """Raise InputError unless all these named players face one task, so that their returns compare.
 
     Each may have wrappers of its own for observations and actions, unless they all play `in_one_env`.
@@ -154,7 +101,7 @@ def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False)
                 )
 
 
-def _parts(task: Task, all_wrappers: bool) -> dict[str, object]:
+def _parts(task: EvalTask, all_wrappers: bool) -> dict[str, object]:
     factory = task.env_factory
     registered = gymnasium.registry.get(str(factory.name).rpartition(":")[2])
     limit = factory.arguments.get("max_episode_steps", registered and registered.max_episode_steps)

@@ -1,4 +1,4 @@
-"""Training and scoring one trial, in a process that runs many."""
+"""Training and scoring trials, in processes that each run many and are replaced if they die or stall."""
 
 import dataclasses
 import logging
@@ -7,12 +7,14 @@ import queue
 import statistics
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from logging.handlers import QueueHandler
 from time import perf_counter
 from typing import Any
 
+from paceline.closing import Closeable
 from paceline.config import Config
 from paceline.diagnostics.environment import described
 from paceline.diagnostics.health import meets_limit
@@ -24,6 +26,8 @@ from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.sharing import MASK, masked
 from paceline.training.callbacks import Callback
 from paceline.training.trainer import Trainer
+from paceline.workers.host import POLL_SECONDS, WorkerLostError
+from paceline.workers.process import ProcessHost
 
 CHECKS = {0.25: 0.25, 0.5: 0.5}
 """From a share of its steps to the quantile of earlier scores below which a trial is then pruned.
@@ -31,9 +35,11 @@ CHECKS = {0.25: 0.25, 0.5: 0.5}
 The first is lenient, because a long horizon or a low learning rate often starts behind and ends ahead.
 """
 
+_SECONDS_TO_START = 120.0  # A new process may have to compile kernels before its first update.
+
 
 @dataclass(frozen=True)
-class Job:
+class TrialJob:
     number: int
     settings: dict[str, Any]
     episodes: int
@@ -44,7 +50,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class JobResult:
+class TrialResult:
     outcome: Outcome
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -72,9 +78,9 @@ class TrialRunner(Callback):
         self._code, self._pauses, self.progress = code, pauses, 0
         self._trainer: Trainer | None = None
 
-    def run(self, job: Job) -> JobResult:
+    def run(self, job: TrialJob) -> TrialResult:
         self._job, self._outcome, started = job, Outcome(COMPLETE), perf_counter()
-        result = JobResult(self._outcome)
+        result = TrialResult(self._outcome)
         try:
             with _logged_warnings() as logged:
                 result = self._train(logged)
@@ -83,11 +89,11 @@ class TrialRunner(Callback):
             text = " ".join([described(error), *getattr(error, "__notes__", ())])
             self._outcome.error = _without_secrets(masked(text, keep_paths=True), job.settings)
             frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            result = JobResult(self._outcome, could_not_open=EnvFactory.make.__code__ in frames)
+            result = TrialResult(self._outcome, could_not_open=EnvFactory.make.__code__ in frames)
         self._outcome.seconds, self._trainer = perf_counter() - started, None
         return result
 
-    def _train(self, logged: "queue.SimpleQueue[logging.LogRecord]") -> JobResult:
+    def _train(self, logged: "queue.SimpleQueue[logging.LogRecord]") -> TrialResult:
         job, outcome, code = self._job, self._outcome, pickle.loads(self._code)
         config = Config(**job.settings)
         if job.fresh_seed is not None:
@@ -103,7 +109,7 @@ class TrialRunner(Callback):
                 outcome.returns = _learners_returns(self._score(seed=config.test_seed), metrics)
             elif outcome.state == COMPLETE:
                 self._score()
-        return JobResult(outcome, metrics, _drain(logged))
+        return TrialResult(outcome, metrics, _drain(logged))
 
     def on_start(self, trainer: Any) -> None:
         self.progress += 1
@@ -188,3 +194,65 @@ def _logged_warnings() -> Iterator["queue.SimpleQueue[logging.LogRecord]"]:
 
 def _drain(records: "queue.SimpleQueue[logging.LogRecord]") -> list[str]:
     return [records.get().getMessage() for _ in range(records.qsize())]
+
+
+class TrialProcesses(Closeable):
+    def __init__(self, runner_spec: bytes, size: int, timeout: float) -> None:
+        self._runner_spec, self._size, self._timeout = runner_spec, size, timeout
+        self._threads = ThreadPoolExecutor(size, "paceline-trial")
+        self._idle: list[ProcessHost] = []
+        self._busy: dict[Future[TrialResult], tuple[TrialJob, ProcessHost, float]] = {}
+        self._alone: TrialJob | None = None
+        """The job that has had no other beside it since it started."""
+
+    @property
+    def running(self) -> list[TrialJob]:
+        return [job for job, _, _ in self._busy.values()]
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._busy) < self._size
+
+    def start(self, job: TrialJob) -> None:
+        if self._idle:
+            host, timeout = self._idle.pop(), self._timeout
+        else:
+            host, timeout = ProcessHost(self._runner_spec), max(self._timeout, _SECONDS_TO_START)
+        self._alone = None if self._busy else job
+        future = self._threads.submit(host.call, "run", job, timeout=timeout)
+        self._busy[future] = job, host, perf_counter()
+
+    def take_finished(self) -> tuple[TrialJob, TrialResult] | None:
+        """Wait a moment for a job to end. One that found the simulator taken is dropped, to start again."""
+        done, _ = wait(self._busy, POLL_SECONDS, FIRST_COMPLETED)
+        if not done:
+            return None
+        future = done.pop()
+        job, host, started = self._busy[future]
+        try:
+            result = future.result()
+            self._idle.append(host)
+        except WorkerLostError as error:
+            host.close(busy=True)
+            result = TrialResult(
+                Outcome(FAILED, seconds=perf_counter() - started, error=f"Its process {error}.")
+            )
+        del self._busy[future]
+        if result.could_not_open and job is not self._alone:
+            if self._size > 1:
+                self._size -= 1
+                logger.info(
+                    f"Trial {job.number} could not open the environment beside other trials, and starts "
+                    f"again later, {self._size} at a time. {result.outcome.error}"
+                )
+            return None
+        return job, result
+
+    def close(self) -> None:
+        busy = [host for _, host, _ in self._busy.values()]
+        for host in busy:
+            host.interrupted = True
+        self._threads.shutdown()
+        hosts = {*busy, *self._idle}
+        with ThreadPoolExecutor(len(hosts) or 1) as closers:  # One by one, each could take a second.
+            list(closers.map(lambda host: host.close(busy=host in busy), hosts))

@@ -1,4 +1,4 @@
-"""paceline report"""
+"""The commands that write a file from saved runs: report and export."""
 
 import argparse
 import glob
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from paceline.cli.output import say, show
-from paceline.cli.parsing import add_overwrite_argument
+from paceline.cli.parsing import add_acting_arguments, add_checkpoint_argument, add_overwrite_argument
 from paceline.errors import InputError
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", metavar="RUN", nargs="+", help="Run folders, folders of seeds, or one search."
     )
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_report(arguments: argparse.Namespace) -> None:
     from paceline import reporting
 
     runs = _without_searches([run for pattern in arguments.runs for run in _matching_runs(pattern)])
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--out must name a file that ends in .html or .csv, not {arguments.out!r}.")
     if search := reporting.lone_search(runs):
         count, noun = len(search.trials), "trial"
-        _write(
+        _write_report(
             out,
             arguments.overwrite,
             partial(reporting.search_page, search),
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         groups = reporting.read_groups(runs)
         count, noun = sum(len(group.runs) for group in groups), "run"
-        _write(
+        _write_report(
             out,
             arguments.overwrite,
             partial(reporting.runs_page, groups),
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     show(f"Wrote {out}, with {count} {noun}{'s' * (count > 1)}.")
 
 
-def _write(
+def _write_report(
     out: Path, overwrite: bool, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]
 ) -> None:
     """The page or its table, as the file's name asks."""
@@ -96,3 +96,48 @@ def _matching_runs(pattern: str) -> list[str]:
     if skipped := [each for each in folders if each not in runs]:
         say(f"Skipping {', '.join(skipped)}: no run is there.")
     return runs
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run or RUN@CHECKPOINT.")
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        required=True,
+        help="The file to write: .onnx, .h (C), .js or .mjs (JavaScript), .cs (C#) or .gd (GDScript).",
+    )
+    parser.add_argument(
+        "--target",
+        choices=("onnx", "godot-rl", "godot-rl-logits"),
+        help="Write ONNX, also under an unknown suffix: the usual graph, or one for Godot RL Agents. "
+        "The last says that the plugin is from April 2024 or later.",
+    )
+    parser.add_argument("--policy", metavar="NAME", help="Which policy, if the run has several.")
+    parser.add_argument("--critic", action="store_true", help="Add the critic to ONNX, as the output value.")
+    add_checkpoint_argument(parser)
+    add_acting_arguments(parser)
+    add_overwrite_argument(parser)
+
+
+def run_export(arguments: argparse.Namespace) -> None:
+    from paceline.exporting import write_policy
+    from paceline.runs.format import read_checkpoint
+    from paceline.runs.loading import policy_in, run_and_checkpoint
+
+    saved = read_checkpoint(*run_and_checkpoint(arguments.run, arguments.checkpoint))
+    policy = policy_in(saved, arguments.policy, arguments.run)
+    title = write_policy(
+        policy,
+        Path(arguments.out),
+        arguments.target,
+        arguments.deterministic,
+        critic=arguments.critic,
+        overwrite=arguments.overwrite,
+    )
+    if title == "ONNX":
+        note = "Its outputs in onnxruntime match the policy."
+    else:
+        note = f"The comment at its top says how to call it from {title}."
+    samples = not (policy.deterministic if arguments.deterministic is None else arguments.deterministic)
+    way = " It samples its actions." if samples else ""
+    show(f"Wrote {arguments.out}, {saved.description}.{way} {note}")

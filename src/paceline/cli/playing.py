@@ -1,4 +1,4 @@
-"""paceline eval"""
+"""The commands that play episodes with trained policies: eval, tournament and play."""
 
 import argparse
 import dataclasses
@@ -22,11 +22,12 @@ from paceline.errors import InputError, printable
 if TYPE_CHECKING:
     from paceline.evaluation.contestants import Entry
     from paceline.evaluation.results import Evaluation
+    from paceline.evaluation.tournament import Standings
 
 _EPISODES, _EPISODES_TO_COMPARE = 10, 100
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "runs",
@@ -69,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ("env_args", "wrapper", "horizon"))
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_eval(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
         from paceline.evaluation.comparison import compare_results
         from paceline.evaluation.contestants import notes, over_limit, play_entries
@@ -87,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
         text, data = str(comparison), comparison.to_dict()
     else:
         (result,) = results.values()
-        text, data = _as_text(result), result.to_dict()
+        text, data = _evaluation_text(result), result.to_dict()
     show_result(text, data, arguments.json)
     tell = say if arguments.json else show
     for note in notes(entries):
@@ -146,7 +147,7 @@ def _on_screen(entry: "Entry") -> "Entry":
     return dataclasses.replace(entry, spec=spec)
 
 
-def _as_text(result: "Evaluation") -> str:
+def _evaluation_text(result: "Evaluation") -> str:
     episodes = "1 episode" if result.episodes == 1 else f"{result.episodes} episodes"
     lines = [
         f"Mean return {result.mean_return:.6g}, standard deviation {result.std_return:.3g}, "
@@ -173,3 +174,83 @@ def _as_text(result: "Evaluation") -> str:
     for name, numbers in result.info.items():
         lines.append(f"  info {name}: mean {numbers['mean']:.4g}, final {numbers['final']:.4g}")
     return "\n".join(map(printable, lines))
+
+
+def add_tournament_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "players", metavar="RUN_OR_SCRIPT", nargs="+", help="random, FILE.py:FUNCTION, RUN or RUN@CHECKPOINT."
+    )
+    add("--env", metavar="ENV", help="The game. Default: the runs'.")
+    add("--episodes", "--games", metavar="N", default="100", help="Games of each pair. Default: 100.")
+    add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the games. Default: the test_seed.")
+    add_acting_arguments(parser, temperature="Sample actions at this temperature.")
+    add("--json", action="store_true", help="Print the result as JSON.")
+    add_trust_argument(parser)
+    add_settings(parser, ("env_args", "wrapper", "horizon", "teams"))
+
+
+def run_tournament(arguments: argparse.Namespace) -> None:
+    options: dict[str, Any] = given_settings(arguments) | {
+        "episodes": checked("--episodes", count(2), arguments.episodes),
+        "deterministic": arguments.deterministic,
+    }
+    with stdout_to_stderr():
+        from paceline.evaluation.tournament import play_tournament
+
+        env_args, temperature = options.pop("env_args", {}), given_temperature(arguments)
+        standings = play_tournament(
+            arguments.players, arguments.env, env_args, temperature, arguments.trust, **options
+        )
+    show_result(_standings_text(standings), standings.to_dict(), arguments.json)
+
+
+def _standings_text(standings: "Standings") -> str:
+    names = list(standings.ratings)
+    width = max(len(printable(name)) for name in names)
+    numbers = "".join(f"{number:>6}" for number in range(1, len(names) + 1))
+    lines = [f"    {'':<{width}}  rating    95% interval{numbers}"]
+    for number, (name, (rating, low, high)) in enumerate(standings.ratings.items(), 1):
+        scores = "".join(
+            f"{'-' if other == name else f'{standings.score(name, other):.0%}':>6}" for other in names
+        )
+        interval = f"{low:.0f} to {high:.0f}"
+        lines.append(f"{number:>2}  {printable(name):<{width}}  {rating:>6.0f}  {interval:>14}{scores}")
+    lines += ["", "A score is the row's wins plus half its draws against the column's player."]
+    for side in standings.favoured_sides:
+        lines.append(
+            printable(
+                f"The side {side} nearly always earns more, whoever plays it. So a win is to do better on a "
+                "side than the two players do there on average."
+            )
+        )
+    for player, opponent in standings.repeated:
+        lines.append(
+            printable(f"{player} and {opponent} repeat their games, which count once. Try --stochastic.")
+        )
+    return "\n".join(lines)
+
+
+def add_play_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="A run of a turn-based game, RUN@CHECKPOINT or a policy file.")
+    add_checkpoint_argument(parser)
+    add("--agent", metavar="NAME", help="The agent that you play. Default: the one that moves first.")
+    add("--temperature", metavar="X", help="0 takes the most likely moves, and more plays worse.")
+    add("--env", metavar="ENV", help="Play in this environment instead of the run's.")
+    add("--seed", metavar="N", default=argparse.SUPPRESS, help="Seed of the game. Default: a new one.")
+    add_trust_argument(parser)
+    add_settings(parser, ("env_args", "wrapper"))
+
+
+def run_play(arguments: argparse.Namespace) -> None:
+    from paceline.evaluation.saved_run import SavedRun
+    from paceline.evaluation.terminal_game import play_in_terminal
+    from paceline.runs.loading import run_and_checkpoint
+
+    settings = given_settings(arguments)
+    saved = SavedRun.open(
+        *run_and_checkpoint(arguments.run, arguments.checkpoint), with_scripts=False, trust=arguments.trust
+    )
+    factory = saved.env_factory(arguments.env, settings.get("env_args"), settings.get("wrapper"))
+    play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), settings.get("seed"))
