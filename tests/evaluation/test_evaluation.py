@@ -7,7 +7,7 @@ import pytest
 
 import paceline
 from paceline.envs import EnvFactory
-from paceline.evaluation.episodes import play
+from paceline.evaluation.episodes import EvalOptions, play
 from paceline.evaluation.saved_run import SavedRun
 from tests.probes import Arrivals, Probe, trained
 
@@ -77,6 +77,12 @@ def test_a_trainer_evaluates_with_the_arguments_that_it_is_given():
     assert [trainer.evaluate(1, **each).mean_length for each in ({}, {"env_args": {"length": 7}})] == [4, 7]
 
 
+@pytest.mark.parametrize("name", ["checkpoint", "env", "borrows", "episode"])
+def test_a_trainer_refuses_what_is_no_option_of_evaluate(name):
+    with pytest.raises(TypeError, match=f"'{name}'"):
+        paceline.Trainer(Probe).evaluate(1, **{name: "best"})
+
+
 def test_a_trainer_says_what_it_plays_in_place_of_no_episodes(caplog):
     assert paceline.Trainer(Probe).evaluate(0).episodes == 10
     assert "episodes is 0" in caplog.text
@@ -94,5 +100,6 @@ def test_a_runs_evaluation_is_seeded_as_its_training_is(each_episode, tmp_path):
     trainer = trained(Noting, tmp_path, seed_each_episode=each_episode)
     seeded.clear()
     trainer.evaluate(3)
-    play(SavedRun.open(tmp_path).spec(EnvFactory.of(Noting)).replace(episodes=3))
+    saved = SavedRun.open(tmp_path)
+    play(saved.policies, EnvFactory.of(Noting), saved.options(EvalOptions(episodes=3)))
     assert seeded == [True, each_episode, each_episode] * 2

@@ -73,16 +73,16 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
 def run_eval(arguments: argparse.Namespace) -> None:
     with stdout_to_stderr():
         from paceline.evaluation.comparison import compare_results
-        from paceline.evaluation.contestants import notes, over_limit, play_entries
+        from paceline.evaluation.contestants import broken_cost_limits, notes, play_entries
 
         entries = _entries(arguments)
         if arguments.video:
             _record(entries[0], arguments.video, arguments.overwrite)
         shown = [_on_screen(each) for each in entries] if arguments.render else entries
-        results = play_entries(shown, arguments.episodes_csv, arguments.steps_csv, arguments.overwrite)
+        results = play_entries(shown)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
-        broken_limits = over_limit(entries, results)
+        broken_limits = broken_cost_limits(entries, results)
     if len(results) > 1:
         comparison = compare_results(results, broken_limits)
         text, data = str(comparison), comparison.to_dict()
@@ -97,7 +97,8 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
 def _entries(arguments: argparse.Namespace) -> list["Entry"]:
     from paceline.envs.names import find_function
-    from paceline.evaluation.contestants import Conditions, entries_for
+    from paceline.evaluation.contestants import entries_for
+    from paceline.evaluation.episodes import EvalOptions
 
     for name in arguments.runs:
         if (name == "random" or ".py:" in name) and not Path(name).exists():
@@ -111,30 +112,40 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
     for place, (name, contestant) in enumerate(given, 1):
         contestants[f"{name} ({place})" if name in contestants else name] = contestant
     least, usual = (2, _EPISODES_TO_COMPARE) if len(contestants) > 1 else (1, _EPISODES)
-    conditions = Conditions(
-        usual if arguments.episodes is None else checked("--episodes", count(least), arguments.episodes),
-        arguments.env,
+    options = EvalOptions(
+        episodes=usual
+        if arguments.episodes is None
+        else checked("--episodes", count(least), arguments.episodes),
+        env=arguments.env,
         checkpoint=arguments.checkpoint,
         deterministic=arguments.deterministic,
         opponent=arguments.opponent,
         temperature=given_temperature(arguments),
         reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
         bare_baselines=arguments.bare_baselines,
+        episodes_csv=arguments.episodes_csv,
+        steps_csv=arguments.steps_csv,
+        overwrite=arguments.overwrite,
         trust=arguments.trust,
-        **given_settings(arguments),
+        **_given_options(arguments),
     )
-    return entries_for(contestants, conditions)
+    return entries_for(contestants, options)
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings' flags as fields of `EvalOptions`. Without --seed, the seed is left open."""
+    return {"seed": None} | given_settings(arguments)
 
 
 def _record(entry: "Entry", file: str, overwrite: bool) -> None:
     from paceline.evaluation import video
     from paceline.evaluation.episodes import play
 
-    spec = entry.spec.replace(episodes=1)
+    options = entry.options.replace(episodes=1, episodes_csv=None, steps_csv=None)
     frames = video.record(
-        spec.env_factory,
+        entry.env_factory,
         Path(file).expanduser(),
-        lambda factory: play(spec.replace(env_factory=factory)),
+        lambda factory: play(entry.policy, factory, options),
         overwrite,
     )
     say(f"Wrote {file}: {frames:,} frames of {Path(entry.contestant, entry.run or '')}.")
@@ -143,8 +154,7 @@ def _record(entry: "Entry", file: str, overwrite: bool) -> None:
 def _on_screen(entry: "Entry") -> "Entry":
     from paceline.evaluation import video
 
-    spec = entry.spec.replace(env_factory=video.on_screen(entry.spec.env_factory))
-    return dataclasses.replace(entry, spec=spec)
+    return dataclasses.replace(entry, env_factory=video.on_screen(entry.env_factory))
 
 
 def _evaluation_text(result: "Evaluation") -> str:
@@ -191,17 +201,21 @@ def add_tournament_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_tournament(arguments: argparse.Namespace) -> None:
-    options: dict[str, Any] = given_settings(arguments) | {
-        "episodes": checked("--episodes", count(2), arguments.episodes),
-        "deterministic": arguments.deterministic,
-    }
+    flags = _given_options(arguments)
+    episodes = checked("--episodes", count(2), arguments.episodes)
     with stdout_to_stderr():
+        from paceline.evaluation.episodes import EvalOptions
         from paceline.evaluation.tournament import play_tournament
 
-        env_args, temperature = options.pop("env_args", {}), given_temperature(arguments)
-        standings = play_tournament(
-            arguments.players, arguments.env, env_args, temperature, arguments.trust, **options
+        options = EvalOptions(
+            env=arguments.env,
+            episodes=episodes,
+            deterministic=arguments.deterministic,
+            temperature=given_temperature(arguments),
+            trust=arguments.trust,
+            **flags,
         )
+        standings = play_tournament(arguments.players, options)
     show_result(_standings_text(standings), standings.to_dict(), arguments.json)
 
 
@@ -244,13 +258,14 @@ def add_play_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_play(arguments: argparse.Namespace) -> None:
+    from paceline.evaluation.episodes import EvalOptions
     from paceline.evaluation.saved_run import SavedRun
     from paceline.evaluation.terminal_game import play_in_terminal
     from paceline.runs.loading import run_and_checkpoint
 
-    settings = given_settings(arguments)
+    options = EvalOptions(env=arguments.env, **_given_options(arguments))
     saved = SavedRun.open(
         *run_and_checkpoint(arguments.run, arguments.checkpoint), with_scripts=False, trust=arguments.trust
     )
-    factory = saved.env_factory(arguments.env, settings.get("env_args"), settings.get("wrapper"))
-    play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), settings.get("seed"))
+    factory = saved.env_factory(options)
+    play_in_terminal(saved, factory, arguments.agent, given_temperature(arguments), options.seed)

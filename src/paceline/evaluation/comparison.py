@@ -11,7 +11,8 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
-from paceline.evaluation.contestants import Conditions, entries_for, notes, over_limit, play_entries
+from paceline.evaluation.contestants import broken_cost_limits, entries_for, notes, play_entries
+from paceline.evaluation.episodes import EvalOptions
 from paceline.evaluation.results import Evaluation
 from paceline.runs.estimates import (
     ENOUGH_SEEDS,
@@ -149,29 +150,32 @@ def compare(
     """
     if not isinstance(contestants, Mapping) or len(contestants) < 2:
         raise InputError(f"contestants must be a dict of two or more by name, not {contestants!r:.60}.")
-    conditions = Conditions(
-        checked("episodes", count(2), episodes),
-        env,
-        checkpoint=checkpoint,
-        deterministic=deterministic,
-        seed=None if seed is None else checked("seed", count(0), seed),
+    options = EvalOptions(
+        env=env,
         env_args=env_args,
-        opponent=opponent,
-        horizon=horizon,
-        reset_options=reset_options,
-        temperature=temperature,
+        checkpoint=checkpoint,
         bare_baselines=bare_baselines,
         trust=trust,
+        episodes=checked("episodes", count(2), episodes),
+        seed=seed,
+        horizon=horizon,
+        reset_options=reset_options,
+        deterministic=deterministic,
+        temperature=temperature,
+        opponent=opponent,
+        episodes_csv=episodes_csv,
+        steps_csv=steps_csv,
+        overwrite=overwrite,
     )
-    entries = entries_for(contestants, conditions)
-    results = play_entries(entries, episodes_csv, steps_csv, overwrite)
+    entries = entries_for(contestants, options)
+    results = play_entries(entries)
     for note in notes(entries):
         logger.info(note)
-    return compare_results(results, over_limit(entries, results))
+    return compare_results(results, broken_cost_limits(entries, results))
 
 
 def compare_results(
-    results: Mapping[str, Evaluation], broken_limits: Mapping[str, float] | None = None
+    results: Mapping[str, Evaluation], broken_limits: Mapping[str, float | None] | None = None
 ) -> Comparison:
     """Compare evaluations of the same episodes, each with the first. None over its cost limit is "better"."""
     played = {seed.episodes for result in results.values() for seed in _seeds(result)}
@@ -213,7 +217,7 @@ def _is_open(difference: Difference) -> bool:
 
 
 def _difference(
-    first: str, second: str, interval: Interval, broken_limits: Mapping[str, float]
+    first: str, second: str, interval: Interval, broken_limits: Mapping[str, float | None]
 ) -> Difference:
     """`interval` is that of the first minus the second. The result has the higher one first."""
     if interval.mean < 0:

@@ -1,166 +1,158 @@
-"""From runs, folders of seeds, policies and scripts to evaluations of the same episodes."""
+"""Loading runs, folders of seeds, policies and scripts, and evaluating them on the same episodes."""
 
-import dataclasses
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.config.values import as_env_args
-from paceline.envs import EnvFactory, EnvInfo, is_env
+from paceline.diagnostics.health import meets_limit
+from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger
 from paceline.evaluation.comparable import EvalTask, check_same_task, check_seeds
-from paceline.evaluation.episodes import EvalSpec, as_reset_options, play
-from paceline.evaluation.log import CsvPath, open_log
+from paceline.evaluation.episodes import EvalOptions, play
 from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.saved_run import SavedRun
 from paceline.rollout.actors import architecture_of
 from paceline.rollout.policy_set import env_factory_for
-from paceline.runs.folder import RunFolder, Which
+from paceline.runs.folder import RunFolder
 from paceline.runs.loading import load_opponent, run_and_checkpoint
 from paceline.sharing import masked
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What the caller asks for, as in `compare`. Where a field is None, each run has its own way."""
-
-    episodes: int
-    env: Any = None
-    checkpoint: Which = None
-    deterministic: bool | None = None
-    seed: int | None = None
-    env_args: Mapping[str, Any] | None = None
-    wrapper: Sequence[str] | None = None
-    opponent: Any = None
-    horizon: int | None = None
-    reset_options: Mapping[str, Any] | None = None
-    temperature: float | None = None
-    bare_baselines: bool = False
-    trust: bool = False
-
-
-@dataclass(frozen=True)
 class Entry:
-    """One policy set of a contestant, which has one for each training seed."""
+    """One evaluation to play. A contestant has one for each training seed."""
 
     contestant: str
     run: str | None
-    """Its name among the seeds. None if the contestant is no group of seeds."""
-    spec: EvalSpec
+    """Its name among the seeds. None if the contestant is not a group of seeds."""
     saved: SavedRun | None
+    policy: Any
+    env_factory: EnvFactory
+    options: EvalOptions
 
 
-def entries_for(contestants: Mapping[str, Any], conditions: Conditions) -> list[Entry]:
+def entries_for(contestants: Mapping[str, Any], options: EvalOptions) -> list[Entry]:
+    """Load the contestants for the same episodes. Raises InputError if their returns cannot be compared."""
     members = [
         (name, run, member)
         for name, contestant in contestants.items()
-        for run, member in _members(name, contestant, conditions).items()
+        for run, member in _members(name, contestant, options).items()
     ]
     runs = [member for _, _, member in members if isinstance(member, SavedRun)]
-    if not runs and conditions.env is None:
+    if not runs and options.env is None:
         raise InputError("Give an env to play in. Only a run folder knows its own.")
-    if not runs and conditions.checkpoint not in (None, "latest"):
+    if not runs and options.checkpoint not in (None, "latest"):
         raise InputError("checkpoint chooses among the checkpoints of a run folder, and none is given.")
-    common = _common_options(conditions, runs)
-    given_options, entries = as_reset_options(conditions.reset_options), []
+    options = options.replace(seed=_common_seed(options.seed, runs), opponent=_common_opponent(options, runs))
+    entries = []
     for name, run, member in members:
-        saved = member if isinstance(member, SavedRun) else None
-        spec = _run_spec(saved, conditions) if saved else _policy_spec(member, conditions, runs[:1])
-        if saved and len(contestants) > 1:
-            spec = spec.replace(scored=saved.learning)
-        options = {**(spec.reset_options or {}), **given_options}
-        entries.append(Entry(name, run, spec.replace(reset_options=options, **common), saved))
-    _check_alike(entries)
+        if isinstance(member, SavedRun):
+            entry = _run_entry(name, run, member, options)
+            if len(contestants) > 1:
+                entry = replace(entry, options=entry.options.replace(scored=member.learning))
+        elif runs:
+            entry = _in_place_of_run(member, _run_entry(name, run, runs[0], options), runs[0])
+        else:
+            factory = env_factory_for(member, options.env, options.env_args or {})
+            entry = Entry(name, run, None, member, factory, options)
+        entries.append(entry)
+    _check_comparable(entries)
     return entries
 
 
-def play_entries(
-    entries: Sequence[Entry], episodes_csv: CsvPath, steps_csv: CsvPath, overwrite: bool
-) -> dict[str, Evaluation]:
-    """The result of each contestant, pooled over its seeds."""
+def play_entries(entries: Sequence[Entry]) -> dict[str, Evaluation]:
+    """Play the entries, and return the result of each contestant, pooled over its seeds."""
     results: dict[str, dict[str | None, Evaluation]] = {entry.contestant: {} for entry in entries}
-    with open_log(sum(entry.spec.episodes for entry in entries), episodes_csv, steps_csv, overwrite) as log:
+    has_seeds = any(entry.run for entry in entries)
+    with entries[0].options.open_log(sum(entry.options.episodes for entry in entries)) as log:
         for entry in entries:
             log.labels = {"contestant": entry.contestant} if len(results) > 1 else {}
-            if any(each.run for each in entries):
+            if has_seeds:
                 log.labels["run"] = entry.run or ""
             try:
-                results[entry.contestant][entry.run] = play(entry.spec, log)
+                results[entry.contestant][entry.run] = play(
+                    entry.policy, entry.env_factory, entry.options, log
+                )
             except Exception as error:
                 if len(results) > 1:
                     error.add_note(f"The contestant was {entry.contestant}.")
                 raise
     return {
-        name: runs.get(None) or pooled({str(run): each for run, each in runs.items()})
+        name: runs.get(None) or pooled({str(run): result for run, result in runs.items()})
         for name, runs in results.items()
     }
 
 
 def notes(entries: Sequence[Entry]) -> Iterator[str]:
-    """Say which checkpoint each run played, and whether the other contestants had the runs' wrappers."""
-    wrappers = next((entry.spec.env_factory.wrappers for entry in entries if entry.saved), ())
+    """Yield sentences on which checkpoint each run played, and whether baselines had the runs' wrappers."""
+    wrappers = next((entry.env_factory.wrappers for entry in entries if entry.saved), ())
     names = ", ".join(masked(wrapper.name) for wrapper in wrappers)
     for entry in entries:
         if entry.saved:
-            checkpoint, spec = entry.saved.checkpoint, entry.spec
-            is_own_way = spec.deterministic is None and spec.temperature is None
+            checkpoint = entry.saved.checkpoint
+            is_own_way = entry.options.deterministic is None and entry.options.temperature is None
             samples = is_own_way and any(snapshot.stochastic for snapshot in checkpoint.learning.values())
             way = " It samples its actions." if samples else ""
             yield f"{entry.saved.path} is {checkpoint.description}.{way}"
-        elif entry.spec.env_factory.wrappers:
+        elif entry.env_factory.wrappers:
             yield f"{entry.contestant} played inside {names}. For the bare environment, add --bare-baselines."
         elif wrappers:
             yield f"{entry.contestant} played the bare environment, without {names}."
 
 
-def over_limit(entries: Sequence[Entry], results: Mapping[str, Evaluation]) -> dict[str, float]:
-    """Return and log the cost limit of each contestant that is over it. One without a limit has a run's."""
-    limits = {
-        entry.contestant: entry.saved.config.cost_limit
+def broken_cost_limits(
+    entries: Sequence[Entry], results: Mapping[str, Evaluation]
+) -> dict[str, float | None]:
+    """Return and log the cost limit of each contestant that is over it.
+
+    A contestant that has no limit is held to that of the first run that has one.
+    """
+    limited = {
+        entry.contestant: entry.saved.settings
         for entry in entries
-        if entry.saved and entry.saved.config.cost_limit is not None
+        if entry.saved and entry.saved.settings.cost_limit is not None
     }
+    if not limited:
+        return {}
+    first = next(iter(limited.values()))
     broken = {}
     for name, result in results.items():
-        limit = limits.get(name, next(iter(limits.values()), math.inf))
-        if result.mean_cost is not None and result.mean_cost > limit:
-            broken[name] = limit
+        settings = limited.get(name, first)
+        if result.mean_cost is not None and not meets_limit(settings, result.mean_cost):
+            broken[name] = settings.cost_limit
             logger.warning(
-                f"{name} is over the cost limit {limit:g}, with a mean cost of {result.mean_cost:.4g}."
+                f"{name} is over the cost limit {settings.cost_limit:g}, "
+                f"with a mean cost of {result.mean_cost:.4g}."
             )
     return broken
 
 
-def _members(name: str, contestant: Any, conditions: Conditions) -> dict[str | None, Any]:
-    """Saved runs and policies, by their names among the seeds."""
+def _members(name: str, contestant: Any, options: EvalOptions) -> dict[str | None, Any]:
+    """Return a contestant's saved runs and policies by their names among its seeds, or by None if single."""
     if isinstance(contestant, list | tuple):
-        members = [each for one in contestant for each in _members(name, one, conditions).values()]
+        members = [member for item in contestant for member in _members(name, item, options).values()]
         if not members:
             raise InputError(f"The contestant {name!r} is an empty list.")
         return {str(index): member for index, member in enumerate(members)}
     if not isinstance(contestant, str | os.PathLike) or contestant == "random":
         return {None: contestant}
-    contestant, checkpoint = run_and_checkpoint(contestant, conditions.checkpoint)
+    contestant, checkpoint = run_and_checkpoint(contestant, options.checkpoint)
     folder = RunFolder(contestant)
     runs = [folder] if folder.path.is_file() else folder.runs()
     return {
-        None if each is folder else each.path.name: SavedRun.open(
-            each.path, checkpoint, trust=conditions.trust
-        )
-        for each in runs
+        None if run is folder else run.path.name: SavedRun.open(run.path, checkpoint, trust=options.trust)
+        for run in runs
     }
 
 
-def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[str, Any]:
-    """The fields of `EvalSpec` that are the same for all."""
-    seed, opponent = conditions.seed, conditions.opponent
-    validation_seeds = {run.config.eval_seed for run in runs if run.which == "best"}
+def _common_seed(seed: int | None, runs: Sequence[SavedRun]) -> int:
+    """Return the seed of all contestants' episodes: the given one, or else the first run's `test_seed`."""
+    validation_seeds = {run.settings.eval_seed for run in runs if run.which == "best"}
     if seed is None:
-        seed = runs[0].config.test_seed if runs else 0
-        if any(each.config.test_seed != seed for each in runs):
+        seed = runs[0].settings.test_seed if runs else 0
+        if any(run.settings.test_seed != seed for run in runs):
             logger.warning(f"The runs differ in test_seed. All play the episodes of the first, with {seed}.")
         while seed in validation_seeds:  # A best checkpoint scores too well on the episodes that chose it.
             seed += 1
@@ -169,52 +161,54 @@ def _common_options(conditions: Conditions, runs: Sequence[SavedRun]) -> dict[st
             f"The episodes of the seed {seed} chose the best checkpoint, so its score on them is too high. "
             "For a fair test, give another --seed."
         )
-    opponent = load_opponent(opponent, conditions.trust)
-    if opponent is None and (rivals := [run for run in runs if run.config.self_play]):
-        names = {run.config.eval_opponent for run in rivals}
-        opponent = rivals[0].usual_opponent() if len(names) == 1 else "random"
-        name = (names.pop() if len(names) == 1 else None) or "random play"
-        logger.info(f"A run was trained by self-play, so the opponent is {name}. See --opponent.")
-    return {
-        "episodes": conditions.episodes,
-        "deterministic": conditions.deterministic,
-        "seed": seed,
-        "opponent": opponent,
-        "temperature": conditions.temperature,
-        "keep_open": is_env(conditions.env),
-    } | ({} if conditions.horizon is None else {"horizon": conditions.horizon})
+    return seed
 
 
-def _run_spec(saved: SavedRun, conditions: Conditions) -> EvalSpec:
-    factory = saved.env_factory(conditions.env, as_env_args(conditions.env_args), conditions.wrapper)
-    spec = saved.spec(factory, conditions.env)
-    if spec.reset_options:
-        saved.metadata.check_reset_options(saved.path, conditions.reset_options or {}, "--reset-option")
-    return spec
+def _common_opponent(options: EvalOptions, runs: Sequence[SavedRun]) -> Any:
+    """Return the opponent of all contestants: the given one, or else that of the self-play runs, if any."""
+    self_play_runs = [run for run in runs if run.settings.self_play]
+    if options.opponent is not None or not self_play_runs:
+        return load_opponent(options.opponent, options.trust)
+    names = {run.settings.eval_opponent for run in self_play_runs}
+    opponent, name = (
+        (self_play_runs[0].usual_opponent(), names.pop()) if len(names) == 1 else ("random", None)
+    )
+    logger.info(
+        f"A run was trained by self-play, so the opponent is {name or 'random play'}. See --opponent."
+    )
+    return opponent
 
 
-def _policy_spec(policy: Any, conditions: Conditions, runs: Sequence[SavedRun]) -> EvalSpec:
-    """It plays in the first run's environment, if there is a run, in place of its learning policies."""
-    if not runs:
-        return EvalSpec(policy, env_factory_for(policy, conditions.env, as_env_args(conditions.env_args)))
-    saved, spec = runs[0], _run_spec(runs[0], conditions)
-    if conditions.bare_baselines and not architecture_of(policy):
-        spec = spec.replace(env_factory=dataclasses.replace(spec.env_factory, wrappers=()))
-    spec = spec.replace(env_factory=_as_seen_by(policy, spec.env_factory, is_env(conditions.env)))
+def _run_entry(name: str, run: str | None, saved: SavedRun, options: EvalOptions) -> Entry:
+    factory = saved.env_factory(options)
+    saved.check_reset_options(options)
+    return Entry(name, run, saved, saved.policies, factory, saved.options(options))
+
+
+def _in_place_of_run(policy: Any, entry: Entry, saved: SavedRun) -> Entry:
+    """Return a run's entry with `policy` in place of the run's learning policies."""
+    options = entry.options
+    factory = entry.env_factory
+    if options.bare_baselines and not architecture_of(policy):
+        factory = replace(factory, wrappers=())
+    factory = _as_seen_by(policy, factory, options.keep_open)
     if isinstance(policy, Mapping) or len(saved.learning) == len(saved.policies):
-        return spec.replace(policy=policy, policy_map=None)
-    return spec.replace(policy=saved.policies | dict.fromkeys(saved.learning, policy), scored=saved.learning)
+        options = options.replace(policy_map=None)
+    else:
+        policy = saved.policies | dict.fromkeys(saved.learning, policy)
+        options = options.replace(scored=saved.learning)
+    return Entry(entry.contestant, entry.run, None, policy, factory, options)
 
 
 def _as_seen_by(policy: Any, factory: EnvFactory, keep_open: bool) -> EnvFactory:
-    """With the frame stack and the keys that this policy takes. A script gets the whole observation."""
+    """Return the factory with this policy's frame stack and keys. A script gets the whole observation."""
     own = env_factory_for(policy, factory.factories, {})
-    whole = dataclasses.replace(own.observations, max_entities=factory.observations.max_entities)
-    factory = dataclasses.replace(factory, frame_stack=own.frame_stack)
+    whole = replace(own.observations, max_entities=factory.observations.max_entities)
+    factory = replace(factory, frame_stack=own.frame_stack)
     if whole == factory.observations:
         return factory
     with suppress(InputError):  # A key may have been dropped because Paceline cannot hold its space.
-        changed = dataclasses.replace(factory, observations=whole)
+        changed = replace(factory, observations=whole)
         adapter = changed.open(range(1), 0)
         with nullcontext() if keep_open else closing(adapter):
             EnvInfo.of(adapter)
@@ -222,15 +216,17 @@ def _as_seen_by(policy: Any, factory: EnvFactory, keep_open: bool) -> EnvFactory
     return factory
 
 
-def _check_alike(entries: Sequence[Entry]) -> None:
-    """Refuse to pool runs that are not seeds of one experiment, or to compare runs on different tasks."""
+def _check_comparable(entries: Sequence[Entry]) -> None:
+    """Raise InputError if pooled runs are not seeds of one experiment, or if runs have different tasks."""
     runs = [(entry, entry.saved) for entry in entries if entry.saved]
     for name in dict.fromkeys(entry.contestant for entry, _ in runs if entry.run):
         check_seeds([(saved.path, saved.which) for entry, saved in runs if entry.contestant == name])
     tasks = []
     for entry, saved in runs:
-        spec = entry.spec
-        teams = None if spec.opponent is None else spec.teams
-        task = EvalTask(spec.env_factory, spec.horizon, spec.reset_options, saved.config.frozen, teams)
+        options = entry.options
+        teams = None if options.opponent is None else options.teams
+        task = EvalTask(
+            entry.env_factory, options.horizon, options.reset_options, saved.settings.frozen, teams
+        )
         tasks.append((entry.contestant, task))
     check_same_task(tasks)

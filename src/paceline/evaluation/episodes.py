@@ -1,23 +1,23 @@
-"""Playing episodes to measure a policy."""
+"""`evaluate`, its options, and the loop that plays the episodes."""
 
 import dataclasses
 import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from paceline.config import Config
+from paceline.config import Settings
 from paceline.config.values import TEXT, as_env_args, checked, count, table
 from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.results import numbers_in
 from paceline.errors import EnvError, InputError, logger
-from paceline.evaluation.log import EvalLog, episode_row, infos_of, open_log, step_rows
+from paceline.evaluation.log import CsvPath, EvalLog, episode_row, infos_of, open_log, step_rows
 from paceline.evaluation.matches import Match, for_every_side
 from paceline.evaluation.results import Evaluation, InfoTotals, summarize
 from paceline.policy import Network, Policy, network_of
@@ -27,70 +27,97 @@ from paceline.rollout.collector import Collector
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import PolicySet, env_factory_for
+from paceline.runs.folder import Which
 from paceline.runs.loading import load_opponent
 from paceline.spaces import Array
 
 # A deterministic policy can loop forever in an environment that has no time limit.
 _LAST_RESORT_STEPS = 100_000
 _SUSPICIOUS_STEPS = 20_000
-# An episode that is not cut off is given up on. At Godot's default rate, the second is 3.7 hours of play.
-_ENDLESS_STEPS, _ENDLESS_GODOT_STEPS = 1_000_000, 100_000
-# Progress shows at a cut, and a simulator in Python may be slow.
+# An episode that cannot be cut off raises an error after this many steps.
+_ENDLESS_STEPS = 1_000_000
+_ENDLESS_GODOT_STEPS = 100_000  # 3.7 hours of play at Godot's default rate.
+# Progress is logged only between rollouts, so they are shorter for a simulator in Python.
 _STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS = 100, 1000
 # Keeps evaluation's episodes apart from those that training played with the same seed.
 _SEED_OFFSET = 2**63
 
 
-@dataclass(frozen=True)
-class RunEnv:
-    """A run's environment, which `evaluate` seeds as the run's `seed_each_episode` says."""
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    """The options of an evaluation. A field with no description is that argument of `evaluate` or `compare`.
 
-    factory: EnvFactory
-    config: Config
-    frozen: Collection[str] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Further fields of `EvalSpec`."""
+    `SavedRun.options` fills the ones that are left open with a run's own values.
+    """
 
+    # What to load. These go into the policy and the factory that `play` is given.
+    env: Any = None
+    env_args: Mapping[str, Any] | None = None
+    wrapper: Sequence[str] | None = None
+    """The wrappers to use in place of a run's."""
+    checkpoint: Which = None
+    bare_baselines: bool = False
+    trust: bool = False
 
-@dataclass(frozen=True)
-class EvalSpec:
-    """Who plays which episodes. The fields without a description are as the arguments of `evaluate`."""
-
-    policy: Any
-    env_factory: EnvFactory
+    # Which episodes to play.
     episodes: int = 10
-    deterministic: bool | None = None
-    seed: int = 0
-    policy_map: Any = None
-    opponent: Any = None
+    seed: int | None = 0
     horizon: int | None = None
     reset_options: Mapping[str, Any] | None = None
-    teams: Mapping[str, str] | None = None
-    temperature: float | None = None
     seed_once: bool = False
     """Whether only an environment's first reset gets a seed."""
+    step_budget: float = math.inf
+    """No episode begins after about this many steps, so there may be fewer than `episodes`."""
+    borrows: bool = False
+    """Whether the environments stay open in the factory's cache, for the next evaluation."""
+
+    # Who plays, and whose results count.
+    deterministic: bool | None = None
+    temperature: float | None = None
+    policy_map: Any = None
+    opponent: Any = None
+    teams: Mapping[str, str] | None = None
     handicap: bool = False
-    """Whether `Evaluation.sides` allows for the advantage of one side in a lopsided game."""
+    """Whether `Evaluation.sides` corrects for the advantage of one side in a lopsided game."""
     scored: Collection[str] | None = None
     """The policies whose agents' returns count, if there is no opponent. None is all of them."""
     frozen: Collection[str] = ()
     """The policies that did not learn. Their costs do not count, as under a cost limit in training."""
-    keep_open: bool = False
-    """Whether the environment is the caller's, who closes it."""
-    borrows: bool = False
-    """Whether the environments stay open in the factory's cache, for the next evaluation."""
-    step_budget: float = math.inf
-    """No episode begins after about this many steps, so there may be fewer than `episodes`."""
+
+    # What to write.
+    episodes_csv: CsvPath = None
+    steps_csv: CsvPath = None
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.reset_options, Mapping | None):
+            raise InputError(f"reset_options must be a dict, not {self.reset_options!r:.60}.")
+        object.__setattr__(self, "env_args", as_env_args(self.env_args))
         object.__setattr__(self, "episodes", checked("episodes", count(), self.episodes))
-        object.__setattr__(self, "seed", checked("seed", count(0), self.seed))
         object.__setattr__(self, "teams", checked("teams", table(TEXT), self.teams or {}))
+        if self.seed is not None:
+            object.__setattr__(self, "seed", checked("seed", count(0), self.seed))
         if self.horizon is not None:
             object.__setattr__(self, "horizon", checked("horizon", count(), self.horizon))
 
-    def replace(self, **changes: Any) -> "EvalSpec":
+    @staticmethod
+    def for_run(settings: Settings) -> "EvalOptions":
+        """Return options with a run's horizon, teams and way of seeding."""
+        return EvalOptions(
+            horizon=settings.horizon, teams=settings.teams, seed_once=not settings.seed_each_episode
+        )
+
+    @property
+    def keep_open(self) -> bool:
+        """Whether `env` is the caller's own object, which evaluation must not close."""
+        return is_env(self.env)
+
+    def replace(self, **changes: Any) -> "EvalOptions":
         return dataclasses.replace(self, **changes)
+
+    def open_log(self, episodes: int) -> AbstractContextManager[EvalLog]:
+        """Open the CSV files and the progress count for this many episodes in all."""
+        return open_log(episodes, self.episodes_csv, self.steps_csv, self.overwrite)
 
 
 def evaluate(
@@ -136,61 +163,60 @@ def evaluate(
         overwrite: Let the CSV files replace files that Paceline did not write.
         trust: Import the scripts that an opponent's run from someone else names.
     """
-    run = env if isinstance(env, RunEnv) else None
-    env = run.factory if run else env
-    env_args = as_env_args(env_args)
-    spec = EvalSpec(
-        policy,
-        env if isinstance(env, EnvFactory) else env_factory_for(policy, env, env_args),
+    options = EvalOptions(
+        env=env,
+        env_args=env_args,
+        trust=trust,
         episodes=episodes,
-        deterministic=deterministic,
         seed=seed,
-        policy_map=policy_map,
-        opponent=load_opponent(opponent, trust),
-        teams=teams,
-        temperature=temperature,
         horizon=horizon,
-        reset_options=as_reset_options(reset_options),
-        seed_once=run is not None and run.config.seed_each_episode is False,
-        frozen=run.frozen if run else (),
-        keep_open=is_env(env),
-        **(run.options if run else {}),
+        reset_options=reset_options,
+        deterministic=deterministic,
+        temperature=temperature,
+        policy_map=policy_map,
+        opponent=opponent,
+        teams=teams,
+        episodes_csv=episodes_csv,
+        steps_csv=steps_csv,
+        overwrite=overwrite,
     )
-    with open_log(spec.episodes, episodes_csv, steps_csv, overwrite) as log:
-        return play(spec, log)
-
-
-def as_reset_options(value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise InputError(f"reset_options must be a dict, not {value!r:.60}.")
-    return value or {}
+    return play(policy, env_factory_for(policy, env, options.env_args or {}), options)
 
 
 def envs_to_play(factory: EnvFactory, episodes: int) -> range:
+    """Return the indices of the environments to open for this many episodes."""
     return range(min(episodes, 8) if factory.sized else len(factory.factories))
 
 
-def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
-    log = log or EvalLog(spec.episodes)
-    spec = _in_their_own_ways(spec) if spec.deterministic is None else spec
-    with _opened(spec) as adapter:
+def play(policy: Any, factory: EnvFactory, options: EvalOptions, log: EvalLog | None = None) -> Evaluation:
+    """Play the episodes and return the result. Several calls can share a `log`, in place of one each."""
+    if log is None:
+        with options.open_log(options.episodes) as own_log:
+            return play(policy, factory, options, own_log)
+    seed = checked("seed", count(0), options.seed)
+    options = options.replace(opponent=load_opponent(options.opponent, options.trust))
+    if options.deterministic is None:
+        policy, options = _with_default_sampling(policy, options)
+    with _opened(factory, options, seed) as adapter:
         env_info = EnvInfo.of(adapter)
-        policies, scored, match = _policies(spec, env_info)
-        # A time limit in the spec does not itself truncate, and in a turn-based game it counts rounds.
-        usual_steps = spec.horizon or (adapter.info.time_limit or 0) * len(env_info.layouts)
+        policies, scored, match = _policies(policy, options, env_info)
+        # A declared time limit does not itself truncate, and in a turn-based game it counts rounds.
+        usual_steps = options.horizon or (adapter.info.time_limit or 0) * len(env_info.layouts)
+        horizon = options.horizon or _last_resort_horizon(factory, adapter, usual_steps)
         collector = _collector(
-            spec, adapter, policies, usual_steps, records_steps=bool(log.add_step or match)
+            adapter,
+            policies,
+            options.replace(horizon=horizon),
+            seed,
+            records_steps=bool(log.add_step or match),
         )
-        # Each environment has its quota in advance. Taking the first to finish would favour short episodes.
-        episodes = spec.episodes
-        if adapter.info.agents_apart and adapter.info.multi_agent:  # With fewer, some policy might play none.
-            episodes = max(episodes, adapter.num_envs)
-        quotas = (episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
+        quotas = _quotas(adapter, options.episodes)
         first_episodes = np.cumsum(quotas) - quotas
-        parts, totals = [], defaultdict[int, InfoTotals](InfoTotals)
-        for rollout in _rollouts(collector, quotas, usual_steps, spec):
+        parts = []
+        totals = defaultdict[int, InfoTotals](InfoTotals)
+        for rollout in _rollouts(collector, quotas, usual_steps, options.step_budget, factory.is_godot):
             parts.append(rollout.episodes)
-            _count_infos(rollout, scored, spec.frozen, first_episodes, totals)
+            _count_infos(rollout, scored, options.frozen, first_episodes, totals)
             if match:
                 match.add(rollout)
             if log.add_step:
@@ -202,9 +228,9 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
         raise InputError("The environments retired before any episode ended.")
     numbers = (first_episodes[played.column("env")] + played.column("episode")).tolist()
     is_scored = np.array([name in scored for name in played.policies])
-    result = summarize(played, is_scored, [totals[each] for each in numbers], spec.opponent is not None)
+    result = summarize(played, is_scored, [totals[number] for number in numbers], match is not None)
     if match:
-        result = dataclasses.replace(result, sides=match.records(played, is_scored, spec.handicap))
+        result = dataclasses.replace(result, sides=match.records(played, is_scored, options.handicap))
     if log.add_episode:
         for number, episode, score in zip(numbers, played, result.returns, strict=True):
             row = episode_row(number, episode, score, totals[number], adapter.info.multi_agent)
@@ -212,22 +238,38 @@ def play(spec: EvalSpec, log: EvalLog | None = None) -> Evaluation:
     return result
 
 
-def _opened(spec: EvalSpec) -> AbstractContextManager[Adapter]:
-    factory, envs = spec.env_factory, envs_to_play(spec.env_factory, spec.episodes)
-    if spec.borrows:
-        return factory.borrow(envs, spec.seed)
-    adapter = factory.open(envs, spec.seed)
-    return nullcontext(adapter) if spec.keep_open else closing(adapter)
+def _opened(factory: EnvFactory, options: EvalOptions, seed: int) -> AbstractContextManager[Adapter]:
+    envs = envs_to_play(factory, options.episodes)
+    if options.borrows:
+        return factory.borrow(envs, seed)
+    adapter = factory.open(envs, seed)
+    return nullcontext(adapter) if options.keep_open else closing(adapter)
 
 
-def _in_their_own_ways(spec: EvalSpec) -> EvalSpec:
-    """Return a spec in which each policy samples or not, as it has recorded."""
-    sides = [side if isinstance(side, Mapping) else {"": side} for side in (spec.policy, spec.opponent)]
+def _quotas(adapter: Adapter, episodes: int) -> Array:
+    """Return each environment's number of episodes. Taking the first to finish would favour short ones."""
+    if adapter.info.agents_apart and adapter.info.multi_agent:  # With fewer, some policy might play none.
+        episodes = max(episodes, adapter.num_envs)
+    return (episodes + adapter.num_envs - 1 - np.arange(adapter.num_envs)) // adapter.num_envs
+
+
+def _last_resort_horizon(factory: EnvFactory, adapter: Adapter, usual_steps: int) -> int | None:
+    """Return where to cut off an episode that has no horizon, or None if it is not to be cut off."""
+    keeps_own_limit = adapter.info.batched and adapter.info.time_limit
+    if adapter.info.restartable and not keeps_own_limit and not factory.is_godot:
+        return usual_steps + _LAST_RESORT_STEPS
+    return None
+
+
+def _with_default_sampling(policy: Any, options: EvalOptions) -> tuple[Any, EvalOptions]:
+    """Return the policy and options with which each player samples only if its snapshot is stochastic."""
+    sides = [side if isinstance(side, Mapping) else {"": side} for side in (policy, options.opponent)]
     ways = {_is_stochastic(player) for side in sides for player in side.values() if architecture_of(player)}
     if len(ways) < 2:
-        return spec.replace(deterministic=True not in ways)
-    policy = spec.policy if spec.temperature is not None else _sampling_if_stochastic(spec.policy)
-    return spec.replace(deterministic=True, policy=policy, opponent=_sampling_if_stochastic(spec.opponent))
+        return policy, options.replace(deterministic=True not in ways)
+    if options.temperature is None:
+        policy = _sampling_if_stochastic(policy)
+    return policy, options.replace(deterministic=True, opponent=_sampling_if_stochastic(options.opponent))
 
 
 def _is_stochastic(player: Any) -> bool:
@@ -236,59 +278,61 @@ def _is_stochastic(player: Any) -> bool:
 
 def _sampling_if_stochastic(player: Any) -> Any:
     if isinstance(player, Mapping):
-        return {name: _sampling_if_stochastic(each) for name, each in player.items()}
+        return {name: _sampling_if_stochastic(member) for name, member in player.items()}
     return at_temperature(player, 1.0) if _is_stochastic(player) else player
 
 
-def _policies(spec: EvalSpec, env_info: EnvInfo) -> tuple[PolicySet, Collection[str], Match | None]:
-    """All that play, and the names of those whose returns count."""
-    policy = spec.policy if spec.temperature is None else at_temperature(spec.policy, spec.temperature)
-    if spec.opponent is None:
-        policies = PolicySet.for_playing(policy, spec.policy_map, env_info)
-        if spec.scored and policies.specs.keys() - spec.scored:
+def _policies(
+    policy: Any, options: EvalOptions, env_info: EnvInfo
+) -> tuple[PolicySet, Collection[str], Match | None]:
+    """Return all players, the names of those whose returns count, and the match against any opponent."""
+    if options.temperature is not None:
+        policy = at_temperature(policy, options.temperature)
+    if options.opponent is None:
+        policies = PolicySet.for_playing(policy, options.policy_map, env_info)
+        if options.scored and policies.specs.keys() - options.scored:
             env_info.require_shared_episodes("A comparison of runs with frozen policies")
-        return policies, spec.scored or policies.specs, None
+        return policies, options.scored or policies.specs, None
     env_info.require_shared_episodes("An opponent")
-    own = for_every_side(policy, spec.policy_map, env_info, "policy")
-    opponent = for_every_side(spec.opponent, None, env_info, "opponent")
-    match = Match(own, opponent, env_info, spec.teams or {})
+    own = for_every_side(policy, options.policy_map, env_info, "policy")
+    opponent = for_every_side(options.opponent, None, env_info, "opponent")
+    match = Match(own, opponent, env_info, options.teams or {})
     return match.policies, match.own, match
 
 
 def at_temperature(policy: Any, temperature: float) -> Any:
-    """A Policy, or each in a dict. Scripts and random play have no temperature."""
+    """Return a policy, or a dict of them, that samples at this temperature. Scripts stay as they are."""
     if isinstance(policy, Mapping):
-        return {name: at_temperature(each, temperature) for name, each in policy.items()}
+        return {name: at_temperature(member, temperature) for name, member in policy.items()}
     network = network_of(policy) if isinstance(policy, Policy) else policy
     return TemperedActor(network, as_temperature(temperature)) if isinstance(network, Network) else policy
 
 
 def _collector(
-    spec: EvalSpec, adapter: Adapter, policies: PolicySet, usual_steps: int, records_steps: bool
+    adapter: Adapter, policies: PolicySet, options: EvalOptions, seed: int, records_steps: bool
 ) -> Collector:
-    horizon, keeps_own_limit = spec.horizon, adapter.info.batched and adapter.info.time_limit
-    if horizon is None and adapter.info.restartable and not keeps_own_limit and not spec.env_factory.is_godot:
-        horizon = usual_steps + _LAST_RESORT_STEPS
     # Recording infos keeps a compiled environment out of the fused loop.
     infos = not adapter.info.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
     rollout_options = RolloutOptions(
         infos=infos,
-        horizon=horizon,
-        seed_once=spec.seed_once,
-        seed=spec.seed + _SEED_OFFSET,
-        deterministic=bool(spec.deterministic),
+        horizon=options.horizon,
+        seed_once=options.seed_once,
+        seed=seed + _SEED_OFFSET,
+        deterministic=bool(options.deterministic),
         record_infos=infos,
     )
     collector = Collector(adapter, policies.recording(infos or records_steps), rollout_options)
-    collector.reset_options = dict(spec.reset_options) if spec.reset_options else None
+    collector.reset_options = dict(options.reset_options) if options.reset_options else None
     return collector
 
 
-def _rollouts(collector: Collector, quotas: Array, usual_steps: int, spec: EvalSpec) -> Iterator[RolloutData]:
-    """Play until each environment has finished its quota of episodes."""
+def _rollouts(
+    collector: Collector, quotas: Array, usual_steps: int, steps_left: float, is_godot: bool
+) -> Iterator[RolloutData]:
+    """Yield rollouts until each environment has played its quota, or `steps_left` is used up."""
     steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.info.compiled else _STEPS_BETWEEN_CUTS
-    finished, horizon = np.zeros_like(quotas), collector.options.horizon
-    is_godot, steps_left = spec.env_factory.is_godot, spec.step_budget
+    finished = np.zeros_like(quotas)
+    horizon = collector.options.horizon
     too_long: float = usual_steps + _SUSPICIOUS_STEPS
     endless = usual_steps + (_ENDLESS_GODOT_STEPS if is_godot else _ENDLESS_STEPS)
     while (finished < quotas).any() and not collector.exhausted:
@@ -297,7 +341,8 @@ def _rollouts(collector: Collector, quotas: Array, usual_steps: int, spec: EvalS
         finished += np.bincount(rollout.episodes.column("env"), minlength=len(quotas))
         steps_left -= rollout.env_steps
         if steps_left <= 0:  # Dropping the episodes in progress would favour short ones.
-            quotas, steps_left = np.minimum(quotas, finished + 1), math.inf
+            quotas = np.minimum(quotas, finished + 1)
+            steps_left = math.inf
         longest = collector.recorder.envs["tick"][finished < quotas].max(initial=0)
         if not horizon and longest >= endless:
             advice = (
@@ -323,14 +368,14 @@ def _count_infos(
     first_episodes: Array,
     totals: Mapping[int, InfoTotals],
 ) -> None:
-    """Add the numbers that the scored policies' agents got to the totals of their episodes."""
+    """Add the numbers in the scored policies' infos to the totals of their episodes."""
     for policy, experience in rollout.experiences.items():
         if policy not in scored:
             continue
         infos = infos_of(experience)
         segments = experience.segments[["env", "episode", "offset", "length"]].tolist()
         for agent, (env, episode, offset, length) in zip(experience.agents, segments, strict=True):
-            own = totals[int(first_episodes[env]) + episode]
-            own.add(agent, {}, policy in frozen)
+            episode_totals = totals[int(first_episodes[env]) + episode]
+            episode_totals.add(agent, {}, policy in frozen)
             for info in filter(None, infos[offset : offset + length]):
-                own.add(agent, dict(numbers_in(info)), policy in frozen)
+                episode_totals.add(agent, dict(numbers_in(info)), policy in frozen)

@@ -45,7 +45,7 @@ def play_in_terminal(
                 elif (action := _ask(env.action_space(mover), mask)) is None:
                     return
             env.step(action)
-    print(_verdict(returns, person, Teams.of(agents, saved.config.teams)))
+    print(_verdict(returns, person, Teams.of(agents, saved.settings.teams)))
 
 
 def _with_text_form(factory: EnvFactory) -> Any:

@@ -1,5 +1,6 @@
 """Every player against every other, with ratings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from paceline.config import Config
 from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger
 from paceline.evaluation.comparable import EvalTask, check_same_task
-from paceline.evaluation.episodes import EvalSpec, at_temperature, envs_to_play, play
+from paceline.evaluation.episodes import EvalOptions, at_temperature, envs_to_play, play
 from paceline.evaluation.results import Evaluation
 from paceline.evaluation.saved_run import SavedRun
 from paceline.ratings import Games, Rating, Ratings
@@ -56,65 +57,66 @@ class Standings:
         }
 
 
-def play_tournament(
-    names: Sequence[str],
-    env: str | None,
-    env_args: dict[str, Any],
-    temperature: float | None,
-    trust: bool = False,
-    **options: Any,
-) -> Standings:
-    """Without `env`, they play in the runs' environment. `options` are fields of `EvalSpec`."""
+def play_tournament(names: Sequence[str], given: EvalOptions) -> Standings:
+    """Play each pair of the named players, and rate them. Without `given.env`, the game is the runs'."""
     if len(set(names)) < max(len(names), 2):
         raise InputError("A tournament needs two players or more, each named once.")
     names = sorted(names)  # So that their order changes nothing.
-    players = {name: load_opponent(name, trust) for name in names}
-    if (temperature is not None or options["deterministic"] is False) and not any(
-        map(PlayerName.parse, names)
-    ):
+    players = {name: load_opponent(name, given.trust) for name in names}
+    asks_to_sample = given.temperature is not None or given.deterministic is False
+    if asks_to_sample and not any(map(PlayerName.parse, names)):
         logger.warning("No player is a run, so --stochastic and --temperature have no effect.")
-    if temperature is not None:
-        players = {name: at_temperature(player, temperature) for name, player in players.items()}
-    spec = _conditions(names, env, env_args, trust, options)
+    if given.temperature is not None:  # As an option, it would apply to only one player of a match.
+        players = {name: at_temperature(player, given.temperature) for name, player in players.items()}
+    factory, options = _common_game(names, given)
+    options = options.replace(temperature=None, policy_map=None, handicap=True)
+    first_seed = options.seed or 0
     pairs = seatings = list(combinations(names, 2))
-    if _count_sides(spec) > 2:  # One side alone wins less often than the rest together, so they swap.
-        seatings, spec = list(permutations(names, 2)), spec.replace(episodes=-(-spec.episodes // 2))
+    if _count_sides(factory, options.teams or {}, first_seed) > 2:
+        # One side alone wins less often than the rest together, so the players also swap.
+        seatings = list(permutations(names, 2))
+        options = options.replace(episodes=math.ceil(options.episodes / 2))
     matches = {}
-    # Each match has its own seed. A player who got the same cards in all would have that luck counted often.
-    for seed, (player, opponent) in enumerate(seatings, spec.seed):
+    # Each match has its own seed. Otherwise one player's lucky cards would count in every match.
+    for seed, (player, opponent) in enumerate(seatings, first_seed):
         logger.info(f"{player} against {opponent}")
-        match = spec.replace(policy=players[player], opponent=players[opponent], seed=seed)
-        matches[player, opponent] = play(match)
+        match_options = options.replace(opponent=players[opponent], seed=seed)
+        matches[player, opponent] = play(players[player], factory, match_options)
     ratings = Ratings.unknown(names).with_games(games_between(*pair, matches) for pair in pairs)
     rated = {name: ratings.of(name, "random" if "random" in names else None) for name in names}
     return Standings(dict(sorted(rated.items(), key=lambda entry: -entry[1].rating)), matches)
 
 
-def _conditions(
-    names: Sequence[str], env: str | None, env_args: dict[str, Any], trust: bool, options: Mapping[str, Any]
-) -> EvalSpec:
-    """The game of all matches, on which the runs must agree. Policy files count only if there is no run."""
-    options = dict(options, handicap=True, policy_map=None)
-    wrappers = options.pop("wrapper", None)
+def _common_game(names: Sequence[str], given: EvalOptions) -> tuple[EnvFactory, EvalOptions]:
+    """Return the environment and options of all matches. Raises InputError if the runs disagree on them.
+
+    Policy files count only if no player is a run folder.
+    """
     named = list(filter(None, map(PlayerName.parse, names)))
     folders = [name for name in named if Path(name.run).expanduser().is_dir()]
-    runs = [SavedRun.open(name.run, name.which, with_scripts=False, trust=trust) for name in folders or named]
-    runs = [run for run in runs if run.metadata.env or env] or runs
-    specs = [run.spec(run.env_factory(env, env_args, wrappers), env).replace(**options) for run in runs]
-    tasks = [EvalTask(spec.env_factory, spec.horizon, spec.reset_options, teams=spec.teams) for spec in specs]
-    check_same_task([(str(run.path), task) for run, task in zip(runs, tasks, strict=True)], in_one_env=True)
-    if specs:
-        return specs[0]
-    if env is None:
-        raise InputError("No player is a run, so give the environment with --env.")
-    factory = EnvFactory.configured(env, Config(wrapper=wrappers or ()), env_args)
-    return EvalSpec(None, factory).replace(**options)
+    runs = [
+        SavedRun.open(name.run, name.which, with_scripts=False, trust=given.trust)
+        for name in folders or named
+    ]
+    if not runs:
+        if given.env is None:
+            raise InputError("No player is a run, so give the environment with --env.")
+        config = Config(wrapper=tuple(given.wrapper or ()))
+        return EnvFactory.configured(given.env, config, given.env_args or {}), given
+    runs = [run for run in runs if run.metadata.env or given.env] or runs
+    games = [(run.env_factory(given), run.options(given)) for run in runs]
+    tasks = [
+        (str(run.path), EvalTask(factory, options.horizon, options.reset_options, teams=options.teams))
+        for run, (factory, options) in zip(runs, games, strict=True)
+    ]
+    check_same_task(tasks, in_one_env=True)
+    return games[0]
 
 
-def _count_sides(spec: EvalSpec) -> int:
-    with closing(spec.env_factory.open(envs_to_play(spec.env_factory, 1), spec.seed)) as adapter:
+def _count_sides(factory: EnvFactory, teams: Mapping[str, str], seed: int) -> int:
+    with closing(factory.open(envs_to_play(factory, 1), seed)) as adapter:
         agents = EnvInfo.of(adapter).layouts
-    return len(Teams.of(agents, spec.teams or {}).sides(agents))
+    return len(Teams.of(agents, teams).sides(agents))
 
 
 def games_between(player: str, opponent: str, matches: Mapping[tuple[str, str], Evaluation]) -> Games:

@@ -11,7 +11,7 @@ from paceline.config import Settings
 from paceline.config.defaults import resolve
 from paceline.config.settings import declared_default, with_chosen
 from paceline.envs import EnvFactory
-from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.evaluation.episodes import EvalOptions, play
 from paceline.evaluation.results import Evaluation
 from paceline.imitation.exploration import Snapshots
 from paceline.policy import Policy
@@ -76,10 +76,10 @@ class CloneRun:
         )
         return resolve(config, task_facts(config, self.setup.env_info, self.request.networks, parent))
 
-    def _evaluate(self, policy: Any, factory: EnvFactory, **options: Any) -> Evaluation:
+    def _evaluate(self, policy: Any, factory: EnvFactory, **fields: Any) -> Evaluation:
         config = self.setup.config
-        options |= {"seed": config.eval_seed, "horizon": config.horizon}
-        return evaluate(policy, RunEnv(factory, config), config.eval_episodes, **options)
+        options = EvalOptions.for_run(config).replace(episodes=config.eval_episodes, seed=config.eval_seed)
+        return play(policy, factory, options.replace(**fields))
 
     @property
     def _info(self) -> RunInfo:

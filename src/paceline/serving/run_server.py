@@ -39,9 +39,9 @@ class RunServer(Closeable):
             seen = self._stamp()  # Before reading, so that a checkpoint written meanwhile is noticed.
             saved = SavedRun.open(run, which, with_scripts=False)
             saved.metadata.check_may_ship()
-            if saved.config.wrapper:
+            if wrappers := saved.settings.wrapper:
                 logger.warning(
-                    f"{run} was trained inside {', '.join(saved.config.wrapper)}. A server runs no wrappers, "
+                    f"{run} was trained inside {', '.join(wrappers)}. A server runs no wrappers, "
                     "so its clients must apply them."
                 )
             networks = _networks(saved)
@@ -53,7 +53,7 @@ class RunServer(Closeable):
             self._policies = ServedPolicies(policies, saved.policy_of, saved.version)
             warm_up(policies, networks)
             self._listener.start(
-                Service(ItemRules(self._policies, settings, saved.config.frame_stack), saved.config)
+                Service(ItemRules(self._policies, settings, saved.settings.frame_stack), saved.settings)
             )
             if watch:
                 watcher = threading.Thread(

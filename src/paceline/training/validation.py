@@ -1,13 +1,13 @@
 """Evaluating a trainer's policies on the validation episodes: during training, on request, and at its end."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline.algorithms.interface import TrainState
-from paceline.config.values import as_env_args
 from paceline.errors import InputError
-from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.evaluation.episodes import EvalOptions, evaluate, play
 from paceline.evaluation.matches import for_every_side
 from paceline.evaluation.results import Evaluation
 from paceline.policy import Policy
@@ -34,26 +34,25 @@ class Validation:
         self._opponent = _eval_opponent(run, request)
 
     def evaluate(
-        self, policies: Mapping[str, Policy], episodes: int, options: Mapping[str, Any], **spec: Any
+        self, policies: Mapping[str, Policy], episodes: int, arguments: Mapping[str, Any], **fields: Any
     ) -> Evaluation:
-        """`options` are arguments of `paceline.evaluate`, and `spec` are further fields of `EvalSpec`."""
+        """`arguments` are those of `paceline.evaluate`, and `fields` are further ones of `EvalOptions`."""
         config, factory = self._config, self._envs.eval_factory
         players, seats = self._players(policies)
-        options = {
-            "seed": config.eval_seed,
-            "deterministic": False if config.eval_stochastic else None,
-            "reset_options": config.eval_reset_options,
-            "horizon": config.horizon,
-            "teams": config.teams,
+        inspect.signature(evaluate).bind(players, factory, episodes, **arguments)  # Refuses any others.
+        options = EvalOptions.for_run(config).replace(
+            episodes=episodes,
+            seed=config.eval_seed,
+            deterministic=False if config.eval_stochastic else None,
+            reset_options=config.eval_reset_options,
+            frozen=self._run.policies.actors.keys(),
             **seats,
-            **options,
-        }
-        arguments = {**factory.arguments, **as_env_args(options.pop("env_args", None))}
-        factory = dataclasses.replace(factory, arguments=arguments)
+        )
+        options = options.replace(**arguments, **fields)
+        factory = dataclasses.replace(factory, arguments={**factory.arguments, **(options.env_args or {})})
         self._envs.close_if_from_another_thread()
         self._envs.factory.cache.close()  # Before training, since the simulator may allow only one copy.
-        env = RunEnv(factory, config, self._run.policies.actors.keys(), spec)
-        return evaluate(players, env, episodes, **options)
+        return play(players, factory, options)
 
     def metrics(self, state: TrainState) -> dict[str, Any]:
         """Return the metrics of an evaluation that `eval_every` has scheduled."""

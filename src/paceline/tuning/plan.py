@@ -17,7 +17,7 @@ from paceline.config.values import SWITCH, checked
 from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger, suggest
-from paceline.evaluation.episodes import RunEnv, evaluate
+from paceline.evaluation.episodes import EvalOptions, play
 from paceline.runs.folder import RunFolder
 from paceline.runs.search import Choice, Range, Search, Space, Trial
 from paceline.runs.settings_file import read_config
@@ -217,7 +217,7 @@ def _check_score(run: RunSetup, envs: Environments) -> None:
     if len(envs.info.layouts) < 2 or config.self_play or config.eval_opponent or run.policies.actors:
         return
     advice = "use --self-play, or fix one side with --frozen NAME=random."
-    played = evaluate("random", RunEnv(envs.eval_factory, config), _FEWEST_EPISODES, horizon=config.horizon)
+    played = play("random", envs.eval_factory, EvalOptions.for_run(config).replace(episodes=_FEWEST_EPISODES))
     spread = max(each["std_return"] for each in played.agents.values())
     if played.std_return < 1e-6 * spread:
         raise InputError(
