@@ -34,6 +34,28 @@ def make(num_envs, seed, die=False):
 
     return Fragile([lambda: gymnasium.make("CartPole-v1")] * num_envs)
 """
+LOUD = """
+import atexit, os
+from tests.probes import Probe
+
+def reward(step, action):
+    os.write(1, b"stepped\\n")
+    atexit.register(print, "exited")
+    return 1.0
+
+def make():
+    return Probe(reward=reward)
+"""
+SLOW_TO_CLOSE = """
+import os, time
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Slow(CartPoleEnv):
+    def close(self):
+        if os.path.exists("hang"):
+            print("closing", flush=True)
+            time.sleep(50)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +98,12 @@ def test_one_failure_spares_the_other_seeds(die, words, tmp_path, capfd):
     assert sorted(steps >= 64 for steps in steps_by_seed()) == [False, True]
 
 
+def test_a_seeds_output_is_labelled_and_its_exit_handlers_run(tmp_path, capfd):
+    (tmp_path / "loud.py").write_text(LOUD)
+    assert main(["train", "loud.py:make", "--seeds", "3", "--steps", "64", "--out", "out", *TINY]) == 0
+    assert {"seed-3: stepped", "seed-3: exited"} <= set(capfd.readouterr().err.splitlines())
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_saves_all_and_leaves_no_process(number):
     """On one core, so that the second seed has not had its turn."""
@@ -104,6 +132,22 @@ def test_a_signal_saves_all_and_leaves_no_process(number):
     if number == signal.SIGINT:
         assert main(["resume", "out", "--steps", str(done + 32)]) == 0
         assert steps_by_seed() == [done + 32] * 2
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TO_CLOSE)
+    flags = ["--seeds", "0", "--steps", "1e9", "--out", "out", *TINY]
+    with subprocess.Popen(
+        [sys.executable, "-m", "paceline", "train", "slow.py:Slow", *flags], stderr=subprocess.PIPE, text=True
+    ) as command:
+        next(line for line in command.stderr if line.startswith("seed-0  "))
+        (child,) = psutil.Process(command.pid).children()
+        (tmp_path / "hang").touch()
+        command.send_signal(signal.SIGINT)
+        next(line for line in command.stderr if line == "seed-0: closing\n")
+        command.send_signal(signal.SIGINT)
+        assert command.wait(30) == 130
+    assert not child.is_running()
 
 
 def test_resume_refuses_a_bad_change_once_for_all_seeds(capfd):

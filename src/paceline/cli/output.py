@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
-from paceline.errors import printable
+import paceline
+from paceline.errors import PacelineError, printable
 
 
 def quoted(path: object) -> str:
@@ -67,3 +68,11 @@ def stdout_to_stderr() -> Iterator[None]:
 class MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
+
+
+def require_cost_limit(trainer: "paceline.Trainer") -> None:
+    """Raise PacelineError, for the exit status 1, if no checkpoint of the run meets its cost limit."""
+    if not trainer.meets_cost_limit:
+        raise PacelineError(
+            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}."
+        )

@@ -1,19 +1,21 @@
-"""Training several seeds in parallel, each in its own process, which runs `seed_process.py`."""
+"""`--seeds`: training several seeds in parallel, each in a process of its own."""
 
 import json
+import math
 import os
-import queue
 import signal
-import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
-from typing import IO, Any
+from typing import Any
 
-from paceline.cli.output import quoted, say, show, stdout_to_stderr
+from paceline.cli.output import quoted, require_cost_limit, say, show, stdout_to_stderr
 from paceline.config import Config
 from paceline.envs import EnvFactory
 from paceline.errors import InputError, PacelineError
@@ -25,16 +27,17 @@ from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Display
 from paceline.training.trainer import Trainer
 from paceline.training.warm_start import WarmStart
-from paceline.workers.host import CLOSE_SECONDS
-from paceline.workers.process import SINGLE_THREADED, kill_group
+from paceline.workers.host import CLOSE_SECONDS, WorkerLostError, pickled
+from paceline.workers.process import ProcessHost
 
 _SECONDS_TO_SAVE = 60.0
+_SECONDS_BETWEEN_REPORTS = 0.25
 
 
 def create_seeds(
     env: str, config: Config, seeds: Sequence[int], out: Path, **options: Any
 ) -> list[RunFolder]:
-    """Create the run folders of all seeds or of none, so that `resume` finds those that never started."""
+    """Create the run folders of all seeds, or of none. `resume` then finds those that never started too."""
     if RunFolder(out).exists:
         raise InputError(f"{out} holds a single run. Choose another folder for the seeds.")
     EnvFactory.of(env).refuse_editor("--seeds")
@@ -62,7 +65,7 @@ def _remove_untrained(folder: RunFolder) -> None:
 def _save_changes(
     folders: Sequence[RunFolder], env: str | None, changes: Mapping[str, Any], trust: bool
 ) -> None:
-    """Save changed settings up front, so that they also apply to seeds that are stopped before they start."""
+    """Save changed settings in every run now, so that they also hold for seeds that never get to start."""
     errors = []
     with stdout_to_stderr(), sigterm_raises(), uninterrupted(_SECONDS_TO_SAVE):
         for folder in folders:
@@ -80,25 +83,24 @@ def train_seeds(
     """Resume each run with `changes`, as many at a time as there are cores for their workers."""
     if env or changes:
         _save_changes(folders, env, changes, trust)
-    out, settings = folders[0].path.parent, dict(changes)
+    out = folders[0].path.parent
+    values = dict(changes)
     with suppress(InputError):  # A damaged run is reported by its own process.
-        settings = read_values(folders[0].config_file) | settings
-    core_groups = min(len(folders), max(1, usable_cores() // (settings.get("workers") or 1)))
-    seeds = [_Seed(folder, {"env": env, "changes": changes, "trust": trust}) for folder in folders]
-    display = Display()
+        values = read_values(folders[0].config_file) | values
+    core_groups = min(len(folders), max(1, usable_cores() // (values.get("workers") or 1)))
+    seeds = [_SeedRun(_SeedSpec(folder.path, env, changes, trust, core_groups)) for folder in folders]
     try:
-        with sigterm_raises():
+        with sigterm_raises(), closing(Display()) as display, ThreadPoolExecutor(core_groups) as threads:
             try:
-                _run_all(seeds, core_groups, display)
+                _run_all(seeds, core_groups, threads, display)
             finally:
                 _stop_all(seeds)
-                display.close()
     except (KeyboardInterrupt, SystemExit):
         say(f"Stopped and saved. To resume: paceline resume {quoted(out)}")
         raise
     if as_json:
         results = {
-            seed.name: {"run": str(seed.folder.path), "failed": seed.failed} | seed.metrics for seed in seeds
+            seed.name: {"run": str(seed.spec.run), "failed": seed.failed} | seed.metrics for seed in seeds
         }
         show(json.dumps({"run": str(out), "runs": results}))
     if failed := [seed.name for seed in seeds if seed.failed]:
@@ -107,105 +109,191 @@ def train_seeds(
             f"To resume from the last checkpoints: paceline resume {quoted(out)}"
         )
     if not as_json:
-        saved = f"Saved {len(seeds)} seed{'s' * (len(seeds) > 1)} to {out}."
-        show(f"{saved} To compare: paceline report {quoted(out)}")
+        noun = "seed" if len(seeds) == 1 else "seeds"
+        show(f"Saved {len(seeds)} {noun} to {out}. To compare: paceline report {quoted(out)}")
 
 
-class _Seed:
-    def __init__(self, folder: RunFolder, job: Mapping[str, Any]) -> None:
-        self.folder, self.name, self._job = folder, folder.path.name, {"run": str(folder.path), **job}
-        self.metrics: dict[str, Any] = {}
-        self.process: subprocess.Popen[str] | None = None
-        self.core_group = 0
+@dataclass(frozen=True)
+class _SeedSpec:
+    """What a seed's process is sent."""
+
+    run: Path
+    env: str | None
+    changes: Mapping[str, Any]
+    trust: bool
+    core_groups: int
+    core_group: int = 0
+    """The process uses every `core_groups`-th core, beginning with this one."""
+
+    def build(self) -> "_SeedRunner":
+        signal.signal(signal.SIGTERM, _exit_once)
+        if hasattr(os, "sched_setaffinity"):  # The numbers of workers and threads follow the usable cores.
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[self.core_group :: self.core_groups])
+        return _SeedRunner(self)
+
+
+@dataclass(frozen=True)
+class _Progress:
+    metrics: dict[str, Any]
+    steps: int
+
+
+class _SeedRunner:
+    """Trains one seed, in the process of a `ProcessHost`."""
+
+    def __init__(self, spec: _SeedSpec) -> None:
+        self._spec = spec
+        self._trainer: Trainer | None = None
+        self._is_cancelled = False
+        self._ended = threading.Event()
 
     @property
-    def failed(self) -> bool:
-        return self.process is None or self.process.returncode != 0
+    def progress(self) -> _Progress | None:
+        """The host polls this. A callback will not do: a run that had one requires one at every resume."""
+        if self._trainer and (metrics := self._trainer.metrics):
+            return _Progress(metrics, self._trainer.config.steps)
+        return None
 
-    def start(self, core_group: int, core_groups: int, reports: "_Reports") -> None:
-        threads = dict.fromkeys(SINGLE_THREADED, str(max(1, usable_cores() // core_groups)))
-        # In its own process group it does not get the terminal's Ctrl-C, and so is told to stop only once.
-        self.process = process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "paceline.cli.seed_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            env=threads | os.environ | {"PYTHONIOENCODING": "utf-8"},
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        self.core_group = core_group
-        assert process.stdin
-        with suppress(OSError):  # It died at once, and its standard error says why.
-            job = self._job | {"core_group": core_group, "core_groups": core_groups}
-            print(json.dumps(job), file=process.stdin, flush=True)
+    def train(self) -> tuple[bool, _Progress | None]:
+        """Return whether the run succeeded, and its last progress. An error is printed, not raised."""
+        spec = self._spec
+        try:
+            with Trainer.resume(spec.run, spec.env, trust=spec.trust, **spec.changes) as trainer:
+                self._trainer = trainer
+                trainer.train()
+                if final := trainer.final_evaluation:
+                    say(f"The final evaluation took {final['env_steps']:,} steps.")
+                require_cost_limit(trainer)
+            return True, self.progress
+        except PacelineError as error:
+            say(error)
+        except SystemExit as exit_:
+            if not self._is_cancelled:
+                say(f"It was stopped, with the exit status {exit_.code}.")
+        except Exception:
+            traceback.print_exc()
+        finally:
+            _ignore_sigterm()
+            self._ended.set()
+        return False, self.progress
 
-        threading.Thread(target=self._follow, args=(process, reports), daemon=True).start()
+    def cancel(self) -> None:
+        """Interrupt training, and wait until it has saved: the process is killed soon after this returns."""
+        if self._ended.is_set():
+            return
+        self._is_cancelled = True
+        if sys.platform == "win32":
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            os.kill(os.getpid(), signal.SIGTERM)
+        self._ended.wait(_SECONDS_TO_SAVE)
 
-    def _follow(self, process: "subprocess.Popen[str]", reports: "_Reports") -> None:
-        def forward_messages(pipe: IO[str]) -> None:
-            with pipe:
-                for line in pipe:
-                    say(f"{self.name}: {line.rstrip()}")
-
-        def forward_reports(pipe: IO[str]) -> None:
-            with pipe:
-                for line in pipe:
-                    with suppress(ValueError):
-                        reports.put((self, dict(json.loads(line))))
-
-        readers = [
-            threading.Thread(target=forward_messages, args=(process.stderr,), daemon=True),
-            threading.Thread(target=forward_reports, args=(process.stdout,), daemon=True),
-        ]
-        for reader in readers:
-            reader.start()
-        process.wait()
-        kill_group(process.pid)  # Also ends any processes that its environments left running.
-        for reader in readers:
-            reader.join(CLOSE_SECONDS)
-        reports.put((self, None))
+    def close(self) -> None:
+        """Exit normally, where a worker would be killed, so that exit handlers run and files are flushed."""
+        sys.exit()
 
 
-_Reports = queue.Queue[tuple[_Seed, dict[str, Any] | None]]
-"""A seed's reports, and then None once it has ended."""
+def _exit_once(*_: object) -> None:
+    """Ignore a second SIGTERM during the save: a job scheduler and the parent command may each cause one."""
+    _ignore_sigterm()
+    raise SystemExit(128 + signal.SIGTERM)
 
 
-def _run_all(seeds: Sequence[_Seed], core_groups: int, display: Display) -> None:
-    reports: _Reports = queue.Queue(1000)
-    waiting, free = list(seeds), list(range(core_groups))
+def _ignore_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # New processes would inherit SIG_IGN.
+
+
+class _SeedRun:
+    """One seed as the command sees it."""
+
+    def __init__(self, spec: _SeedSpec) -> None:
+        self.spec = spec
+        self.name = spec.run.name
+        self.failed = True
+        self.host: ProcessHost | None = None
+        self.call: Future[None] | None = None
+        self._is_cancelled = False
+        self._last_progress: _Progress | None = None
+        self._shown: _Progress | None = None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self._shown.metrics if self._shown else {}
+
+    def start(self, core_group: int, threads: ThreadPoolExecutor) -> Future[None]:
+        """Start the seed's process. The future is done once that has ended."""
+        self.spec = replace(self.spec, core_group=core_group)
+        reading, writing = os.pipe()
+        forwarder = threading.Thread(target=self._forward_output, args=(reading,), daemon=True)
+        forwarder.start()
+        try:
+            cores = max(1, usable_cores() // self.spec.core_groups)
+            self.host = ProcessHost(pickled(self.spec), threads=cores, output=writing)
+        finally:
+            os.close(writing)
+        self.call = threads.submit(self._train, self.host, forwarder)
+        return self.call
+
+    def cancel(self) -> None:
+        """Tell the seed to save and exit, if it has started."""
+        self._is_cancelled = True
+        if self.host:
+            self.host.cancel()
+
+    def show_progress(self, display: Display) -> None:
+        progress = self._last_progress or (self.host and self.host.progress)
+        if progress and progress != self._shown:
+            self._shown = progress
+            display.update(self.name, progress.metrics, progress.steps)
+
+    def _train(self, host: ProcessHost, forwarder: threading.Thread) -> None:
+        try:
+            succeeded, self._last_progress = host.call("train", timeout=math.inf)
+            self.failed = not succeeded
+        except WorkerLostError as error:
+            if not self._is_cancelled:
+                say(f"{self.name}: Its process {error}.")
+        finally:
+            host.close(busy=False)
+            forwarder.join(CLOSE_SECONDS)
+
+    def _forward_output(self, pipe: int) -> None:
+        with os.fdopen(pipe, encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                say(f"{self.name}: {line.rstrip()}")
+
+
+def _run_all(
+    seeds: Sequence[_SeedRun], core_groups: int, threads: ThreadPoolExecutor, display: Display
+) -> None:
+    waiting = list(seeds)
+    free = list(range(core_groups))
+    running: dict[Future[None], _SeedRun] = {}
     for seed in seeds:
         display.add(seed.name, "waiting")
-    while waiting or len(free) < core_groups:
+    while waiting or running:
         while waiting and free:
-            waiting.pop(0).start(free.pop(0), core_groups, reports)
-        with suppress(queue.Empty):
-            seed, report = reports.get(timeout=0.5)  # Windows cannot interrupt a wait without a timeout.
-            if report:
-                seed.metrics = report["metrics"]
-                display.update(seed.name, seed.metrics, report["steps"])
-            else:  # Its process has ended.
-                free.append(seed.core_group)
-                if seed.process and seed.process.returncode < 0:
-                    say(f"{seed.name}: killed by {signal.Signals(-seed.process.returncode).name}")
+            seed = waiting.pop(0)
+            running[seed.start(free.pop(0), threads)] = seed
+        done, _ = wait(running, _SECONDS_BETWEEN_REPORTS, FIRST_COMPLETED)
+        for seed in running.values():
+            seed.show_progress(display)
+        for call in done:
+            call.result()
+            free.append(running.pop(call).spec.core_group)
 
 
-def _stop_all(seeds: Sequence[_Seed]) -> None:
-    """Closing its standard input tells a process to save and exit. A second Ctrl-C does not wait for that."""
-    processes = [seed.process for seed in seeds if seed.process]
-    deadline = monotonic() + _SECONDS_TO_SAVE
+def _stop_all(seeds: Sequence[_SeedRun]) -> None:
+    """Tell the running seeds to save, and wait for them. A second Ctrl-C kills them at once."""
+    running = {seed.call: seed.host for seed in seeds if seed.host and seed.call and not seed.call.done()}
     try:
-        for process in processes:
-            assert process.stdin
-            with suppress(OSError):
-                process.stdin.close()
-        for process in processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - monotonic()))
+        for seed in seeds:
+            seed.cancel()
+        deadline = monotonic() + _SECONDS_TO_SAVE
+        # In short waits, which Windows can interrupt.
+        while wait(running, _SECONDS_BETWEEN_REPORTS).not_done and monotonic() < deadline:
+            pass
     finally:
-        for process in processes:
-            if process.poll() is None:
-                kill_group(process.pid)
-                process.wait()
+        for call, host in running.items():
+            if not call.done():
+                host.kill()

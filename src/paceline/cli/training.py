@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import paceline
-from paceline.cli.output import quoted, say, show_result, stdout_to_stderr
+from paceline.cli.output import quoted, require_cost_limit, say, show_result, stdout_to_stderr
 from paceline.cli.parsing import (
     add_checkpoint_argument,
     add_settings,
@@ -21,7 +21,7 @@ from paceline.cli.parsing import (
 from paceline.config import Config
 from paceline.config.settings import Tag, tagged
 from paceline.config.values import checked, count, several
-from paceline.errors import EnvError, InputError, PacelineError
+from paceline.errors import EnvError, InputError
 from paceline.machine import in_bytes
 from paceline.serving.settings import ServerSettings
 from paceline.signals import sigterm_raises
@@ -130,13 +130,6 @@ def _train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
     final = {"final_evaluation": trainer.final_evaluation} if trainer.final_evaluation else {}
     show_result(text, {"run": str(trainer.out)} | metrics | final, as_json)
     require_cost_limit(trainer)
-
-
-def require_cost_limit(trainer: "paceline.Trainer") -> None:
-    if not trainer.meets_cost_limit:
-        raise PacelineError(
-            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}."
-        )
 
 
 def add_resume_arguments(parser: argparse.ArgumentParser) -> None:

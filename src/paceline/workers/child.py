@@ -44,6 +44,7 @@ class _Child:
         self._sending = threading.Lock()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._worker: Worker | None = None
+        self._input_ended = False
 
     def serve(self) -> None:
         for task in (self._listen, self._report_progress):
@@ -51,6 +52,8 @@ class _Child:
         for method, arguments in iter(self._calls.get, None):
             try:
                 self._worker = self._worker or pickle.loads(self._worker_spec).build()
+                if self._input_ended:  # It may have ended before there was a worker to cancel.
+                    break
                 self._send_result(getattr(self._worker, method)(*arguments))
             except Exception as error:
                 self._send(Failure.of(error))
@@ -65,6 +68,7 @@ class _Child:
         with suppress(Exception):
             while True:
                 self._calls.put(pickle.load(self._input))
+        self._input_ended = True
         if self._worker:
             self._worker.cancel()
         self._calls.put(None)

@@ -43,20 +43,23 @@ main(calls, results)
 
 
 class ProcessHost(Host):
-    def __init__(self, worker_spec: bytes) -> None:
+    def __init__(self, worker_spec: bytes, threads: int = 1, output: int | None = None) -> None:
+        """`threads` is for maths libraries. The worker prints to the descriptor `output`, or to stderr."""
         # In its own group the worker does not get the terminal's Ctrl-C, and can be ended with its children.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=SINGLE_THREADED | os.environ,
+            stderr=output,
+            env=dict.fromkeys(SINGLE_THREADED, str(threads)) | os.environ,
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         assert self._process.stdin
         assert isinstance(self._process.stdout, io.BufferedReader)
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
-        self._last_progress = 0
+        self.progress: Any = 0
+        """The latest known value of the worker's `progress`."""
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._first_messages: list[Any] = [sys.path, worker_spec]
         self._listener = threading.Thread(target=self._listen, name="paceline-listener", daemon=True)
@@ -72,10 +75,10 @@ class ProcessHost(Host):
             self._results.put(Failure.of(error))
 
     def _deliver(self, message: Any) -> None:
-        if isinstance(message, int):
-            self._last_progress = message
-        else:
+        if isinstance(message, tuple | Failure):
             self._results.put(message)
+        else:
+            self.progress = message
 
     def _submit(self, method: str, arguments: tuple[Any, ...]) -> None:
         messages, self._first_messages = [*self._first_messages, (method, arguments)], []
@@ -102,14 +105,22 @@ class ProcessHost(Host):
             return "closed its connection"
 
     def _progress(self) -> int:
-        return self._last_progress
+        return self.progress
+
+    def cancel(self) -> None:
+        """Tell the worker to end its call, close its environments and exit. This does not wait."""
+        with suppress(OSError):
+            self._stdin.close()
+
+    def kill(self) -> None:
+        """End the worker and all that it started, at once."""
+        kill_group(self._process.pid)
 
     def close(self, busy: bool) -> None:
-        with suppress(OSError):
-            self._stdin.close()  # This tells the worker to close its environments and exit.
+        self.cancel()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1.0 if busy else CLOSE_SECONDS)
-        kill_group(self._process.pid)
+        self.kill()
         self._process.wait()
         self._listener.join(CLOSE_SECONDS)
         if not self._listener.is_alive():
