@@ -1,7 +1,6 @@
 """A search's decisions, on records with known answers: what to run, who won, and which settings mattered."""
 
 import math
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from paceline.reporting.search_report import importances
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Choice, Outcome, Range, Search, Trial
 from paceline.tuning.decisions import Scheduler, judge
-from paceline.tuning.sampler import propose
+from paceline.tuning.sampler import Proposer
 
 SPACE = {
     "gamma": Range(0.9, 0.9999, "complement"),
@@ -35,7 +34,7 @@ def scored(*scores):
 
 def schedule_of(search, **changes):
     limits = {"trials": math.inf, "max_seconds": math.inf, "prune": True, "most_finalists": 2} | changes
-    return Scheduler(search, partial(propose, seed=0), {}, jobs=2, fresh_seeds=SEEDS, **limits)
+    return Scheduler(search, Proposer(search, seed=0).propose, {}, jobs=2, fresh_seeds=SEEDS, **limits)
 
 
 def with_reruns(search, means, random, seeds=SEEDS):
@@ -166,8 +165,9 @@ def test_the_cost_limit_holds_when_time_has_run_out(costs, winner):
 
 def test_proposals_learn_from_scores_and_from_failures():
     search = scored(-9)
+    proposer = Proposer(search, seed=0)
     for number in range(1, 40):
-        values = propose(search, seed=0)
+        values = proposer.propose()
         score = -abs(math.log10(1 - values["gamma"]) + 3.5)
         outcome = Outcome(FAILED) if values["activation"] == "relu" else Outcome(COMPLETE, score)
         search.trials.append(Trial(number, values, outcome))
@@ -176,13 +176,55 @@ def test_proposals_learn_from_scores_and_from_failures():
     assert sum(each["activation"] == "relu" for each in late) <= 3
 
 
+def mixed_outcome(number, values):
+    """Failed, over the limit, pruned at either check, or complete with many equal scores."""
+    score, early = min(values["epochs"], 9), -values["gamma"]
+    return [
+        Outcome(FAILED),
+        Outcome(COMPLETE, 99, cost=number, over_limit=True),
+        Outcome(PRUNED, 50 + early, checks=[50 + early]),
+        Outcome(PRUNED, score, checks=[early, score]),
+        Outcome(COMPLETE, score, checks=[early, early]),
+    ][number % 5]
+
+
+def test_a_continued_search_proposes_what_an_unbroken_one_does():
+    search = scored(0)
+    unbroken = Proposer(search, seed=0)
+    for number in range(1, 25):
+        values = unbroken.propose()
+        assert Proposer(search, seed=0).propose() == values
+        search.trials.append(Trial(number, values, mixed_outcome(number, values)))
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [
+        (Outcome(COMPLETE, 1, checks=[1, 1]), Outcome(COMPLETE, 1, checks=[0, 1])),
+        (Outcome(COMPLETE, 1), Outcome(PRUNED, 9, checks=[9, 9])),
+        (Outcome(PRUNED, 1, checks=[1, 1]), Outcome(PRUNED, 9, checks=[9])),
+        (Outcome(COMPLETE, 1, cost=0), Outcome(COMPLETE, 9, cost=2, over_limit=True)),
+        (Outcome(COMPLETE, 1, cost=2, over_limit=True), Outcome(COMPLETE, 9, cost=3, over_limit=True)),
+        (Outcome(COMPLETE, 1, cost=2, over_limit=True), Outcome(FAILED)),
+    ],
+)
+def test_proposals_follow_the_order_in_which_trials_rank(better, worse):
+    search = search_of()
+    search.space = {"clip_range": Range(0, 1)}
+    for number in range(40):
+        values, outcome = (number / 400, worse) if number < 30 else (0.9 + number / 400, better)
+        search.trials.append(Trial(number, {"clip_range": values}, outcome))
+    assert better.merit > worse.merit
+    assert Proposer(search, seed=0).propose()["clip_range"] > 0.5
+
+
 def test_early_trials_draw_the_discount_and_two_other_settings():
     search = scored(0)
     search.space = {"gamma": SPACE["gamma"]} | dict.fromkeys("abcde", Range(0, 1))
     first = search.trials[0].values = dict.fromkeys(search.space, 0.987654)
-    changes = []
+    proposer, changes = Proposer(search, seed=0), []
     for number in range(1, 11):
-        search.trials.append(Trial(number, propose(search, seed=0), Outcome(COMPLETE, number)))
+        search.trials.append(Trial(number, proposer.propose(), Outcome(COMPLETE, number)))
         changes.append({name for name, value in search.trials[-1].values.items() if value != first[name]})
     assert [len(each - {"gamma"}) for each in changes] == [2] * 9 + [5]
     assert set.intersection(*changes) == {"gamma"}

@@ -6,6 +6,7 @@ release lacked gets today's default. docs/runs.md has today's entries.
     format 1: Paceline 0.1.0        format 2: Paceline 0.2.0
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +57,9 @@ def checkpoint(entries: Entries) -> Entries:
 
 def search(data: Entries) -> Entries:
     """Return the content of a search.json in today's format."""
+    data = {"digests": {}} | data  # 0.2.0 took none, so the search adopts those of its next call.
+    if (best := data["best_toml"]) and best.startswith("#"):  # 0.2.0 kept the file's text.
+        data["best_toml"] = hashlib.sha256(best.encode()).hexdigest()
     return data | {"fixed": config_file(data["fixed"]), "start": config_file(data["start"])}
 
 

@@ -161,7 +161,7 @@ class Search:
     elapsed_s: float = 0.0
     verdict: Verdict | None = None
     best_toml: str | None = None
-    """The SHA-256 of what was last written to best.toml, or in an older record that text."""
+    """The SHA-256 of what was last written to best.toml."""
     parent: Mapping[str, Any] | None = None
     """What every trial starts from, as in run.json."""
     digests: dict[str, str] = field(default_factory=dict)

@@ -24,7 +24,7 @@ _FEWEST_TO_PRUNE_BY = 5
 @dataclass(frozen=True)
 class Scheduler:
     search: Search
-    propose: Callable[[Search], dict[str, Any]]
+    propose: Callable[[], dict[str, Any]]
     placement: dict[str, Any]
     """Settings that give a trial its share of the machine, and do not change what it learns."""
     trials: float
@@ -64,7 +64,7 @@ class Scheduler:
                 return trial
         if len(search.trials) >= self.trials:
             return None
-        search.trials.append(Trial(len(search.trials), self.propose(search)))
+        search.trials.append(Trial(len(search.trials), self.propose()))
         return search.trials[-1]
 
     def _seconds_kept_back(self) -> float:

@@ -78,11 +78,10 @@ class SearchFolder(Closeable):
         return dataclasses.replace(new, **results, digests=old.digests or new.digests)
 
     def _check_best_is_own(self) -> None:
-        file, written = self._best_file, self.search.best_toml
-        if not os.path.lexists(file):
-            return
-        content = file.read_bytes() if file.is_file() else None
-        if content is None or written not in (_digest(content), content.decode(errors="replace")):
+        """Raise InputError if there is a best.toml that this search did not write, or that was edited."""
+        file = self._best_file
+        is_own = file.is_file() and _digest(file.read_bytes()) == self.search.best_toml
+        if os.path.lexists(file) and not is_own:
             raise InputError(f"{file} is not as a search here wrote it. Move it, and run the search again.")
 
     def _write(self, file: Path, content: bytes) -> None:

@@ -117,7 +117,7 @@ def tune(
         search.elapsed_s += perf_counter() - began
         schedule = Scheduler(
             search,
-            partial(sampler.propose, seed=first.seed),
+            sampler.Proposer(search, first.seed).propose,
             _placement(first, jobs),
             jobs=jobs,
             prune=first.cost_limit is None if prune is None else prune,
