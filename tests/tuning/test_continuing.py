@@ -117,12 +117,12 @@ def test_of_the_calling_script_only_what_the_environment_uses_counts(old, new, n
 def test_a_changed_data_file_is_refused_unless_it_changed_with_the_trials():
     settings = {"env_args": {"prices": "prices.csv"}}
     task = go_on("world.py:World", settings)
-    assert task.steady(task.search.digests) == task.search.digests
+    assert task.steady_digests(task.search.digests) == task.search.digests
     edit("prices.csv", "4", "4,5")
     with pytest.raises(paceline.InputError, match=r"another version of prices\.csv"):
         go_on("world.py:World", settings)
     edit("world.py")
-    assert task.search.digests.keys() - task.steady(task.search.digests).keys() == {"prices.csv"}
+    assert task.search.digests.keys() - task.steady_digests(task.search.digests).keys() == {"prices.csv"}
 
 
 @pytest.mark.usefixtures("project")

@@ -162,7 +162,7 @@ def test_a_search_starts_from_a_run_and_then_uses_the_discounts_that_it_draws(tm
         space_of("Pendulum-v1", start=tmp_path)
     config = paceline.Config(env_args={"max_episode_steps": 100})
     search = plan_search("Pendulum-v1", config, tmp_path / "config.toml", None, {}).search
-    first, later = search.settings(search.trials[0]), search.settings(Trial(1, {"gamma": 0.9, "epochs": 7}))
+    first, later = search.overrides(search.trials[0]), search.overrides(Trial(1, {"gamma": 0.9, "epochs": 7}))
     assert (first["epochs"], first["adapt_discount"]) == (3, True)
     assert (later["epochs"], later["gamma"], resolve(paceline.Config(**later)).adapt_discount) == (
         7,

@@ -17,7 +17,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.machine import require_memory
 from paceline.provenance import writing
 
-_LIBRARY_BYTES = 450e6  # With less address space, importing them fails or hangs.
+_LIBRARY_BYTES = 450e6  # With less address space, importing the libraries fails or hangs.
 COMMANDS = {
     "train": ("training", "Train policies for an environment."),
     "eval": ("playing", "Evaluate a run's policies."),
@@ -48,10 +48,11 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 2 for bad input, 1 for a failed run, and 130 or 143 after Ctrl-C or SIGTERM."""
+    """Run a command and return its status: 2 for bad input, 1 for a failure, 130 or 143 after a signal."""
     argv = sys.argv[1:] if argv is None else argv
     escape_what_cannot_be_encoded()
-    logger, handler = logging.getLogger("paceline"), MessageHandler()
+    logger = logging.getLogger("paceline")
+    handler = MessageHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -16,12 +16,12 @@ from paceline.errors import PacelineError, printable
 
 
 def quoted(path: object) -> str:
-    """A path as it must be typed in a command."""
+    """Return a path quoted for this platform's shell."""
     return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def escape_what_cannot_be_encoded() -> None:
-    """Make standard output escape a character that it lacks, as a pipe on Windows lacks most."""
+    """Make standard output escape the characters that its encoding lacks. A pipe on Windows lacks most."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -35,10 +35,12 @@ def _print(text: object, stream: TextIO) -> None:
 
 
 def say(message: object) -> None:
+    """Print a message to standard error."""
     _print(message, sys.stderr)
 
 
 def show(result: object) -> None:
+    """Print a result to standard output."""
     _print(result, sys.stdout)
 
 

@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def flag_of(field: dataclasses.Field[Any]) -> str:
-    """A table is filled an entry at a time, so its flag is singular."""
+    """Return a setting's flag. That of a table is singular, because each use adds one entry."""
     return "--" + re.sub(r"(_arg|_option)s$", r"\1", field.name).replace("_", "-")
 
 
@@ -96,7 +96,8 @@ def add_settings(
     for field in dataclasses.fields(of):
         if names is not None and field.name not in names:
             continue
-        kind, title = field.metadata["kind"], field.metadata["group"]
+        kind = field.metadata["kind"]
+        title = field.metadata["group"]
         options: dict[str, Any] = {
             "switch": {"action": argparse.BooleanOptionalAction},
             # Repeating the flag extends a list of names, but replaces a list of layer sizes.
@@ -120,6 +121,7 @@ def add_settings(
 
 
 def default_of(field: dataclasses.Field[Any]) -> str:
+    """Return a sentence that names a setting's default, or "" if it has none."""
     default = field.default
     if default in (None, (), dataclasses.MISSING):
         return ""
@@ -133,7 +135,8 @@ def given_settings(arguments: argparse.Namespace, of: Any = Config) -> dict[str,
     settings = {}
     for field in dataclasses.fields(of):
         if field.name in arguments:
-            kind, value = field.metadata["kind"], getattr(arguments, field.name)
+            kind = field.metadata["kind"]
+            value = getattr(arguments, field.name)
             if kind.shape == "table":
                 value = table_entries(flag_of(field), value, kind)
             is_off = value == "none" and field.default is None and kind.metavar in ("N", "X")
@@ -152,6 +155,7 @@ def given_config(arguments: argparse.Namespace) -> Config:
 
 
 def table_entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]:
+    """Parse the KEY=VALUE pairs of a repeated flag."""
     entries = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")

@@ -78,7 +78,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
         entries = _entries(arguments)
         if arguments.video:
             _record(entries[0], arguments.video, arguments.overwrite)
-        shown = [_on_screen(each) for each in entries] if arguments.render else entries
+        shown = [_on_screen(entry) for entry in entries] if arguments.render else entries
         results = play_entries(shown)
         for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
             say(f"Wrote {path}.")
@@ -109,8 +109,8 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
             (name, name if name == "random" else find_function(name, "A baseline other than random"))
         )
     contestants: dict[str, Any] = {}
-    for place, (name, contestant) in enumerate(given, 1):
-        contestants[f"{name} ({place})" if name in contestants else name] = contestant
+    for number, (name, contestant) in enumerate(given, 1):
+        contestants[f"{name} ({number})" if name in contestants else name] = contestant
     least, usual = (2, _EPISODES_TO_COMPARE) if len(contestants) > 1 else (1, _EPISODES)
     options = EvalOptions(
         episodes=usual
@@ -167,7 +167,7 @@ def _evaluation_text(result: "Evaluation") -> str:
         lines.append(f"{result.wins} wins, {result.draws} draws, {result.losses} losses.")
     for side, record in (result.sides or {}).items():
         is_repeated = record["independent"] < record["wins"] + record["draws"] + record["losses"]
-        note = ", but these repeat one game. For different ones, add --stochastic" * is_repeated
+        note = ", but these repeat one game. For different ones, add --stochastic" if is_repeated else ""
         lines.append(
             f"  as {side}: won {record['wins']}, drew {record['draws']}, lost {record['losses']}{note}"
         )
@@ -179,8 +179,8 @@ def _evaluation_text(result: "Evaluation") -> str:
         lines.append(f"Success rate {result.success_rate:.1%}.")
     for kind, entries in (("policy", result.policies), ("agent", result.agents)):
         if len(entries) > 1:
-            lines += [f"  {kind} {name}: {each['mean_return']:.6g}" for name, each in entries.items()]
-    lines += [f"  {name}: {each.mean_return:.6g}" for name, each in (result.runs or {}).items()]
+            lines += [f"  {kind} {name}: {scores['mean_return']:.6g}" for name, scores in entries.items()]
+    lines += [f"  {name}: {run.mean_return:.6g}" for name, run in (result.runs or {}).items()]
     for name, numbers in result.info.items():
         lines.append(f"  info {name}: mean {numbers['mean']:.4g}, final {numbers['final']:.4g}")
     return "\n".join(map(printable, lines))

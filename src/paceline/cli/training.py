@@ -19,7 +19,7 @@ from paceline.cli.parsing import (
     given_settings,
 )
 from paceline.config import Config
-from paceline.config.settings import Tag, tagged
+from paceline.config.settings import FIELDS, Tag, decided, tagged
 from paceline.config.values import checked, count, several
 from paceline.errors import EnvError, InputError
 from paceline.machine import in_bytes
@@ -65,7 +65,7 @@ def _add_parent_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _parent_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `Trainer` for those flags that were given."""
+    """Return --init-from and --init-checkpoint as arguments of `Trainer`, if they were given."""
     given = {"init_from": arguments.init_from, "init_checkpoint": arguments.init_checkpoint}
     return {name: value for name, value in given.items() if value is not None}
 
@@ -86,9 +86,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     _train_and_report(trainer, arguments.json)
 
 
-def _run_seeds(
-    arguments: argparse.Namespace, config: paceline.Config, out: Path, options: dict[str, Any]
-) -> None:
+def _run_seeds(arguments: argparse.Namespace, config: Config, out: Path, options: dict[str, Any]) -> None:
     seeds = checked("--seeds", several(count(0)), arguments.seeds)
     if "seed" in arguments:
         raise InputError("Give --seed or --seeds, not both.")
@@ -102,7 +100,7 @@ def _run_seeds(
 
 
 def _out_folder(arguments: argparse.Namespace, env: str) -> str | Path:
-    """The run folder: --out, or else a new folder named after the environment."""
+    """Return the run folder: --out, or else a new folder named after the environment."""
     if arguments.out:
         return arguments.out
     if arguments.overwrite:
@@ -113,7 +111,8 @@ def _out_folder(arguments: argparse.Namespace, env: str) -> str | Path:
 
 
 def _train_and_report(trainer: "paceline.Trainer", as_json: bool) -> None:
-    steps_before, run = trainer.env_steps, quoted(trainer.out)
+    steps_before = trainer.env_steps
+    run = quoted(trainer.out)
     try:
         with trainer, stdout_to_stderr():
             metrics = trainer.train()
@@ -144,7 +143,8 @@ def add_resume_arguments(parser: argparse.ArgumentParser) -> None:
 def run_resume(arguments: argparse.Namespace) -> None:
     from paceline.runs.folder import RunFolder
 
-    changes, folder = given_settings(arguments), RunFolder(arguments.run)
+    changes = given_settings(arguments)
+    folder = RunFolder(arguments.run)
     if folder.exists and not folder.about().get("env") and "serve" in folder.newest_intact()[0]:
         _resume_server(arguments, changes)
         return
@@ -219,19 +219,21 @@ def _check_serve_mode(arguments: argparse.Namespace) -> None:
         raise InputError("Give either --spaces FILE.json, to train, or a RUN, to serve its policies.")
     if arguments.spaces and (arguments.watch or arguments.checkpoint is not None):
         raise InputError("--watch and --checkpoint need a RUN, and cannot be combined with --spaces.")
-    if arguments.run and (flags := _given_flags(arguments, paceline.Config, *_TRAINING_FLAGS)):
+    if arguments.run and (flags := _given_flags(arguments, Config, *_TRAINING_FLAGS)):
         raise InputError(
             f"{flags[0]} is for training, and serve RUN does not train. Use paceline resume RUN."
         )
 
 
-def _given_flags(arguments: argparse.Namespace, settings: Any, *others: str) -> list[str]:
-    flags = [flag_of(field) for field in dataclasses.fields(settings) if field.name in arguments]
+def _given_flags(
+    arguments: argparse.Namespace, settings_class: type[Config | ServerSettings], *others: str
+) -> list[str]:
+    """Return the flags that were given, among those of the class's fields and `others`."""
+    flags = [flag_of(field) for field in dataclasses.fields(settings_class) if field.name in arguments]
     return flags + [f"--{name.replace('_', '-')}" for name in others if getattr(arguments, name)]
 
 
 def _train_server(server: "paceline.Server", arguments: argparse.Namespace) -> None:
-
     with sigterm_raises(), server:
         try:
             say(f"Training {server.out} from version {server.version} at {server.url}")
@@ -264,7 +266,8 @@ def add_imitate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_imitate(arguments: argparse.Namespace) -> None:
-    config, out = given_config(arguments), _out_folder(arguments, arguments.env)
+    config = given_config(arguments)
+    out = _out_folder(arguments, arguments.env)
     with stdout_to_stderr():
         from paceline.envs.names import find_function
 
@@ -292,7 +295,7 @@ def run_imitate(arguments: argparse.Namespace) -> None:
 
 
 def _flags_to_repeat(config: Config) -> list[str]:
-    """The flags that say how the environment is opened and who plays it, which `--init-from` leaves out."""
+    """Return the flags that `--init-from` does not bring: how the environment is opened, and who plays it."""
     flags = []
     if not config.compile_env:
         flags.append("--no-compile-env")
@@ -326,12 +329,12 @@ def add_tune_arguments(parser: argparse.ArgumentParser) -> None:
     _add_parent_arguments(parser)
     add_trust_argument(parser)
     add("--json", action="store_true", help="Print the result as JSON.")
-    add_settings(parser, {field.name for field in dataclasses.fields(Config)} - {"max_seconds"})
+    add_settings(parser, FIELDS.keys() - {"max_seconds"})
 
 
 def run_tune(arguments: argparse.Namespace) -> None:
-    # Replacing marks each setting of the file as given, even if that file is a run's config.toml.
-    config = given_config(arguments).replace(**given_settings(arguments))
+    config = given_config(arguments)
+    config = config.replace(**decided(config))  # All settings of a run's config.toml stay fixed too.
     options = {name: value for name in _TUNE_OPTIONS if (value := getattr(arguments, name)) is not None}
     try:
         with stdout_to_stderr():
@@ -388,16 +391,16 @@ def run_check(arguments: argparse.Namespace) -> int:
 def _check_summary(result: "CheckResult") -> list[str]:
     rows = [("algorithm", result.algo)] if result.algo else []
     alike = defaultdict(list)
-    for agent, each in result.agents.items():
-        actions = each["action_space"] + (", masked" if each.get("masked") else "")
-        alike[each["policy"], each["observation_space"], actions].append(agent)
+    for agent, facts in result.agents.items():
+        actions = facts["action_space"] + (", masked" if facts.get("masked") else "")
+        alike[facts["policy"], facts["observation_space"], actions].append(agent)
     for (policy, observations, actions), agents in alike.items():
         more = f" and {len(agents) - _AGENTS_NAMED} more" if len(agents) > _AGENTS_NAMED else ""
         rows.append(("agents", f"{', '.join(agents[:_AGENTS_NAMED])}{more} (policy {policy!r})"))
         rows += [("  observations", observations), ("  actions", actions)]
-    for name, each in result.policies.items():
-        rows.append(("policy", f"{name!r}: {each['parameters']:,} parameters, {each['backend']} backend"))
-        rows.append(("  network", each["network"]))
+    for name, facts in result.policies.items():
+        rows.append(("policy", f"{name!r}: {facts['parameters']:,} parameters, {facts['backend']} backend"))
+        rows.append(("  network", facts["network"]))
     if result.memory_bytes:
         rows.append(
             ("memory", f"about {in_bytes(result.memory_bytes)} in training, besides the environments")

@@ -49,13 +49,14 @@ def run_report(arguments: argparse.Namespace) -> None:
             partial(reporting.runs_page, groups),
             partial(reporting.score_rows, groups),
         )
-    show(f"Wrote {out}, with {count} {noun}{'s' * (count > 1)}.")
+    plural = "s" if count > 1 else ""
+    show(f"Wrote {out}, with {count} {noun}{plural}.")
 
 
 def _write_report(
     out: Path, overwrite: bool, page: Callable[[], str], rows: Callable[[], list[dict[str, Any]]]
 ) -> None:
-    """The page or its table, as the file's name asks."""
+    """Write the page, or its table if `out` ends in .csv."""
     from paceline.provenance import OutputKind, output_file
     from paceline.reporting import is_report
     from paceline.runs.csv_file import csv_file
@@ -70,7 +71,7 @@ def _write_report(
 
 
 def _without_searches(paths: list[str]) -> list[str]:
-    """A search has a report of its own, and must not stand in the way of `runs/*`."""
+    """Drop the searches from several paths, so that `runs/*` works. A search has a report of its own."""
     from paceline.runs.search import is_search
 
     searches = [path for path in paths if is_search(path)]
@@ -89,11 +90,11 @@ def _matching_runs(pattern: str) -> list[str]:
     path = Path(pattern).expanduser()
     if path.exists():
         return [pattern]
-    folders = sorted(each for each in glob.glob(str(path)) if Path(each).is_dir())  # noqa: PTH207
-    runs = [each for each in folders if RunFolder(each).exists or RunFolder(each).seed_runs()]
+    folders = sorted(folder for folder in glob.glob(str(path)) if Path(folder).is_dir())  # noqa: PTH207
+    runs = [folder for folder in folders if RunFolder(folder).exists or RunFolder(folder).seed_runs()]
     if not runs:
         return folders or [pattern]  # Reading them says what is wrong.
-    if skipped := [each for each in folders if each not in runs]:
+    if skipped := [folder for folder in folders if folder not in runs]:
         say(f"Skipping {', '.join(skipped)}: no run is there.")
     return runs
 

@@ -35,7 +35,8 @@ _REMEDIES = {
 
 def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
     """Raise InputError unless these checkpoints of runs differ only in their training seed."""
-    seeds, remedy = [], "Finish it with paceline resume, move it away, or name the runs one by one."
+    remedy = "Finish it with paceline resume, move it away, or name the runs one by one."
+    seeds = []
     for path, which in runs:
         is_chosen = str(which).isdecimal() or RunFolder(path).path.is_file()
         saved = read_checkpoint(path, which if str(which).isdecimal() else "latest")
@@ -56,25 +57,27 @@ def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
 
 
 def _check_alike(seeds: Sequence[Seed]) -> None:
-    first, by_number = seeds[0], dict[int, Seed]()
+    """Raise InputError if two runs differ in a setting that affects the weights, or share a seed."""
+    first = seeds[0]
+    by_number: dict[int, Seed] = {}
     for seed in seeds:
-        ours, theirs = first.settings, seed.settings
+        ours, theirs = first.values, seed.values
         for name in ours | theirs:
             if name not in _NO_EFFECT_ON_WEIGHTS and ours.get(name) != theirs.get(name):
                 raise InputError(
                     f"{first.name} and {seed.name} are not seeds of one experiment: they differ in {name}, "
                     f"{ours.get(name)} and {theirs.get(name)}. Move one away, or name the runs one by one."
                 )
-        if (twin := by_number.setdefault(seed.config.seed, seed)) is not seed:
+        if (twin := by_number.setdefault(seed.settings.seed, seed)) is not seed:
             raise InputError(
-                f"{twin.name} and {seed.name} both have the seed {seed.config.seed}, so they are one sample "
+                f"{twin.name} and {seed.name} both have the seed {seed.settings.seed}, so they are one sample "
                 "and not two. Leave one out."
             )
 
 
 @dataclass(frozen=True)
 class EvalTask:
-    """All that decides a policy's return, other than the policy."""
+    """Everything besides the policy that decides its return."""
 
     env_factory: EnvFactory
     horizon: int | None
@@ -86,9 +89,9 @@ class EvalTask:
 
 
 def check_same_task(tasks: Sequence[tuple[str, EvalTask]], in_one_env: bool = False) -> None:
-    """Raise InputError unless all these named players face one task, so that their returns compare.
+    """Raise InputError unless all these named players have the same task.
 
-    Each may have wrappers of its own for observations and actions, unless they all play `in_one_env`.
+    Each may have its own wrappers of observations and actions, unless they all play `in_one_env`.
     """
     wrappers = {tuple(wrapper.name for wrapper in task.env_factory.wrappers) for _, task in tasks}
     parts = [_parts(task, in_one_env or len(wrappers) == 1) for _, task in tasks]
@@ -102,6 +105,7 @@ def check_same_task(tasks: Sequence[tuple[str, EvalTask]], in_one_env: bool = Fa
 
 
 def _parts(task: EvalTask, all_wrappers: bool) -> dict[str, object]:
+    """Return the parts of a task that must be equal, by the words that an error uses for them."""
     factory = task.env_factory
     registered = gymnasium.registry.get(str(factory.name).rpartition(":")[2])
     limit = factory.arguments.get("max_episode_steps", registered and registered.max_episode_steps)
@@ -119,9 +123,9 @@ def _parts(task: EvalTask, all_wrappers: bool) -> dict[str, object]:
 
 
 def _scoring_wrappers(factory: EnvFactory) -> list[str]:
-    """The wrappers that may change a return, and not only what a policy sees or does.
+    """Return the names of the wrappers that may change a return, and not only observations or actions.
 
-    A function's layers are known only once it has wrapped an environment.
+    This makes an environment, because a wrapper that is a function shows its layers only once applied.
     """
     if not factory.wrappers:
         return []
@@ -138,6 +142,7 @@ def _scoring_wrappers(factory: EnvFactory) -> list[str]:
 
 
 def _keeps_returns(layer: Any) -> bool:
+    """Return whether this wrapper is known to pass on rewards and episode ends unchanged."""
     kind = type(layer)
     if kind.__module__.startswith("gymnasium.") and kind.__name__ in _OBSERVING_WRAPPERS:
         return True

@@ -32,11 +32,13 @@ _FLOAT32_ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Interval:
+    """A mean difference and its confidence interval."""
+
     mean: float
     low: float
     high: float
     lacks: Literal["seeds", "episodes"] | None = None
-    """What there is too little of for any interval. Its ends are then infinite."""
+    """What there are too few of to give an interval. Its ends are then infinite."""
     identical: bool = False
     """Whether all policies had the same return in every episode."""
 
@@ -177,7 +179,7 @@ def compare(
 def compare_results(
     results: Mapping[str, Evaluation], broken_limits: Mapping[str, float | None] | None = None
 ) -> Comparison:
-    """Compare evaluations of the same episodes, each with the first. None over its cost limit is "better"."""
+    """Compare each evaluation with the first. One that is over its cost limit is never called better."""
     played = {seed.episodes for result in results.values() for seed in _seeds(result)}
     if len(played) > 1 or min(played) < 2:
         raise InputError(
@@ -206,6 +208,7 @@ def _seeds(result: Evaluation) -> list[Evaluation]:
 
 
 def _is_zero_sum(result: Evaluation) -> bool:
+    """Return whether the agents' returns add up to 0 in every episode, with no opponent."""
     agents = result.agents.values()
     tolerance = _FLOAT32_ROUNDING * sum(abs(agent["mean_return"]) + agent["std_return"] for agent in agents)
     totals = [*result.returns, sum(agent["mean_return"] for agent in agents)]
@@ -213,13 +216,14 @@ def _is_zero_sum(result: Evaluation) -> bool:
 
 
 def _is_open(difference: Difference) -> bool:
+    """Return whether the difference has no finite interval."""
     return math.isinf(difference.low)
 
 
 def _difference(
     first: str, second: str, interval: Interval, broken_limits: Mapping[str, float | None]
 ) -> Difference:
-    """`interval` is that of the first minus the second. The result has the higher one first."""
+    """Return the `Difference`, with the higher contestant first. `interval` is of `first` minus `second`."""
     if interval.mean < 0:
         first, second = second, first
         interval = dataclasses.replace(interval, mean=-interval.mean, low=-interval.high, high=-interval.low)
@@ -229,7 +233,8 @@ def _difference(
 
 
 def _verdict(first: str, second: str, interval: Interval, broken_limit: float | None) -> str:
-    gap, span = f"{interval.mean:.4g}", f"95% interval {interval.low:.4g} to {interval.high:.4g}"
+    gap = f"{interval.mean:.4g}"
+    span = f"95% interval {interval.low:.4g} to {interval.high:.4g}"
     undecided = f"{first} and {second} cannot be told apart"
     if interval.identical:
         return f"{undecided}: they scored the same in every episode."
@@ -249,7 +254,7 @@ def _verdict(first: str, second: str, interval: Interval, broken_limit: float | 
 
 
 def _scores(name: str, result: Evaluation) -> dict[str, str]:
-    """A contestant's cells in the table, by column."""
+    """Return a contestant's cells in the table, by column."""
     row = {"": printable(str(name)), "mean return": f"{result.mean_return:.6g}"}
     if result.mean_cost is not None:
         row["mean cost"] = f"{result.mean_cost:.6g}"
@@ -263,33 +268,34 @@ def _scores(name: str, result: Evaluation) -> dict[str, str]:
 
 
 def _against_reference(name: str, difference: Difference) -> dict[str, str]:
-    """The cells that say how a contestant differs from the reference."""
+    """Return the cells that say how a contestant differs from the reference."""
     sign, verdict = (1, "better") if name == difference.first else (-1, "worse")
     if difference.over_limit:
         verdict = "earns more, over the limit" if sign > 0 else "earns less"
     low, high = sorted((sign * difference.low, sign * difference.high))
     return {
-        "difference": f"{sign * difference.mean + 0:+.4g}",
+        "difference": f"{sign * difference.mean + 0:+.4g}",  # Adding 0 turns -0.0 into 0.0.
         "95% interval": "none" if _is_open(difference) else f"{low:.4g} to {high:.4g}",
         "verdict": verdict if difference.significant else "cannot be told apart",
     }
 
 
 def _table(rows: Sequence[Mapping[str, str]]) -> list[str]:
-    """A header and a line for each row, with the columns that any of them has."""
+    """Return a header and a line for each row, with the columns that any row has."""
     rows = [{title: title for row in rows for title in row}, *rows]
     widths = {title: max(len(row.get(title, "")) for row in rows) for title in rows[0]}
     return ["   ".join(row.get(title, "").ljust(widths[title]) for title in widths).rstrip() for row in rows]
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    """What the intervals do and do not cover, and why some are missing."""
+    """Return sentences on what the intervals cover, and why some are missing."""
     seeds = {name: len(_seeds(result)) for name, result in comparison.evaluations.items()}
     episodes = _seeds(next(iter(comparison.evaluations.values())))[0].episodes
     lines = [f"Each policy played the same {episodes:,} episodes."]
     if max(seeds.values()) == 1:
         lines.append("This compares policies, not their settings. For that, train each with --seeds.")
-    splits, fewest_seeds = [], ENOUGH_SEEDS
+    splits = []
+    fewest_seeds = ENOUGH_SEEDS
     for difference in comparison.differences:
         pair = seeds[difference.first], seeds[difference.second]
         if chance_of_a_split(*pair) > ERROR_RATE:
@@ -312,9 +318,9 @@ def _notes(comparison: Comparison) -> list[str]:
 
 
 def paired_intervals(returns: Sequence[Array]) -> dict[tuple[int, int], Interval]:
-    """By (0, j), the mean of the reference returns[0] minus that of returns[j]. Each is [seeds, episodes].
+    """Return the interval of the mean of returns[0] minus that of returns[j], by the key (0, j).
 
-    Training seeds and episodes are both samples, so the variance of a difference is
+    Each array is [seeds, episodes]. Training seeds and episodes are both samples, so the variance is
 
         var(differences by episode) / episodes + var(seed means of 0) / seeds of 0 + the same for j.
 
@@ -325,9 +331,10 @@ def paired_intervals(returns: Sequence[Array]) -> dict[tuple[int, int], Interval
 
 
 def chance_of_a_split(first: int, second: int) -> float:
-    """The chance that equal settings put all seeds of one side above the other's, if half of all seeds fail.
+    """Return the probability that all seeds of one side succeed and all of the other fail, by luck alone.
 
-    The arguments count each side's seeds. A single policy has no luck of training, and counts for nothing.
+    This assumes equal settings, with which half of all seeds fail. The arguments are each side's number of
+    seeds. A side with a single policy is not a sample of training, and is left out.
     """
     seeds = sum(count for count in (first, second) if count > 1)
     return chance_of_agreeing(seeds) if seeds else 0.0
@@ -337,7 +344,8 @@ def _interval(first: Array, second: Array, error_rate: float) -> Interval:
     ours, theirs = first.mean(axis=0), second.mean(axis=0)
     differences = np.where(np.isclose(ours, theirs, rtol=ROUNDING, atol=0), 0, ours - theirs)
     seed_means = [side.mean(axis=1) for side in (first, -second) if len(side) > 1]
-    samples, mean = [differences, *seed_means], float(differences.mean())
+    samples = [differences, *seed_means]
+    mean = float(differences.mean())
     differing = _episodes_that_differ(first, second)
     if chance_of_a_split(len(first), len(second)) > ERROR_RATE:
         return Interval(mean, -math.inf, math.inf, "seeds", identical=not differing)
@@ -348,19 +356,19 @@ def _interval(first: Array, second: Array, error_rate: float) -> Interval:
     if math.sqrt(sum(variances)) <= ROUNDING * max(abs(first.mean()), abs(second.mean())):
         return Interval(mean, mean, mean)
     degrees = _degrees(samples, variances)
-    if seed_means:  # A few seeds can agree by luck, which must not lend them the others' degrees.
+    if seed_means:  # A few seeds can agree by luck, so their count caps the degrees of freedom.
         degrees = min(degrees, _degrees(seed_means, [1 / len(means) for means in seed_means]))
     below, above = margins(samples, degrees, error_rate)
     return Interval(mean, mean - float(below), mean + float(above))
 
 
 def _degrees(samples: Sequence[Array], variances: Sequence[float]) -> float:
-    """Welch and Satterthwaite's degrees of freedom, for the variances of the samples' means."""
+    """Return the Welch-Satterthwaite degrees of freedom, for these variances of the samples' means."""
     shares = np.divide(variances, sum(variances))
     return float(1 / np.sum(shares**2 / [len(sample) - 1 for sample in samples]))
 
 
 def _episodes_that_differ(first: Array, second: Array) -> int:
-    """The number of episodes in which not all policies had the same return."""
+    """Return the number of episodes in which not all policies had the same return."""
     returns = np.vstack([first, second])
     return int(np.count_nonzero(np.ptp(returns, axis=0) > ROUNDING * abs(returns).max(axis=0)))

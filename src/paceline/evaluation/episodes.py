@@ -189,7 +189,7 @@ def envs_to_play(factory: EnvFactory, episodes: int) -> range:
 
 
 def play(policy: Any, factory: EnvFactory, options: EvalOptions, log: EvalLog | None = None) -> Evaluation:
-    """Play the episodes and return the result. Several calls can share a `log`, in place of one each."""
+    """Play the episodes and return the result. Without a `log`, it opens one as the options say."""
     if log is None:
         with options.open_log(options.episodes) as own_log:
             return play(policy, factory, options, own_log)

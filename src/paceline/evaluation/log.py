@@ -30,8 +30,10 @@ Row = dict[str, Any]
 
 @dataclass
 class EvalLog:
+    """Logs the progress of one or more evaluations, and takes their CSV rows."""
+
     episodes: int
-    """How many will be played in all."""
+    """The number that will be played in all."""
     add_episode: AddRow | None = None
     add_step: AddRow | None = None
     labels: dict[str, str] = field(default_factory=dict)
@@ -52,7 +54,7 @@ class EvalLog:
 
 @contextmanager
 def open_log(episodes: int, episodes_csv: CsvPath, steps_csv: CsvPath, overwrite: bool) -> Iterator[EvalLog]:
-    """The files are written when the block ends."""
+    """Yield a log for this many episodes. Its CSV files are written when the block ends."""
     with ExitStack() as stack:
         log = EvalLog(episodes)
         if episodes_csv is not None:
@@ -67,15 +69,15 @@ def open_log(episodes: int, episodes_csv: CsvPath, steps_csv: CsvPath, overwrite
 def episode_row(number: int, episode: Episode, score: float, infos: InfoTotals, multi_agent: bool) -> Row:
     row: Row = {"episode": number, "return": score, "length": episode.length}
     if multi_agent:
-        row |= {f"return.{agent}": each for agent, each in episode.returns.items()}
-        row |= {f"policy.{agent}": each for agent, each in episode.policies.items()}
+        row |= {f"return.{agent}": total for agent, total in episode.returns.items()}
+        row |= {f"policy.{agent}": policy for agent, policy in episode.policies.items()}
     for name, numbers in infos.numbers().items():
         row |= {f"info.{name}.{kind}": value for kind, value in numbers.items()}
     return row
 
 
 def step_rows(rollout: RolloutData, first_episodes: Array, multi_agent: bool) -> list[Row]:
-    """A row for each decision. `first_episodes` holds the number of each environment's first episode."""
+    """Return a row for each decision. `first_episodes` has the number of each environment's first episode."""
     rows = []
     for policy, experience in rollout.experiences.items():
         columns = _columns(experience, first_episodes, policy if multi_agent else None)
@@ -87,7 +89,7 @@ def step_rows(rollout: RolloutData, first_episodes: Array, multi_agent: bool) ->
 
 
 def infos_of(experience: Experience) -> Array:
-    """For each row, the `info` that came with its result, or None."""
+    """Return the `info` that came with each row's result, or None for a row that has none."""
     return experience.extras.get("infos", np.full(len(experience.rows), None))
 
 
@@ -110,17 +112,18 @@ def _columns(experience: Experience, first_episodes: Array, policy: str | None) 
 
 
 def _leaves(codec: Codec, rows: Array) -> Iterator[tuple[str, Array]]:
-    """A column for each number of a space, in the environment's units. Images are left out."""
+    """Yield a named column for each number of a space, in the environment's units. Images are left out."""
     batch = codec.read_batch(rows)
     for part in codec.parts:
-        name, values = dotted((codec.role, *part.path)), codec.find(batch, part.path)
+        name = dotted((codec.role, *part.path))
+        values = codec.find(batch, part.path)
         if part.capacity:
-            yield name, np.array([json.dumps(_plain(np.asarray(each))) for each in values], object)
+            yield name, np.array([json.dumps(_plain(np.asarray(entries))) for entries in values], object)
         elif not part.image:
             for index in np.ndindex(part.shape):
                 yield dotted((name, *index)), values[(slice(None), *index)]
 
 
 def _plain(values: Array) -> list[Any]:
-    """A float32 gets the shortest digits that give it back: 0.1, and not 0.10000000149."""
+    """Return the values as a list. A float32 gets its shortest digits: 0.1, and not 0.10000000149."""
     return (values.astype(str).astype(float) if values.dtype == np.float32 else values).tolist()

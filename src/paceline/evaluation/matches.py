@@ -1,4 +1,4 @@
-"""A policy against an opponent: who takes which side, and which games only repeat another."""
+"""Matches of a policy against an opponent: who takes which side, and the record of each side."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ _SELF, _OPPONENT = "policy", "opponent"
 
 
 def for_every_side(player: Any, policy_map: Any, env_info: EnvInfo, role: str) -> PolicySet:
-    """As `PolicySet.for_playing`, for the policy or the opponent of a match, which takes each side."""
+    """Return the policies of a match's player. Raises InputError unless they can play every agent."""
     try:
         policies = PolicySet.for_playing(player, policy_map, env_info)
         for agent, layout in env_info.layouts.items():
@@ -39,7 +39,8 @@ class Match:
         self, own: PolicySet, opponent: PolicySet, env_info: EnvInfo, teams: Mapping[str, str]
     ) -> None:
         check_agent_names("teams", teams, env_info)
-        self._players, self._teams = {_SELF: own, _OPPONENT: opponent}, Teams.of(env_info.layouts, teams)
+        self._players = {_SELF: own, _OPPONENT: opponent}
+        self._teams = Teams.of(env_info.layouts, teams)
         self._sides = list(self._teams.sides(env_info.layouts))
         if len(self._sides) < 2:
             raise InputError("An opponent needs an environment with at least two agents, on different sides.")
@@ -50,10 +51,13 @@ class Match:
         }
         self.policies = PolicySet.for_playing(named, self._policy_of, env_info)
         self.own = [name for name in self.policies.specs if name.startswith(_SELF)]
-        self._moves: dict[EpisodeId, dict[str, Any]] = defaultdict(lambda: defaultdict(hashlib.blake2b))
+        self._moves: dict[EpisodeId, dict[str, hashlib.blake2b]] = defaultdict(
+            lambda: defaultdict(hashlib.blake2b)
+        )
         """For each game, a running hash of what each agent saw and did."""
 
     def add(self, rollout: RolloutData) -> None:
+        """Hash what each agent saw and did in a rollout, to find the games that repeat another."""
         for experience in rollout.experiences.values():
             segments = experience.segments[["env", "episode", "offset", "length"]].tolist()
             for agent, (env, episode, offset, length) in zip(experience.agents, segments, strict=True):
@@ -62,9 +66,10 @@ class Match:
                 self._moves[EpisodeId(env, episode)][agent].update(moves.tobytes())
 
     def records(self, played: EpisodeTable, is_own: Array, handicap: bool) -> dict[str, dict[str, Any]]:
-        """By the policy's side. If all games there were one and the same, only one is `independent`.
+        """Return the policy's wins, draws and losses on each side, and how many games were `independent`.
 
-        With `handicap`, in a lopsided game the policy wins if it leads by more than its side's `advantage`.
+        That is 1 if all games on the side were the same game. With `handicap`, the policy wins a lopsided
+        game only if it leads by more than its side's `advantage`.
         """
         episodes = list(map(EpisodeId, played.column("env").tolist(), played.column("episode").tolist()))
         sides = [self._side_in(episode) for episode in episodes]
@@ -73,13 +78,13 @@ class Match:
         results = np.sign(leads - [advantages.get(side, 0) for side in sides]).tolist()
         games = defaultdict(list)
         for episode, side, result in zip(episodes, sides, results, strict=True):
-            moves = frozenset((agent, each.digest()) for agent, each in self._moves[episode].items())
+            moves = frozenset((agent, hashed.digest()) for agent, hashed in self._moves[episode].items())
             games[side].append((result, moves))
         records: dict[str, dict[str, Any]] = {}
-        for side, own in games.items():
-            counts = Counter(result for result, _ in own)
+        for side, side_games in games.items():
+            counts = Counter(result for result, _ in side_games)
             records[side] = {"wins": counts[1], "draws": counts[0], "losses": counts[-1]}
-            records[side]["independent"] = len(own) if len(set(own)) > 1 else 1
+            records[side]["independent"] = len(side_games) if len(set(side_games)) > 1 else 1
             if advantages:
                 records[side]["advantage"] = advantages[side]
         return records
@@ -96,7 +101,7 @@ class Match:
 
 
 def _advantages(leads: Array, sides: Sequence[str]) -> dict[str, float]:
-    """If the game is lopsided, each of the two sides' mean lead, over both players' games on that side."""
+    """Return each side's mean lead over both players' games on it, or {} if the game is not lopsided."""
     is_first = np.array(sides) == sides[0]
     if is_first.all() or not is_lopsided(np.where(is_first, leads, -leads)):
         return {}

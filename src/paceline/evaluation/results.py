@@ -18,7 +18,7 @@ InfoNumbers = dict[str, dict[str, float]]
 
 
 class InfoTotals:
-    """The numbers that some agents got in one episode."""
+    """Accumulates the numbers in the infos that some agents got in one episode."""
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = defaultdict(float)
@@ -44,11 +44,11 @@ class InfoTotals:
         }
 
     def cost(self) -> float:
-        """The episode's sum, as a mean over the agents that are not frozen."""
+        """Return the episode's total cost, as a mean over the agents that are not frozen."""
         return fmean(self._costs.values()) if self._costs else 0.0
 
     def success(self) -> float:
-        """The share of agents that succeeded. One that was never told has not."""
+        """Return the share of agents that succeeded. One whose infos never had `is_success` has not."""
         return sum(map(bool, self._latest.get(SUCCESS_KEY, {}).values())) / max(len(self._agents), 1)
 
 
@@ -56,9 +56,10 @@ def over_episodes(episodes: Sequence[InfoNumbers]) -> InfoNumbers:
     """Average each number over the episodes that have it."""
     return {
         name: {
-            kind: fmean(each[name][kind] for each in episodes if name in each) for kind in ("mean", "final")
+            kind: fmean(numbers[name][kind] for numbers in episodes if name in numbers)
+            for kind in ("mean", "final")
         }
-        for name in sorted({name for each in episodes for name in each})
+        for name in sorted({name for numbers in episodes for name in numbers})
     }
 
 
@@ -119,22 +120,26 @@ def _without_none(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if value is not None}
 
 
-def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], matched: bool) -> Evaluation:
-    """`scored` marks the entries of `played` whose returns count. If `matched`, the others are opponents."""
+def summarize(
+    played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], has_opponent: bool
+) -> Evaluation:
+    """Return the `Evaluation` of played episodes. `scored` marks the entries whose returns count."""
 
     def described(labels: Array) -> dict[str, dict[str, float]]:
         return {
-            name: {"mean_return": float(each.mean()), "std_return": float(each.std())}
-            for name, each in played.returns_by(labels).items()
+            name: {"mean_return": float(values.mean()), "std_return": float(values.std())}
+            for name, values in played.returns_by(labels).items()
         }
 
-    returns, theirs, record = played.mean_returns(scored), played.mean_returns(~scored), dict[str, Any]()
-    if matched:
+    returns = played.mean_returns(scored)
+    record: dict[str, Any] = {}
+    if has_opponent:
+        theirs = played.mean_returns(~scored)
         record = {"wins": int((returns > theirs).sum()), "losses": int((returns < theirs).sum())}
         record["draws"] = len(returns) - sum(record.values())
     if scored.sum() > len(returns):
         record["mean_team_return"] = float(played.outcomes["total"][scored].sum() / len(returns))
-    info = over_episodes([each.numbers() for each in infos])
+    info = over_episodes([totals.numbers() for totals in infos])
     return Evaluation(
         float(returns.mean()),
         float(returns.std()),
@@ -144,9 +149,9 @@ def summarize(played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], 
         described(played.policies),
         described(played.agents),
         info=info,
-        success_rate=fmean(each.success() for each in infos) if SUCCESS_KEY in info else None,
-        mean_cost=fmean(each.cost() for each in infos) if COST_KEY in info else None,
-        costs=[each.cost() for each in infos] if COST_KEY in info else None,
+        success_rate=fmean(totals.success() for totals in infos) if SUCCESS_KEY in info else None,
+        mean_cost=fmean(totals.cost() for totals in infos) if COST_KEY in info else None,
+        costs=[totals.cost() for totals in infos] if COST_KEY in info else None,
         **record,
     )
 
@@ -164,27 +169,27 @@ def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
         names = dict.fromkeys(name for table in tables for name in table)
         return {name: merged([table[name] for table in tables if name in table]) for name in names}
 
-    fields: dict[str, Any] = merged([vars(each) for each in results])
+    fields: dict[str, Any] = merged([vars(result) for result in results])
     for name in ("episodes", "wins", "draws", "losses"):
         if getattr(results[0], name) is not None:
-            fields[name] = sum(getattr(each, name) for each in results)
+            fields[name] = sum(getattr(result, name) for result in results)
     if results[0].mean_team_return is not None:
-        fields["mean_team_return"] = fmean(each.mean_team_return or 0 for each in results)
+        fields["mean_team_return"] = fmean(result.mean_team_return or 0 for result in results)
     if results[0].sides:
         fields["sides"] = {
-            side: {name: sum((each.sides or {})[side][name] for each in results) for name in record}
+            side: {name: sum((result.sides or {})[side][name] for result in results) for name in record}
             for side, record in results[0].sides.items()
         }
-    info = over_episodes([each.info for each in results])
+    info = over_episodes([result.info for result in results])
     return Evaluation(
-        mean_length=fmean(each.mean_length for each in results),
-        costs=[cost for each in results for cost in each.costs or ()] or None,
-        returns=[value for each in results for value in each.returns],
-        policies=by_name([each.policies for each in results]),
-        agents=by_name([each.agents for each in results]),
+        mean_length=fmean(result.mean_length for result in results),
+        costs=[cost for result in results for cost in result.costs or ()] or None,
+        returns=[value for result in results for value in result.returns],
+        policies=by_name([result.policies for result in results]),
+        agents=by_name([result.agents for result in results]),
         info=info,
-        success_rate=fmean(each.success_rate or 0 for each in results) if SUCCESS_KEY in info else None,
-        mean_cost=fmean(each.mean_cost or 0 for each in results) if COST_KEY in info else None,
+        success_rate=fmean(result.success_rate or 0 for result in results) if SUCCESS_KEY in info else None,
+        mean_cost=fmean(result.mean_cost or 0 for result in results) if COST_KEY in info else None,
         runs=dict(runs),
         **fields,
     )

@@ -24,18 +24,20 @@ _QUIT = ("q", "quit")
 def play_in_terminal(
     saved: SavedRun, factory: EnvFactory, agent: str | None, temperature: float | None, seed: int | None
 ) -> None:
+    """Play one game, in which a person at the terminal is `agent`, or whoever moves first."""
     with closing(_with_text_form(factory)) as env:
         env.reset(seed=seed)
-        agents = [str(each) for each in getattr(env, "possible_agents", env.agents)]
+        agents = [str(name) for name in getattr(env, "possible_agents", env.agents)]
         person = agent or str(env.agent_selection)
         if person not in agents:
             raise InputError(f"The game has no agent {person!r}.{suggest(person, agents)}")
-        players = {each: _player(saved, each, temperature) for each in agents if each != person}
+        players = {name: _player(saved, name, temperature) for name in agents if name != person}
         returns: Counter[str] = Counter()
         for mover in env.agent_iter():
             observation, reward, terminated, truncated, info = env.last()
             returns[str(mover)] += reward
-            mask, action = _mask_of(observation, info), None
+            mask = _mask_of(observation, info)
+            action = None
             if str(mover) == person:
                 print(_picture(env, observation, env.action_space(mover)))
             if not (terminated or truncated):
@@ -49,6 +51,7 @@ def play_in_terminal(
 
 
 def _with_text_form(factory: EnvFactory) -> Any:
+    """Make the game, in the render mode "ansi" if it has one."""
     env = factory.make()
     if not hasattr(env, "agent_iter"):
         env.close()
@@ -74,7 +77,7 @@ def _mask_of(observation: Any, info: Any) -> Any:
 
 
 def _ask(space: Any, mask: Any) -> int | None:
-    """A legal move, or None to quit."""
+    """Ask for a move until it is legal, and return it. None means that the person quits."""
     if not isinstance(space, Discrete):
         raise InputError(f"play needs moves that are one choice, a Discrete space, and not {space}.")
     moves = int(space.start) + np.flatnonzero(np.ones(space.n) if mask is None else mask)
@@ -92,7 +95,7 @@ def _ask(space: Any, mask: Any) -> int | None:
 
 
 def _picture(env: Any, observation: Any, actions: Any) -> str:
-    """The game's own text, or else a board of two planes, or else the observation's numbers."""
+    """Return the position as text: the game's own, or else a board of two planes, or else the numbers."""
     if getattr(env, "render_mode", None) == "ansi":
         text = str(env.render())
     else:
@@ -105,7 +108,7 @@ def _picture(env: Any, observation: Any, actions: Any) -> str:
 
 
 def _board(planes: Array, moves: int) -> str:
-    """X is the first plane, which is the person's. Where a move is a cell or a column, its number shows."""
+    """Draw two planes as X, the person's, and O. If a move is a cell or a column, show its number."""
     height, width, _ = planes.shape
     empty = np.arange(moves).reshape(height, width).astype(str) if moves == height * width else "."
     rows = np.where(planes[..., 0], "X", np.where(planes[..., 1], "O", empty)).tolist()
@@ -115,7 +118,9 @@ def _board(planes: Array, moves: int) -> str:
 
 
 def _verdict(returns: Mapping[str, float], person: str, teams: Teams) -> str:
-    means = {side: np.mean([returns[each] for each in own]) for side, own in teams.sides(returns).items()}
+    means = {
+        side: np.mean([returns[agent] for agent in agents]) for side, agents in teams.sides(returns).items()
+    }
     own = means.pop(teams(person))
     best = max(means.values(), default=own)
     words = "You win" if own > best else "You lose" if own < best else "A draw"

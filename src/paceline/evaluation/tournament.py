@@ -1,4 +1,4 @@
-"""Every player against every other, with ratings."""
+"""A round-robin tournament, with ratings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,25 +24,27 @@ from paceline.runs.loading import PlayerName, load_opponent
 @dataclass(frozen=True)
 class Standings:
     ratings: dict[str, Rating]
-    """The strongest first. Random play has 0 if it took part, and otherwise the players' mean has."""
+    """The strongest first. 0 is the rating of random play if it took part, or else the players' mean."""
     matches: dict[tuple[str, str], Evaluation]
-    """As the first of the two saw it. With three sides or more, each has a match in which it plays alone."""
+    """By (player, opponent), the player's result. With three sides or more, a pair plays in both orders."""
 
     def score(self, player: str, opponent: str) -> float:
-        """Wins plus half the draws, as a share of the games. Every seating counts the same."""
+        """Return the player's wins plus half its draws, as a share of the games. Sides weigh the same."""
         games = games_between(player, opponent, self.matches)
         return games.score / games.played
 
     @property
     def favoured_sides(self) -> list[str]:
         """The sides that some match found to have the advantage in a lopsided game."""
-        records = [each for result in self.matches.values() for each in (result.sides or {}).items()]
+        records = [item for result in self.matches.values() for item in (result.sides or {}).items()]
         return sorted({side for side, record in records if record.get("advantage", 0) > 0})
 
     @property
     def repeated(self) -> list[tuple[str, str]]:
         """The pairs that played one game over and over."""
-        pairs = [pair for pair, each in self.matches.items() if _total(each, "independent") < each.episodes]
+        pairs = [
+            pair for pair, result in self.matches.items() if _total(result, "independent") < result.episodes
+        ]
         return list(dict.fromkeys((min(pair), max(pair)) for pair in pairs))
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,9 +52,9 @@ class Standings:
             "ratings": {name: rating.to_dict() for name, rating in self.ratings.items()},
             "matches": [
                 {"player": player, "opponent": opponent}
-                | {name: _total(each, name) for name in ("independent", "wins", "draws", "losses")}
-                | {"sides": each.sides, "mean_return": each.mean_return}
-                for (player, opponent), each in self.matches.items()
+                | {name: _total(result, name) for name in ("independent", "wins", "draws", "losses")}
+                | {"sides": result.sides, "mean_return": result.mean_return}
+                for (player, opponent), result in self.matches.items()
             ],
         }
 
@@ -120,8 +122,9 @@ def _count_sides(factory: EnvFactory, teams: Mapping[str, str], seed: int) -> in
 
 
 def games_between(player: str, opponent: str, matches: Mapping[tuple[str, str], Evaluation]) -> Games:
-    """The pair's mean score over seatings, as a number of games that gives that mean's variance."""
-    shares, variances = [], []
+    """Return a pair's mean score over the sides, with the number of games that has that mean's variance."""
+    shares = []
+    variances = []
     for pair in (player, opponent), (opponent, player):
         records = matches[pair].sides if pair in matches else None
         for record in (records or {}).values():

@@ -1,4 +1,4 @@
-"""Seeing a policy play: in the environment's own window, or in a GIF file."""
+"""Rendering a policy's episodes, in the environment's own window or to a GIF file."""
 
 import dataclasses
 import os
@@ -25,12 +25,12 @@ _DISPLAYS = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
 
 
 def on_screen(env_factory: EnvFactory) -> EnvFactory:
-    """A factory whose environments render each step in a window, or as text if they have none."""
+    """Return a factory whose environments render each step in a window, or as text if they have none."""
     headless = sys.platform == "linux" and not any(map(os.environ.get, _DISPLAYS))
     offered, drawing = _rendering(env_factory, ("ansi", "human") if headless else ("human", "ansi"))
     if drawing.mode == "ansi":
         return dataclasses.replace(drawing, on_frame=lambda frame: print(frame, file=sys.stderr))
-    if headless and "rgb_array" in offered:  # One that has no pixels prints, and needs no window.
+    if headless and "rgb_array" in offered:  # Without pixels, "human" prints and needs no window.
         raise InputError("There is no display to open a window on. Record a GIF with --video instead.")
     return drawing
 
@@ -38,7 +38,7 @@ def on_screen(env_factory: EnvFactory) -> EnvFactory:
 def record(
     env_factory: EnvFactory, path: Path, play: Callable[[EnvFactory], object], overwrite: bool = False
 ) -> int:
-    """Write the episode that `play` plays with the factory that it is given. Returns the number of frames."""
+    """Call `play` with a rendering factory, write its episode as a GIF, and return the number of frames."""
     if path.suffix.lower() != ".gif":
         raise InputError(f"A video's name must end in .gif, not {path.name!r}.")
     import_extra("PIL.Image", "report", "Recording a video")
@@ -55,7 +55,7 @@ def record(
 
 @dataclass(frozen=True)
 class _RenderingFactory(EnvFactory):
-    """Makes environments in a render mode, and passes on a frame whenever the first of them has moved."""
+    """Opens one environment in a render mode, and passes its frame to `on_frame` after every step."""
 
     mode: str = ""
     fps: float = _USUAL_FPS
@@ -73,7 +73,8 @@ class _RenderingFactory(EnvFactory):
     def open(self, envs: range, seed: int) -> Adapter:
         self._made.clear()
         adapter = super().open(envs[:1], seed)
-        env, reset, receive, on_frame = self._made[-1], adapter.reset, adapter.receive, self.on_frame
+        env = self._made[-1]
+        reset, receive = adapter.reset, adapter.receive
 
         def reset_and_notify(envs: Array, seeds: Array, options: dict[str, Any] | None) -> None:
             if 0 in envs:
@@ -82,8 +83,8 @@ class _RenderingFactory(EnvFactory):
 
         def receive_and_draw() -> Steps:
             steps = receive()
-            if on_frame and 0 in steps.env[: steps.count]:
-                on_frame(_frame_of(env))
+            if self.on_frame and 0 in steps.env[: steps.count]:
+                self.on_frame(_frame_of(env))
             return steps
 
         vars(adapter).update(reset=reset_and_notify, receive=receive_and_draw)
@@ -91,7 +92,7 @@ class _RenderingFactory(EnvFactory):
 
 
 def _rendering(env_factory: EnvFactory, wanted: Sequence[str]) -> tuple[list[str], _RenderingFactory]:
-    """The environment's render modes, and a factory for the first of the `wanted` ones among them."""
+    """Return the environment's render modes, and a factory for the first `wanted` mode that it has."""
     if env_factory.is_godot:
         raise InputError(
             "A Godot game draws only in its own window. To watch an exported one, add --env-arg "
@@ -101,7 +102,7 @@ def _rendering(env_factory: EnvFactory, wanted: Sequence[str]) -> tuple[list[str
         metadata = getattr(env, "metadata", None) or {}
         offered = list(metadata.get("render_modes") or ())
         draws = callable(getattr(env, "render", None))
-    mode = next((each for each in wanted if each in offered), None)
+    mode = next((name for name in wanted if name in offered), None)
     if mode is None or not draws:
         raise InputError(
             f"The environment cannot render as {' or '.join(wanted)}. It needs a render() method and that "
@@ -113,7 +114,7 @@ def _rendering(env_factory: EnvFactory, wanted: Sequence[str]) -> tuple[list[str
     except InputError:  # The factory has no such argument.
         del arguments["render_mode"]
     fps = metadata.get("render_fps") or _USUAL_FPS
-    # Compiled steps would leave the object that draws where it began.
+    # Compiled steps do not update the Python object, which is what draws.
     uncompiled = dataclasses.replace(env_factory, arguments=arguments, compile_env=False)
     return offered, _RenderingFactory(**vars(uncompiled), mode=mode, fps=fps)
 
@@ -135,10 +136,11 @@ class _GifFullError(Exception):
 
 
 class _Gif:
-    """Written frame by frame, where Pillow's `save` would hold all frames in memory."""
+    """Writes a GIF frame by frame. Pillow's `save` would hold all frames in memory."""
 
     def __init__(self, file: BinaryIO, fps: float) -> None:
-        self._file, self._step_ms = file, 1000 / fps
+        self._file = file
+        self._step_ms = 1000 / fps
         self.restart()
 
     def restart(self) -> None:
@@ -149,11 +151,12 @@ class _Gif:
         self._next: Any = None
 
     def add(self, frame: Any) -> None:
-        """A frame is written when the next one comes, and left out if it would be too brief to show."""
+        """Take a frame, and write the one before it unless that would be too brief to show."""
         due_ms = 10 * round(self._steps * self._step_ms / 10) - self._written_ms
         if due_ms >= _SHORTEST_FRAME_MS:
             self._write(due_ms)
-        self._next, self._steps = _picture(frame), self._steps + 1
+        self._next = _picture(frame)
+        self._steps += 1
         if self.frames + 1 >= MOST_FRAMES:
             raise _GifFullError
 
@@ -164,7 +167,8 @@ class _Gif:
     def _write(self, duration_ms: int) -> None:
         from PIL import GifImagePlugin, Image, ImageChops
 
-        picture, box = self._next, (0, 0, *self._next.size)
+        picture = self._next
+        box = (0, 0, *picture.size)
         if self._shown is None:
             self._file.writelines(GifImagePlugin.getheader(picture.quantize(2), info={"loop": 0})[0])
         else:  # Only what has changed is stored.
@@ -176,7 +180,9 @@ class _Gif:
                 patch, (box[0], box[1]), duration=duration_ms, disposal=1, include_color_table=True
             )
         )
-        self._shown, self.frames, self._written_ms = picture, self.frames + 1, self._written_ms + duration_ms
+        self._shown = picture
+        self.frames += 1
+        self._written_ms += duration_ms
 
 
 def _picture(frame: Any) -> Any:

@@ -102,7 +102,7 @@ class Run:
     @property
     def private_settings(self) -> dict[str, Any]:
         """The settings that affect the run's curves, with secrets and paths still in them."""
-        return {name: value for name, value in self.seed.settings.items() if name not in _NO_EFFECT_ON_CURVES}
+        return {name: value for name, value in self.seed.values.items() if name not in _NO_EFFECT_ON_CURVES}
 
     @property
     def setting_values(self) -> dict[str, Any]:

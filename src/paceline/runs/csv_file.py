@@ -21,7 +21,8 @@ def csv_file(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[
     """Yield a function that adds a row. Rows wait on disk, and replace `path` if the block ends well."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() != ".csv":
         raise InputError(f"A CSV file's name must end in .csv, not {str(path)!r:.60}.")
-    target, names = Path(path).expanduser(), dict[str, None]()
+    target = Path(path).expanduser()
+    names: dict[str, None] = {}
     check_replaceable(target, overwrite)
 
     def add(row: Mapping[str, Any]) -> None:
@@ -42,7 +43,7 @@ def csv_file(path: str | os.PathLike[str], overwrite: bool = False) -> Iterator[
 
 
 def _cell(value: Any) -> Any:
-    """Text is kept from acting as a spreadsheet's formula or as a terminal's command."""
+    """Return a value for a cell. Text is escaped, so that no spreadsheet or terminal executes it."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -1,4 +1,4 @@
-"""The confidence interval of a mean over a few seeds or episodes, for comparisons and reports alike."""
+"""Estimates from a few seeds or episodes: the confidence interval of a mean, and which seeds count in it."""
 
 import dataclasses
 import math
@@ -11,22 +11,24 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Settings
+from paceline.runs.format import parent_text
 from paceline.spaces import Array
 
 ERROR_RATE = 0.05
 ENOUGH_SEEDS = 6
-"""The fewest of which all land on one of two equally likely levels less often than `ERROR_RATE`."""
+"""If half of all seeds fail, this many all fail or all succeed less often than `ERROR_RATE`."""
 ROUNDING = 1e-9
+"""A relative difference below this counts as a rounding error."""
 _FEWEST_FOR_A_SKEW = 5
 _MOST_STRETCH = 1.75  # With more, one failed seed in six would hide any gain.
 _MOST_DEGREES = 1000
 _TINY = 1e-300
 _LEAST_SHARE = 0.9
-"""Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
+"""A seed lags below this share of the furthest one's steps. Seeds stopped together differ by a little."""
 
 
 def mean_interval(values: Array) -> tuple[Array, Array, Array]:
-    """The mean over the first axis and its 95% interval, whose ends are NaN where no values differ."""
+    """Return the mean over the first axis and its 95% interval. The ends are NaN where no values differ."""
     mean = values.mean(axis=0)
     below, above = margins([values], len(values) - 1, ERROR_RATE) if len(values) > 1 else (0, 0)
     varies = np.ptp(values, axis=0) > ROUNDING * abs(mean)
@@ -34,9 +36,9 @@ def mean_interval(values: Array) -> tuple[Array, Array, Array]:
 
 
 def margins(samples: Sequence[Array], degrees: float, error_rate: float) -> tuple[Array, Array]:
-    """How far the interval of a sum of independent samples' means reaches below and above that sum.
+    """Return how far the interval of a sum of independent samples' means reaches below and above it.
 
-    It is Student's t × standard error, stretched on the side of the longer tail by 1 + t × the skewness of
+    Each is Student's t × standard error. The side of the longer tail is stretched by 1 + t × the skewness of
     the sum, since a sample that has little of that tail understates both the mean and the variance.
     """
     error = np.sqrt(sum(variance_of_mean(sample) for sample in samples))
@@ -58,12 +60,12 @@ def _third_cumulant_of_mean(sample: Array) -> Array | float:
 
 
 def chance_of_agreeing(count: int) -> float:
-    """The chance that `count` tosses of a coin all fall alike."""
+    """Return the probability that `count` tosses of a fair coin all fall alike."""
     return 2 * 0.5**count
 
 
 def coverage_note(seeds: int) -> str:
-    """Say how often an interval over this many seeds holds the mean. Empty if that is 95% throughout."""
+    """Return a sentence on the real coverage of an interval over this many seeds, or "" if it is 95%."""
     if seeds >= ENOUGH_SEEDS:
         return ""
     return (
@@ -75,7 +77,7 @@ def coverage_note(seeds: int) -> str:
 
 @lru_cache(maxsize=4096)
 def student_quantile(error_rate: float, degrees: int) -> float:
-    """The t for which P(|T| > t) is `error_rate`.
+    """Return the t for which P(|T| > t) is `error_rate`.
 
     With T = √degrees tan θ, the density of θ is proportional to cos(θ)^(degrees - 1).
     """
@@ -87,11 +89,11 @@ def student_quantile(error_rate: float, degrees: int) -> float:
 
 @dataclass(frozen=True)
 class Seed:
-    """A run as one sample of its settings: how it was trained, and how far."""
+    """One run as a sample of an experiment: its settings, and how far it has trained."""
 
     name: str
     env: str | None
-    config: Settings
+    settings: Settings
     parent: Mapping[str, Any] | None
     env_steps: float
     elapsed_s: float
@@ -99,33 +101,34 @@ class Seed:
     """Its best evaluation and its last training return, where it has them."""
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
         """The environment, the parent and the settings that have a value. A table gives an item per entry."""
-        settings: dict[str, Any] = {"env": self.env}
+        values: dict[str, Any] = {"env": self.env}
         if self.parent:
             # Runs that each start from their own seed of one experiment are seeds of one experiment too.
             path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
-            whole = f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
-            settings["init_from"] = path if seeds else whole
-        for name, value in dataclasses.asdict(self.config).items():
+            values["init_from"] = path if seeds else parent_text(self.parent, keep_paths=True)
+        for name, value in dataclasses.asdict(self.settings).items():
             if isinstance(value, Mapping):
-                settings |= {f"{name}.{key}": entry for key, entry in value.items()}
+                values |= {f"{name}.{key}": entry for key, entry in value.items()}
             else:
-                settings[name] = value
-        return {name: value for name, value in settings.items() if value not in (None, ())}
+                values[name] = value
+        return {name: value for name, value in values.items() if value not in (None, ())}
 
     @property
     def is_finished(self) -> bool:
         """Whether it has used up its steps or its time, or reached its target."""
-        config = self.config
-        if config.target_return is not None and any(score >= config.target_return for score in self.returns):
+        settings = self.settings
+        if settings.target_return is not None and any(
+            score >= settings.target_return for score in self.returns
+        ):
             return True
-        is_out_of_time = config.max_seconds is not None and self.elapsed_s >= config.max_seconds
-        return is_out_of_time or self.env_steps >= config.steps
+        is_out_of_time = settings.max_seconds is not None and self.elapsed_s >= settings.max_seconds
+        return is_out_of_time or self.env_steps >= settings.steps
 
 
 def lagging(seeds: Sequence[Seed]) -> dict[str, str]:
-    """By name, the unfinished seeds that are well behind the furthest, each with a phrase that says so."""
+    """Return the unfinished seeds that are well behind the furthest, by name, with a phrase on how far."""
     furthest = max(seeds, key=lambda seed: seed.env_steps)
     return {
         seed.name: f"{seed.name} has trained for {seed.env_steps:,.0f} steps, and {furthest.name} "

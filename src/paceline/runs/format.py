@@ -162,9 +162,11 @@ def run_entries(config: Settings, info: RunInfo) -> dict[str, Any]:
     return entries if info.learner else claim(entries)
 
 
-def parent_text(parent: Entries | None) -> str:
+def parent_text(parent: Entries | None, keep_paths: bool = False) -> str:
     """Return the entry `parent` in words, for a report."""
-    return f"{masked(parent['path']) or 'a Policy'} at version {parent['version']}" if parent else "not given"
+    if not parent:
+        return "not given"
+    return f"{masked(parent['path'], keep_paths=keep_paths) or 'a Policy'} at version {parent['version']}"
 
 
 def _read_file(file: Path, which: Which) -> dict[str, Any]:

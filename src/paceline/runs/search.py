@@ -22,37 +22,42 @@ _FORMAT = 2
 
 @dataclass(frozen=True)
 class Range:
+    """The numbers that a search may give a setting. Each has a position from 0 to 1."""
+
     low: float
     high: float
     scale: str = "linear"
-    """What is spread evenly: x if "linear", log x if "log", and log(1 - x) if "complement"."""
+    """What is drawn uniformly: x if "linear", log x if "log", and log(1 - x) if "complement"."""
     whole: bool = False
 
     def __contains__(self, value: Any) -> bool:
         return value is not None and self.low <= value <= self.high
 
     def position(self, value: float | None) -> float | None:
-        """A value outside the range is placed at its nearer end."""
+        """Return a value's position, or None for None. One outside the range is placed at the nearer end."""
         if value is None:
             return None
         start, end = self._ends()
         return (self._scaled(min(max(value, self.low), self.high)) - start) / (end - start)
 
     def value_at(self, position: float) -> float:
-        """Rounded to a hundredth of the range or finer, so that what is shown is what was run."""
+        """Return the value at a position, rounded to a hundredth of the range or finer.
+
+        Rounding here makes the value that is shown the value that was run.
+        """
         start, end = self._ends()
         value = scaled = start + position * (end - start)
-        slope = 1.0
+        derivative = 1.0
         if self.scale == "log":
-            value = slope = math.exp(scaled)
+            value = derivative = math.exp(scaled)
         elif self.scale == "complement":
-            slope = math.exp(-scaled)
-            value = 1 - slope
-        decimals = None if self.whole else 2 - math.floor(math.log10(slope * (end - start)))
+            derivative = math.exp(-scaled)
+            value = 1 - derivative
+        decimals = None if self.whole else 2 - math.floor(math.log10(derivative * (end - start)))
         return min(max(round(value, decimals), self.low), self.high)
 
     def _ends(self) -> tuple[float, float]:
-        margin = 0.5 if self.whole else 0  # Or the first and last numbers would be drawn half as often.
+        margin = 0.5 if self.whole else 0  # Otherwise the two ends would be drawn half as often.
         return self._scaled(self.low - margin), self._scaled(self.high + margin)
 
     def _scaled(self, value: float) -> float:
@@ -63,6 +68,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
+    """The options that a search may give a setting. Each has a position from 0 to 1."""
+
     options: list[Any]
     ordered: bool = False
     """Whether the options are numbers, in rising order."""
@@ -71,7 +78,7 @@ class Choice:
         return value in self.options
 
     def position(self, value: Any) -> float | None:
-        """A number that is no option is placed with the nearest, and anything else nowhere."""
+        """Return an option's position. Another number gets the nearest option's, and anything else None."""
         if self.ordered and value is not None:
             value = min(self.options, key=lambda option: abs(option - value))
         return (self.options.index(value) + 0.5) / len(self.options) if value in self.options else None
@@ -85,13 +92,13 @@ Space = dict[str, Range | Choice]
 
 @dataclass
 class Outcome:
-    """How training with one trial's settings and one seed went."""
+    """The result of training with one trial's settings and one seed."""
 
     state: str = UNFINISHED
     score: float | None = None
     """The mean return in the last evaluation."""
     returns: list[float] = field(default_factory=list)
-    """That evaluation's episodes. Only a finalist's fresh seeds keep them."""
+    """That evaluation's episode returns. Only a finalist's runs on fresh seeds keep them."""
     checks: list[float] = field(default_factory=list)
     """The scores at the points where the trial could have been pruned."""
     env_steps: int = 0
@@ -103,9 +110,9 @@ class Outcome:
 
     @property
     def merit(self) -> tuple[float, ...]:
-        """A key that orders trials: by how far they got, by their score, and by how soon they learned.
+        """The sort key of trials: how far they got, then their score, then how soon they learned.
 
-        Those over the cost limit come after all others that have a score, and the cheapest first.
+        Those over the cost limit rank below all others that have a score, and the lowest cost first.
         """
         if self.score is None:
             return (-1,)
@@ -118,7 +125,7 @@ class Outcome:
 class Trial:
     number: int
     values: dict[str, Any]
-    """Of the searched settings. Trial 0 sets none of them, so these are the values that it came to use."""
+    """The values of the searched settings. Trial 0 is given none, so its values are those that it used."""
     outcome: Outcome = field(default_factory=Outcome)
     reruns: dict[int, Outcome] = field(default_factory=dict)
     """A finalist's runs on fresh seeds, by seed."""
@@ -128,11 +135,11 @@ class Trial:
 class Finalist:
     number: int
     scores: list[float]
-    """On the fresh seeds that all finalists have run. Empty if one of its runs failed."""
+    """Its scores on the fresh seeds that all finalists have run. Empty if one of its runs failed."""
     difference: list[float] | None = None
-    """Its mean less trial 0's, and the ends of that difference's 95% interval, if it has one."""
+    """Its mean minus trial 0's, and the ends of that difference's 95% interval, if it has one."""
     cost: float | None = None
-    """Its mean on those seeds, if there is a cost limit."""
+    """Its mean cost on those seeds, if there is a cost limit."""
     over_limit: bool = False
 
 
@@ -163,9 +170,9 @@ class Search:
     best_toml: str | None = None
     """The SHA-256 of what was last written to best.toml."""
     parent: Mapping[str, Any] | None = None
-    """What every trial starts from, as in run.json."""
+    """The run or policy that every trial starts from, as in run.json."""
     digests: dict[str, str] = field(default_factory=dict)
-    """Of the code, data files and opponents that the trials used, by name."""
+    """Hashes of the code, data files and opponents that the trials used, by name."""
 
     @property
     def baseline(self) -> str:
@@ -177,13 +184,14 @@ class Search:
         """The settings that were given, which are those of trial 0."""
         return Config(**self.start | self.fixed)
 
-    def settings(self, trial: Trial) -> dict[str, Any]:
+    def overrides(self, trial: Trial) -> dict[str, Any]:
+        """Return the settings that a trial is given."""
         if not trial.number:
             return self.start | self.fixed
         return self.start | self.fixed | trial.values
 
     def ranked(self, *states: str) -> list[Trial]:
-        """The trials in these states, best first."""
+        """Return the trials in these states, best first."""
         chosen = [trial for trial in self.trials if trial.outcome.state in states]
         return sorted(chosen, key=lambda trial: trial.outcome.merit, reverse=True)
 
@@ -193,7 +201,7 @@ def is_search(folder: str | os.PathLike[str]) -> bool:
 
 
 def encode_search(search: Search) -> bytes:
-    """Secrets are left out. A search that goes on takes its settings from the new call."""
+    """Return the content of search.json, with secrets masked. A continued search gets them from its call."""
     given = {"fixed": masked(search.fixed, keep_paths=True), "start": masked(search.start, keep_paths=True)}
     data = {"format": _FORMAT, "paceline": __version__} | dataclasses.asdict(search) | given
     return json.dumps(data).encode()
@@ -214,17 +222,19 @@ def read_search(folder: str | os.PathLike[str]) -> Search:
         raise InputError(f"{file} is damaged, or Paceline did not write it.") from None
 
 
-def _search(space: dict[str, Any], trials: list[Any], verdict: Any, **rest: Any) -> Search:
+def _search(space: dict[str, Any], trials: list[dict[str, Any]], verdict: Any, **rest: Any) -> Search:
     if verdict:
-        verdict = Verdict(**verdict | {"finalists": [Finalist(**each) for each in verdict["finalists"]]})
+        verdict = Verdict(**verdict | {"finalists": [Finalist(**fields) for fields in verdict["finalists"]]})
     return Search(
-        space={name: Choice(**each) if "options" in each else Range(**each) for name, each in space.items()},
-        trials=[_trial(**each) for each in trials],
+        space={
+            name: Choice(**entry) if "options" in entry else Range(**entry) for name, entry in space.items()
+        },
+        trials=[_trial(**fields) for fields in trials],
         verdict=verdict,
         **rest,
     )
 
 
-def _trial(number: int, values: dict[str, Any], outcome: Any, reruns: dict[str, Any]) -> Trial:
-    by_seed = {int(seed): Outcome(**each) for seed, each in reruns.items()}
+def _trial(number: int, values: dict[str, Any], outcome: dict[str, Any], reruns: dict[str, Any]) -> Trial:
+    by_seed = {int(seed): Outcome(**fields) for seed, fields in reruns.items()}
     return Trial(number, values, Outcome(**outcome), by_seed)

@@ -23,6 +23,8 @@ _FEWEST_TO_PRUNE_BY = 5
 
 @dataclass(frozen=True)
 class Scheduler:
+    """Chooses what runs next: trials while the budget lasts, and then the finalists on fresh seeds."""
+
     search: Search
     propose: Callable[[], dict[str, Any]]
     placement: dict[str, Any]
@@ -35,7 +37,7 @@ class Scheduler:
     fresh_seeds: range
 
     def next_job(self, running: Sequence[TrialJob]) -> TrialJob | None:
-        """None if nothing can start until a running job ends. A new trial is added to the search."""
+        """Return the next job, or None if none can start yet. A new trial is added to the search."""
         if not any(job.fresh_seed is not None for job in running) and (trial := self._next_trial(running)):
             return self._job(trial, cutoffs=self._cutoffs(trial))
         if any(job.fresh_seed is None for job in running):
@@ -49,7 +51,7 @@ class Scheduler:
         return None
 
     def finalists(self) -> list[Trial]:
-        """Trial 0, and the best of the others. There are none until a trial is complete."""
+        """Return trial 0 and the best complete trials. It is empty until another trial is complete."""
         complete = self.search.ranked(COMPLETE)
         others = [trial for trial in complete if trial.number][: self.most_finalists]
         return [self.search.trials[0], *others] if others else []
@@ -68,17 +70,22 @@ class Scheduler:
         return search.trials[-1]
 
     def _seconds_kept_back(self) -> float:
-        """For the last trials to end and for the finalists' runs, but at most half of the time."""
+        """Return the time that the last trials and the finalists need, but at most half of the budget."""
         seconds = [trial.outcome.seconds for trial in self.finalists()]
         usual = statistics.median(seconds) if seconds else 0  # Trial 0 may have waited for the compiler.
         needed = usual * (math.ceil(len(seconds) * len(self.fresh_seeds) / self.jobs) + 2)
         return min(needed, self.max_seconds / 2)
 
     def _cutoffs(self, trial: Trial) -> tuple[float, ...]:
-        """A trial must match a quantile of the scores that earlier ones had at the same point."""
+        """Return the score that a trial must reach at each check: a quantile of earlier scores there.
+
+        Optuna's PercentilePruner cannot do this. It has one percentile for all steps, leaves pruned trials out
+        of it, and tests a trial's best score so far, not its latest.
+        """
         if not self.prune:
             return ()
-        earlier, cutoffs = [each.outcome.checks for each in self.search.trials], []
+        earlier = [other.outcome.checks for other in self.search.trials]
+        cutoffs = []
         for index, quantile in enumerate(CHECKS.values()):
             scores = [checks[index] for checks in earlier if index < len(checks)]
             can_prune = trial.number and len(scores) >= _FEWEST_TO_PRUNE_BY
@@ -86,36 +93,41 @@ class Scheduler:
         return tuple(cutoffs)
 
     def _job(self, trial: Trial, cutoffs: tuple[float, ...] = (), fresh_seed: int | None = None) -> TrialJob:
-        settings = self.search.settings(trial) | self.placement | dict.fromkeys(tagged(Tag.OUTPUT))
-        given = {name: value for name, value in settings.items() if value is not None}
-        # The luck of the episodes widens the finalists' intervals, so they play more.
+        values = self.search.overrides(trial) | self.placement | dict.fromkeys(tagged(Tag.OUTPUT))
+        given = {name: value for name, value in values.items() if value is not None}
+        # Finalists play twice as many episodes, to narrow their intervals.
         episodes = self.search.episodes * (1 if fresh_seed is None else 2)
         return TrialJob(trial.number, given, episodes, cutoffs, fresh_seed)
 
 
 def judge(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Verdict:
-    """The winner has the highest mean within any cost limit. Trial 0 is the first finalist, and wins ties."""
+    """Return the verdict: the winner has the highest mean on fresh seeds, within any cost limit.
+
+    Trial 0 is the first finalist, and wins ties.
+    """
     verdict = _best(search, finalists, fresh_seeds)
     assert verdict.winner is not None
-    rerun = [each for each in verdict.finalists if each.scores]
+    rerun = [finalist for finalist in verdict.finalists if finalist.scores]
     best = rerun[0] if rerun else search.trials[verdict.winner].outcome
     if not best.over_limit:
         return verdict
+    where = " on fresh seeds" if rerun else ""
     text = (
         f"There is no winner, since no finalist met the cost limit {search.config.cost_limit:g}: "
-        f"trial {verdict.winner} had a mean cost of {rounded(best.cost)}{' on fresh seeds' * bool(rerun)}. "
+        f"trial {verdict.winner} had a mean cost of {rounded(best.cost)}{where}. "
         "Search further or with more steps, or check that some policy can meet the limit."
     )
     return Verdict(None, False, text, verdict.finalists)
 
 
 def _best(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Verdict:
+    """Return a verdict for the best finalist, even if that is over the cost limit."""
     baseline = search.baseline
     if not finalists:
         return Verdict(
             0, False, f"{baseline.capitalize()} were not beaten: no other trial was completed.", []
         )
-    sound = [trial for trial in finalists if all(each.state != FAILED for each in trial.reruns.values())]
+    sound = [trial for trial in finalists if all(run.state != FAILED for run in trial.reruns.values())]
     failed = [Finalist(trial.number, []) for trial in finalists if trial not in sound]
     if not sound:
         return Verdict(0, False, f"Every finalist failed on a fresh seed, so {baseline} stay.", failed)
@@ -132,41 +144,48 @@ def _best(search: Search, finalists: Sequence[Trial], fresh_seeds: range) -> Ver
     improved, text = _conclusion(ranking, baseline)
     if (limit := search.config.cost_limit) is not None:
         text += f" The winner's mean cost was {rounded(ranking[0].cost)}, and the limit is {limit:g}."
-    if len({score for each in ranking for score in each.scores}) == 1:
+    if len({score for finalist in ranking for score in finalist.scores}) == 1:
         text += " Every run scored the same, so this score cannot tell the settings apart."
     return Verdict(ranking[0].number, improved, text, ranking + failed)
 
 
 def _ranking(trials: Sequence[Trial], seeds: Sequence[int], config: Config) -> list[Finalist]:
-    """The intervals hold together, so picking the best of them does not flatter it."""
+    """Return the finalists, best first, each with its difference from trial 0.
+
+    The intervals hold jointly, so that choosing the best finalist does not overstate its gain.
+    """
     returns = [np.array([trial.reruns[seed].returns for seed in seeds]) for trial in trials]
     finalists = [
-        Finalist(trial.number, each.mean(axis=1).tolist())
-        for trial, each in zip(trials, returns, strict=True)
+        Finalist(trial.number, by_seed.mean(axis=1).tolist())
+        for trial, by_seed in zip(trials, returns, strict=True)
     ]
     if config.cost_limit is not None:
         for trial, finalist in zip(trials, finalists, strict=True):
             finalist.cost = fmean(trial.reruns[seed].cost or 0 for seed in seeds)
             finalist.over_limit = not meets_limit(config, finalist.cost)
-    # Each finalist has its own chance that all its seeds land above those of trial 0.
+    # Luck may put all seeds of any one finalist above those of trial 0, so the chances add up.
     has_enough_seeds = (len(trials) - 1) * chance_of_a_split(len(seeds), len(seeds)) / 2 <= ERROR_RATE
     for (first, second), interval in paired_intervals(returns).items():
-        if trials[first].number == 0:
+        if trials[first].number == 0:  # Subtracting from 0 never gives -0.0, as negating would.
             ends = [0 - interval.high, 0 - interval.low] if has_enough_seeds and not interval.lacks else []
             finalists[second].difference = [0 - interval.mean, *ends]
-    return sorted(finalists, key=lambda each: (1, each.cost) if each.over_limit else (0, -fmean(each.scores)))
+    return sorted(
+        finalists,
+        key=lambda finalist: (1, finalist.cost) if finalist.over_limit else (0, -fmean(finalist.scores)),
+    )
 
 
 def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:
+    """Return whether the winner improves on trial 0, and the sentences that say so."""
     winner = ranking[0]
     scored = f"scored {rounded(fmean(winner.scores))} on {len(winner.scores)} fresh seeds"
     not_beaten = f"{baseline.capitalize()} were not beaten."
     if not winner.number:
-        others = "that met the cost limit " * any(each.over_limit for each in ranking)
+        others = "that met the cost limit " if any(finalist.over_limit for finalist in ranking) else ""
         return False, f"{not_beaten} They {scored}, and no finalist {others}scored more."
     if not winner.difference:
         return True, f"Trial {winner.number} {scored}, and {baseline} failed."
-    first = next(each for each in ranking if not each.number)
+    first = next(finalist for finalist in ranking if not finalist.number)
     if first.over_limit:
         return True, f"Trial {winner.number} {scored}, and {baseline} broke the cost limit."
     mean, *ends = map(rounded, winner.difference)
@@ -174,7 +193,8 @@ def _conclusion(ranking: Sequence[Finalist], baseline: str) -> tuple[bool, str]:
     if not ends:
         too_few = "but on too few seeds or episodes to rule out chance. Raise --final-seeds."
         return False, f"{not_beaten} Trial {winner.number} {against}, {too_few}"
-    against, note = f"{against} (95% interval {' to '.join(ends)})", coverage_note(len(winner.scores))
+    against += f" (95% interval {' to '.join(ends)})"
+    note = coverage_note(len(winner.scores))
     if winner.difference[1] > 0:
         return True, f"Trial {winner.number} beat {baseline}. It {against}. {note}".rstrip()
     return False, f"{not_beaten} Trial {winner.number} {against}, which may be chance. {note}".rstrip()

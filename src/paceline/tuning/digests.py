@@ -1,8 +1,8 @@
-"""Digests of what trials depend on beside their settings: code, data files and opponents' weights.
+"""Hashes of what trials depend on besides their settings: code, data files and opponents' weights.
 
-Trials can be compared only while these stay the same. A Python file counts without its comments and layout,
-and with the user's own files that it imports. Of the script that calls `tune`, only the definitions in use
-count, since that is where the number of trials is raised.
+Trials can be compared only while these stay the same. A Python file is hashed without its comments and
+layout, and with the user's own files that it imports. Of the script that calls `tune`, only the definitions
+in use are hashed, because the user edits that script to raise the number of trials.
 """
 
 import ast
@@ -48,13 +48,13 @@ class Digests:
     def __init__(self) -> None:
         self.by_name: dict[str, str] = {}
         self.code: set[str] = set()
-        """The names of programs and Python files. An environment may itself write to the others."""
+        """The names that are programs or Python files. The rest is data, which an environment may write."""
         self._callers = {Path(frame.filename).resolve() for frame in inspect.stack(0)}
         self._seen: dict[object, object] = {}
 
     @staticmethod
     def of_named(config: Config, policies: Mapping[str, Any] | None) -> "Digests":
-        """Of the wrappers and opponents that are given by name, which each trial reads anew."""
+        """Return the digests of the wrappers and opponents given by name, which each trial loads anew."""
         digests = Digests()
         for name in config.wrapper:
             digests.add("wrapper", find_wrapper(name)[0])
@@ -86,8 +86,8 @@ class Digests:
         if isinstance(value, Mapping):
             self.add_files_in(list(value.values()))
         elif isinstance(value, list):
-            for each in value:
-                self.add_files_in(each)
+            for item in value:
+                self.add_files_in(item)
         elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 - pathlib's raises for long text
             self._update(Path(value).name, _content(Path(value)))
 
@@ -98,7 +98,7 @@ class Digests:
             self.add(text, gymnasium.registry[text])
 
     def _parts(self, name: str, value: Any) -> list[tuple[str, Any]]:
-        """What an object is made of, each with the name that it counts under."""
+        """Return the parts of an object, each with the name that it is hashed under."""
         parts: list[Any] = []
         if isinstance(value, list | tuple):
             parts = list(value)
@@ -124,17 +124,19 @@ class Digests:
         elif isinstance(value, property):
             parts = [value.fget]
         elif dataclasses.is_dataclass(value):
-            parts = [type(value), *(getattr(value, each.name, None) for each in dataclasses.fields(value))]
+            parts = [type(value), *(getattr(value, field.name, None) for field in dataclasses.fields(value))]
         else:
             parts = [type(value), inspect.getattr_static(value, "__wrapped__", None)]
         return [(name, part) for part in parts]
 
     def _definition(self, name: str, value: ModuleType | type | FunctionType) -> list[tuple[str, Any]]:
+        """Hash the file of a module, class or function, and return the other parts that it depends on."""
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         path = getattr(module, "__file__", None)
-        file, is_main = Path(path).resolve() if path else None, module is sys.modules["__main__"]
+        file = Path(path).resolve() if path else None
+        is_main = module is sys.modules["__main__"]
         if file and not _is_own(file):
-            # Of an installed package only what was named counts, so that other upgrades end no search.
+            # Hash an installed file only if the user named it, so that other upgrades end no search.
             if name in _NAMED and not file.is_relative_to(_PACELINE):
                 self._add_file(file)
             return []
@@ -147,15 +149,15 @@ class Digests:
         if isinstance(value, type):
             parts += [(value.__qualname__, base) for base in value.__bases__]
             members = vars(value).items() if in_script else ()
-            own = {key: each for key, each in members if callable(each) or not key.startswith("__")}
-            return parts + [(f"{value.__qualname__}.{key}", each) for key, each in own.items()]
+            own = {key: member for key, member in members if callable(member) or not key.startswith("__")}
+            return parts + [(f"{value.__qualname__}.{key}", member) for key, member in own.items()]
         for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has not been assigned yet.
                 parts.append((variable, cell.cell_contents))
         if in_script:
             parts.append((value.__qualname__, [value.__code__, value.__defaults__, value.__kwdefaults__]))
             used = sorted(value.__globals__.keys() & set(names_in(value.__code__)))
-            parts += [(each, value.__globals__[each]) for each in used]
+            parts += [(variable, value.__globals__[variable]) for variable in used]
         return parts
 
     def _add_game(self, program: Path) -> None:
@@ -170,7 +172,7 @@ class Digests:
         self.code.add(file.name)
         try:
             text, imports = _parsed(file.read_bytes())
-        except (SyntaxError, ValueError):  # It is compiled, or half edited.
+        except (SyntaxError, ValueError):  # It is a compiled module, or is being edited.
             text, imports = _content(file), []
         self._update(file.name, text)
         if _is_own(file):
@@ -184,10 +186,12 @@ class Digests:
 
 
 def _is_own(file: Path) -> bool:
+    """Return whether a file is the user's, and not part of Paceline, Python or an installed package."""
     return not any(map(file.is_relative_to, (_PACELINE, *_INSTALLED)))
 
 
 def _weights(*source: Any) -> str:
+    """Return the hash of the weights of a policy, or of a run's checkpoint."""
     parent = WarmStart.of(*source)
     assert parent
     return str(parent.entry["sha256"])
@@ -209,25 +213,26 @@ def _content(file: Path) -> str:
 
 @lru_cache(maxsize=256)
 def _hash_of(file: Path, size: int, modified: int) -> str:
-    """The size and the time are for the cache, since a search asks after every trial."""
+    """Return a file's SHA-256. `size` and `modified` key the cache, since a search asks after every trial."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @lru_cache(maxsize=1024)
 def _parsed(source: bytes) -> tuple[str, list[tuple[int, str]]]:
-    """The code without comments, and what it may import: each name with the number of dots before it."""
-    tree, imports = ast.parse(source), []
+    """Return the code without comments, and each name that it may import with its number of leading dots."""
+    tree = ast.parse(source)
+    imports = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            imports += [(0, each.name) for each in node.names]
+            imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            imports += [(node.level, f"{node.module or ''}.{each.name}".lstrip(".")) for each in node.names]
+            imports += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
     return ast.unparse(tree), imports
 
 
 def _files_of(module: str, level: int, importer: Path) -> Iterator[Path]:
-    """The files that importing a module would run, if they exist. Nothing is imported."""
+    """Yield the files that importing a module would run, which may not exist. Nothing is imported."""
     parts = module.split(".")
     if level:
         folders = list(importer.parents[level - 1 : level])
@@ -238,8 +243,8 @@ def _files_of(module: str, level: int, importer: Path) -> Iterator[Path]:
             return
         if spec and spec.origin and spec.has_location:
             yield Path(spec.origin).resolve()
-        folders = [Path(each).resolve() for each in (spec and spec.submodule_search_locations) or ()]
+        folders = [Path(location).resolve() for location in (spec and spec.submodule_search_locations) or ()]
     for folder in folders:
         for depth in range(1, len(parts) + 1):
-            place = folder.joinpath(*parts[:depth])
-            yield from (place / "__init__.py", place.with_suffix(".py"))
+            path = folder.joinpath(*parts[:depth])
+            yield from (path / "__init__.py", path.with_suffix(".py"))

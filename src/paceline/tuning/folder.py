@@ -22,14 +22,15 @@ _MAY_CHANGE = {*tagged(Tag.MACHINE), *tagged(Tag.OUTPUT)}
 
 
 class SearchFolder(Closeable):
-    """Holds the folder's lock. `search` is the one that was there, or else the new one."""
+    """A search's folder, locked while it is open. `search` is the stored search, or else the new one."""
 
     def __init__(self, path: str | os.PathLike[str], new: Search) -> None:
         folder = RunFolder(path)
         if folder.exists or folder.seed_runs():
             raise InputError(f"{folder.path} holds a run. Choose another folder for the search.")
         self.path = folder.path
-        self._search_file, self._best_file = folder.search_file, folder.path / "best.toml"
+        self._search_file = folder.search_file
+        self._best_file = folder.path / "best.toml"
         with ExitStack() as stack:
             writer = RunWriter(path)
             stack.callback(writer.close)
@@ -41,19 +42,19 @@ class SearchFolder(Closeable):
     def save(self) -> None:
         self._write(self._search_file, encode_search(self.search))
 
-    def write_best(self, settings: dict[str, Any], comment: str) -> None:
-        """Only the settings that were given or searched, so that the rest still follow the task."""
-        text = f"# {comment}\n" + to_toml(settings)
+    def write_best(self, overrides: dict[str, Any], comment: str) -> None:
+        """Write best.toml. It holds only given and searched settings, so the others still follow the task."""
+        text = f"# {comment}\n" + to_toml(overrides)
         self._check_best_is_own()
         if (digest := _digest(text.encode())) != self.search.best_toml:
-            # In this order, a crash never leaves a best.toml that the record does not know as its own.
+            # Delete first, so that a crash never leaves a best.toml whose hash is not the recorded one.
             self._best_file.unlink(missing_ok=True)
             self.search.best_toml = digest
         self.save()
         self._write(self._best_file, text.encode())
 
     def remove_best(self) -> None:
-        """A search that was continued may no longer have a winner."""
+        """Delete best.toml. A search that was continued may no longer have a winner."""
         self._check_best_is_own()
         self._best_file.unlink(missing_ok=True)
         self.search.best_toml = None
@@ -63,8 +64,9 @@ class SearchFolder(Closeable):
         self._lock.close()
 
     def _continued(self, new: Search) -> Search:
+        """Return `new` with the stored search's results. Raises InputError if the two cannot be compared."""
         old = read_search(self.path)
-        if not old.ranked(COMPLETE, PRUNED):  # Nothing is lost, and what made its trials fail may be mended.
+        if not old.ranked(COMPLETE, PRUNED):  # It has no result to lose, and its failure may be fixed now.
             return new
         if difference := _difference(old, new):
             raise InputError(
@@ -73,7 +75,7 @@ class SearchFolder(Closeable):
             )
         if not _keeps_to_space(old):
             raise InputError(f"{self._search_file} is damaged: a trial has settings that were not searched.")
-        # Only results are taken over. All that decides what runs comes from this call.
+        # Only the results come from the file. Everything that decides what runs comes from this call.
         results = {name: getattr(old, name) for name in ("trials", "elapsed_s", "verdict", "best_toml")}
         return dataclasses.replace(new, **results, digests=old.digests or new.digests)
 
@@ -94,12 +96,12 @@ class SearchFolder(Closeable):
 
 
 def _keeps_to_space(search: Search) -> bool:
-    """A trial's values become its settings, so any beyond the space could name code to run."""
+    """Return whether all trials' values lie in the space. Any others could name code to run."""
     try:
         return all(
             trial.number == number
             and trial.values.keys() == search.space.keys()
-            and (not number or all(trial.values[name] in each for name, each in search.space.items()))
+            and (not number or all(trial.values[name] in values for name, values in search.space.items()))
             for number, trial in enumerate(search.trials)
         )
     except (AttributeError, TypeError):
@@ -111,14 +113,14 @@ def _digest(content: bytes) -> str:
 
 
 def _difference(old: Search, new: Search) -> str | None:
-    """The first thing that keeps the two searches' trials from being compared."""
+    """Return a phrase for the first difference that keeps two searches from being compared, or None."""
     if old.env != new.env:
         return f"the environment {old.env}, not {new.env}"
-    for kind, *settings in (("setting", old.fixed, new.fixed), ("starting value", old.start, new.start)):
-        before, now = masked(settings, keep_paths=True)
+    for kind, *tables in (("setting", old.fixed, new.fixed), ("starting value", old.start, new.start)):
+        before, now = masked(tables, keep_paths=True)
         for name in before | now:
             if name not in _MAY_CHANGE and before.get(name) != now.get(name):
-                had, has = (repr(each[name]) if name in each else "not given" for each in (before, now))
+                had, has = (repr(table[name]) if name in table else "not given" for table in (before, now))
                 return f"another {kind}: {name} was {had}, and is now {has}"
     if old.episodes != new.episodes:
         return f"{old.episodes} episodes in a score, not {new.episodes}"

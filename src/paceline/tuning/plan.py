@@ -38,21 +38,23 @@ _FORMS = "a list of values, or a range such as { low = 1e-4, high = 1e-2, log = 
 
 @dataclass(frozen=True)
 class SearchPlan:
+    """A search that has been checked, with all that its trials need."""
+
     search: Search
-    """With trial 0, not yet run."""
-    config: Config
-    """Trial 0's, with defaults filled in."""
+    """The new record, in which trial 0 has not run yet."""
+    settings: Settings
+    """The settings of trial 0."""
     memory_bytes: int
     code: dict[str, Any]
-    """The arguments of `Trainer`, with factories for names, which another process may not know."""
+    """The arguments of `Trainer`. Factories replace names, which another process may not know."""
     named: dict[str, str]
-    """The digests of the wrappers and opponents that each trial reads anew."""
+    """The digests of the wrappers and opponents that each trial loads anew."""
     one_copy: bool
-    """Whether a trial opens each factory once, so that it may be a simulator that has no second copy."""
+    """Whether a trial opens each factory once, as it must if the simulator allows no second copy."""
 
     def check_unchanged(self) -> None:
-        """Raise InputError if a trial that ends now may have had other wrappers or opponents."""
-        now = Digests.of_named(self.config, self.code.get("policies")).by_name
+        """Raise InputError if a wrapper or an opponent has changed since the search was planned."""
+        now = Digests.of_named(self.settings, self.code.get("policies")).by_name
         if changed := [name for name, digest in self.named.items() if now.get(name) != digest]:
             raise InputError(
                 f"The search has stopped, because {', '.join(changed)} changed while it ran, and later "
@@ -60,9 +62,9 @@ class SearchPlan:
                 "with a copy that stays as it is."
             )
 
-    def steady(self, digests: Mapping[str, str]) -> dict[str, str]:
-        """The digests without those of data that changes as the environment runs, such as its log."""
-        now = _digests(self.config, self.code)
+    def steady_digests(self, digests: Mapping[str, str]) -> dict[str, str]:
+        """Return the digests without those of data that changes as the environment runs, such as a log."""
+        now = _digests(self.settings, self.code)
         return {
             name: digest
             for name, digest in digests.items()
@@ -73,11 +75,13 @@ class SearchPlan:
 def plan_search(
     env: Any, config: Config | None, start: Any, space: Any, code: Mapping[str, Any]
 ) -> SearchPlan:
+    """Check the arguments of `tune` and set up trial 0 once, without training it."""
     if unknown := [name for name in code if name not in _ARGUMENTS]:
         hint = " A setting goes in config." if unknown[0] in FIELDS else suggest(unknown[0], _ARGUMENTS)
         raise InputError(f"tune has no argument {unknown[0]!r}.{hint}")
     own_space = None if space is None else as_space(space)
-    fixed, start = _given(as_config(config)), _given(_as_start(start))
+    fixed = _given(as_config(config))
+    start = _given(_as_start(start))
     for name in fixed.keys() & start.keys():
         overridden = start.pop(name)
         if isinstance(overridden, dict):  # As with a flag, a table is overridden entry by entry.
@@ -92,7 +96,7 @@ def plan_search(
     trust = code.pop("trust", False)
     parent = WarmStart.of(code.pop("init_from", None), code.pop("init_checkpoint", None), trust)
     request = RunRequest.new(first, {"env": env, **code}, None, False, parent, trust)
-    # Trials get factories and no name, and so could not tell that this is the parent's environment.
+    # Trials get factories and no name, so they cannot tell if they inherit the parent's task settings.
     inherited = _given(request.config)
     fixed |= {name: inherited[name] for name in tagged(Tag.TASK) if name in inherited and name not in start}
     for name, given in (("env", env), ("eval_env", code.get("eval_env"))):
@@ -161,9 +165,9 @@ def _given(config: Config) -> dict[str, Any]:
     return _plain({name: value for name, value in values.items() if value is not None})
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """As they are once read back from the search's file, with lists for tuples."""
-    return json.loads(json.dumps(settings))
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values as they are read back from search.json, with lists for tuples."""
+    return json.loads(json.dumps(values))
 
 
 def _name_of(env: Any) -> str:
@@ -174,18 +178,19 @@ def _name_of(env: Any) -> str:
 
 
 def _default_space(request: RunRequest, envs: Environments) -> Space:
-    """It surrounds the task's defaults, however far from them the search starts."""
+    """Return the space around the task's defaults, however far from them the search starts."""
     searched = {*default_space(resolve(Config()), envs.info), "schedules"}
     task = Config(**{name: value for name, value in _given(envs.config).items() if name not in searched})
     usual = resolve(task, task_facts(task, envs.info, request.networks))
     space = default_space(usual, envs.info)
-    if request.parent:  # The parent's own deviation carries over.
+    if request.parent:  # The run inherits the parent's standard deviation.
         space.pop("initial_std", None)
-    return {name: each for name, each in space.items() if name not in envs.config.schedules}
+    return {name: values for name, values in space.items() if name not in envs.config.schedules}
 
 
 def _unfixed(space: Space, fixed: Mapping[str, Any], is_own: bool) -> Space:
-    left = {name: each for name, each in space.items() if name not in fixed}
+    """Return the space without the fixed settings. Raises InputError if nothing is left."""
+    left = {name: values for name, values in space.items() if name not in fixed}
     advice = "To start from a value and still search it, give it with --start."
     if not left:
         raise InputError(f"Nothing is left to search, since you have fixed {', '.join(space)}. {advice}")
@@ -212,26 +217,28 @@ def _warn_of_unused(run: RunSetup, searched: Space) -> None:
 
 
 def _check_score(run: RunSetup, envs: Environments) -> None:
-    """Where all agents learn, the score is their mean return, which says nothing if they compete."""
-    config = run.config
-    if len(envs.info.layouts) < 2 or config.self_play or config.eval_opponent or run.policies.actors:
+    """Refuse a zero-sum game, and warn if agents may compete. If all learn, their mean is the score."""
+    settings = run.config
+    if len(envs.info.layouts) < 2 or settings.self_play or settings.eval_opponent or run.policies.actors:
         return
     advice = "use --self-play, or fix one side with --frozen NAME=random."
-    played = play("random", envs.eval_factory, EvalOptions.for_run(config).replace(episodes=_FEWEST_EPISODES))
-    spread = max(each["std_return"] for each in played.agents.values())
-    if played.std_return < 1e-6 * spread:
+    played = play(
+        "random", envs.eval_factory, EvalOptions.for_run(settings).replace(episodes=_FEWEST_EPISODES)
+    )
+    largest_std = max(agent["std_return"] for agent in played.agents.values())
+    if played.std_return < 1e-6 * largest_std:
         raise InputError(
             f"What one agent wins here another loses, so their mean return is no score. Instead, {advice}"
         )
-    common_reward = len({each["mean_return"] for each in played.agents.values()}) == 1
-    if len(run.backends) > 1 and not common_reward and not config.team_reward:
+    common_reward = len({agent["mean_return"] for agent in played.agents.values()}) == 1
+    if len(run.backends) > 1 and not common_reward and not settings.team_reward:
         logger.warning(
             f"The score is all agents' mean return, which misleads if they compete. In that case, {advice}"
         )
 
 
 def _default_episodes(run: RunSetup) -> int:
-    """As many as cost little beside the training."""
+    """Return the number of episodes in a score: about 4% of the training steps, within 10 to 100."""
     limit = run.env_info.episode_limit(run.config.horizon)
     if not limit:
         return _MOST_EPISODES if run.env_info.turn_based else _USUAL_EPISODES
@@ -240,11 +247,12 @@ def _default_episodes(run: RunSetup) -> int:
 
 
 def default_space(usual: Settings, env_info: EnvInfo) -> Space:
-    """A space around `usual`, which holds the task's default hyperparameters."""
-    rate, rollout, minibatch = usual.learning_rate, usual.rollout_steps, usual.minibatch_size
+    """Return a space around `usual`, which holds the task's default hyperparameters."""
+    rate = usual.learning_rate
+    rollout = usual.rollout_steps
     longest = max(rollout, usual.steps // (_FEWEST_UPDATES * usual.num_envs))
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}
-    minibatches = {max(64, int(minibatch * factor)) for factor in (0.5, 1, 2, 4, 8)}
+    minibatches = {max(64, int(usual.minibatch_size * factor)) for factor in (0.5, 1, 2, 4, 8)}
     low_gamma = usual.gamma < 0.99
     low_lambda = usual.gae_lambda < 0.9
     num_continuous = max(layout.action.num_continuous for layout in env_info.layouts.values())
@@ -252,7 +260,9 @@ def default_space(usual: Settings, env_info: EnvInfo) -> Space:
         "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 10), "log"),
         "gamma": Range(0.8, 0.999, "complement") if low_gamma else Range(0.9, 0.9999, "complement"),
         "gae_lambda": Range(0.5, 0.99, "complement") if low_lambda else Range(0.8, 0.995, "complement"),
-        "rollout_steps": Choice(sorted(each for each in rollouts if each <= max(longest, 2)), ordered=True),
+        "rollout_steps": Choice(
+            sorted(steps for steps in rollouts if steps <= max(longest, 2)), ordered=True
+        ),
         "minibatch_size": Choice(sorted(minibatches), ordered=True),
         "epochs": Range(2, 16, whole=True),
         "clip_range": Range(0.1, 0.4),
@@ -261,7 +271,9 @@ def default_space(usual: Settings, env_info: EnvInfo) -> Space:
         space["initial_std"] = Range(_to_one_digit(usual.initial_std / 3), usual.initial_std * 2, "log")
     else:
         space["entropy_coef"] = Range(0.003, 0.3, "log") if usual.self_play else Range(0.0001, 0.1, "log")
-    return {name: each for name, each in space.items() if isinstance(each, Range) or len(each.options) > 1}
+    return {
+        name: values for name, values in space.items() if isinstance(values, Range) or len(values.options) > 1
+    }
 
 
 def _to_one_digit(bound: float) -> float:
@@ -269,7 +281,7 @@ def _to_one_digit(bound: float) -> float:
 
 
 def as_space(space: Mapping[str, Any] | str | os.PathLike[str]) -> Space:
-    """From a table, or from the TOML file that holds one."""
+    """Parse a space from a table, or from the TOML file that holds one."""
     if isinstance(space, Mapping):
         return _parse(space)
     if not isinstance(space, str | os.PathLike):
@@ -339,5 +351,5 @@ def _choice(name: str, entry: list[Any] | tuple[Any, ...]) -> Choice:
             options.append(value)
     if len(options) < 2:
         raise InputError(f"{name} needs two values or more to choose from. To fix it, give it as a setting.")
-    ordered = all(type(each) in (int, float) for each in options)
+    ordered = all(type(option) in (int, float) for option in options)
     return Choice(sorted(options) if ordered else options, ordered)

@@ -30,7 +30,7 @@ from paceline.workers.host import POLL_SECONDS, WorkerLostError
 from paceline.workers.process import ProcessHost
 
 CHECKS = {0.25: 0.25, 0.5: 0.5}
-"""From a share of its steps to the quantile of earlier scores below which a trial is then pruned.
+"""Where trials are pruned: from a share of the steps to the quantile of earlier scores to reach there.
 
 The first is lenient, because a long horizon or a low learning rate often starts behind and ends ahead.
 """
@@ -40,13 +40,15 @@ _SECONDS_TO_START = 120.0  # A new process may have to compile kernels before it
 
 @dataclass(frozen=True)
 class TrialJob:
+    """One training run to make: a trial, or a finalist on a fresh seed."""
+
     number: int
-    settings: dict[str, Any]
+    overrides: dict[str, Any]
     episodes: int
     cutoffs: tuple[float, ...] = ()
     """For each of `CHECKS`, the score below which the trial is pruned."""
     fresh_seed: int | None = None
-    """Set for a finalist, which trains with this seed and plays the test episodes."""
+    """For a finalist, the seed to train with. It then plays the test episodes."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class RunnerSpec:
+    """What a trial's process is sent when it starts."""
+
     code: bytes
     """The pickled arguments of `Trainer`, so that each trial gets its own copy of modules and callbacks."""
     registered: Mapping[str, bytes]
@@ -72,43 +76,52 @@ class RunnerSpec:
 
 
 class TrialRunner(Callback):
-    """What a `ProcessHost` calls. It is also each trainer's callback, which prunes."""
+    """Runs jobs in the process of a `ProcessHost`. It is also each trainer's callback, which prunes."""
 
     def __init__(self, code: bytes, pauses: bool = False) -> None:
-        self._code, self._pauses, self.progress = code, pauses, 0
+        self._code = code
+        self._pauses = pauses
+        self.progress = 0
         self._trainer: Trainer | None = None
 
     def run(self, job: TrialJob) -> TrialResult:
-        self._job, self._outcome, started = job, Outcome(COMPLETE), perf_counter()
+        self._job = job
+        self._outcome = Outcome(COMPLETE)
+        started = perf_counter()
         result = TrialResult(self._outcome)
         try:
             with _logged_warnings() as logged:
                 result = self._train(logged)
         except Exception as error:
-            self._outcome.state, self._outcome.score = FAILED, None
+            self._outcome.state = FAILED
+            self._outcome.score = None
             text = " ".join([described(error), *getattr(error, "__notes__", ())])
-            self._outcome.error = _without_secrets(masked(text, keep_paths=True), job.settings)
+            self._outcome.error = _without_secrets(masked(text, keep_paths=True), job.overrides)
             frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
             result = TrialResult(self._outcome, could_not_open=EnvFactory.make.__code__ in frames)
-        self._outcome.seconds, self._trainer = perf_counter() - started, None
+        self._outcome.seconds = perf_counter() - started
+        self._trainer = None
         return result
 
     def _train(self, logged: "queue.SimpleQueue[logging.LogRecord]") -> TrialResult:
-        job, outcome, code = self._job, self._outcome, pickle.loads(self._code)
-        config = Config(**job.settings)
+        job = self._job
+        outcome = self._outcome
+        code = pickle.loads(self._code)
+        config = Config(**job.overrides)
         if job.fresh_seed is not None:
             config = config.replace(seed=job.fresh_seed)
         theirs = code.get("callbacks") or ()
         code["callbacks"] = [theirs, self] if isinstance(theirs, Callback) else [*theirs, self]
-        with Trainer(config=config, **code) as self._trainer:
-            _drain(logged)  # The search has given the warnings about the set-up already.
-            metrics = self._trainer.train()
-            while self._due_cutoffs() and self._passes_check():
-                metrics = self._trainer.train()
+        with Trainer(config=config, **code) as trainer:
+            self._trainer = trainer
+            _drain(logged)  # The search has already logged the warnings about the set-up.
+            metrics = trainer.train()
+            while self._due_cutoffs(trainer) and self._passes_check(trainer):
+                metrics = trainer.train()
             if job.fresh_seed is not None:
-                outcome.returns = _learners_returns(self._score(seed=config.test_seed), metrics)
+                outcome.returns = self._score(trainer, seed=config.test_seed)
             elif outcome.state == COMPLETE:
-                self._score()
+                self._score(trainer)
         return TrialResult(outcome, metrics, _drain(logged))
 
     def on_start(self, trainer: Any) -> None:
@@ -117,37 +130,36 @@ class TrialRunner(Callback):
     def on_update(self, trainer: Any, metrics: dict[str, Any]) -> None:
         self.progress += 1
         self._outcome.env_steps = trainer.env_steps
-        if self._due_cutoffs() and (self._pauses or not self._passes_check()):
+        if self._due_cutoffs(trainer) and (self._pauses or not self._passes_check(trainer)):
             trainer.stop()
 
-    def _due_cutoffs(self) -> list[float]:
-        """The cutoffs of the checks that training has reached, and that have not been made."""
-        assert self._trainer
-        done = self._trainer.env_steps / self._trainer.config.steps
+    def _due_cutoffs(self, trainer: Trainer) -> list[float]:
+        """Return the cutoffs of the checks that training has reached but not yet made."""
+        done = trainer.env_steps / trainer.config.steps
         due = [cutoff for share, cutoff in zip(CHECKS, self._job.cutoffs, strict=False) if share <= done < 1]
         return due[len(self._outcome.checks) :]
 
-    def _passes_check(self) -> bool:
-        """Evaluate, and mark the trial as pruned if it is below the latest cutoff."""
-        outcome, due = self._outcome, self._due_cutoffs()
-        self._score()
-        assert outcome.score is not None
-        outcome.checks += [outcome.score] * len(due)
-        if outcome.score < due[-1]:
+    def _passes_check(self, trainer: Trainer) -> bool:
+        """Evaluate, and return whether the trial goes on. Below the latest cutoff it is marked as pruned."""
+        outcome = self._outcome
+        due = self._due_cutoffs(trainer)
+        score = statistics.fmean(self._score(trainer))
+        outcome.checks += [score] * len(due)
+        if score < due[-1]:
             outcome.state = PRUNED
         return outcome.state != PRUNED
 
-    def _score(self, **options: Any) -> Evaluation:
-        """Evaluate, and note the score and the cost in the outcome."""
-        trainer, outcome = self._trainer, self._outcome
-        assert trainer
+    def _score(self, trainer: Trainer, **options: Any) -> list[float]:
+        """Evaluate, record the score and the cost in the outcome, and return each episode's return."""
+        outcome = self._outcome
         result = trainer.evaluate(self._job.episodes, **options)
         self.progress += 1
-        outcome.score = statistics.fmean(_learners_returns(result, trainer.metrics))
+        returns = _learners_returns(result, trainer.metrics)
+        outcome.score = statistics.fmean(returns)
         if trainer.config.cost_limit is not None:
             outcome.cost = result.mean_cost or 0.0
             outcome.over_limit = not meets_limit(trainer.config, outcome.cost)
-        return result
+        return returns
 
     def cancel(self) -> None:
         if trainer := self._trainer:
@@ -158,23 +170,23 @@ class TrialRunner(Callback):
 
 
 def _learners_returns(result: Evaluation, metrics: Mapping[str, Any]) -> list[float]:
-    """Each episode's return. Beside frozen policies, the learners' mean return stands in for each."""
+    """Return the learners' return in each episode. Beside frozen policies, their mean stands in for each."""
     if result.wins is not None:  # Against an opponent, the returns are the learners' own.
         return result.returns
-    learners = {name for name, each in metrics.get("policies", {}).items() if "rows" in each}
+    learners = {name for name, logged in metrics.get("policies", {}).items() if "rows" in logged}
     if not learners or learners >= result.policies.keys():
         return result.returns
-    own = [each["mean_return"] for name, each in result.policies.items() if name in learners]
+    own = [scores["mean_return"] for name, scores in result.policies.items() if name in learners]
     if not own:
         raise PacelineError("No policy that learns played in the evaluation.")
     return [statistics.fmean(own)] * result.episodes
 
 
 def _without_secrets(text: str, value: Any, name: str = "") -> str:
-    """An error's text without the secrets among the settings, which it may quote under any name."""
+    """Return an error's text with the secrets among the settings masked, under whatever name it has them."""
     if isinstance(value, Mapping):
-        for key, each in value.items():
-            text = _without_secrets(text, each, key)
+        for key, item in value.items():
+            text = _without_secrets(text, item, key)
     elif isinstance(value, str) and value and masked(value, name) == MASK:
         text = text.replace(value, MASK)
     return text
@@ -197,13 +209,17 @@ def _drain(records: "queue.SimpleQueue[logging.LogRecord]") -> list[str]:
 
 
 class TrialProcesses(Closeable):
+    """Up to `size` processes that run jobs. Each is reused, and is replaced if it dies or stalls."""
+
     def __init__(self, runner_spec: bytes, size: int, timeout: float) -> None:
-        self._runner_spec, self._size, self._timeout = runner_spec, size, timeout
+        self._runner_spec = runner_spec
+        self._size = size
+        self._timeout = timeout
         self._threads = ThreadPoolExecutor(size, "paceline-trial")
         self._idle: list[ProcessHost] = []
         self._busy: dict[Future[TrialResult], tuple[TrialJob, ProcessHost, float]] = {}
         self._alone: TrialJob | None = None
-        """The job that has had no other beside it since it started."""
+        """The job that has run alone since it started, if there is one."""
 
     @property
     def running(self) -> list[TrialJob]:
@@ -215,15 +231,20 @@ class TrialProcesses(Closeable):
 
     def start(self, job: TrialJob) -> None:
         if self._idle:
-            host, timeout = self._idle.pop(), self._timeout
+            host = self._idle.pop()
+            timeout = self._timeout
         else:
-            host, timeout = ProcessHost(self._runner_spec), max(self._timeout, _SECONDS_TO_START)
+            host = ProcessHost(self._runner_spec)
+            timeout = max(self._timeout, _SECONDS_TO_START)
         self._alone = None if self._busy else job
         future = self._threads.submit(host.call, "run", job, timeout=timeout)
         self._busy[future] = job, host, perf_counter()
 
     def take_finished(self) -> tuple[TrialJob, TrialResult] | None:
-        """Wait a moment for a job to end. One that found the simulator taken is dropped, to start again."""
+        """Wait a moment for a job to end, and return it with its result, or None.
+
+        A job that could not open the environment beside others is dropped, so that it starts again later.
+        """
         done, _ = wait(self._busy, POLL_SECONDS, FIRST_COMPLETED)
         if not done:
             return None
@@ -254,5 +275,5 @@ class TrialProcesses(Closeable):
             host.interrupted = True
         self._threads.shutdown()
         hosts = {*busy, *self._idle}
-        with ThreadPoolExecutor(len(hosts) or 1) as closers:  # One by one, each could take a second.
+        with ThreadPoolExecutor(len(hosts) or 1) as closers:  # Closing one can take a second.
             list(closers.map(lambda host: host.close(busy=host in busy), hosts))

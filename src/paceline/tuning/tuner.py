@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from paceline.config import Config
+from paceline.config import Config, Settings
 from paceline.config.values import SWITCH, checked, count, number
 from paceline.envs.names import registered_ids
 from paceline.errors import InputError, PacelineError, import_extra, logger
@@ -104,75 +104,79 @@ def tune(
     jobs = None if jobs is None else checked("jobs", count(), jobs)
     prune = None if prune is None else checked("prune", SWITCH, prune)
 
-    task = plan_search(env, config, start, space, arguments)
-    first = task.config
-    if prune and first.cost_limit is not None:
+    plan = plan_search(env, config, start, space, arguments)
+    settings = plan.settings
+    if prune and settings.cost_limit is not None:
         raise InputError("prune cannot be combined with cost_limit: the return may have to fall to meet it.")
-    jobs = jobs or _default_jobs(task)
-    require_memory(jobs * task.memory_bytes, f"{jobs:,} trials at once", "Lower jobs.", here=0)
-    runner_spec = pickled(RunnerSpec(pickled(task.code, advice=""), registered_ids(), pauses=task.one_copy))
+    jobs = jobs or _default_jobs(plan)
+    require_memory(jobs * plan.memory_bytes, f"{jobs:,} trials at once", "Lower jobs.", here=0)
+    runner_spec = pickled(RunnerSpec(pickled(plan.code, advice=""), registered_ids(), pauses=plan.one_copy))
 
-    with SearchFolder(out, task.search) as folder:
+    with SearchFolder(out, plan.search) as folder:
         search = folder.search
         search.elapsed_s += perf_counter() - began
-        schedule = Scheduler(
+        scheduler = Scheduler(
             search,
-            sampler.Proposer(search, first.seed).propose,
-            _placement(first, jobs),
+            sampler.Proposer(search, settings.seed).propose,
+            _placement(settings, jobs),
             jobs=jobs,
-            prune=first.cost_limit is None if prune is None else prune,
-            fresh_seeds=range(first.seed + 1, first.seed + 1 + final_seeds),
+            prune=settings.cost_limit is None if prune is None else prune,
+            fresh_seeds=range(settings.seed + 1, settings.seed + 1 + final_seeds),
             **limits,
         )
         say = partial(print, file=sys.stderr, flush=True) if progress else logger.debug
         say(_opening(search, jobs))
-        with sigterm_raises(), TrialProcesses(runner_spec, jobs, first.worker_timeout) as processes:
-            _run(task, schedule, processes, folder, say)
+        with sigterm_raises(), TrialProcesses(runner_spec, jobs, settings.worker_timeout) as processes:
+            _run(plan, scheduler, processes, folder, say)
         _require_a_complete_trial(search)
-        search.verdict = verdict = judge(search, schedule.finalists(), schedule.fresh_seeds)
+        search.verdict = verdict = judge(search, scheduler.finalists(), scheduler.fresh_seeds)
         if verdict.winner is None:
             folder.remove_best()
             raise PacelineError(verdict.text)
-        settings = search.settings(search.trials[verdict.winner])
-        folder.write_best(settings, f"Trial {verdict.winner} of a search by paceline tune.")
-    return TuneResult(Config(**settings), verdict.winner, verdict.improved, verdict.text, folder.path)
+        overrides = search.overrides(search.trials[verdict.winner])
+        folder.write_best(overrides, f"Trial {verdict.winner} of a search by paceline tune.")
+    return TuneResult(Config(**overrides), verdict.winner, verdict.improved, verdict.text, folder.path)
 
 
-def _default_jobs(task: SearchPlan) -> int:
-    if task.one_copy:
+def _default_jobs(plan: SearchPlan) -> int:
+    if plan.one_copy:
         return 1
-    cores_each = max(task.config.workers or 1, task.config.threads or 1)
-    return max(1, min(usable_cores() // cores_each, usable_memory() // task.memory_bytes))
+    cores_each = max(plan.settings.workers or 1, plan.settings.threads or 1)
+    return max(1, min(usable_cores() // cores_each, usable_memory() // plan.memory_bytes))
 
 
-def _placement(config: Config, jobs: int) -> dict[str, Any]:
-    """By default a trial samples in its own process, and `worker_timeout` is then that process's."""
-    threads = {"threads": config.threads or max(1, usable_cores() // jobs)}
-    return threads if config.workers else threads | {"workers": 0, "worker_timeout": None}
+def _placement(settings: Settings, jobs: int) -> dict[str, Any]:
+    """Return the settings that give a trial its share of the cores.
+
+    By default a trial has no workers, and `worker_timeout` applies to the trial's own process instead.
+    """
+    threads = {"threads": settings.threads or max(1, usable_cores() // jobs)}
+    return threads if settings.workers else threads | {"workers": 0, "worker_timeout": None}
 
 
 def _run(
-    task: SearchPlan,
-    schedule: Scheduler,
+    plan: SearchPlan,
+    scheduler: Scheduler,
     processes: TrialProcesses,
     folder: SearchFolder,
     say: Callable[[str], None],
 ) -> None:
-    search = schedule.search
-    metadata = perf_counter() - search.elapsed_s
+    """Start jobs and save their results, until none is left or time is up."""
+    search = scheduler.search
+    started = perf_counter() - search.elapsed_s
     try:
-        while search.elapsed_s < schedule.max_seconds and not _is_hopeless(search):
-            while processes.has_room and (job := schedule.next_job(processes.running)):
+        while search.elapsed_s < scheduler.max_seconds and not _is_hopeless(search):
+            while processes.has_room and (job := scheduler.next_job(processes.running)):
                 search.verdict = None
                 folder.save()
                 processes.start(job)
             if not processes.running:
                 break
             finished = processes.take_finished()
-            search.elapsed_s = perf_counter() - metadata
+            search.elapsed_s = perf_counter() - started
             if finished:
-                task.check_unchanged()
-                search.digests = task.steady(search.digests)
+                plan.check_unchanged()
+                search.digests = plan.steady_digests(search.digests)
                 _record(search, *finished)
                 folder.save()
                 _announce(search, *finished, say)
@@ -194,14 +198,16 @@ def _record(search: Search, job: TrialJob, result: TrialResult) -> None:
 
 def _opening(search: Search, jobs: int) -> str:
     ended = len(search.ranked(COMPLETE, PRUNED, FAILED))
-    return (
-        f"Searching {', '.join(search.space)}, with trials of {search.steps:,} steps, {jobs} at a time."
-        + (f" Continuing after {ended} trial{'s' * (ended > 1)}." if ended else "")
-    )
+    text = f"Searching {', '.join(search.space)}, with trials of {search.steps:,} steps, {jobs} at a time."
+    if ended:
+        text += f" Continuing after {ended} {'trial' if ended == 1 else 'trials'}."
+    return text
 
 
 def _announce(search: Search, job: TrialJob, result: TrialResult, say: Callable[[str], None]) -> None:
-    outcome, is_trial = result.outcome, job.fresh_seed is None
+    """Print a line for a job that has ended, or log its failure."""
+    outcome = result.outcome
+    is_trial = job.fresh_seed is None
     name = f"Trial {job.number}" if is_trial else f"Finalist {job.number} on seed {job.fresh_seed}"
     if outcome.state == FAILED:
         logger.warning(f"{name} failed. {outcome.error}")
@@ -214,13 +220,16 @@ def _announce(search: Search, job: TrialJob, result: TrialResult, say: Callable[
     if outcome.state == PRUNED:
         text += f", pruned at {outcome.env_steps / search.steps:.0%}"
     if outcome.cost is not None:
-        text += f", at a cost of {rounded(outcome.cost)}{', over the limit' * outcome.over_limit}"
+        text += f", at a cost of {rounded(outcome.cost)}"
+    if outcome.over_limit:
+        text += ", over the limit"
     if is_trial and (complete := search.ranked(COMPLETE)) and not complete[0].outcome.over_limit:
         text += f". Best: {rounded(complete[0].outcome.score)} (trial {complete[0].number})"
     say(f"{text}.")
 
 
 def _is_hopeless(search: Search) -> bool:
+    """Return whether many trials have failed and none has got a score."""
     return not search.ranked(COMPLETE, PRUNED) and len(search.ranked(FAILED)) >= _HOPELESS_FAILURES
 
 
