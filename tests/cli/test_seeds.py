@@ -18,7 +18,7 @@ from tests.probes import trained
 
 TINY = ["--num-envs", "2", "--rollout-steps", "16", "--epochs", "2", "--hidden", "8", "--workers", "0"]
 FRAGILE = """
-import os, gymnasium
+import atexit, os, gymnasium
 
 def make(num_envs, seed, die=False):
     '''Breaks in the first process that steps it.'''
@@ -27,24 +27,14 @@ def make(num_envs, seed, die=False):
             try:
                 os.mkdir("broken")
             except FileExistsError:
+                os.write(1, b"stepped\\n")
+                atexit.register(print, "exited")
                 return super().step(actions)
             if die:
                 os.kill(os.getpid(), 9)
             raise RuntimeError("the simulator broke")
 
     return Fragile([lambda: gymnasium.make("CartPole-v1")] * num_envs)
-"""
-LOUD = """
-import atexit, os
-from tests.probes import Probe
-
-def reward(step, action):
-    os.write(1, b"stepped\\n")
-    atexit.register(print, "exited")
-    return 1.0
-
-def make():
-    return Probe(reward=reward)
 """
 SLOW_TO_CLOSE = """
 import os, time
@@ -95,13 +85,9 @@ def test_one_failure_spares_the_other_seeds(die, words, tmp_path, capfd):
     (failed,) = [name for name, each in json.loads(printed.out)["runs"].items() if each["failed"]]
     assert any(line.startswith(f"{failed}: ") and words in line for line in printed.err.splitlines())
     assert f"{failed} failed, and 1 of 2 seeds finished" in printed.err
+    spared = "seed-1" if failed == "seed-0" else "seed-0"
+    assert {f"{spared}: stepped", f"{spared}: exited"} <= set(printed.err.splitlines())
     assert sorted(steps >= 64 for steps in steps_by_seed()) == [False, True]
-
-
-def test_a_seeds_output_is_labelled_and_its_exit_handlers_run(tmp_path, capfd):
-    (tmp_path / "loud.py").write_text(LOUD)
-    assert main(["train", "loud.py:make", "--seeds", "3", "--steps", "64", "--out", "out", *TINY]) == 0
-    assert {"seed-3: stepped", "seed-3: exited"} <= set(capfd.readouterr().err.splitlines())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

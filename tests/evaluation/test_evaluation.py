@@ -7,6 +7,7 @@ import pytest
 
 import paceline
 from paceline.envs import EnvFactory
+from paceline.evaluation import episodes
 from paceline.evaluation.episodes import EvalOptions, play
 from paceline.evaluation.saved_run import SavedRun
 from tests.probes import Arrivals, Probe, trained
@@ -59,7 +60,11 @@ def test_a_policy_for_other_spaces_is_refused():
         paceline.evaluate(trained("CartPole-v1").policy(), "Acrobot-v1")
 
 
-def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
+def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog, monkeypatch):
+    """At a hundredth of the documented numbers of steps."""
+    assert (episodes._SUSPICIOUS_STEPS, episodes._LAST_RESORT_STEPS) == (20_000, 100_000)
+    monkeypatch.setattr(episodes, "_SUSPICIOUS_STEPS", 200)
+    monkeypatch.setattr(episodes, "_LAST_RESORT_STEPS", 1000)
     steps_when_told = []
 
     def reward(step, action):
@@ -68,7 +73,7 @@ def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
         return 0.0
 
     result = paceline.evaluate(lambda _: 0, lambda: Probe(length=float("inf"), reward=reward), 1)
-    assert (steps_when_told, result.mean_length) == ([20_001], 100_000)
+    assert (steps_when_told, result.mean_length) == ([201], 1000)
     assert "Set horizon" in caplog.text
 
 

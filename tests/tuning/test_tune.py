@@ -20,6 +20,7 @@ from paceline.reporting.search_report import importances
 from paceline.runs.search import read_search
 from paceline.tuning import tune
 from paceline.tuning.folder import SearchFolder
+from paceline.tuning.plan import plan_search
 from tests.probes import Probe, Sign
 from tests.tuning.test_decisions import scored
 
@@ -115,7 +116,9 @@ class Steer(paceline.Callback):
 def test_a_trial_that_earns_more_by_breaking_the_cost_limit_does_not_win(tmp_path):
     options = {"space": {"epochs": [2, 3]}, "start": paceline.Config(epochs=3), "callbacks": [Steer()]}
     options |= {"trials": 4, **QUICK}
-    result = tune(greedy, paceline.Config(steps=64, cost_limit=0.5), out=tmp_path / "met", **options)
+    result = tune(
+        greedy, paceline.Config(steps=64, cost_limit=0.5, eval_episodes=3), out=tmp_path / "met", **options
+    )
     assert (result.config.epochs, result.config.cost_limit, result.improved) == (2, 0.5, True)
     rows = load_scores(result.out)
     measured = [(row["epochs"], row["score"], row["cost"], row["over_limit"]) for row in rows]
@@ -123,9 +126,22 @@ def test_a_trial_that_earns_more_by_breaking_the_cost_limit_does_not_win(tmp_pat
     assert [each.outcome.checks for each in read_search(result.out).trials] == [[]] * 4
 
     with pytest.raises(paceline.PacelineError, match="no finalist met the cost limit -1"):
-        tune(greedy, paceline.Config(steps=64, cost_limit=-1), out=tmp_path / "never", **options)
+        tune(
+            greedy,
+            paceline.Config(steps=64, cost_limit=-1, eval_episodes=3),
+            out=tmp_path / "never",
+            **options,
+        )
     assert not (tmp_path / "never" / "best.toml").exists()
     assert read_search(tmp_path / "never").verdict.winner is None
+
+
+def test_a_runs_config_file_stays_fixed_in_a_search(tmp_path, capsys):
+    paceline.Trainer(Sign, out=tmp_path / "run").close()
+    (tmp_path / "space.toml").write_text("clip_range = [0.1, 0.3]")
+    files = ["--config", tmp_path / "run/config.toml", "--space", tmp_path / "space.toml", "--out", tmp_path]
+    assert main(["tune", SIGN, *map(str, files)]) == 2
+    assert "you have fixed clip_range" in capsys.readouterr().err
 
 
 def test_a_search_that_loses_its_winner_leaves_no_best_file(tmp_path):
@@ -138,13 +154,14 @@ def test_a_search_that_loses_its_winner_leaves_no_best_file(tmp_path):
 
 def test_the_first_trial_is_the_run_without_flags_and_a_search_goes_on(tmp_path):
     gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:PendulumEnv", max_episode_steps=200)
-    config = paceline.Config(steps=1024)
+    config = paceline.Config(steps=1024, eval_episodes=2)
     try:
+        assert plan_search("OnlyHere-v0", paceline.Config(steps=1024), None, None, {}).search.episodes == 10
         tune("OnlyHere-v0", config, out=tmp_path, trials=2, **QUICK)
         first = by_number(tmp_path)
         with paceline.Trainer("OnlyHere-v0", config) as trainer:
             metrics = trainer.train()
-            assert first[0]["score"] == pytest.approx(trainer.evaluate(10).mean_return, rel=1e-12)
+            assert first[0]["score"] == pytest.approx(trainer.evaluate(2).mean_return, rel=1e-12)
         assert first[0]["gamma"] == pytest.approx(metrics["gamma"]) == 0.995
 
         tune("OnlyHere-v0", config.replace(threads=1), out=tmp_path, trials=3, **QUICK)

@@ -70,8 +70,8 @@ def _check_alike(seeds: Sequence[Seed]) -> None:
                 )
         if (twin := by_number.setdefault(seed.settings.seed, seed)) is not seed:
             raise InputError(
-                f"{twin.name} and {seed.name} both have the seed {seed.settings.seed}, so they are one sample "
-                "and not two. Leave one out."
+                f"{twin.name} and {seed.name} both have the seed {seed.settings.seed}, so they are one "
+                "sample and not two. Leave one out."
             )
 
 

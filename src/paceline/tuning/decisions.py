@@ -79,8 +79,8 @@ class Scheduler:
     def _cutoffs(self, trial: Trial) -> tuple[float, ...]:
         """Return the score that a trial must reach at each check: a quantile of earlier scores there.
 
-        Optuna's PercentilePruner cannot do this. It has one percentile for all steps, leaves pruned trials out
-        of it, and tests a trial's best score so far, not its latest.
+        Optuna's PercentilePruner cannot do this. It has one percentile for all steps, leaves pruned trials
+        out of it, and tests a trial's best score so far, not its latest.
         """
         if not self.prune:
             return ()
