@@ -18,7 +18,7 @@ from tests.probes import trained
 
 TINY = ["--num-envs", "2", "--rollout-steps", "16", "--epochs", "2", "--hidden", "8", "--workers", "0"]
 FRAGILE = """
-import os, gymnasium
+import atexit, os, gymnasium
 
 def make(num_envs, seed, die=False):
     '''Breaks in the first process that steps it.'''
@@ -27,12 +27,24 @@ def make(num_envs, seed, die=False):
             try:
                 os.mkdir("broken")
             except FileExistsError:
+                os.write(1, b"stepped\\n")
+                atexit.register(print, "exited")
                 return super().step(actions)
             if die:
                 os.kill(os.getpid(), 9)
             raise RuntimeError("the simulator broke")
 
     return Fragile([lambda: gymnasium.make("CartPole-v1")] * num_envs)
+"""
+SLOW_TO_CLOSE = """
+import os, time
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Slow(CartPoleEnv):
+    def close(self):
+        if os.path.exists("hang"):
+            print("closing", flush=True)
+            time.sleep(50)
 """
 
 
@@ -73,6 +85,8 @@ def test_one_failure_spares_the_other_seeds(die, words, tmp_path, capfd):
     (failed,) = [name for name, each in json.loads(printed.out)["runs"].items() if each["failed"]]
     assert any(line.startswith(f"{failed}: ") and words in line for line in printed.err.splitlines())
     assert f"{failed} failed, and 1 of 2 seeds finished" in printed.err
+    spared = "seed-1" if failed == "seed-0" else "seed-0"
+    assert {f"{spared}: stepped", f"{spared}: exited"} <= set(printed.err.splitlines())
     assert sorted(steps >= 64 for steps in steps_by_seed()) == [False, True]
 
 
@@ -104,6 +118,22 @@ def test_a_signal_saves_all_and_leaves_no_process(number):
     if number == signal.SIGINT:
         assert main(["resume", "out", "--steps", str(done + 32)]) == 0
         assert steps_by_seed() == [done + 32] * 2
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TO_CLOSE)
+    flags = ["--seeds", "0", "--steps", "1e9", "--out", "out", *TINY]
+    with subprocess.Popen(
+        [sys.executable, "-m", "paceline", "train", "slow.py:Slow", *flags], stderr=subprocess.PIPE, text=True
+    ) as command:
+        next(line for line in command.stderr if line.startswith("seed-0  "))
+        (child,) = psutil.Process(command.pid).children()
+        (tmp_path / "hang").touch()
+        command.send_signal(signal.SIGINT)
+        next(line for line in command.stderr if line == "seed-0: closing\n")
+        command.send_signal(signal.SIGINT)
+        assert command.wait(30) == 130
+    assert not child.is_running()
 
 
 def test_resume_refuses_a_bad_change_once_for_all_seeds(capfd):

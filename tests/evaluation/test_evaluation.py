@@ -7,7 +7,8 @@ import pytest
 
 import paceline
 from paceline.envs import EnvFactory
-from paceline.evaluation.episodes import play
+from paceline.evaluation import episodes
+from paceline.evaluation.episodes import EvalOptions, play
 from paceline.evaluation.saved_run import SavedRun
 from tests.probes import Arrivals, Probe, trained
 
@@ -59,7 +60,11 @@ def test_a_policy_for_other_spaces_is_refused():
         paceline.evaluate(trained("CartPole-v1").policy(), "Acrobot-v1")
 
 
-def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
+def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog, monkeypatch):
+    """At a hundredth of the documented numbers of steps."""
+    assert (episodes._SUSPICIOUS_STEPS, episodes._LAST_RESORT_STEPS) == (20_000, 100_000)
+    monkeypatch.setattr(episodes, "_SUSPICIOUS_STEPS", 200)
+    monkeypatch.setattr(episodes, "_LAST_RESORT_STEPS", 1000)
     steps_when_told = []
 
     def reward(step, action):
@@ -68,13 +73,19 @@ def test_an_episode_that_never_ends_is_reported_before_it_is_cut(caplog):
         return 0.0
 
     result = paceline.evaluate(lambda _: 0, lambda: Probe(length=float("inf"), reward=reward), 1)
-    assert (steps_when_told, result.mean_length) == ([20_001], 100_000)
+    assert (steps_when_told, result.mean_length) == ([201], 1000)
     assert "Set horizon" in caplog.text
 
 
 def test_a_trainer_evaluates_with_the_arguments_that_it_is_given():
     trainer = paceline.Trainer(Probe, paceline.Config(env_args={"length": 4}))
     assert [trainer.evaluate(1, **each).mean_length for each in ({}, {"env_args": {"length": 7}})] == [4, 7]
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "env", "borrows", "episode"])
+def test_a_trainer_refuses_what_is_no_option_of_evaluate(name):
+    with pytest.raises(TypeError, match=f"'{name}'"):
+        paceline.Trainer(Probe).evaluate(1, **{name: "best"})
 
 
 def test_a_trainer_says_what_it_plays_in_place_of_no_episodes(caplog):
@@ -94,5 +105,6 @@ def test_a_runs_evaluation_is_seeded_as_its_training_is(each_episode, tmp_path):
     trainer = trained(Noting, tmp_path, seed_each_episode=each_episode)
     seeded.clear()
     trainer.evaluate(3)
-    play(SavedRun.open(tmp_path).spec(EnvFactory.of(Noting)).replace(episodes=3))
+    saved = SavedRun.open(tmp_path)
+    play(saved.policies, EnvFactory.of(Noting), saved.options(EvalOptions(episodes=3)))
     assert seeded == [True, each_episode, each_episode] * 2

@@ -15,7 +15,7 @@ from paceline.cli import main
 from paceline.runs.search import COMPLETE, Outcome, read_search
 from paceline.tuning import tune
 from paceline.tuning.folder import SearchFolder
-from paceline.tuning.task import inspect_task
+from paceline.tuning.plan import plan_search
 from tests.probes import Sign
 from tests.tuning.test_tune import QUICK, SIGN
 
@@ -60,7 +60,7 @@ def project(tmp_path, monkeypatch):
 
 def go_on(env, settings=None):
     """Open the folder `search` as `tune` does, and give it a result that could be lost."""
-    task = inspect_task(env, paceline.Config(**settings or {}), None, SPACE, {})
+    task = plan_search(env, paceline.Config(**settings or {}), None, SPACE, {})
     with SearchFolder("search", task.search) as folder:
         folder.search.trials[0].outcome = Outcome(COMPLETE, 1.0)
         folder.save()
@@ -117,12 +117,12 @@ def test_of_the_calling_script_only_what_the_environment_uses_counts(old, new, n
 def test_a_changed_data_file_is_refused_unless_it_changed_with_the_trials():
     settings = {"env_args": {"prices": "prices.csv"}}
     task = go_on("world.py:World", settings)
-    assert task.steady(task.search.digests) == task.search.digests
+    assert task.steady_digests(task.search.digests) == task.search.digests
     edit("prices.csv", "4", "4,5")
     with pytest.raises(paceline.InputError, match=r"another version of prices\.csv"):
         go_on("world.py:World", settings)
     edit("world.py")
-    assert task.search.digests.keys() - task.steady(task.search.digests).keys() == {"prices.csv"}
+    assert task.search.digests.keys() - task.steady_digests(task.search.digests).keys() == {"prices.csv"}
 
 
 @pytest.mark.usefixtures("project")

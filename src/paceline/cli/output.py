@@ -11,16 +11,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
-from paceline.errors import printable
+import paceline
+from paceline.errors import PacelineError, printable
 
 
 def quoted(path: object) -> str:
-    """A path as it must be typed in a command."""
+    """Return a path quoted for this platform's shell."""
     return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def escape_what_cannot_be_encoded() -> None:
-    """Make standard output escape a character that it lacks, as a pipe on Windows lacks most."""
+    """Make standard output escape the characters that its encoding lacks. A pipe on Windows lacks most."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -34,10 +35,12 @@ def _print(text: object, stream: TextIO) -> None:
 
 
 def say(message: object) -> None:
+    """Print a message to standard error."""
     _print(message, sys.stderr)
 
 
 def show(result: object) -> None:
+    """Print a result to standard output."""
     _print(result, sys.stdout)
 
 
@@ -67,3 +70,11 @@ def stdout_to_stderr() -> Iterator[None]:
 class MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
+
+
+def require_cost_limit(trainer: "paceline.Trainer") -> None:
+    """Raise PacelineError, for the exit status 1, if no checkpoint of the run meets its cost limit."""
+    if not trainer.meets_cost_limit:
+        raise PacelineError(
+            f"No checkpoint of {trainer.out} meets the cost limit {trainer.config.cost_limit:g}."
+        )

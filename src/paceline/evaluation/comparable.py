@@ -1,8 +1,7 @@
-"""Which runs may be pooled as seeds of one experiment, and which may be compared with each other."""
+"""Checks that runs can be pooled as seeds of one experiment, or compared on one task."""
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,18 +10,16 @@ from typing import Any
 
 import gymnasium
 
-from paceline.config import Settings
 from paceline.config.settings import Tag, tagged
 from paceline.envs import EnvFactory
 from paceline.errors import InputError
+from paceline.runs.estimates import Seed, lagging
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import read_checkpoint
 
 _NO_EFFECT_ON_WEIGHTS = {*tagged(Tag.RESUMABLE), "seed", "seed_each_episode", "backend"} - {
     *tagged(Tag.BUDGET)
 }
-_LEAST_SHARE = 0.9
-"""Of the furthest seed's steps. Seeds that were stopped together differ by a little."""
 _OBSERVING_WRAPPERS = {
     *("TimeAwareObservation", "FrameStackObservation", "DelayObservation", "RecordEpisodeStatistics"),
 }
@@ -36,59 +33,10 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class Seed:
-    """A run as one sample of its settings: how it was trained, and how far."""
-
-    name: str
-    env: str | None
-    config: Settings
-    parent: Mapping[str, Any] | None
-    env_steps: float
-    elapsed_s: float
-    returns: Sequence[float]
-    """Its best evaluation and its last training return, where it has them."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The environment, the parent and the settings that have a value. A table gives an item per entry."""
-        settings: dict[str, Any] = {"env": self.env}
-        if self.parent:
-            # Runs that each start from their own seed of one experiment are seeds of one experiment too.
-            path, seeds = re.subn(r"[/\\]seed-\d+(?=$|[/\\])", "", str(self.parent["path"]))
-            whole = f"{self.parent['path'] or 'a Policy'} at version {self.parent['version']}"
-            settings["init_from"] = path if seeds else whole
-        for name, value in dataclasses.asdict(self.config).items():
-            if isinstance(value, Mapping):
-                settings |= {f"{name}.{key}": entry for key, entry in value.items()}
-            else:
-                settings[name] = value
-        return {name: value for name, value in settings.items() if value not in (None, ())}
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether it has used up its steps or its time, or reached its target."""
-        config = self.config
-        if config.target_return is not None and any(score >= config.target_return for score in self.returns):
-            return True
-        is_out_of_time = config.max_seconds is not None and self.elapsed_s >= config.max_seconds
-        return is_out_of_time or self.env_steps >= config.steps
-
-
-def lagging(seeds: Sequence[Seed]) -> dict[str, str]:
-    """By name, the unfinished seeds that are well behind the furthest, each with a phrase that says so."""
-    furthest = max(seeds, key=lambda seed: seed.env_steps)
-    return {
-        seed.name: f"{seed.name} has trained for {seed.env_steps:,.0f} steps, and {furthest.name} "
-        f"for {furthest.env_steps:,.0f}"
-        for seed in seeds
-        if not seed.is_finished and seed.env_steps < _LEAST_SHARE * furthest.env_steps
-    }
-
-
 def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
     """Raise InputError unless these checkpoints of runs differ only in their training seed."""
-    seeds, remedy = [], "Finish it with paceline resume, move it away, or name the runs one by one."
+    remedy = "Finish it with paceline resume, move it away, or name the runs one by one."
+    seeds = []
     for path, which in runs:
         is_chosen = str(which).isdecimal() or RunFolder(path).path.is_file()
         saved = read_checkpoint(path, which if str(which).isdecimal() else "latest")
@@ -109,25 +57,27 @@ def check_seeds(runs: Sequence[tuple[str | os.PathLike[str], Which]]) -> None:
 
 
 def _check_alike(seeds: Sequence[Seed]) -> None:
-    first, by_number = seeds[0], dict[int, Seed]()
+    """Raise InputError if two runs differ in a setting that affects the weights, or share a seed."""
+    first = seeds[0]
+    by_number: dict[int, Seed] = {}
     for seed in seeds:
-        ours, theirs = first.settings, seed.settings
+        ours, theirs = first.values, seed.values
         for name in ours | theirs:
             if name not in _NO_EFFECT_ON_WEIGHTS and ours.get(name) != theirs.get(name):
                 raise InputError(
                     f"{first.name} and {seed.name} are not seeds of one experiment: they differ in {name}, "
                     f"{ours.get(name)} and {theirs.get(name)}. Move one away, or name the runs one by one."
                 )
-        if (twin := by_number.setdefault(seed.config.seed, seed)) is not seed:
+        if (twin := by_number.setdefault(seed.settings.seed, seed)) is not seed:
             raise InputError(
-                f"{twin.name} and {seed.name} both have the seed {seed.config.seed}, so they are one sample "
-                "and not two. Leave one out."
+                f"{twin.name} and {seed.name} both have the seed {seed.settings.seed}, so they are one "
+                "sample and not two. Leave one out."
             )
 
 
 @dataclass(frozen=True)
-class Task:
-    """All that decides a policy's return, other than the policy."""
+class EvalTask:
+    """Everything besides the policy that decides its return."""
 
     env_factory: EnvFactory
     horizon: int | None
@@ -138,10 +88,10 @@ class Task:
     """The setting `teams`, if there is an opponent."""
 
 
-def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False) -> None:
-    """Raise InputError unless all these named players face one task, so that their returns compare.
+def check_same_task(tasks: Sequence[tuple[str, EvalTask]], in_one_env: bool = False) -> None:
+    """Raise InputError unless all these named players have the same task.
 
-    Each may have wrappers of its own for observations and actions, unless they all play `in_one_env`.
+    Each may have its own wrappers of observations and actions, unless they all play `in_one_env`.
     """
     wrappers = {tuple(wrapper.name for wrapper in task.env_factory.wrappers) for _, task in tasks}
     parts = [_parts(task, in_one_env or len(wrappers) == 1) for _, task in tasks]
@@ -154,7 +104,8 @@ def check_same_task(tasks: Sequence[tuple[str, Task]], in_one_env: bool = False)
                 )
 
 
-def _parts(task: Task, all_wrappers: bool) -> dict[str, object]:
+def _parts(task: EvalTask, all_wrappers: bool) -> dict[str, object]:
+    """Return the parts of a task that must be equal, by the words that an error uses for them."""
     factory = task.env_factory
     registered = gymnasium.registry.get(str(factory.name).rpartition(":")[2])
     limit = factory.arguments.get("max_episode_steps", registered and registered.max_episode_steps)
@@ -172,9 +123,9 @@ def _parts(task: Task, all_wrappers: bool) -> dict[str, object]:
 
 
 def _scoring_wrappers(factory: EnvFactory) -> list[str]:
-    """The wrappers that may change a return, and not only what a policy sees or does.
+    """Return the names of the wrappers that may change a return, and not only observations or actions.
 
-    A function's layers are known only once it has wrapped an environment.
+    This makes an environment, because a wrapper that is a function shows its layers only once applied.
     """
     if not factory.wrappers:
         return []
@@ -191,6 +142,7 @@ def _scoring_wrappers(factory: EnvFactory) -> list[str]:
 
 
 def _keeps_returns(layer: Any) -> bool:
+    """Return whether this wrapper is known to pass on rewards and episode ends unchanged."""
     kind = type(layer)
     if kind.__module__.startswith("gymnasium.") and kind.__name__ in _OBSERVING_WRAPPERS:
         return True
