@@ -17,7 +17,7 @@ from paceline.errors import InputError
 from paceline.spaces import Array
 
 FORMAT = 3
-"""The version of the run folder's format, checkpoints included."""
+"""The version of the format of runs, policy files and searches."""
 
 _TENSOR = "$tensor"
 # The header begins with the metadata, which holds this key before or after the checksum.
@@ -29,11 +29,11 @@ class DamagedError(InputError):
     """A file of a run does not hold what was written."""
 
 
-def check_format(found: object, path: object, newest: int = FORMAT) -> None:
+def check_format(found: object, path: object) -> None:
     """Raise InputError if a file has a newer format than this Paceline reads."""
-    if isinstance(found, int) and found > newest:
+    if isinstance(found, int) and found > FORMAT:
         raise InputError(
-            f"{path} has format {found}, and this Paceline reads up to {newest}. Upgrade Paceline."
+            f"{path} has format {found}, and this Paceline reads up to {FORMAT}. Upgrade Paceline."
         )
 
 

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 import paceline
+from paceline import serialization
 from paceline.policy.format import read_snapshot
+from paceline.runs import migrate
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import read_checkpoint
 from paceline.runs.search import read_search
-from paceline.runs.settings_file import read_config
+from paceline.runs.settings_file import read_config, resumed_settings
 from tests.runs import kept_runs
 
 RELEASED_FORMAT = 2
@@ -104,7 +106,7 @@ def test_the_formats_page_has_every_entry(run):
         *policy["snapshot"]["architecture"],
         *(name for cursors in data["cursors"] for name in (*cursors, *cursors["seats"])),
     ]
-    assert [name for name in names if f"`{name}`" not in page] == []
+    assert [name for name in names if f"`{name}`" not in page and name[0] != "_"] == []
 
 
 @pytest.mark.parametrize(("kind", "env"), [("image", kept_runs.board), ("wide-action", kept_runs.pressure)])
@@ -160,3 +162,13 @@ def test_a_kept_cost_critic_goes_on_where_it_was(tmp_path):
     before, after = (policy["data"]["cost_critic"]["optimizer"] for policy in (old, new))
     assert after.keys() == before.keys()
     assert after["step"] == 2 * before["step"] > 0
+
+
+def test_a_setting_that_migration_changes_does_not_look_edited(tmp_path):
+    """Atari's vector environment clipped rewards by default in format 1."""
+    run = RunFolder(shutil.copytree(Path(__file__).parent / "format-1" / "mlp", tmp_path / "run"))
+    entries = serialization.read(run.checkpoint_file(3))
+    entries["env"], entries["config"]["vector"] = "ALE/Pong-v5", True
+    run.config_file.write_text(run.config_file.read_text().replace("vector = false", "vector = true"))
+    settings, changes = resumed_settings(migrate.checkpoint(entries), run.config_file, {})
+    assert (settings.env_args, changes) == ({"reward_clipping": True}, {})

@@ -30,6 +30,7 @@ _ADDED_TO_CHECKPOINTS: Entries = {
     "multiplier": {},
     "recent_costs": [],
 }
+_STORED_CONFIG = "_config"
 _WIDEST_SCALED_BOUND = 1e6
 
 
@@ -38,7 +39,7 @@ def checkpoint(entries: Entries) -> Entries:
     if entries["format"] >= 3:
         return entries
     if "config" in entries:
-        entries |= {"config": _settings(entries), "given": []}
+        entries |= {"config": _settings(entries), "given": [], _STORED_CONFIG: entries["config"]}
     if "architecture" in entries:
         return {"withheld": [], "over_limit": False} | _snapshot(entries)
     entries = _ADDED_TO_CHECKPOINTS | entries
@@ -57,10 +58,20 @@ def checkpoint(entries: Entries) -> Entries:
 
 def search(data: Entries) -> Entries:
     """Return the content of a search.json in today's format."""
-    data = {"digests": {}} | data  # 0.2.0 took none, so the search adopts those of its next call.
-    if (best := data["best_toml"]) and best.startswith("#"):  # 0.2.0 kept the file's text.
-        data["best_toml"] = hashlib.sha256(best.encode()).hexdigest()
-    return data | {"fixed": config_file(data["fixed"]), "start": config_file(data["start"])}
+    if data["format"] >= 3:
+        return data
+    if data["best_toml"]:  # It was the file's text.
+        data["best_toml"] = hashlib.sha256(data["best_toml"].encode()).hexdigest()
+    if data["parent"]:  # Its hash was of entries that have changed since.
+        data["parent"]["sha256"] = None
+    # Without digests, the search adopts those of its next call.
+    return data | {"digests": {}, "fixed": config_file(data["fixed"]), "start": config_file(data["start"])}
+
+
+def true_edits(edits: Mapping[str, Any], entries: Mapping[str, Any]) -> Entries:
+    """Return the edits of a run's config.toml, less the differences that `checkpoint` has made itself."""
+    stored = entries.get(_STORED_CONFIG, {})
+    return {name: value for name, value in edits.items() if name not in stored or value != stored[name]}
 
 
 def is_old_run_config(table: Mapping[str, Any]) -> bool:

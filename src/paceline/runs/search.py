@@ -12,12 +12,11 @@ from paceline.config import Config
 from paceline.errors import InputError
 from paceline.runs import migrate
 from paceline.runs.folder import RunFolder
-from paceline.serialization import check_format
+from paceline.serialization import FORMAT, check_format
 from paceline.sharing import masked
 from paceline.version import __version__
 
 COMPLETE, PRUNED, FAILED, UNFINISHED = "complete", "pruned", "failed", "unfinished"
-_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -203,7 +202,7 @@ def is_search(folder: str | os.PathLike[str]) -> bool:
 def encode_search(search: Search) -> bytes:
     """Return the content of search.json, with secrets masked. A continued search gets them from its call."""
     given = {"fixed": masked(search.fixed, keep_paths=True), "start": masked(search.start, keep_paths=True)}
-    data = {"format": _FORMAT, "paceline": __version__} | dataclasses.asdict(search) | given
+    data = {"format": FORMAT, "paceline": __version__} | dataclasses.asdict(search) | given
     return json.dumps(data).encode()
 
 
@@ -211,9 +210,10 @@ def read_search(folder: str | os.PathLike[str]) -> Search:
     file = RunFolder(folder).search_file
     try:
         data = dict(json.loads(file.read_bytes()))
-        check_format(data.pop("format"), file, _FORMAT)
-        del data["paceline"]
-        return _search(**migrate.search(data))
+        check_format(data["format"], file)
+        data = migrate.search(data)
+        del data["format"], data["paceline"]
+        return _search(**data)
     except InputError:
         raise
     except OSError as error:

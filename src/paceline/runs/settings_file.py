@@ -13,6 +13,7 @@ from paceline.config import Config, Settings
 from paceline.config.files import read_text, read_toml
 from paceline.config.settings import Tag, declared_default, tagged, with_chosen
 from paceline.errors import InputError
+from paceline.policy.format import settings_in
 from paceline.provenance import untrusted
 from paceline.runs import migrate
 from paceline.sharing import masked
@@ -81,13 +82,15 @@ def is_run_toml(text: str) -> bool:
 
 
 def resumed_settings(
-    saved: Settings, file: os.PathLike[str], changes: Mapping[str, Any], trust: bool = False
+    entries: Mapping[str, Any], file: os.PathLike[str], changes: Mapping[str, Any], trust: bool = False
 ) -> tuple[Settings, dict[str, Any]]:
     """Return the settings of a resume, and all that it changes: `changes`, and edits of its config.toml.
 
-    Raises InputError for a change that a resume cannot take.
+    `entries` are its checkpoint's. Raises InputError for a change that a resume cannot take.
     """
-    edits = {name: value for name, value in _edits(saved, file).items() if name not in changes}
+    saved = settings_in(entries)
+    edits = migrate.true_edits(_edits(saved, file), entries)
+    edits = {name: value for name, value in edits.items() if name not in changes}
     if fixed := [name for name, value in edits.items() if not _may_change(saved, name, value)]:
         raise InputError(
             f"{fixed[0]} has been edited in {file}, and cannot change in a resumed run. Put it back to "

@@ -79,7 +79,7 @@ class RunRequest:
                 "from its weights with init_from."
             )
         checkpoint.info.check_needs(run, code)
-        config, changes = resumed_settings(checkpoint.config, folder.config_file, changes, trust)
+        config, changes = resumed_settings(checkpoint.entries, folder.config_file, changes, trust)
         if not by_learner:  # A Learner runs nothing that its settings name.
             _check_trusted(checkpoint, run, code.get("env"), changes)
         return RunRequest(

@@ -23,7 +23,6 @@ from paceline.policy import (
     metadata_of,
     network_of,
 )
-from paceline.policy.format import snapshot_entries
 from paceline.rollout.policy_set import SOLO_POLICY
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
@@ -77,7 +76,7 @@ class WarmStart:
     @property
     def entry(self) -> dict[str, Any]:
         """What a run records of its parent. The hash is the same wherever the weights were read from."""
-        sums = sorted(checksum_of(snapshot_entries(each)) for each in self.snapshots.values())
+        sums = sorted(map(_checksum, self.snapshots.values()))
         digest = hashlib.sha256("".join(sums).encode()).hexdigest()
         return {"path": self.path, "version": self.version, "sha256": digest}
 
@@ -141,6 +140,14 @@ class WarmStart:
     @property
     def is_clone(self) -> bool:
         return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
+
+
+def _checksum(snapshot: Snapshot) -> str:
+    """Return a hash of the numbers that a snapshot acts with, which no change of format alters."""
+    statistics = snapshot.observation_statistics
+    return checksum_of(
+        {**dict(sorted(snapshot.weights.items())), "statistics": [statistics.mean, statistics.std]}
+    )
 
 
 def has_new_critic(snapshot: Snapshot, config: Settings) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,7 @@ def _difference(old: Search, new: Search) -> str | None:
         return f"{old.episodes} episodes in a score, not {new.episodes}"
     if changed := [name for name in old.space | new.space if old.space.get(name) != new.space.get(name)]:
         return f"another space, which differs in {', '.join(changed)}"
-    if (old.parent or {}).get("sha256") != (new.parent or {}).get("sha256"):
+    if not _is_same_parent(old.parent or {}, new.parent or {}):
         had, has = parent_text(old.parent), parent_text(new.parent)
         return f"other first weights: init_from was {had}, and is now {has}"
     if old.code != new.code:
@@ -134,3 +135,9 @@ def _difference(old: Search, new: Search) -> str | None:
     if changed := [name for name, digest in old.digests.items() if new.digests.get(name, digest) != digest]:
         return f"another version of {', '.join(changed)}"
     return None
+
+
+def _is_same_parent(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Compare the parents' hashes or, if the record has none, their paths and versions."""
+    keys = ["sha256"] if old.get("sha256") else ["path", "version"]
+    return all(old.get(key) == new.get(key) for key in keys)
