@@ -160,7 +160,7 @@ def test_postprocess_sees_the_other_agents_of_the_episode_as_they_were():
 @pytest.mark.learns
 def test_self_play_meets_its_pool_and_learns_only_from_its_own_moves():
     watcher = Watcher()
-    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4)
+    config = tiny(12, rollout_steps=20, self_play=True, pool_size=2, pool_every=4, pool_share=0.5)
     trainer = trained(Nim, config, callbacks=[watcher])
     pairings = Counter(tuple(episode.policies.values()) for episode in watcher.episodes)
     assert pairings.keys() == {("player", "player")} | {
