@@ -70,7 +70,7 @@ def by_kernels(graph, weights, inputs, deltas, skip_weights=False):
         both_passes(net, workspace, inputs, outputs, padded, gradient, of_inputs)
     found = {f"output {index}": outputs[index, :, : delta.shape[1]] for index, delta in enumerate(deltas)}
     found |= {name: by_input(graph, of_inputs)[name] for name in graph.differentiable}
-    return found if skip_weights else found | program.weights.unpack(gradient)
+    return found if skip_weights else found | program.weights.copies_of(program.weights.views(gradient))
 
 
 def by_autograd(graph, weights, inputs, deltas):

@@ -9,6 +9,7 @@ import pytest
 
 import paceline
 from paceline import Config
+from paceline.algorithms import ppo
 from paceline.cli import main
 from paceline.config.defaults import TaskFacts, resolve
 from paceline.config.settings import DISCOUNTS, FIELDS
@@ -107,3 +108,11 @@ def test_a_runs_own_settings_do_not_reset_the_noise_that_it_has_learned(tmp_path
         with paceline.Trainer("Pendulum-v1", config, init_from=tmp_path / "a") as trainer:
             starts.append(trainer.policy().snapshot.weights["log_std"][0])
     assert starts == [learned[0], learned[0], np.float32(np.log(0.6))]
+
+
+def test_an_algorithms_own_defaults_replace_the_usual_ones_and_yield_to_the_user(monkeypatch):
+    monkeypatch.setattr(
+        ppo, "defaults", lambda task: {"epochs": task.num_continuous, "gamma": 0.9}, raising=False
+    )
+    with paceline.Trainer("Pendulum-v1", Config(gamma=0.8)) as trainer:
+        assert (trainer.config.epochs, trainer.config.gamma) == (1, 0.8)

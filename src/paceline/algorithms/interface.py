@@ -152,7 +152,10 @@ AdvantageTerm = Callable[[PolicyState, Array, OnPolicyStep], tuple[PolicyState, 
 
 
 class Algorithm(Protocol):
-    """The functions of an algorithm's module."""
+    """The functions of an algorithm's module.
+
+    It may also have `defaults(task: TaskFacts)`, which returns its defaults that differ from PPO's, by name.
+    """
 
     def start(self, start: Start, settings: Settings) -> dict[str, Any]:
         """Return a new policy's `data`."""
@@ -163,7 +166,7 @@ class Algorithm(Protocol):
         """Return the policy's next state and some numbers to log. The batch has a row to train on.
 
         The caller has clipped the batch's outliers. It goes on to update the snapshot's version and the
-        statistics of its inputs.
+        statistics of its inputs. A metric `entropy` replaces its own estimate of that.
         """
 
 

@@ -8,7 +8,7 @@ from paceline.algorithms.constraints import CostLimit
 from paceline.algorithms.interface import AdvantageTerm, Algorithm, Extension, Metrics, TrainState
 from paceline.algorithms.self_play import SelfPlay
 from paceline.algorithms.teams import TeamMetrics
-from paceline.config import Settings
+from paceline.config import Config, Settings
 from paceline.config.settings import ALGORITHMS
 from paceline.policy import Snapshot
 from paceline.rollout.episodes import EpisodeTable
@@ -19,9 +19,9 @@ _EXTENSIONS: tuple[type[Extension], ...] = (CostLimit, TeamMetrics, SelfPlay)
 """In the order in which they act."""
 
 
-def algorithm_of(settings: Settings) -> Algorithm:
+def algorithm_of(config: Config) -> Algorithm:
     """Return the module that `ALGORITHMS` names for the setting `algo`."""
-    return cast(Algorithm, importlib.import_module(f"paceline.algorithms.{ALGORITHMS[settings.algo]}"))
+    return cast(Algorithm, importlib.import_module(f"paceline.algorithms.{ALGORITHMS[config.algo or 'ppo']}"))
 
 
 class Extensions:

@@ -77,8 +77,11 @@ class TaskFacts:
         return 0 < self.num_continuous <= _FEW_CONTINUOUS
 
 
-def resolve(config: Config, task: TaskFacts | None = None) -> Settings:
-    """Return the settings of a run: those that `config` has decided, and a default for each of the others."""
+def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any] | None = None) -> Settings:
+    """Return the settings of a run: those that `config` has decided, and a default for each of the others.
+
+    The defaults here are PPO's. `own` are those of the run's algorithm that differ from them.
+    """
     task = task or TaskFacts()
     if task.multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
@@ -87,6 +90,7 @@ def resolve(config: Config, task: TaskFacts | None = None) -> Settings:
         defaults |= _turn_based_self_play(config, task)
     if task.parent_is_clone:
         defaults["learning_rate"] *= _CLONE_LEARNING_RATE
+    defaults |= own or {}
     defaults |= {name: value_at(points, 0) for name, points in config.schedules.items()}
     values = defaults | decided(config)
 

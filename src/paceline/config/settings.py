@@ -308,6 +308,7 @@ class Config:
         SWITCH,
         "Raise gamma and gae_lambda to suit long episodes. Default: on, unless you set either.",
         Tag.SEARCH,
+        needs="ppo",
     )
     clip_range: float = _ppo(
         0.2, number(positive=True), "PPO clips the probability ratio to 1 ± this.", Tag.SEARCH, needs="ppo"
@@ -327,13 +328,14 @@ class Config:
         number(0),
         "Weight of the penalty on Box means beyond their bounds. 0 is off.",
         Tag.SEARCH,
-        needs="bounded_actions ppo",
+        needs="bounded_actions",
     )
     novelty_coef: float = _ppo(
         1.0,
         number(0),
         "Weight of the novelty bonus, while the reward shows nothing to aim for. 0 is off.",
         Tag.SEARCH,
+        needs="ppo",
     )
     cost_limit: float | None = _ppo(
         None, number(), "Keep the mean episode sum of info['cost'] under this.", Tag.TASK | Tag.IMITATION
@@ -361,14 +363,17 @@ class Config:
         choice("lambda", "return"),
         "Train the critic on the λ-return or the discounted return.",
         Tag.SEARCH,
+        needs="ppo",
     )
     bootstrap_truncated: bool = _ppo(
         True, SWITCH, "Bootstrap from the final observation on truncation.", Tag.SEARCH
     )
     normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.", Tag.SEARCH)
-    normalize_returns: bool = _ppo(True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH)
+    normalize_returns: bool = _ppo(
+        True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH, needs="ppo"
+    )
     center_values: bool = _ppo(
-        True, SWITCH, "Shift the values so that their mean is that of their targets.", Tag.SEARCH
+        True, SWITCH, "Shift the values so that their mean is that of their targets.", Tag.SEARCH, needs="ppo"
     )
     normalize_observations: bool = _ppo(
         True,
@@ -410,6 +415,7 @@ class Config:
         several(count()),
         "Hidden layer sizes of the critic. Default: the same as hidden.",
         Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
+        needs="ppo",
     )
     activation: str = _network(
         "tanh",

@@ -40,7 +40,10 @@ def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | Non
 def unmet_by_settings(config: Config, settings: Settings) -> Reasons:
     """Return what the settings rule out among themselves. `config` is what they were resolved from."""
     unmet = {f"with_{name}": f"without {name}" for name in FIELDS if not getattr(settings, name)}
-    for module in set(ALGORITHMS.values()) - {ALGORITHMS[settings.algo]}:
+    in_use = {ALGORITHMS[settings.algo]}
+    if settings.cost_limit is not None:  # Its critic is PPO's.
+        in_use.add("ppo")
+    for module in set(ALGORITHMS.values()) - in_use:
         unmet[module] = f"with algo {settings.algo}"
     if settings.outlier_clip and not (settings.normalize_observations or settings.normalize_returns):
         unmet["outlier_clip"] = "with normalize_observations and normalize_returns off"

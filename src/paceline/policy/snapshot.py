@@ -46,6 +46,8 @@ class Snapshot:
     stochastic: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.weights, MappingProxyType):  # They are another snapshot's, and read-only already.
+            return
         views = {name: np.asarray(weight).view() for name, weight in self.weights.items()}
         for view in views.values():
             view.flags.writeable = False

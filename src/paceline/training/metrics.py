@@ -92,6 +92,8 @@ def learning_metrics(by_policy: Mapping[str, Mapping[str, float]], finished: Epi
 
 def _mean(name: str, by_policy: list[Mapping[str, float]]) -> float:
     """Return the mean over the transitions of the policies that have this metric."""
+    if len(by_policy) == 1:
+        return float(by_policy[0][name])
     having = [metrics for metrics in by_policy if name in metrics]
     return sum(each[name] * each["rows"] for each in having) / sum(each["rows"] for each in having)
 

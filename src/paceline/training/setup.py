@@ -134,9 +134,9 @@ def resolve_run(
     """Return a run's settings. Those of a resume were resolved when it began."""
     if request.checkpoint:
         return as_settings(config)
-    return resolve(
-        config, task_facts(config, env_info, request.networks, request.parent, acts_while_learning)
-    )
+    task = task_facts(config, env_info, request.networks, request.parent, acts_while_learning)
+    defaults = getattr(algorithm_of(config), "defaults", None)
+    return resolve(config, task, defaults(task) if defaults else None)
 
 
 def start_policy(

@@ -77,13 +77,16 @@ class PackedNetwork:
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             moment[:] = program.weights.pack(optimizer, prefix)
         transpose_weights(self.net, program.weights.transposes)
+        self._views = program.weights.views(self.net.weights)
+        for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
+            self._views |= program.weights.views(moment, prefix)
         self._unpacked: tuple[Weights, AdamState] = {}, {}
 
     def unpack(self) -> tuple[Weights, AdamState]:
         layout, optimizer = self.program.weights, {"step": np.array(self.step)}
-        for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
-            optimizer |= layout.unpack(moment, prefix)
-        self._unpacked = layout.unpack(self.net.weights), optimizer
+        for prefix in _MOMENTS:
+            optimizer |= layout.copies_of(self._views, prefix)
+        self._unpacked = layout.copies_of(self._views), optimizer
         return self._unpacked
 
     def holds(self, weights: Weights, optimizer: AdamState) -> bool:

@@ -1,7 +1,7 @@
 """Where a network's named weights lie in one flat array."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -64,15 +64,15 @@ class FlatWeights:
                 room[...] = named[prefix + name].reshape(room.shape)
         return flat
 
-    def unpack(self, flat: Array, prefix: str = "") -> dict[str, Array]:
-        """Return a read-only copy of each weight in its own shape, by name."""
-        named = {}
-        for name, view in self._views.items():
-            copy = view(flat).copy()
-            copy.flags.writeable = False
-            named[prefix + name] = copy.reshape(self._shapes[name])
-        return named
+    def views(self, flat: Array, prefix: str = "") -> dict[str, Array]:
+        """Return each weight's part of the flat array, by name, for `copies_of`."""
+        return {prefix + name: view(flat) for name, view in self._views.items()}
 
-    @property
-    def names(self) -> Iterable[str]:
-        return self._views.keys()
+    def copies_of(self, views: Mapping[str, Array], prefix: str = "") -> dict[str, Array]:
+        """Return a read-only copy of each of those views, in its weight's own shape."""
+        named = {}
+        for name, shape in self._shapes.items():
+            copy = views[prefix + name].copy()
+            copy.flags.writeable = False
+            named[prefix + name] = copy.reshape(shape)
+        return named
