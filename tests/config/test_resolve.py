@@ -102,12 +102,13 @@ def test_a_runs_own_settings_do_not_reset_the_noise_that_it_has_learned(tmp_path
     train("--out", tmp_path / "a", "--steps", 512)
     learned = paceline.load(tmp_path / "a").snapshot.weights["log_std"]
     with paceline.Trainer.resume(tmp_path / "a") as earlier:
-        configs = [earlier.config, read_config(tmp_path / "a" / "config.toml"), Config(initial_std=0.6)]
+        configs = [earlier.config, dataclasses.replace(earlier.config, seed=3)]
+    configs += [read_config(tmp_path / "a" / "config.toml"), Config(initial_std=0.6)]
     starts = []
     for config in configs:
         with paceline.Trainer("Pendulum-v1", config, init_from=tmp_path / "a") as trainer:
             starts.append(trainer.policy().snapshot.weights["log_std"][0])
-    assert starts == [learned[0], learned[0], np.float32(np.log(0.6))]
+    assert starts == [learned[0]] * 3 + [np.float32(np.log(0.6))]
 
 
 def test_an_algorithms_own_defaults_replace_the_usual_ones_and_yield_to_the_user(monkeypatch):

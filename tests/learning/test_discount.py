@@ -113,14 +113,13 @@ def test_explicit_values_do_not_adapt(setting):
     assert logged(partial(Probe, 500), "gamma", **setting) == pytest.approx([0.99] * 5)
 
 
-def test_a_flag_beside_a_runs_config_does_not_adapt_and_asking_for_both_is_warned_of(tmp_path, caplog):
+def test_a_flag_beside_a_runs_config_does_not_adapt_unless_that_is_asked_for(tmp_path, caplog):
     first = trained("Pendulum-v1", tiny(), tmp_path / "first")
     file, second = tmp_path / "first/config.toml", tmp_path / "second"
     assert main(["train", "Pendulum-v1", "--config", str(file), "--gamma", "0.9", "--out", str(second)]) == 0
     assert json.loads((second / "metrics.jsonl").read_text().splitlines()[-1])["gamma"] == 0.9
+    assert trained("Pendulum-v1", first.config.replace(gamma=0.9, adapt_discount=True)).config.adapt_discount
     assert "no effect" not in caplog.text
-    trained("Pendulum-v1", first.config.replace(gamma=0.9, adapt_discount=True))
-    assert "adapt_discount has no effect with a gamma" in caplog.text
 
 
 def test_a_resume_remembers_an_early_termination(tmp_path):

@@ -229,7 +229,10 @@ def test_mappo_gives_a_single_agents_state_to_the_critic(env):
 def test_a_single_agents_own_critic_gets_the_state():
     with paceline.Trainer(InInfo, small(algo="mappo"), critic=torch.nn.LazyLinear(1)) as trainer:
         trainer.train()
-    assert trainer.policy().snapshot.weights["critic.weight"].shape == (1, 2)
+    assert trainer.policy().snapshot.weights["critic.weight"].shape == (
+        1,
+        1 + 2,
+    )  # The observation and the state.
 
 
 @pytest.mark.learns

@@ -12,10 +12,12 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
 import paceline
+from paceline import serialization
 from paceline.algorithms.league import League
 from paceline.cli import main
 from paceline.policy import network_of
 from paceline.ratings import Games, Ratings, is_lopsided
+from paceline.runs import migrate
 from paceline.runs.folder import RunFolder
 from tests.games import Nim, tiny, trained
 from tests.reporting.test_report import report
@@ -188,6 +190,14 @@ def test_a_run_that_was_stored_without_ratings_gets_them_when_it_resumes(tmp_pat
     with paceline.Trainer.resume(run, steps=2 * RunFolder(run).read()["env_steps"], trust=True) as trainer:
         assert "rating" in trainer.train()
     assert [snapshot["version"] for snapshot in RunFolder(run).read()["pool"]] == [6, 2]
+
+
+def test_stored_opponents_that_never_played_do_not_stop_a_resume():
+    entries = serialization.read(max(Path(__file__).parents[1].glob("runs/format-2/league/checkpoints/0*")))
+    entries["config"] |= {"pool_share": 0.0, "pool_opponent": ["bot.py:act"]}
+    migrated = migrate.checkpoint(entries)
+    assert migrated["config"]["pool_opponent"] == []
+    assert migrate.true_edits({"pool_opponent": ("bot.py:act",)}, migrated) == {}
 
 
 @pytest.mark.learns

@@ -100,8 +100,8 @@ def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any
     if values["minibatch_size"] is None:
         values["minibatch_size"] = _minibatch_size(values["num_envs"] * values["rollout_steps"], config, task)
     # A discount of the user's own is kept, also if it was edited into a run's settings.
-    is_given = config.overrides.keys() & DISCOUNTS and "adapt_discount" not in config.overrides
-    if is_given or any(values[name] != defaults[name] for name in DISCOUNTS):
+    is_own = any(name in config.overrides or values[name] != defaults[name] for name in DISCOUNTS)
+    if is_own and "adapt_discount" not in config.overrides:
         values["adapt_discount"] = False
     return as_settings(with_chosen(config, **values))
 

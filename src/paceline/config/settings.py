@@ -744,6 +744,9 @@ def _check_together(config: Config) -> None:
 def _initialize(config: Config, **settings: Any) -> None:
     defaults = {name: declared_default(name) for name in FIELDS}
     vars(config).update(defaults, _given=frozenset(), _decided=frozenset())
+    if isinstance(config, Settings):  # `dataclasses.replace` passes all of them, given or not.
+        vars(config).update(vars(with_chosen(config, **settings)))
+        settings = changed(config)
     vars(config).update(vars(config.replace(**settings)))
 
 

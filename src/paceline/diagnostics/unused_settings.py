@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.config import Config, Settings
 from paceline.config.defaults import is_evaluated
-from paceline.config.settings import ALGORITHMS, FIELDS, MANY_AGENT_ALGORITHMS, changed
+from paceline.config.settings import ALGORITHMS, FIELDS, MANY_AGENT_ALGORITHMS, changed, declared_default
 from paceline.config.values import value_at
 from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
@@ -33,12 +33,13 @@ def unused_settings(unmet: Mapping[str, str]) -> Reasons:
 def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | None = None) -> None:
     """Warn of each changed setting that has a reason. `only` narrows that, as to what a resume changes."""
     for name in changed(config):
-        if name in reasons and (only is None or name in only):
+        is_chosen = declared_default(name) is None and name not in config.overrides
+        if name in reasons and not is_chosen and (only is None or name in only):
             logger.warning(f"The setting {name} has no effect {reasons[name]}.")
 
 
-def unmet_by_settings(config: Config, settings: Settings) -> Reasons:
-    """Return what the settings rule out among themselves. `config` is what they were resolved from."""
+def unmet_by_settings(settings: Settings) -> Reasons:
+    """Return what the settings rule out among themselves."""
     unmet = {f"with_{name}": f"without {name}" for name in FIELDS if not getattr(settings, name)}
     in_use = {ALGORITHMS[settings.algo]}
     if settings.cost_limit is not None:  # Its critic is PPO's.
@@ -47,8 +48,6 @@ def unmet_by_settings(config: Config, settings: Settings) -> Reasons:
         unmet[module] = f"with algo {settings.algo}"
     if settings.outlier_clip and not (settings.normalize_observations or settings.normalize_returns):
         unmet["outlier_clip"] = "with normalize_observations and normalize_returns off"
-    if config.overrides.get("adapt_discount") and not settings.adapt_discount:
-        unmet["adapt_discount"] = "with a gamma or gae_lambda of your own"
     for name, points in settings.schedules.items():
         if getattr(settings, name) != value_at(points, 0) or name in settings.overrides:
             unmet[name] = "beside its entry in schedules"

@@ -70,7 +70,10 @@ def search(data: Entries) -> Entries:
 
 def true_edits(edits: Mapping[str, Any], entries: Mapping[str, Any]) -> Entries:
     """Return the edits of a run's config.toml, less the differences that `checkpoint` has made itself."""
-    stored = entries.get(_STORED_CONFIG, {})
+    stored = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in entries.get(_STORED_CONFIG, {}).items()
+    }
     return {name: value for name, value in edits.items() if name not in stored or value != stored[name]}
 
 
@@ -199,6 +202,8 @@ def _settings(entries: Entries) -> Entries:
     settings, number, env = config_file(entries["config"]), entries["format"], entries.get("env")
     if settings.get("eval_seed") is None and "serve" not in entries:  # Each seed had its own episodes.
         settings["eval_seed"] = settings["seed"]
+    if not settings["pool_share"]:  # Its opponents never played.
+        settings["pool_opponent"] = []
     if number == 1:
         settings |= {"grid": "flat", "adapt_discount": False}
     if number == 1 and settings["vector"] and "ALE/" in (env or ""):

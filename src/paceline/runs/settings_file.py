@@ -44,8 +44,10 @@ def read_config(path: str | os.PathLike[str], flags: Mapping[str, Any] | None = 
 def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the settings in a file by name, each validated by itself."""
     table, values = read_toml(path), dict[str, Any]()
+    if migrate.is_old_run_config(table):
+        table = migrate.config_file(table)
     try:
-        for key, value in migrate.config_file(table).items():
+        for key, value in table.items():
             name = key.replace("-", "_")
             if name in values:
                 raise InputError(f"{name} is set twice.")

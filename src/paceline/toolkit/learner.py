@@ -203,7 +203,7 @@ class Learner(Closeable):
         else:
             self._networks.check_names([SOLO_POLICY])
             self.register(SOLO_AGENT)
-        unmet = unmet_by_settings(given, config) | unmet_by_networks(config, [architecture])
+        unmet = unmet_by_settings(config) | unmet_by_networks(config, [architecture])
         by_spaces = unmet_by_spaces(config, [architecture])
         if not multi_agent:
             unmet |= by_spaces

@@ -103,7 +103,7 @@ def set_up(
             }
         )
 
-    unmet = unmet_by_settings(given, config)
+    unmet = unmet_by_settings(config)
     unmet |= unmet_by_networks(config, architectures.values()) | unmet_by_spaces(
         config, architectures.values()
     )

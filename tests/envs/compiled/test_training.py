@@ -206,7 +206,7 @@ def test_check_can_run_what_does_not_compile(capfd):
 
 @pytest.mark.parametrize("name", ["Shop", "Team", "Stones"])
 def test_checks_speed_spreads_the_cost_of_a_call_over_many_copies(name, monkeypatch, capfd):
-    for module in ("rollout.collector", "diagnostics.random_play"):  # Each call takes a second.
+    for module in ("rollout.collector", "diagnostics.probes"):  # Each call takes a second.
         monkeypatch.setattr(f"paceline.{module}.perf_counter", itertools.count().__next__)
     assert main(["check", f"{samples.__file__}:{name}", "--json"]) == 0
     assert 256 <= json.loads(capfd.readouterr().out)["steps_per_s"] <= 1024

@@ -51,7 +51,7 @@ def test_a_run_without_the_record_is_refused_until_it_has_met_its_game_again(bui
     version = train(build, run.path).version
     entries = run.read()
     for policy in entries["policies"].values():
-        del policy["snapshot"]["godot_logits"]
+        policy["snapshot"]["godot_logits"] = None  # As a migrated run has it.
     run.checkpoint_file(version).write_bytes(serialization.encode(entries))
     assert "does not record" in export(run.path)
     assert not export(run.path, "godot-rl-logits")
