@@ -137,6 +137,28 @@ def judge(config: Settings, history: History, inherited: bool = False) -> dict[s
     return ({"over_cost_limit": over_limit} if over_limit else {}) | _symptoms(config, history, inherited)
 
 
+def parent_findings(config: Settings, final_evaluation: Mapping[str, Any] | None) -> dict[str, str]:
+    """Return the finding `below_parent`, if the final evaluation found the run's parent to be better."""
+    if not final_evaluation or not final_evaluation.get("parent", {}).get("better_by"):
+        return {}
+    parent = final_evaluation["parent"]
+    run = final_evaluation["candidates"][parent["compared_with"]]
+    if parent["better_by"] == "cost":
+        seen = (
+            "The run ended over a cost limit that its parent meets: "
+            f"its cost is {run['mean_cost']:.4g}, and the parent's {parent['mean_cost']:.4g}."
+        )
+    else:
+        seen = (
+            f"The run ended below its parent, by more than chance: its return is {run['mean_return']:.4g}, "
+            f"and the parent's {parent['mean_return']:.4g}."
+        )
+    return {
+        "below_parent": f"{seen} The parent is still the better policy. Train for more steps, or start "
+        f"from the parent again and lower {_setting(config, 'learning_rate')}."
+    }
+
+
 def meets_limit(config: Config, cost: float | None) -> bool:
     """Return True if there is no cost limit, or the cost is known and within it."""
     return config.cost_limit is None or (cost is not None and cost <= config.cost_limit)
@@ -346,6 +368,8 @@ class RunWatch:
         self._inherited = inherited
         self.ships_within_limit: bool | None = None
         """Whether the final evaluation met the cost limit, which overrules the metrics. None without one."""
+        self.final_evaluation: Mapping[str, Any] | None = None
+        """What that found, until the next update."""
         self._warned = {"few_updates"}  # `check_budget` warned of that before training began.
         for line in earlier:
             self._history.add(line)
@@ -361,30 +385,33 @@ class RunWatch:
                 f"No checkpoint met the cost limit {self._config.cost_limit:g} in the final evaluation. "
                 "Train for more steps, or check that some policy can meet the limit."
             )
-        return findings
+        return findings | parent_findings(self._config, self.final_evaluation)
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._history.add(line)
         self.ships_within_limit = None
+        self.final_evaluation = None
         self._missing = [name for name in self._missing if line.get("info", {}).get(name) is None]
         if not line["episodes"]:
             return
         if self._steps >= _STEPS_BEFORE_INFO_CHECK:
             self._warn_of_info()
         if self._steps >= _STEPS_BEFORE_REWARD_CHECK and self._history.constant_reward is not None:
-            self._warn_of_findings()
+            self._warn_of(self.findings)
 
     def finish(self) -> None:
         if self._steps:
-            self._warn_of_findings()
+            self._warn_of(self.findings)
             self._warn_of_info()
+        else:  # A resume may only have made up for the final evaluation.
+            self._warn_of(parent_findings(self._config, self.final_evaluation))
 
     @property
     def _steps(self) -> int:
         return self._history.steps - self._first_step
 
-    def _warn_of_findings(self) -> None:
-        for kind, message in self.findings.items():
+    def _warn_of(self, findings: Mapping[str, str]) -> None:
+        for kind, message in findings.items():
             if kind not in self._warned:
                 logger.warning(message)
                 self._warned.add(kind)

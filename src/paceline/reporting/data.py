@@ -6,6 +6,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from paceline.config import Settings
 from paceline.config.defaults import stored_settings
 from paceline.config.settings import Tag, tagged
-from paceline.diagnostics.health import run_findings
+from paceline.diagnostics.health import parent_findings, run_findings
 from paceline.errors import InputError
 from paceline.runs.estimates import Seed, lagging, mean_interval
 from paceline.runs.folder import Key, RunFolder, flat, scalars
@@ -73,6 +74,9 @@ class Run:
             columns[_EXPLAINED] = np.maximum(columns[_EXPLAINED], -1)
         arrays = {key: np.asarray(column) for key, column in columns.items()}
         findings = run_findings(config, lines, inherited=bool(parent))
+        if parent:
+            with suppress(InputError):  # A report needs no checkpoint.
+                findings |= parent_findings(config, folder.newest_intact()[0]["final_evaluation"])
         league = next((line["league"] for line in reversed(lines) if "league" in line), ())
         return Run(
             name, env if isinstance(env, str) else None, config, arrays, findings, parent, masked(league)

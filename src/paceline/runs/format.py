@@ -43,6 +43,8 @@ class RunInfo:
     """The arguments of the `Learner` that saved the run."""
     opponent: Players | None = None
     """The players of the run that `eval_opponent` named, as they were when this run began."""
+    parent_policies: Mapping[str, Snapshot] = dataclasses.field(default_factory=dict)
+    """The parent of each policy that learns, for the final evaluation."""
     is_own: bool = True
     """Whether this user named all that the run names, or has said to trust it."""
     withheld: tuple[str, ...] = ()
@@ -135,6 +137,9 @@ def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:
             name: player if isinstance(player, str) else read_snapshot(player)
             for name, player in entries.get("opponent", {}).items()
         },
+        parent_policies={
+            name: read_snapshot(each) for name, each in entries.get("parent_policies", {}).items()
+        },
         is_own=is_own,
     )
     learning = {name: read_snapshot(each["snapshot"]) for name, each in entries["policies"].items()}
@@ -150,7 +155,13 @@ def run_entries(config: Settings, info: RunInfo) -> dict[str, Any]:
         name: player if isinstance(player, str) else snapshot_entries(player)
         for name, player in (info.opponent or {}).items()
     }
-    optional = {"serve": info.serve, "parent": info.parent, "learner": info.learner, "opponent": opponent}
+    optional = {
+        "serve": info.serve,
+        "parent": info.parent,
+        "parent_policies": {name: snapshot_entries(each) for name, each in info.parent_policies.items()},
+        "learner": info.learner,
+        "opponent": opponent,
+    }
     entries = {
         **settings_entries(config),
         "env": info.env,

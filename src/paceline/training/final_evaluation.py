@@ -3,22 +3,25 @@
 A policy takes its most likely actions unless sampling does better, as when those go round in a circle. In
 self-play it samples unless that does worse, since an opponent can exploit a policy that always acts alike.
 Under a cost limit, the highest return that meets the limit ships.
+
+A run's parent plays the same episodes, with as many steps as one candidate. It never ships.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.interface import TrainState
+from paceline.algorithms.interface import PolicyState, TrainState
 from paceline.config import Settings
 from paceline.config.defaults import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
 from paceline.evaluation.results import Evaluation
-from paceline.runs.estimates import student_quantile, variance_of_mean
+from paceline.policy import Snapshot
+from paceline.runs.estimates import ERROR_RATE, ROUNDING, student_quantile, variance_of_mean
 
 _ROUNDS = ((10, 0.05), (190, 0.05), (200, 0.1))
 """The most episodes of each candidate, and the most steps so far as a share of the run's."""
@@ -33,6 +36,7 @@ class Candidate:
     """A checkpoint with a way of acting, and what its episodes gave."""
 
     checkpoint: str
+    """`latest`, `best` or `parent`."""
     state: TrainState
     returns: list[float] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)
@@ -53,6 +57,8 @@ class Candidate:
     @property
     def name(self) -> str:
         way = "sampled actions" if self.state.stochastic else "most likely actions"
+        if self.checkpoint == "parent":
+            return f"{way} of the parent"
         return f"{way} of update {self.state.version}"
 
     def to_dict(self, with_cost: bool) -> dict[str, Any]:
@@ -68,14 +74,28 @@ Play = Callable[[TrainState, int, int, int], Evaluation]
 """Evaluates a state's policies. It also gets the episodes, the steps after which none begins, and a round."""
 
 
-def measure(latest: TrainState, best: TrainState | None, config: Settings, play: Play) -> list[Candidate]:
-    """Return the candidates with their results, or none if there is no choice or too few steps for one."""
+def parent_candidate(snapshots: Mapping[str, Snapshot], config: Settings) -> Candidate | None:
+    """Return the parent to measure, or None. Self-play has no score to compare without a fixed opponent."""
+    if not snapshots or (config.self_play and not config.eval_opponent):
+        return None
+    policies = {name: PolicyState(snapshot) for name, snapshot in snapshots.items()}
+    version = max(snapshot.version for snapshot in snapshots.values())
+    return Candidate("parent", TrainState(policies, version=version))
+
+
+def measure(
+    latest: TrainState, best: TrainState | None, parent: Candidate | None, config: Settings, play: Play
+) -> list[Candidate]:
+    """Return the candidates with their results, and add its own to `parent`.
+
+    There are none if there is nothing to decide, or too few steps for it.
+    """
     ways = [True] if config.eval_stochastic else [False, True]
     candidates = [Candidate("latest", latest.acting(stochastic)) for stochastic in ways]
     if config.cost_limit is not None and best and best.version != latest.version:
         candidates.append(Candidate("best", best))
-    has_choice = len(candidates) > 1 or config.cost_limit is not None
-    if not has_choice or latest.env_steps < SHORTEST_MEASURED_RUN or not latest.recent_episodes:
+    has_question = len(candidates) > 1 or config.cost_limit is not None or parent is not None
+    if not has_question or latest.env_steps < SHORTEST_MEASURED_RUN or not latest.recent_episodes:
         return []
 
     length = max(fmean(length for _, length in latest.recent_episodes), 1)
@@ -93,11 +113,18 @@ def measure(latest: TrainState, best: TrainState | None, config: Settings, play:
                 )
                 return []
         if episodes >= 2:
-            for candidate in contenders:
+            for candidate in _with_parent(contenders, parent):
                 candidate.add(play(candidate.state, episodes, steps, number))
-        if not (contenders := _in_doubt(candidates, config, after_round=number)):
+        contenders = _in_doubt(candidates, config, after_round=number)
+        if not contenders and number == 0 and parent and _may_lead(parent, choose(candidates, config)):
+            contenders = candidates
+        if not contenders:
             break
     return candidates
+
+
+def _with_parent(candidates: Sequence[Candidate], parent: Candidate | None) -> list[Candidate]:
+    return [*candidates, parent] if parent else list(candidates)
 
 
 def _most_share(config: Settings) -> float:
@@ -129,12 +156,36 @@ def best_after(chosen: Candidate, best: TrainState, is_rated: bool) -> TrainStat
     return chosen.state if was_misjudged and fmean(chosen.returns) > best.best_return else best
 
 
-def summary(candidates: Sequence[Candidate], chosen: Candidate | None, config: Settings) -> str:
+def results(
+    candidates: Sequence[Candidate], chosen: Candidate | None, parent: Candidate | None, config: Settings
+) -> dict[str, Any]:
+    """Return what was measured as `Trainer.final_evaluation` has it."""
+    with_cost = config.cost_limit is not None
+    found: dict[str, Any] = {
+        "env_steps": sum(candidate.steps for candidate in _with_parent(candidates, parent)),
+        "candidates": [candidate.to_dict(with_cost) for candidate in candidates],
+    }
+    if parent:
+        # If nothing meets the cost limit, the latest checkpoint's sampled play stands for the run.
+        run = chosen or next(candidate for candidate in candidates if candidate.state.stochastic)
+        found["parent"] = parent.to_dict(with_cost) | {
+            "compared_with": [candidate is run for candidate in candidates].index(True),
+            "better_by": _better_by(parent, chosen, config),
+        }
+    return found
+
+
+def summary(
+    candidates: Sequence[Candidate], chosen: Candidate | None, parent: Candidate | None, config: Settings
+) -> str:
     """Say what was measured, in how many steps, and what ships."""
-    lines = [f"The final evaluation took {sum(candidate.steps for candidate in candidates):,} steps:"]
-    for candidate in candidates:
+    played = _with_parent(candidates, parent)
+    lines = [f"The final evaluation took {sum(candidate.steps for candidate in played):,} steps:"]
+    for candidate in played:
         cost = "" if config.cost_limit is None else f", cost {fmean(candidate.costs):.4g}"
         choice = ". This is the default" if candidate is chosen else ""
+        if candidate is parent and config.cost_limit is not None and fmean(parent.costs) > config.cost_limit:
+            choice = ". It is over the cost limit"
         episodes = f"{len(candidate.returns)} episode{'s' if len(candidate.returns) > 1 else ''}"
         lines.append(
             f"  {candidate.name}: return {fmean(candidate.returns):.4g}{cost} in {episodes}{choice}."
@@ -194,6 +245,35 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
     chance = student_quantile(_ERROR_RATE, max(len(leads) - 1, 1)) * _error(leads)
     slight = _SLIGHT_LEAD * np.std([episode_return for episode_return, _ in one.state.recent_episodes])
     return bool(leads.mean() > max(chance, slight))
+
+
+def _better_by(parent: Candidate, chosen: Candidate | None, config: Settings) -> str | None:
+    """Return "cost" or "return" if the parent is the better policy for that reason, and otherwise None."""
+    if config.cost_limit is not None and not _is_within(parent, config.cost_limit):
+        return None
+    if chosen is None:
+        return "cost"
+    return "return" if _clearly_leads(parent, chosen) else None
+
+
+def _may_lead(parent: Candidate, chosen: Candidate | None) -> bool:
+    """Return whether the parent's return is higher, but by no more than chance."""
+    if chosen is None:
+        return False
+    return fmean(parent.returns) > fmean(chosen.returns) and not _clearly_leads(parent, chosen)
+
+
+def _clearly_leads(parent: Candidate, chosen: Candidate) -> bool:
+    """Return whether the parent's return is higher by a t test, which is paired unless one was cut short."""
+    fewest = min(len(parent.returns), len(chosen.returns))
+    if fewest < 2:
+        return False
+    if len(parent.returns) == len(chosen.returns):
+        error = _error(np.subtract(parent.returns, chosen.returns))
+    else:
+        error = math.hypot(_error(parent.returns), _error(chosen.returns))
+    lead = fmean(parent.returns) - fmean(chosen.returns)
+    return lead > max(student_quantile(ERROR_RATE, fewest - 1) * error, ROUNDING * abs(fmean(parent.returns)))
 
 
 def _error(values: Any) -> float:

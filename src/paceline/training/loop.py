@@ -64,7 +64,14 @@ class TrainingLoop(Closeable):
         needs = request.required_on_resume(env_name)
         frozen = {name: network.snapshot for name, network in run.frozen.items()}
         self._info = RunInfo(
-            env_name, needs, run.agent_policies, frozen, serve, request.parent_entry, opponent=run.opponent
+            env_name,
+            needs,
+            run.agent_policies,
+            frozen,
+            serve,
+            request.parent_entry,
+            opponent=run.opponent,
+            parent_policies={} if serve else run.parent_policies,  # A server has no final evaluation.
         )
         self._callbacks = _callbacks(request, progress, env_name)
         self._has_callbacks = "callbacks" in needs
@@ -75,6 +82,7 @@ class TrainingLoop(Closeable):
         """The metrics of the latest update."""
         self._logged = self.metrics
         self._watch = RunWatch(self.config, history, inherited=self._info.parent is not None)
+        self._watch.final_evaluation = self._state.final_evaluation
         warn_of_unused(self.config, run.unused_settings, request.changed)
 
     def _train(
@@ -107,6 +115,7 @@ class TrainingLoop(Closeable):
             self._finish()
             if self._state.final_evaluation:
                 self._watch.ships_within_limit = self._state.default_checkpoint is not None
+            self._watch.final_evaluation = self._state.final_evaluation
             self._watch.finish()
 
     def _finish(self) -> None:
@@ -216,7 +225,7 @@ class TrainingLoop(Closeable):
 
     @property
     def findings(self) -> dict[str, str]:
-        """What the metrics so far show to be wrong: a message for each kind of finding."""
+        """What the metrics and the final evaluation show to be wrong: a message for each kind of finding."""
         return self._watch.findings
 
     @property

@@ -52,6 +52,8 @@ class RunSetup:
     unused_settings: Reasons
     opponent: Players | None
     """The players of the run that `eval_opponent` names, as they were when this run began."""
+    parent_policies: Mapping[str, Snapshot]
+    """The parent of each policy that learns. Empty if there is none to compare the run with."""
 
     @property
     def frozen(self) -> dict[str, Network]:
@@ -113,6 +115,9 @@ def set_up(
     opponent = checkpoint.info.opponent if checkpoint else None
     if config.eval_opponent and not opponent:
         opponent = read_players(config.eval_opponent, request.trust)
+    parent_policies = checkpoint.info.parent_policies if checkpoint else {}
+    if request.parent:
+        parent_policies = request.parent.as_baseline(state.snapshots)
     opponents = {name: snapshot.architecture for name, (_, snapshot) in extensions.opponents(state).items()}
     return RunSetup(
         config=config,
@@ -125,6 +130,7 @@ def set_up(
         memory_bytes=memory_bytes,
         unused_settings=unused_settings(unmet),
         opponent=opponent,
+        parent_policies=parent_policies,
     )
 
 

@@ -19,7 +19,7 @@ from paceline.runs.format import read_checkpoint
 from paceline.training.callbacks import Callback
 from paceline.training.checkpoints import read_state
 from paceline.training.environments import Environments
-from paceline.training.final_evaluation import best_after, choose, measure, summary
+from paceline.training.final_evaluation import best_after, choose, measure, parent_candidate, results, summary
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
@@ -132,7 +132,8 @@ class Trainer(TrainingLoop):
         """Train until `config.steps`, `target_return` or `max_seconds` is reached, or `stop` is called.
 
         The last finished update is saved however training ends, including Ctrl-C and SIGTERM. If it ends
-        by itself, a short evaluation then chooses the checkpoint and the way of acting that ship.
+        by itself, a short evaluation then chooses the checkpoint and the way of acting that ship, and
+        compares them with `init_from`. See `final_evaluation` and `findings`.
 
         Returns:
             The metrics of the latest update.
@@ -154,7 +155,7 @@ class Trainer(TrainingLoop):
 
     @property
     def final_evaluation(self) -> dict[str, Any] | None:
-        """The measurement that ended training: its `env_steps` and `candidates`. None if there was none."""
+        """The measurement that ended training: its `env_steps`, `candidates` and any `parent`. Or None."""
         return copy.deepcopy(dict(self._state.final_evaluation or {})) or None
 
     @property
@@ -196,25 +197,23 @@ class Trainer(TrainingLoop):
         if state.final_evaluation or not (config.final_eval and self._envs.can_play_again):
             return
         best = self._best_state()
+        parent = parent_candidate(self._run.parent_policies, config)
         try:
-            candidates = measure(state, best, config, partial(self._validation.play_final, state))
+            candidates = measure(state, best, parent, config, partial(self._validation.play_final, state))
         except Exception as error:  # Training has succeeded, and is saved.
             logger.warning(f"The final evaluation failed, and chose nothing: {described(error)}")
             return
         if not candidates:
             return
         chosen = choose(candidates, config)
-        logger.info(summary(candidates, chosen, config))
+        logger.info(summary(candidates, chosen, parent, config))
         if chosen and chosen.checkpoint == "latest":
             state = chosen.state
         if chosen and best and config.cost_limit is None:
             best = best_after(chosen, best, self._extensions.rates_versions)
-        found = {
-            "env_steps": sum(candidate.steps for candidate in candidates),
-            "candidates": [candidate.to_dict(config.cost_limit is not None) for candidate in candidates],
-        }
         state = state.replace(
-            default_checkpoint=chosen.checkpoint if chosen else None, final_evaluation=found
+            default_checkpoint=chosen.checkpoint if chosen else None,
+            final_evaluation=results(candidates, chosen, parent, config),
         )
         self._state, self._best = state, best
 

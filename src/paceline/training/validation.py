@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.algorithms.interface import TrainState
 from paceline.errors import InputError
-from paceline.evaluation.episodes import EvalOptions, evaluate, play
+from paceline.evaluation.episodes import EvalOptions, at_temperature, evaluate, play
 from paceline.evaluation.matches import for_every_side
 from paceline.evaluation.results import Evaluation
 from paceline.policy import Policy
@@ -18,6 +18,7 @@ from paceline.training.request import RunRequest
 from paceline.training.setup import RunSetup
 
 _LONGEST_EPISODE = 4  # In the final evaluation, as a multiple of the longest recent one of training.
+_EPISODES_IN_BUDGET = 10  # With a parent, an episode may also take a round's steps divided by this.
 
 
 class Validation:
@@ -77,11 +78,16 @@ class Validation:
     def play_final(
         self, latest: TrainState, state: TrainState, episodes: int, steps: int, round_number: int
     ) -> Evaluation:
-        """Play one round of the final evaluation with a candidate's `state`, on episodes of its own."""
+        """Play one round of the final evaluation with a candidate's or the parent's `state`.
+
+        Each round has episodes of its own.
+        """
         config, run = self._config, self._run
         options: dict[str, Any] = {"seed": config.eval_seed + 1 + round_number}
         # Deterministic play may go round in a circle for ever.
         cut_off = _LONGEST_EPISODE * int(max(length for _, length in latest.recent_episodes))
+        if run.parent_policies:  # A run that has learned to fail early must not cut its parent short.
+            cut_off = max(cut_off, steps // _EPISODES_IN_BUDGET)
         if run.env_info.restartable and not 0 < run.env_info.episode_limit(config.horizon) <= cut_off:
             options["horizon"] = cut_off
         if config.self_play and not self._opponent:  # Random play would not punish a habit.
@@ -89,9 +95,13 @@ class Validation:
             options["opponent"] = {agent: sampling[name] for agent, name in run.agent_policies.items()}
         has_frozen = run.policies.actors and not run.env_info.agents_apart
         scored = list(state.policies) if has_frozen else None
-        return self.evaluate(
-            self._policies(state), episodes, options, borrows=True, step_budget=steps, scored=scored
-        )
+        policies = self._policies(state)
+        if config.eval_stochastic:  # All others then sample, but the parent keeps its own way.
+            policies = {
+                name: policy if policy.snapshot.stochastic else at_temperature(policy, 0)
+                for name, policy in policies.items()
+            }
+        return self.evaluate(policies, episodes, options, borrows=True, step_budget=steps, scored=scored)
 
     def _policies(self, state: TrainState) -> dict[str, Policy]:
         return {name: self._policy_in(state, name) for name in state.policies}

@@ -137,6 +137,24 @@ class WarmStart:
             critic_keys=[key for key in config.critic_keys if key not in absent],
         )
 
+    def as_baseline(self, started: Mapping[str, Snapshot]) -> dict[str, Snapshot]:
+        """Return a new run's first snapshots with the parent's own noise and clipping of observations.
+
+        Empty if the parent cannot play in the new run's spaces, as when its lists are shorter.
+        """
+        baseline = {}
+        for name, snapshot in started.items():
+            own = self.snapshots.get(name) or next(iter(self.snapshots.values()))
+            if not own.architecture.layout.fits(snapshot.architecture.layout):
+                return {}
+            weights = dict(snapshot.weights)
+            if "log_std" in weights:
+                weights["log_std"] = own.weights["log_std"]
+            baseline[name] = snapshot.replace(
+                weights=weights, observation_statistics=own.observation_statistics, version=own.version
+            )
+        return baseline
+
     @property
     def is_clone(self) -> bool:
         return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
