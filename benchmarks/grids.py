@@ -3,8 +3,8 @@
 The part "speed" trains on paceline/ConnectFour-v0, by the method of `speed`. The torch backend is timed with
 one thread and with all, and the faster counts.
 
-The part "learning" trains on `forage.Forage` with no settings but `grid`, the steps and the seed, and gives
-the mean return of 200 episodes for each seed. It is the measurement behind `--grid auto`.
+The part "learning" trains on `suite.grids.Forage` with no settings but `grid`, the steps and the seed, and
+gives the mean return of 200 episodes for each seed. It is the measurement behind `--grid auto`.
 """
 
 import argparse
@@ -60,7 +60,7 @@ def _learning(args: argparse.Namespace) -> list[dict]:
 
 def _forage(side: int, encoding: str, grid: str, seed: int) -> dict:
     import paceline
-    from benchmarks.forage import Forage
+    from benchmarks.suite.grids import Forage
 
     env, config = (
         partial(Forage, side, encoding),

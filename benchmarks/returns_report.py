@@ -1,112 +1,108 @@
-"""What `returns` prints: a line for each run, a row for each task, and the summary of the scores."""
+"""What `returns` prints: a line for each run, a row for each task with the worst first, and a summary."""
 
-import shlex
 from statistics import fmean
 
 import numpy as np
 
-from benchmarks import report, scores
-from benchmarks.tasks import TASKS, VARIANTS
+from benchmarks import regret, report
+from benchmarks.tasks import TASKS
 
-_COLUMNS = ("each seed", "mean", "worst", "score", "failed", "seconds")
-
-
-def scored(result: dict) -> dict:
-    """Add "score", which is None for a variant, and "failed"."""
-    task, raised = TASKS[result["task"]], "error" in result
-    if result["task"] in VARIANTS:
-        return result | {"score": None, "failed": raised}
-    if raised:
-        return result | {"score": 0.0, "failed": True}
-    return result | {"score": task.score(_return(result)), "failed": task.failed(_return(result))}
-
-
-def _return(run: dict) -> float:
-    return run["mean_team_return" if TASKS[run["task"]].team else "mean_return"]
+_TASK_COLUMNS = ["task", "family", "steps", "random play"]
+_RETURN_COLUMNS = ["mean", "worst", "each seed", "seconds"]
 
 
 def describe(run: dict) -> str:
-    name = " ".join([run["task"], *run["flags"]]) + f", seed {run['seed']}"
+    side = ", baseline" if run["baseline"] else ""
+    name = f"{run['task']}{side}, seed {run['seed']}"
     if "error" in run:
         return f"{name}: failed with {run['error']}"
-    parts = [_number(_return(run))]
-    if "losses" in run:
-        parts.append("{wins} wins, {draws} draws, {losses} losses".format(**run))
-    if run["score"] is not None:
-        parts.append(f"score {run['score']:.2f}")
-    if run["failed"]:
-        parts.append("failed")
-    return f"{name}: {', '.join(parts)}, {run['seconds']:.1f} s"
+    games = ", {wins} wins, {draws} draws, {losses} losses".format(**run) if "losses" in run else ""
+    return f"{name}: {_number(_return(run))}{games}, {run['seconds']:.1f} s"
 
 
-def print_report(runs: list[dict], flag_sets: list[list[str]]) -> None:
-    """Print the table and the summary. Two sets of flags are called A and B."""
-    names = list(dict.fromkeys(run["task"] for run in runs))
-    sets = [report.select(runs, flags=flags) for flags in flag_sets]
-    labels = ["A: ", "B: "] if len(sets) == 2 else [""]
-    header = ["task", "steps", "random play", "target"]
-    header += [label + column for label in labels for column in _COLUMNS]
-    seeds = ", ".join(map(str, sorted({run["seed"] for run in runs})))
-    report.print_table(f"Evaluation returns of the seeds {seeds}.", header, [_row(n, sets) for n in names])
-    print()
-    for run in runs:
-        if "error" in run or "losses" in run:
-            print(describe(run))
-    names = [name for name in names if name not in VARIANTS]
-    if not names:
-        return
-    matrices = [_matrix(each, names, "score") for each in sets]
-    for label, flags, each, matrix in zip(labels, flag_sets, sets, matrices, strict=True):
-        failed = f"{_matrix(each, names, 'failed').sum()} of {matrix.size} runs failed"
-        print(f"{label}{shlex.join(flags) or 'Defaults'}: IQM {_estimate(scores.iqm(matrix))}; {failed}.")
-    if len(sets) == 2:
-        difference = scores.iqm_difference(matrices[1], matrices[0])
-        print(f"B − A: {_estimate(difference)}. {verdict(difference)}")
+def print_returns(runs: list[dict], measured: str) -> None:
+    """Print the returns of runs that have no baseline."""
+    rows = [_task_cells(name) + _return_cells(report.select(runs, task=name)) for name in _task_names(runs)]
+    report.print_table(f"Returns of {measured}. {_seeds(runs)}", _TASK_COLUMNS + _RETURN_COLUMNS, rows)
+    _print_failures(runs)
 
 
-def verdict(difference: scores.Estimate) -> str:
-    """Put the difference B − A in words."""
-    if difference.interval is None:
-        return "One seed cannot tell A and B apart."
-    low, high = difference.interval
-    if low > 0:
-        return "B is better than A: the interval is above 0."
-    if high < 0:
-        return "A is better than B: the interval is below 0."
-    return "A and B cannot be told apart: the interval includes 0."
+def print_regrets(runs: list[dict], measured: str, baseline: str) -> None:
+    comparisons = {name: _comparison(runs, name) for name in _task_names(runs)}
+    regrets = {name: regret.task_regret(comparison) for name, comparison in comparisons.items()}
+    header = [*_TASK_COLUMNS, "regret", "95% interval", "beyond noise", *_RETURN_COLUMNS]
+    header += [f"baseline: {column}" for column in _RETURN_COLUMNS]
+    rows = [
+        _task_cells(name)
+        + _regret_cells(regrets[name])
+        + _return_cells(report.select(runs, task=name, baseline=False))
+        + _return_cells(report.select(runs, task=name, baseline=True))
+        for name in sorted(regrets, key=lambda name: -regrets[name].value)
+    ]
+    report.print_table(f"Regret of {measured} against {baseline}, worst first. {_seeds(runs)}", header, rows)
+    _print_failures(runs)
+
+    mean = regret.mean_regret(list(comparisons.values()))
+    interval = f"95% interval {_interval(mean)}" if mean.interval else "no interval from one seed"
+    verdicts = [estimate.verdict for estimate in regrets.values()]
+    counts = ", ".join(f"{verdicts.count(word)} {word}" for word in ("better", "worse", "undecided"))
+    failed = sum("error" in run for run in runs)
+    print(f"\nMean regret {mean.value:+.3f} ({interval}). Tasks: {counts}. Failed runs: {failed}.")
 
 
-def _matrix(runs: list[dict], names: list[str], field: str) -> np.ndarray:
-    return np.array([[run[field] for run in report.select(runs, task=name)] for name in names])
+def _task_names(runs: list[dict]) -> list[str]:
+    return list(dict.fromkeys(run["task"] for run in runs))
 
 
-def _row(name: str, sets: list[list[dict]]) -> list[str]:
+def _return(run: dict) -> float:
+    """A run that failed counts as random play."""
+    task = TASKS[run["task"]]
+    if "error" in run:
+        return task.random
+    return run["mean_team_return" if task.team else "mean_return"]
+
+
+def _comparison(runs: list[dict], name: str) -> regret.Comparison:
+    own = [_return(run) for run in report.select(runs, task=name, baseline=False)]
+    baseline = [_return(run) for run in report.select(runs, task=name, baseline=True)]
+    return regret.Comparison(TASKS[name], np.array(own), np.array(baseline))
+
+
+def _seeds(runs: list[dict]) -> str:
+    return f"Seeds count from {min(run['seed'] for run in runs)}."
+
+
+def _print_failures(runs: list[dict]) -> None:
+    if failures := [describe(run) for run in runs if "error" in run]:
+        print("", *failures, sep="\n")
+
+
+def _task_cells(name: str) -> list[str]:
     task = TASKS[name]
-    cells = [cell for runs in sets for cell in _cells(report.select(runs, task=name))]
-    title = name + (" (team's return)" if task.team else "") + (" (held out)" if task.held_out else "")
-    return [title, task.steps, _number(task.random), _number(task.target), *cells]
+    title = f"{name} (team's return)" if task.team else name
+    family = f"{task.family} (held out)" if task.held_out else task.family
+    return [title, family, task.steps, _number(task.random)]
 
 
-def _cells(runs: list[dict]) -> list[str]:
-    finished = [run for run in runs if "error" not in run]
-    returns = [_return(run) for run in finished]
+def _regret_cells(estimate: regret.Estimate) -> list[str]:
+    word = "" if estimate.verdict == "undecided" else estimate.verdict
+    return [f"{estimate.value:+.3f}", _interval(estimate) if estimate.interval else "-", word]
+
+
+def _return_cells(runs: list[dict]) -> list[str]:
+    returns = [_return(run) for run in runs]
+    seconds = [run["seconds"] for run in runs if "error" not in run]
     return [
-        "; ".join("error" if "error" in run else _number(_return(run)) for run in runs),
-        _number(fmean(returns)) if finished else "-",
-        _number(min(returns)) if len(finished) == len(runs) else "error",
-        "-" if runs[0]["score"] is None else f"{fmean(run['score'] for run in runs):.2f}",
-        ", ".join(f"seed {run['seed']}" for run in runs if run["failed"]) or "-",
-        f"{fmean(run['seconds'] for run in finished):.1f}" if finished else "-",
+        _number(fmean(returns)),
+        _number(min(returns)) if len(seconds) == len(runs) else "failed",
+        "; ".join("failed" if "error" in run else _number(_return(run)) for run in runs),
+        f"{fmean(seconds):.1f}" if seconds else "-",
     ]
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return format(value, ",.0f" if abs(value) >= 50 else ".2f")
+def _interval(estimate: regret.Estimate) -> str:
+    return "{:+.3f} to {:+.3f}".format(*estimate.interval)
 
 
-def _estimate(estimate: scores.Estimate) -> str:
-    if estimate.interval is None:
-        return f"{estimate.value:.3f} (no interval from one seed)"
-    return "{:.3f} (95% interval {:.3f} to {:.3f})".format(estimate.value, *estimate.interval)
+def _number(value: float) -> str:
+    return format(value, ",.0f" if abs(value) >= 100 else ".1f" if abs(value) >= 10 else ".2f")

@@ -35,14 +35,22 @@ class Job:
     @property
     def train_arguments(self) -> list[str]:
         """The task's own flags come last, so that they win."""
-        return [self.task.env, "--steps", self.task.steps, *self.flags, *self.task.flags]
+        task = self.task
+        arguments = [task.env, "--steps", task.steps, "--no-final-eval", *self.flags, *task.flags]
+        for name, value in task.env_args.items():
+            arguments += ["--env-arg", f"{name}={json.dumps(value)}"]
+        if task.horizon:
+            arguments += ["--horizon", str(task.horizon)]
+        if task.opponent:
+            arguments.append("--self-play")
+        return arguments
 
     @property
     def eval_arguments(self) -> list[str]:
-        opponent = ["--opponent", "random"] if "--self-play" in self.task.flags else []
+        opponent = ["--opponent", self.task.opponent] if self.task.opponent else []
         env = ["--env", self.task.eval_env] if self.task.eval_env else []
-        stochastic = ["--stochastic"] if self.task.stochastic else []
-        return ["--episodes", str(self.task.episodes), *env, *opponent, *stochastic]
+        acting = "--stochastic" if self.task.stochastic else "--deterministic"
+        return ["--episodes", str(self.task.episodes), "--checkpoint", "latest", acting, *env, *opponent]
 
     def folder(self, root: Path) -> Path:
         """It holds `run`, `log.txt` and at the end `result.json`."""

@@ -25,7 +25,7 @@ from paceline.spaces import Layout
 
 VECTOR = spaces.Box(-3, 3, (5,))
 CHOICE = spaces.Discrete(3)
-SETTINGS = resolve(Config(entropy_coef=0.01, max_grad_norm=0, bounds_coef=0))
+SETTINGS = resolve(Config(entropy_coef=0.01, max_grad_norm=0))
 BOTH = ("actor", "critic")
 
 

@@ -61,7 +61,6 @@ objectives = st.builds(
     entropy_coef=st.sampled_from([0.0, 0.3]),
     value_coef=st.sampled_from([0.5, 2.0]),
     max_grad_norm=st.sampled_from([0.0, 0.01, 100.0]),
-    bounds_coef=st.sampled_from([0.0, 0.7]),
 )
 batches = st.fixed_dictionaries(
     {
@@ -198,15 +197,14 @@ def test_the_cloning_loss_is_the_weighted_negative_log_likelihood():
         assert sums["policy_loss"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_only_means_beyond_real_bounds_are_pulled_back():
-    *backends, batch = stale_batch(BOX, {"hidden": ()})
+@pytest.mark.parametrize(("action", "widens"), [(BOX, True), (ACTIONS["mixed"], False)])
+def test_the_entropy_bonus_leaves_the_gaussians_of_a_mixed_action_alone(action, widens):
+    *backends, batch = stale_batch(action, {})
     batch.targets["advantage"] = 0
-    means = {"actor.0.weight": np.zeros((3, 5), np.float32), "actor.0.bias": np.float32([-3, 0.9, 3])}
-    batch.snapshot = batch.snapshot.replace(weights=batch.snapshot.weights | means)
-    weight = batch.targets["policy_weight"][batch.experience.decision_rows].mean()
     for backend in backends:
-        found = gradients(batch.train(backend, batch.objective(SETTINGS.replace(bounds_coef=0.5)))[2])
-        np.testing.assert_allclose(found["actor.0.bias"], [-2 * weight, 0, 0], atol=1e-6)
+        found = gradients(batch.train(backend, batch.objective(SETTINGS.replace(entropy_coef=0.5)))[2])
+        assert (found["log_std"] < 0).all() if widens else not found["log_std"].any()
+        assert found["actor.0.weight"].any() != widens
 
 
 def test_adams_first_step_has_the_length_of_the_learning_rate():

@@ -20,7 +20,7 @@ from paceline.backends.compiled.weights import aligned_zeros
 from paceline.backends.torch.model import Model
 from paceline.jit import kernel
 from paceline.policy.graph import Graph, initial_weights
-from paceline.policy.layers import Add, Columns, Convolution, Dense, Embedding
+from paceline.policy.layers import Add, Columns, Convolution, Dense, Embedding, GridPool
 from tests.backends.batches import architecture, assert_close
 
 sizes = st.sampled_from([1, 3, 5, 16, 17, 40])
@@ -183,8 +183,19 @@ def test_a_residual_connection_around_a_convolution():
     assert_agrees(graph, rows=3)
 
 
+@seeded
+@given(st.sampled_from([(1, 1), (3, 4), (7, 5)]), st.sampled_from([1, 9]))
+def test_a_pool_beside_a_dense_layer_over_the_same_cells(sides, rows):
+    grid = (*sides, 16)
+    graph = Graph("net", {"cells": int(np.prod(grid))}, ["cells"])
+    cells = graph.add(Convolution.of("net.a", grid, 16, 3, 1, (1, 1)), "cells")
+    both = graph.concat("both", dense(graph, cells, 5), graph.add(GridPool.of("pool", grid), cells))
+    graph.outputs = (dense(graph, both, 3),)
+    assert_agrees(graph, rows)
+
+
 def test_a_gradient_that_the_kernels_cannot_give_is_refused():
     graph = Graph("net", {"codes": 9}, ["codes"])
-    graph.outputs = (graph.add(Embedding.of("net.0", (3, 3, 1), 16, codes=4), "codes"),)
+    graph.outputs = (graph.add(Embedding.of("net.0", (3, 3, 1), 16, (range(4),)), "codes"),)
     with pytest.raises(NotImplementedError, match="Embedding"):
         LayerProgram(graph)

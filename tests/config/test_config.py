@@ -79,12 +79,12 @@ def test_a_faulty_file_is_named_with_the_cause(text, message, tmp_path):
         read_values(file)
 
 
-def test_defaults_follow_the_time_limit_and_yield_to_the_user():
-    def chosen(limit, **settings):
+def test_no_default_follows_the_time_limit():
+    def chosen(limit):
         spec = gymnasium.envs.registration.EnvSpec("Limited-v0", Probe, max_episode_steps=limit)
-        return paceline.Trainer(partial(gymnasium.make, spec), Config(**settings)).config.gamma
+        return paceline.Trainer(partial(gymnasium.make, spec)).config
 
-    assert chosen(25) < chosen(500) < chosen(25, gamma=1)
+    assert chosen(5) == chosen(25) == chosen(5000)
 
 
 @pytest.mark.parametrize(

@@ -12,17 +12,16 @@ from paceline import Config
 from paceline.algorithms import ppo
 from paceline.cli import main
 from paceline.config.defaults import TaskFacts, resolve
-from paceline.config.settings import DISCOUNTS, FIELDS
+from paceline.config.settings import FIELDS
 from paceline.runs.settings_file import read_config
 
 TASKS = [
     TaskFacts(),
-    TaskFacts(episode_limit=20),
-    TaskFacts(episode_limit=40, num_continuous=2, has_box_observations=True),
-    TaskFacts(num_continuous=17, has_box_observations=True),
+    TaskFacts(has_box_actions=True, has_box_observations=True),
+    TaskFacts(has_discrete_actions=False, has_box_actions=True),
     TaskFacts(has_images=True, acts_while_learning=True),
     TaskFacts(multi_agent=True, turn_based=True, has_grids=True, compiled=True),
-    TaskFacts(has_parent=True, parent_is_clone=True),
+    TaskFacts(has_parent=True),
 ]
 CONFIGS = [
     Config(),
@@ -36,9 +35,7 @@ def test_giving_a_setting_the_value_that_it_would_get_changes_nothing_else(confi
     usual = dataclasses.asdict(resolve(config, task))
     for name in FIELDS:
         # A discount that is adapted has no one value: it gets its first, and `adapt_discount`.
-        given = {name: usual[name]} | (
-            {"adapt_discount": usual["adapt_discount"]} if name in DISCOUNTS else {}
-        )
+        given = {name: usual[name]} | ({"adapt_discount": True} if name == "gamma" else {})
         assert dataclasses.asdict(resolve(config.replace(**given), task)) == usual, name
     assert dataclasses.asdict(resolve(Config(**usual), task)) == usual
 
@@ -61,12 +58,11 @@ def test_the_same_holds_for_what_a_trainer_finds_in_its_environment(env):
         assert chosen(**{name: usual[name] for name in names}) == usual, names
 
 
-@pytest.mark.parametrize("name", DISCOUNTS)
-def test_a_discount_that_is_given_is_never_adapted(name):
+def test_a_discount_that_is_given_is_never_adapted():
     usual = resolve(Config())
     assert usual.adapt_discount
-    assert not resolve(Config(**{name: getattr(usual, name)})).adapt_discount
-    assert not resolve(usual.replace(**{name: 0.5})).adapt_discount
+    assert not resolve(Config(gamma=usual.gamma)).adapt_discount
+    assert not resolve(usual.replace(gamma=0.5)).adapt_discount
 
 
 def train(*arguments):
@@ -113,7 +109,7 @@ def test_a_runs_own_settings_do_not_reset_the_noise_that_it_has_learned(tmp_path
 
 def test_an_algorithms_own_defaults_replace_the_usual_ones_and_yield_to_the_user(monkeypatch):
     monkeypatch.setattr(
-        ppo, "defaults", lambda task: {"epochs": task.num_continuous, "gamma": 0.9}, raising=False
+        ppo, "defaults", lambda task: {"epochs": int(task.has_box_actions), "gamma": 0.9}, raising=False
     )
     with paceline.Trainer("Pendulum-v1", Config(gamma=0.8)) as trainer:
         assert (trainer.config.epochs, trainer.config.gamma) == (1, 0.8)

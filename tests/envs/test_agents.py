@@ -229,14 +229,13 @@ def test_a_time_limit_that_leaves_the_agents_listed_ends_a_converted_game():
 
 
 @pytest.mark.parametrize("game", [Relay, TurnRelay])
-def test_max_cycles_informs_the_defaults_and_cuts_nothing(game):
+def test_max_cycles_cuts_nothing(game):
     def limited():
         env = game()
         env.max_cycles = np.int64(1)
         return env
 
     assert outline(limited) == outline(game)
-    assert trained(limited, tiny(1)).config.gamma == 0.95
 
 
 @pytest.mark.parametrize("game", [Relay, TurnRelay])
@@ -493,11 +492,6 @@ def test_published_environments_train_and_evaluate(name, policies, algo):
     trainer = trained(name, tiny(2, algo=algo, num_envs=2, rollout_steps=30))
     assert trainer.metrics["rows"] > 0
     assert set(trainer.evaluate(2).policies) == policies
-
-
-def test_foraging_gets_the_defaults_of_the_time_limit_that_it_keeps_itself():
-    with paceline.Trainer("Foraging-5x5-2p-1f-v3") as trainer:
-        assert (trainer.config.gamma, trainer.config.gae_lambda) == (0.99, 0.8)
 
 
 def test_foraging_pays_each_agent_its_own_entry():

@@ -15,7 +15,7 @@ SIZES = {"num_envs": 1, "rollout_steps": 500, "minibatch_size": 100, "epochs": 1
 class Ladder(gymnasium.Env):
     """Each step costs 1 until the top. One choice climbs a rung, and the others slide two down."""
 
-    observation_space, action_space = spaces.Discrete(16), spaces.Discrete(3)
+    observation_space, action_space = spaces.Discrete(20), spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
         self.rung = 0
@@ -23,7 +23,7 @@ class Ladder(gymnasium.Env):
 
     def step(self, action):
         self.rung = self.rung + 1 if action == 2 else max(self.rung - 2, 0)
-        return self.rung, -1.0, self.rung == 15, False, {}
+        return self.rung, -1.0, self.rung == 19, False, {}
 
 
 def weights(env, updates=8, **arguments):
@@ -90,4 +90,4 @@ def test_it_finds_a_goal_that_chance_does_not(seed):
         config = paceline.Config(steps=20_000, horizon=100, seed=seed, workers=0, **settings)
         return trained(Ladder, config).evaluate(1).mean_return
 
-    assert (evaluated(), evaluated(novelty_coef=0)) == (-15, -100)
+    assert (evaluated(), evaluated(novelty_coef=0)) == (-19, -100)

@@ -7,7 +7,6 @@ import pytest
 import paceline
 from paceline.cli import main
 from paceline.runs.folder import RunFolder
-from tests.learning.constrained import Throttle
 from tests.probes import Sign
 
 BATCHES = {"num_envs": 2, "rollout_steps": 50, "workers": 0}
@@ -76,12 +75,3 @@ def test_bad_schedules(schedules, words):
 def test_only_a_value_that_the_user_gave_beside_a_schedule_gets_a_warning(tmp_path, caplog):
     train(tmp_path, steps=100, schedules={"learning_rate": "0:1e-3", "clip_range": "0:0.1"}, clip_range=0.3)
     assert caplog.messages == ["The setting clip_range has no effect beside its entry in schedules."]
-
-
-@pytest.mark.parametrize(("cost_limit", "warnings"), [(None, 1), (8, 0)])
-def test_a_constant_schedule_still_counts_under_a_cost_limit(cost_limit, warnings, caplog):
-    config = paceline.Config(
-        schedule="constant", schedules={"learning_rate": "0:1e-3"}, cost_limit=cost_limit
-    )
-    paceline.Trainer(Throttle, config).close()
-    assert caplog.text.count("The setting schedule has no effect") == warnings

@@ -55,8 +55,8 @@ def test_the_sides_and_the_channels_are_found(shape, frames, grid):
         (spaces.Box(0, 5, (4, 4)), 0),
     ],
 )
-def test_small_ranges_of_integers_are_category_codes(space, codes):
-    assert architecture(space, grid="conv").feature_map.blocks[()].codes == codes
+def test_small_ranges_of_integers_are_codes(space, codes):
+    assert sum(map(len, architecture(space, grid="conv").feature_map.blocks[()].codes)) == codes
 
 
 @pytest.mark.parametrize(

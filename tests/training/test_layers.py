@@ -72,7 +72,7 @@ def test_a_list_is_learned_from():
 @pytest.mark.learns
 @pytest.mark.parametrize(("grid", "least", "most"), [("auto", 0.95, 1), ("flat", 0, 0.5)])
 def test_codes_that_are_close_as_numbers_are_told_apart_anywhere_on_a_grid(grid, least, most):
-    policy = trained(Beside, paceline.Config(steps=10_000, workers=0, grid=grid)).policy()
+    policy = trained(Beside, paceline.Config(steps=20_000, workers=0, grid=grid)).policy()
     assert least <= paceline.evaluate(policy, Beside, 200).mean_return <= most
 
 
@@ -133,7 +133,7 @@ def test_auto_chooses_by_the_space_and_never_for_own_modules(env, arguments, exp
 def test_auto_keeps_the_network_of_a_parent_and_another_choice_is_refused(tmp_path):
     trained(board, tiny(1, grid="flat"), tmp_path)
     child = trained(board, tiny(1), init_from=tmp_path)
-    assert (convolved(child.policy()), child.config.entropy_coef) == (False, 0)
+    assert not convolved(child.policy())
     with pytest.raises(paceline.InputError, match="not trained with grid conv"):
         trained(board, tiny(1, grid="conv"), init_from=tmp_path)
 
@@ -160,7 +160,7 @@ def test_check_says_how_grids_and_lists_are_read(capsys):
     assert main(["check", SCENE, "--grid", "conv", "--layer-norm"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "pooled entities, convolutions on 2×2×1 numbers, " in printed
-    assert "convolutions on 2×2×2 category codes" in printed
+    assert "convolutions on 2×2×2 integers" in printed
 
 
 def test_a_learner_warns_of_a_grid_that_is_not_stacked_and_reads_it_as_it_is(caplog):

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 import paceline
-from tests.games import Nim, tiny, trained
+from tests.games import tiny, trained
 from tests.probes import Probe
 
 
@@ -51,12 +51,11 @@ def test_a_placeholder_for_no_bound_is_not_scaled_to(bound):
     assert abs(paceline.Trainer(env, tiny()).policy().act([1], deterministic=False)) < 10
 
 
-def test_no_default_entropy_bonus_widens_a_gaussian():
-    class Continuous(Nim):
-        def action_space(self, agent):
-            return spaces.Dict(take=spaces.Discrete(3), aim=spaces.Box(-1, 1, (1,)))
+@pytest.mark.parametrize("backend", ["compiled", "torch"])
+def test_the_entropy_bonus_of_a_mixed_action_does_not_widen_its_gaussian(backend):
+    def std(action_space):
+        config = tiny(3, entropy_coef=10, learning_rate=0.01, desired_kl=0, backend=backend)
+        return trained(partial(Probe, action_space=action_space), config).metrics["action_std"]
 
-    def bonus(env, **settings):
-        return paceline.Trainer(env, paceline.Config(**settings)).config.entropy_coef
-
-    assert [bonus(Nim, self_play=True), bonus(Continuous, self_play=True), bonus(Continuous)] == [0.15, 0, 0]
+    box = spaces.Box(-1, 1, (1,))
+    assert std(spaces.Dict(take=spaces.Discrete(3), aim=box)) < 0.63 < std(box)

@@ -1,16 +1,12 @@
 """What a search may try: the default spaces, and the user's own."""
 
-from functools import partial
-
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
 
 import paceline
 from paceline.config.defaults import resolve
 from paceline.runs.search import Choice, Range, Trial
 from paceline.tuning.plan import as_space, plan_search
-from tests.probes import Probe
 
 TABLE = """# My space
 learning-rate = { low = 1e-5, high = 1e-2, log = true }
@@ -103,25 +99,13 @@ def test_the_default_space_follows_the_task_and_not_the_start():
     assert continuous.keys() - discrete.keys() == {"initial_std"}
     assert 0.9999 in continuous["gamma"]
     assert 0.99 in continuous["gae_lambda"]
-    assert space_of("Pendulum-v1", horizon=20)["gamma"].low < continuous["gamma"].low
     assert max(space_of("Pendulum-v1", steps=20_000)["rollout_steps"].options) == 128
     start = paceline.Config(learning_rate=1e-9, gamma=0.5, gae_lambda=0.3, initial_std=0.05)
     assert space_of("Pendulum-v1", start) == continuous
 
 
-@pytest.mark.parametrize(
-    ("env", "settings"), [("paceline/ConnectFour-v0", {"self_play": True}), ("CartPole-v1", {"horizon": 40})]
-)
-def test_a_low_default_of_lambda_lies_inside_the_space(env, settings):
-    search = plan_search(env, paceline.Config(**settings), None, None, {}).search
-    assert 0.1 < search.space["gae_lambda"].position(search.trials[0].values["gae_lambda"]) < 0.9
-
-
-@pytest.mark.parametrize("actions", [1, 8, 30])
-def test_the_defaults_for_box_actions_lie_well_inside_the_space(actions):
-    search = plan_search(
-        partial(Probe, 100, action_space=Box(-1, 1, (actions,))), None, None, None, {}
-    ).search
+def test_the_defaults_lie_well_inside_the_space():
+    search = plan_search("Pendulum-v1", None, None, None, {}).search
     for name in ("learning_rate", "gae_lambda", "initial_std"):
         assert 0.2 < search.space[name].position(search.trials[0].values[name]) < 0.8, name
 

@@ -152,8 +152,17 @@ def test_a_search_that_loses_its_winner_leaves_no_best_file(tmp_path):
     assert read_search(tmp_path).best_toml is None
 
 
+def test_a_search_goes_on_in_its_stored_ranges_where_the_default_ones_differ(tmp_path):
+    config = paceline.Config(steps=512)
+    space = {name: [0.3, 0.4] for name in plan_search(SIGN, config, None, None, {}).search.space}
+    space |= {"rollout_steps": [8, 16], "minibatch_size": [32, 64], "epochs": [1, 2]}
+    tune(SIGN, config, out=tmp_path, space=space, trials=2, **QUICK)
+    tune(SIGN, config, out=tmp_path, trials=3, **QUICK)
+    assert read_search(tmp_path).trials[2].values["gamma"] in (0.3, 0.4)
+
+
 def test_the_first_trial_is_the_run_without_flags_and_a_search_goes_on(tmp_path):
-    gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:PendulumEnv", max_episode_steps=200)
+    gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=200)
     config = paceline.Config(steps=1024, eval_episodes=2)
     try:
         assert plan_search("OnlyHere-v0", paceline.Config(steps=1024), None, None, {}).search.episodes == 10
@@ -162,7 +171,8 @@ def test_the_first_trial_is_the_run_without_flags_and_a_search_goes_on(tmp_path)
         with paceline.Trainer("OnlyHere-v0", config) as trainer:
             metrics = trainer.train()
             assert first[0]["score"] == pytest.approx(trainer.evaluate(2).mean_return, rel=1e-12)
-        assert first[0]["gamma"] == pytest.approx(metrics["gamma"]) == 0.995
+        assert first[0]["gamma"] == pytest.approx(metrics["gamma"], abs=1e-6)
+        assert metrics["gamma"] > 0.99
 
         tune("OnlyHere-v0", config.replace(threads=1), out=tmp_path, trials=3, **QUICK)
     finally:

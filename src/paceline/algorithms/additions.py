@@ -1,26 +1,34 @@
-"""Two additions to PPO: a discount that suits long episodes, and a novelty bonus for sparse rewards.
+"""What PPO adapts as it runs: the discount, the step size, and a novelty bonus for sparse rewards.
 
-docs/algorithm.md has the measurements. Each keeps its counts in the policy's `data`.
+docs/algorithm.md has the measurements. Each keeps what it has seen in the policy's `data`.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
 from paceline.algorithms.advantages import AdvantageEstimator
-from paceline.algorithms.interface import Metrics, OnPolicyStep, PolicyState, Start
+from paceline.algorithms.interface import (
+    Metrics,
+    OnPolicyStep,
+    PolicyState,
+    SideAdvantages,
+    Start,
+    UpdateContext,
+)
 from paceline.config import Settings
-from paceline.config.defaults import MANY_CONTINUOUS
 from paceline.envs.steps import TERMINATED
 from paceline.policy import Snapshot, features_of
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import CUT
 from paceline.spaces import Array
 
-_LONGEST_HORIZON = 1000
-_TRACES_A_HORIZON = 10
-_SHARE_WITH_TERMINATIONS = 0.25
+_HIGHEST_GAMMA = 0.999
+_FASTEST_FALL, _FASTEST_RISE, _SMALLEST_RATE_SCALE = 0.3, 1.5, 1e-3
+# A trained actor explores little, so that a usual step would change it far more than a new one.
+_FIRST_RATE_SCALE_IF_TRAINED = 0.1
 
 ENOUGH_REWARD_EVENTS = 20
 _DENSE_EVENTS, _DENSE_PENALTIES = 0.01, 0.2  # With a larger share of either, one batch is enough.
@@ -31,8 +39,9 @@ _LOOK_AHEAD = AdvantageEstimator(gamma=1.0, gae_lambda=0.95, normalize_advantage
 def start_additions(start: Start) -> dict[str, Any]:
     """Return their entries of a new policy's `data`."""
     return {
-        "longest_episode": start.episode_limit,
-        "shortest_termination": None,
+        "longest_episode": 0,
+        "has_terminated": False,
+        "learning_rate_scale": _FIRST_RATE_SCALE_IF_TRAINED if start.has_trained_actor else 1.0,
         # A policy that has mastered its task may see the same reward at every step, and needs no novelty.
         "reward_events": ENOUGH_REWARD_EVENTS if start.has_trained_actor else 0,
     }
@@ -41,38 +50,35 @@ def start_additions(start: Start) -> dict[str, Any]:
 def adapt_discount(
     state: PolicyState, batch: Experience, settings: Settings
 ) -> tuple[PolicyState, AdvantageEstimator]:
-    """Count the batch's episodes, and return an estimator with γ and λ raised to suit their length.
+    """Count the batch's episodes, and return an estimator that suits them.
 
-    Where no episode terminates early, what an action is worth may show only hundreds of steps later. A fall
-    or a goal shows it within a few steps, so λ can stay. But γ must still count so much of the episode that
-    a fall loses, or the policy takes risks for a little more speed.
+    The aim is an episode's sum. Once episodes are known to terminate, γ rises by 1 / the longest one's
+    length, so that short episodes are hardly discounted. In long ones, that would only add noise.
     """
-    endings = batch.segments["ending"]
-    lengths = batch.segments["start"] + batch.segments["length"]
-    longest = int(lengths[endings != CUT].max(initial=state.data["longest_episode"]))
-    terminations = lengths[endings == TERMINATED].tolist()
-    if state.data["shortest_termination"] is not None:
-        terminations.append(state.data["shortest_termination"])
-    shortest = min(terminations, default=None)
-    state = state.with_data(longest_episode=longest, shortest_termination=shortest)
-
-    estimator, num_continuous = AdvantageEstimator.of(settings), batch.layout.action.num_continuous
-    ends_early = shortest is not None and shortest < longest
-    if not settings.adapt_discount or (ends_early and num_continuous > MANY_CONTINUOUS):
-        return state, estimator
-    horizon = min(longest or _LONGEST_HORIZON, _LONGEST_HORIZON)
-    if ends_early:
-        gamma = 1 - 1 / (_SHARE_WITH_TERMINATIONS * horizon)
-        return state, dataclasses.replace(estimator, gamma=max(estimator.gamma, gamma))
-    trace = horizon / (_TRACES_A_HORIZON * max(1, num_continuous / 2) ** 2)
-    gamma, gae_lambda = max(estimator.gamma, 1 - 1 / horizon), max(estimator.gae_lambda, 1 - 1 / trace)
-    return state, dataclasses.replace(estimator, gamma=gamma, gae_lambda=gae_lambda)
+    segments = batch.segments[batch.segments["ending"] != CUT]
+    longest = int((segments["start"] + segments["length"]).max(initial=state.data["longest_episode"]))
+    has_terminated = state.data["has_terminated"] or bool((segments["ending"] == TERMINATED).any())
+    estimator = AdvantageEstimator.of(settings)
+    if settings.adapt_discount and has_terminated:
+        gamma = min(settings.gamma + 1 / max(longest, 1), _HIGHEST_GAMMA)
+        estimator = dataclasses.replace(estimator, gamma=max(gamma, settings.gamma))
+    return state.with_data(longest_episode=longest, has_terminated=has_terminated), estimator
 
 
-def add_novelty(
-    state: PolicyState, advantages: Array, step: OnPolicyStep
-) -> tuple[PolicyState, Array, Metrics]:
-    """Add a bonus for reaching unusual observations, until there have been enough `count_reward_events`.
+def adapt_learning_rate(state: PolicyState, kl: float, context: UpdateContext) -> PolicyState:
+    """Rescale the learning rate, so that the next update's KL divergence is at most `desired_kl`.
+
+    The divergence grows with the square of the step, and its aim falls with the root of what is left of the
+    run. The scale is at most 1, since a small divergence may also mean that there is little left to learn.
+    """
+    aim = context.settings.desired_kl * math.sqrt(max(1 - (context.progress or 0), 0))
+    change = min(max(math.sqrt(aim / kl), _FASTEST_FALL), _FASTEST_RISE) if kl > 0 else _FASTEST_RISE
+    scale = min(max(state.data["learning_rate_scale"] * change, _SMALLEST_RATE_SCALE), 1.0)
+    return state.with_data(learning_rate_scale=scale)
+
+
+def novelty_bonus(state: PolicyState, step: OnPolicyStep) -> tuple[PolicyState, SideAdvantages, Metrics]:
+    """Return a bonus for reaching unusual observations, until there have been enough `count_reward_events`.
 
     Before that, the best that PPO can learn is to save effort and avoid penalties, and it stops exploring.
     The bonus also fades over the first half of the run.
@@ -90,10 +96,9 @@ def add_novelty(
     events = state.data["reward_events"]
     if weight_at(events):
         events += count_reward_events(batch)
-    if weight := weight_at(events):
-        scale = advantages[batch.is_trained].std() or 1
-        advantages = advantages + weight * scale * novelty_advantages(state.snapshot, batch)
-    return state.with_data(reward_events=events), advantages, {"novelty_weight": weight}
+    weight = weight_at(events)
+    bonus = SideAdvantages(weight, novelty_advantages(state.snapshot, batch) if weight else 0.0)
+    return state.with_data(reward_events=events), bonus, {"novelty_weight": weight}
 
 
 def count_reward_events(batch: Experience) -> int:

@@ -1,6 +1,6 @@
 """Behaviour cloning: the negative log-likelihood of given actions, each with a weight.
 
-loss = mean of weight × (bounds_coef × excess − log π(action))
+loss = mean of −weight × log π(action)
 """
 
 from typing import Annotated
@@ -27,23 +27,18 @@ _TARGETS = np.dtype([("weight", "f4")])
 
 class _Arguments(Struct):
     targets: Annotated[Array, array_type(_TARGETS)]
-    bounds_coef: float
 
 
 def cloning_objective(weights: Array, settings: Settings) -> Objective:
     """Return the actor's loss, given a weight for each row of the batch."""
-    arguments = _Arguments(
-        targets=weights.astype(np.float32).view(_TARGETS), bounds_coef=settings.bounds_coef
-    )
+    arguments = _Arguments(targets=weights.astype(np.float32).view(_TARGETS))
     return Objective({"actor": _loss}, _torch_terms, arguments, ("policy_loss",), settings.max_grad_norm)
 
 
 def _torch_terms(arguments: _Arguments, targets: Tensors, outputs: Tensors) -> tuple[Tensors, Tensors]:
     weight = targets["weight"]
     loss = -(weight * outputs["log_prob"].where(weight > 0, 0.0)).mean()
-    return {"policy": loss + arguments.bounds_coef * (weight * outputs["excess"]).mean()}, {
-        "policy_loss": loss
-    }
+    return {"policy": loss}, {"policy_loss": loss}
 
 
 @called_by_address
@@ -59,4 +54,4 @@ def _loss(
         table[DLOSS_DLOGP, index] = -table[ROW_WEIGHT, index]
         if weight > 0:
             sums[0] -= weight * table[LOG_PROB, index]
-    backpropagate_actions(block, rows, 0.0, arguments.bounds_coef, gradient)
+    backpropagate_actions(block, rows, 0.0, gradient)

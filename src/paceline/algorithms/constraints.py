@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.epochs import run_epochs
 from paceline.algorithms.interface import (
     RECENT_EPISODES,
     AdvantageTerm,
@@ -17,11 +16,12 @@ from paceline.algorithms.interface import (
     Metrics,
     OnPolicyStep,
     PolicyState,
+    SideAdvantages,
     TrainState,
     UpdateContext,
     finish,
 )
-from paceline.algorithms.ppo import estimate_values, objective
+from paceline.algorithms.ppo import estimate_values, train
 from paceline.config import Settings
 from paceline.diagnostics.health import meets_limit
 from paceline.errors import EnvError, InputError
@@ -35,8 +35,6 @@ from paceline.spaces import Array
 
 _CRITIC = "cost_critic"
 _LONGEST_WAIT_FOR_A_COST = 50_000
-# With less noise than that, the costs would no longer show what the actions do to them.
-_NARROWEST_STD, _NARROWING_PROGRESS = 0.1, 0.6
 
 _MARGIN = 0.02  # The cost wanders around its aim, which is this share below the limit.
 _PROPORTIONAL, _INTEGRAL = 3.0, 0.25
@@ -117,9 +115,7 @@ class CostLimit(Extension):
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return [partial(_penalize, state.extensions[self.name].multiplier.value)]
 
-    def after_update(
-        self, state: TrainState, episodes: EpisodeTable, progress: float | None
-    ) -> tuple[TrainState, Metrics]:
+    def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         """Measure the learners' cost, and let the latest checkpoint ship only if that is within the limit."""
         own = state.extensions[self.name]
         self._check_costs_are_reported(state, own.multiplier)
@@ -129,10 +125,6 @@ class CostLimit(Extension):
         # Long episodes span many versions, so the batch's own steps must meet the limit too.
         is_within = meets_limit(self.settings, cost) and meets_limit(self.settings, own.multiplier.latest)
         state = state.replace(default_checkpoint="latest" if is_within else "best")
-        if progress is not None:
-            state = state.replace(
-                policies={name: _with_less_noise(policy, progress) for name, policy in state.policies.items()}
-            )
         return self.remembering(state, CostState(own.multiplier, window[-RECENT_EPISODES:].tolist())), {
             "episode_cost": cost
         }
@@ -160,9 +152,9 @@ class CostLimit(Extension):
 
 
 def _penalize(
-    multiplier: float, state: PolicyState, advantages: Array, step: OnPolicyStep
-) -> tuple[PolicyState, Array, Metrics]:
-    """Subtract the advantages of the costs, and train a second critic to predict them as the first does."""
+    multiplier: float, state: PolicyState, step: OnPolicyStep
+) -> tuple[PolicyState, SideAdvantages, Metrics]:
+    """Return the costs' advantages negated, and train a second critic to predict them as the first does."""
     critic = state.data.get(_CRITIC) or _new_critic(step.context)
     step.update.add_network(
         step.context.backend.graph("critic", _CRITIC), critic["weights"], critic["optimizer"]
@@ -177,13 +169,12 @@ def _penalize(
     costs = estimate_values(
         on_costs, _CRITIC, read_statistics(critic["return_statistics"]), critic["rnn_states"]
     )
-    run_epochs(step.update, objective([_CRITIC], costs.targets, context.settings), step.chunks, context)
+    _, advantages = train(on_costs, [_CRITIC], costs, (), context.settings.learning_rate)
 
     weights, optimizer = finish(step.update, _CRITIC, state.snapshot.version)
     critic = _critic_entries(weights, optimizer, costs.return_statistics, costs.rnn_states)
-    penalties = multiplier * (advantages[step.batch.is_trained].std() or 1) * costs.advantages
     metrics = {"cost_explained_variance": costs.explained_variance, "cost_multiplier": multiplier}
-    return state.with_data(cost_critic=critic), (advantages - penalties) / (1 + multiplier), metrics
+    return state.with_data(cost_critic=critic), SideAdvantages(multiplier, -advantages), metrics
 
 
 def _new_critic(context: UpdateContext) -> dict[str, Any]:
@@ -201,18 +192,6 @@ def _critic_entries(
         "return_statistics": statistics_entries(returns),
         "rnn_states": rnn_states,
     }
-
-
-def _with_less_noise(state: PolicyState, progress: float) -> PolicyState:
-    """Cap the Box actions' standard deviation by a bound that falls from 1 as the run goes on.
-
-    The cost of deterministic play then comes nearer to that of sampled play, which is what is limited.
-    """
-    weights = state.snapshot.weights
-    if "log_std" not in weights:
-        return state
-    largest = np.float32(np.log(_NARROWEST_STD) * min(progress / _NARROWING_PROGRESS, 1))
-    return state.with_snapshot(weights={**weights, "log_std": np.minimum(weights["log_std"], largest)})
 
 
 def _averaged(average: float | None, latest: float) -> float:

@@ -21,30 +21,31 @@ def run_epochs(
     objective: Objective,
     chunks: Chunks,
     context: UpdateContext,
+    *,
+    epochs: int,
+    learning_rate: float,
     until: Callable[[Mapping[str, float]], bool] | None = None,
 ) -> dict[str, float]:
-    """Train for the settings' `epochs`, and return how many were run and each metric's mean over the rows.
+    """Train for some epochs, and return how many were run and each metric's mean over the rows.
 
     `until` gets each epoch's means, and may end training there. Minibatches have equal size, so that none is
     a tiny remainder.
     """
-    settings, count, rows = context.settings, len(chunks.firsts), int(chunks.lengths.sum())
-    minibatches = min(count, -(-rows // settings.minibatch_size))
+    count, rows = len(chunks.firsts), int(chunks.lengths.sum())
+    minibatches = min(count, -(-rows // context.settings.minibatch_size))
     # Without a stop between them, several small epochs go to the backend at once.
     together = 1 if until else max(1, _ROWS_A_CALL // rows)
     totals: Counter[str] = Counter()
-    epochs = 0
-    while epochs < settings.epochs:
-        orders = [
-            context.generator.permutation(count) for _ in range(min(together, settings.epochs - epochs))
-        ]
+    done = 0
+    while done < epochs:
+        orders = [context.generator.permutation(count) for _ in range(min(together, epochs - done))]
         limits = np.arange(len(orders) * minibatches + 1) * count // minibatches
-        sums = update.train(objective, chunks, np.concatenate(orders), limits, settings.learning_rate)
+        sums = update.train(objective, chunks, np.concatenate(orders), limits, learning_rate)
         totals.update(sums)
-        epochs += len(orders)
+        done += len(orders)
         if until and until({name: total / rows for name, total in sums.items()}):
             break
-    return {name: float(total / epochs / rows) for name, total in totals.items()} | {"epochs": epochs}
+    return {name: float(total / done / rows) for name, total in totals.items()} | {"epochs": done}
 
 
 def chunks_of(batch: Experience, recurrent: bool, chunk_length: int) -> Chunks:

@@ -116,8 +116,6 @@ class TrainState:
 class Start:
     """What is known of a policy before its first update."""
 
-    episode_limit: int = 0
-    """The most steps of an episode, or 0 if no limit is known."""
     has_trained_actor: bool = False
     has_trained_critic: bool = False
 
@@ -133,7 +131,7 @@ class UpdateContext:
     progress: float | None = None
     """The share of the run's steps that are done. None with a constant schedule, which ignores the budget."""
     advantage_terms: Sequence["AdvantageTerm"] = ()
-    """What the extensions do to advantages. An algorithm that has advantages applies each in turn."""
+    """What the extensions want the policy to follow, besides the rewards."""
 
 
 @dataclass(frozen=True)
@@ -147,8 +145,15 @@ class OnPolicyStep:
     estimator: AdvantageEstimator
 
 
-AdvantageTerm = Callable[[PolicyState, Array, OnPolicyStep], tuple[PolicyState, Array, Metrics]]
-"""Maps a policy's state and the advantages of its batch's rows to new ones, and to some metrics."""
+@dataclass(frozen=True)
+class SideAdvantages:
+    """Standardised advantages of a batch's rows for another aim, and their weight beside the rewards' 1."""
+
+    weight: float
+    values: Array | float
+
+
+AdvantageTerm = Callable[[PolicyState, OnPolicyStep], tuple[PolicyState, SideAdvantages, Metrics]]
 
 
 class Algorithm(Protocol):
@@ -201,9 +206,7 @@ class Extension:
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return []
 
-    def after_update(
-        self, state: TrainState, episodes: EpisodeTable, progress: float | None
-    ) -> tuple[TrainState, Metrics]:
+    def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         """Return the state and some metrics, given the episodes that have ended."""
         return state, {}
 

@@ -6,7 +6,7 @@ The loss of a minibatch is the mean over its rows of
     policy = policy_weight × −min(r × advantage, clip(r, 1 ± clip_range) × advantage)
     value  = value_weight × ½ (V − return)², and with `value_clip` the larger of that and the same for V
              clipped to prediction ± value_clip
-    loss   = policy + policy_weight × (bounds_coef × excess − entropy_coef × entropy) + value_coef × value
+    loss   = policy − policy_weight × entropy_coef × entropy + value_coef × value
 
 That one form covers lag, steps that are not trained on, and actions that someone else chose.
 """
@@ -20,9 +20,16 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from paceline.algorithms.additions import adapt_discount, add_novelty, start_additions
+from paceline.algorithms.additions import adapt_discount, adapt_learning_rate, novelty_bonus, start_additions
 from paceline.algorithms.epochs import carried_rnn_states, chunks_of, first_rnn_states, run_epochs
-from paceline.algorithms.interface import Metrics, OnPolicyStep, PolicyState, Start, UpdateContext
+from paceline.algorithms.interface import (
+    Metrics,
+    OnPolicyStep,
+    PolicyState,
+    SideAdvantages,
+    Start,
+    UpdateContext,
+)
 from paceline.backends.compiled.distribution import (
     DLOSS_DLOGP,
     LOG_PROB,
@@ -79,28 +86,31 @@ def update(state: PolicyState, batch: Experience, context: UpdateContext) -> tup
     step = OnPolicyStep(context, batch, update, chunks, estimator)
 
     estimates = estimate_values(step, "critic", snapshot.return_statistics, state.data["critic_rnn_states"])
-    advantages, targets = estimates.advantages, estimates.targets
     metrics = {
         "explained_variance": estimates.explained_variance,
         "gamma": estimator.gamma,
         "gae_lambda": estimator.gae_lambda,
     }
-    for term in (add_novelty, *context.advantage_terms):
-        state, advantages, own_metrics = term(state, advantages, step)
+    sides = []
+    for term in (novelty_bonus, *context.advantage_terms):
+        state, side, own_metrics = term(state, step)
+        sides.append(side)
         metrics |= own_metrics
-    targets["advantage"] = advantages
-    _set_policy_weights(targets, step, snapshot.version)
+    _set_policy_weights(estimates.targets, step, snapshot.version)
 
     warmup = state.data["warmup"]
     networks = ["critic"] if warmup else ["actor", "critic"]
-    losses = _run_epochs(step, objective(networks, targets, settings))
+    is_steered = settings.desired_kl and not warmup
+    metrics["learning_rate_scale"] = scale = state.data["learning_rate_scale"] if is_steered else 1.0
+    losses, _ = train(step, networks, estimates, sides, scale * settings.learning_rate)
     state = state.after(update, *networks).with_snapshot(return_statistics=estimates.return_statistics)
+    if is_steered:
+        state = adapt_learning_rate(state, losses["kl"], context)
     if warmup:
         state = dataclasses.replace(state, optimizers={})  # Both networks start Adam together, afterwards.
         del losses["entropy"]  # The actor has not run.
-    return state.with_data(
-        warmup=max(warmup - 1, 0), critic_rnn_states=estimates.rnn_states
-    ), losses | metrics
+    state = state.with_data(warmup=max(warmup - 1, 0), critic_rnn_states=estimates.rnn_states)
+    return state, losses | metrics
 
 
 def _warmup(start: Start, settings: Settings) -> int:
@@ -135,19 +145,65 @@ def _set_policy_weights(targets: Array, step: OnPolicyStep, version: int) -> Non
         targets["policy_weight"][lagged] = np.exp(log_ratio)
 
 
-def _run_epochs(step: OnPolicyStep, objective: Objective) -> dict[str, float]:
-    """Train until the epochs end or the KL passes its target. The actor's metrics count only its own rows."""
-    target_kl = step.context.settings.target_kl
-    policy_rows = max(1, np.count_nonzero(objective.arguments.targets["policy_weight"]))
-    per_policy_row = float(step.chunks.lengths.sum() / policy_rows)
+def train(
+    step: OnPolicyStep,
+    networks: Sequence[str],
+    estimates: "Estimates",
+    sides: Sequence[SideAdvantages],
+    learning_rate: float,
+) -> tuple[dict[str, float], Array]:
+    """Train until the epochs end or the KL passes its target, and return the metrics and the last advantages.
+
+    Halfway, the advantages and returns are recomputed from the improved critic (Andrychowicz et al., 2021).
+    That carries a late reward back twice as far in an update, and so allows a lower λ, with less noise.
+    """
+    settings, targets = step.context.settings, estimates.targets
+    per_policy_row = float(step.chunks.lengths.sum() / max(1, np.count_nonzero(targets["policy_weight"])))
 
     def is_past_target(means: Mapping[str, float]) -> bool:
-        return means["kl"] * per_policy_row > target_kl
+        return 0 < settings.target_kl < means["kl"] * per_policy_row
 
-    means = run_epochs(
-        step.update, objective, step.chunks, step.context, is_past_target if target_kl else None
-    )
-    return means | {name: means[name] * per_policy_row for name in ("entropy", "kl", "clip_fraction")}
+    def run(advantages: Array, epochs: int) -> dict[str, float]:
+        targets["advantage"] = _mixed(advantages, sides, step.batch)
+        loss, until = objective(networks, targets, settings), is_past_target if settings.target_kl else None
+        return run_epochs(
+            step.update,
+            loss,
+            step.chunks,
+            step.context,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            until=until,
+        )
+
+    later = settings.epochs // 2 if settings.recompute_advantages else 0
+    advantages = estimates.advantages
+    means = run(advantages, settings.epochs - later)
+    if later and means["epochs"] == settings.epochs - later and not is_past_target(means):
+        scale = estimates.return_statistics
+        predictions, _ = step.update.predict(networks[-1], estimates.first_rnn_states)
+        advantages, returns = step.estimator.targets(step.batch, scale.unstandardize(predictions))
+        targets["returns"] = scale(returns)
+        means = _over_both(means, run(advantages, later))
+    of_own_rows = {name: means[name] * per_policy_row for name in ("entropy", "kl", "clip_fraction")}
+    return means | of_own_rows, advantages
+
+
+def _mixed(advantages: Array, sides: Sequence[SideAdvantages], batch: Experience) -> Array:
+    """Return the weighted mean of the rewards' advantages and the others, on the scale of the first."""
+    if not (weight := sum(side.weight for side in sides)):
+        return advantages
+    scale = advantages[batch.is_trained].std() or 1
+    return (advantages + scale * sum(side.weight * side.values for side in sides)) / (1 + weight)
+
+
+def _over_both(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
+    """Return the means over the epochs of two calls of `run_epochs`."""
+    epochs = first["epochs"] + second["epochs"]
+    means = {
+        name: (first[name] * first["epochs"] + second[name] * second["epochs"]) / epochs for name in first
+    }
+    return means | {"epochs": epochs}
 
 
 @dataclass(frozen=True)
@@ -159,6 +215,7 @@ class Estimates:
     """`TARGETS`, with the critic's three fields filled in."""
     return_statistics: Statistics
     explained_variance: float
+    first_rnn_states: Array
     rnn_states: dict[str, Array]
     """A recurrent critic's state where each unfinished segment was cut."""
 
@@ -169,7 +226,8 @@ def estimate_values(
     """Return advantages and value targets. The critic predicts returns as standardised by `scale`."""
     batch, estimator, settings = step.batch, step.estimator, step.context.settings
     is_trained, size = batch.is_trained, step.context.backend.architecture.memory_size
-    predictions, last_states = step.update.predict(critic, first_rnn_states(batch, rnn_states, size))
+    first_states = first_rnn_states(batch, rnn_states, size)
+    predictions, last_states = step.update.predict(critic, first_states)
     if settings.normalize_returns and not scale.varied:
         # The return scale is unknown yet. Unscaled predictions would swamp tiny rewards for the whole run.
         predictions = np.zeros_like(predictions)
@@ -186,9 +244,8 @@ def estimate_values(
     targets["value_weight"] = is_trained
     variance = returns[is_trained].var()
     explained = float(1 - (returns - values)[is_trained].var() / variance) if variance > 0 else 0.0
-    return Estimates(
-        advantages, targets, scale, explained, carried_rnn_states(batch, rnn_states, last_states)
-    )
+    carried = carried_rnn_states(batch, rnn_states, last_states)
+    return Estimates(advantages, targets, scale, explained, first_states, carried)
 
 
 class _Arguments(Struct):
@@ -197,7 +254,6 @@ class _Arguments(Struct):
     value_clip: float
     entropy_coef: float
     value_coef: float
-    bounds_coef: float
 
 
 def objective(networks: Sequence[str], targets: Array, settings: Settings) -> Objective:
@@ -211,7 +267,6 @@ def objective(networks: Sequence[str], targets: Array, settings: Settings) -> Ob
             value_clip=settings.value_clip,
             entropy_coef=settings.entropy_coef,
             value_coef=settings.value_coef,
-            bounds_coef=settings.bounds_coef,
         ),
         metrics=_METRICS,
         max_grad_norm=settings.max_grad_norm,
@@ -240,8 +295,8 @@ def _torch_terms(
     clipped = ratio.clamp(1 - arguments.clip_range, 1 + arguments.clip_range)
     policy_loss = -(weight * (ratio * advantage).minimum(clipped * advantage)).mean()
     terms = {
-        "policy": policy_loss + arguments.bounds_coef * (weight * outputs["excess"]).mean(),
-        "entropy": -arguments.entropy_coef * (weight * outputs["entropy"]).mean(),
+        "policy": policy_loss,
+        "entropy": -arguments.entropy_coef * (weight * outputs["bonus_entropy"]).mean(),
         "value": arguments.value_coef * value_loss,
     }
     metrics = {
@@ -287,9 +342,7 @@ def _policy_loss(
     sums[_POLICY_LOSS] += policy_loss
     sums[_KL] += kl
     sums[_CLIP_FRACTION] += clipped_rows
-    sums[_ENTROPY] += backpropagate_actions(
-        block, rows, arguments.entropy_coef, arguments.bounds_coef, gradient
-    )
+    sums[_ENTROPY] += backpropagate_actions(block, rows, arguments.entropy_coef, gradient)
 
 
 @called_by_address

@@ -51,12 +51,10 @@ class Extensions:
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return [term for extension in self._all for term in extension.advantage_terms(state)]
 
-    def after_update(
-        self, state: TrainState, episodes: EpisodeTable, progress: float | None
-    ) -> tuple[TrainState, Metrics]:
+    def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         metrics: Metrics = {}
         for extension in self._all:
-            state, own = extension.after_update(state, episodes, progress)
+            state, own = extension.after_update(state, episodes)
             metrics |= own
         return state, metrics
 

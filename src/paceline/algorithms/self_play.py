@@ -89,9 +89,7 @@ class SelfPlay(Extension):
             League(read_ratings(league), league["random"], league["records"], league["usual_returns"]),
         )
 
-    def after_update(
-        self, state: TrainState, episodes: EpisodeTable, progress: float | None
-    ) -> tuple[TrainState, Metrics]:
+    def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         """Rate the update's games, and every `pool_every` versions put the learner into the pool."""
         settings, count, own = self.settings, len(state.policies), state.extensions[self.name]
         pool = list(own.pool)

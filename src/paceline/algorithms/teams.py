@@ -59,9 +59,7 @@ class TeamMetrics(Extension):
     def applies(settings: Settings) -> bool:
         return bool(settings.teams) or settings.self_play
 
-    def after_update(
-        self, state: TrainState, episodes: EpisodeTable, progress: float | None
-    ) -> tuple[TrainState, Metrics]:
+    def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         if not len(episodes):
             return state, {}
         returns, by_side = SideReturns.of(episodes, self.settings.teams), {}

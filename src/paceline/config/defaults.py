@@ -1,14 +1,15 @@
 """`resolve`: the value of each setting that the user left open.
 
-A default follows the task's spaces, agents, time limit and budget, and never an environment's name.
+A default follows the task's spaces, agents and budget, and never an environment's name or its time limit.
+docs/algorithm.md has the rules in one table, with what each gains.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.config.settings import (
-    DISCOUNTS,
     FIELDS,
     Config,
     Settings,
@@ -22,19 +23,10 @@ from paceline.errors import InputError
 
 DEFAULT_LAG = 2
 """The default `max_lag` of `Server` and `Learner`, where acting continues during updates."""
-MANY_CONTINUOUS = 6
-"""More Box actions than this look less far ahead, since each one's noise blurs what the others did."""
 SHORTEST_MEASURED_RUN = 2000
 """A shorter run only tries whether things work, and has no final evaluation."""
 
-_FEW_CONTINUOUS = 4
-# To look far beyond an episode's length only adds noise to the advantages.
-_SHORT_EPISODE, _VERY_SHORT_EPISODE = 50, 25
 _LONG_RUN = 1_000_000
-# With less noise, some seeds settle on a poor gait. But a short run has no time to narrow it again.
-_STEPS_FOR_WIDE_NOISE = 250_000
-# A clone explores little, so a step of the usual size would change its actions far more than usual.
-_CLONE_LEARNING_RATE = 0.3
 _NO_CLIP = 1e30
 
 _DEFAULT_ENVS = 8
@@ -52,29 +44,14 @@ class TaskFacts:
     multi_agent: bool = False
     turn_based: bool = False
     compiled: bool = False
-    episode_limit: int = 0
-    """The most steps of an episode, or 0 if no limit is known."""
-    num_continuous: int = 0
-    """The most Box numbers in an agent's action."""
+    has_discrete_actions: bool = True
+    has_box_actions: bool = False
     has_images: bool = False
     has_grids: bool = False
     has_box_observations: bool = False
     has_own_modules: bool = False
     has_parent: bool = False
-    parent_is_clone: bool = False
     acts_while_learning: bool = False
-
-    @property
-    def is_short(self) -> bool:
-        return 0 < self.episode_limit <= _SHORT_EPISODE
-
-    @property
-    def is_convolved(self) -> bool:
-        return self.has_images or self.has_grids
-
-    @property
-    def has_few_continuous(self) -> bool:
-        return 0 < self.num_continuous <= _FEW_CONTINUOUS
 
 
 def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any] | None = None) -> Settings:
@@ -85,22 +62,21 @@ def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any
     task = task or TaskFacts()
     if task.multi_agent and config.algo == "ppo":
         raise InputError("This environment has several agents, and ppo trains one. Use algo ippo or mappo.")
-    defaults = {name: declared_default(name) for name in FIELDS} | _usual_defaults(config, task)
-    if config.self_play and task.turn_based and not (task.num_continuous or task.has_images):
-        defaults |= _turn_based_self_play(config, task)
-    if task.parent_is_clone:
-        defaults["learning_rate"] *= _CLONE_LEARNING_RATE
-    defaults |= own or {}
+    defaults = {name: declared_default(name) for name in FIELDS} | _by_task(config, task) | dict(own or {})
     defaults |= {name: value_at(points, 0) for name, points in config.schedules.items()}
     values = defaults | decided(config)
 
     values["num_envs"], values["rollout_steps"] = batch_shape(
         with_chosen(config, num_envs=values["num_envs"])
     )
+    batch = values["num_envs"] * values["rollout_steps"]
     if values["minibatch_size"] is None:
-        values["minibatch_size"] = _minibatch_size(values["num_envs"] * values["rollout_steps"], config, task)
+        values["minibatch_size"] = _minibatch_size(batch, config, task)
+    if values["desired_kl"] is None:
+        # As in a random walk, the steps of n updates add up to √n of them.
+        values["desired_kl"] = max(round(0.35 / math.sqrt(config.steps / batch), 3), 0.01)
     # A discount of the user's own is kept, also if it was edited into a run's settings.
-    is_own = any(name in config.overrides or values[name] != defaults[name] for name in DISCOUNTS)
+    is_own = "gamma" in config.overrides or values["gamma"] != defaults["gamma"]
     if is_own and "adapt_discount" not in config.overrides:
         values["adapt_discount"] = False
     return as_settings(with_chosen(config, **values))
@@ -123,71 +99,30 @@ def is_evaluated(config: Config) -> bool:
     return bool(config.eval_every or (config.final_eval and config.steps >= SHORTEST_MEASURED_RUN))
 
 
-def _usual_defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
-    gamma, gae_lambda = _discounts(task)
+def _by_task(config: Config, task: TaskFacts) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "algo": "ippo" if task.multi_agent else "ppo",
         "seed_each_episode": True,
+        "max_lag": DEFAULT_LAG if task.acts_while_learning else 0,
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+        "adapt_discount": True,
+        "learning_rate": 3e-4 if task.has_images else 1e-3,
         # With more passes, convolutions memorise the noisy outcomes of a few games.
         "epochs": 4 if task.has_images or (task.has_grids and task.multi_agent) else 10,
-        "learning_rate": 3e-4 if task.has_images else _learning_rate(task.num_continuous),
-        "gamma": gamma,
-        "gae_lambda": gae_lambda,
-        "adapt_discount": not task.is_short,
-        "entropy_coef": _entropy_coef(config, task),
-        "max_lag": DEFAULT_LAG if task.acts_while_learning else 0,
+        # A Gaussian's entropy has no maximum, so a bonus would widen it without end.
+        "entropy_coef": 0.01 if task.has_discrete_actions else 0.0,
     }
-    if task.has_few_continuous and config.steps >= _STEPS_FOR_WIDE_NOISE and not task.has_parent:
-        defaults["initial_std"] = 1.0
     if task.has_box_observations and not (config.normalize_observations or task.has_parent):
         defaults["observation_clip"] = _NO_CLIP  # The usual clip is in standard deviations.
-    if task.parent_is_clone and not task.num_continuous:
-        defaults["clip_range"] = 0.05
+    if config.self_play and task.turn_based and not (task.has_box_actions or task.has_images):
+        # Only the policy's own randomness takes it to the positions that other opponents reach.
+        defaults |= {"entropy_coef": 0.15, "pool_share": 0.2}
+        if task.has_grids and not (task.has_parent or task.has_own_modules):
+            defaults |= {"hidden": (128,), "activation": "relu", "layer_norm": True, "learning_rate": 2e-3}
+            if task.compiled and config.steps >= _LONG_RUN:  # New games are cheaper than further epochs.
+                defaults |= {"num_envs": 128, "epochs": 2}
     return defaults
-
-
-def _turn_based_self_play(config: Config, task: TaskFacts) -> dict[str, Any]:
-    """Return the defaults for board and card games, where a discount would favour traps over sound play.
-
-    A board takes many games to learn, so steps are cheaper than epochs, above all in a compiled environment.
-    """
-    defaults: dict[str, Any] = {
-        "entropy_coef": 0.15,
-        "pool_share": 0.2,
-        "gamma": 0.999,
-        "gae_lambda": 0.7,
-        "adapt_discount": False,
-    }
-    if task.has_grids and not (task.has_parent or task.has_own_modules):
-        defaults |= {"hidden": (128,), "activation": "relu", "layer_norm": True, "learning_rate": 2e-3}
-        if task.compiled and config.steps >= _LONG_RUN:
-            defaults |= {"num_envs": 128, "epochs": 2}
-    return defaults
-
-
-def _discounts(task: TaskFacts) -> tuple[float, float]:
-    """Return `gamma` and `gae_lambda`."""
-    if task.is_short:
-        # A task with discrete actions often pays only at its goal, which 0.95 would discount too much.
-        may_have_far_goal = not task.num_continuous and task.episode_limit > _VERY_SHORT_EPISODE
-        return 0.99 if may_have_far_goal else 0.95, 0.8
-    if task.num_continuous > MANY_CONTINUOUS:
-        return 0.99, 0.8
-    return 0.99, 0.9 if task.num_continuous > _FEW_CONTINUOUS else 0.95
-
-
-def _learning_rate(num_continuous: int) -> float:
-    """Return a rate that falls with the number of Box actions, over which the KL divergence sums."""
-    usual = 2e-3 / min(max(num_continuous, 2), 20)
-    return min(usual, 1.5e-4) if num_continuous > MANY_CONTINUOUS else usual
-
-
-def _entropy_coef(config: Config, task: TaskFacts) -> float:
-    if task.num_continuous:  # A Gaussian's entropy has no maximum, so a bonus would widen it without end.
-        return 0.0
-    if config.self_play:  # Only the policy's own randomness takes it to positions that other opponents reach.
-        return 0.1
-    return 0.01 if task.is_convolved or task.multi_agent else 0.0
 
 
 def _rollout_steps(config: Config, num_envs: int) -> int:
@@ -206,9 +141,7 @@ def _rollout_steps(config: Config, num_envs: int) -> int:
 
 def _minibatch_size(batch: int, config: Config, task: TaskFacts) -> int:
     """Return a size that grows with the batch, as far as that leaves the run enough gradient steps."""
-    # Few Box actions get a high learning rate. In a long run, small minibatches then unsettle a gait.
-    needs_steady_steps = task.has_few_continuous and config.steps >= _LONG_RUN
-    smallest = 256 if task.is_convolved or task.multi_agent or config.recurrent or needs_steady_steps else 64
+    smallest = 256 if task.has_images or task.has_grids or task.multi_agent or config.recurrent else 64
     return max(smallest, _power_of_two(min(batch / _MINIBATCHES_A_BATCH, config.steps / _MINIBATCHES_A_RUN)))
 
 

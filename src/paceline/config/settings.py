@@ -261,8 +261,8 @@ class Config:
     minibatch_size: int | None = _ppo(
         None,
         count(),
-        "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence, several agents, or "
-        "up to 4 Box actions in a run of 1M steps or more; more in a large batch.",
+        "Most transitions per minibatch. Default: 64; 256 for convolutions, recurrence or several agents; "
+        "more in a large batch.",
         Tag.IMITATION | Tag.SEARCH,
     )
     epochs: int | None = _ppo(
@@ -274,9 +274,16 @@ class Config:
     learning_rate: float | None = _ppo(
         None,
         number(0),
-        "Adam's learning rate. Default: 1e-3; 2e-3 / n for n Box actions, from 2 to 20, and at most 1.5e-4 "
-        "for more than 6; 3e-4 for images.",
+        "Adam's learning rate, which desired_kl may lower. Default: 1e-3; 3e-4 for images.",
         Tag.IMITATION | Tag.SEARCH,
+    )
+    desired_kl: float | None = _ppo(
+        None,
+        number(0),
+        "Lower the learning rate while an update's KL exceeds this. 0 is off. Default: 0.35 / √updates, "
+        "and at least 0.01.",
+        Tag.SEARCH,
+        needs="ppo",
     )
     schedule: str = _ppo(
         "linear",
@@ -294,19 +301,26 @@ class Config:
     gamma: float | None = _ppo(
         None,
         number(0, 1),
-        "Discount factor. Default: 0.99; 0.95 for a time limit of up to 25 steps, or 50 with Box actions.",
+        "Discount factor. Default: 0.99.",
         Tag.SEARCH,
     )
     gae_lambda: float | None = _ppo(
         None,
         number(0, 1),
-        "GAE's λ. Default: 0.95; 0.9 for 5 or 6 Box actions; 0.8 for more, or a time limit of 50 or fewer.",
+        "GAE's λ. Default: 0.9.",
         Tag.SEARCH,
     )
     adapt_discount: bool | None = _ppo(
         None,
         SWITCH,
-        "Raise gamma and gae_lambda to suit long episodes. Default: on, unless you set either.",
+        "Raise gamma if episodes terminate, most if they are short. Default: on, unless you set gamma.",
+        Tag.SEARCH,
+        needs="ppo",
+    )
+    recompute_advantages: bool = _ppo(
+        True,
+        SWITCH,
+        "Estimate advantages and returns again, halfway through the epochs.",
         Tag.SEARCH,
         needs="ppo",
     )
@@ -319,16 +333,9 @@ class Config:
     entropy_coef: float | None = _ppo(
         None,
         number(0),
-        "Weight of the entropy bonus. Default: 0; for discrete actions, 0.01 with convolutions or several "
-        "agents, and 0.1 in self-play, or 0.15 if that is turn-based.",
+        "Weight of the entropy bonus. In a mixed action, only discrete parts earn it. Default: 0.01; 0 for "
+        "Box actions; 0.15 in turn-based self-play.",
         Tag.SEARCH,
-    )
-    bounds_coef: float = _ppo(
-        0.03,
-        number(0),
-        "Weight of the penalty on Box means beyond their bounds. 0 is off.",
-        Tag.SEARCH,
-        needs="bounded_actions",
     )
     novelty_coef: float = _ppo(
         1.0,
@@ -373,7 +380,11 @@ class Config:
         True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH, needs="ppo"
     )
     center_values: bool = _ppo(
-        True, SWITCH, "Shift the values so that their mean is that of their targets.", Tag.SEARCH, needs="ppo"
+        True,
+        SWITCH,
+        "Shift the values so that their mean is that of their targets.",
+        Tag.SEARCH,
+        needs="ppo",
     )
     normalize_observations: bool = _ppo(
         True,
@@ -440,8 +451,7 @@ class Config:
     initial_std: float = _network(
         0.6,
         number(positive=True),
-        "Initial standard deviation of Box actions, in half-widths of their bounds. For up to 4 of "
-        "them, in a run of 250k steps or more, it is 1 unless you set it.",
+        "Initial standard deviation of Box actions, in half-widths of their bounds.",
         Tag.IMITATION | Tag.SEARCH,
         needs="box_actions",
     )
@@ -642,6 +652,7 @@ class Settings(Config):
     minibatch_size: int
     epochs: int
     learning_rate: float
+    desired_kl: float
     gamma: float
     gae_lambda: float
     adapt_discount: bool
@@ -658,7 +669,6 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 DISCOUNTS = ("gamma", "gae_lambda")
-"""The settings that `adapt_discount` may raise."""
 
 
 def tagged(tag: Tag) -> list[str]:

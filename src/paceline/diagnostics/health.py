@@ -328,8 +328,8 @@ def _actions_at_bounds(history: History) -> str | None:
         return None
     return (
         f"Actions sat at their bounds: {share:.0%} of them were clipped at the end of the run. If the best "
-        "actions lie beyond the bounds, widen the Box. If not, add a cost for large actions, raise "
-        "bounds_coef, or lower initial_std and entropy_coef."
+        "actions lie beyond the bounds, widen the Box. If not, add a cost for large actions, or "
+        "lower initial_std and entropy_coef."
     )
 
 

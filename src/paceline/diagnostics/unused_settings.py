@@ -64,9 +64,7 @@ def unmet_by_networks(settings: Settings, architectures: Collection[Architecture
         unmet["hidden_layers"] = "without hidden layers"
     if all("critic" in network.custom for network in architectures):
         unmet["critic_hidden"] = "with your own critic"
-    # Under a cost limit, `schedule` also decides whether the noise of Box actions is narrowed.
-    has_noise = any(network.layout.action.num_continuous for network in architectures)
-    if "learning_rate" in settings.schedules and not (settings.cost_limit is not None and has_noise):
+    if "learning_rate" in settings.schedules:
         unmet["schedule"] = "on a learning_rate that is in schedules"
     return unmet
 
@@ -75,12 +73,8 @@ def unmet_by_spaces(settings: Settings, architectures: Collection[Architecture])
     unmet = Reasons()
     if not any(network.layout.action.num_continuous for network in architectures):
         unmet["box_actions"] = "without Box actions"
-    if settings.bounds_coef and not any(
-        network.distribution.heads["bounded"].any() for network in architectures
-    ):
-        unmet["bounded_actions"] = "without Box actions that have bounds"
     if not any(network.state_size or network.feature_map.standardizes for network in architectures):
-        unmet["box_observations"] = "without Box observations, other than images and category codes"
+        unmet["box_observations"] = "without Box observations, other than images and integer grids"
     if not any(network.feature_map.images or "encoder" in network.custom for network in architectures):
         unmet["encoder"] = "without images or an encoder of your own"
     if settings.grid == "conv" and not any(network.grids for network in architectures):

@@ -19,6 +19,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    GridPool,
     Layer,
     Pool,
     Recurrent,
@@ -95,6 +96,11 @@ def _layer(graph: OnnxGraph, layer: Layer, weights: Weights, x: str, *others: st
             codes = graph.add("Cast", graph.reshape(x, *layer.grid), to=INT64)
             rows = graph.add("Gather", weights[f"{layer.name}.weight"], codes)
             return graph.reshape(graph.add("ReduceSum", rows, np.array([3]), keepdims=0), layer.outputs)
+        case GridPool():
+            cells = graph.reshape(x, layer.grid[0] * layer.grid[1], layer.grid[2])
+            return graph.join(
+                [graph.add(name, cells, axes=[1], keepdims=0) for name in ("ReduceMean", "ReduceMax")]
+            )
         case Entities():
             return graph.add(
                 "Reshape",

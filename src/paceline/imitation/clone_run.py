@@ -52,7 +52,7 @@ class CloneRun:
         """
         counters = {name: lines[-1][name] for name in ("version", "env_steps", "elapsed_s")}
         config = self._ppo_config(clones, counters["version"])
-        start = Start(self.setup.env_info.episode_limit(config.horizon), has_trained_actor=True)
+        start = Start(has_trained_actor=True)
         data = algorithm_of(config).start(start, config)
         state = self.setup.first_state.replace(
             policies={name: PolicyState(clone, data=data) for name, clone in clones.items()},

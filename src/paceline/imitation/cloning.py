@@ -79,12 +79,11 @@ def fit(state: PolicyState, data: Demonstrations, chosen: Array, context: Update
     is_one_batch = np.count_nonzero(chosen) <= batch_rows(state.snapshot.architecture, config.minibatch_size)
     refreshes = min(config.epochs, _MOST_REFRESHES) if is_one_batch else config.epochs
     for refresh in range(refreshes):
-        stretch = UpdateContext(
-            backend, config.replace(epochs=(config.epochs + refresh) // refreshes), generator
-        )
+        epochs = (config.epochs + refresh) // refreshes
         for batch, chunks, labelled in _batches(data, chosen, state.snapshot, backend, config, generator):
             update = backend.begin(state.snapshot, state.optimizers, _with_random_labels(batch, generator))
-            run_epochs(update, cloning_objective(labelled, config), chunks, stretch)
+            loss = cloning_objective(labelled, config)
+            run_epochs(update, loss, chunks, context, epochs=epochs, learning_rate=config.learning_rate)
             state = state.after(update, "actor")
     return state
 

@@ -24,6 +24,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    GridPool,
     OwnModule,
     Pixels,
     Pool,
@@ -67,6 +68,8 @@ class Architecture:
     layer_norm: bool = False
     grids: tuple[int, ...] = ()
     """The indices of the observation's parts that get convolutions."""
+    pools_grids: bool = True
+    """Whether a grid's features also say what patterns it holds, wherever they lie."""
     action_scales: tuple[ActionScale, ...] = ()
     """For each column of an action, as in `ActionDistribution`. Default: by the space's bounds."""
     pixel_scales: tuple[PixelScale, ...] = ()
@@ -177,7 +180,9 @@ class Architecture:
             name = f"{graph.name}_branches.{index}"
             x = graph.add(Columns(f"{name}/input", block.count, block.first), "observation")
             if block.grid:
-                outputs.append(_add_grid(graph, name, x, block, max((_GRID_OUTPUTS, *hidden[:1]))))
+                outputs += _add_grid(
+                    graph, name, x, block, max((_GRID_OUTPUTS, *hidden[:1])), self.pools_grids
+                )
             else:
                 outputs.append(_add_list(graph, name, x, block.part))
         return outputs
@@ -196,8 +201,11 @@ class Architecture:
         return Architecture, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
-def _add_grid(graph: Graph, name: str, x: str, block: Block, outputs: int) -> str:
-    """Add an embedding if the grid holds codes, 3×3 convolutions, and a dense layer over all cells."""
+def _add_grid(graph: Graph, name: str, x: str, block: Block, outputs: int, pools: bool) -> list[str]:
+    """Add an embedding if the grid holds codes, and 3×3 convolutions.
+
+    Returns a dense layer over all cells, which knows where a pattern lies, and their pool, which does not.
+    """
     grid, names = block.grid, (f"{name}.{index}" for index in range(len(_GRID_CHANNELS) + 2))
     if block.codes:
         x = graph.add(Embedding.of(next(names), grid, _EMBEDDING_SIZE, block.codes), x)
@@ -205,7 +213,8 @@ def _add_grid(graph: Graph, name: str, x: str, block: Block, outputs: int) -> st
     for channels in _GRID_CHANNELS:
         convolution = Convolution.of(next(names), grid, channels, kernel=3, stride=1, padding=(1, 1))
         x, grid = graph.add(convolution, x), convolution.output_grid
-    return graph.add(Dense(next(names), outputs, graph.widths[x], "relu"), x)
+    dense = graph.add(Dense(next(names), outputs, graph.widths[x], "relu"), x)
+    return [dense, graph.add(GridPool.of(f"{name}/pool", grid), x)] if pools else [dense]
 
 
 def _add_list(graph: Graph, name: str, source: str, part: Part) -> str:

@@ -95,8 +95,8 @@ class Objective:
         terms: The torch backend's form: `terms(arguments, targets, outputs)` returns the terms that add up to
             the loss, and the metrics, both by name and as means over the rows. `targets` has the minibatch's
             entries of each field. `outputs` has each network's output [rows, n] under its name, and if the
-            actor learns also `log_prob`, `entropy` and `excess` [rows]. The last is the sum of the squares
-            by which Box means lie beyond their bounds.
+            actor learns also `log_prob`, `entropy` and `bonus_entropy` [rows]. In a mixed action, the last
+            leaves out the Gaussians.
         arguments: A `Struct` of the loss's coefficients. Its field `targets` is a record array of float32
             fields, with an entry for each row of the batch.
         metrics: The names of the metrics, in the order of the kernels' sums.

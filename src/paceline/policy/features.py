@@ -24,8 +24,8 @@ class Block:
     count: int
     grid: tuple[int, ...] = ()
     """A grid's height, width and channels. Its features are in that order."""
-    codes: int = 0
-    """For a grid of category codes, their number over all channels. A feature is an index below this."""
+    codes: tuple[range, ...] = ()
+    """For a grid of integer codes, those of each channel. A feature is an index into all of them."""
 
 
 class FeatureMap:
@@ -110,7 +110,8 @@ class FeatureMap:
         lowest, highest = bounds[0][by_channel].min(axis=0), bounds[1][by_channel].max(axis=0)
         ends = np.cumsum(highest - lowest + 1)
         firsts = np.append(0, ends[:-1])
-        block = Block(part, self.width, cells.size, cells.shape, int(ends[-1]))
+        codes = tuple(range(int(low), int(high) + 1) for low, high in zip(lowest, highest, strict=True))
+        block = Block(part, self.width, cells.size, cells.shape, codes)
         added = self._add(block, cells.ravel()).reshape(by_channel.shape)
         self._sources["offset"][added] = lowest - firsts
         self._sources["low"][added], self._sources["high"][added] = firsts, ends - 1

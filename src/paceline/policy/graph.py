@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from paceline.policy.layers import Concat, Layer, Recurrent, Shapes, initial_value
+from paceline.policy.layers import Concat, Layer, Recurrent, Shapes
 from paceline.spaces import Array
 
 
@@ -81,7 +81,7 @@ class Graph:
 
 
 def initial_weights(graphs: Collection[Graph], seed: int, initial_std: float = 1.0) -> dict[str, Array]:
-    """Return orthogonal matrices and zero biases for these networks."""
+    """Return orthogonal matrices and zero biases for these networks, as their layers adjust them."""
     shapes = {name: shape for graph in graphs for name, shape in graph.shapes.items()}
     gains = {name: gain for graph in graphs for name, gain in graph.gains.items()}
     generator, weights = np.random.default_rng(seed), {}
@@ -94,8 +94,19 @@ def initial_weights(graphs: Collection[Graph], seed: int, initial_std: float = 1
             elif name == "log_std":
                 weights[name] = np.full(shape, np.log(initial_std))
             else:
-                weights[name] = np.full(shape, initial_value(name))
-    return {name: np.ascontiguousarray(weight, np.float32) for name, weight in weights.items()}
+                weights[name] = np.zeros(shape)
+    return adjusted(
+        graphs, {name: np.ascontiguousarray(weight, np.float32) for name, weight in weights.items()}
+    )
+
+
+def adjusted(graphs: Collection[Graph], weights: Mapping[str, Array]) -> dict[str, Array]:
+    """Return newly drawn weights after each layer's `adjusted`."""
+    result = dict(weights)
+    for graph in graphs:
+        for layer in graph.layers:
+            result |= layer.adjusted(weights)
+    return result
 
 
 def _orthogonal(generator: np.random.Generator, rows: int, columns: int) -> Array:

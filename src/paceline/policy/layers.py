@@ -5,11 +5,17 @@ of a grid or an image lie line by line, with each cell's channels together.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.spaces import Array
 
 Shapes = dict[str, tuple[int, ...]]
 
 LAYER_NORM_EPSILON = 1e-5
+_FEW_CODES = 6
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,10 @@ class Layer:
     def gain(self) -> float:
         """The gain of its orthogonal initialisation."""
         return math.sqrt(2)
+
+    def adjusted(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        """Return its first weights where they differ from the orthogonal matrices and zeros in `weights`."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,9 @@ class Dense(Layer):
     @property
     def gain(self) -> float:
         return self.initial_gain
+
+    def adjusted(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        return {f"{self.name}.norm.weight": np.ones(self.outputs, np.float32)} if self.normalized else {}
 
     @property
     def shapes(self) -> Shapes:
@@ -94,20 +107,45 @@ class Recurrent(Layer):
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """For each cell of a `grid` [height, width, channels] of codes, the sum of the rows that they name."""
+    """For each cell of a `grid` [height, width, channels] of codes, the sum of the rows that they name.
+
+    `ranges` has the integers that each of the grid's channels can hold. Their rows follow one another.
+    """
 
     grid: tuple[int, ...]
     channels: int
-    codes: int
+    ranges: tuple[range, ...]
 
     @staticmethod
-    def of(name: str, grid: tuple[int, ...], channels: int, codes: int) -> "Embedding":
-        return Embedding(name, grid[0] * grid[1] * channels, grid, channels, codes)
+    def of(name: str, grid: tuple[int, ...], channels: int, ranges: tuple[range, ...]) -> "Embedding":
+        return Embedding(name, grid[0] * grid[1] * channels, grid, channels, ranges)
+
+    @property
+    def codes(self) -> int:
+        return sum(map(len, self.ranges))
 
     @property
     def gain(self) -> float:
-        """The gain that gives each output a variance of 1."""
-        return math.sqrt(max(self.codes, self.channels) / self.grid[2])
+        """The gain that gives each number a variance of 1."""
+        return math.sqrt(max(self.codes, self.channels))
+
+    def adjusted(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        """Start each row as a mix of its integer's magnitude and a random vector, to learn from either.
+
+        The more integers a channel has, the more their magnitudes weigh. The one nearest to 0 is usually the
+        background, and starts as zeros: the others then stand out.
+        """
+        name, ends = f"{self.name}.weight", np.cumsum([len(values) for values in self.ranges])
+        tables = []
+        for values, random in zip(self.ranges, np.split(weights[name], ends[:-1]), strict=True):
+            zero, categorical = np.argmin(np.abs(values)), min(1, _FEW_CODES / len(values))
+            magnitudes = (np.arange(len(values)) - zero) * math.sqrt(12) / len(values)
+            table = math.sqrt(categorical) * random + (1 - categorical) * np.outer(
+                magnitudes, np.sign(random[zero])
+            )
+            table[zero] = 0
+            tables.append(table / math.sqrt(len(self.ranges)))
+        return {name: np.concatenate(tables).astype(np.float32)}
 
     @property
     def shapes(self) -> Shapes:
@@ -140,6 +178,17 @@ class Convolution(Layer):
             f"{self.name}.weight": (channels, self.grid[2], self.kernel, self.kernel),
             f"{self.name}.bias": (channels,),
         }
+
+
+@dataclass(frozen=True)
+class GridPool(Layer):
+    """Each channel's mean and then its maximum over the cells of a `grid` [height, width, channels]."""
+
+    grid: tuple[int, ...]
+
+    @staticmethod
+    def of(name: str, grid: tuple[int, ...]) -> "GridPool":
+        return GridPool(name, 2 * grid[2], grid)
 
 
 @dataclass(frozen=True)
@@ -184,8 +233,3 @@ class OwnModule(Layer):
 
     role: str
     inputs: int = 0
-
-
-def initial_value(name: str) -> float:
-    """Return the first value of a vector's numbers: 1 for a layer normalisation's gain, and 0 for a bias."""
-    return 1.0 if name.endswith(".norm.weight") else 0.0

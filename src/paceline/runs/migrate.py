@@ -30,6 +30,7 @@ _ADDED_TO_CHECKPOINTS: Entries = {
     "multiplier": {},
     "recent_costs": [],
 }
+_DELETED_SETTINGS = ("league", "bounds_coef")
 _STORED_CONFIG = "_config"
 _WIDEST_SCALED_BOUND = 1e6
 
@@ -89,7 +90,7 @@ def is_old_report(content: bytes) -> bool:
 
 def config_file(table: Mapping[str, Any]) -> Entries:
     """Return the table of a settings file without the settings that no longer exist."""
-    return {name: value for name, value in table.items() if name != "league"}
+    return {name: value for name, value in table.items() if name not in _DELETED_SETTINGS}
 
 
 def _policy(stored: Entries) -> Entries:
@@ -99,7 +100,8 @@ def _policy(stored: Entries) -> Entries:
         "warmup": stored.get("warmup", 0),
         "critic_rnn_states": stored["critic_memory"],
         "longest_episode": lengths.get("longest", 0),
-        "shortest_termination": lengths.get("shortest_terminated"),
+        "has_terminated": lengths.get("shortest_terminated") is not None,
+        "learning_rate_scale": 1.0,
         "reward_events": stored.get("finds", 2**31),  # A policy of format 1 is past needing novelty.
         "reward_clip_bound": stored.get("trusted_reward", 0.0),
     }
@@ -130,6 +132,7 @@ def _optimizers(stored: Entries) -> dict[str, Entries]:
 def _snapshot(stored: Entries) -> Entries:
     """Add the entries that were left out. Two flags for scaling become the scales that they stood for."""
     network = {"critic_hidden": None, "layer_norm": False, "grids": []} | stored["architecture"]
+    network["pools_grids"] = not network["grids"]  # Without grids, it equals a new architecture.
     layout = Layout.parse(network["layout"])
     images = FeatureMap(layout.observation, tuple(network["grids"]), network["frame_stack"]).images
     # Empty scales follow the spaces' bounds.

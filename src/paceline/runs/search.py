@@ -187,7 +187,10 @@ class Search:
         """Return the settings that a trial is given."""
         if not trial.number:
             return self.start | self.fixed
-        return self.start | self.fixed | trial.values
+        drawn = (
+            {"adapt_discount": False} if "gamma" in trial.values and "adapt_discount" in self.start else {}
+        )
+        return self.start | drawn | self.fixed | trial.values
 
     def ranked(self, *states: str) -> list[Trial]:
         """Return the trials in these states, best first."""

@@ -488,10 +488,7 @@ class Learner(Closeable):
     def _add_policy(self, name: str, layout: Layout) -> None:
         state, architecture = self._state, self._architecture(name, layout)
         self._check_memory(architecture)
-        env_info = EnvInfo({name: layout})
-        policy, backend = start_policy(
-            self._request, self.config, env_info, name, architecture, len(state.policies)
-        )
+        policy, backend = start_policy(self._request, self.config, name, architecture, len(state.policies))
         self._backends[name], self._buffers[name] = backend, self._new_buffer(layout)
         self._state = state.replace(policies={**state.policies, name: policy.at_version(state.version)})
 

@@ -94,7 +94,7 @@ def _layers(architecture: Architecture) -> str:
     parts = ["CNN"] if architecture.feature_map.images else []
     for block in architecture.feature_map.blocks.values():
         if block.grid:
-            kind = "category codes" if block.codes else "numbers"
+            kind = "integers" if block.codes else "numbers"
             parts.append(f"convolutions on {'×'.join(map(str, block.grid))} {kind}")
         elif block.part.capacity:
             parts.append("pooled entities")

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -25,6 +25,7 @@ from paceline.rollout.views import Rollout
 from paceline.runs.folder import RunFolder
 from paceline.runs.format import RunInfo
 from paceline.runs.writer import RunWriter
+from paceline.serialization import DamagedError
 from paceline.signals import sigterm_raises, uninterrupted
 from paceline.training.callbacks import Callback, Progress, custom_metrics
 from paceline.training.checkpoints import checkpoint_entries
@@ -106,7 +107,8 @@ class TrainingLoop(Closeable):
             self._clock, self._saved_at = working_clock(), perf_counter()
             is_unreported = self._state.evaluation_due or self._state.callbacks_due
             if is_unreported and self.metrics.get("version") == self.version:
-                self._report(evaluate)  # An interrupt came between the last update and its report.
+                self._recall_best()  # An interrupt came between the last update and its report.
+                self._report(evaluate)
 
             while source and not self._finished() and self._advance(source):
                 self._report(evaluate)
@@ -117,6 +119,14 @@ class TrainingLoop(Closeable):
                 self._watch.ships_within_limit = self._state.default_checkpoint is not None
             self._watch.final_evaluation = self._state.final_evaluation
             self._watch.finish()
+
+    def _recall_best(self) -> None:
+        """If the saved best is this version, have it written again, with what the callbacks change."""
+        folder = self._writer and self._writer.folder
+        if self._best is None and folder and folder.best_file.exists():
+            with suppress(DamagedError):
+                if folder.read("best")["version"] == self.version:
+                    self._best = self._extensions.as_validated(self._state)
 
     def _finish(self) -> None:
         """Called when training has ended by itself, is saved, and has closed its source."""

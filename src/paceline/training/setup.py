@@ -93,7 +93,7 @@ def set_up(
     else:
         started, backends = {}, {}
         for index, (name, architecture) in enumerate(architectures.items()):
-            started[name], backends[name] = start_policy(request, config, env_info, name, architecture, index)
+            started[name], backends[name] = start_policy(request, config, name, architecture, index)
         state = extensions.start(TrainState(started))
     if (
         env_info.godot_logits is not None
@@ -148,24 +148,22 @@ def resolve_run(
 def start_policy(
     request: RunRequest,
     config: Settings,
-    env_info: EnvInfo,
     name: str,
     architecture: Architecture,
     index: int,
 ) -> tuple[PolicyState, Backend]:
     """Start a policy from `init_from` or from new weights. `index` counts the run's policies before it."""
-    limit = env_info.episode_limit(config.horizon)
     if request.parent:
         snapshot, has_trained_critic = inherited_snapshot(request.parent, name, architecture, config)
         backend = request.networks.backend_for(name, snapshot, config)
-        start = Start(limit, has_trained_actor=True, has_trained_critic=has_trained_critic)
+        start = Start(has_trained_actor=True, has_trained_critic=has_trained_critic)
     else:
         backend = request.networks.backend(name, architecture, config)
         seed = int(np.random.SeedSequence([config.seed, index]).generate_state(1)[0])
         snapshot = initial_snapshot(
             architecture, backend.initial_weights(seed, config.initial_std), config.observation_clip
         )
-        start = Start(limit)
+        start = Start()
     return PolicyState(snapshot, data=algorithm_of(config).start(start, config)), backend
 
 
@@ -186,14 +184,13 @@ def task_facts(
         multi_agent=env_info.multi_agent,
         turn_based=env_info.turn_based,
         compiled=env_info.compiled,
-        episode_limit=env_info.episode_limit(config.horizon),
-        num_continuous=max(layout.action.num_continuous for layout in layouts),
+        has_discrete_actions=any(layout.action.logits for layout in layouts),
+        has_box_actions=any(layout.action.num_continuous for layout in layouts),
         has_images=any(features.images for features in inputs),
         has_grids=any(block.grid for features in inputs for block in features.blocks.values()),
         has_box_observations=any(features.standardizes for features in inputs),
         has_own_modules=networks.has_modules,
         has_parent=parent is not None,
-        parent_is_clone=parent is not None and parent.is_clone,
         acts_while_learning=acts_while_learning,
     )
 

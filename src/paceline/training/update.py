@@ -54,7 +54,7 @@ def learn(
         recent_episodes=recent_episodes,
         final_evaluation=None,
     )
-    state, of_extensions = extensions.after_update(state, episodes, progress)
+    state, of_extensions = extensions.after_update(state, episodes)
     counters = {"version": state.version, "env_steps": state.env_steps, "episodes": state.episodes}
     return state, counters | returns | of_extensions | learning_metrics(by_policy, episodes) | {
         "dropped_rows": dropped_rows

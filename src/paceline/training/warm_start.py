@@ -155,10 +155,6 @@ class WarmStart:
             )
         return baseline
 
-    @property
-    def is_clone(self) -> bool:
-        return any(has_new_critic(each, self.configs[name]) for name, each in self.snapshots.items())
-
 
 def _checksum(snapshot: Snapshot) -> str:
     """Return a hash of the numbers that a snapshot acts with, which no change of format alters."""
@@ -318,7 +314,7 @@ def check_same_network(name: str, saved: Architecture, wanted: Architecture, con
             f"The saved policy {name!r} has your own {missing[0]} module. "
             f"From Python, pass one of the same shape as {missing[0]}=."
         )
-    if key := saved.first_difference(wanted, ignoring=["grids"]):
+    if key := saved.first_difference(wanted, ignoring=["grids", "pools_grids"]):
         found, value = getattr(saved, key), getattr(wanted, key)
         raise InputError(
             f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."

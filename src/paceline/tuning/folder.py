@@ -25,7 +25,7 @@ _MAY_CHANGE = {*tagged(Tag.MACHINE), *tagged(Tag.OUTPUT)}
 class SearchFolder(Closeable):
     """A search's folder, locked while it is open. `search` is the stored search, or else the new one."""
 
-    def __init__(self, path: str | os.PathLike[str], new: Search) -> None:
+    def __init__(self, path: str | os.PathLike[str], new: Search, has_own_space: bool = True) -> None:
         folder = RunFolder(path)
         if folder.exists or folder.seed_runs():
             raise InputError(f"{folder.path} holds a run. Choose another folder for the search.")
@@ -36,7 +36,7 @@ class SearchFolder(Closeable):
             writer = RunWriter(path)
             stack.callback(writer.close)
             stack.enter_context(writer.in_use())
-            self.search = self._continued(new) if os.path.lexists(folder.search_file) else new
+            self.search = self._continued(new, has_own_space) if os.path.lexists(folder.search_file) else new
             self._check_best_is_own()
             self._lock = stack.pop_all()
 
@@ -64,11 +64,13 @@ class SearchFolder(Closeable):
     def close(self) -> None:
         self._lock.close()
 
-    def _continued(self, new: Search) -> Search:
+    def _continued(self, new: Search, has_own_space: bool) -> Search:
         """Return `new` with the stored search's results. Raises InputError if the two cannot be compared."""
         old = read_search(self.path)
         if not old.ranked(COMPLETE, PRUNED):  # It has no result to lose, and its failure may be fixed now.
             return new
+        if not has_own_space and old.space.keys() == new.space.keys():
+            new = dataclasses.replace(new, space=old.space)  # The default ranges differ between releases.
         if difference := _difference(old, new):
             raise InputError(
                 f"{self.path} holds a search with {difference}. "
@@ -76,7 +78,7 @@ class SearchFolder(Closeable):
             )
         if not _keeps_to_space(old):
             raise InputError(f"{self._search_file} is damaged: a trial has settings that were not searched.")
-        # Only the results come from the file. Everything that decides what runs comes from this call.
+        # Only results and ranges come from the file. All that may name code comes from this call.
         results = {name: getattr(old, name) for name in ("trials", "elapsed_s", "verdict", "best_toml")}
         return dataclasses.replace(new, **results, digests=old.digests or new.digests)
 

@@ -111,7 +111,7 @@ def plan_search(
         _check_score(run, envs)
         envs.warn()
     _warn_of_unused(run, searched)
-    adapted = [name for name in DISCOUNTS if name in searched and run.config.adapt_discount]
+    adapted = ["gamma"] if "gamma" in searched and run.config.adapt_discount else []
 
     named = Digests.of_named(run.config, code.get("policies")).by_name
     search = Search(
@@ -253,13 +253,11 @@ def default_space(usual: Settings, env_info: EnvInfo) -> Space:
     longest = max(rollout, usual.steps // (_FEWEST_UPDATES * usual.num_envs))
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}
     minibatches = {max(64, int(usual.minibatch_size * factor)) for factor in (0.5, 1, 2, 4, 8)}
-    low_gamma = usual.gamma < 0.99
-    low_lambda = usual.gae_lambda < 0.9
     num_continuous = max(layout.action.num_continuous for layout in env_info.layouts.values())
     space: Space = {
         "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 10), "log"),
-        "gamma": Range(0.8, 0.999, "complement") if low_gamma else Range(0.9, 0.9999, "complement"),
-        "gae_lambda": Range(0.5, 0.99, "complement") if low_lambda else Range(0.8, 0.995, "complement"),
+        "gamma": Range(0.9, 0.9999, "complement"),
+        "gae_lambda": Range(0.5, 0.995, "complement"),
         "rollout_steps": Choice(
             sorted(steps for steps in rollouts if steps <= max(longest, 2)), ordered=True
         ),

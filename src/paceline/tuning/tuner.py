@@ -112,7 +112,7 @@ def tune(
     require_memory(jobs * plan.memory_bytes, f"{jobs:,} trials at once", "Lower jobs.", here=0)
     runner_spec = pickled(RunnerSpec(pickled(plan.code, advice=""), registered_ids(), pauses=plan.one_copy))
 
-    with SearchFolder(out, plan.search) as folder:
+    with SearchFolder(out, plan.search, has_own_space=space is not None) as folder:
         search = folder.search
         search.elapsed_s += perf_counter() - began
         scheduler = Scheduler(

@@ -62,25 +62,20 @@ def evaluate_actions(block: LossBlock, rows: Array) -> None:
 
 
 @subroutine
-def backpropagate_actions(
-    block: LossBlock, rows: Array, entropy_coef: float, bounds_coef: float, gradient: Array
-) -> float:
+def backpropagate_actions(block: LossBlock, rows: Array, entropy_coef: float, gradient: Array) -> float:
     """Write ∂L/∂output, add ∂L/∂log_std to `gradient`, and return the entropy's sum over the weighted rows.
 
-    L is the caller's loss, with s = ∂L/∂log π in the line `DLOSS_DLOGP`, plus the line `ROW_WEIGHT` times
-
-        bounds_coef × Σ max(|mean| − 1, 0)² − entropy_coef × H
-
-    over the Box numbers that have bounds, which are at ±1. With e = ∂L/∂H, the gradient is
+    L is the caller's loss, with s = ∂L/∂log π in the line `DLOSS_DLOGP`, minus the line `ROW_WEIGHT` times
+    entropy_coef × H. In a mixed action, H is that of the discrete parts. With e = ∂L/∂H, the gradient is
 
         for a logit      s (1[chosen] − p) − e p (log p + H)
-        for a mean       s ε / σ, and that of the penalty beyond its bounds
+        for a mean       s ε / σ
         for a log_std    s (ε² − 1) + e
 
     A row of weight 0 may hold an action that its mask forbids.
     """
     net, actions, table, count = block.net, block.actions, block.table, len(rows)
-    outputs, deltas = output_of(net, block.workspace, 0, count), output_deltas(net, block.workspace, 0, count)
+    deltas = output_deltas(net, block.workspace, 0, count)
     logits = actions.masks.shape[1]
     terms, probs = table[_LINES:], table[len(table) - logits :]
     dloss_dlogp, weight = table[DLOSS_DLOGP], table[ROW_WEIGHT]
@@ -93,12 +88,11 @@ def backpropagate_actions(
         head = actions.heads[column]
         if head.choices == 0:
             log_std, grad = net.weights[net.log_std + mean - logits], f32(0)
-            inv_std, penalty = math.exp(-log_std), f32(2 * bounds_coef * head.bounded)
+            inv_std, bonus = math.exp(-log_std), f32(0) if logits else dloss_dentropy
             for index in range(count):
                 noise = terms[mean, index] if counted[index] else f32(0)
-                excess = outputs[index, mean] - min(max(outputs[index, mean], f32(-1)), f32(1))
-                deltas[index, mean] = dloss_dlogp[index] * noise * inv_std + weight[index] * penalty * excess
-                grad += dloss_dlogp[index] * (noise * noise - f32(1)) + weight[index] * dloss_dentropy
+                deltas[index, mean] = dloss_dlogp[index] * noise * inv_std
+                grad += dloss_dlogp[index] * (noise * noise - f32(1)) + weight[index] * bonus
                 entropy[index] = log_std + head.log_scale + f32(0.5 + HALF_LOG_TWO_PI)
             gradient[net.log_std + mean - logits] += grad
             mean += 1

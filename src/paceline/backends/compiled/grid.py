@@ -8,9 +8,13 @@ The 3×3 convolution, with a matrix W[i, j] for each neighbour that is on the gr
 
 The neighbours in one line lie side by side, and so do their matrices. So one matrix product takes them for
 all rows of the block, with no padding and no copy. Each product's gradients are those of a dense layer.
+
+Pooling over n cells:    y = (mean x, max x)      ∂L/∂x = δ_mean / n, plus δ_max for the first maximum
 """
 
 from typing import Any
+
+import numpy as np
 
 from paceline.backends.compiled.matmul import add, matrix, multiply_add
 from paceline.backends.compiled.network import (
@@ -23,6 +27,8 @@ from paceline.backends.compiled.network import (
 )
 from paceline.jit import called_by_address, inlined
 from paceline.spaces import Array
+
+f32 = np.float32
 
 
 @inlined
@@ -103,3 +109,35 @@ def convolution_backward(net: Net, layer: Any, workspace: Workspace, rows: int, 
                 multiply_add(weights[weight_rows], weights[weight_rows], x[:, columns].T, delta)
             if layer.passes_gradient:
                 multiply_add(passed[:, columns], passed[:, columns], delta, transposed[:, weight_rows])
+
+
+@called_by_address
+def grid_pool_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    cells, size = layer.grid_height * layer.grid_width, layer.inputs
+    inv_cells = f32(1 / cells)
+    for row in range(rows):
+        x = matrix(source_of(layer, workspace, rows)[row], 0, cells, size)
+        y = target_of(layer, workspace, rows)[row]
+        mean, largest = y[:size], y[size : 2 * size]
+        for index in range(size):
+            mean[index], largest[index] = 0, x[0, index]
+        for cell in range(cells):
+            for index in range(size):
+                mean[index] += inv_cells * x[cell, index]
+                largest[index] = x[cell, index] if x[cell, index] > largest[index] else largest[index]
+
+
+@called_by_address
+def grid_pool_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
+    cells, size = layer.grid_height * layer.grid_width, layer.inputs
+    inv_cells = f32(1 / cells)
+    for row in range(rows):
+        x = matrix(source_of(layer, workspace, rows)[row], 0, cells, size)
+        passed = matrix(source_deltas(layer, workspace, rows)[row], 0, cells, size)
+        delta = target_deltas(layer, workspace, rows)[row]
+        largest, unclaimed = target_of(layer, workspace, rows)[row, size:], delta[size:]
+        for cell in range(cells):
+            for index in range(size):
+                claimed = unclaimed[index] * f32(x[cell, index] == largest[index])
+                passed[cell, index] = inv_cells * delta[index] + claimed
+                unclaimed[index] -= claimed

@@ -21,6 +21,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    GridPool,
     Layer,
     Pool,
     Recurrent,
@@ -158,6 +159,8 @@ class LayerProgram:
                 return self._embedding(layer, source)
             case Convolution(kernel=3, stride=1, padding=(1, 1)):
                 return self._convolution(layer, self._exclusive(source) if source.has_gradient else source)
+            case GridPool():
+                return self._grid_pool(layer, self._exclusive(source))
             case Entities() if source.matrix is self._inputs and not source.has_gradient:
                 return self._entities(layer, source)
             case Pool():
@@ -307,6 +310,12 @@ class LayerProgram:
             kernels, layer, source, weights=offset, bias=self.weights.add_vector(f"{layer.name}.bias")
         )
         return self._append(layers.ACTIVATIONS["relu"], value, value)
+
+    def _grid_pool(self, layer: GridPool, source: _Value) -> _Value:
+        height, width, channels = layer.grid
+        kernels = grid.grid_pool_forward, grid.grid_pool_backward
+        target = self._reserve(layer.outputs)
+        return self._append(kernels, source, target, grid_height=height, grid_width=width, inputs=channels)
 
     def _entities(self, layer: Entities, source: _Value) -> _Value:
         row_count = len(self._capacities)

@@ -15,7 +15,7 @@ from paceline.backends.torch.user_code import Loss, check_loss
 from paceline.policy import Architecture, Backend, Network, Snapshot, Update, check_snapshot
 from paceline.policy.actor import Request
 from paceline.policy.backend import AdamState, Transitions
-from paceline.policy.graph import Graph
+from paceline.policy.graph import Graph, adjusted
 from paceline.spaces import Array
 
 # From this many weights on, or with a CNN, a network gains from more threads and from a GPU.
@@ -57,7 +57,7 @@ class TorchBackend(Backend):
         model = copy.deepcopy(self._template)
         with on_threads(1):  # The QR factorisation's rounding depends on the thread count.
             model.initialize(torch.Generator().manual_seed(int(seed)), initial_std)
-        return model.weights()
+        return adjusted(model.graphs.values(), model.weights())
 
     def model(self, snapshot: Snapshot) -> Model:
         """Return a new module on the device, with the snapshot's weights."""

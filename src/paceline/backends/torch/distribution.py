@@ -28,11 +28,11 @@ class ActionHeads:
         self._box = on_device(np.flatnonzero(~discrete), device)
         self._center = on_device(distribution.center, device)
         self._scale = on_device(distribution.scale, device)
-        self._bounded = on_device(distribution.heads["bounded"][~discrete].astype(np.float32), device)
 
-    def excess(self, outputs: Tensor) -> Tensor:
-        """Return, for each row, the sum of the squares by which means lie beyond their bounds."""
-        return ((outputs[:, self._logits :].abs() - 1).relu().square() * self._bounded).sum(1)
+    def bonus_entropy(self, fields: dict[str, Tensor]) -> Tensor:
+        """Return the entropy that earns a bonus, from what `evaluate` gave: of any discrete parts alone."""
+        logits = fields["logits"]
+        return -(logits.exp() * logits).sum(1) if self._runs else fields["entropy"]
 
     def evaluate(
         self, outputs: Tensor, log_std: Tensor | None, masks: Tensor, actions: Tensor

@@ -20,6 +20,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    GridPool,
     Layer,
     Pixels,
     Pool,
@@ -59,6 +60,9 @@ def compute(layer: Layer, x: Tensor, *others: Tensor) -> Tensor:
             return sum(others, x)
         case Pixels():
             return _pixels(layer, x)
+        case GridPool():
+            cells = x.reshape(-1, layer.grid[0] * layer.grid[1], layer.grid[2])
+            return torch.cat([cells.mean(1), cells.max(1).values], 1)
         case Entities():
             return x[:, layer.capacity :].reshape(-1, layer.capacity, layer.outputs)
         case Pool():

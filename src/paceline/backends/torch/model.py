@@ -13,7 +13,7 @@ from paceline.backends.torch.layers import OwnEncoder, RecurrentLayer, compute, 
 from paceline.backends.torch.user_code import check_encoder, check_head, own_copies
 from paceline.policy import Architecture
 from paceline.policy.graph import Graph, Node
-from paceline.policy.layers import Convolution, Layer, OwnModule, Pixels, initial_value
+from paceline.policy.layers import Convolution, Layer, OwnModule, Pixels
 from paceline.spaces import Array
 
 Values = dict[str, Any]
@@ -136,7 +136,7 @@ class Model(nn.Module):
             if name in gains and weight.dim() > 1:
                 nn.init.orthogonal_(weight, gains[name], generator)
             elif name in gains:
-                weight.fill_(initial_value(name))
+                weight.zero_()
         if self.log_std is not None:
             self.log_std.fill_(math.log(initial_std))
 

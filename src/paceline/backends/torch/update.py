@@ -151,7 +151,7 @@ class TorchUpdate(Update):
         distribution = {}
         if "actor" in outputs:
             distribution = self._distribution(outputs["actor"], rows)
-            outputs |= distribution | {"excess": self._heads.excess(outputs["actor"])}
+            outputs |= distribution | {"bonus_entropy": self._heads.bonus_entropy(distribution)}
         terms, metrics = objective.terms(objective.arguments, targets, outputs)
         if self._own_loss is None or not objective.takes_own_loss:
             return terms, metrics

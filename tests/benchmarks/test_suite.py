@@ -1,12 +1,62 @@
-"""The environments of the quick tier: ports against their originals, known returns, and the outliers."""
+"""The suite's environments: their spaces, ports against their originals, known returns, and the outliers."""
+
+import pkgutil
 
 import gymnasium
 import numpy as np
 import pytest
 
 import paceline
-from benchmarks import horizons, outliers, ports
-from benchmarks.tasks import TASKS
+from benchmarks.suite import games, horizons, outliers, ports, signals
+from benchmarks.tasks import QUICK
+
+SUITE = {name: task for name, task in QUICK.items() if task.env.startswith("benchmarks.suite.")}
+
+
+def play_alone(env):
+    """Yield the observations and rewards of random play, for an episode or 200 steps."""
+    env.action_space.seed(0)
+    observation, info = env.reset(seed=0)
+    yield observation, 0.0
+    for _ in range(200):
+        mask = {"mask": np.int8(info["action_mask"])} if "action_mask" in info else {}
+        observation, reward, terminated, truncated, info = env.step(env.action_space.sample(**mask))
+        yield observation, reward
+        if terminated or truncated:
+            return
+
+
+def play_together(env):
+    env.single_action_space.seed(0)
+    env.reset(seed=0)
+    while env.agents:
+        observations, rewards, *_ = env.step(
+            {agent: env.single_action_space.sample() for agent in env.agents}
+        )
+        yield from zip(observations.values(), rewards.values(), strict=True)
+
+
+@pytest.mark.parametrize("task", SUITE.values(), ids=SUITE)
+def test_an_environment_keeps_to_its_spaces(task):
+    env = pkgutil.resolve_name(task.env)(**task.env_args)
+    if isinstance(env, gymnasium.Env):
+        space, steps = env.observation_space, play_alone(env)
+    else:
+        space, steps = env.single_observation_space, play_together(env)
+    for observation, reward in steps:
+        assert observation in space
+        assert np.isfinite(reward)
+        assert reward <= 0 or not task.costs
+
+
+def test_the_script_plays_the_same_game_with_mixed_actions():
+    discrete, mixed = games.Skirmish(), games.Skirmish(mixed=True)
+    views, mixed_views = discrete.reset(seed=0)[0], mixed.reset(seed=0)[0]
+    while discrete.agents:
+        views = discrete.step({agent: games.script(view) for agent, view in views.items()})[0]
+        mixed_views = mixed.step({agent: games.mixed_script(view) for agent, view in mixed_views.items()})[0]
+        np.testing.assert_allclose(mixed_views["red_0"], views["red_0"], atol=1e-5)
+    assert not mixed.agents
 
 
 @pytest.mark.parametrize(
@@ -56,19 +106,19 @@ def test_cliff_walking_follows_its_original():
     assert outcomes == {(-1, False, False), (-100, False, False), (-1, True, False)}
 
 
-def test_investing_for_400_days_reaches_the_target():
+def test_investing_for_400_days_is_best():
     def invest(days):
         env = horizons.Invest()
         env.reset(seed=0)
         return sum(env.step(int(day < days))[1] for day in range(1000))
 
-    assert invest(400) == pytest.approx(TASKS["quick-invest"].target)
+    assert invest(400) == pytest.approx(1800)
     assert max(invest(0), invest(399), invest(401)) < invest(400)
 
 
-def test_pulling_the_best_arm_reaches_the_target():
-    result = paceline.evaluate(lambda means: int(means.argmax()), horizons.Bandit, 2000)
-    assert result.mean_return == pytest.approx(TASKS["quick-bandit"].target, abs=0.04)
+def test_pulling_the_best_arm_earns_seven_ninths():
+    result = paceline.evaluate(lambda means: int(means.argmax()), signals.Bandit, 2000)
+    assert result.mean_return == pytest.approx(7 / 9, abs=0.04)
 
 
 @pytest.mark.parametrize(
