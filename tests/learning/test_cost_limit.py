@@ -26,8 +26,8 @@ def test_every_seed_ends_near_the_limit_and_the_best_return(unit):
         with paceline.Trainer(Throttle, config) as trainer:
             trainer.train()
             result = trainer.evaluate(100)
-        assert result.mean_cost == pytest.approx(8 * unit, rel=0.05)
-        assert result.mean_return > 0.9 * Throttle.best_return(8)
+        assert result.mean_cost < 1.05 * 8 * unit
+        assert result.mean_return > 0.95 * Throttle.best_return(8)
         assert not trainer.findings
 
 

@@ -84,10 +84,12 @@ def test_a_resume_goes_on_with_the_same_weight(tmp_path):
 
 
 @pytest.mark.learns
-@pytest.mark.parametrize("seed", range(3))
-def test_it_finds_a_goal_that_chance_does_not(seed):
-    def evaluated(**settings):
-        config = paceline.Config(steps=20_000, horizon=100, seed=seed, workers=0, **settings)
-        return trained(Ladder, config).evaluate(1).mean_return
+def test_it_finds_a_goal_that_chance_seldom_does():
+    def successes(**settings):
+        config = paceline.Config(steps=20_000, horizon=100, workers=0, **settings)
+        runs = (trained(Ladder, config.replace(seed=seed)) for seed in range(10))
+        return sum(run.evaluate(1).mean_return == -19 for run in runs)
 
-    assert (evaluated(), evaluated(novelty_coef=0)) == (-19, -100)
+    # In twenty seeds, all found it with the bonus and three without.
+    assert successes() >= 8
+    assert successes(novelty_coef=0) <= 5

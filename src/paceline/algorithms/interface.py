@@ -81,13 +81,17 @@ class TrainState:
     schedules: Mapping[str, Points] = field(default_factory=dict)
     """Those that were set during the run, which replace the config's."""
     default_checkpoint: str | None = "latest"
-    """The one that ships: "best" if only that may be fit to, and None if that is not either."""
+    """The one that ships: "latest", "best", or None if neither meets the cost limit."""
     final_evaluation: Mapping[str, Any] | None = None
     """What the measurement at the end of training found, until the next update."""
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
         return {name: policy.snapshot for name, policy in self.policies.items()}
+
+    @property
+    def recent_returns(self) -> list[float]:
+        return [episode_return for episode_return, _ in self.recent_episodes]
 
     @property
     def stochastic(self) -> bool:

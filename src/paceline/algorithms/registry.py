@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from paceline.algorithms.constraints import CostLimit
 from paceline.algorithms.interface import AdvantageTerm, Algorithm, Extension, Metrics, TrainState
+from paceline.algorithms.peak import Peak
 from paceline.algorithms.self_play import SelfPlay
 from paceline.algorithms.teams import TeamMetrics
 from paceline.config import Config, Settings
@@ -15,7 +16,7 @@ from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.experience import Experience
 from paceline.rollout.policy_set import Rule
 
-_EXTENSIONS: tuple[type[Extension], ...] = (CostLimit, TeamMetrics, SelfPlay)
+_EXTENSIONS: tuple[type[Extension], ...] = (CostLimit, TeamMetrics, SelfPlay, Peak)
 """In the order in which they act."""
 
 

@@ -54,7 +54,7 @@ def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint",
         metavar="latest|best|N",
-        help="Default: latest, unless only best meets the cost limit. Self-play has easy, medium and hard.",
+        help="Default: the one that ships, usually latest. Self-play has easy, medium and hard.",
     )
 
 

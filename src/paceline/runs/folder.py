@@ -96,8 +96,8 @@ class RunFolder:
         if which == "best":
             if not self.best_file.exists():
                 raise InputError(
-                    f"{self.path} has no best checkpoint. That needs evaluation during training, or with a "
-                    "cost_limit a version that met it."
+                    f"{self.path} has no best checkpoint. That needs evaluation during training or at its "
+                    "end, or with a cost_limit a version that met it."
                 )
             return _read_whole_run(self.best_file)
         assert which is not None

@@ -113,7 +113,9 @@ def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: boo
     entries = _read_file(folder.path, which) if folder.path.is_file() else folder.read(which)
     # A checkpoint's own file is a choice, as its version is. A policy file says how it was chosen.
     is_unfit = entries.get("over_limit", False) if folder.path.is_file() else entries["default"] != "latest"
-    return dataclasses.replace(checkpoint_of(entries, trust), is_over_limit=is_unfit and which is None)
+    checkpoint = checkpoint_of(entries, trust)
+    is_over_limit = is_unfit and which is None and checkpoint.config.cost_limit is not None
+    return dataclasses.replace(checkpoint, is_over_limit=is_over_limit)
 
 
 def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:

@@ -37,8 +37,8 @@ def load(
     Args:
         run: A run folder, `RUN@CHECKPOINT`, a checkpoint file, or a file that `Policy.save` wrote.
         policy: The name of the policy, or of one of its agents. Required if several policies were trained.
-        checkpoint: For a run folder: "latest", "best" or a version number. Default: the latest, unless only
-            the best meets the run's cost limit.
+        checkpoint: For a run folder: "latest", "best" or a version number. Default: the one that the run's
+            final evaluation chose, which is usually the latest.
         backend: "auto", "compiled" or "torch". With "auto", the compiled one is used where possible.
         device: The device of the torch backend: "cpu", "cuda", "mps" or "auto".
         encoder: Your own encoder module, if the policy was trained with one.

@@ -162,7 +162,9 @@ class Trainer(TrainingLoop):
     def meets_cost_limit(self) -> bool:
         """False if there is a `cost_limit`, and no checkpoint is known to meet it."""
         default = self._state.default_checkpoint
-        return default == "latest" or (default == "best" and self._best_state() is not None)
+        if self.config.cost_limit is None or default == "latest":
+            return True
+        return default == "best" and self._best_state() is not None
 
     def policy(self, name: str | None = None, *, latest: bool = False) -> Policy:
         """Return a learning policy, which later updates do not change.
@@ -171,12 +173,12 @@ class Trainer(TrainingLoop):
 
         Args:
             name: The policy's name. Required if several policies learn.
-            latest: Return the last weights, even if they are over the cost limit.
+            latest: Return the last weights, even if another checkpoint ships.
         """
         if latest or self._is_training or self._state.default_checkpoint == "latest":
             return self._policy_in(self._state, name)
         best = self._best_state() if self.meets_cost_limit else None
-        return self._policy_in(best or self._state, name, is_over_limit=best is None)
+        return self._policy_in(best or self._state, name, is_over_limit=not self.meets_cost_limit)
 
     def evaluate(self, episodes: int | None = None, **options: Any) -> Evaluation:
         """Evaluate the policies of `policy` on the validation episodes. The opponent is `eval_opponent`.

@@ -52,6 +52,7 @@ def learn(
         env_steps=state.env_steps + sum(rollout.env_steps for rollout in rollouts),
         episodes=state.episodes + len(episodes),
         recent_episodes=recent_episodes,
+        default_checkpoint="latest",
         final_evaluation=None,
     )
     state, of_extensions = extensions.after_update(state, episodes)
