@@ -198,7 +198,7 @@ class Extension:
         """Return what it remembers in a new run."""
 
     def entries(self, remembered: Any) -> dict[str, Any]:
-        """Return what it remembers as entries of a checkpoint."""
+        """Return what it remembers as entries of a checkpoint. That is None if a resume just added it."""
         return {}
 
     def read(self, entries: Mapping[str, Any]) -> Any:

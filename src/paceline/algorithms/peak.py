@@ -30,7 +30,7 @@ class Peak(Extension):
         """Nominate the version that collected this batch, if the recent episodes are the best so far."""
         if len(state.recent_episodes) < RECENT_EPISODES:
             return state, None
-        peak, recent = state.extensions[self.name], fmean(state.recent_returns)
+        peak, recent = state.extensions.get(self.name), fmean(state.recent_returns)
         if peak is not None and recent < peak:
             return state, None
         return self.remembering(state, recent), before
