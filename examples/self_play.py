@@ -10,7 +10,7 @@ def show_match(when, policy):
     print(f"{when}: {result.wins} wins, {result.draws} draws, {result.losses} losses.")
 
 
-config = paceline.Config(self_play=True, steps=40_000, rollout_steps=64, pool_every=4)
+config = paceline.Config(self_play=True, steps=80_000, rollout_steps=64, pool_every=4)
 with paceline.Trainer(GAME, config) as trainer:
     show_match("Before", trainer.policy())
     trainer.train()
