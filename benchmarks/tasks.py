@@ -234,6 +234,7 @@ VARIANTS = {
     "quick-cartpole-4096": _variant("quick-cartpole", steps="2M", flags=_envs(4096)),
     "quick-observation-outlier": _outlier("ObservationOutlier"),
     "quick-reward-outlier": _outlier("RewardOutlier"),
+    "quick-early-reward-outlier": replace(_outlier("RewardOutlier"), steps="40k", env_args={"at_step": 5000}),
     "quick-pendulum-1": _variant("quick-pendulum", steps="200k", flags=_envs(1)),
     "quick-pendulum-256": _variant("quick-pendulum", steps="200k", flags=_envs(256)),
     "lander-256": _variant("lander", flags=_envs(256)),

@@ -65,6 +65,11 @@ def test_a_task_with_a_signal_never_gets_it(env):
     assert bits(trained(env, config).policy()) == bits(trained(env, config.replace(novelty_coef=0)).policy())
 
 
+def test_without_it_rewards_of_zero_teach_nothing():
+    trainer = trained(endless(lambda step, action: 0), tiny(2, **SIZES).replace(epochs=4, novelty_coef=0))
+    assert trainer.metrics["kl"] == pytest.approx(0, abs=1e-6)
+
+
 def test_a_trained_parent_turns_it_off():
     env = endless(lambda step, action: 1)
     assert weights(env, 2, init_from=trained(env, tiny(1)).policy()) == [0, 0]

@@ -87,6 +87,28 @@ def test_a_kept_search_continues(number, tmp_path):
     assert added.number == 2
 
 
+def test_a_search_over_a_deleted_setting_continues_without_it(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format-2" / "search", tmp_path / "search")
+    data = json.loads((folder / "search.json").read_text())
+    data["space"]["bounds_coef"] = {"options": [0.0, 0.1], "ordered": True}
+    for trial in data["trials"]:
+        trial["values"]["bounds_coef"] = 0.1
+    (folder / "search.json").write_text(json.dumps(data))
+    kept_runs.search(folder, trials=3)
+    assert [list(trial.values) for trial in read_search(folder).trials] == [["learning_rate"]] * 3
+
+
+def test_a_settings_file_with_a_deleted_setting_opens_with_a_warning(tmp_path, caplog):
+    (tmp_path / "best.toml").write_text("bounds_coef = 0.1\nepochs = 3\n")
+    assert read_config(tmp_path / "best.toml").overrides == {"epochs": 3}
+    assert "bounds_coef no longer exists" in caplog.text
+
+
+def test_a_released_run_gets_the_desired_kl_of_its_own_budget():
+    config = read_checkpoint(Path(__file__).parent / "format-2" / "mlp").config
+    assert config.desired_kl == pytest.approx(0.35 / (config.steps / config.batch_steps) ** 0.5, abs=1e-3)
+
+
 def test_a_released_recurrent_run_acts_resumes_and_exports_without_torch(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "format-1" / "recurrent", tmp_path / "run")
     program = "import sys; sys.modules['torch'] = None; from paceline.cli import main; sys.exit(main())"

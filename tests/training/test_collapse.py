@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
+from pettingzoo import ParallelEnv
 
 import paceline
 from tests.games import bits, trained
@@ -78,3 +79,43 @@ def test_a_resumed_run_remembers_its_peak_and_decides_again(tmp_path):
 
     assert resumed(steps=13_000) == shipped < 25
     assert resumed(steps=14_000, final_eval=False) == 70
+    assert resumed(steps=15_000, final_eval=True) == shipped
+    assert resumed(steps=16_000, eval_every=400) == shipped
+
+
+class Duel(ParallelEnv):
+    """A pupil takes the lessons, and its rival loses what it earns."""
+
+    possible_agents = ("pupil", "rival")
+
+    def __init__(self, lessons):
+        self.lessons = lessons
+
+    def observation_space(self, agent):
+        return Lessons.observation_space
+
+    def action_space(self, agent):
+        return Lessons.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, self.lessons.reset()[0]), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        observation, reward, *rest = self.lessons.step(actions["pupil"])
+        self.agents = [] if rest[0] else self.agents
+        observations, *others = (dict.fromkeys(actions, each) for each in (observation, *rest))
+        return observations, {"pupil": reward, "rival": -reward}, *others
+
+
+def test_against_a_frozen_opponent_the_learners_return_counts():
+    config = CONFIG.replace(policy_map={"rival": "fixed"}, frozen={"fixed": "random"})
+    trainer = trained(lambda: Duel(Lessons(10)), config, eval_env=lambda: Duel(unchanging()))
+    assert trainer.policy().version < 25
+
+
+def test_a_fine_tuning_that_collapses_at_once_falls_back_too():
+    parent = trained(unchanging, CONFIG.replace(steps=4000)).policy()
+    trainer = trained(lambda: Lessons(10, changes_at=400), CONFIG, init_from=parent, eval_env=unchanging)
+    assert trainer.policy().version == 1
+    assert trainer.evaluate(1).mean_return == 10

@@ -90,10 +90,6 @@ class TrainState:
         return {name: policy.snapshot for name, policy in self.policies.items()}
 
     @property
-    def recent_returns(self) -> list[float]:
-        return [episode_return for episode_return, _ in self.recent_episodes]
-
-    @property
     def stochastic(self) -> bool:
         """Whether the policies sample their actions by default."""
         return any(policy.snapshot.stochastic for policy in self.policies.values())
@@ -198,7 +194,7 @@ class Extension:
         """Return what it remembers in a new run."""
 
     def entries(self, remembered: Any) -> dict[str, Any]:
-        """Return what it remembers as entries of a checkpoint. That is None if a resume just added it."""
+        """Return what it remembers as entries of a checkpoint."""
         return {}
 
     def read(self, entries: Mapping[str, Any]) -> Any:

@@ -176,7 +176,8 @@ def train(
             until=until,
         )
 
-    later = settings.epochs // 2 if settings.recompute_advantages else 0
+    knows_scale = estimates.return_statistics.varied or not settings.normalize_returns
+    later = settings.epochs // 2 if settings.recompute_advantages and knows_scale else 0
     advantages = estimates.advantages
     means = run(advantages, settings.epochs - later)
     if later and means["epochs"] == settings.epochs - later and not is_past_target(means):

@@ -38,7 +38,7 @@ class Extensions:
     def entries(self, state: TrainState) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for extension in self._all:
-            entries |= extension.entries(state.extensions.get(extension.name))
+            entries |= extension.entries(state.extensions[extension.name])
         return entries
 
     def read(self, entries: Mapping[str, Any]) -> dict[str, Any]:

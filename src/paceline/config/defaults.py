@@ -45,6 +45,7 @@ class TaskFacts:
     turn_based: bool = False
     compiled: bool = False
     has_discrete_actions: bool = True
+    """Whether every agent's action has a discrete part."""
     has_box_actions: bool = False
     has_images: bool = False
     has_grids: bool = False
@@ -83,9 +84,11 @@ def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any
 
 
 def stored_settings(values: Mapping[str, Any], given: Collection[str] = ()) -> Settings:
-    """Return settings that were resolved before. One that has no value gets its default for a plain task."""
+    """Return settings that were resolved before. One that has no value gets its default for their budget."""
     present = {name: value for name, value in values.items() if value is not None}
-    return with_chosen(resolve(Config()), **present).replace(**{name: values[name] for name in given})
+    sizes = {name: present[name] for name in ("steps", "num_envs", "rollout_steps") if name in present}
+    defaults = resolve(Config(**sizes))
+    return with_chosen(defaults, **present).replace(**{name: values[name] for name in given})
 
 
 def batch_shape(config: Config) -> tuple[int, int]:

@@ -85,7 +85,7 @@ class Config:
     """The settings and hyperparameters of a run: immutable, validated plain data.
 
     A config remembers which settings it was given, in `overrides`. Paceline chooses the others from the
-    environment's spaces, agents and time limit, and from the budget. `Trainer.config` and the run's
+    environment's spaces and agents, and from the budget. `Trainer.config` and the run's
     `config.toml` hold the chosen values. An unknown setting or an invalid value raises InputError.
     """
 

@@ -341,7 +341,8 @@ def _return_fell(config: Settings, trend: Trend | None) -> str | None:
         return None
     return (
         f"The return fell from its best, {best:.4g}, to {last:.4g} in the last fifth of the run. Unless the "
-        f"task became harder, lower {_setting(config, 'learning_rate')}."
+        f"task became harder, lower {_setting(config, 'learning_rate')}. The final evaluation may have "
+        "chosen an earlier checkpoint."
     )
 
 

@@ -64,7 +64,7 @@ def unmet_by_networks(settings: Settings, architectures: Collection[Architecture
         unmet["hidden_layers"] = "without hidden layers"
     if all("critic" in network.custom for network in architectures):
         unmet["critic_hidden"] = "with your own critic"
-    if "learning_rate" in settings.schedules:
+    if "learning_rate" in settings.schedules and not settings.desired_kl:
         unmet["schedule"] = "on a learning_rate that is in schedules"
     return unmet
 

@@ -29,6 +29,8 @@ _ADDED_TO_CHECKPOINTS: Entries = {
     "final_evaluation": None,
     "multiplier": {},
     "recent_costs": [],
+    "recent_returns": [],
+    "peak_returns": [],
 }
 _DELETED_SETTINGS = ("league", "bounds_coef")
 _STORED_CONFIG = "_config"
@@ -65,8 +67,10 @@ def search(data: Entries) -> Entries:
         data["best_toml"] = hashlib.sha256(data["best_toml"].encode()).hexdigest()
     if data["parent"]:  # Its hash was of entries that have changed since.
         data["parent"]["sha256"] = None
+    for trial in data["trials"]:
+        trial["values"] = config_file(trial["values"])
     # Without digests, the search adopts those of its next call.
-    return data | {"digests": {}, "fixed": config_file(data["fixed"]), "start": config_file(data["start"])}
+    return data | {"digests": {}} | {key: config_file(data[key]) for key in ("fixed", "start", "space")}
 
 
 def true_edits(edits: Mapping[str, Any], entries: Mapping[str, Any]) -> Entries:

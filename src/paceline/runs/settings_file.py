@@ -12,7 +12,7 @@ import tomli_w
 from paceline.config import Config, Settings
 from paceline.config.files import read_text, read_toml
 from paceline.config.settings import Tag, declared_default, tagged, with_chosen
-from paceline.errors import InputError
+from paceline.errors import InputError, logger
 from paceline.policy.format import settings_in
 from paceline.provenance import untrusted
 from paceline.runs import migrate
@@ -43,9 +43,11 @@ def read_config(path: str | os.PathLike[str], flags: Mapping[str, Any] | None = 
 
 def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the settings in a file by name, each validated by itself."""
-    table, values = read_toml(path), dict[str, Any]()
-    if migrate.is_old_run_config(table):
-        table = migrate.config_file(table)
+    written = read_toml(path)
+    table, values = migrate.config_file(written), dict[str, Any]()
+    if not migrate.is_old_run_config(written):
+        for name in sorted(written.keys() - table.keys()):
+            logger.warning(f"{path}: The setting {name} no longer exists, and has no effect.")
     try:
         for key, value in table.items():
             name = key.replace("-", "_")

@@ -3,7 +3,7 @@
 A policy takes its most likely actions unless sampling does better, as when those go round in a circle. In
 self-play it samples unless that does worse, since an opponent can exploit a policy that always acts alike.
 Under a cost limit, the highest return that meets the limit ships. Without one, the latest checkpoint ships,
-unless training's return has fallen since the best, and this measurement confirms it.
+unless training's return has fallen from its peak, and this measurement confirms it.
 
 A run's parent plays the same episodes, with as many steps as one candidate. It never ships.
 """
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.interface import PolicyState, TrainState
+from paceline.algorithms.peak import fall_from_peak
 from paceline.config import Settings
 from paceline.config.defaults import SHORTEST_MEASURED_RUN
 from paceline.errors import logger
@@ -30,7 +31,6 @@ _SLIGHT_LEAD = (
     0.2  # In standard deviations of training's returns. Less is not worth leaving the usual choice.
 )
 _ERROR_RATE = 0.1  # Of both tails, of which only one counts.
-_CLEAR_FALL = 3.0  # In standard errors of training's returns.
 
 
 @dataclass
@@ -96,7 +96,7 @@ def measure(
     candidates = [Candidate("latest", latest.acting(stochastic)) for stochastic in ways]
     if config.cost_limit is not None and best and best.version != latest.version:
         candidates.append(Candidate("best", best))
-    elif best and not config.self_play and _fall(best, latest):
+    elif best and best.version != latest.version and fall_from_peak(latest):
         candidates += [Candidate("best", best.acting(stochastic)) for stochastic in ways]
     has_question = len(candidates) > 1 or config.cost_limit is not None or parent is not None
     if not has_question or latest.env_steps < SHORTEST_MEASURED_RUN or not latest.recent_episodes:
@@ -125,15 +125,6 @@ def measure(
         if not contenders:
             break
     return candidates
-
-
-def _fall(best: TrainState, latest: TrainState) -> float:
-    """Return how far training's return has fallen since the best checkpoint, or 0 if that may be chance."""
-    earlier, recent = best.recent_returns, latest.recent_returns
-    if len(earlier) < 2 or len(recent) < 2:
-        return 0.0
-    fall = fmean(earlier) - fmean(recent)
-    return fall if fall > _CLEAR_FALL * math.hypot(_error(earlier), _error(recent)) else 0.0
 
 
 def _with_parent(candidates: Sequence[Candidate], parent: Candidate | None) -> list[Candidate]:
@@ -218,14 +209,16 @@ def _better(candidates: Sequence[Candidate], config: Settings) -> Candidate:
         candidates, key=lambda each: (each.checkpoint != "latest", each.state.stochastic != config.self_play)
     )
     for other in others:
-        if _is_better(other, chosen) and (config.cost_limit is not None or _confirms_fall(other, chosen)):
+        if _is_better(other, chosen) and _confirms_fall(other, chosen):
             chosen = other
     return chosen
 
 
-def _confirms_fall(earlier: Candidate, later: Candidate) -> bool:
-    """Return whether at least half of training's fall shows here. If not, the task became harder."""
-    return fmean(earlier.returns) - fmean(later.returns) >= _fall(earlier.state, later.state) / 2
+def _confirms_fall(other: Candidate, usual: Candidate) -> bool:
+    """Return whether an earlier checkpoint leads by half of training's fall. If not, the task got harder."""
+    if other.checkpoint == usual.checkpoint:
+        return True
+    return fmean(other.returns) - fmean(usual.returns) >= fall_from_peak(usual.state) / 2
 
 
 def _is_within(candidate: Candidate, limit: float) -> bool:
@@ -263,7 +256,7 @@ def _is_better(one: Candidate, other: Candidate) -> bool:
     else:
         leads = np.subtract(fmean(one.returns), other.returns)
     chance = student_quantile(_ERROR_RATE, max(len(leads) - 1, 1)) * _error(leads)
-    slight = _SLIGHT_LEAD * np.std(one.state.recent_returns)
+    slight = _SLIGHT_LEAD * np.std([episode_return for episode_return, _ in one.state.recent_episodes])
     return bool(leads.mean() > max(chance, slight))
 
 

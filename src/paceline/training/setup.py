@@ -184,7 +184,7 @@ def task_facts(
         multi_agent=env_info.multi_agent,
         turn_based=env_info.turn_based,
         compiled=env_info.compiled,
-        has_discrete_actions=any(layout.action.logits for layout in layouts),
+        has_discrete_actions=all(layout.action.logits for layout in layouts),
         has_box_actions=any(layout.action.num_continuous for layout in layouts),
         has_images=any(features.images for features in inputs),
         has_grids=any(block.grid for features in inputs for block in features.blocks.values()),

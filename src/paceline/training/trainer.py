@@ -143,6 +143,7 @@ class Trainer(TrainingLoop):
         self._is_training = True
         try:
             with closing(self._envs):
+                self._evaluate_earlier_best()
                 self._train(rollouts, self._validation.metrics if self.config.eval_every else None)
         finally:
             self._is_training = False
@@ -192,6 +193,12 @@ class Trainer(TrainingLoop):
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {self.config.eval_episodes}.")
         policies = {name: self.policy(name) for name in self._state.policies}
         return self._validation.evaluate(policies, episodes or self.config.eval_episodes, options)
+
+    def _evaluate_earlier_best(self) -> None:
+        """If a resume adds `eval_every`, score the best checkpoint, so that only a better one replaces it."""
+        is_added = self.config.eval_every and "eval_every" in (self._request.changed or ())
+        if is_added and self._state.best_return is None and (best := self._best_state()):
+            self._state, self._best = self._with_score(self._state, best, self._validation.metrics(best))
 
     def _finish(self) -> None:
         """Measure what ships, and record the choice in the latest checkpoint and in the best."""
