@@ -1,6 +1,6 @@
 """What PPO adapts as it runs: the discount, the step size, and a novelty bonus for sparse rewards.
 
-docs/algorithm.md has the measurements. Each keeps what it has seen in the policy's `data`.
+docs/benchmarks.md has the measurements. Each keeps what it has seen in the policy's `data`.
 """
 
 import dataclasses

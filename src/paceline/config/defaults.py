@@ -1,7 +1,7 @@
 """`resolve`: the value of each setting that the user left open.
 
 A default follows the task's spaces, agents and budget, and never an environment's name or its time limit.
-docs/algorithm.md has the rules in one table, with what each gains.
+docs/algorithm.md has the rules in one table, and docs/benchmarks.md what they gain.
 """
 
 import math
