@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Self
 
 from paceline.algorithms.interface import TrainState
+from paceline.algorithms.registry import Extensions
 from paceline.config import Config
 from paceline.config.settings import changed, needing
 from paceline.diagnostics.environment import Findings, check_budget, check_spaces
@@ -266,7 +267,8 @@ class Server(TrainingLoop):
             name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
         }
         config = self.config.replace(cost_limit=None)  # These steps have no costs.
-        learn(self._state.replace(version=0), [RolloutData(compiled, 0)], backends, config)
+        state = Extensions(config).start(self._state.replace(version=0))
+        learn(state, [RolloutData(compiled, 0)], backends, config)
 
     def _item_rules(self, spaces: Spaces, settings: ServerSettings) -> ItemRules:
         env_info = self._run.env_info
