@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from paceline.algorithms.interface import RECENT_EPISODES, Extension, Metrics, TrainState
 from paceline.config import Settings
 from paceline.rollout.episodes import EpisodeTable
+from paceline.runs.estimates import variance_of_mean
 
 _CLEAR_FALL = 4.0  # In standard errors. The highest of many means is about two too high by luck.
 
@@ -66,5 +67,7 @@ def fall_from_peak(state: TrainState) -> float:
     if own is None or not own.peak_returns:
         return 0.0
     fall = fmean(own.peak_returns) - fmean(own.recent_returns)
-    error = math.sqrt((variance(own.peak_returns) + variance(own.recent_returns)) / RECENT_EPISODES)
+    error = math.sqrt(
+        sum(variance_of_mean(np.array(each)) for each in (own.peak_returns, own.recent_returns))
+    )
     return fall if fall > _CLEAR_FALL * error else 0.0

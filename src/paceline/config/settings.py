@@ -380,11 +380,7 @@ class Config:
         True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH, needs="ppo"
     )
     center_values: bool = _ppo(
-        True,
-        SWITCH,
-        "Shift the values so that their mean is that of their targets.",
-        Tag.SEARCH,
-        needs="ppo",
+        True, SWITCH, "Shift the values so that their mean is that of their targets.", Tag.SEARCH, needs="ppo"
     )
     normalize_observations: bool = _ppo(
         True,

@@ -94,10 +94,11 @@ def measure(
     """
     ways = [True] if config.eval_stochastic else [False, True]
     candidates = [Candidate("latest", latest.acting(stochastic)) for stochastic in ways]
-    if config.cost_limit is not None and best and best.version != latest.version:
-        candidates.append(Candidate("best", best))
-    elif best and best.version != latest.version and fall_from_peak(latest):
-        candidates += [Candidate("best", best.acting(stochastic)) for stochastic in ways]
+    if best and best.version != latest.version:
+        if config.cost_limit is not None:
+            candidates.append(Candidate("best", best))
+        elif fall_from_peak(latest):
+            candidates += [Candidate("best", best.acting(stochastic)) for stochastic in ways]
     has_question = len(candidates) > 1 or config.cost_limit is not None or parent is not None
     if not has_question or latest.env_steps < SHORTEST_MEASURED_RUN or not latest.recent_episodes:
         return []
