@@ -19,7 +19,7 @@ _EXPORTS = {
     "rollout.episodes": ["Episode"],
     "rollout.views": ["Rollout", "Segment"],
     "toolkit.buffer": ["Batch", "Buffer"],
-    "toolkit.trajectory": ["Trajectory"],
+    "rollout.trajectory": ["Trajectory"],
     "policy.actor": ["Actor", "Request", "Response"],
     "policy.normalizer": ["Normalizer"],
     "policy.policy": ["Policy"],
@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from paceline.policy.policy import Policy as Policy
     from paceline.policy.snapshot import Snapshot as Snapshot
     from paceline.rollout.episodes import Episode as Episode
+    from paceline.rollout.trajectory import Trajectory as Trajectory
     from paceline.rollout.views import Rollout as Rollout
     from paceline.rollout.views import Segment as Segment
     from paceline.runs.loading import load as load
@@ -80,7 +81,6 @@ if TYPE_CHECKING:
     from paceline.toolkit.learner import Learner as Learner
     from paceline.toolkit.sampler import Bound as Bound
     from paceline.toolkit.sampler import Sampler as Sampler
-    from paceline.toolkit.trajectory import Trajectory as Trajectory
     from paceline.training.callbacks import Callback as Callback
     from paceline.training.trainer import Trainer as Trainer
 

@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.backends import BackendChoice
+from paceline.policy import network_of
 from paceline.policy.normalizer import Statistics
 from tests.backends.batches import architecture, random_masks, random_observations, shaken
 
@@ -11,6 +12,9 @@ MIXED = spaces.Dict(
     gear=spaces.Discrete(3, start=-1),
     steer=spaces.Box(-0.1, 0.3, (2,), np.float64),
     tools=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 9, (), np.int32)]),
+)
+SQUASHED = spaces.Dict(
+    force=spaces.Box(np.float32([2, -np.inf]), np.float32([5, np.inf])), steer=spaces.Box(-1, 1, (1,))
 )
 BOARD, TILES = spaces.Box(-2, 2, (3, 4, 5)), spaces.Box(-1, 3, (4, 3), np.int8)
 FOES = spaces.Sequence(spaces.Box(-2, 2, (2, 3)))
@@ -39,6 +43,12 @@ def make_policy(*layout, backend="auto", modules=None, masked=False, spread=0.5,
         version=7,
     )
     return choice.policy(snapshot)
+
+
+def described(policy, observation):
+    """The policy's distribution of actions."""
+    request, network = policy.request(observation), network_of(policy)
+    return network.distribution(request.masks, *network.outputs(request))
 
 
 def leaf(value, path):

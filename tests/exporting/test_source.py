@@ -12,7 +12,17 @@ import paceline
 from paceline.policy import network_of
 from paceline.spaces import MASK_KEY, Layout, leaves, stacked_layout
 from tests.exporting.engines import ENGINES, Call, answers, run
-from tests.exporting.policies import BOARD, FOES, MIXED, TILES, leaf, make_policy, masks_for, samples
+from tests.exporting.policies import (
+    BOARD,
+    FOES,
+    MIXED,
+    SQUASHED,
+    TILES,
+    leaf,
+    make_policy,
+    masks_for,
+    samples,
+)
 
 VECTOR, CHOICE = spaces.Box(-3, 3, (5,)), spaces.Discrete(3)
 TABLE = spaces.MultiDiscrete([[2, 3], [3, 4]], start=[[0, -2], [5, 1]])
@@ -42,6 +52,10 @@ CASES = {
     "hostile names": (HOSTILE, HOSTILE, TEAM),
     "frames of a grid": (BOARD, VECTOR, {"grid": "conv", "frame_stack": 2, "spread": 0.2}),
     "entities": (FOES, VECTOR, {"spread": 0.2}),
+    "sac": (VECTOR, SQUASHED, {"value_bins": 5, "squashes": True, "layer_norm": True}),
+    "sac from a clone": (VECTOR, VECTOR, {"value_bins": 5}),
+    "dqn": (WITH_MASK, spaces.MultiDiscrete([2, 1]), {"value_bins": 7, "masked": True, "spread": 2}),
+    "dqn with one bin": (VECTOR, CHOICE, {"value_bins": 1, "spread": 2}),
     "all together": (
         spaces.Dict(a=MIXED, b=FOES, c=TILES, d=spaces.MultiBinary((3, 3, 2))),
         MIXED,

@@ -17,12 +17,15 @@ import paceline
 from tests.games import Crowd, Nim, TurnCrowd, tiny, trained
 
 UPDATES = 24
+REPLAY = {"replay_size": 300, "learning_starts": 40, "updates_per_step": 0.3, "value_bins": 5, "epochs": None}
 CASES = {
     "one agent": ("CartPole-v1", {"eval_every": 100, "eval_episodes": 1}, None),
     "curriculum": ("Pendulum-v1", {"horizon": 17}, "x_init"),
     "parallel": (Crowd, {"team_reward": True, "frozen": {"boss": "random"}}, "bonus"),
     "turns": (TurnCrowd, {"algo": "mappo", "agent_identity": True}, None),
     "self-play": (Nim, {"self_play": True, "pool_size": 3, "pool_every": 2}, None),
+    "sac": ("Pendulum-v1", {"algo": "sac", "horizon": 17, "critic_hidden": (4,)} | REPLAY, "x_init"),
+    "dqn": (TurnCrowd, {"algo": "dqn", "eval_every": 100, "eval_episodes": 1} | REPLAY, None),
 }
 FILE_CALLS = {"open", "write", "fsync", "replace", "unlink"}
 

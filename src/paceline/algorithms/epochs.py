@@ -8,12 +8,10 @@ import numpy as np
 from paceline.algorithms.interface import UpdateContext
 from paceline.envs.steps import NONE
 from paceline.policy import Chunks, Objective, Update
-from paceline.rollout.experience import Experience
-from paceline.rollout.tables import CUT
+from paceline.rollout.experience import Experience, continued_from
 from paceline.spaces import Array
 
 _ROWS_A_CALL = 2**16
-_MOST_CARRIED_STATES = 2**16  # A closed sampler never continues its segments, so these need a limit.
 
 
 def run_epochs(
@@ -73,36 +71,6 @@ def first_rnn_states(batch: Experience, carried: Mapping[str, Array], size: int)
     """Return a critic's recurrent state at the start of each segment, as earlier batches left it."""
     states = np.zeros((len(batch.segments), size), np.float32)
     if size:
-        for index, key in enumerate(_state_keys(batch.segments, batch.segments["start"])):
-            states[index] = carried.get(key, 0)
+        for index, state in enumerate(continued_from(batch, carried, 0)):
+            states[index] = state
     return states
-
-
-def carried_rnn_states(
-    batch: Experience, carried: Mapping[str, Array], last_states: Array
-) -> dict[str, Array]:
-    """Return a critic's states for the segments that go on later. Those of abandoned episodes are dropped."""
-    if not last_states.size:
-        return {}
-    segments = batch.segments
-    newest = dict(zip(_env_names(segments), segments["episode"].tolist(), strict=True))
-    used = set(_state_keys(segments, segments["start"]))
-    kept = {
-        key: state
-        for key, state in carried.items()
-        if key not in used and int(key.split()[1]) >= newest.get(key.split()[0], 0)
-    }
-    kept = dict(list(kept.items())[-_MOST_CARRIED_STATES:])
-    cut = (segments["ending"] == CUT) & (segments["env"] != NONE)
-    keys = _state_keys(segments[cut], (segments["start"] + segments["length"])[cut])
-    return kept | dict(zip(keys, last_states[cut], strict=True))
-
-
-def _env_names(segments: Array) -> list[str]:
-    return [f"{origin}/{env}" if origin else str(env) for origin, env in segments[["origin", "env"]].tolist()]
-
-
-def _state_keys(segments: Array, steps: Array) -> list[str]:
-    """Return "ENV EPISODE SEAT STEP" for each segment."""
-    parts = zip(_env_names(segments), segments["episode"], segments["seat"], steps, strict=True)
-    return [" ".join(map(str, key)) for key in parts]

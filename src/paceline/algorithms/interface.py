@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from paceline.algorithms.advantages import AdvantageEstimator
+from paceline.algorithms.hindsight import ComputeReward
+from paceline.algorithms.replay import Replay
 from paceline.config import Settings
 from paceline.config.values import Points
 from paceline.errors import PacelineError
@@ -37,6 +39,8 @@ class PolicyState:
     """By network."""
     data: Mapping[str, Any] = field(default_factory=dict)
     """What else the algorithm remembers: nested arrays and JSON values, which checkpoints keep."""
+    replay: Replay | None = None
+    """An off-policy algorithm's experience. The run folder keeps it apart from the checkpoints."""
 
     def at_version(self, version: int) -> "PolicyState":
         return self.with_snapshot(version=version)
@@ -53,7 +57,9 @@ class PolicyState:
         for name in networks:
             trained, optimizers[name] = finish(update, name, self.snapshot.version)
             weights |= trained
-        return PolicyState(self.snapshot.replace(weights=weights), optimizers, self.data)
+        return dataclasses.replace(
+            self, snapshot=self.snapshot.replace(weights=weights), optimizers=optimizers
+        )
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,8 @@ class UpdateContext:
     """The share of the run's steps that are done. None with a constant schedule, which ignores the budget."""
     advantage_terms: Sequence["AdvantageTerm"] = ()
     """What the extensions want the policy to follow, besides the rewards."""
+    compute_reward: ComputeReward | None = None
+    """That of an environment with goals."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +167,7 @@ AdvantageTerm = Callable[[PolicyState, OnPolicyStep], tuple[PolicyState, SideAdv
 class Algorithm(Protocol):
     """The functions of an algorithm's module.
 
-    It may also have `defaults(task: TaskFacts)`, which returns its defaults that differ from PPO's, by name.
+    It may also have `defaults(config, task)`, which returns its defaults that differ from PPO's, by name.
     """
 
     def start(self, start: Start, settings: Settings) -> dict[str, Any]:
@@ -242,9 +250,13 @@ class Extension:
 def finish(update: Update, network: str, version: int) -> tuple[Weights, AdamState]:
     """Return a network's weights and optimiser state after an update. Raises if they are not finite."""
     weights, optimizer = update.finish(network)
+    check_finite(weights, version)
+    return weights, optimizer
+
+
+def check_finite(weights: Weights, version: int) -> None:
     if not all(np.isfinite(weight).all() for weight in weights.values()):
         raise PacelineError(
             f"The update of version {version} gave weights that are not finite. "
             "Lower learning_rate, or leave the normalisers on."
         )
-    return weights, optimizer

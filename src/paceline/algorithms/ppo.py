@@ -21,7 +21,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from paceline.algorithms.additions import adapt_discount, adapt_learning_rate, novelty_bonus, start_additions
-from paceline.algorithms.epochs import carried_rnn_states, chunks_of, first_rnn_states, run_epochs
+from paceline.algorithms.epochs import chunks_of, first_rnn_states, run_epochs
 from paceline.algorithms.interface import (
     Metrics,
     OnPolicyStep,
@@ -47,7 +47,7 @@ from paceline.jit import called_by_address
 from paceline.jit.structs import Struct, array_type
 from paceline.policy import Objective, Statistics
 from paceline.policy.backend import Tensors
-from paceline.rollout.experience import Experience
+from paceline.rollout.experience import Experience, carried_on
 from paceline.spaces import Array
 
 f32 = np.float32
@@ -245,7 +245,7 @@ def estimate_values(
     targets["value_weight"] = is_trained
     variance = returns[is_trained].var()
     explained = float(1 - (returns - values)[is_trained].var() / variance) if variance > 0 else 0.0
-    carried = carried_rnn_states(batch, rnn_states, last_states)
+    carried = carried_on(batch, rnn_states, last_states) if size else {}
     return Estimates(advantages, targets, scale, explained, first_states, carried)
 
 

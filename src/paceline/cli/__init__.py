@@ -35,7 +35,7 @@ COMMANDS = {
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="paceline", description="Fast PPO, IPPO and MAPPO for any simulator.")
+    parser = Parser(prog="paceline", description="Fast PPO, SAC and DQN for any simulator.")
     parser.add_argument("--version", action="version", version=f"paceline {paceline.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, (home, summary) in COMMANDS.items():

@@ -44,6 +44,9 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_run_arguments(parser)
     parser.add_argument(
+        "--dataset", metavar="MINARI_ID", help="For sac and dqn, earlier episodes to learn from as well."
+    )
+    parser.add_argument(
         "--seeds", metavar="N", nargs="+", help="Train these seeds in parallel, into DIR/seed-N."
     )
     add_trust_argument(parser)
@@ -74,6 +77,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     config = given_config(arguments)
     out = _out_folder(arguments, arguments.env)
     options = {"overwrite": arguments.overwrite, "trust": arguments.trust, **_parent_options(arguments)}
+    options["dataset"] = arguments.dataset
     if arguments.seeds:
         _run_seeds(arguments, config, Path(out).expanduser(), options)
         return
@@ -409,6 +413,8 @@ def _check_summary(result: "CheckResult") -> list[str]:
         means = f", return {play['mean_return']:.4g} on average" if play["episodes"] else ""
         rows.append(("random play", f"{play['episodes']:,} episodes in {play['steps']:,} steps{means}"))
         rows.append(("speed", f"{result.steps_per_s:,.0f} steps/s in the environment alone"))
+    if result.advice:
+        rows.append(("suggestion", result.advice))
     return [f"  {name:<16}{text}" for name, text in rows]
 
 

@@ -53,6 +53,9 @@ class TaskFacts:
     has_own_modules: bool = False
     has_parent: bool = False
     acts_while_learning: bool = False
+    has_goals: bool = False
+    observation_bytes: int = 1
+    """The size of the widest observation."""
 
 
 def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any] | None = None) -> Settings:
@@ -68,7 +71,7 @@ def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any
     values = defaults | decided(config)
 
     values["num_envs"], values["rollout_steps"] = batch_shape(
-        with_chosen(config, num_envs=values["num_envs"])
+        with_chosen(config, num_envs=values["num_envs"], rollout_steps=values["rollout_steps"])
     )
     batch = values["num_envs"] * values["rollout_steps"]
     if values["minibatch_size"] is None:
@@ -130,10 +133,10 @@ def _by_task(config: Config, task: TaskFacts) -> dict[str, Any]:
 
 def _rollout_steps(config: Config, num_envs: int) -> int:
     def longest_for(updates: int) -> int:
-        return _power_of_two(config.steps / updates) // num_envs
+        return power_of_two(config.steps / updates) // num_envs
 
     usual = max(
-        _power_of_two(_USUAL_BATCH / num_envs),
+        power_of_two(_USUAL_BATCH / num_envs),
         _SHORT_ROLLOUT,
         config.chunk_length if config.recurrent else 0,
         min(_AMPLE_ROLLOUT, longest_for(_AMPLE_UPDATES)),
@@ -145,9 +148,9 @@ def _rollout_steps(config: Config, num_envs: int) -> int:
 def _minibatch_size(batch: int, config: Config, task: TaskFacts) -> int:
     """Return a size that grows with the batch, as far as that leaves the run enough gradient steps."""
     smallest = 256 if task.has_images or task.has_grids or task.multi_agent or config.recurrent else 64
-    return max(smallest, _power_of_two(min(batch / _MINIBATCHES_A_BATCH, config.steps / _MINIBATCHES_A_RUN)))
+    return max(smallest, power_of_two(min(batch / _MINIBATCHES_A_BATCH, config.steps / _MINIBATCHES_A_RUN)))
 
 
-def _power_of_two(most: float) -> int:
+def power_of_two(most: float) -> int:
     """Return the largest power of two up to `most`, and at least 1."""
     return 1 << max(int(most).bit_length() - 1, 0)

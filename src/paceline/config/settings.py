@@ -30,10 +30,10 @@ from paceline.config.values import (
 )
 from paceline.errors import InputError, suggest
 
-ALGORITHMS = {"ppo": "ppo", "ippo": "ppo", "mappo": "ppo"}
+ALGORITHMS = {"ppo": "ppo", "ippo": "ppo", "mappo": "ppo", "sac": "sac", "dqn": "dqn"}
 """For each value of `algo`, its module in `algorithms/`."""
-MANY_AGENT_ALGORITHMS = ("ippo", "mappo")
-"""With these, a `Learner` waits for its agents to be registered."""
+OFF_POLICY_ALGORITHMS = ("sac", "dqn")
+_ANY_LAG = 2**31
 
 
 class Tag(enum.Flag):
@@ -77,6 +77,7 @@ def _setting(group: str, default: Any, kind: Kind, text: str, tags: Tag = Tag.NO
 
 _run, _env = partial(_setting, "run"), partial(_setting, "environment")
 _ppo, _network = partial(_setting, "PPO"), partial(_setting, "network")
+_off_policy = partial(_setting, "SAC and DQN")
 _agents, _workers = partial(_setting, "many agents"), partial(_setting, "workers")
 
 
@@ -92,7 +93,8 @@ class Config:
     algo: str | None = _run(
         None,
         choice(*ALGORITHMS),
-        "The algorithm. Default: ppo for one agent, ippo for several.",
+        "The algorithm. sac (Box actions) and dqn (discrete ones) need fewer steps, and more time for each. "
+        "Default: ppo for one agent, ippo for several.",
         Tag.SEARCH,
     )
     steps: int = _run(
@@ -270,6 +272,7 @@ class Config:
         count(),
         "Passes over each batch. Default: 10; 4 for images, and for grids with several agents.",
         Tag.IMITATION | Tag.SEARCH,
+        needs="on_policy",
     )
     learning_rate: float | None = _ppo(
         None,
@@ -305,10 +308,7 @@ class Config:
         Tag.SEARCH,
     )
     gae_lambda: float | None = _ppo(
-        None,
-        number(0, 1),
-        "GAE's λ. Default: 0.9.",
-        Tag.SEARCH,
+        None, number(0, 1), "GAE's λ. Default: 0.9.", Tag.SEARCH, needs="on_policy"
     )
     adapt_discount: bool | None = _ppo(
         None,
@@ -336,6 +336,7 @@ class Config:
         "Weight of the entropy bonus. In a mixed action, only discrete parts earn it. Default: 0.01; 0 for "
         "Box actions; 0.15 in turn-based self-play.",
         Tag.SEARCH,
+        needs="on_policy",
     )
     novelty_coef: float = _ppo(
         1.0,
@@ -352,7 +353,7 @@ class Config:
         count(0),
         "First updates in which only the critic learns. Default: 0; up to 10 if init_from has no critic.",
         Tag.SEARCH,
-        needs="ppo",
+        needs="critic",
     )
     value_coef: float = _ppo(0.5, number(0), "Weight of the value loss.", Tag.SEARCH, needs="ppo")
     max_grad_norm: float = _ppo(
@@ -375,7 +376,9 @@ class Config:
     bootstrap_truncated: bool = _ppo(
         True, SWITCH, "Bootstrap from the final observation on truncation.", Tag.SEARCH
     )
-    normalize_advantages: bool = _ppo(True, SWITCH, "Standardise the advantages of each batch.", Tag.SEARCH)
+    normalize_advantages: bool = _ppo(
+        True, SWITCH, "Standardise the advantages of each batch.", Tag.SEARCH, needs="on_policy"
+    )
     normalize_returns: bool = _ppo(
         True, SWITCH, "Train the critic on standardised returns.", Tag.SEARCH, needs="ppo"
     )
@@ -410,6 +413,60 @@ class Config:
         Tag.IMITATION | Tag.SEARCH,
     )
 
+    updates_per_step: float | None = _off_policy(
+        None,
+        number(positive=True),
+        "Gradient steps for each new transition. Default: more on a small budget.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+    replay_size: int | None = _off_policy(
+        None,
+        count(),
+        "Most rows in each policy's replay buffer. Default: a million, or as many as 2 GB hold.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+    learning_starts: int | None = _off_policy(
+        None,
+        count(0),
+        "Transitions before the first gradient step. Default: 2% of steps, from 200 to 5,000.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+    n_step: int | None = _off_policy(
+        None,
+        count(),
+        "Rewards in a target, before it bootstraps. Default: 3.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+    value_bins: int | None = _off_policy(
+        None,
+        count(),
+        "Bins of the critic's distribution of values. 1 is a plain scalar critic. Default: 64.",
+        Tag.NETWORK | Tag.SEARCH,
+        needs="off_policy",
+    )
+    actor_every: int = _off_policy(
+        2, count(), "Gradient steps of the critics for each of the actor.", Tag.SEARCH, needs="sac"
+    )
+    hindsight: bool | None = _off_policy(
+        None,
+        SWITCH,
+        "Also learn as if what was achieved later had been the goal. Default: on, for an environment with "
+        "achieved_goal, desired_goal and compute_reward.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+    target_rate: float = _off_policy(
+        0.01,
+        number(0, 1),
+        "How far a target network moves to its critic in each gradient step.",
+        Tag.SEARCH,
+        needs="off_policy",
+    )
+
     hidden: tuple[int, ...] = _network(
         (64, 64),
         several(count()),
@@ -422,7 +479,7 @@ class Config:
         several(count()),
         "Hidden layer sizes of the critic. Default: the same as hidden.",
         Tag.NETWORK | Tag.IMITATION | Tag.SEARCH,
-        needs="ppo",
+        needs="critic",
     )
     activation: str = _network(
         "tanh",
@@ -449,7 +506,7 @@ class Config:
         number(positive=True),
         "Initial standard deviation of Box actions, in half-widths of their bounds.",
         Tag.IMITATION | Tag.SEARCH,
-        needs="box_actions",
+        needs="box_actions on_policy",
     )
     recurrent: str | None = _network(
         None,
@@ -654,6 +711,11 @@ class Settings(Config):
     adapt_discount: bool
     entropy_coef: float
     max_lag: int
+    updates_per_step: float
+    replay_size: int
+    learning_starts: int
+    n_step: int
+    """These four are None with PPO."""
 
     @property
     def batch_steps(self) -> int:
@@ -665,6 +727,22 @@ AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 DISCOUNTS = ("gamma", "gae_lambda")
+
+
+def is_off_policy(config: Config) -> bool:
+    return config.algo in OFF_POLICY_ALGORITHMS
+
+
+def has_many_agents(config: Config) -> bool:
+    """Return whether a `Learner` waits for its agents to be registered."""
+    if is_off_policy(config):
+        return bool(config.policy_map or config.roster or "sharing" in config.overrides)
+    return config.algo in ("ippo", "mappo")
+
+
+def usable_lag(settings: Settings) -> int:
+    """Return how many updates old a transition may be when it arrives. Off-policy, none is ever stale."""
+    return _ANY_LAG if is_off_policy(settings) else settings.max_lag
 
 
 def tagged(tag: Tag) -> list[str]:
@@ -742,6 +820,11 @@ def _check_together(config: Config) -> None:
         raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
     if both := [key for key in config.critic_keys if key in config.drop_keys]:
         raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
+    if is_off_policy(config):
+        for name in ("recurrent", "self_play", "cost_limit"):
+            if getattr(config, name) is not None and getattr(config, name) is not False:
+                instead = ", or frame_stack in its place" if name == "recurrent" else ""
+                raise InputError(f"{name} does not work with algo {config.algo}. Use ppo{instead}.")
     if config.self_play and (config.policy_map or config.frozen or config.sharing == "none"):
         raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 

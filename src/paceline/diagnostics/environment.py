@@ -13,6 +13,7 @@ import numpy as np
 
 from paceline.config import Config
 from paceline.config.defaults import batch_shape
+from paceline.config.settings import is_off_policy
 from paceline.diagnostics.health import few_updates
 from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions
 from paceline.envs.introspection import layers_of
@@ -189,5 +190,5 @@ def _stacks_vectors(layer: Any) -> bool:
 
 def check_budget(config: Config, findings: Findings) -> None:
     """Warn if the run would end after too few updates."""
-    if message := few_updates(*batch_shape(config), config.steps):
+    if not is_off_policy(config) and (message := few_updates(*batch_shape(config), config.steps)):
         findings.warn("few_updates", message)

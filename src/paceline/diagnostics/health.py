@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config, Settings
+from paceline.config.settings import is_off_policy
 from paceline.errors import logger
 from paceline.spaces import Array
 
@@ -17,7 +18,8 @@ _PARTS = 5
 
 _FEWEST_STEPS = 2_000  # A shorter run only tries whether things work.
 _FEWEST_STEPS_FOR_A_TREND = 5_000
-_FEW_UPDATES = 8
+_FEW_UPDATES, _FEW_GRADIENT_STEPS = 8, 200
+_IMPLAUSIBLE_VALUE = 0.95  # As a share of value_limit, which is a quarter above the largest return.
 _COLLAPSED = {"entropy_fraction": 0.05, "action_std": 0.1}
 _FLAT_REWARDS, _RARE_SLIPS = 0.05, 0.005  # Fractions of the rewards' range in the first update.
 _SATURATED = 0.8
@@ -195,17 +197,53 @@ def _symptoms(config: Settings, history: History, inherited: bool) -> dict[str, 
         return {} if inherited else {"constant_reward": message}
     # In self-play the opponents improve too, so the return says nothing about progress.
     trend = None if config.self_play or history.steps < _FEWEST_STEPS_FOR_A_TREND else history.trend()
-    messages = {
-        "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
+    messages: dict[str, str | None]
+    if is_off_policy(config):
+        messages = {
+            "no_updates": _no_updates(config, history),
+            "values_too_large": _values_too_large(config, history),
+        }
+    else:
+        messages = _ppo_symptoms(config, history, trend, inherited)
+    messages |= {
         "no_episodes": _no_episodes(config, history),
-        "large_updates": _large_updates(config, history),
-        "small_updates": None if inherited else _small_updates(config, history, trend),
-        "exploration_ended": None if inherited else _exploration_ended(config, history, trend),
-        "actions_at_bounds": _actions_at_bounds(history),
         "return_fell": _return_fell(config, trend),
         "still_rising": _still_rising(trend) if history.steps >= config.steps else None,
     }
     return {kind: message for kind, message in messages.items() if message}
+
+
+def _ppo_symptoms(
+    config: Settings, history: History, trend: Trend | None, inherited: bool
+) -> dict[str, str | None]:
+    return {
+        "few_updates": few_updates(config.num_envs, config.rollout_steps, config.steps),
+        "large_updates": _large_updates(config, history),
+        "small_updates": None if inherited else _small_updates(config, history, trend),
+        "exploration_ended": None if inherited else _exploration_ended(config, history, trend),
+        "actions_at_bounds": _actions_at_bounds(history),
+    }
+
+
+def _no_updates(config: Settings, history: History) -> str | None:
+    steps = history.last.get("gradient_steps", 0)
+    if steps >= _FEW_GRADIENT_STEPS or history.steps < config.steps:
+        return None
+    return (
+        f"The run took only {steps:,.0f} gradient steps, and {config.algo} needs thousands. Lower "
+        f"{_setting(config, 'learning_starts')}, or raise {_setting(config, 'updates_per_step')} or steps."
+    )
+
+
+def _values_too_large(config: Settings, history: History) -> str | None:
+    """Return a message if the mean value is beyond every discounted return that the run has seen."""
+    value, limit = history.median("q_value", 0.8), history.median("value_limit", 0.8)
+    if not abs(value) > _IMPLAUSIBLE_VALUE * limit:
+        return None
+    return (
+        f"The critic's values ran away: their mean was {value:.4g} at the end, beyond any discounted return "
+        f"of the run. Lower {_setting(config, 'gamma')} or updates_per_step, or raise n_step."
+    )
 
 
 def _lengths_never_differed(history: History) -> bool:

@@ -8,7 +8,14 @@ from typing import Any
 
 from paceline.config import Config, Settings
 from paceline.config.defaults import is_evaluated
-from paceline.config.settings import ALGORITHMS, FIELDS, MANY_AGENT_ALGORITHMS, changed, declared_default
+from paceline.config.settings import (
+    ALGORITHMS,
+    FIELDS,
+    changed,
+    declared_default,
+    has_many_agents,
+    is_off_policy,
+)
 from paceline.config.values import value_at
 from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
@@ -33,7 +40,7 @@ def unused_settings(unmet: Mapping[str, str]) -> Reasons:
 def warn_of_unused(config: Config, reasons: Reasons, only: Collection[str] | None = None) -> None:
     """Warn of each changed setting that has a reason. `only` narrows that, as to what a resume changes."""
     for name in changed(config):
-        is_chosen = declared_default(name) is None and name not in config.overrides
+        is_chosen = name not in config.overrides and (declared_default(name) is None or is_off_policy(config))
         if name in reasons and not is_chosen and (only is None or name in only):
             logger.warning(f"The setting {name} has no effect {reasons[name]}.")
 
@@ -46,6 +53,11 @@ def unmet_by_settings(settings: Settings) -> Reasons:
         in_use.add("ppo")
     for module in set(ALGORITHMS.values()) - in_use:
         unmet[module] = f"with algo {settings.algo}"
+    unmet["on_policy" if is_off_policy(settings) else "off_policy"] = f"with algo {settings.algo}"
+    if not in_use & {"ppo", "sac"}:
+        unmet["critic"] = f"with algo {settings.algo}"
+    if is_off_policy(settings) and settings.schedules.keys() - {"learning_rate"}:
+        unmet["schedules"] = f"with algo {settings.algo}, except on learning_rate"
     if settings.outlier_clip and not (settings.normalize_observations or settings.normalize_returns):
         unmet["outlier_clip"] = "with normalize_observations and normalize_returns off"
     for name, points in settings.schedules.items():
@@ -133,7 +145,9 @@ def unmet_by_learner(settings: Settings, has_own_batch_size: bool) -> Reasons:
         unmet["steps"] = "on when a Learner stops, nor on a constant learning rate. It only informs defaults"
     if has_own_batch_size:
         unmet["num_envs"] = unmet["rollout_steps"] = "with update_steps or update_episodes"
-    if settings.algo not in MANY_AGENT_ALGORITHMS:
+    if is_off_policy(settings):
+        unmet["max_lag"] = f"on a Learner with algo {settings.algo}, for which no data are stale"
+    if not has_many_agents(settings):
         unmet["sharing"] = "with one agent"
         if look_up(settings.policy_map, SOLO_AGENT) is None:
             unmet["policy_map"] = "on a Learner with ppo, which trains one policy. Use algo ippo or mappo"

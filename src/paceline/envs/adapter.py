@@ -88,10 +88,16 @@ class EnvInfo:
     """For a Godot game, whether its plugin reads logits from an exported model."""
     lockstep: bool = False
     """True if no environment can step until all that are in an episode have their actions."""
+    compute_reward: Callable[..., Any] | None = field(default=None, compare=False)
+    """The method of an environment with goals. Only a trainer looks for it."""
 
     @property
     def knows_all_agents(self) -> bool:
         return bool(self.roster) or not self.multi_agent
+
+    @property
+    def has_goals(self) -> bool:
+        return self.compute_reward is not None and any(layout.goals for layout in self.layouts.values())
 
     @property
     def agents_a_step(self) -> int:

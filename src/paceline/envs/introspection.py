@@ -86,6 +86,12 @@ def layers_of(env: Any) -> Iterator[Any]:
         env = next((layer[0] if isinstance(layer, list) and layer else layer for layer in inner), None)
 
 
+def compute_reward_of(env: Any) -> Any:
+    """The outermost `compute_reward` of an environment with goals, or None."""
+    methods = (layer.compute_reward for layer in layers_of(env) if hasattr(type(layer), "compute_reward"))
+    return next(methods, None)
+
+
 def wrappers_of(env: Any) -> list[Any]:
     """The wrappers and conversions around a PettingZoo environment, outermost first."""
     wrappers = []

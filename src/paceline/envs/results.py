@@ -113,8 +113,13 @@ def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, ma
         if steps.keeps_infos:
             steps.set_info(event, info)
             _read_cost(steps, event, info.get(COST_KEY))
-    if mask is not None and layout.action.logits and steps.status[event] == ACT:
+    if mask is None or not layout.action.logits:
+        return
+    if steps.status[event] == ACT:
         steps.set_masks(event, layout.action.encode_masks(mask))
+    elif steps.status[event] == TRUNCATED:  # DQN bootstraps with it, but can do without.
+        with suppress(InputError):
+            steps.set_masks(event, layout.action.encode_masks(mask))
 
 
 def _read_cost(steps: Steps, event: int, cost: Any) -> None:

@@ -275,6 +275,8 @@ class VectorAdapter(Adapter):
         )
         if self._masks is not None:
             steps.set_masks(slice(len(envs)), self._masks[envs])
+            if self._mode == _SAME_STEP:  # The mask of one that has ended is already its next episode's.
+                steps.events["masked"][: len(envs)] &= ~self._fresh[envs] | ~self._playing[envs]
         if self._states:
             for env in envs.tolist():
                 if (state := self._states[env]) is not None:

@@ -14,12 +14,12 @@ import onnx
 from paceline.errors import InputError
 from paceline.exporting.graph import OnnxGraph, Ports, Shapes, box_means, inner_bounds
 from paceline.exporting.onnx_model import (
+    box_choices,
     example,
     make_model,
     network_outputs,
     port,
     verify,
-    with_gaussian_noise,
     with_gumbel_noise,
 )
 from paceline.policy import Network, Policy, metadata_of, network_of
@@ -136,7 +136,7 @@ def _output(graph: OnnxGraph, network: Network, ports: Ports, actor: str, sample
     distribution = network.snapshot.architecture.distribution
     codec = distribution.codec
     means = box_means(graph, distribution, actor) if codec.num_continuous else ""
-    means = with_gaussian_noise(graph, network, means) if means and samples else means
+    means = box_choices(graph, network, actor, means, samples) if means else ""
     pieces = []
     logit = gaussian = 0
     for part in ports.actions.values():

@@ -14,7 +14,9 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.arrays import ranges
-from paceline.policy import ActionDistribution, Snapshot, feature_sources
+from paceline.errors import InputError
+from paceline.policy import ActionDistribution, Network, Snapshot, feature_sources
+from paceline.policy.distribution import LOG_STD_LIMIT
 from paceline.spaces import MASK_KEY, Array, Codec, Part
 
 FLOAT, INT64 = 1, 7  # ONNX's numbers for these types.
@@ -97,6 +99,10 @@ class Ports:
     def of(snapshot: Snapshot, critic: bool) -> "Ports":
         architecture = snapshot.architecture
         observation, action = architecture.layout.observation, architecture.layout.action
+        if critic and architecture.value_bins:
+            raise InputError(
+                "Only PPO's critic can be exported. Those of SAC and DQN give values of actions."
+            )
         rnn_size = architecture.memory_size
         identified = architecture.actor_identity or critic
         inputs = _present(
@@ -226,6 +232,27 @@ def box_means(graph: OnnxGraph, distribution: ActionDistribution, outputs: str, 
     codec = distribution.codec
     scaled = graph.add("Mul", graph.columns(outputs, codec.logits, codec.num_continuous), distribution.scale)
     return graph.add("Add", scaled, distribution.center, out=out)
+
+
+def box_stds(graph: OnnxGraph, network: Network, outputs: str) -> str | Array:
+    """Add their standard deviations, or return them as numbers if they are the same for all rows."""
+    distribution = network.snapshot.architecture.distribution
+    if not distribution.outputs_std:
+        return distribution.std(network.log_std)
+    unbounded = graph.columns(outputs, distribution.codec.outputs, distribution.codec.num_continuous)
+    log_std = graph.add("Mul", graph.add("Tanh", graph.add("Div", unbounded, LOG_STD_LIMIT)), LOG_STD_LIMIT)
+    return graph.add("Mul", graph.add("Exp", log_std), distribution.scale)
+
+
+def squashed(graph: OnnxGraph, distribution: ActionDistribution, draws: str) -> str:
+    """Add `ActionDistribution.squashed` for means or draws [batch, num_continuous]."""
+    if not (flags := distribution.box_heads["squashed"] > 0).any():
+        return draws
+    standard = graph.add("Div", graph.add("Sub", draws, distribution.center), distribution.scale)
+    inside = graph.add(
+        "Add", graph.add("Mul", graph.add("Tanh", standard), distribution.scale), distribution.center
+    )
+    return inside if flags.all() else graph.add("Where", flags, inside, draws)
 
 
 def inner_bounds(box: spaces.Box) -> tuple[Array, Array]:

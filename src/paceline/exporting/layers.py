@@ -19,10 +19,12 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    Expectation,
     GridPool,
     Layer,
     Pool,
     Recurrent,
+    bin_values,
 )
 
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "elu": "Elu"}
@@ -107,6 +109,8 @@ def _layer(graph: OnnxGraph, layer: Layer, weights: Weights, x: str, *others: st
                 graph.columns(x, layer.capacity, layer.capacity * layer.outputs),
                 np.array([-1, layer.outputs]),
             )
+        case Expectation():
+            return _expectation(graph, layer, weights, x)
         case Pool():
             return _pool(graph, layer, x, *others)
     raise NotImplementedError(f"Export has no nodes for {layer}.")
@@ -123,6 +127,15 @@ def _dense(graph: OnnxGraph, layer: Dense, weights: Weights, x: str) -> str:
         )
         y = graph.add("Add", graph.add("Mul", standard, norm[0]), norm[1])
     return graph.add(_ACTIVATIONS[layer.activation], y) if layer.activation else y
+
+
+def _expectation(graph: OnnxGraph, layer: Expectation, weights: Weights, x: str) -> str:
+    if layer.bins > 1:
+        logits, axis = graph.reshape(x, layer.outputs, layer.bins), np.array([2])
+        masses = graph.add("Exp", graph.add("Sub", logits, graph.add("ReduceMax", logits, axes=[2])))
+        moments = graph.add("ReduceSum", graph.add("Mul", masses, bin_values(layer.bins)), axis, keepdims=0)
+        x = graph.add("Div", moments, graph.add("ReduceSum", masses, axis, keepdims=0))
+    return graph.add("Mul", x, np.exp(-weights["log_temperature"]))
 
 
 def _gate_inputs(

@@ -21,8 +21,10 @@ from paceline.exporting.graph import (
     OnnxGraph,
     Ports,
     box_means,
+    box_stds,
     inner_bounds,
     network_inputs,
+    squashed,
 )
 from paceline.exporting.layers import add_networks
 from paceline.policy import Network, Snapshot, Statistics
@@ -91,10 +93,12 @@ def with_gumbel_noise(graph: OnnxGraph, logits: str) -> str:
     return graph.add("Sub", logits, graph.add("Log", graph.add("Neg", graph.add("Log", uniform))))
 
 
-def with_gaussian_noise(graph: OnnxGraph, network: Network, means: str) -> str:
-    """Add a draw from the policy's Gaussians, in the environment's units."""
-    std = network.snapshot.architecture.distribution.std(network.log_std)
-    return graph.add("Add", means, graph.add("Mul", graph.add("RandomNormalLike", means), std))
+def box_choices(graph: OnnxGraph, network: Network, outputs: str, means: str, samples: bool) -> str:
+    """Add the means, or a draw from the policy's Gaussians, as actions that are yet to be clipped."""
+    if samples:
+        noise = graph.add("Mul", graph.add("RandomNormalLike", means), box_stds(graph, network, outputs))
+        means = graph.add("Add", means, noise)
+    return squashed(graph, network.snapshot.architecture.distribution, means)
 
 
 def _discrete_actions(
@@ -133,8 +137,8 @@ def _box_actions(graph: OnnxGraph, network: Network, ports: Ports, outputs: str,
     if not codec.num_continuous:
         return
     means = box_means(graph, distribution, outputs, out="action_mean")
-    graph.add("Expand", distribution.std(network.log_std), graph.add("Shape", means), out="action_std")
-    chosen = with_gaussian_noise(graph, network, means) if samples else means
+    graph.add("Expand", box_stds(graph, network, outputs), graph.add("Shape", means), out="action_std")
+    chosen = box_choices(graph, network, outputs, means, samples)
     first = 0
     for name, part in ports.actions.items():
         if not isinstance(part.space, spaces.Box):

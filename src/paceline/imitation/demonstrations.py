@@ -12,12 +12,12 @@ import numpy as np
 
 from paceline.arrays import ranges
 from paceline.envs.steps import NONE
-from paceline.imitation.bounds import as_played
 from paceline.machine import require_memory
 from paceline.policy import Architecture, Chunks
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import CUT, ROW, SEGMENT
 from paceline.spaces import Array, Layout, stacked_layout
+from paceline.training.bounds import as_played
 
 UNLABELLED = 127
 """The round of a transition that is never trained on."""

@@ -18,7 +18,7 @@ from paceline.imitation.recordings import Recordings
 from paceline.imitation.rounds import CloneTraining
 from paceline.imitation.teacher import Teacher, checked_teacher
 from paceline.policy import Policy
-from paceline.toolkit.trajectory import Trajectory
+from paceline.rollout.trajectory import Trajectory
 from paceline.training.environments import Environments
 from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import set_up

@@ -1,24 +1,34 @@
-"""Demonstrations that were recorded: `Trajectory` objects, or a Minari dataset."""
+"""Demonstrations from a dataset, checked against the environment's units."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from paceline.envs import EnvFactory, EnvInfo
-from paceline.errors import InputError, import_extra, suggest
-from paceline.imitation.bounds import Overshoot, check_same_scale
+from paceline.envs import EnvFactory
+from paceline.errors import InputError
 from paceline.imitation.demonstrations import UNLABELLED, Demonstrations
 from paceline.imitation.teacher import CloneRollouts
 from paceline.machine import require_memory
 from paceline.policy.actor import Actor
 from paceline.rollout.experience import Experience
 from paceline.rollout.storage import row_bytes
-from paceline.spaces import MASK_KEY, ActionCodec, Array, Codec, Layout, Space
+from paceline.rollout.trajectory import Trajectory
+from paceline.spaces import Array, Layout
 from paceline.spaces.codec import is_list
-from paceline.toolkit.trajectory import Trajectory, to_experience
+from paceline.training.bounds import Overshoot
+from paceline.training.datasets import (
+    ACTIONS_IN_OTHER_UNITS,
+    agent_of,
+    check_recorded_spaces,
+    checked_episode,
+    is_minari,
+    opened,
+    sliced,
+    trajectories,
+    unstacked_info,
+)
 from paceline.training.setup import RunSetup
 
 _PIECE_BYTES = 2**22
@@ -30,8 +40,7 @@ class Recordings:
     """A dataset, checked against the environment and stored by policy."""
 
     def __init__(self, dataset: Any, run: RunSetup, factory: EnvFactory) -> None:
-        with dataclasses.replace(factory, frame_stack=1).borrow(range(1), run.config.seed) as adapter:
-            self._unstacked = EnvInfo.of(adapter, run.config.roster)
+        self._unstacked = unstacked_info(factory, run.config)
         layouts = {run.agent_policies[agent]: each for agent, each in self._unstacked.layouts.items()}
         self.by_policy = {
             name: Demonstrations(layouts[name], run.config.frame_stack) for name in run.backends
@@ -40,17 +49,14 @@ class Recordings:
         self._actions = {name: Overshoot.of(layouts[name].action) for name in run.backends}
         self._run, self._rewards, self._episodes = run, 0.0, 0
 
-        dataset = _load_minari(dataset) if isinstance(dataset, str) else dataset
+        dataset = opened(dataset)
         self._check_memory(dataset)
-        for trajectory in _trajectories(dataset):
+        for trajectory in trajectories(dataset):
             self._add(trajectory)
         for name, data in self.by_policy.items():
             if (data.rounds == UNLABELLED).all():
                 raise InputError(f"The dataset has no trainable step for the policy {name!r}.")
-        if _is_minari(dataset):
-            layout = next(iter(layouts.values()))
-            _check_action_space(dataset.action_space, layout)
-            check_same_scale(dataset.observation_space, layout.observation)
+        check_recorded_spaces(dataset, next(iter(layouts.values())))
         self._check_bounds()
 
     @property
@@ -88,21 +94,14 @@ class Recordings:
 
     def _check_memory(self, dataset: Any) -> None:
         """Refuse a dataset whose size is known not to fit. `Demonstrations` checks again as it grows."""
-        if _is_minari(dataset):
+        if is_minari(dataset):
             per_row = min(data.row_bytes for data in self.by_policy.values())
             what = f"The dataset's {dataset.total_steps:,} steps"
             require_memory(dataset.total_steps * per_row, what, "Use a part of its episodes.")
 
     def _add(self, trajectory: Any) -> None:
         run, number = self._run, self._episodes
-        if not isinstance(trajectory, Trajectory):
-            raise InputError(f"Episode {number} of the dataset must be a Trajectory, not {trajectory!r:.60}.")
-        agent = str(trajectory.agent) if self._unstacked.multi_agent else next(iter(self._unstacked.layouts))
-        if agent not in run.agent_policies:
-            raise InputError(
-                f"Episode {number} of the dataset has the agent {agent!r}, which the environment lacks."
-                + suggest(agent, run.agent_policies)
-            )
+        agent = agent_of(trajectory, number, self._unstacked, run.agent_policies)
         name, layout = run.agent_policies[agent], self._unstacked.layouts[agent]
         for start, piece in _pieces(trajectory, layout):
             batch = _checked(piece, number, start, layout)
@@ -122,11 +121,7 @@ class Recordings:
     def _check_bounds(self) -> None:
         for name, snapshot in self._run.first_state.snapshots.items():
             for overshoot in self._actions[name].values():
-                overshoot.refuse(
-                    overshoot.far,
-                    "The actions lie so far beyond them that they may be in other units. Convert them or, "
-                    "if the environment clipped them, clip them.",
-                )
+                overshoot.refuse(overshoot.far, ACTIONS_IN_OTHER_UNITS)
             blocks = snapshot.architecture.feature_map.blocks
             for path, overshoot in self._observations[name].items():
                 if path in blocks and blocks[path].codes:
@@ -144,54 +139,6 @@ def _latest_frames(batch: Experience, single: Layout) -> Array:
     return rows
 
 
-def _load_minari(name: str) -> Any:
-    minari = import_extra("minari", "minari", "A Minari dataset")
-    try:
-        return minari.load_dataset(name)
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError(f"Minari cannot load the dataset {name!r}: {error}") from None
-
-
-def _is_minari(dataset: Any) -> bool:
-    return hasattr(dataset, "iterate_episodes")
-
-
-def _check_action_space(space: Space, layout: Layout) -> None:
-    """Refuse a dataset with another action space.
-
-    Actions of another range may all be valid here, and yet mean something else.
-    """
-    own, wanted = ActionCodec(space), layout.action
-    for name in ("categories", "starts", "center", "scale"):
-        found, expected = getattr(own, name), getattr(wanted, name)
-        if found.shape != expected.shape or not np.allclose(found, expected):
-            raise InputError(
-                f"The dataset's action space is {space}, but the environment's is {wanted.space}."
-            )
-
-
-def _trajectories(dataset: Any) -> Iterable[Any]:
-    if _is_minari(dataset):
-        return _minari_trajectories(dataset)
-    if not isinstance(dataset, Iterable) or isinstance(dataset, Mapping):
-        raise InputError(
-            f"dataset must be a Minari dataset, its id, or Trajectory objects, not {dataset!r:.60}."
-        )
-    return dataset
-
-
-def _minari_trajectories(dataset: Any) -> Iterator[Trajectory]:
-    for episode in dataset.iterate_episodes():
-        # Minari also stores what came after the last action.
-        steps, masks = slice(len(episode.rewards)), (episode.infos or {}).get(MASK_KEY)
-        yield Trajectory(
-            observations=_sliced(episode.observations, steps),
-            actions=episode.actions,
-            rewards=episode.rewards,
-            masks=None if masks is None else _sliced(masks, steps),
-        )
-
-
 def _pieces(trajectory: Trajectory, layout: Layout) -> Iterator[tuple[int, Trajectory]]:
     """Yield consecutive parts, each with its first step, so that a long episode is not copied at once."""
     size = max(1, _PIECE_BYTES // row_bytes(layout))
@@ -202,56 +149,11 @@ def _pieces(trajectory: Trajectory, layout: Layout) -> Iterator[tuple[int, Traje
     for start in range(0, steps, size):
         # The last part takes all that is left, so that a sequence that is too long is still refused.
         part = slice(start, start + size if start + size < steps else None)
-        sequences = {name: _sliced(getattr(trajectory, name), part, steps) for name in _SEQUENCES}
+        sequences = {name: sliced(getattr(trajectory, name), part, steps) for name in _SEQUENCES}
         yield start, dataclasses.replace(trajectory, **sequences)
 
 
-def _sliced(values: Any, part: slice, steps: int | None = None) -> Any:
-    """Return some steps of values that are listed or stacked.
-
-    A tuple with `steps` entries counts as a list.
-    """
-    if isinstance(values, Mapping):
-        return {key: _sliced(each, part) for key, each in values.items()}
-    if isinstance(values, tuple) and len(values) != steps:
-        return tuple(_sliced(each, part) for each in values)
-    if values is None:
-        return None
-    return (values if is_list(values) else np.atleast_1d(values))[part]
-
-
 def _checked(trajectory: Trajectory, number: int, start: int, layout: Layout) -> Experience:
-    """Validate a recorded episode.
-
-    Cloning needs no probabilities or costs, and nothing of what came after the last action.
-    """
-    unneeded = {
-        "ending": "terminated",
-        "final_observation": None,
-        "values": None,
-        "costs": None,
-        "version": 0,
-    }
-    trajectory = dataclasses.replace(trajectory, log_probs=np.zeros(np.size(trajectory.rewards)), **unneeded)  # type: ignore[arg-type]
-    try:
-        return to_experience(trajectory, layout, layout.critic_features)
-    except InputError as error:
-        step, problem = _place_of(error, trajectory, layout)
-        raise InputError(f"Episode {number} of the dataset, step {start + step}: {problem}") from None
-
-
-def _place_of(error: InputError, trajectory: Trajectory, layout: Layout) -> tuple[int, str]:
-    """Return the first step with a fault, and the fault. One in the shape of a whole array is at step 0."""
-    if found := re.search(r" \(row (\d+)\)| at step (\d+)", str(error)):
-        return int(found[1] or found[2]), str(error).replace(found[0], "")
-    columns: list[tuple[Codec, Any]] = [
-        (layout.observation, trajectory.observations),
-        (layout.action, trajectory.actions),
-    ]
-    for codec, values in columns:
-        for step, value in enumerate(values if isinstance(values, list) else ()):
-            try:
-                codec.encode(value)
-            except InputError as own:
-                return step, str(own)
-    return 0, str(error)
+    """Validate a recorded episode. Cloning needs no costs, and nothing of what came after the last action."""
+    trajectory = dataclasses.replace(trajectory, ending="terminated", final_observation=None, costs=None)
+    return checked_episode(trajectory, number, start, layout)

@@ -146,6 +146,9 @@ class _Relay(Network):
     def outputs(self, request: Request) -> NoReturn:
         raise NotImplementedError
 
+    def critic_outputs(self, request: Request, states: Array) -> NoReturn:
+        raise NotImplementedError
+
     def predictions(self, request: Request, states: Array) -> NoReturn:
         raise NotImplementedError("An inference server runs only the actor. Ask the Policy for values.")
 

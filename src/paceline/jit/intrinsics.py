@@ -84,6 +84,14 @@ def _increment(context: Any, counter: Any) -> Any:
     return types.int64(counter), generate
 
 
+def _raise_to(context: Any, counter: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("max", data, values[1], "acq_rel")
+
+    return types.int64(counter, types.int64), generate
+
+
 def _read(context: Any, counter: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data = context.make_array(counter)(context, builder, values[0]).data
@@ -94,6 +102,8 @@ def _read(context: Any, counter: Any) -> Any:
 
 increment: Any = intrinsic(_increment)
 """increment(counter) adds 1 to counter[0] and returns what it was. Others then see this thread's writes."""
+raise_to: Any = intrinsic(_raise_to)
+"""raise_to(counter, value) makes counter[0] at least `value`, and returns what it was."""
 _read_counter: Any = intrinsic(_read)
 
 

@@ -3,6 +3,9 @@
 observation ─┬─► a branch for each grid and list ─┐
              └─► encoder: flat parts and CNNs ────┼─► recurrent layer ─► hidden layers ─► outputs
 identity, and for a critic the state ─────────────┘
+
+PPO's critic gives a state's value. SAC's two critics also read an action, and give its value over bins. DQN
+has no critic: its actor gives each choice's value over bins, and their expectations are its logits.
 """
 
 import dataclasses
@@ -24,6 +27,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    Expectation,
     GridPool,
     OwnModule,
     Pixels,
@@ -74,6 +78,12 @@ class Architecture:
     """For each column of an action, as in `ActionDistribution`. Default: by the space's bounds."""
     pixel_scales: tuple[PixelScale, ...] = ()
     """For each image, the offset and the scale of its `Pixels`. Default: by the space's bounds."""
+    value_bins: int = 0
+    """The number of bins of an action's value, for SAC and DQN. 0 means that a state's value is learned."""
+    squashes: bool = False
+    """Whether tanh keeps Box actions within their bounds."""
+    critic_layers: tuple[str, bool] | None = None
+    """The critics' activation and layer normalisation. None means the same as the actor's."""
 
     def __post_init__(self) -> None:
         coded = coded_grids(self.layout.observation, self.grids)
@@ -83,9 +93,26 @@ class Architecture:
         if not self.pixel_scales:
             object.__setattr__(self, "pixel_scales", tuple(map(_pixel_scale, self.feature_map.images)))
 
+    @property
+    def has_q_actor(self) -> bool:
+        """Whether the actor is DQN's."""
+        return bool(self.value_bins and self.layout.action.logits)
+
+    @property
+    def has_q_critics(self) -> bool:
+        """Whether the critics are SAC's."""
+        return bool(self.value_bins and not self.layout.action.logits)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """Each network's role, by its name. A layer that several share learns with the first of them."""
+        if self.has_q_critics:
+            return {"critic": "critic", "critic_2": "critic", "actor": "actor"}
+        return {"actor": "actor"} if self.has_q_actor else {"actor": "actor", "critic": "critic"}
+
     @cached_property
     def distribution(self) -> ActionDistribution:
-        return ActionDistribution(self.layout.action, self.action_scales)
+        return ActionDistribution(self.layout.action, self.action_scales, self.has_q_critics, self.squashes)
 
     @cached_property
     def feature_map(self) -> FeatureMap:
@@ -104,7 +131,7 @@ class Architecture:
     @cached_property
     def graphs(self) -> dict[str, Graph]:
         """The networks whose weights a snapshot holds."""
-        return {role: self.graph(role) for role in ("actor", "critic")}
+        return {name: self.graph(role, name) for name, role in self.roles.items()}
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -128,37 +155,34 @@ class Architecture:
         Its weights' names begin with `name`, which defaults to the role. `encoder_width` is that of the
         output of the user's encoder, which only the torch backend knows.
         """
-        name, is_actor = name or role, role == "actor"
+        name, is_actor, action = name or role, role == "actor", self.layout.action
         inputs = {
             "observation": self.feature_map.width,
             "identity": len(self.roster) if self.actor_identity or not is_actor else 0,
             "state": 0 if is_actor else self.state_size,
         }
-        graph = Graph(name, inputs)
+        if self.has_q_critics and not is_actor:
+            inputs["action"] = action.num_continuous
+        graph = Graph(name, inputs, differentiable=inputs.keys() & {"action"})
         hidden = self.hidden if is_actor or self.critic_hidden is None else self.critic_hidden
         encoder = "encoder" if name == "actor" or self.share_encoder else f"{name}_encoder"
         if "encoder" in self.custom:
             parts = [graph.add(OwnModule(encoder, encoder_width, "encoder"), "nested")]
         else:
             parts = [*self._add_branches(graph, hidden), self._add_encoder(graph, encoder)]
-        x = graph.concat(f"{name}/inputs", *parts, "identity", "state")
+        x = graph.concat(f"{name}/inputs", *parts, *list(inputs)[1:])
         if self.recurrent:
             x = graph.add(
                 Recurrent(f"{name}_memory", self.recurrent_size, graph.widths[x], self.recurrent), x
             )
-
-        # The actor's last layer is small, so that it starts close to uniform.
-        outputs, gain = (self.layout.action.outputs, 0.01) if is_actor else (1, 1.0)
-        if role in self.custom:
-            x = graph.add(OwnModule(name, outputs, role, graph.widths[x]), x)
-        else:
-            for index, width in enumerate(hidden):
-                x = graph.add(
-                    Dense(f"{name}.{index}", width, graph.widths[x], self.activation, self.layer_norm), x
-                )
-            x = graph.add(Dense(f"{name}.{len(hidden)}", outputs, graph.widths[x], initial_gain=gain), x)
+        x = self._add_head(graph, role, x, hidden)
         graph.outputs = (x,)
-        graph.log_std_size = self.layout.action.num_continuous if name == "actor" else 0
+        if is_actor and self.has_q_actor:
+            graph.outputs = (graph.add(Expectation(f"{name}/logits", action.logits, self.value_bins), x), x)
+        if name == "actor" and self.value_bins:
+            graph.free_weights["log_temperature"] = 1
+        elif name == "actor" and action.num_continuous:
+            graph.free_weights["log_std"] = action.num_continuous
         return graph
 
     def initial_weights(self, seed: int, initial_std: float) -> dict[str, Array]:
@@ -171,6 +195,22 @@ class Architecture:
         ignoring = ("layout", "action_scales", "pixel_scales", *ignoring)
         names = [field.name for field in dataclasses.fields(self) if field.name not in ignoring]
         return next((name for name in names if getattr(self, name) != getattr(other, name)), None)
+
+    def _add_head(self, graph: Graph, role: str, x: str, hidden: tuple[int, ...]) -> str:
+        """Add the hidden layers and the outputs, or the user's module in their place."""
+        name, outputs = graph.name, self.value_bins or 1
+        if role == "actor":
+            outputs = self.distribution.outputs * (self.value_bins if self.has_q_actor else 1)
+        if role in self.custom:
+            return graph.add(OwnModule(name, outputs, role, graph.widths[x]), x)
+        activation, layer_norm = self.activation, self.layer_norm
+        if role == "critic" and self.critic_layers:
+            activation, layer_norm = self.critic_layers
+        for index, width in enumerate(hidden):
+            x = graph.add(Dense(f"{name}.{index}", width, graph.widths[x], activation, layer_norm), x)
+        # A last layer that gives logits is small, so that they start close to uniform.
+        gain = 0.01 if role == "actor" or self.value_bins else 1.0
+        return graph.add(Dense(f"{name}.{len(hidden)}", outputs, graph.widths[x], initial_gain=gain), x)
 
     def _add_branches(self, graph: Graph, hidden: tuple[int, ...]) -> list[str]:
         """Add the layers for each grid and each list. Every network has its own."""

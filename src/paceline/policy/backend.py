@@ -4,24 +4,27 @@ A backend knows no algorithm. An update gets all that it needs as arguments, and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
 
+from paceline.jit.structs import FlagRows, FloatRows, Floats, Integers, Struct
 from paceline.policy.actor import Request, Response
 from paceline.policy.architecture import Architecture
 from paceline.policy.distribution import Distribution
 from paceline.policy.graph import Graph
 from paceline.policy.kernels import sample_actions
+from paceline.policy.layers import bin_values
 from paceline.policy.snapshot import Snapshot
 from paceline.spaces import Array
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
+OFF_POLICY_ADAM_EPSILON = 1e-8  # Values lie within ±1 there, so an actor's gradients are small.
 
 Weights = Mapping[str, Array]
 AdamState = Mapping[str, Array]
@@ -46,11 +49,29 @@ class Network(ABC):
         """The actor's float32 outputs [rows, ≥ outputs] before any mask, and its next recurrent state."""
 
     @abstractmethod
+    def critic_outputs(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        """The critic's outputs and its next recurrent state, given its inputs from `state` on."""
+
     def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
-        """Return the critic's standardised predictions [rows], and its next recurrent state.
+        """Return standardised values [rows], and the critic's next recurrent state.
 
         `request.memory` is the critic's state here. `states` [rows, state_size] are raw global states.
+        With SAC and DQN, a value is that of the most likely action.
         """
+        architecture, inputs = self.snapshot.architecture, self.snapshot.state_statistics(states)
+        if architecture.has_q_actor:
+            codec = architecture.layout.action
+            logits = np.where(request.masks, self.outputs(request)[0][:, : codec.logits], -np.inf)
+            best = np.maximum.reduceat(logits, codec.first_logits, axis=1)
+            return best.mean(axis=1) * np.exp(self.snapshot.weights["log_temperature"]), None
+        if architecture.has_q_critics:
+            actions = self.decide(replace(request, deterministic=np.ones(len(request), bool))).actions
+            inputs = np.hstack([inputs, architecture.distribution.standardized(actions)])
+        outputs, rnn_states = self.critic_outputs(request, inputs)
+        if architecture.value_bins <= 1:
+            return outputs[:, 0], rnn_states
+        probs = np.exp(outputs - np.logaddexp.reduce(outputs, axis=1, keepdims=True))
+        return probs @ bin_values(architecture.value_bins), rnn_states
 
     def rebuild(self, snapshot: Snapshot) -> "Network":
         """Return the network of another snapshot of this architecture, on the same backend and device."""
@@ -60,15 +81,19 @@ class Network(ABC):
         outputs, memory = self.outputs(request)
         return self.sample(request, outputs, memory)
 
-    def sample(self, request: Request, outputs: Array, memory: Array | None) -> Response:
+    def sample(
+        self, request: Request, outputs: Array, memory: Array | None, squashes: bool = True
+    ) -> Response:
         actions, log_probs = self.blank_answer(len(request.keys))
+        heads = self._heads.copy()
+        heads["squashed"] &= squashes
         sample_actions(
             outputs.copy(),
             request.masks,
             request.keys,
             request.deterministic,
             self.log_std,
-            self._heads,
+            heads,
             actions,
             log_probs,
         )
@@ -177,6 +202,69 @@ class Update(ABC):
         """Return a network's own weights and its optimiser's state. This update cannot use it again."""
 
 
+class Sample(Struct):
+    """Transitions that were drawn from a replay buffer. Consecutive runs of them are the minibatches."""
+
+    observations: FloatRows
+    identities: Integers
+    states: FloatRows
+    masks: FlagRows
+    actions: FloatRows
+    """These five are tables of raw rows. Box actions are `ActionDistribution.standardized`."""
+    rows: Integers
+    next_rows: Integers
+    rewards: Floats
+    discounts: Floats
+    """For each transition: its row, and a target of `reward + discount × the value of the next row`."""
+    noise: FloatRows
+    """For each transition, standard normal numbers: those for the next row's action, and then its own."""
+
+
+@dataclass(frozen=True)
+class OffPolicyObjective:
+    """The losses of several networks on one minibatch of a `Sample`, stated once for each backend.
+
+    All their gradients are computed first. Then each network takes Adam's step, and its target follows.
+
+    Args:
+        kernel: The compiled backend's form. `backends/compiled/off_policy.py` says what it gets and does.
+        networks: The `Struct` in which that gets each network by name, and its target as `target_NAME`.
+        losses: The torch backend's form. `losses(arguments, minibatch, learning)` returns the loss of each
+            network in `learning`, and the metrics, both by name and as means over the rows. It gets a
+            `backends.torch.off_policy.Minibatch`.
+        arguments: A `Struct` of the losses' coefficients.
+        metrics: The names of the metrics, in the order of the kernel's sums.
+        periods: For each network that learns, how many steps there are to one of its own.
+    """
+
+    kernel: Any
+    networks: type[Struct]
+    losses: Callable[[Any, Any, Collection[str]], tuple[Tensors, Tensors]]
+    arguments: Any
+    metrics: tuple[str, ...]
+    periods: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class OffPolicyNetworks:
+    """What off-policy steps change."""
+
+    snapshot: Snapshot
+    optimizers: Mapping[str, AdamState]
+    targets: Mapping[str, Weights]
+    """For some networks, a moving average of their weights."""
+    steps: int
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    minibatch_size: int
+    learning_rate: float
+    max_grad_norm: float
+    target_rate: float
+    """The weight of a network in its target's moving average."""
+
+
 class Backend(ABC):
     """Runs the networks of one architecture."""
 
@@ -204,3 +292,9 @@ class Backend(ABC):
     @abstractmethod
     def begin(self, snapshot: Snapshot, optimizers: Mapping[str, AdamState], batch: Transitions) -> Update:
         """Start an update. `optimizers` has what `Update.finish` last returned for each network, if any."""
+
+    @abstractmethod
+    def train_off_policy(
+        self, networks: OffPolicyNetworks, sample: Sample, objective: OffPolicyObjective, options: StepOptions
+    ) -> tuple[OffPolicyNetworks, dict[str, float]]:
+        """Take a step on each of the sample's minibatches. Returns the metrics as sums over its rows."""

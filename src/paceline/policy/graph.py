@@ -10,6 +10,8 @@ from threadpoolctl import threadpool_limits
 from paceline.policy.layers import Concat, Layer, Recurrent, Shapes
 from paceline.spaces import Array
 
+_INITIAL_TEMPERATURE = 0.002  # In the units of `bin_values`.
+
 
 @dataclass(frozen=True)
 class Node:
@@ -27,7 +29,8 @@ class Graph:
 
     Args:
         name: The name by which an algorithm trains it.
-        inputs: The width of each input. A policy's networks get `observation`, `identity` and `state`.
+        inputs: The width of each input. A policy's networks get `observation`, `identity` and `state`, and
+            a Q critic also `action`.
         differentiable: The inputs whose gradient the backward pass works out.
     """
 
@@ -39,8 +42,8 @@ class Graph:
         self.outputs: tuple[str, ...] = ()
         self.widths = dict(inputs)
         """Of each value, by name."""
-        self.log_std_size = 0
-        """The size of its weight `log_std`, which no layer reads. An actor has one for each Box number."""
+        self.free_weights: dict[str, int] = {}
+        """The sizes of the weights that belong to no layer: an actor's `log_std` or `log_temperature`."""
 
     def add(self, layer: Layer, *inputs: str) -> str:
         """Append a node, and return the name of its value."""
@@ -73,7 +76,7 @@ class Graph:
     def shapes(self) -> Shapes:
         """The shape of each weight by name, apart from those of the user's modules."""
         shapes = {name: shape for layer in self.layers for name, shape in layer.shapes.items()}
-        return shapes | ({"log_std": (self.log_std_size,)} if self.log_std_size else {})
+        return shapes | {name: (size,) for name, size in self.free_weights.items()}
 
     @property
     def gains(self) -> dict[str, float]:
@@ -91,13 +94,15 @@ def initial_weights(graphs: Collection[Graph], seed: int, initial_std: float = 1
                 weights[name] = gains[name] * _orthogonal(generator, shape[0], math.prod(shape[1:])).reshape(
                     shape
                 )
-            elif name == "log_std":
-                weights[name] = np.full(shape, np.log(initial_std))
             else:
-                weights[name] = np.zeros(shape)
+                weights[name] = np.full(shape, initial_free_weights(initial_std).get(name, 0.0))
     return adjusted(
         graphs, {name: np.ascontiguousarray(weight, np.float32) for name, weight in weights.items()}
     )
+
+
+def initial_free_weights(initial_std: float) -> dict[str, float]:
+    return {"log_std": math.log(initial_std), "log_temperature": math.log(_INITIAL_TEMPERATURE)}
 
 
 def adjusted(graphs: Collection[Graph], weights: Mapping[str, Array]) -> dict[str, Array]:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from paceline.jit import inlined, kernel, uniform
+from paceline.policy.distribution import LOG_STD_LIMIT
 from paceline.spaces import Array
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -73,7 +74,7 @@ def sample_actions(
 
     `heads` is `ActionDistribution.heads`. A choice is drawn by inverting its distribution function, and a
     Box column as center + scale × (output + exp(log_std) × ε) with ε from Box and Muller's transform.
-    Each row depends only on its own key.
+    If `log_std` is empty, the outputs give it. Each row depends only on its own key.
     """
     logits = masks.shape[1]
     for row in range(len(actions)):
@@ -86,9 +87,17 @@ def sample_actions(
                 if not deterministic[row]:
                     radius = math.sqrt(-2 * math.log(uniform(keys[row], 2 * column)))
                     noise = radius * math.cos(2 * math.pi * uniform(keys[row], 2 * column + 1))
-                standard = outputs[row, logits + gaussian] + math.exp(log_std[gaussian]) * noise
+                if len(log_std):
+                    own_log_std = log_std[gaussian]
+                else:  # All columns are Box numbers.
+                    unbounded = outputs[row, len(heads) + column]
+                    own_log_std = np.float32(LOG_STD_LIMIT * math.tanh(unbounded / LOG_STD_LIMIT))
+                standard = outputs[row, logits + gaussian] + math.exp(own_log_std) * noise
+                log_prob -= 0.5 * noise**2 + own_log_std + head.log_scale + HALF_LOG_TWO_PI
+                if head.squashed:
+                    log_prob -= 2 * (math.log(2) - abs(standard) - math.log1p(math.exp(-2 * abs(standard))))
+                    standard = math.tanh(standard)
                 actions[row, column] = head.offset + head.scale * standard
-                log_prob -= 0.5 * noise**2 + log_std[gaussian] + head.log_scale + HALF_LOG_TWO_PI
                 gaussian += 1
                 continue
             output, chosen, end = outputs[row], first, first + head.choices

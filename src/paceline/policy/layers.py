@@ -18,6 +18,11 @@ LAYER_NORM_EPSILON = 1e-5
 _FEW_CODES = 6
 
 
+def bin_values(bins: int) -> Array:
+    """Return the values that a critic's bins stand for. A critic with one bin outputs the value itself."""
+    return np.linspace(-1, 1, bins, dtype=np.float32)
+
+
 @dataclass(frozen=True)
 class Layer:
     name: str
@@ -225,6 +230,16 @@ class Pool(Layer):
     @property
     def inputs(self) -> int:
         return self.outputs // 2
+
+
+@dataclass(frozen=True)
+class Expectation(Layer):
+    """Each choice's expected value, divided by the exponential of the graph's weight `log_temperature`.
+
+    Its input has `bins` logits for each choice, over the `bin_values`. No gradient passes through it.
+    """
+
+    bins: int
 
 
 @dataclass(frozen=True)

@@ -165,19 +165,24 @@ class Policy:
                 return action, None
         return self._step(observation, memory, deterministic, action_mask, agent, temperature)
 
-    def value(self, observation: Any, *, state: Any = None, agent: str | None = None) -> float:
+    def value(
+        self, observation: Any, *, state: Any = None, agent: str | None = None, action_mask: Any = None
+    ) -> float:
         """Return the critic's estimate of the discounted return, in reward units.
+
+        With SAC and DQN, it is that of the most likely action.
 
         Args:
             observation: A value of the observation space, with the `critic_keys` that it was trained with.
             state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
             agent: The agent's name. Required if the policy was trained with a roster of identities.
+            action_mask: As for `act`. Only DQN reads it.
 
         Raises:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode`.
         """
         self._refuse_recurrent("value")
-        return self._value(observation, observation, None, state, agent)[0]
+        return self._value(observation, observation, None, state, agent, action_mask)[0]
 
     def episode(self, agent: str | None = None) -> "PolicyEpisode":
         """Return an object that acts in one episode, and keeps the recurrent state and the frame stack.
@@ -274,7 +279,13 @@ class Policy:
         return decide_at(self._network, request, as_temperature(temperature))
 
     def _value(
-        self, observation: Any, frame: Any, memory: Array | None, state: Any, agent: str | None
+        self,
+        observation: Any,
+        frame: Any,
+        memory: Array | None,
+        state: Any,
+        agent: str | None,
+        action_mask: Any,
     ) -> tuple[float, Any]:
         """Return the value and the critic's next state.
 
@@ -284,7 +295,10 @@ class Policy:
         states = _vector(() if state is None or not size else state, size, "The global state (state=)")
         if critic := self._layout.critic:
             states = np.hstack([states, critic.features_of(critic.encode(frame)[np.newaxis])])
-        request = self._unmasked_request(observation, memory, agent, bool(self._architecture.roster))
+        if self._architecture.has_q_actor:
+            request = self.request(observation, action_mask=action_mask, agent=agent)
+        else:
+            request = self._unmasked_request(observation, memory, agent, bool(self._architecture.roster))
         predictions, memory = self._network.predictions(request, states)
         return float(self.snapshot.return_statistics.unstandardize(predictions)[0]), memory
 
@@ -389,7 +403,7 @@ class PolicyEpisode:
         self._actor_frames = frames
         return action
 
-    def value(self, observation: Any, *, state: Any = None) -> float:
+    def value(self, observation: Any, *, state: Any = None, action_mask: Any = None) -> float:
         """Return the value of the episode's next observation, in reward units.
 
         The critic has its own recurrent state and frame stack, so call this at every step.
@@ -397,10 +411,11 @@ class PolicyEpisode:
         Args:
             observation: The observation as the environment gave it. Frames are stacked here.
             state: The global state as a flat array. Required by a MAPPO critic, and otherwise ignored.
+            action_mask: As for `act`. Only DQN reads it.
         """
         stacked, frames = self._stacked(observation, self._critic_frames)
         value, self._critic_memory = self._policy._value(
-            stacked, observation, self._critic_memory, state, self._agent
+            stacked, observation, self._critic_memory, state, self._agent, action_mask
         )
         self._critic_frames = frames
         return value

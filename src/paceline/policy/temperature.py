@@ -22,17 +22,20 @@ def decide_at(network: Network, request: Request, temperature: float | Array) ->
 
     Logits are divided by it, and standard deviations multiplied. It is one number, or one for each row.
     """
-    codec = network.snapshot.architecture.layout.action
+    distribution = network.snapshot.architecture.distribution
+    codec = distribution.codec
     temperatures = np.broadcast_to(np.float32(temperature), len(request))[:, np.newaxis]
     outputs, memory = network.outputs(request)
     outputs = outputs.copy()
     outputs[:, : codec.logits] /= np.maximum(temperatures, _COLDEST)
     likeliest, sampled = (
-        network.sample(dataclasses.replace(request, deterministic=flags), outputs, memory).actions
+        network.sample(
+            dataclasses.replace(request, deterministic=flags), outputs, memory, squashes=False
+        ).actions
         for flags in (np.ones(len(request), bool), temperatures[:, 0] == 0)
     )
     actions = np.where(codec.categories > 0, sampled, likeliest + temperatures * (sampled - likeliest))
-    return Response(actions, None, memory, network.snapshot.version)
+    return Response(distribution.squashed(actions), None, memory, network.snapshot.version)
 
 
 class TemperedActor:

@@ -36,6 +36,9 @@ _HEALTH: dict[Key, tuple[str, str]] = {
     ("critic_grad_norm",): ("Critic's gradient norm", "Before clipping."),
     ("shared_grad_norm",): ("Gradient norm", "Of the shared network, before clipping."),
     ("explained_variance",): ("Explained variance", "1 is a perfect critic. Cut off at -1."),
+    ("q_value",): ("Value of actions", "The critic's mean. It should settle near the discounted return."),
+    ("td_error",): ("TD error", "The mean distance from a value to its target, in rewards."),
+    ("temperature",): ("Temperature", "What exploring is worth, in rewards. It follows the entropy's aim."),
     ("lag",): ("Lag", "Updates between acting and learning."),
     ("steps_per_s",): ("Steps per second", "Collecting and learning together."),
 }
@@ -92,7 +95,7 @@ def runs_page(groups: Sequence[Group]) -> str:
             "Policies", "A policy's return is the mean of its agents'.", grid(_policies(groups), "large")
         ),
         section("Teams", "A team's return is the sum of its agents'.", grid(_teams(groups), "large")),
-        section("PPO's health", "", _small_figures(groups, _HEALTH)),
+        section("The learner's health", "", _small_figures(groups, _HEALTH)),
         section("From the environment", "Means of numbers in info.", _figures_under(groups, "info")),
         section("From callbacks", "", _figures_under(groups, "custom")),
         section(

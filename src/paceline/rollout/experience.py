@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from paceline.spaces import Array, Layout
 
 Cursors = dict[str, Any]
 """The positions of one collector's environments, as arrays and JSON values. See docs/runs.md."""
+Carried = TypeVar("Carried")
+
+_MOST_CARRIED = 2**16  # A closed sampler never continues its segments, so what waits for them needs a limit.
 
 
 def _no_vectors() -> Array:
@@ -287,3 +291,36 @@ class RolloutData:
 def is_fresh(acted: int, learning: int, max_lag: int) -> bool:
     """Return whether the version `learning` may train on what the version `acted` collected."""
     return learning - acted <= max_lag
+
+
+def continued_from(batch: Experience, carried: Mapping[str, Carried], default: Any) -> list[Carried]:
+    """Return, for each segment, what `carried_on` kept of the one that it continues, or else the default."""
+    return [carried.get(key, default) for key in _segment_keys(batch.segments, batch.segments["start"])]
+
+
+def carried_on(
+    batch: Experience, carried: Mapping[str, Carried], values: Iterable[Carried]
+) -> dict[str, Carried]:
+    """Return the values of the segments that go on later. Those of abandoned episodes are dropped."""
+    segments = batch.segments
+    newest = dict(zip(_env_names(segments), segments["episode"].tolist(), strict=True))
+    used = set(_segment_keys(segments, segments["start"]))
+    kept = {
+        key: value
+        for key, value in carried.items()
+        if key not in used and int(key.split()[1]) >= newest.get(key.split()[0], 0)
+    }
+    kept = dict(list(kept.items())[-_MOST_CARRIED:])
+    cut = (segments["ending"] == CUT) & (segments["env"] != NONE)
+    keys = _segment_keys(segments[cut], (segments["start"] + segments["length"])[cut])
+    return kept | dict(zip(keys, compress(values, cut), strict=True))
+
+
+def _env_names(segments: Array) -> list[str]:
+    return [f"{origin}/{env}" if origin else str(env) for origin, env in segments[["origin", "env"]].tolist()]
+
+
+def _segment_keys(segments: Array, steps: Array) -> list[str]:
+    """Return "ENV EPISODE SEAT STEP" for each segment."""
+    parts = zip(_env_names(segments), segments["episode"], segments["seat"], steps, strict=True)
+    return [" ".join(map(str, key)) for key in parts]

@@ -127,7 +127,8 @@ def record_events(
             for column in range(min(observations.shape[1], seen_observations.shape[1])):
                 observations[row, column] = seen_observations[index, column]
         for column in range(min(masks.shape[1], seen_masks.shape[1])):
-            masks[row, column] = seen_masks[index, column] or not event.masked
+            # A closing row without a mask gets no legal choice, which means that they are unknown.
+            masks[row, column] = seen_masks[index, column] if event.masked else status == ACT
         if status == ACT:
             segments[rows[row].segment].masked |= event.masked
             slot.due = True
@@ -141,7 +142,7 @@ def record_events(
         if env.stamp == counts[STAMP]:
             env.stamp = 0
             if env.over:
-                _end_episode(env, slots, rows, observations, segments, outcomes, counts)
+                _end_episode(env, slots, rows, observations, masks, segments, outcomes, counts)
                 ended += 1
             if env.phase != BUSY:
                 counts[OUTSTANDING] -= 1
@@ -258,7 +259,14 @@ def _close_segment(slot: Any, rows: Array, segments: Array, ending: int) -> None
 
 @subroutine
 def _end_episode(
-    env: Any, slots: Array, rows: Array, observations: Array, segments: Array, outcomes: Array, counts: Array
+    env: Any,
+    slots: Array,
+    rows: Array,
+    observations: Array,
+    masks: Array,
+    segments: Array,
+    outcomes: Array,
+    counts: Array,
 ) -> None:
     """Truncate the agents still in the episode, record every agent's return, and free the slots."""
     index = env.first
@@ -266,7 +274,10 @@ def _end_episode(
         slot = slots[index]
         if slot.row != NONE:
             if env.phase != GONE:
-                _append_row(slot, env, rows, observations, segments, counts, slot.acted)
+                last = slot.row
+                row = _append_row(slot, env, rows, observations, segments, counts, slot.acted)
+                for column in range(masks.shape[1]):
+                    masks[row, column] = masks[last, column]
                 segments[rows[slot.row].segment].ending = TERMINATED if slot.dead else TRUNCATED
             slot.row, slot.due = NONE, False
         if env.phase != GONE and not env.cut_short:

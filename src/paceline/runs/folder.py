@@ -31,6 +31,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.best_file = self.checkpoints / "best.safetensors"
+        self.replay = self.path / "replay"
         self.search_file = self.path / "search.json"
         self.lock_file = self.path / ".lock"
         self.tensorboard = self.path / "tensorboard"

@@ -136,6 +136,7 @@ def _optimizers(stored: Entries) -> dict[str, Entries]:
 def _snapshot(stored: Entries) -> Entries:
     """Add the entries that were left out. Two flags for scaling become the scales that they stood for."""
     network = {"critic_hidden": None, "layer_norm": False, "grids": []} | stored["architecture"]
+    network |= {"value_bins": 0, "squashes": False, "critic_layers": None}
     network["pools_grids"] = not network["grids"]  # Without grids, it equals a new architecture.
     layout = Layout.parse(network["layout"])
     images = FeatureMap(layout.observation, tuple(network["grids"]), network["frame_stack"]).images

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from paceline.runs.folder import RunFolder
+from paceline.runs.replay_files import saved_pieces
 from paceline.runs.settings_file import is_run_toml
 from paceline.serialization import has_mark
 
@@ -20,7 +21,8 @@ def own_files(folder: RunFolder) -> list[Path]:
     events = [path for path in folder.event_files() if _is_plain_file(path)]
     text = [path for path in (folder.config_file, folder.metrics_file) if is_own(folder, path)]
     about = [folder.about_file] if is_own(folder, folder.about_file) else []
-    return [*events, *text, *checkpoints, *about]
+    pieces = [path for path in _replay_files(folder) if is_own(folder, path)]
+    return [*events, *text, *pieces, *checkpoints, *about]
 
 
 def foreign_files(folder: RunFolder) -> list[Path]:
@@ -79,6 +81,10 @@ def _is_metrics_line(line: bytes) -> bool:
 
 def _checkpoint_files(folder: RunFolder) -> list[Path]:
     return [folder.best_file, *map(folder.checkpoint_file, folder.versions())]
+
+
+def _replay_files(folder: RunFolder) -> list[Path]:
+    return [piece.file(folder) for piece in saved_pieces(folder)]
 
 
 def _is_plain_file(path: Path) -> bool:

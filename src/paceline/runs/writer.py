@@ -25,6 +25,7 @@ from paceline.runs.ownership import (
     own_files,
     was_reached,
 )
+from paceline.runs.replay_files import Piece, Rows, missing_pieces, replay_entries, saved_pieces
 from paceline.runs.search import is_search, read_search
 from paceline.runs.settings_file import run_toml
 from paceline.serialization import write_atomically
@@ -116,11 +117,13 @@ class RunWriter:
                 and folder.best_file in foreign_files(folder)
             ):
                 raise _in_the_way(folder.best_file)
-            for partial in folder.checkpoints.glob(".*.safetensors.partial"):
-                partial.unlink()
+            for place in (folder.checkpoints, folder.replay):
+                for partial in place.glob(".*.safetensors.partial"):
+                    partial.unlink()
             for later in (folder.checkpoint_file(each) for each in folder.versions() if each > version):
                 if is_own(folder, later) or was_reached(folder, later):
                     later.rename(_free_name(later.with_suffix(".damaged")))
+            self._drop_later_rows(data)
             for file in (folder.about_file, folder.config_file, folder.metrics_file):
                 self._copy_if_foreign(file)
             if not folder.exists:  # Alone, a config.toml would look like the user's.
@@ -162,6 +165,11 @@ class RunWriter:
         for file in files[:-keep]:
             with suppress(OSError):  # It may be open elsewhere. The next save tries again.
                 file.unlink()
+        for policy, replay in _replays(data).items():
+            for piece in saved_pieces(self.folder, policy):
+                if replay.pinned <= piece.first and piece.end <= replay.first:
+                    with suppress(OSError):
+                        self._remove(piece)
 
     def save_best(self, data: Mapping[str, Any]) -> None:
         with self._writing():
@@ -172,6 +180,37 @@ class RunWriter:
         self.users = 0
 
     def _write_checkpoint(self, file: Path, data: Mapping[str, Any]) -> None:
+        """Write the rows that are new in each policy's `replay`, and then the checkpoint that needs them."""
+        policies, replays = dict(data["policies"]), _replays(data)
+        for policy, name in enumerate(policies):
+            if (replay := replays.get(policy)) is not None:
+                saved_end = max((piece.end for piece in saved_pieces(self.folder, policy)), default=0)
+                self._write_rows(policy, replay, saved_end)
+                policies[name] = {**policies[name], "replay": replay_entries(replay)}
+        self._write(file, {**data, "policies": policies})
+
+    def _write_rows(self, policy: int, replay: Rows, first: int) -> None:
+        for piece in missing_pieces(policy, replay, first):
+            self.folder.replay.mkdir(exist_ok=True)
+            self._write(piece.file(self.folder), replay.piece(piece.first, piece.end))
+
+    def _drop_later_rows(self, data: Mapping[str, Any]) -> None:
+        """Cut each policy's saved rows back to the checkpoint, since the run may now go on differently."""
+        replays = _replays(data)
+        for piece in saved_pieces(self.folder):
+            replay = replays.get(piece.policy)
+            if replay is None or piece.end > replay.end:
+                if replay is not None and piece.first < replay.end:
+                    self._write_rows(piece.policy, replay, piece.first)
+                self._remove(piece)
+
+    def _remove(self, piece: Piece) -> None:
+        """Delete a piece. A file of that name that Paceline did not write is set aside."""
+        file = piece.file(self.folder)
+        self._copy_if_foreign(file)
+        file.unlink()
+
+    def _write(self, file: Path, data: Mapping[str, Any]) -> None:
         self._copy_if_foreign(file)
         write_atomically(file, serialization.encode(data))
 
@@ -197,6 +236,12 @@ class RunWriter:
             raise PacelineError(
                 f"Cannot write to {self.folder.path}: {error.strerror}. Its earlier checkpoints are intact."
             ) from None
+
+
+def _replays(data: Mapping[str, Any]) -> dict[int, Rows]:
+    """Return the replay buffers among a checkpoint's entries, by their policy's index."""
+    found = enumerate(policy.get("replay") for policy in data["policies"].values())
+    return {policy: replay for policy, replay in found if replay is not None}
 
 
 def _holds_a_search(path: str | os.PathLike[str]) -> bool:

@@ -11,7 +11,8 @@ from paceline.rollout.experience import Cursors, RolloutData, is_fresh
 class RolloutQueue:
     """The `RolloutSource` of a server. It accepts only data that will be within `max_lag` when trained on.
 
-    So nothing that was acknowledged is dropped as stale, and at most `max_lag` + 1 batches wait.
+    So nothing that was acknowledged is dropped as stale, and at most `max_lag` + 1 batches wait. Uploads
+    may be `upload_lag` versions old.
     """
 
     startup_s = 0.0
@@ -20,11 +21,13 @@ class RolloutQueue:
         self,
         batch_steps: int,
         max_lag: int,
+        upload_lag: int,
         version: int,
         publish: Callable[[TrainState], None],
         finished: Callable[[], bool],
     ) -> None:
         self.batch_steps, self._max_lag = batch_steps, max_lag
+        self._upload_lag = upload_lag
         self._publish, self._finished = publish, finished
         self.on_room: Callable[[], None] = lambda: None
         self.closed = False
@@ -74,7 +77,7 @@ class RolloutQueue:
     def offer(self, upload: RolloutData, version: int) -> bool:
         """Take a trajectory unless it is stale."""
         with self._changed:
-            if self.closed or not is_fresh(version, self._next, self._max_lag):
+            if self.closed or not is_fresh(version, self._next, self._upload_lag):
                 return False
             self._uploads.append(upload)
             self._uploaded += upload.env_steps

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Self
 
-from paceline.algorithms.interface import TrainState
-from paceline.algorithms.registry import Extensions
+from paceline.algorithms.interface import PolicyState, Start, TrainState
+from paceline.algorithms.registry import Extensions, algorithm_of
 from paceline.config import Config
-from paceline.config.settings import changed, needing
+from paceline.config.settings import changed, is_off_policy, needing, usable_lag
 from paceline.diagnostics.environment import Findings, check_budget, check_spaces
 from paceline.errors import InputError, logger, suggest
 from paceline.jit import working_clock
@@ -242,7 +242,12 @@ class Server(TrainingLoop):
             )
             self._warm_up(policies)
             self._queue = RolloutQueue(
-                config.batch_steps, config.max_lag, self.version, self._publish, self._should_stop
+                config.batch_steps,
+                config.max_lag,
+                usable_lag(config),
+                self.version,
+                self._publish,
+                self._should_stop,
             )
             self._service = Service(self._item_rules(spaces, settings), config, self._queue)
             self._evaluations = self._service.batcher.evaluations
@@ -267,7 +272,16 @@ class Server(TrainingLoop):
             name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
         }
         config = self.config.replace(cost_limit=None)  # These steps have no costs.
-        state = Extensions(config).start(self._state.replace(version=0))
+        state = self._state.replace(version=0)
+        if is_off_policy(config):  # A gradient step at once, and none of these rows in the run's own buffer.
+            config = config.replace(learning_starts=0, updates_per_step=1)
+            data = algorithm_of(config).start(Start(), config)
+            state = state.replace(
+                policies={
+                    name: PolicyState(snapshot, data=data) for name, snapshot in state.snapshots.items()
+                }
+            )
+        state = Extensions(config).start(state)
         learn(state, [RolloutData(compiled, 0)], backends, config)
 
     def _item_rules(self, spaces: Spaces, settings: ServerSettings) -> ItemRules:

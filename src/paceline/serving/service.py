@@ -18,6 +18,7 @@ from paceline.policy.temperature import decide_at
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.tables import OUTCOME
+from paceline.rollout.trajectory import Trajectory
 from paceline.serving import protocol
 from paceline.serving.batcher import RequestBatcher
 from paceline.serving.episodes import REMEMBERED, ServedEpisode
@@ -26,7 +27,6 @@ from paceline.serving.rollout_queue import RolloutQueue
 from paceline.serving.ticks import ItemRules
 from paceline.serving.values import read_actions, read_masks, read_request, read_row, read_rows, unpacked
 from paceline.toolkit.learner import routed
-from paceline.toolkit.trajectory import Trajectory
 
 # A trajectory's error begins with a field's name. These fields have another name in an upload.
 _UPLOAD_FIELDS = {"observation": "observations", "action": "actions", "action_mask": "action_masks"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.errors import InputError
 from paceline.spaces.actions import ActionCodec
-from paceline.spaces.codec import Space
+from paceline.spaces.codec import Part, Space
 from paceline.spaces.description import describe_space, parse_space
 from paceline.spaces.observations import (
     DEFAULT_OPTIONS,
@@ -34,6 +34,13 @@ class Layout:
     """The keys of the environment's observations that `observation` leaves out."""
     critic: CriticCodec | None = field(default=None, compare=False)
     """The codec of the dropped keys that the critic reads. A recorded row has them after the observation."""
+
+    @property
+    def goals(self) -> list[Part]:
+        """The observation's achieved and desired goal, if it has both in one shape."""
+        parts = {part.path: part for part in self.observation.parts if not part.capacity}
+        found = [parts[key,] for key in ("achieved_goal", "desired_goal") if (key,) in parts]
+        return found if len(found) == 2 and found[0].shape == found[1].shape else []
 
     @staticmethod
     def of(

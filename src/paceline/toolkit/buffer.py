@@ -17,9 +17,9 @@ from paceline.envs.steps import TERMINATED
 from paceline.errors import ClosedError, InputError, WaitTimeoutError
 from paceline.rollout.experience import Experience, is_fresh
 from paceline.rollout.tables import CUT, Ending
+from paceline.rollout.trajectory import VALUES, Trajectory, to_experience
 from paceline.rollout.views import Segment, copy_of
 from paceline.spaces import Array, Codec, Layout, Space
-from paceline.toolkit.trajectory import VALUES, Trajectory, to_experience
 
 ValueFunction = Callable[[Any], Any]
 """From observations, stacked leaf by leaf, to one value each in reward units."""

@@ -21,7 +21,14 @@ from paceline.algorithms.interface import TrainState
 from paceline.algorithms.registry import Extensions
 from paceline.closing import Closeable
 from paceline.config import Config, Settings
-from paceline.config.settings import MANY_AGENT_ALGORITHMS, as_settings, changed, with_chosen
+from paceline.config.settings import (
+    as_settings,
+    changed,
+    has_many_agents,
+    is_off_policy,
+    usable_lag,
+    with_chosen,
+)
 from paceline.config.values import checked, count
 from paceline.diagnostics.unused_settings import (
     unmet_by_learner,
@@ -37,13 +44,13 @@ from paceline.errors import ClosedError, InputError, PacelineError, logger, sugg
 from paceline.policy import Architecture, Backend, Policy, PolicyMetadata, Snapshot
 from paceline.rollout.experience import Experience, RolloutData
 from paceline.rollout.policy_set import SHARED_POLICY, SOLO_POLICY, look_up, stem
+from paceline.rollout.trajectory import Trajectory, without_log_probs
 from paceline.rollout.views import Segment
 from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import Checkpoint, RunInfo
 from paceline.runs.writer import RunWriter
 from paceline.spaces import Layout, ObservationOptions, Space, check_stackable, unknown_key, with_critic_keys
 from paceline.toolkit.buffer import Buffer, as_experience, put_experience, take_experience
-from paceline.toolkit.trajectory import Trajectory
 from paceline.training.checkpoints import checkpoint_entries, read_state
 from paceline.training.memory import check_fits, check_spaces_fit, estimate
 from paceline.training.request import NETWORK_ARGUMENTS, RunRequest
@@ -122,7 +129,8 @@ class Learner(Closeable):
     """Trains policies from trajectories, without an environment. It is thread-safe.
 
     With the algorithm ppo there is one policy, and the agent "agent" is already registered. With ippo or
-    mappo, call `register` for each agent.
+    mappo, call `register` for each agent. sac and dqn are like ppo, unless you set `sharing`, `policy_map` or
+    `roster`.
 
     Args:
         observation_space: The observation space of every agent that is not registered with its own.
@@ -168,7 +176,7 @@ class Learner(Closeable):
         self._layout = with_critic_keys(
             Layout.of(observation_space, action_space, self._options), given.critic_keys
         )
-        multi_agent = given.algo in MANY_AGENT_ALGORITHMS
+        multi_agent = has_many_agents(given)
         if parent and not multi_agent:
             given = parent.without_absent_keys(given, [self._layout])
             self._options = dataclasses.replace(self._options, drop_keys=given.drop_keys)
@@ -262,7 +270,7 @@ class Learner(Closeable):
         self._observation_space = self._layout.observation.space
         self._options = ObservationOptions(config.drop_keys, config.max_entities)
         self._update_steps, self._update_episodes = saved["update_steps"], saved["update_episodes"]
-        self._start(request, read_state(checkpoint))
+        self._start(request, read_state(checkpoint, request.out))
         self._agent_policies |= checkpoint.info.agent_policies
         for name, snapshot in self._state.snapshots.items():
             self._backends[name] = self._networks.backend_for(name, snapshot, config)
@@ -316,7 +324,7 @@ class Learner(Closeable):
         if observation_space is None and action_space is None:
             layout = self._layout  # After a resume, only this knows the keys that were left out.
         by_sharing = {"auto": stem(agent), "none": agent, "all": SHARED_POLICY}[config.sharing]
-        multi_agent = config.algo in MANY_AGENT_ALGORITHMS
+        multi_agent = has_many_agents(config)
         default = by_sharing if multi_agent else SOLO_POLICY
         name = policy or look_up(config.policy_map, agent) or default
         with self._lock:
@@ -324,9 +332,10 @@ class Learner(Closeable):
                 raise InputError(f"The agent {agent!r} is registered already, with the policy {earlier!r}.")
             if name not in self._state.policies:
                 if not multi_agent and self._state.policies:
-                    raise InputError(
-                        f"{config.algo} trains one policy, so there is no {name!r}. Use algo ippo or mappo."
+                    advice = (
+                        "Set sharing or policy_map" if is_off_policy(config) else "Use algo ippo or mappo"
                     )
+                    raise InputError(f"{config.algo} trains one policy, so there is no {name!r}. {advice}.")
                 self._add_policy(name, layout)
             elif not layout.fits(wanted := self._state.snapshots[name].architecture.layout):
                 raise InputError(
@@ -493,8 +502,8 @@ class Learner(Closeable):
         self._state = state.replace(policies={**state.policies, name: policy.at_version(state.version)})
 
     def _new_buffer(self, layout: Layout) -> Buffer:
-        max_lag = self.config.max_lag
-        capacity = 1_000_000 if self._update_episodes else self._update_steps * (max_lag + 2)
+        capacity = 1_000_000 if self._update_episodes else self._update_steps * (self.config.max_lag + 2)
+        max_lag = usable_lag(self.config)
         buffer = Buffer(layout.observation.space, layout.action.space, capacity=capacity, max_lag=max_lag)
         buffer.version = self.version
         return buffer
@@ -513,7 +522,7 @@ class Learner(Closeable):
     def _learn(self, state: TrainState, rollouts: list[RolloutData]) -> UpdateResult:
         try:
             state, metrics = learn(state, rollouts, self._backends, self.config)
-            left_out = ("agents",) if self.config.algo in MANY_AGENT_ALGORITHMS else ("agents", "policies")
+            left_out = ("agents",) if has_many_agents(self.config) else ("agents", "policies")
             line = {key: value for key, value in copy.deepcopy(metrics).items() if key not in left_out}
             return UpdateResult(state.version, metrics["policies"], state, line)
         except BaseException:
@@ -546,6 +555,8 @@ def _check_frames(architecture: Architecture) -> None:
 def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:
     """Check a trajectory against the policy that will learn from it, and set its agent's identity."""
     architecture = snapshot.architecture
+    if architecture.value_bins and isinstance(trajectory, Trajectory) and trajectory.log_probs is None:
+        trajectory = without_log_probs(trajectory)
     piece = as_experience(trajectory, architecture.layout, architecture.state_size, architecture.memory_size)
     if roster := architecture.roster:
         if (agent := piece.agents[0]) not in roster:

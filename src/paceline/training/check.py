@@ -1,6 +1,7 @@
 """`paceline check`: sets training up, plays a few episodes at random, and collects the findings."""
 
 import dataclasses
+import math
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.config import Config
+from paceline.diagnostics.algorithms import algorithm_advice
 from paceline.diagnostics.environment import COPIES_INTERFERE, Finding, Findings, copies_interfere
 from paceline.diagnostics.probes import (
     LONGEST_EPISODE,
@@ -41,6 +43,8 @@ class CheckResult:
     steps_per_s: float | None = None
     memory_bytes: int | None = None
     """The estimated memory of training, without the environments."""
+    advice: str | None = None
+    """Which other algorithm would suit the task better, and why."""
 
     @property
     def ok(self) -> bool:
@@ -59,6 +63,7 @@ def check(env: Any, config: Config) -> CheckResult:
             run = set_up(request, envs.config, envs.info)
             _describe(run, result)
             _play(envs.factory, run, result, findings)
+            result.advice = algorithm_advice(run.config, envs.info, 1 / (result.steps_per_s or math.inf))
             # Training compares only copies from one factory, and lets an error from the second one pass.
             side_by_side = run.config.num_envs != 1 and not envs.info.batched
             if side_by_side and copies_interfere(envs.factory, envs.info, config.seed):
@@ -100,7 +105,7 @@ def _layers(architecture: Architecture) -> str:
             parts.append("pooled entities")
     if architecture.recurrent:
         parts.append(f"{architecture.recurrent.upper()} {architecture.recurrent_size}")
-    for role in ("actor", "critic"):
+    for role in sorted(set(architecture.roles.values())):
         dense = [
             layer
             for layer in architecture.graphs[role].layers

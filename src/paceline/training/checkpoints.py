@@ -1,12 +1,22 @@
 """A `TrainState` as the entries of a checkpoint. `runs/format.py` has the entries about the run."""
 
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from paceline import serialization
 from paceline.algorithms.interface import PolicyState, TrainState
 from paceline.algorithms.registry import Extensions
+from paceline.algorithms.replay import Replay
 from paceline.config import Settings
+from paceline.errors import logger
 from paceline.policy.format import snapshot_entries
+from paceline.runs.folder import RunFolder
 from paceline.runs.format import Checkpoint, RunInfo, run_entries
+from paceline.runs.replay_files import Piece, saved_pieces
+from paceline.serialization import DamagedError
 
 
 def checkpoint_entries(settings: Settings, info: RunInfo, state: TrainState) -> dict[str, Any]:
@@ -17,6 +27,7 @@ def checkpoint_entries(settings: Settings, info: RunInfo, state: TrainState) -> 
             "optimizers": policy.optimizers,
             "data": policy.data,
         }
+        | ({} if policy.replay is None else {"replay": policy.replay})  # The writer stores it in pieces.
         for name, policy in state.policies.items()
     }
     return {
@@ -39,13 +50,16 @@ def checkpoint_entries(settings: Settings, info: RunInfo, state: TrainState) -> 
     }
 
 
-def read_state(checkpoint: Checkpoint) -> TrainState:
-    entries = checkpoint.entries
+def read_state(checkpoint: Checkpoint, run: str | os.PathLike[str] | None = None) -> TrainState:
+    """Return a checkpoint's state. Given its run folder, that includes the replay buffers."""
+    entries, policies = checkpoint.entries, {}
+    for index, (name, saved) in enumerate(entries["policies"].items()):
+        policy = PolicyState(checkpoint.learning[name], saved["optimizers"], saved["data"])
+        if run is not None and "replay" in saved:
+            policy = _with_replay(policy, RunFolder(run), index, saved["replay"], checkpoint.config)
+        policies[name] = policy
     return TrainState(
-        policies={
-            name: PolicyState(checkpoint.learning[name], policy["optimizers"], policy["data"])
-            for name, policy in entries["policies"].items()
-        },
+        policies=policies,
         extensions=Extensions(checkpoint.config).read(entries),
         version=entries["version"],
         env_steps=entries["env_steps"],
@@ -61,3 +75,43 @@ def read_state(checkpoint: Checkpoint) -> TrainState:
         default_checkpoint=entries["default"],
         final_evaluation=entries["final_evaluation"],
     )
+
+
+def _with_replay(
+    policy: PolicyState, folder: RunFolder, index: int, saved: Mapping[str, Any], settings: Settings
+) -> PolicyState:
+    """Read a policy's buffer. If rows are gone, it waits for `learning_starts` transitions in all."""
+    architecture, pinned, first, end = (
+        policy.snapshot.architecture,
+        saved["pinned"],
+        saved["first"],
+        saved["end"],
+    )
+    pieces = saved_pieces(folder, index)
+    replay = _with_rows(Replay.empty(architecture, settings.replay_size, pinned), folder, pieces, 0, pinned)
+    if len(replay) < pinned or replay.first > pinned:
+        replay = Replay.empty(architecture, settings.replay_size)
+    replay = _with_rows(replay, folder, pieces, first, end).skipped_to(end)
+    if len(replay) < (expected := pinned + end - first):
+        logger.warning(
+            f"{folder.replay} holds only {len(replay):,} of the replay buffer's {expected:,} rows. "
+            "The run goes on with those, and so differs from an unbroken one."
+        )
+        policy = policy.with_data(transitions=min(policy.data["transitions"], end - replay.first))
+    return dataclasses.replace(
+        policy, replay=dataclasses.replace(replay, open_segments=saved["open_segments"])
+    )
+
+
+def _with_rows(replay: Replay, folder: RunFolder, pieces: Sequence[Piece], first: int, end: int) -> Replay:
+    """Add those of the rows from `first` up to `end` that intact pieces hold."""
+    for piece in pieces:
+        start, stop = max(piece.first, first, replay.end), min(piece.end, end)
+        if start < stop:
+            with suppress(DamagedError):
+                columns, own = (
+                    serialization.read(piece.file(folder)),
+                    slice(start - piece.first, stop - piece.first),
+                )
+                replay = replay.with_piece(start, {name: columns[name][own] for name in replay.columns})
+    return replay

@@ -19,6 +19,7 @@ from paceline.diagnostics.environment import (
 )
 from paceline.diagnostics.identity import confusable_agents, probe_steps, sharing_agents
 from paceline.envs import Adapter, EnvFactory, EnvInfo, is_env, seeding_is_slow
+from paceline.envs.introspection import compute_reward_of
 from paceline.envs.source import Source
 from paceline.errors import InputError, PacelineError, logger
 from paceline.evaluation.episodes import envs_to_play
@@ -78,6 +79,7 @@ class Environments:
         resumed = episodes_begun(request.checkpoint.entries["cursors"]) if request.checkpoint else 0
         with inspected.borrow(_envs_to_inspect(config, factory), config.seed + resumed) as adapter:
             info = EnvInfo.of(adapter, config.roster, state=_wants_state(request))
+            info = dataclasses.replace(info, compute_reward=compute_reward_of(adapter.lease.envs[0]))
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.lease.envs[0], Source) and not info.restartable

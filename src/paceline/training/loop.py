@@ -142,7 +142,9 @@ class TrainingLoop(Closeable):
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
             self._notify("on_rollout", Rollout(RolloutData.join(rollouts)))
         collected = working_clock()
-        state, metrics = learn(self._state, rollouts, self._run.backends, self.config)
+        state, metrics = learn(
+            self._state, rollouts, self._run.backends, self.config, self._run.env_info.compute_reward
+        )
         metrics |= collection_metrics(rollouts, collected - started, working_clock() - collected)
         self._commit(state.replace(cursors=source.cursors), metrics | {"queue_depth": source.waiting})
         return True

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from paceline.algorithms.replay import replay_row_bytes
 from paceline.algorithms.self_play import OPPONENT_BYTES
 from paceline.backends import BackendChoice
 from paceline.backends.compiled.blocks import block_rows, shard_count
 from paceline.backends.compiled.program import LayerProgram
 from paceline.config import Config
 from paceline.config.defaults import batch_shape
+from paceline.config.settings import is_off_policy
 from paceline.errors import InputError, logger
 from paceline.machine import in_bytes, require_memory, usable_cores, usable_memory
 from paceline.policy import Architecture
@@ -75,6 +77,13 @@ def estimate(
         uses.append(
             MemoryUse("the layers' activations", size, "hidden, max_entities, chunk_length or threads")
         )
+    if is_off_policy(config) and config.replay_size:
+        per_row = sum(map(replay_row_bytes, architectures))
+        used = min(
+            config.replay_size, 2 * config.steps * agents
+        )  # At worst, each transition has a closing row.
+        reserved = (config.replay_size - used) * per_row
+        uses.append(MemoryUse(f"a replay buffer of {used:,} rows", used * per_row, "replay_size", reserved))
     if config.self_play:
         size = config.pool_size * _opponent_bytes(weights)
         uses.append(MemoryUse(f"a pool of {config.pool_size:,} opponents", size, "pool_size"))

@@ -55,11 +55,11 @@ def exploration_metrics(
         return metrics
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS), dtype=int)]
     codec, heads = batch.layout.action, after.architecture.distribution.heads
-    if codec.num_continuous:
+    if "log_std" in after.weights:
         metrics["action_std"] = float(np.exp(after.weights["log_std"]).mean())
         log_std = (before.weights["log_std"] + after.weights["log_std"]) / 2
         entropy -= float((log_std + heads["log_scale"][heads["choices"] == 0] + HALF_LOG_TWO_PI + 0.5).sum())
-    bounded = np.flatnonzero(heads["bounded"])
+    bounded = np.flatnonzero(heads["bounded"] > heads["squashed"])
     if len(bounded):
         distances = abs(batch.actions[np.ix_(rows, bounded)] - heads["offset"][bounded])
         metrics["saturated_fraction"] = float((distances >= heads["scale"][bounded]).mean())

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
+from paceline.config.settings import is_off_policy
 from paceline.errors import InputError, suggest
 from paceline.policy import Architecture, Backend, Snapshot, choose_grids
 from paceline.spaces import Layout
@@ -45,6 +46,8 @@ class UserNetworks:
             raise InputError(
                 "agent_identity needs a list of all agents: possible_agents, or the setting roster."
             )
+        if is_off_policy(config):
+            self._check_off_policy(policy, layout, config)
         return Architecture(
             layout=layout,
             hidden=config.hidden,
@@ -60,7 +63,21 @@ class UserNetworks:
             critic_hidden=None if config.critic_hidden == config.hidden else config.critic_hidden,
             layer_norm=config.layer_norm,
             grids=self.grids(layout, config),
+            value_bins=(config.value_bins or 0) if is_off_policy(config) else 0,
+            squashes=config.algo == "sac",
         )
+
+    def _check_off_policy(self, policy: str, layout: Layout, config: Config) -> None:
+        action, algo = layout.action, config.algo
+        if action.logits if algo == "sac" else action.num_continuous:
+            kind, other = ("Box", "dqn") if algo == "sac" else ("discrete", "sac")
+            instead = "ppo, which takes mixed actions" if action.logits and action.num_continuous else other
+            raise InputError(f"{algo} needs {kind} actions, but they are {action.space}. Use algo {instead}.")
+        if self.loss is not None:
+            raise InputError(f"Your own loss changes PPO's, and does not work with algo {algo}.")
+        if algo == "dqn" and (layout.critic or "critic" in self.modules(policy)):
+            given = "critic_keys" if layout.critic else "your own critic"
+            raise InputError(f"dqn cannot use {given}: its one network both acts and gives the values.")
 
     def grids(self, layout: Layout, config: Config) -> tuple[int, ...]:
         """Return the parts that get convolutions. With the user's own modules that is none, unless asked."""

@@ -13,7 +13,7 @@ from paceline.algorithms.self_play import self_play_policies
 from paceline.backends import BackendChoice
 from paceline.config import Config, Settings
 from paceline.config.defaults import TaskFacts, resolve
-from paceline.config.settings import as_settings
+from paceline.config.settings import as_settings, is_off_policy
 from paceline.diagnostics.unused_settings import (
     Reasons,
     unmet_by_networks,
@@ -89,7 +89,7 @@ def set_up(
 
     extensions = Extensions(config)
     if checkpoint:
-        state, backends = _resumed_state(checkpoint, networks, config, architectures)
+        state, backends = _resumed_state(request, checkpoint, config, architectures)
     else:
         started, backends = {}, {}
         for index, (name, architecture) in enumerate(architectures.items()):
@@ -141,8 +141,18 @@ def resolve_run(
     if request.checkpoint:
         return as_settings(config)
     task = task_facts(config, env_info, request.networks, request.parent, acts_while_learning)
+    if config.hindsight and is_off_policy(config) and not task.has_goals:
+        raise InputError(
+            "hindsight needs observations with achieved_goal and desired_goal of one shape, and an "
+            "environment with compute_reward that Paceline steps itself."
+        )
+    return resolve_for(config, task)
+
+
+def resolve_for(config: Config, task: TaskFacts) -> Settings:
+    """Return the settings with the defaults of their algorithm."""
     defaults = getattr(algorithm_of(config), "defaults", None)
-    return resolve(config, task, defaults(task) if defaults else None)
+    return resolve(config, task, defaults(config, task) if defaults else None)
 
 
 def start_policy(
@@ -192,14 +202,16 @@ def task_facts(
         has_own_modules=networks.has_modules,
         has_parent=parent is not None,
         acts_while_learning=acts_while_learning,
+        has_goals=env_info.has_goals,
+        observation_bytes=max(4 * (layout.observation.width + layout.critic_features) for layout in layouts),
     )
 
 
 def _resumed_state(
-    checkpoint: Checkpoint, networks: UserNetworks, config: Settings, wanted: Mapping[str, Architecture]
+    request: RunRequest, checkpoint: Checkpoint, config: Settings, wanted: Mapping[str, Architecture]
 ) -> tuple[TrainState, dict[str, Backend]]:
     """Return a checkpoint's state and its backends, if its networks are the ones that this run needs."""
-    state = read_state(checkpoint)
+    state, networks = read_state(checkpoint, request.out), request.networks
     if state.policies.keys() != wanted.keys():
         raise InputError(f"The saved policies are {sorted(state.policies)}, but these are {sorted(wanted)}.")
     for name, snapshot in state.snapshots.items():

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from paceline.algorithms.interface import TrainState
 from paceline.config import Config
+from paceline.config.defaults import SHORTEST_MEASURED_RUN
+from paceline.diagnostics.algorithms import algorithm_advice
 from paceline.diagnostics.environment import described
 from paceline.errors import InputError, logger
 from paceline.evaluation.results import Evaluation
@@ -18,6 +20,7 @@ from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
 from paceline.training.callbacks import Callback
 from paceline.training.checkpoints import read_state
+from paceline.training.datasets import with_earlier_data
 from paceline.training.environments import Environments
 from paceline.training.final_evaluation import best_after, choose, measure, parent_candidate, results, summary
 from paceline.training.loop import TrainingLoop
@@ -32,7 +35,7 @@ _CODE = ("env", "eval_env", "policy_map", "policies", "postprocess", *NETWORK_AR
 
 
 class Trainer(TrainingLoop):
-    """Trains policies on an environment with PPO, IPPO or MAPPO.
+    """Trains policies on an environment with PPO, IPPO, MAPPO, SAC or DQN.
 
     Args:
         env: A name, a factory, or a list of those with the same spaces.
@@ -42,6 +45,8 @@ class Trainer(TrainingLoop):
         init_from: A run folder, a checkpoint file, a policy file or a Policy, whose weights and statistics to
             start from. The network's settings that `config` leaves out are taken from it too.
         init_checkpoint: Which of that run folder's checkpoints, as for `load`.
+        dataset: For SAC and DQN, earlier episodes that fill half of every minibatch: a Minari dataset, its
+            id, or `Trajectory` objects.
         trust: Import what `init_from` or `eval_opponent` names, if that run is someone else's.
         progress: Show progress while training.
         callbacks: `Callback` instances, called in order.
@@ -69,6 +74,7 @@ class Trainer(TrainingLoop):
         overwrite: bool = False,
         init_from: PathLike | Policy | None = None,
         init_checkpoint: Which = None,
+        dataset: Any = None,
         trust: bool = False,
         progress: bool = False,
         callbacks: Sequence[Callback] | None = None,
@@ -84,7 +90,7 @@ class Trainer(TrainingLoop):
         arguments = locals()
         code = {name: arguments[name] for name in _CODE}
         parent = WarmStart.of(init_from, init_checkpoint, trust)
-        self._start(RunRequest.new(config, code, out, overwrite, parent, trust), progress)
+        self._start(RunRequest.new(config, code, out, overwrite, parent, trust), progress, dataset)
         self._envs.warn()
 
     @classmethod
@@ -116,7 +122,7 @@ class Trainer(TrainingLoop):
         trainer._start(request, progress)
         return trainer
 
-    def _start(self, request: RunRequest, progress: bool) -> None:
+    def _start(self, request: RunRequest, progress: bool, dataset: Any = None) -> None:
         check_placement(request.config)
         code = {**request.code, "postprocess": as_postprocess(request.code["postprocess"])}
         request = dataclasses.replace(request, code=code)
@@ -124,6 +130,8 @@ class Trainer(TrainingLoop):
         with ExitStack() as on_failure:
             on_failure.callback(self._envs.close)
             run = set_up(request, self._envs.config, self._envs.info)
+            if dataset is not None:
+                run = with_earlier_data(run, dataset, self._envs.factory)
             self._validation = Validation(request, run, self._envs, self._policy_in)
             super().__init__(request, run, progress, env_name=self._envs.factory.name)
             on_failure.pop_all()
@@ -147,6 +155,7 @@ class Trainer(TrainingLoop):
                 self._train(rollouts, self._validation.metrics if self.config.eval_every else None)
         finally:
             self._is_training = False
+        self._suggest_algorithm()
         return self.metrics
 
     def close(self) -> None:
@@ -193,6 +202,13 @@ class Trainer(TrainingLoop):
             logger.warning(f"episodes is 0, so eval_episodes applies: playing {self.config.eval_episodes}.")
         policies = {name: self.policy(name) for name in self._state.policies}
         return self._validation.evaluate(policies, episodes or self.config.eval_episodes, options)
+
+    def _suggest_algorithm(self) -> None:
+        """At the end of a whole run, say if another algorithm would have suited it better."""
+        if self.env_steps >= self.config.steps >= SHORTEST_MEASURED_RUN and "time_env" in self.metrics:
+            step_seconds = self.metrics["time_env"] / self.metrics["steps_per_s"]
+            if advice := algorithm_advice(self.config, self._envs.info, step_seconds):
+                logger.info(advice)
 
     def _evaluate_earlier_best(self) -> None:
         """If a resume adds `eval_every`, score the best checkpoint, so that only a better one replaces it."""

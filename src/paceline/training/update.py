@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from paceline.algorithms.hindsight import ComputeReward
 from paceline.algorithms.interface import Algorithm, Metrics, PolicyState, TrainState, UpdateContext
 from paceline.algorithms.normalization import Outliers, with_merged_statistics
 from paceline.algorithms.registry import Extensions, algorithm_of
 from paceline.config import Settings
-from paceline.config.settings import with_chosen
+from paceline.config.settings import usable_lag, with_chosen
 from paceline.config.values import value_at
 from paceline.policy import Backend
 from paceline.rollout.episodes import EpisodeTable
@@ -18,14 +19,18 @@ from paceline.training.metrics import batch_metrics, episode_metrics, exploratio
 
 
 def learn(
-    state: TrainState, rollouts: Sequence[RolloutData], backends: Mapping[str, Backend], settings: Settings
+    state: TrainState,
+    rollouts: Sequence[RolloutData],
+    backends: Mapping[str, Backend],
+    settings: Settings,
+    compute_reward: ComputeReward | None = None,
 ) -> tuple[TrainState, Metrics]:
     """Return the next state and the update's metrics. No argument is changed, even if this fails."""
     algorithm, extensions = algorithm_of(settings), Extensions(settings)
     scheduled = _scheduled_values(settings, state)
     settings = with_chosen(settings, **scheduled)
     progress = state.env_steps / settings.steps if settings.schedule == "linear" else None
-    batches, dropped_rows = _fresh_batches(state, rollouts, settings.max_lag)
+    batches, dropped_rows = _fresh_batches(state, rollouts, usable_lag(settings))
     if settings.eval_stochastic:
         state = state.acting(stochastic=True)
     state = extensions.before_update(state, list(batches.values()))
@@ -37,7 +42,12 @@ def learn(
         if name in batches:
             generator = np.random.default_rng([settings.seed, state.version, index])
             context = UpdateContext(
-                backends[name], settings, generator, progress, extensions.advantage_terms(state)
+                backends[name],
+                settings,
+                generator,
+                progress,
+                extensions.advantage_terms(state),
+                compute_reward,
             )
             with backends[name].training():
                 policy, metrics = _update_policy(algorithm, policy, batches.pop(name), context)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config import Config, Settings
-from paceline.config.settings import Tag, changed, declared_default, tagged, with_chosen
+from paceline.config.settings import Tag, changed, declared_default, is_off_policy, tagged, with_chosen
 from paceline.errors import InputError, logger, suggest
 from paceline.policy import (
     Architecture,
@@ -23,13 +23,15 @@ from paceline.policy import (
     metadata_of,
     network_of,
 )
+from paceline.policy.distribution import LOG_STD_LIMIT
+from paceline.policy.layers import bin_values
 from paceline.rollout.policy_set import SOLO_POLICY
 from paceline.runs.folder import Which
 from paceline.runs.format import read_checkpoint
 from paceline.runs.loading import run_and_checkpoint
 from paceline.serialization import checksum_of
 from paceline.sharing import masked
-from paceline.spaces import Layout, field_name, with_room
+from paceline.spaces import Array, Layout, field_name, with_room
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ def _network_settings(snapshot: Snapshot, config: Settings) -> dict[str, Any]:
     return {name: getattr(config, name) for name in tagged(Tag.INHERITED)} | {
         # A flat parent makes `auto` flat, so that the other defaults suit the network.
         "grid": config.grid if network.grids else "flat",
-        "algo": "mappo" if config.algo == "mappo" and has_state else None,
+        "algo": config.algo if is_off_policy(config) or (config.algo == "mappo" and has_state) else None,
         "roster": config.roster if network.roster else (),
     }
 
@@ -198,6 +200,17 @@ def inherited_snapshot(
     snapshot = parent.snapshots[source]
     if not snapshot.architecture.layout.fits(wanted.layout):
         snapshot = _with_longer_lists(snapshot, config.max_entities)
+    if snapshot.architecture.value_bins and not wanted.value_bins:
+        raise InputError(
+            f"{parent.name} was trained with {parent.configs[source].algo}, whose networks {config.algo} "
+            "cannot go on with. Leave algo out."
+        )
+    if (
+        wanted.value_bins
+        and not snapshot.architecture.value_bins
+        and snapshot.architecture.layout.fits(wanted.layout)
+    ):
+        snapshot = _for_off_policy(snapshot, wanted, config)
     snapshot = _with_fitting_critic(snapshot, wanted, config)
     check_same_network(name, snapshot.architecture, wanted, config)
     _warn_of_new_codes(name, snapshot.architecture, wanted.layout)
@@ -209,6 +222,44 @@ def inherited_snapshot(
             "the statistics from init_from, which its weights need. They are no longer updated."
         )
     return snapshot.replace(version=0, masked=False), not has_new_critic(snapshot, parent.configs[source])
+
+
+def _for_off_policy(snapshot: Snapshot, wanted: Architecture, config: Settings) -> Snapshot:
+    """Return a policy of PPO or of imitation in the networks of SAC or DQN. It acts as it did."""
+    old = snapshot.architecture
+    if "actor" in old.custom:
+        raise InputError(f"{config.algo} cannot start from your own actor for PPO, which has other outputs.")
+    network = dataclasses.replace(
+        old,
+        value_bins=wanted.value_bins,
+        critic_hidden=wanted.critic_hidden,
+        critic_layers=("relu", True),
+        custom=tuple(role for role in old.custom if role != "critic"),
+    )
+    weights = network.initial_weights(config.seed, config.initial_std)
+    weights |= {
+        name: each for name, each in snapshot.weights.items() if not name.startswith(("critic", "log_std"))
+    }
+    weights |= _converted_outputs(
+        snapshot.weights, network, f"actor.{len(old.hidden)}", weights["log_temperature"]
+    )
+    new = initial_snapshot(network, weights, snapshot.observation_statistics.clip)
+    return snapshot.replace(architecture=network, weights=weights, return_statistics=new.return_statistics)
+
+
+def _converted_outputs(
+    weights: Mapping[str, Array], network: Architecture, layer: str, log_temperature: Array
+) -> dict[str, Array]:
+    """Return an actor's last layer with outputs for its standard deviations, or with bins for its logits."""
+    weight, bias = weights[f"{layer}.weight"], weights[f"{layer}.bias"]
+    if network.has_q_critics:
+        unbounded = LOG_STD_LIMIT * np.arctanh(np.clip(weights["log_std"] / LOG_STD_LIMIT, -0.99, 0.99))
+        weight, bias = np.vstack([weight, np.zeros_like(weight)]), np.append(bias, unbounded)
+    else:  # Adding t × its value to each bin's logit moves a flat distribution's mean by t × its variance.
+        values = bin_values(network.value_bins)
+        tilt = np.exp(log_temperature) * (values / values.var() if len(values) > 1 else 1)
+        weight, bias = np.kron(weight, tilt[:, np.newaxis]), np.kron(bias, tilt)
+    return {f"{layer}.weight": weight.astype(np.float32), f"{layer}.bias": bias.astype(np.float32)}
 
 
 def _with_fitting_critic(snapshot: Snapshot, wanted: Architecture, config: Settings) -> Snapshot:
@@ -314,7 +365,7 @@ def check_same_network(name: str, saved: Architecture, wanted: Architecture, con
             f"The saved policy {name!r} has your own {missing[0]} module. "
             f"From Python, pass one of the same shape as {missing[0]}=."
         )
-    if key := saved.first_difference(wanted, ignoring=["grids", "pools_grids"]):
+    if key := saved.first_difference(wanted, ignoring=["grids", "pools_grids", "squashes", "critic_layers"]):
         found, value = getattr(saved, key), getattr(wanted, key)
         raise InputError(
             f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."

@@ -10,9 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.config import Config, Settings
-from paceline.config.defaults import resolve
+from paceline.config.defaults import TaskFacts
 from paceline.config.files import read_toml
-from paceline.config.settings import DISCOUNTS, FIELDS, Tag, as_config, changed, needing, tagged
+from paceline.config.settings import (
+    DISCOUNTS,
+    FIELDS,
+    Tag,
+    as_config,
+    changed,
+    is_off_policy,
+    needing,
+    tagged,
+)
 from paceline.config.values import SWITCH, checked
 from paceline.diagnostics.unused_settings import warn_of_unused
 from paceline.envs import EnvFactory, EnvInfo
@@ -23,7 +32,7 @@ from paceline.runs.search import Choice, Range, Search, Space, Trial
 from paceline.runs.settings_file import read_config
 from paceline.training.environments import Environments, one_copy_each
 from paceline.training.request import RunRequest
-from paceline.training.setup import RunSetup, set_up, task_facts
+from paceline.training.setup import RunSetup, resolve_for, set_up, task_facts
 from paceline.training.trainer import Trainer
 from paceline.training.warm_start import WarmStart
 from paceline.tuning.digests import Digests
@@ -179,9 +188,12 @@ def _name_of(env: Any) -> str:
 
 def _default_space(request: RunRequest, envs: Environments) -> Space:
     """Return the space around the task's defaults, however far from them the search starts."""
-    searched = {*default_space(resolve(Config()), envs.info), "schedules"}
+    searched = {
+        *default_space(resolve_for(Config(algo=envs.config.algo), TaskFacts()), envs.info),
+        "schedules",
+    }
     task = Config(**{name: value for name, value in _given(envs.config).items() if name not in searched})
-    usual = resolve(task, task_facts(task, envs.info, request.networks))
+    usual = resolve_for(task, task_facts(task, envs.info, request.networks))
     space = default_space(usual, envs.info)
     if request.parent:  # The run inherits the parent's standard deviation.
         space.pop("initial_std", None)
@@ -249,6 +261,13 @@ def _default_episodes(run: RunSetup) -> int:
 def default_space(usual: Settings, env_info: EnvInfo) -> Space:
     """Return a space around `usual`, which holds the task's default hyperparameters."""
     rate = usual.learning_rate
+    if is_off_policy(usual):
+        return {
+            "learning_rate": Range(_to_one_digit(rate / 10), _to_one_digit(rate * 3), "log"),
+            "gamma": Range(0.9, 0.999, "complement"),
+            "n_step": Choice(sorted({1, 3, 5, 10, usual.n_step}), ordered=True),
+            "target_rate": Range(0.002, 0.05, "log"),
+        }
     rollout = usual.rollout_steps
     longest = max(rollout, usual.steps // (_FEWEST_UPDATES * usual.num_envs))
     rollouts = {max(2, int(rollout * factor)) for factor in (0.25, 0.5, 1, 2, 4)}

@@ -20,6 +20,7 @@ from paceline.backends.compiled.network import (
     output_of,
     run_network,
 )
+from paceline.backends.compiled.off_policy import train_off_policy
 from paceline.backends.compiled.program import NO_VECTORS, LayerProgram
 from paceline.backends.compiled.update import CompiledUpdate, Programs, Threads
 from paceline.jit import Pinned, kernel
@@ -37,7 +38,14 @@ from paceline.policy import (
     features_of,
 )
 from paceline.policy.actor import Request, Response
-from paceline.policy.backend import AdamState, Transitions
+from paceline.policy.backend import (
+    AdamState,
+    OffPolicyNetworks,
+    OffPolicyObjective,
+    Sample,
+    StepOptions,
+    Transitions,
+)
 from paceline.policy.kernels import SOURCE, encode_features, sample_actions
 from paceline.spaces import Array
 
@@ -116,6 +124,11 @@ class CompiledBackend(Backend):
     def begin(self, snapshot: Snapshot, optimizers: Mapping[str, AdamState], batch: Transitions) -> Update:
         return CompiledUpdate(snapshot, optimizers, batch, self.programs, self.threads)
 
+    def train_off_policy(
+        self, networks: OffPolicyNetworks, sample: Sample, objective: OffPolicyObjective, options: StepOptions
+    ) -> tuple[OffPolicyNetworks, dict[str, float]]:
+        return train_off_policy(networks, sample, objective, options, self.programs, self.threads)
+
     def __reduce__(self) -> Any:
         return CompiledBackend, (self.architecture, self._thread_count)
 
@@ -179,10 +192,8 @@ class CompiledNetwork(Network):
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
         return self._run(self._actor, self._actor_net, request, NO_VECTORS)
 
-    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
-        standard = self.snapshot.state_statistics(states)
-        values, rnn_states = self._run(self._critic, self._critic_net, request, standard)
-        return values[:, 0], rnn_states
+    def critic_outputs(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        return self._run(self._critic, self._critic_net, request, states)
 
     def _rnn_states_of(self, request: Request) -> Array:
         """Return a copy of the request's recurrent states, for a kernel to advance."""

@@ -10,6 +10,7 @@ from paceline.policy import Chunks
 from paceline.spaces import Array
 
 _SHARD_ROWS, _MOST_SHARDS = 256, 16
+_OFF_POLICY_SHARD_ROWS, _TILE_ROWS = 128, 4
 _CHUNKS_A_BLOCK = 8  # A step through time multiplies this many rows at once.
 _LARGEST_BLOCK = 512
 
@@ -26,6 +27,13 @@ class Minibatches(NamedTuple):
 def shard_count(minibatch_size: int) -> int:
     """Return a minibatch's number of shards. That decides the bits, so it follows the size alone."""
     return min(max(minibatch_size // _SHARD_ROWS, 1), _MOST_SHARDS)
+
+
+def off_policy_shards(minibatch_size: int) -> Array:
+    """Return the limits of an off-policy minibatch's shards: at least two, in whole tiles of rows."""
+    count = min(max(minibatch_size // _OFF_POLICY_SHARD_ROWS, 2), _MOST_SHARDS)
+    firsts = minibatch_size * np.arange(count) // count // _TILE_ROWS * _TILE_ROWS
+    return np.unique(np.append(firsts, minibatch_size))
 
 
 def block_rows(chunk_length: int) -> int:

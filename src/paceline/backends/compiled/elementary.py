@@ -52,14 +52,19 @@ def exp_into(out: Array, values: Array) -> None:
         out[index] = exp(values[index])
 
 
+@inlined
+def log(x: np.float32) -> np.float32:
+    """log x = n ln 2 + 2 artanh s, with x = 2ⁿ m for m near 1 and s = (m − 1) / (m + 1). For normal x > 0."""
+    bits = f32(x).view(i32)
+    n = i32((bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS)
+    m = i32(bits - (n << _MANTISSA_BITS)).view(f32)
+    s = (m - f32(1)) / (m + f32(1))
+    z = s * s
+    series = f32(2) + z * (f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9))))
+    return f32(n) * f32(math.log(2)) + s * series
+
+
 @subroutine
 def log_into(out: Array, values: Array) -> None:
-    """log x = n ln 2 + 2 artanh s, with x = 2ⁿ m for m near 1 and s = (m − 1) / (m + 1). For normal x > 0."""
     for index in range(len(values)):
-        bits = f32(values[index]).view(i32)
-        n = i32((bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS)
-        m = i32(bits - (n << _MANTISSA_BITS)).view(f32)
-        s = (m - f32(1)) / (m + f32(1))
-        z = s * s
-        series = f32(2) + z * (f32(2 / 3) + z * (f32(2 / 5) + z * (f32(2 / 7) + z * f32(2 / 9))))
-        out[index] = f32(n) * f32(math.log(2)) + s * series
+        out[index] = log(values[index])

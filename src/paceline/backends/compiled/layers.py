@@ -19,7 +19,7 @@ from paceline.backends.compiled.network import (
     target_deltas,
     target_of,
 )
-from paceline.jit import called_by_address, inlined, subroutine, view
+from paceline.jit import called_by_address, inlined, subroutine, summing_subroutine, view
 from paceline.policy.layers import LAYER_NORM_EPSILON
 from paceline.spaces import Array
 
@@ -50,7 +50,8 @@ def dense_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradie
     if len(gradient):
         weights = matrix(gradient, layer.weights, layer.inputs, layer.width)
         multiply_add(weights, weights, x.T, delta)
-    transposed = matrix(net.transposed, layer.weights, layer.width, layer.source_width)
+    first = layer.weights + layer.gradient_column * layer.width
+    transposed = matrix(net.transposed, first, layer.width, layer.source_width - layer.gradient_column)
     _finish_backward(layer, workspace, delta, transposed, gradient)
 
 
@@ -83,12 +84,9 @@ def _finish_backward(
         bias = matrix(gradient, layer.bias, 1, layer.width)
         multiply_add(bias, bias, workspace.ones[:, : len(delta)], delta)
     if layer.passes_gradient:
-        multiply_add(
-            source_deltas(layer, workspace, len(delta)),
-            workspace.zeros,
-            delta[:, : layer.outputs],
-            transposed,
-        )
+        first = layer.source * workspace.block + layer.gradient_column
+        passed = matrix(workspace.deltas, first, len(delta), layer.source_width)
+        multiply_add(passed, workspace.zeros, delta[:, : layer.outputs], transposed)
 
 
 @called_by_address
@@ -197,6 +195,49 @@ ACTIVATIONS = {
     "relu": (_relu_forward, _relu_backward),
     "elu": (_elu_forward, _elu_backward),
 }
+
+
+@called_by_address
+def expectation_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
+    x, y = source_of(layer, workspace, rows), target_of(layer, workspace, rows)
+    bins, inv_temperature = layer.inputs, math.exp(-net.weights[net.log_temperature])
+    probs = workspace.values[layer.scratch * workspace.block :][:bins]
+    for row in range(rows):
+        for choice in range(layer.outputs):
+            y[row, choice] = inv_temperature * expectation(x[row, choice * bins : (choice + 1) * bins], probs)
+
+
+@subroutine
+def expectation(logits: Array, probs: Array) -> np.float32:
+    """Write the softmax of a value's bins to `probs`, which may be `logits`, and return the expected value.
+
+    A single bin holds the value itself, which is then copied.
+    """
+    bins, largest = len(logits), logits[0]
+    if bins == 1:
+        probs[0] = largest
+        return largest
+    for index in range(bins):
+        largest = logits[index] if logits[index] > largest else largest
+    for index in range(bins):
+        probs[index] = logits[index] - largest
+    for index in range(bins):
+        probs[index] = exp(probs[index])
+    total, moment = _moments(probs)
+    inv_total = f32(1) / total
+    for index in range(bins):
+        probs[index] *= inv_total
+    return moment * inv_total * f32(2 / (bins - 1)) - f32(1)
+
+
+@summing_subroutine
+def _moments(weights: Array) -> tuple[np.float32, np.float32]:
+    """Return the sum of the weights, and that of each weight times its index."""
+    total = moment = f32(0)
+    for index in range(len(weights)):
+        total += weights[index]
+        moment += weights[index] * f32(np.int32(index))
+    return total, moment
 
 
 @called_by_address

@@ -117,8 +117,9 @@ def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
     """out [m, n] = start + a [m, k] @ b [k, n], all float32.
 
     `start` is [m, n], or [1, n] for every row, and may be `out`. Only `a` may have gaps within its rows.
+    Any further columns of `out` stay as they are.
     """
-    rows, columns = out.shape
+    rows, columns = len(out), b.shape[1]
     blocked_rows, wide_columns = rows - rows % _ROWS, columns - columns % _WIDE
     for j in range(0, wide_columns, _WIDE):
         for i in range(0, blocked_rows, _ROWS):

@@ -27,6 +27,7 @@ _LAYER_FIELDS = (
     # Widths are padded with zeros to whole vectors, and the padding stays zero under training.
     *("source", "source_width", "source_column", "target", "width", "target_column", "scratch"),
     "passes_gradient",  # Whether anything before the source needs a gradient.
+    "gradient_column",  # For a dense layer, the source's first column that needs one.
     *("adds", "clears"),  # For a copy: see `copy_forward` and `copy_backward`.
     "row_count",  # Which of the workspace's `row_counts` is this layer's.
     *("grid_height", "grid_width", "capacity", "entity_count"),
@@ -41,7 +42,8 @@ class Net(Struct):
     outputs: IntegerRows
     """The offset and the width of each output's matrix."""
     log_std: int
-    """Its offset among the weights, if the network has one."""
+    log_temperature: int
+    """Their offsets among the weights, if the network has them."""
     weights: Floats
     transposed: Floats
     """In training, each matrix that a gradient passes back through, transposed in its place."""
@@ -148,10 +150,10 @@ def load_inputs(net: Net, inputs: Inputs, rows: Array, workspace: Workspace) -> 
 
 
 @subroutine
-def forward(net: Net, workspace: Workspace, rows: int) -> None:
-    """Run the layers on the inputs that are in the workspace."""
+def forward(net: Net, workspace: Workspace, rows: int, skipped: int = 0) -> None:
+    """Run the layers, but for the last `skipped`, on the inputs that are in the workspace."""
     workspace.row_counts[0] = rows
-    for layer in net.layers:
+    for layer in net.layers[: len(net.layers) - skipped]:
         _forward_layer(layer.forward, (net, layer, workspace, workspace.row_counts[layer.row_count]))
 
 

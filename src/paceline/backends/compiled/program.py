@@ -21,6 +21,7 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    Expectation,
     GridPool,
     Layer,
     Pool,
@@ -68,11 +69,16 @@ class LayerProgram:
         self._capacities = [1]
         self._local = threading.local()
 
-        readers = Counter([*graph.outputs, *(name for node in graph.nodes for name in node.inputs)])
+        passing = [node for node in graph.nodes if not isinstance(node.layer, Expectation)]
+        readers = Counter([*graph.outputs, *(name for node in passing for name in node.inputs)])
+        self._gradient_column = 0
+        """The first of the inputs' vectors that holds a differentiable one."""
         self._inputs, first, values = self._reserve(sum(graph.inputs.values())).matrix, 0, {}
         for name, count in graph.inputs.items():
             values[name] = _Value(self._inputs, first, count, name in graph.differentiable, readers[name] > 1)
             first += count
+        if graph.differentiable:
+            self._gradient_column = min(values[name].first for name in graph.differentiable) // LANES * LANES
         for node in graph.nodes:
             value = self._lower(node.layer, [values[name] for name in node.inputs])
             values[node.layer.name] = replace(
@@ -80,7 +86,7 @@ class LayerProgram:
             )
         outputs = [self._exclusive(values[name]).matrix for name in graph.outputs]
         self._outputs = np.array([(matrix.offset, matrix.width) for matrix in outputs], np.int64)
-        self._log_std = self.weights.add_vector("log_std") if graph.log_std_size else 0
+        self._free_weights = {name: self.weights.add_vector(name) for name in graph.free_weights}
 
         # Each source's last copy is the first to pass its deltas back.
         copies = zip(self._entries, self._kernels, strict=True)
@@ -109,7 +115,8 @@ class LayerProgram:
             inputs=self._inputs.columns,
             input_width=self._inputs.width,
             outputs=self._outputs,
-            log_std=self._log_std,
+            log_std=self._free_weights.get("log_std", 0),
+            log_temperature=self._free_weights.get("log_temperature", 0),
             weights=self.weights.pack(weights),
             transposed=aligned_zeros(self.weights.size) if training else _NO_WEIGHTS,
         )
@@ -163,6 +170,8 @@ class LayerProgram:
                 return self._grid_pool(layer, self._exclusive(source))
             case Entities() if source.matrix is self._inputs and not source.has_gradient:
                 return self._entities(layer, source)
+            case Expectation():
+                return self._expectation(layer, source)
             case Pool():
                 return self._pool(layer, self._exclusive(source), inputs[1])
         raise NotImplementedError(f"The compiled backend has no kernels for {layer} on this input.")
@@ -253,8 +262,9 @@ class LayerProgram:
         offset = self.weights.add_matrix(
             weight, source.matrix.width if source.has_gradient else source.count, gates
         )
+        first, width = self._gradient_column if source.matrix is self._inputs else 0, target.matrix.width
         if source.has_gradient:
-            self.weights.keep_transposed(offset, source.matrix.width, target.matrix.width)
+            self.weights.keep_transposed(offset + first * width, source.matrix.width - first, width)
         return self._append(
             (layers.dense_forward, layers.dense_backward),
             source,
@@ -263,6 +273,17 @@ class LayerProgram:
             outputs=outputs,
             weights=offset,
             bias=self.weights.add_vector(bias, gates),
+            gradient_column=first,
+        )
+
+    def _expectation(self, layer: Expectation, source: _Value) -> _Value:
+        return self._append(
+            (layers.expectation_forward, None),
+            source,
+            self._reserve(layer.outputs, has_gradient=False),
+            inputs=layer.bins,
+            outputs=layer.outputs,
+            scratch=self._reserve(layer.bins).matrix.offset,
         )
 
     def _recurrent(self, layer: Recurrent, source: _Value) -> _Value:

@@ -25,7 +25,7 @@ from paceline.backends.compiled.network import BLOCK, Inputs, Net, backward, for
 from paceline.jit import kernel, subroutine
 from paceline.jit.intrinsics import Callee, increment, prefetch, wait_until
 from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct, reader_of, type_of
-from paceline.policy import ADAM_BETAS, ADAM_EPSILON
+from paceline.policy import ADAM_BETAS
 from paceline.spaces import Array
 
 SUMS = 16
@@ -57,20 +57,29 @@ def loss_address(loss: Any, arguments: Any) -> int:
     return _loss_signature(arguments).address_of(loss)
 
 
-class NetTrainState(Struct):
-    """One network while it trains, after `step` earlier steps."""
+class Optimizer(Struct):
+    """A network with what Adam needs of it, after `step` earlier steps."""
 
     net: Net
-    inputs: Inputs
-    loss: int
-    """The address of its loss kernel."""
-    reads_actions: bool
     step: int
     transposes: IntegerRows
     """The offset, rows and columns of each matrix that `net.transposed` holds."""
     moments: FloatRows
     gradients: FloatRows
     """[shards, size], zero between minibatches."""
+    learning_rate: float
+    max_grad_norm: float
+    epsilon: float
+
+
+class NetTrainState(Struct):
+    """One network while it trains."""
+
+    optimizer: Optimizer
+    inputs: Inputs
+    loss: int
+    """The address of its loss kernel."""
+    reads_actions: bool
     sums: DoubleRows
     """[shards, SUMS]."""
     counters: IntegerRows
@@ -87,14 +96,12 @@ class MinibatchPlan(Struct):
     """The address of the objective's arguments."""
     targets: FloatRows
     """The objective's targets, which are only prefetched here."""
-    learning_rate: float
-    max_grad_norm: float
 
 
 @kernel
 def run_minibatches(state: NetTrainState, plan: MinibatchPlan, block: LossBlock) -> None:
     """Work on shards until all are claimed. Each thread in here has its own `block`."""
-    shards, counters = len(state.gradients), state.counters
+    shards, counters = len(state.optimizer.gradients), state.counters
     while True:
         task = increment(counters[_CLAIMED])
         if task >= len(plan.shards) - 1:
@@ -106,7 +113,7 @@ def run_minibatches(state: NetTrainState, plan: MinibatchPlan, block: LossBlock)
         for index in range(plan.shards[task], plan.shards[task + 1]):
             _add_gradient(state, plan, block, index, inv_batch_size, shard)
         if (increment(counters[_FINISHED]) + 1) % shards == 0:
-            norm = _take_step(state, plan, state.step + minibatch + 1)
+            norm = take_step(state.optimizer, minibatch + 1)
             state.sums[0, SUMS - 1] += norm / inv_batch_size
             increment(counters[_STEPS])
 
@@ -115,7 +122,7 @@ def run_minibatches(state: NetTrainState, plan: MinibatchPlan, block: LossBlock)
 def _add_gradient(
     state: NetTrainState, plan: MinibatchPlan, block: LossBlock, index: int, inv_batch_size: float, shard: int
 ) -> None:
-    net, workspace, gradient = state.net, block.workspace, state.gradients[shard]
+    net, workspace, gradient = block.net, block.workspace, state.optimizer.gradients[shard]
     end = plan.blocks[index + 1]
     rows = plan.rows[plan.blocks[index] : end]
     load_inputs(net, state.inputs, rows, workspace)
@@ -135,16 +142,16 @@ def _add_gradient(
 
 
 @subroutine
-def _take_step(state: NetTrainState, plan: MinibatchPlan, step: int) -> float:
-    """Add up the shards' gradients, take Adam's step, and return the gradient's norm."""
-    total, net = state.gradients[0], state.net
-    for shard in range(1, len(state.gradients)):
-        gradient = state.gradients[shard]
+def take_step(optimizer: Optimizer, number: int) -> float:
+    """Add up the shards' gradients, take that step of Adam after `optimizer.step`, and return their norm."""
+    total, net = optimizer.gradients[0], optimizer.net
+    for shard in range(1, len(optimizer.gradients)):
+        gradient = optimizer.gradients[shard]
         for index in range(len(total)):
             total[index] += gradient[index]
             gradient[index] = 0
-    norm = adam_step(net.weights, total, state.moments, step, plan.learning_rate, plan.max_grad_norm)
-    transpose_weights(net, state.transposes)
+    norm = _adam_step(optimizer, total, optimizer.step + number)
+    transpose_weights(net, optimizer.transposes)
     return norm
 
 
@@ -156,19 +163,18 @@ def transpose_weights(net: Net, transposes: Array) -> None:
 
 
 @subroutine
-def adam_step(
-    weights: Array, gradient: Array, moments: Array, step: int, learning_rate: float, max_grad_norm: float
-) -> float:
+def _adam_step(optimizer: Optimizer, gradient: Array, step: int) -> float:
     """Clip the gradient, take a step of Adam (Kingma and Ba, 2015), and zero the gradient.
 
-    `moments` is [2, size]. Returns the gradient's norm before clipping.
+    Returns the gradient's norm before clipping.
     """
-    mean, variance, scale = moments[0], moments[1], f32(1)
+    weights, mean, variance = optimizer.net.weights, optimizer.moments[0], optimizer.moments[1]
+    scale, epsilon = f32(1), f32(optimizer.epsilon)
     norm = math.sqrt(dot(gradient, gradient))
-    if max_grad_norm > 0:
-        scale = f32(min(1.0, max_grad_norm / (norm + 1e-6)))
+    if optimizer.max_grad_norm > 0:
+        scale = f32(min(1.0, optimizer.max_grad_norm / (norm + 1e-6)))
     beta1, beta2 = ADAM_BETAS
-    step_size = f32(learning_rate / (1 - beta1 ** float(step)))
+    step_size = f32(optimizer.learning_rate / (1 - beta1 ** float(step)))
     correction = f32(1 / math.sqrt(1 - beta2 ** float(step)))
     for index in range(len(weights)):
         g = gradient[index] * scale
@@ -177,6 +183,6 @@ def adam_step(
         v = f32(beta2) * variance[index] + f32(1 - beta2) * g * g
         mean[index] = f32(0) if abs(m) < _NEGLIGIBLE else m
         variance[index] = f32(0) if v < _NEGLIGIBLE * _NEGLIGIBLE else v
-        weights[index] -= step_size * m / (math.sqrt(v) * correction + f32(ADAM_EPSILON))
+        weights[index] -= step_size * m / (math.sqrt(v) * correction + epsilon)
         gradient[index] = 0
     return norm

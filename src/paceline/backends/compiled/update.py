@@ -22,13 +22,14 @@ from paceline.backends.compiled.scheduler import (
     SUMS,
     MinibatchPlan,
     NetTrainState,
+    Optimizer,
     loss_address,
     run_minibatches,
     transpose_weights,
 )
 from paceline.backends.compiled.weights import aligned_zeros
 from paceline.jit.structs import address_of
-from paceline.policy import Chunks, Objective, Snapshot, Update, features_of
+from paceline.policy import ADAM_EPSILON, Chunks, Objective, Snapshot, Update, features_of
 from paceline.policy.backend import AdamState, Transitions, Weights
 from paceline.policy.graph import Graph
 from paceline.spaces import Array
@@ -81,17 +82,35 @@ class PackedNetwork:
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             self._views |= program.weights.views(moment, prefix)
         self._unpacked: tuple[Weights, AdamState] = {}, {}
+        self._gradients = NO_VECTORS
+
+    def optimizer(
+        self, shards: int, learning_rate: float, max_grad_norm: float, epsilon: float = ADAM_EPSILON
+    ) -> Optimizer:
+        if len(self._gradients) != shards:
+            self._gradients = aligned_zeros(shards, self.program.weights.size)
+        return Optimizer(
+            net=self.net,
+            step=self.step,
+            transposes=self.program.weights.transposes,
+            moments=self.moments,
+            gradients=self._gradients,
+            learning_rate=learning_rate,
+            max_grad_norm=max_grad_norm,
+            epsilon=epsilon,
+        )
 
     def unpack(self) -> tuple[Weights, AdamState]:
-        layout, optimizer = self.program.weights, {"step": np.array(self.step)}
-        for prefix in _MOMENTS:
+        """Return copies of the weights and of Adam's state, which is empty before the first step."""
+        layout, optimizer = self.program.weights, {"step": np.array(self.step)} if self.step else {}
+        for prefix in _MOMENTS if self.step else ():
             optimizer |= layout.copies_of(self._views, prefix)
         self._unpacked = layout.copies_of(self._views), optimizer
         return self._unpacked
 
     def holds(self, weights: Weights, optimizer: AdamState) -> bool:
         """Return whether these are the very arrays that `unpack` last gave, or whole views of them."""
-        return optimizer is self._unpacked[1] and all(
+        return (optimizer is self._unpacked[1] or not (optimizer or self.step)) and all(
             weights[name].base is own.base and weights[name].strides == own.strides
             for name, own in self._unpacked[0].items()
         )
@@ -109,9 +128,12 @@ class Programs:
             self._programs[graph.name] = LayerProgram(graph)
         return self._programs[graph.name]
 
-    def take(self, graph: Graph, weights: Weights, optimizer: AdamState) -> PackedNetwork:
-        """Return the network packed, for the caller alone. So an update that fails leaves nothing behind."""
-        packed = self.packed.pop(graph.name, None)
+    def take(self, graph: Graph, weights: Weights, optimizer: AdamState, name: str = "") -> PackedNetwork:
+        """Return the network packed, for the caller alone. So an update that fails leaves nothing behind.
+
+        `name` is its key in `packed`, if that is not the graph's name.
+        """
+        packed = self.packed.pop(name or graph.name, None)
         if packed and packed.holds(weights, optimizer):
             return packed
         return PackedNetwork(self.of(graph), weights, optimizer)
@@ -181,11 +203,9 @@ class CompiledUpdate(Update):
             shards=minibatches.shards,
             arguments=address_of(objective.arguments),
             targets=targets.view(np.float32).reshape(len(targets), -1),
-            learning_rate=learning_rate,
-            max_grad_norm=objective.max_grad_norm,
         )
         states = {
-            name: self._train_state(name, objective, minibatches.shards_each, steps)
+            name: self._train_state(name, objective, minibatches.shards_each, steps, learning_rate)
             for name in objective.kernels
         }
         self._run(states, plan, minibatches)
@@ -220,22 +240,21 @@ class CompiledUpdate(Update):
                 run_minibatches(
                     state,
                     plan,
-                    LossBlock(net=state.net, workspace=workspace, actions=self._actions, table=table),
+                    LossBlock(
+                        net=state.optimizer.net, workspace=workspace, actions=self._actions, table=table
+                    ),
                 )
 
         self._threads.run(work, threads)
 
-    def _train_state(self, name: str, objective: Objective, shards: int, steps: Array) -> NetTrainState:
-        packed = self._network(name)
+    def _train_state(
+        self, name: str, objective: Objective, shards: int, steps: Array, learning_rate: float
+    ) -> NetTrainState:
         return NetTrainState(
-            net=packed.net,
+            optimizer=self._network(name).optimizer(shards, learning_rate, objective.max_grad_norm),
             inputs=self._inputs(name, steps),
             loss=loss_address(objective.kernels[name], objective.arguments.__class__),
             reads_actions=name == "actor",
-            step=packed.step,
-            transposes=packed.program.weights.transposes,
-            moments=packed.moments,
-            gradients=aligned_zeros(shards, packed.program.weights.size),
             sums=np.zeros((shards, SUMS)),
             counters=np.zeros((3, SUMS), np.int64),
         )

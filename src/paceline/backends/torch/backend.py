@@ -10,11 +10,19 @@ from torch import Tensor
 
 from paceline.backends.torch.inputs import Inputs, on_device, on_threads, pick_device
 from paceline.backends.torch.model import Model
+from paceline.backends.torch.off_policy import train_off_policy
 from paceline.backends.torch.update import TorchUpdate
 from paceline.backends.torch.user_code import Loss, check_loss
 from paceline.policy import Architecture, Backend, Network, Snapshot, Update, check_snapshot
 from paceline.policy.actor import Request
-from paceline.policy.backend import AdamState, Transitions
+from paceline.policy.backend import (
+    AdamState,
+    OffPolicyNetworks,
+    OffPolicyObjective,
+    Sample,
+    StepOptions,
+    Transitions,
+)
 from paceline.policy.graph import Graph, adjusted
 from paceline.spaces import Array
 
@@ -74,6 +82,13 @@ class TorchBackend(Backend):
         model = self.model(snapshot)
         return TorchUpdate(model, snapshot, optimizers, batch, self._loss, self._device, self._threads)
 
+    def train_off_policy(
+        self, networks: OffPolicyNetworks, sample: Sample, objective: OffPolicyObjective, options: StepOptions
+    ) -> tuple[OffPolicyNetworks, dict[str, float]]:
+        with on_threads(self._threads):
+            model = self.model(networks.snapshot)
+            return train_off_policy(model, networks, sample, objective, options, self._device)
+
     def __reduce__(self) -> Any:
         """Pickle for acting, and so without the loss, which may be a lambda."""
         return TorchBackend, (self.architecture, self.device, self.modules, None, self._threads)
@@ -87,18 +102,18 @@ class _Network(Network):
     def outputs(self, request: Request) -> tuple[Array, Array | None]:
         return self._step("actor", request, None)
 
-    def predictions(self, request: Request, states: Array) -> tuple[Array, Array | None]:
-        standard = on_device(self.snapshot.state_statistics(states), self._device)
-        values, rnn_states = self._step("critic", request, standard)
-        return values[:, 0], rnn_states
+    def critic_outputs(self, request: Request, states: Array) -> tuple[Array, Array | None]:
+        return self._step("critic", request, on_device(states, self._device))
 
     @torch.inference_mode()
     def _step(self, network: str, request: Request, states: Tensor | None) -> tuple[Array, Array | None]:
         inputs = Inputs.of(self.snapshot, request.observations, request.identities, self._device)
         rnn_states = on_device(request.memory, self._device) if self.memory_size else None
+        architecture = self.snapshot.architecture
+        values = inputs.values(architecture)
+        if states is not None:
+            values["state"], values["action"] = states.tensor_split([architecture.state_size], 1)
         with on_threads(self._threads):
-            outputs, rnn_states = self._model.step(
-                network, inputs.values(self.snapshot.architecture, states), rnn_states
-            )
+            outputs, rnn_states = self._model.step(network, values, rnn_states)
         next_states = None if rnn_states is None else rnn_states.numpy(force=True)
         return np.ascontiguousarray(outputs.numpy(force=True)), next_states

@@ -20,11 +20,13 @@ from paceline.policy.layers import (
     Dense,
     Embedding,
     Entities,
+    Expectation,
     GridPool,
     Layer,
     Pixels,
     Pool,
     Recurrent,
+    bin_values,
 )
 
 _ACTIVATIONS: dict[str | None, Any] = {
@@ -70,6 +72,12 @@ def compute(layer: Layer, x: Tensor, *others: Tensor) -> Tensor:
             values, count = x.where(present, 0.0), present.float().sum(1)
             return torch.cat([values.sum(1) / count.clamp(min=1), values.max(1).values, (1 + count).log()], 1)
     raise NotImplementedError(f"The torch backend cannot compute {layer}.")
+
+
+def expected_logits(layer: Expectation, x: Tensor, log_temperature: Any) -> Tensor:
+    if layer.bins > 1:
+        x = x.reshape(-1, layer.outputs, layer.bins).softmax(2) @ x.new_tensor(bin_values(layer.bins))
+    return x / log_temperature.exp()
 
 
 def _pixels(layer: Pixels, images: Tensor) -> Tensor:

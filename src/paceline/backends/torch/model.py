@@ -1,7 +1,6 @@
 """A policy's networks as one torch module, which runs their graphs."""
 
 import copy
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from paceline.backends.torch.inputs import on_device
-from paceline.backends.torch.layers import OwnEncoder, RecurrentLayer, compute, module_for
+from paceline.backends.torch.layers import OwnEncoder, RecurrentLayer, compute, expected_logits, module_for
 from paceline.backends.torch.user_code import check_encoder, check_head, own_copies
 from paceline.policy import Architecture
-from paceline.policy.graph import Graph, Node
-from paceline.policy.layers import Convolution, Layer, OwnModule, Pixels
+from paceline.policy.graph import Graph, Node, initial_free_weights
+from paceline.policy.layers import Convolution, Expectation, Layer, OwnModule, Pixels
 from paceline.spaces import Array
 
 Values = dict[str, Any]
@@ -25,6 +24,9 @@ Recur = Callable[[RecurrentLayer, Tensor], Tensor]
 class Model(nn.Module):
     """Each layer's module lies under the layer's name, so the weights have the names that the graphs give."""
 
+    log_std: nn.Parameter | None
+    log_temperature: nn.Parameter | None
+
     def __init__(self, architecture: Architecture, modules: Mapping[str, Any]) -> None:
         super().__init__()
         self._own = own_copies(modules)
@@ -34,10 +36,13 @@ class Model(nn.Module):
         self._layers: dict[str, nn.Module] = {}
         self._owners: dict[str, str] = {}
         """For each weight, the first network that has it."""
-        size = architecture.layout.action.num_continuous
-        self.log_std = nn.Parameter(torch.zeros(size)) if size else None
-        for role in architecture.graphs:
-            self.add_network(architecture.graph(role, encoder_width=self.encoder_width))
+        self._free_weights = architecture.graphs["actor"].free_weights
+        for name in ("log_std", "log_temperature"):
+            size = self._free_weights.get(name)
+            self.register_parameter(name, nn.Parameter(torch.zeros(size)) if size else None)
+        for name, role in architecture.roles.items():
+            self.add_network(architecture.graph(role, name, self.encoder_width))
+        self._owners |= dict.fromkeys(self._free_weights, "actor")
 
     def add_network(self, graph: Graph) -> None:
         """Make modules for those of its layers that no earlier network has."""
@@ -71,7 +76,9 @@ class Model(nn.Module):
             inputs = [values[name] for name in node.inputs]
             if not isinstance(layer, Convolution | Pixels | OwnModule):
                 inputs = [x.flatten(1) if x.dim() == 4 else x for x in inputs]
-            if module is None:
+            if isinstance(layer, Expectation):
+                values[layer.name] = expected_logits(layer, inputs[0], self.log_temperature)
+            elif module is None:
                 values[layer.name] = compute(layer, *inputs)
             elif isinstance(module, RecurrentLayer) and recur:
                 values[layer.name] = recur(module, *inputs)
@@ -137,8 +144,8 @@ class Model(nn.Module):
                 nn.init.orthogonal_(weight, gains[name], generator)
             elif name in gains:
                 weight.zero_()
-        if self.log_std is not None:
-            self.log_std.fill_(math.log(initial_std))
+        for name in self._free_weights:
+            self.get_parameter(name).fill_(initial_free_weights(initial_std)[name])
 
     def _module_for(self, layer: Layer) -> nn.Module | None:
         if not isinstance(layer, OwnModule):
@@ -147,7 +154,9 @@ class Model(nn.Module):
         if layer.role == "encoder":
             return OwnEncoder(self._architecture(), module)
         if layer.name == layer.role:
-            check_head(layer, module, self._architecture().layout.action)
+            check_head(layer, module, self._architecture())
+        elif self._architecture().has_q_critics:  # Two critics that start alike would stay alike.
+            _draw_anew(module)
         return module
 
     def _parameters_in(self, network: str) -> set[nn.Parameter]:
@@ -155,3 +164,9 @@ class Model(nn.Module):
             self._layers[layer.name] for layer in self.graphs[network].layers if layer.name in self._layers
         ]
         return {weight for module in modules for weight in module.parameters()}
+
+
+def _draw_anew(module: nn.Module) -> None:
+    for layer in module.modules():
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            reset()

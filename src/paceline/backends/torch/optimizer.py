@@ -24,7 +24,9 @@ class Optimizer:
         states: Mapping[str, AdamState],
         owner_of: Callable[[str], str],
         device: torch.device,
+        epsilon: float = ADAM_EPSILON,
     ) -> None:
+        self._epsilon = epsilon
         self._weights = {name: weight for group in groups.values() for name, weight in group.items()}
         self._owners = {name: owner_of(name) for name in self._weights}
         self._counts = {owner: int(states[owner].get("step", 0)) for owner in self._owners.values()}
@@ -66,7 +68,7 @@ class Optimizer:
             beta2=ADAM_BETAS[1],
             lr=learning_rate,
             weight_decay=0.0,
-            eps=ADAM_EPSILON,
+            eps=self._epsilon,
             maximize=False,
         )
         self._counts = {owner: count + 1 for owner, count in self._counts.items()}

@@ -13,7 +13,6 @@ from paceline.backends.torch.inputs import Inputs
 from paceline.errors import InputError
 from paceline.policy import Architecture
 from paceline.policy.layers import OwnModule
-from paceline.spaces import ActionCodec
 
 _ROWS = 3
 
@@ -148,19 +147,28 @@ def check_encoder(module: nn.Module, architecture: Architecture) -> int:
     return output.shape[1]
 
 
-def check_head(layer: OwnModule, module: nn.Module, action: ActionCodec) -> None:
+def check_head(layer: OwnModule, module: nn.Module, architecture: Architecture) -> None:
     """Run an actor or a critic on example input. A single output may come without its axis."""
     features = torch.rand(_ROWS, layer.inputs)
     output = _checked_output(layer.role, module, lambda rows: features[:rows].clone())
     if output.shape[1:] != (layer.outputs,) and (layer.outputs, output.dim()) != (1, 1):
-        meaning = "the value"
-        if layer.role == "actor":
-            meaning = f"{action.logits} logits and {action.num_continuous} means"
-            meaning += f" for the action space {action.space}"
         raise InputError(
             f"Your {layer.role} returned {_describe(output)}, "
-            f"but must return [rows, {layer.outputs}]: {meaning}."
+            f"but must return [rows, {layer.outputs}]: {_meaning(layer.role, architecture)}."
         )
+
+
+def _meaning(role: str, architecture: Architecture) -> str:
+    """Say what the outputs of an actor or a critic stand for."""
+    action, bins = architecture.layout.action, architecture.value_bins
+    if role == "critic":
+        return "the logits of the value_bins" if bins > 1 else "the value"
+    meaning = f"{action.logits} logits and {action.num_continuous} means"
+    if architecture.has_q_actor:
+        meaning = f"{bins} value_bins for each of {action.logits} choices"
+    elif architecture.has_q_critics:
+        meaning = f"{action.num_continuous} means and as many log standard deviations"
+    return f"{meaning} for the action space {action.space}"
 
 
 @torch.no_grad()

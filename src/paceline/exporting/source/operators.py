@@ -303,7 +303,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Sub": _infix("-"),
     "Mul": _infix("*"),
     "Div": _infix("/"),
-    **{name: _function(name.lower()) for name in ("Min", "Max", "Sqrt", "Log")},
+    **{name: _function(name.lower()) for name in ("Min", "Max", "Sqrt", "Log", "Exp")},
     **{name: _function(name.lower()) for name in ("Tanh", "Relu", "Elu", "Sigmoid")},
     "Equal": partial(_entrywise, _equal),
     "Greater": partial(_entrywise, _greater),

@@ -1,10 +1,11 @@
 """The body of an exported function: check the arguments, stack frames, run the actor, choose the action."""
 
 import math
+from typing import cast
 
 import numpy as np
 
-from paceline.exporting.graph import OnnxGraph, box_means, inner_bounds, network_inputs
+from paceline.exporting.graph import OnnxGraph, box_means, box_stds, inner_bounds, network_inputs
 from paceline.exporting.layers import add_networks
 from paceline.exporting.source.code import Code, fill
 from paceline.exporting.source.interface import Choices, Field, Interface
@@ -27,6 +28,8 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     wanted = {"actor": outputs["actor"]}
     if distribution.codec.num_continuous:
         wanted["means"] = box_means(graph, distribution, outputs["actor"])
+    if distribution.outputs_std:
+        wanted["stds"] = cast(str, box_stds(graph, network, outputs["actor"]))
     if interface.state_size:
         wanted["state"] = outputs["state_out"]
 
@@ -39,10 +42,17 @@ def write_body(code: Code, network: Network, interface: Interface) -> None:
     for group in interface.choices:
         _choose(code, group, results["actor"])
     first = 0
-    std = distribution.std(network.log_std)
     for field in interface.actions:
         if field.part.is_box:
-            _box(code, field, results["means"].sliced(1, first, field.size), std[first : first + field.size])
+            own = slice(first, first + field.size)
+            stds: Tensor
+            if distribution.outputs_std:
+                stds = results["stds"].sliced(1, first, field.size)
+            else:
+                stds = Constant(code, distribution.std(network.log_std)[np.newaxis, own], "std")
+            _box(
+                code, field, results["means"].sliced(1, first, field.size), stds, distribution.box_heads[own]
+            )
             first += field.size
 
 
@@ -110,16 +120,24 @@ def _choose(code: Code, group: Choices, outputs: Stored) -> None:
         code.assign(action.at([column]), fill(code.language.whole_action, value=value))
 
 
-def _box(code: Code, field: Field, means: Stored, std: Array) -> None:
-    """Write a Box action: mean + temperature × std × ε, clipped to the bounds."""
+def _box(code: Code, field: Field, means: Stored, stds: Tensor, heads: Array) -> None:
+    """Write a Box action: mean + temperature × std × ε, squashed if its head says so, and clipped."""
     is_whole = field.part.space.dtype.kind != "f"
     low, high = (Constant(code, np.ravel(bound), "bound") for bound in inner_bounds(field.part.space))
     action = Stored.of("action", (field.size,), field.first)
-    deviation = Constant(code, std, "std")
     with code.loop(field.size) as index:
         value = code.let("value", means.at(["0", index]))
         with code.when(f"temperature > {code.number(0)}"):
-            code.assign(value, f"temperature * {deviation.at([index])} * {_normal(code)}", "+=")
+            code.assign(value, f"temperature * {stds.at(['0', index])} * {_normal(code)}", "+=")
+        if heads["squashed"].any():
+            center, scale, flag = (
+                Constant(code, heads[name].astype(np.float32), name).at([index])
+                for name in ("offset", "scale", "squashed")
+            )
+            inside = f"{center} + {scale} * {code.call('tanh', f'({value} - {center}) / {scale}')}"
+            if not heads["squashed"].all():
+                inside = code.choose(f"{flag} > {code.number(0)}", inside, value)
+            code.assign(value, inside)
         raised = code.call("max", code.call("round", value) if is_whole else value, low.at([index]))
         entry = code.call("min", raised, high.at([index]))
         code.assign(action.at([index]), fill(code.language.whole_action, value=entry) if is_whole else entry)

@@ -13,11 +13,11 @@ from paceline.errors import InputError
 from paceline.policy import Policy, network_of
 from paceline.policy.format import read_snapshot
 from paceline.rollout.tables import Ending
+from paceline.rollout.trajectory import Trajectory, to_experience
 from paceline.runs import migrate
 from paceline.serving.protocol import RequestError, packed
 from paceline.serving.values import mask_inside, missing_mask
 from paceline.spaces import Array, Codec, Layout, stack_frames
-from paceline.toolkit.trajectory import Trajectory, to_experience
 
 _PIECE_BYTES = 2**21  # Large frames are uploaded sooner, to stay well within the default limit on a body.
 

@@ -24,8 +24,8 @@ from paceline.spaces import Layout
 
 if TYPE_CHECKING:
     from paceline.policy import Policy
+    from paceline.rollout.trajectory import Trajectory
     from paceline.serving.client.local import LocalEpisode
-    from paceline.toolkit.trajectory import Trajectory
 
 # The error codes that say that the server has restarted, or that the episode has expired.
 _LOST = ("unknown_episode", "episode_expired")

@@ -1,7 +1,7 @@
 """An episode, or a part of one, that was collected outside Paceline."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Trajectory:
         actions: The actions as sampled, before clipping to the bounds. A list or stacked, like
             `observations`.
         rewards: The reward that followed each action.
-        log_probs: The actions' log-probabilities under the policy that acted. Required.
+        log_probs: The actions' log-probabilities under the policy that acted. Only SAC and DQN do without.
         ending: "terminated", "truncated" or "cut". The last two bootstrap from `final_observation`.
         final_observation: The observation after the last step. Required unless the trajectory terminated.
         masks: True where a choice was legal. Defaults to the observations' `action_mask` entry, if any.
@@ -59,6 +59,11 @@ class Trajectory:
     memory: Any = None
     trainable: Any = None
     costs: Any = None
+
+
+def without_log_probs(trajectory: Trajectory) -> Trajectory:
+    """Return the trajectory with zeros in place of its `log_probs`, for a reader that needs none."""
+    return replace(trajectory, log_probs=np.zeros(np.size(trajectory.rewards)))
 
 
 def to_experience(
@@ -124,7 +129,8 @@ def to_experience(
     segments["version"] = version
     segments["masked"] = masks is not None
     legal = np.ones((steps + 1, layout.action.logits), bool)
-    legal[:-1] = True if masks is None else masks
+    if masks is not None:
+        legal[:-1], legal[-1] = masks, _final_mask(trajectory, layout)
     agents = np.array([str(trajectory.agent)], object)
     experience = Experience(
         layout,
@@ -166,6 +172,14 @@ def _masks(trajectory: Trajectory, layout: Layout, actions: Array) -> Array | No
     if masks is None:
         return None
     return layout.action.check_masks(layout.action.encode_masks(masks, (len(actions),)), actions)
+
+
+def _final_mask(trajectory: Trajectory, layout: Layout) -> Array | bool:
+    """Return the mask in the final observation, or False if that is unknown."""
+    if trajectory.final_observation is None or not layout.observation.has_mask:
+        return False
+    mask = layout.observation.mask_in(trajectory.final_observation)
+    return False if mask is None else layout.action.encode_masks(mask)
 
 
 def _finite(values: Any, name: str, steps: int, width: int = 1) -> Array:

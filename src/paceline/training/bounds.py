@@ -109,7 +109,7 @@ def check_same_scale(recorded: Space, wanted: Codec) -> None:
         if (widths.max(axis=0) > _LARGEST_SCALE_RATIO * widths.min(axis=0)).any():
             raise InputError(
                 f"The dataset's {field_name('observation', part.path)} has the space {box}, but the "
-                f"environment's has {part.space}. Clone in the environment that it was made in."
+                f"environment's has {part.space}. Use the environment that it was made in."
             )
 
 
