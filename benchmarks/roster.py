@@ -33,6 +33,8 @@ _COMPILED = [
 ]
 _GYMNAX = [name for name, workload in WORKLOADS.items() if workload.env_id in ("CartPole-v1", "Pendulum-v1")]
 _ALGOS = dict.fromkeys(_SINGLE_AGENT, "ppo") | {"spread-ippo": "ippo", "spread-mappo": "mappo"}
+_SAC = [name for name, workload in WORKLOADS.items() if workload.sac_hidden]
+_ALGOS |= dict.fromkeys(_SAC, "sac")
 _WORKERS = max(count for count in (1, 2, 4, 8, 16) if count <= CORES)  # these share 16 environments equally
 _THREADS = {"threads": (1, CORES)}
 _SUBPROCESSES = {"subprocesses": (False, True)}
@@ -48,7 +50,10 @@ CONTESTANTS = {
         "rejax",
         "rejax",
         {
-            name: {"cores": 1 if name.startswith(("classic", "wide")) else CORES, "generator": "rbg"}
+            name: {
+                "cores": 1 if name.startswith(("classic", "wide", "sac-small")) else CORES,
+                "generator": "rbg",
+            }
             for name in _GYMNAX
         },
         {"cores": (1, CORES), "generator": ("threefry2x32", "rbg")},
@@ -56,7 +61,8 @@ CONTESTANTS = {
     "rltools": Contestant(
         "RLtools",
         "rltools",
-        {"pendulum": {"mkl": True, "threads": 1, "fast_tanh": True}},
+        {"pendulum": {"mkl": True, "threads": 1, "fast_tanh": True}}
+        | {name: {"mkl": True, "threads": 1} for name in _SAC},
         _THREADS | {"mkl": (False, True), "fast_tanh": (False, True)},
     ),
     "sb3": Contestant(
@@ -68,6 +74,8 @@ CONTESTANTS = {
             "lander": {"threads": 1, "subprocesses": False},
             "wide": {"threads": CORES, "subprocesses": False},
             "wide-native": {"threads": CORES},
+            "sac-small": {"threads": 1},
+            "sac-standard": {"threads": CORES},
         },
         _THREADS | _SUBPROCESSES,
     ),
@@ -80,8 +88,10 @@ CONTESTANTS = {
             "lander": {"subprocesses": False},
             "wide": {"subprocesses": False},
             "wide-native": {},
+            "sac-small": {"train_freq": 16},
+            "sac-standard": {"train_freq": 16},
         },
-        _SUBPROCESSES,
+        _SUBPROCESSES | {"train_freq": (1, 16, 256)},
     ),
     "rllib": Contestant(
         "RLlib",

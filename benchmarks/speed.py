@@ -1,4 +1,4 @@
-"""Time Paceline beside other PPO libraries and beside the bare environments.
+"""Time Paceline beside other libraries and beside the bare environments.
 
 Every contestant does equal work on the CPU: the same environment, networks, rollout, minibatch and epochs.
 A figure is environment steps a second, learning included. The clock starts after one warm-up update and

@@ -1,12 +1,15 @@
 """The work that every contestant does.
 
 All of them train separate 64x64 tanh actor and critic networks with Adam, for every epoch of every update.
+The two SAC workloads instead take one gradient step of two scalar critics, the actor and the temperature for
+each step of Pendulum, with ReLU networks and no normalised layers.
 """
 
 from dataclasses import dataclass
 
 HIDDEN = (64, 64)
 RECURRENT_SIZE = 64
+SAC_RANDOM_STEPS, SAC_REPLAY_SIZE = 128, 1_000_000
 FRAMES_ID = "benchmarks/Frames-v0"
 FRAME_SHAPE = (4, 84, 84)
 COMPILED_IDS = {
@@ -30,6 +33,8 @@ class Workload:
     multi_agent: bool = False
     """A PettingZoo environment whose agents share one policy. A step of all its agents counts once."""
     recurrent: str | None = None
+    sac_hidden: tuple[int, ...] = ()
+    """The hidden layers, if the algorithm is SAC. The stopwatch is then read every `rollout_steps`."""
 
     @property
     def steps_per_update(self) -> int:
@@ -52,6 +57,8 @@ WORKLOADS = {
     "massive": Workload("CartPole-v1", 1024, 32, 2048, 1),
     "massive-native": Workload("CartPole-v1", 1024, 32, 2048, 1, native_vector=True),
     "pendulum": Workload("Pendulum-v1", 4, 1024, 256, 2),
+    "sac-small": Workload("Pendulum-v1", 1, 256, 100, 1, sac_hidden=(64, 64)),
+    "sac-standard": Workload("Pendulum-v1", 1, 256, 256, 1, sac_hidden=(256, 256)),
     # RLlib has IPPO and TorchRL's recipe is MAPPO, whose critic costs a call of state() a step.
     "spread-ippo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),
     "spread-mappo": Workload("mpe/simple_spread-v4", 16, 100, 1200, 10, multi_agent=True),

@@ -38,6 +38,7 @@ PAGE_SCORES = {
     "environments": (r"Mean return (-[\d.]+)", -5),
     "custom-loops": (r"^Return: (\S+)", 100),
     "imitation": (r"and the clone (\d+)", 400),
+    "off-policy": (r"Mean return (-[\d.]+)", -400),  # About -1,200.
     "godot": (r"coins, mean return (\S+)", 1.6),  # About -1.5.
     "self-play": (r"At temperature 0 it wins (\d+)", 150),  # Of 200.
     "watching": (r"with a return of (\d+)", 100),

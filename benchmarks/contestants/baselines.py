@@ -4,11 +4,12 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import HIDDEN, Workload
+from benchmarks.workloads import HIDDEN, SAC_RANDOM_STEPS, SAC_REPLAY_SIZE, Workload
 
 
 def learn(
@@ -35,11 +36,32 @@ def learn(
         device="cpu",
         seed=0,
     )
+    _time(model, workload, stopwatch)
+    envs.close()
+
+
+def learn_sac(sac: type, workload: Workload, stopwatch: Stopwatch, train_freq: int = 1) -> None:
+    """It takes `train_freq` gradient steps after each `train_freq` steps."""
+    model = sac(
+        "MlpPolicy",
+        _make_envs(workload, subprocesses=False),
+        batch_size=workload.minibatch_size,
+        learning_starts=SAC_RANDOM_STEPS,
+        buffer_size=SAC_REPLAY_SIZE,
+        train_freq=train_freq,
+        gradient_steps=train_freq,
+        policy_kwargs={"net_arch": list(workload.sac_hidden)},
+        device="cpu",
+        seed=0,
+    )
+    _time(model, workload, stopwatch)
+
+
+def _time(model: BaseAlgorithm, workload: Workload, stopwatch: Stopwatch) -> None:
     model.set_logger(Logger(folder=None, output_formats=[]))
     while not stopwatch.done:
         model.learn(workload.steps_per_update, reset_num_timesteps=False)
         stopwatch.lap(model.num_timesteps)
-    envs.close()
 
 
 def _make_envs(workload: Workload, subprocesses: bool) -> VecEnv:

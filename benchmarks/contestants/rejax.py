@@ -8,10 +8,10 @@ is JAX's kind of random numbers, and "rbg" trains about a tenth faster than its 
 import gymnax
 import jax
 import psutil
-from rejax import PPO
+from rejax import PPO, SAC
 
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import HIDDEN, Workload
+from benchmarks.workloads import HIDDEN, SAC_RANDOM_STEPS, SAC_REPLAY_SIZE, Workload
 
 
 class _OneFlag:
@@ -26,13 +26,9 @@ class _OneFlag:
         return observation, state, reward, terminated | truncated, info
 
 
-def train(workload: Workload, stopwatch: Stopwatch, *, cores: int, generator: str) -> None:
-    process = psutil.Process()
-    if hasattr(process, "cpu_affinity"):
-        process.cpu_affinity(process.cpu_affinity()[:cores])
-    env, params = gymnax.make(workload.env_id)
+def _ppo(workload: Workload, env: _OneFlag, params: object) -> tuple:
     ppo = PPO.create(
-        env=_OneFlag(env),
+        env=env,
         env_params=params,
         num_envs=workload.num_envs,
         num_steps=workload.rollout_steps,
@@ -41,9 +37,37 @@ def train(workload: Workload, stopwatch: Stopwatch, *, cores: int, generator: st
         agent_kwargs={"hidden_layer_sizes": HIDDEN, "activation": "tanh"},
     )
     # As a closure, its hyperparameters are constants that XLA can fold.
-    update = jax.jit(lambda state: ppo.train_iteration(state))
+    return ppo, lambda state: ppo.train_iteration(state)
+
+
+def _sac(workload: Workload, env: _OneFlag, params: object) -> tuple:
+    sac = SAC.create(
+        env=env,
+        env_params=params,
+        num_envs=workload.num_envs,
+        batch_size=workload.minibatch_size,
+        fill_buffer=SAC_RANDOM_STEPS,
+        buffer_size=SAC_REPLAY_SIZE,
+        hidden_layer_sizes=workload.sac_hidden,
+    )
+
+    def iterations(state):
+        return jax.lax.fori_loop(
+            0, workload.rollout_steps, lambda _, state: sac.train_iteration(state), state
+        )
+
+    return sac, iterations
+
+
+def train(workload: Workload, stopwatch: Stopwatch, *, cores: int, generator: str) -> None:
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):
+        process.cpu_affinity(process.cpu_affinity()[:cores])
+    env, params = gymnax.make(workload.env_id)
+    algorithm, iteration = (_sac if workload.sac_hidden else _ppo)(workload, _OneFlag(env), params)
+    update = jax.jit(iteration)
     # The first update changes the types in the state, so the second, before the first lap, compiles again.
-    state = update(update(ppo.init_state(jax.random.key(0, impl=generator))))
+    state = update(update(algorithm.init_state(jax.random.key(0, impl=generator))))
     steps = 0
     while not stopwatch.done:
         following = update(state)  # queued before the wait, so that XLA never waits for Python

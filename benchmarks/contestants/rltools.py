@@ -9,32 +9,58 @@ It gains about a tenth by that, and is several times slower without MKL.
 import os
 from pathlib import Path
 
-from rltools import PPO
+from rltools import PPO, SAC
 
 from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import HIDDEN, Workload
+from benchmarks.workloads import HIDDEN, SAC_RANDOM_STEPS, SAC_REPLAY_SIZE, Workload
+
+_PENDULUM = {"path": str(Path(__file__).with_name("rltools_pendulum")), "action_dim": 1}
 
 
-def train(workload: Workload, stopwatch: Stopwatch, *, mkl: bool, threads: int, fast_tanh: bool) -> None:
+def train(
+    workload: Workload, stopwatch: Stopwatch, *, mkl: bool, threads: int, fast_tanh: bool = False
+) -> None:
     os.environ["MKL_NUM_THREADS"] = str(threads)
+    options = {"enable_evaluation": False, "enable_blas": mkl, "force_blas": mkl}
+    module = _sac(workload, mkl, options) if workload.sac_hidden else _ppo(workload, mkl, fast_tanh, options)
+    state, steps = module.State(0), 0
+    while not stopwatch.done:
+        for _ in range(workload.rollout_steps if workload.sac_hidden else 1):
+            state.step()
+        steps += workload.steps_per_update
+        stopwatch.lap(steps)
+
+
+def _sac(workload: Workload, mkl: bool, options: dict) -> object:
+    (width,) = set(workload.sac_hidden)
+    network = {
+        "HIDDEN_DIM": width,
+        "NUM_LAYERS": len(workload.sac_hidden) + 1,
+        "BATCH_SIZE": workload.minibatch_size,
+    }
+    return SAC(
+        _PENDULUM,
+        interface_name=f"pendulum_{width}_{mkl}",
+        STEP_LIMIT=10**9,
+        REPLAY_BUFFER_CAP=SAC_REPLAY_SIZE,
+        N_WARMUP_STEPS=SAC_RANDOM_STEPS,
+        **options,
+        **{f"{role}_{name}": value for role in ("ACTOR", "CRITIC") for name, value in network.items()},
+    )
+
+
+def _ppo(workload: Workload, mkl: bool, fast_tanh: bool, options: dict) -> object:
     activation = "FAST_TANH" if fast_tanh else "TANH"
     (width,) = set(HIDDEN)
     network = {"HIDDEN_DIM": width, "NUM_LAYERS": len(HIDDEN) + 1, "ACTIVATION_FUNCTION": activation}
-    module = PPO(
-        {"path": str(Path(__file__).with_name("rltools_pendulum"))},
+    return PPO(
+        _PENDULUM,
         interface_name=f"pendulum_{activation}_{mkl}",  # Each name keeps its compiled code.
-        enable_evaluation=False,
-        enable_blas=mkl,
-        force_blas=mkl,
         TOTAL_STEP_LIMIT=10**9,
         N_ENVIRONMENTS=workload.num_envs,
         ON_POLICY_RUNNER_STEPS_PER_ENV=workload.rollout_steps,
         BATCH_SIZE=workload.minibatch_size,
         N_EPOCHS=workload.epochs,
+        **options,
         **{f"{role}_{name}": value for role in ("ACTOR", "CRITIC") for name, value in network.items()},
     )
-    state, steps = module.State(0), 0
-    while not stopwatch.done:
-        state.step()
-        steps += workload.steps_per_update
-        stopwatch.lap(steps)

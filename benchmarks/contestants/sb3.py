@@ -8,7 +8,7 @@ loses much when anything else wants a core. Minibatches of 2,048 rows get every 
 
 import torch
 from sb3_contrib import RecurrentPPO
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 
 from benchmarks import frames  # noqa: F401 (registers its environment)
 from benchmarks.contestants import baselines
@@ -18,6 +18,9 @@ from benchmarks.workloads import FRAMES_ID, RECURRENT_SIZE, Workload
 
 def train(workload: Workload, stopwatch: Stopwatch, *, threads: int, subprocesses: bool = False) -> None:
     torch.set_num_threads(threads)
+    if workload.sac_hidden:
+        baselines.learn_sac(SAC, workload, stopwatch)
+        return
     ppo, network = PPO, {}
     if workload.recurrent:
         ppo, network = RecurrentPPO, {"policy": "MlpLstmPolicy", "lstm_hidden_size": RECURRENT_SIZE}

@@ -242,7 +242,18 @@ def test_the_commands_check_evaluate_report_and_tune(algo, tmp_path, capsys):
     page = (tmp_path / "report.html").read_text()
     assert "TD error" in page
     assert "KL divergence" not in page
-    search = ["--trials", "2", "--jobs", "1", "--finalists", "0", "--eval-episodes", "1"]
+    search = [
+        "--trials",
+        "2",
+        "--jobs",
+        "1",
+        "--finalists",
+        "1",
+        "--final-seeds",
+        "1",
+        "--eval-episodes",
+        "1",
+    ]
     assert main(["tune", ENVS[algo], *flags, *search, "--out", str(tmp_path / "search")]) == 0
     assert "n_step" in (tmp_path / "search" / "search.json").read_text()
     assert "no effect" not in capsys.readouterr().err

@@ -416,7 +416,7 @@ class Config:
     updates_per_step: float | None = _off_policy(
         None,
         number(positive=True),
-        "Gradient steps for each new transition. Default: more on a small budget.",
+        "Gradient steps for each new transition. Default: 1.",
         Tag.SEARCH,
         needs="off_policy",
     )

@@ -65,6 +65,7 @@ def build(network: Network, critic: bool, wrappers: Sequence[str], samples: bool
         "frame_stack": architecture.frame_stack,
         "wrappers": wrappers,
         "stochastic": samples,
+        "squashed": (architecture.distribution.box_heads["squashed"] > 0).tolist(),
     }
     return make_model(
         graph,
