@@ -7,13 +7,16 @@ import minari
 import numpy as np
 import pytest
 from minari.data_collector import EpisodeBuffer
+from torch import nn
 
 import paceline
 from paceline.cli import main
+from paceline.policy import network_of
+from paceline.tuning.plan import plan_search
 from tests.exporting.policies import described
 from tests.games import bits, trained
 from tests.off_policy.tasks import quick
-from tests.probes import Probe
+from tests.probes import LINE, Probe
 
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1"}
 both = pytest.mark.parametrize("algo", ENVS)
@@ -144,3 +147,38 @@ def test_an_earlier_run_brings_its_algorithm_and_its_critics(algo, tmp_path):
         assert trainer.train()["gradient_steps"]
     with pytest.raises(paceline.InputError, match=f"was trained with {algo}"):
         paceline.Trainer(ENVS[algo], paceline.Config(algo="ppo"), init_from=tmp_path)
+
+
+def test_an_encoder_that_an_inherited_actor_shares_waits_for_the_new_critics_too():
+    parent = trained(
+        "Pendulum-v1", paceline.Config(steps=256, normalize_observations=False), encoder=nn.Linear(3, 8)
+    ).policy()
+    config = paceline.Config(algo="sac", steps=64, learning_starts=0, minibatch_size=8, critic_hidden=(8,))
+    actions = [
+        trained("Pendulum-v1", config.replace(critic_warmup=warmup), init_from=parent).policy().act([1, 0, 1])
+        for warmup in (2, 1)
+    ]
+    assert [action == pytest.approx(parent.act([1, 0, 1]), abs=1e-7) for action in actions] == [True, False]
+
+
+@both
+def test_a_policy_without_its_run_still_brings_its_algorithm(algo):
+    bare = paceline.Policy(network_of(trained(ENVS[algo], quick(algo, value_bins=9)).policy()))
+    assert trained(ENVS[algo], paceline.Config(steps=32), init_from=bare).config.algo == algo
+
+
+def test_dqn_drops_the_keys_that_only_its_parents_critic_saw():
+    space = gymnasium.spaces.Dict(seen=LINE, hidden=LINE)
+    env = partial(Probe, observation_space=space, observe=lambda step: {"seen": [step], "hidden": [0]})
+    parent = trained(env, paceline.Config(steps=256, critic_keys=["hidden"])).policy()
+    assert trained(env, paceline.Config(algo="dqn", steps=32), init_from=parent).config.drop_keys == (
+        "hidden",
+    )
+
+
+def test_a_search_starts_from_the_settings_of_a_run(tmp_path, caplog):
+    usual = {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "max_grad_norm": 0.5}
+    first = trained("CartPole-v1", quick("dqn", **usual), tmp_path).config
+    planned = plan_search("CartPole-v1", None, tmp_path / "config.toml", None, {}).settings
+    assert [getattr(planned, name) for name in usual] == [getattr(first, name) for name in usual]
+    assert "with algo dqn" not in caplog.text

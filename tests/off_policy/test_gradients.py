@@ -67,7 +67,10 @@ def stepped(case, backend, size=70, steps=1, learning_rate=0.0, terminates=True,
         weights={**snapshot.weights, "log_temperature": np.float32([-3])},
         state_statistics=Statistics(9.0, *generator.uniform(0.5, 2, (2, network.state_size)), clip=1.5),
     )
-    state = PolicyState(snapshot, data={"has_terminated": terminates, "gradient_steps": 1, "warmup_steps": 0})
+    state = PolicyState(
+        snapshot,
+        data={"has_terminated": terminates, "transitions": 1, "gradient_steps": 1, "warmup_steps": 0},
+    )
     context = UpdateContext(built, resolve(Config(actor_every=actor_every)), generator)
     objective = (dqn if network.has_q_actor else sac).objective(state, context)
     targets = dict.fromkeys(["actor"] if network.has_q_actor else ["critic", "critic_2"], target.weights)

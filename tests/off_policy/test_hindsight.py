@@ -14,7 +14,12 @@ from tests.off_policy.tasks import BitFlips, quick
 
 class OneAtATime(BitFlips):
     def compute_reward(self, achieved, desired, info):
-        return -float(np.any(achieved != desired))
+        return info.get("bonus", 0) - float(np.any(achieved != desired))
+
+
+class PaysAtGoal(BitFlips):
+    def compute_reward(self, achieved, desired, info):
+        return 1 + super().compute_reward(achieved, desired, info)
 
 
 class NeedsInfo(BitFlips):
@@ -54,6 +59,12 @@ def test_a_compute_reward_that_cannot_give_the_rewards_is_refused(env, message):
     with pytest.raises(paceline.InputError, match=f"{message}.*--no-hindsight"):
         trained(env, quick("dqn"))
     assert trained(env, quick("dqn", hindsight=False)).metrics["gradient_steps"]
+
+
+def test_the_bins_have_room_for_staying_at_a_goal_that_was_never_reached():
+    metrics = trained(partial(PaysAtGoal, 20), quick("dqn", gamma=0.9)).metrics
+    assert metrics["reward_max"] == 0
+    assert metrics["value_limit"] > 10
 
 
 def test_asking_for_it_without_goals_is_refused():

@@ -57,7 +57,10 @@ def test_asynchronous_workers_lose_no_step(algo):
     [
         (spaces.Dict(a=MIXED, b=FOES, c=BOARD), {"grid": "conv"}),
         (MIXED, {"frame_stack": 3}),
-        (spaces.Dict(a=image(20, 20, 3), b=VECTOR), {"minibatch_size": 4}),
+        (
+            spaces.Dict(a=image(20, 20, 3), b=VECTOR),
+            {"minibatch_size": 4, "updates_per_step": 0.1, "threads": 1},
+        ),
     ],
 )
 def test_every_kind_of_observation_trains_and_exports(algo, space, settings, tmp_path):
@@ -250,7 +253,7 @@ def test_the_commands_check_evaluate_report_and_tune(algo, tmp_path, capsys):
         "--finalists",
         "1",
         "--final-seeds",
-        "1",
+        "2",
         "--eval-episodes",
         "1",
     ]

@@ -91,7 +91,9 @@ def test_later_rows_come_evenly_from_the_rest_of_the_episode():
 
 def test_a_batch_that_is_larger_than_the_buffer_is_refused():
     with pytest.raises(paceline.InputError, match="replay_size is 10"):
-        trained(COUNTER, quick("dqn", replay_size=10))
+        paceline.Trainer(COUNTER, quick("dqn", replay_size=10))
+    with pytest.raises(paceline.InputError, match="replay_size is 128"):
+        trained(Crowd, quick("dqn", replay_size=128, sharing="all"))
 
 
 def test_a_buffer_that_would_not_fit_in_memory_is_refused_before_training():
@@ -129,15 +131,22 @@ def test_a_run_without_its_rows_loads_exports_and_resumes(tmp_path, caplog, loss
     cartpole(tmp_path, steps=384)
     if loss == "all":
         shutil.rmtree(tmp_path / "replay")
+        intact = set()
     else:
         file = sorted((tmp_path / "replay").iterdir())[["oldest", "middle", "newest"].index(loss)]
         file.write_bytes(file.read_bytes()[:-1])
+        intact = pieces(tmp_path).keys() - {file.name}
     paceline.export(paceline.load(tmp_path), tmp_path / "policy.h")
     assert not caplog.messages
-    metrics = resumed(tmp_path, 512).metrics
+    trainer = resumed(tmp_path, 512)
+    metrics = trainer.metrics
     assert "of the replay buffer's" in caplog.text
-    assert metrics["replay_rows"] // 128 == {"all": 1, "oldest": 3, "middle": 2, "newest": 1}[loss]
-    assert metrics["gradient_steps"] == 512 - 64 * (2 if loss in ("all", "newest") else 1)
+    assert metrics["replay_rows"] // 128 == {"all": 1, "oldest": 3}.get(loss, 4)
+    assert metrics["gradient_steps"] == 512 - 64 * (2 if loss == "all" else 1)
+    assert intact <= pieces(tmp_path).keys()
+    replay = trainer._state.policies["default"].replay
+    drawn = replay.returns(replay.draw(10_000, 0, 0.5), 3, 1)
+    assert replay.columns["observations"][[drawn.rows, drawn.next_rows]].all()
 
 
 def test_a_resume_from_an_earlier_checkpoint_drops_the_later_rows(tmp_path):

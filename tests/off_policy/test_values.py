@@ -1,5 +1,6 @@
 """Probes whose values are known, and tasks that SAC and DQN must learn."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -95,6 +96,32 @@ def test_a_truncation_bootstraps_with_the_final_mask_or_else_the_one_before(kind
     assert [policy.value([0], action_mask=mask) for mask in ([1, 0], [0, 1])] == pytest.approx(
         [-2, -1], abs=0.06
     )
+
+
+class SomePay(Probe):
+    """One episode in five pays 1 a step, and shows that."""
+
+    def reset(self, *, seed=None, options=None):
+        pays = float(seed % 5 == 0)
+        self.observe, self.reward = lambda step: np.float32([pays]), lambda step, action: pays
+        return super().reset(seed=seed)
+
+
+@pytest.mark.parametrize("length", [3, 100])
+def test_the_bins_hold_the_value_of_the_best_episodes_however_short_they_and_the_rollouts_are(length):
+    settings = {"gamma": 0.9, "num_envs": 32, "rollout_steps": 1, "target_rate": 0.05}
+    assert values(partial(SomePay, length, "truncated"), "dqn", [0, 1], **settings) == pytest.approx(
+        [0, 10], abs=0.3
+    )
+
+
+@pytest.mark.parametrize("value_bins", [1, 64])
+def test_a_freak_reward_spoils_no_value_and_is_kept_in_case_it_recurs(value_bins):
+    steps = itertools.count()
+    env = partial(Probe, 1, reward=lambda *_: 1e9 if next(steps) == 500 else 1.0)
+    trainer = trained(env, quick("dqn", steps=3000, learning_rate=3e-3, value_bins=value_bins))
+    assert trainer.policy().value([0]) == pytest.approx(1, abs=0.2)
+    assert trainer._state.policies["default"].replay.columns["rewards"].max() == 1e9
 
 
 def test_an_agent_that_leaves_has_the_values_of_its_own_steps():

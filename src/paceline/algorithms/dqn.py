@@ -42,6 +42,7 @@ f32 = np.float32
 start = off_policy.start
 
 _FIRST_ENTROPY_SHARE, _LAST_ENTROPY_SHARE, _FALLING_PROGRESS = 0.8, 0.2, 0.5
+_ENDLESS_RUN = 40_000  # The transitions that stand for the budget, which a constant schedule ignores.
 _TARGET = 0  # A line of a worker's table.
 
 
@@ -64,7 +65,9 @@ class _Networks(Struct):
 
 
 def objective(state: PolicyState, context: UpdateContext) -> OffPolicyObjective:
-    progress = 1.0 if context.progress is None else context.progress
+    progress = context.progress
+    if progress is None:
+        progress = state.data["transitions"] / _ENDLESS_RUN
     share = np.interp(progress, [0, _FALLING_PROGRESS], [_FIRST_ENTROPY_SHARE, _LAST_ENTROPY_SHARE])
     arguments = _Arguments(bins=state.snapshot.architecture.value_bins, entropy_share=float(share))
     return OffPolicyObjective(_gradients, _Networks, _torch_losses, arguments, METRICS, {"actor": 1})

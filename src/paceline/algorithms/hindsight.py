@@ -42,6 +42,10 @@ class Goals:
                 f"wrapper that changes rewards or goals change compute_reward too. Or: {_ADVICE.lower()}"
             )
 
+    def reward_at_goal(self, batch: Experience) -> float:
+        achieved = self._read(self._achieved, batch.observations[:1])
+        return float(self._rewards(achieved, achieved)[0])
+
     def relabel(self, replay: Replay, drawn: Returns, gamma: float, key: int) -> tuple[Columns, Returns]:
         """Return tables with the transitions' rows and next rows, of which most have another goal."""
         count, observations = len(drawn.rows), replay.columns["observations"]
@@ -71,13 +75,14 @@ class Goals:
             first = [self._one(*goals) for goals in zip(achieved[:_ROWS_COMPARED], desired, strict=False)]
         except Exception as error:
             raise InputError(
-                f"Hindsight calls compute_reward with an empty info, and that raised {error!r}. {_ADVICE}"
+                f"compute_reward raised {error!r}. Hindsight calls it with an empty info, on a copy of the "
+                f"environment that may be closed. {_ADVICE}"
             ) from error
         try:
             rewards = np.asarray(self._compute_reward(achieved, desired, np.full(len(achieved), info)), float)
             if rewards.shape == (len(achieved),) and np.allclose(rewards[:_ROWS_COMPARED], first):
                 return rewards
-        except (TypeError, ValueError, IndexError):
+        except Exception:  # It has just worked for one row, and an error of its own would come again below.
             pass
         return np.array(list(map(self._one, achieved, desired)))
 

@@ -6,19 +6,24 @@ little to the variance, but a feature that really changes its scale multiplies i
 Rewards are clipped for training too, and a rare one may be real. So their limit grows whenever it is passed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from paceline.config import Settings
+from paceline.config.settings import is_off_policy
 from paceline.errors import logger
 from paceline.policy import Snapshot, Statistics
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array, field_name
 
+UNCLIPPED = "unclipped_reward"
+"""The extra of a batch whose rewards were clipped. A replay buffer keeps these, in case they recur."""
+
 _REPORTED_BEYOND = 30  # In multiples of the limit. Contact forces and goal rewards often pass it by less.
 _TRIMMED_SHARE = 0.005
 _REWARD_LIMIT_GROWTH = 3
+_SHARE_OF_LARGEST_RETURN = 0.1  # Stands in for a standard deviation.
 
 
 @dataclass
@@ -35,11 +40,15 @@ class Outliers:
 
     def in_rewards(self, batch: Experience) -> Experience:
         """Clip each reward to the largest return that was likely so far, unless such rewards recur."""
-        if not self.settings.outlier_clip or not self.settings.normalize_returns:
+        if not self.settings.outlier_clip or not (
+            self.settings.normalize_returns or is_off_policy(self.settings)
+        ):
             return batch
         decisions, returns = batch.decision_rows, self.snapshot.return_statistics
         rewards = batch.rows["reward"][decisions, np.newaxis]
-        if returns.varied:
+        if returns.varied and is_off_policy(self.settings):  # There `std` is above every return so far.
+            limit = float(_SHARE_OF_LARGEST_RETURN * self.settings.outlier_clip * returns.std)
+        elif returns.varied:
             limit = float(abs(returns.mean) + self.settings.outlier_clip * returns.std)
         else:
             usual = float(np.quantile(abs(rewards), 1 - _TRIMMED_SHARE, method="lower"))
@@ -52,7 +61,9 @@ class Outliers:
             return batch
         all_rewards = batch.rows["reward"].copy()
         all_rewards[decisions] = clipped[:, 0]
-        return batch.with_rewards(all_rewards)
+        return replace(
+            batch.with_rewards(all_rewards), extras={**batch.extras, UNCLIPPED: batch.rows["reward"]}
+        )
 
     def in_observations(self, observations: Array) -> Array:
         """Clip observations for the statistics only. The networks' inputs have `observation_clip`."""

@@ -18,13 +18,14 @@ from paceline.algorithms.interface import Metrics, PolicyState, Start, UpdateCon
 from paceline.algorithms.replay import Replay
 from paceline.config import Config, Settings
 from paceline.config.defaults import TaskFacts, power_of_two
-from paceline.envs.steps import TERMINATED
+from paceline.envs.steps import NONE, TERMINATED, TRUNCATED
 from paceline.errors import InputError
 from paceline.jit import kernel, subroutine
-from paceline.policy import Snapshot
+from paceline.policy import Snapshot, Statistics
 from paceline.policy.backend import OffPolicyNetworks, OffPolicyObjective, Sample, StepOptions, Weights
 from paceline.policy.layers import bin_values
-from paceline.rollout.experience import Experience
+from paceline.rollout.experience import Experience, carried_on, continued_from
+from paceline.rollout.tables import CUT
 from paceline.spaces import Array
 
 f32 = np.float32
@@ -33,6 +34,8 @@ METRICS = ("q_value", "td_error", "entropy")
 Q_VALUE, TD_ERROR, ENTROPY = range(len(METRICS))
 
 _HEADROOM = 1.25  # The last bin's value, over the largest discounted return so far.
+_LARGEST_REWARD = 2.0  # From the first bin to the last. Only an outlier is larger.
+_SMALLEST_DISCOUNTING = 1e-3
 _DATASET_SHARE = 0.5
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.1, 5000  # In gradient steps.
 _ROWS_A_CALL, _COPIED_BYTES = 2**16, 2**25
@@ -49,20 +52,21 @@ def shared_defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
         "learning_rate": 3e-4 if task.has_images else 1e-3,
         "max_grad_norm": 0.0,
         "adapt_discount": False,
+        "stagger_episodes": False,
         "value_bins": 64,
         "n_step": 3,
         "learning_starts": min(max(config.steps // 50, 200), 5000),
-        "replay_size": int(min(_MOST_REPLAY_ROWS, _MOST_REPLAY_BYTES // task.observation_bytes)),
+        "replay_size": int(min(_MOST_REPLAY_ROWS, _MOST_REPLAY_BYTES // task.row_bytes)),
         "hindsight": task.has_goals,
     }
 
 
-def start(start: Start, settings: Settings) -> dict[str, Any]:
+def start(origin: Start, settings: Settings) -> dict[str, Any]:
     """A trained actor waits for a new critic, whose first gradients are noise."""
     warmup = min(round(_WARMUP_SHARE * settings.steps * settings.updates_per_step), _LONGEST_WARMUP)
     if settings.critic_warmup is not None:
         warmup = round(settings.critic_warmup * settings.batch_steps * settings.updates_per_step)
-    elif start.has_trained_critic or not start.has_trained_actor:
+    elif origin.has_trained_critic or not origin.has_trained_actor:
         warmup = 0
     return {
         "transitions": 0,
@@ -70,7 +74,7 @@ def start(start: Start, settings: Settings) -> dict[str, Any]:
         "steps_due": 0.0,
         "warmup_steps": warmup,
         "targets": {},
-        "running_return": 0.0,
+        "running_returns": {},
         "has_terminated": False,
     }
 
@@ -90,27 +94,26 @@ def learn_from_replay(
     objective_for: Callable[[PolicyState, UpdateContext], OffPolicyObjective],
 ) -> tuple[PolicyState, Metrics]:
     """Add the batch to the replay buffer, and take the gradient steps that its transitions have earned."""
-    settings, batch, size = context.settings, batch.joined(), context.settings.minibatch_size
+    settings, batch = context.settings, batch.joined()
     goals = None
     if settings.hindsight and context.compute_reward and batch.layout.goals:
         goals = Goals(context.compute_reward, state.snapshot.architecture)
-        if not state.data["transitions"]:
-            goals.check(batch)
-    state, added = _with_batch(state, batch, settings), int(np.count_nonzero(batch.is_trained))
+    if goals and not state.data["transitions"]:
+        goals.check(batch)
+        staying = goals.reward_at_goal(batch) / max(1 - settings.gamma, _SMALLEST_DISCOUNTING)
+        state = _with_room_for(state, abs(staying))
+    state, steps = _with_earned_steps(_with_batch(state, batch, settings), batch, settings)
     replay = cast(Replay, state.replay)
-    transitions = state.data["transitions"] + added
-    earning = min(max(transitions - settings.learning_starts, 0), added)
-    steps, due = divmod(state.data["steps_due"] + earning * settings.updates_per_step, 1)
-    steps, done = int(steps), state.data["gradient_steps"]
-    state = state.with_data(transitions=transitions, steps_due=due, gradient_steps=done + steps)
-    metrics: Metrics = {"replay_rows": len(replay), "gradient_steps": done + steps}
+    metrics: Metrics = {"replay_rows": len(replay), "gradient_steps": state.data["gradient_steps"]}
     if not steps:
         return state, metrics
 
-    objective = objective_for(state, context)
+    objective, size = objective_for(state, context), settings.minibatch_size
     options = StepOptions(size, settings.learning_rate, settings.max_grad_norm, settings.target_rate)
     targets = state.data["targets"] or _first_targets(state.snapshot)
-    networks = OffPolicyNetworks(state.snapshot, state.optimizers, targets, done)
+    networks = OffPolicyNetworks(
+        state.snapshot, state.optimizers, targets, state.data["gradient_steps"] - steps
+    )
     sums: Counter[str] = Counter()
     rows_a_call = min(_ROWS_A_CALL, _COPIED_BYTES // replay.row_bytes) if goals else _ROWS_A_CALL
     together = max(rows_a_call // size, 1)
@@ -130,36 +133,56 @@ def learn_from_replay(
     return state.with_data(targets=networks.targets), metrics
 
 
+def _with_earned_steps(state: PolicyState, batch: Experience, settings: Settings) -> tuple[PolicyState, int]:
+    """Count a batch's transitions, and return the number of gradient steps that are now due."""
+    added = int(np.count_nonzero(batch.is_trained))
+    transitions = state.data["transitions"] + added
+    earning = min(max(transitions - settings.learning_starts, 0), added)
+    due = state.data["steps_due"] + earning * settings.updates_per_step
+    total = state.data["gradient_steps"] + int(due)
+    return state.with_data(transitions=transitions, steps_due=due % 1, gradient_steps=total), int(due)
+
+
 def _with_batch(state: PolicyState, batch: Experience, settings: Settings) -> PolicyState:
     """Return the state with a batch in its buffer, and with bins that are wide enough for its returns."""
-    snapshot, data = state.snapshot, state.data
-    replay = (
-        Replay.empty(snapshot.architecture, settings.replay_size) if state.replay is None else state.replay
+    architecture, segments, replay = state.snapshot.architecture, batch.segments, state.replay
+    if replay is None:
+        replay = Replay.empty(architecture, settings.replay_size)
+    state = dataclasses.replace(state, replay=replay.added(batch, architecture, settings.bootstrap_truncated))
+
+    running = np.array(continued_from(batch, state.data["running_returns"], 0.0))
+    largest = _largest_return(batch.rows, segments, settings.gamma, running)
+    # A value goes on beyond the last step that is seen of an episode, so count its rewards as going on.
+    goes_on = (segments["ending"] == TRUNCATED) & settings.bootstrap_truncated
+    goes_on |= (segments["ending"] == CUT) & (segments["env"] == NONE)
+    seen = 1 - min(settings.gamma, 1 - _SMALLEST_DISCOUNTING) ** np.maximum(
+        segments["start"] + segments["length"], 1
     )
-    replay = replay.added(batch, snapshot.architecture, settings.bootstrap_truncated)
-    running, largest = _largest_return(batch.rows, batch.segments, settings.gamma, data["running_return"])
-    statistics = snapshot.return_statistics
-    if largest * _HEADROOM > (statistics.std if statistics.varied else 0):
-        statistics = dataclasses.replace(statistics, count=1.0, variance=np.array((largest * _HEADROOM) ** 2))
-    state = dataclasses.replace(state, snapshot=snapshot.replace(return_statistics=statistics), replay=replay)
-    has_terminated = data["has_terminated"] or bool((batch.segments["ending"] == TERMINATED).any())
-    return state.with_data(running_return=running, has_terminated=has_terminated)
+    state = _with_room_for(state, abs(running / seen)[goes_on].max(initial=largest))
+    return state.with_data(
+        running_returns=carried_on(batch, state.data["running_returns"], running.tolist()),
+        has_terminated=state.data["has_terminated"] or bool((segments["ending"] == TERMINATED).any()),
+    )
+
+
+def _with_room_for(state: PolicyState, value: float) -> PolicyState:
+    """Widen the bins, if need be. As with PPO, a value is the critic's output times the statistics' `std`."""
+    statistics, limit = state.snapshot.return_statistics, _HEADROOM * float(value)
+    if limit <= (statistics.std if statistics.varied else 0):
+        return state
+    return state.with_snapshot(return_statistics=Statistics(1.0, np.array(0.0), np.array(limit**2), np.inf))
 
 
 @kernel
-def _largest_return(rows: Array, segments: Array, gamma: float, running: float) -> tuple[float, float]:
-    """Return the discounted sum of the latest rewards, and its largest size along the batch.
-
-    The sum runs on through cuts and truncations, as values do, and begins anew after a termination.
-    """
+def _largest_return(rows: Array, segments: Array, gamma: float, running: Array) -> float:
+    """Advance each segment's discounted sum of its episode's latest rewards, and return the largest size."""
     largest = 0.0
-    for segment in segments:
-        for row in range(segment.offset, segment.offset + segment.length):
-            running = gamma * running + rows[row].reward
-            largest = max(largest, abs(running))
-        if segment.ending == TERMINATED:
-            running = 0.0
-    return running, largest
+    for index in range(len(segments)):
+        first = segments[index].offset
+        for row in range(first, first + segments[index].length):
+            running[index] = gamma * running[index] + rows[row].reward
+            largest = max(largest, abs(running[index]))
+    return largest
 
 
 def _first_targets(snapshot: Snapshot) -> dict[str, Weights]:
@@ -181,7 +204,9 @@ def _sample(
         **{name: tables[name] for name in ("observations", "identities", "states", "masks", "actions")},
         rows=returns.rows,
         next_rows=returns.next_rows,
-        rewards=returns.rewards / f32(snapshot.return_statistics.std),
+        rewards=np.clip(
+            returns.rewards / f32(snapshot.return_statistics.std), -_LARGEST_REWARD, _LARGEST_REWARD
+        ),
         discounts=returns.discounts,
         noise=generator.standard_normal((count, 2 * continuous), np.float32),
     )

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from paceline.algorithms.normalization import UNCLIPPED
 from paceline.arrays import record_type
 from paceline.envs.steps import NONE, TERMINATED, TRUNCATED
 from paceline.errors import InputError
@@ -25,6 +26,8 @@ TRAINED, UNTRAINED, CLOSING, TERMINAL = range(4)
 
 # What a draw reads of a row. `next` is the slot of the next observation, or of a closing row's continuation.
 _LINK = record_type(reward="f4", kind="i4", next="i8")
+
+_FURTHEST_LATER = 200  # In steps. It bounds the time of a draw from a long episode.
 
 Columns = dict[str, Array]
 
@@ -142,7 +145,7 @@ class Replay:
             "states": batch.states[batch.rows["state"]] if architecture.state_size else np.zeros(0),
             "masks": _masks(batch),
             "actions": actions,
-            "rewards": batch.rows["reward"],
+            "rewards": batch.extras.get(UNCLIPPED, batch.rows["reward"]),
             "kinds": kinds,
             "continues": continues,
         }
@@ -159,15 +162,23 @@ class Replay:
         return self.rows(self._tables.slots(np.arange(first, end)))
 
     def with_piece(self, first: int, columns: Columns) -> "Replay":
-        """Return the buffer with the rows of a saved `piece`."""
-        self.skipped_to(first)._tables.write(first, columns)
+        """Return the buffer with the rows of a saved `piece`, which follow its own."""
+        self._tables.write(first, columns)
         return replace(self, end=first + len(columns["kinds"]))
 
-    def skipped_to(self, number: int) -> "Replay":
-        """Return the buffer with that as its next row. After a gap, the ring is empty."""
-        if number > self.end:
-            self._tables.oldest = number
-        return replace(self, end=number)
+    def with_gap(self, end: int) -> "Replay":
+        """Return the buffer with the rows up to `end` marked as lost. Its last segment closes before them."""
+        tables = self._tables
+        if end <= self.end:
+            return self
+        if self.end <= self.first:
+            tables.oldest = end
+        else:
+            lost = tables.slots(np.arange(self.end - 1, end))
+            tables.columns["continues"][lost[1:]] = tables.links["next"][lost] = NONE
+            is_open = tables.links["kind"][lost] < CLOSING
+            tables.columns["kinds"][lost[is_open]] = tables.links["kind"][lost[is_open]] = CLOSING
+        return replace(self, end=end)
 
     def draw(self, count: int, key: int, dataset_share: float) -> Array:
         """Return the slots of that many transitions to train on, of which an even share are the dataset's."""
@@ -266,7 +277,7 @@ def _sum_rewards(
 def _draw_later(links: Array, rows: Array, key: np.uint64, later: Array) -> None:
     for index in range(len(rows)):
         row, remaining = rows[index], 0
-        while links[row].kind < CLOSING:
+        while links[row].kind < CLOSING and remaining < _FURTHEST_LATER:
             row, remaining = _next_row(links, row), remaining + 1
         row = rows[index]
         for _ in range(1 + np.int64(mix(key, index) % np.uint64(remaining))):

@@ -44,7 +44,7 @@ from paceline.config import Config
 from paceline.config.defaults import TaskFacts
 from paceline.jit import called_by_address, inlined, subroutine
 from paceline.jit.structs import Struct
-from paceline.policy.backend import OffPolicyObjective, Tensors
+from paceline.policy.backend import NEVER, OffPolicyObjective, Tensors
 from paceline.policy.distribution import LOG_STD_LIMIT
 from paceline.policy.kernels import HALF_LOG_TWO_PI
 from paceline.rollout.experience import Experience
@@ -54,7 +54,6 @@ f32 = np.float32
 
 start = off_policy.start
 
-_NEVER = 2**62
 # The lines of a worker's table. The last four hold one Box number at a time.
 _LOG_PROB, _TARGET, _VALUE, _VALUE_2, _MEAN, _LOG_STD, _NOISE, _ACTION = range(8)
 
@@ -88,7 +87,7 @@ class _Networks(Struct):
 def objective(state: PolicyState, context: UpdateContext) -> OffPolicyObjective:
     architecture, actor_every = state.snapshot.architecture, context.settings.actor_every
     if state.data["gradient_steps"] <= state.data["warmup_steps"]:
-        actor_every = _NEVER
+        actor_every = NEVER
     arguments = _Arguments(
         bins=architecture.value_bins,
         actor_every=actor_every,

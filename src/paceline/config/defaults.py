@@ -54,8 +54,8 @@ class TaskFacts:
     has_parent: bool = False
     acts_while_learning: bool = False
     has_goals: bool = False
-    observation_bytes: int = 1
-    """The size of the widest observation."""
+    row_bytes: int = 1
+    """The size of the widest observation with its mask and action."""
 
 
 def resolve(config: Config, task: TaskFacts | None = None, own: Mapping[str, Any] | None = None) -> Settings:

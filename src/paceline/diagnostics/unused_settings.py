@@ -145,8 +145,6 @@ def unmet_by_learner(settings: Settings, has_own_batch_size: bool) -> Reasons:
         unmet["steps"] = "on when a Learner stops, nor on a constant learning rate. It only informs defaults"
     if has_own_batch_size:
         unmet["num_envs"] = unmet["rollout_steps"] = "with update_steps or update_episodes"
-    if is_off_policy(settings):
-        unmet["max_lag"] = f"on a Learner with algo {settings.algo}, for which no data are stale"
     if not has_many_agents(settings):
         unmet["sharing"] = "with one agent"
         if look_up(settings.policy_map, SOLO_AGENT) is None:

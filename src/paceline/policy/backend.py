@@ -25,6 +25,8 @@ from paceline.spaces import Array
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 OFF_POLICY_ADAM_EPSILON = 1e-8  # Values lie within ±1 there, so an actor's gradients are small.
+NEVER = 2**62
+"""The period of a network that does not learn yet. Nor does an encoder that it shares."""
 
 Weights = Mapping[str, Array]
 AdamState = Mapping[str, Array]
@@ -85,8 +87,10 @@ class Network(ABC):
         self, request: Request, outputs: Array, memory: Array | None, squashes: bool = True
     ) -> Response:
         actions, log_probs = self.blank_answer(len(request.keys))
-        heads = self._heads.copy()
-        heads["squashed"] &= squashes
+        heads = self._heads
+        if not squashes:
+            heads = heads.copy()
+            heads["squashed"] = 0
         sample_actions(
             outputs.copy(),
             request.masks,

@@ -114,16 +114,20 @@ class PolicyMetadata:
         options = options_of([network.layout])
         critic_keys = network.layout.critic.keys if network.layout.critic else ()
         learned_on_raw_inputs = snapshot.version and network.feature_map.standardizes and not statistics.count
+        algo = "mappo" if network.state_size > network.layout.critic_features else None
+        if network.value_bins:
+            algo = "dqn" if network.has_q_actor else "sac"
         config = with_chosen(
             Config(),
-            algo="mappo" if network.state_size > network.layout.critic_features else None,
+            algo=algo,
+            value_bins=network.value_bins or None,
             drop_keys=tuple(key for key in options.drop_keys if key not in critic_keys),
             critic_keys=critic_keys,
             max_entities=options.max_entities,
             frame_stack=network.frame_stack,
             normalize_observations=not learned_on_raw_inputs,
             hidden=network.hidden,
-            critic_hidden=network.critic_hidden,
+            critic_hidden=network.critic_hidden or (network.hidden if network.has_q_critics else None),
             activation=network.activation,
             layer_norm=network.layer_norm,
             recurrent=network.recurrent,

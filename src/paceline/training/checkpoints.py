@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from paceline import serialization
@@ -80,38 +79,38 @@ def read_state(checkpoint: Checkpoint, run: str | os.PathLike[str] | None = None
 def _with_replay(
     policy: PolicyState, folder: RunFolder, index: int, saved: Mapping[str, Any], settings: Settings
 ) -> PolicyState:
-    """Read a policy's buffer. If rows are gone, it waits for `learning_starts` transitions in all."""
-    architecture, pinned, first, end = (
-        policy.snapshot.architecture,
-        saved["pinned"],
-        saved["first"],
-        saved["end"],
-    )
-    pieces = saved_pieces(folder, index)
-    replay = _with_rows(Replay.empty(architecture, settings.replay_size, pinned), folder, pieces, 0, pinned)
-    if len(replay) < pinned or replay.first > pinned:
+    """Read a policy's buffer. If rows are gone, it learns only once it has `learning_starts` again."""
+    architecture, pieces = policy.snapshot.architecture, saved_pieces(folder, index)
+    empty = Replay.empty(architecture, settings.replay_size, saved["pinned"])
+    replay, found = _with_rows(empty, folder, pieces, 0, saved["pinned"])
+    if found < saved["pinned"]:
+        logger.warning(f"{folder.replay} no longer holds the run's dataset. The run goes on without it.")
         replay = Replay.empty(architecture, settings.replay_size)
-    replay = _with_rows(replay, folder, pieces, first, end).skipped_to(end)
-    if len(replay) < (expected := pinned + end - first):
+    replay, found = _with_rows(replay, folder, pieces, saved["first"], saved["end"])
+    if found < (expected := saved["end"] - saved["first"]):
         logger.warning(
-            f"{folder.replay} holds only {len(replay):,} of the replay buffer's {expected:,} rows. "
+            f"{folder.replay} holds only {found:,} of the replay buffer's {expected:,} rows. "
             "The run goes on with those, and so differs from an unbroken one."
         )
-        policy = policy.with_data(transitions=min(policy.data["transitions"], end - replay.first))
-    return dataclasses.replace(
-        policy, replay=dataclasses.replace(replay, open_segments=saved["open_segments"])
-    )
+        policy = policy.with_data(transitions=min(policy.data["transitions"], found))
+    replay = dataclasses.replace(replay.with_gap(saved["end"]), open_segments=saved["open_segments"])
+    return dataclasses.replace(policy, replay=replay)
 
 
-def _with_rows(replay: Replay, folder: RunFolder, pieces: Sequence[Piece], first: int, end: int) -> Replay:
-    """Add those of the rows from `first` up to `end` that intact pieces hold."""
+def _with_rows(
+    replay: Replay, folder: RunFolder, pieces: Sequence[Piece], first: int, end: int
+) -> tuple[Replay, int]:
+    """Add those of the rows from `first` up to `end` that intact pieces hold. Also returns their number."""
+    found = 0
     for piece in pieces:
         start, stop = max(piece.first, first, replay.end), min(piece.end, end)
-        if start < stop:
-            with suppress(DamagedError):
-                columns, own = (
-                    serialization.read(piece.file(folder)),
-                    slice(start - piece.first, stop - piece.first),
-                )
-                replay = replay.with_piece(start, {name: columns[name][own] for name in replay.columns})
-    return replay
+        if start >= stop:
+            continue
+        try:
+            stored = serialization.read(piece.file(folder))
+        except DamagedError:
+            continue
+        columns = {name: stored[name][start - piece.first : stop - piece.first] for name in replay.columns}
+        replay = replay.with_gap(start).with_piece(start, columns)
+        found += stop - start
+    return replay, found

@@ -39,6 +39,10 @@ def with_earlier_data(run: RunSetup, dataset: Any, factory: EnvFactory) -> RunSe
             f"{config.algo} learns only from its own steps, so a dataset needs algo sac or dqn. "
             "Or clone the dataset with imitate, and start from that with init_from."
         )
+    if not run.agent_policies:
+        raise InputError(
+            "A dataset needs each agent's policy in advance, so policy_map cannot be a function."
+        )
     unstacked = unstacked_info(factory, config)
     check_recorded_spaces(dataset, next(iter(unstacked.layouts.values())))
     policies = dict(run.first_state.policies)

@@ -13,6 +13,7 @@ import numpy as np
 
 from paceline.algorithms.interface import RECENT_EPISODES, TrainState
 from paceline.closing import Closeable
+from paceline.config.settings import is_off_policy
 from paceline.config.values import DATA, SCHEDULES, Points, checked, table
 from paceline.diagnostics.health import RunWatch
 from paceline.diagnostics.unused_settings import warn_of_unused
@@ -276,6 +277,8 @@ class TrainingLoop(Closeable):
             value: A number, which then stays, or points of environment steps and a value, joined by lines.
         """
         points = [[0, value]] if isinstance(value, numbers.Real) else value
+        if is_off_policy(self.config) and name != "learning_rate":
+            raise InputError(f"With algo {self.config.algo}, only learning_rate can follow a schedule.")
         changed = checked("The schedule", SCHEDULES, {name: points})
         self._state = self._state.replace(schedules={**self._state.schedules, **changed})
 

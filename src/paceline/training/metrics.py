@@ -59,7 +59,7 @@ def exploration_metrics(
         metrics["action_std"] = float(np.exp(after.weights["log_std"]).mean())
         log_std = (before.weights["log_std"] + after.weights["log_std"]) / 2
         entropy -= float((log_std + heads["log_scale"][heads["choices"] == 0] + HALF_LOG_TWO_PI + 0.5).sum())
-    bounded = np.flatnonzero(heads["bounded"] > heads["squashed"])
+    bounded = np.flatnonzero((heads["bounded"] != 0) & (heads["squashed"] == 0))
     if len(bounded):
         distances = abs(batch.actions[np.ix_(rows, bounded)] - heads["offset"][bounded])
         metrics["saturated_fraction"] = float((distances >= heads["scale"][bounded]).mean())

@@ -1,11 +1,13 @@
 """A policy's networks, from the settings and the user's own modules."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.backends import BackendChoice
 from paceline.config import Config
+from paceline.config.defaults import batch_shape
 from paceline.config.settings import is_off_policy
 from paceline.errors import InputError, suggest
 from paceline.policy import Architecture, Backend, Snapshot, choose_grids
@@ -73,6 +75,10 @@ class UserNetworks:
             kind, other = ("Box", "dqn") if algo == "sac" else ("discrete", "sac")
             instead = "ppo, which takes mixed actions" if action.logits and action.num_continuous else other
             raise InputError(f"{algo} needs {kind} actions, but they are {action.space}. Use algo {instead}.")
+        if config.replay_size and config.replay_size < (least := 2 * math.prod(batch_shape(config))):
+            raise InputError(
+                f"replay_size is {config.replay_size:,}, but a batch needs {least:,} rows. Raise it."
+            )
         if self.loss is not None:
             raise InputError(f"Your own loss changes PPO's, and does not work with algo {algo}.")
         if algo == "dqn" and (layout.critic or "critic" in self.modules(policy)):

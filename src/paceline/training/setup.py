@@ -26,6 +26,7 @@ from paceline.envs import EnvInfo
 from paceline.errors import InputError, suggest
 from paceline.policy import Architecture, Backend, FeatureMap, Network, Snapshot, initial_snapshot
 from paceline.rollout.policy_set import EpisodeId, PolicySet, as_rule, check_agent_names
+from paceline.rollout.storage import row_bytes
 from paceline.runs.format import Checkpoint, Players
 from paceline.runs.loading import load_named, read_players
 from paceline.spaces import unknown_key
@@ -164,7 +165,9 @@ def start_policy(
 ) -> tuple[PolicyState, Backend]:
     """Start a policy from `init_from` or from new weights. `index` counts the run's policies before it."""
     if request.parent:
-        snapshot, has_trained_critic = inherited_snapshot(request.parent, name, architecture, config)
+        snapshot, has_trained_critic = inherited_snapshot(
+            request.parent, name, architecture, config, request.networks
+        )
         backend = request.networks.backend_for(name, snapshot, config)
         start = Start(has_trained_actor=True, has_trained_critic=has_trained_critic)
     else:
@@ -203,7 +206,7 @@ def task_facts(
         has_parent=parent is not None,
         acts_while_learning=acts_while_learning,
         has_goals=env_info.has_goals,
-        observation_bytes=max(4 * (layout.observation.width + layout.critic_features) for layout in layouts),
+        row_bytes=max(map(row_bytes, layouts)),
     )
 
 

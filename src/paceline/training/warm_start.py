@@ -3,8 +3,9 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from paceline.config.settings import Tag, changed, declared_default, is_off_poli
 from paceline.errors import InputError, logger, suggest
 from paceline.policy import (
     Architecture,
+    Backend,
     Policy,
     PolicyMetadata,
     Snapshot,
@@ -32,6 +34,7 @@ from paceline.runs.loading import run_and_checkpoint
 from paceline.serialization import checksum_of
 from paceline.sharing import masked
 from paceline.spaces import Array, Layout, field_name, with_room
+from paceline.training.networks import UserNetworks
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class WarmStart:
             and value != getattr(config, name)
             and all(each[name] == value for each in networks)
         }
+        if config.algo == "dqn" and "critic_keys" in taken:  # It has no critic to read them.
+            taken["drop_keys"] = (*taken.get("drop_keys", config.drop_keys), *taken.pop("critic_keys"))
         for name, other in (("drop_keys", config.critic_keys), ("critic_keys", config.drop_keys)):
             if name in taken:  # The actor sees neither kind, so a key may move from one to the other.
                 taken[name] = tuple(key for key in taken[name] if key not in other)
@@ -188,7 +193,7 @@ def _network_settings(snapshot: Snapshot, config: Settings) -> dict[str, Any]:
 
 
 def inherited_snapshot(
-    parent: WarmStart, name: str, wanted: Architecture, config: Settings
+    parent: WarmStart, name: str, wanted: Architecture, config: Settings, networks: UserNetworks
 ) -> tuple[Snapshot, bool]:
     """Return the parent's policy of this name, or its only one, and whether its critic has been trained."""
     if name not in parent.snapshots and len(parent.snapshots) > 1:
@@ -203,14 +208,14 @@ def inherited_snapshot(
     if snapshot.architecture.value_bins and not wanted.value_bins:
         raise InputError(
             f"{parent.name} was trained with {parent.configs[source].algo}, whose networks {config.algo} "
-            "cannot go on with. Leave algo out."
+            "cannot go on with. Start anew, or from a run of that algorithm."
         )
     if (
         wanted.value_bins
         and not snapshot.architecture.value_bins
         and snapshot.architecture.layout.fits(wanted.layout)
     ):
-        snapshot = _for_off_policy(snapshot, wanted, config)
+        snapshot = _for_off_policy(snapshot, wanted, config, partial(networks.backend, name, config=config))
     snapshot = _with_fitting_critic(snapshot, wanted, config)
     check_same_network(name, snapshot.architecture, wanted, config)
     _warn_of_new_codes(name, snapshot.architecture, wanted.layout)
@@ -224,7 +229,9 @@ def inherited_snapshot(
     return snapshot.replace(version=0, masked=False), not has_new_critic(snapshot, parent.configs[source])
 
 
-def _for_off_policy(snapshot: Snapshot, wanted: Architecture, config: Settings) -> Snapshot:
+def _for_off_policy(
+    snapshot: Snapshot, wanted: Architecture, config: Settings, backend_of: Callable[[Architecture], Backend]
+) -> Snapshot:
     """Return a policy of PPO or of imitation in the networks of SAC or DQN. It acts as it did."""
     old = snapshot.architecture
     if "actor" in old.custom:
@@ -234,9 +241,12 @@ def _for_off_policy(snapshot: Snapshot, wanted: Architecture, config: Settings) 
         value_bins=wanted.value_bins,
         critic_hidden=wanted.critic_hidden,
         critic_layers=("relu", True),
-        custom=tuple(role for role in old.custom if role != "critic"),
+        custom=(
+            *(role for role in old.custom if role == "encoder"),
+            *(role for role in wanted.custom if role == "critic"),
+        ),
     )
-    weights = network.initial_weights(config.seed, config.initial_std)
+    weights = backend_of(network).initial_weights(config.seed, config.initial_std)
     weights |= {
         name: each for name, each in snapshot.weights.items() if not name.startswith(("critic", "log_std"))
     }

@@ -18,6 +18,7 @@ from paceline.config.settings import (
     Tag,
     as_config,
     changed,
+    decided,
     is_off_policy,
     needing,
     tagged,
@@ -170,7 +171,11 @@ def _as_start(start: Any) -> Config:
 
 def _given(config: Config) -> dict[str, Any]:
     """Return the settings that were given or differ from their defaults, apart from those that are off."""
-    values = changed(config) | config.overrides
+    values = changed(config)
+    if is_off_policy(config):  # The declared defaults are PPO's.
+        unused = {*needing("ppo"), *needing("on_policy")}
+        values = {name: value for name, value in decided(config).items() if name not in unused}
+    values |= config.overrides
     return _plain({name: value for name, value in values.items() if value is not None})
 
 

@@ -14,6 +14,7 @@ from paceline.backends.torch.model import Model, Values
 from paceline.backends.torch.optimizer import Optimizer
 from paceline.policy import Snapshot
 from paceline.policy.backend import (
+    NEVER,
     OFF_POLICY_ADAM_EPSILON,
     OffPolicyNetworks,
     OffPolicyObjective,
@@ -93,6 +94,8 @@ def train_off_policy(
     models = _Models(networks.snapshot, model, copy.deepcopy(model).requires_grad_(False), device)
     for name, weights in networks.targets.items():
         models.target.load(weights, name)
+    if objective.periods["actor"] == NEVER and hasattr(model, "encoder"):
+        model.get_submodule("encoder").requires_grad_(False)
     followed, following = (
         [
             tensor
