@@ -10,7 +10,8 @@ worse or better beyond noise if Welch's 95% interval leaves out 0. A run that ra
 benchmarks/regret.py has the scale of returns that are all costs, and the mean over tasks.
 
 The quick tier has the compiled environments, and takes minutes. The full tier adds other authors' tasks, and
-takes hours. Near-duplicates and negative controls are in neither, but in the tier "variants". Tuning uses the
+takes hours. Near-duplicates and negative controls are in neither, but in the tier "variants". The tier
+"off-policy" has SAC and DQN on fewer steps, and is meant for --no-baseline. Tuning uses the
 seeds 0, 1, 2… and leaves out whole families. --final uses the seeds 100, 101… and adds those families. Do not
 tune on what it shows.
 

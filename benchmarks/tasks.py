@@ -251,5 +251,19 @@ VARIANTS = {
     "rware-tiny": Task("rware-tiny-2ag-v2", "500k", 0.02, 30, **_AS_PUBLISHED),
 }
 
-TIERS = {"quick": QUICK, "full": FULL, "variants": VARIANTS}
-TASKS = FULL | VARIANTS
+
+def _off_policy(algo: str, steps: dict[str, str]) -> dict[str, Task]:
+    return {
+        f"{algo}-{name}": _variant(name, steps=own, flags=("--algo", algo)) for name, own in steps.items()
+    }
+
+
+# DQN gets half of PPO's steps, but for LunarLander.
+OFF_POLICY = (
+    _off_policy("sac", dict.fromkeys(("cheetah", "hopper", "walker", "ant", "humanoid"), "300k"))
+    | _off_policy("sac", dict.fromkeys(FAMILIES["dm-control"], "500k"))
+    | _off_policy("dqn", {"lander": "200k", "quick-cartpole": "15k", "taxi": "250k"})
+)
+
+TIERS = {"quick": QUICK, "full": FULL, "variants": VARIANTS, "off-policy": OFF_POLICY}
+TASKS = FULL | VARIANTS | OFF_POLICY

@@ -4,12 +4,12 @@ import pytest
 
 from benchmarks import references
 from benchmarks.runner import Job
-from benchmarks.tasks import FAMILIES, FULL, HELD_OUT_FAMILIES, TASKS, VARIANTS
+from benchmarks.tasks import FAMILIES, FULL, HELD_OUT_FAMILIES, OFF_POLICY, TASKS, VARIANTS
 from paceline.cli import build_parser
 
 
 def test_every_task_has_a_name_of_its_own_and_a_family():
-    assert len(TASKS) == sum(map(len, FAMILIES.values())) + len(VARIANTS)
+    assert len(TASKS) == sum(map(len, FAMILIES.values())) + len(VARIANTS) + len(OFF_POLICY)
     assert {task.family for task in TASKS.values()} == set(FAMILIES) > set(HELD_OUT_FAMILIES)
 
 

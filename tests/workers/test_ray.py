@@ -96,8 +96,16 @@ def test_weights_equal_inline_ones_across_a_resume(cluster, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [(Shop, {"algo": "mappo"}), (Team, {}), (Stones, {"self_play": True, "pool_every": 1})],
-    ids=["one agent", "together", "self-play"],
+    [
+        (Shop, {"algo": "mappo"}),
+        (Team, {}),
+        (Stones, {"self_play": True, "pool_every": 1}),
+        (
+            "paceline/Pendulum-v1",
+            {"algo": "sac", "learning_starts": 10, "critic_hidden": [4], "epochs": None},
+        ),
+    ],
+    ids=["one agent", "together", "self-play", "sac"],
 )
 def test_a_compiled_environment_gives_the_inline_weights_across_a_resume(
     env, settings, cluster, tmp_path, caplog

@@ -57,3 +57,11 @@ def test_a_run_without_the_record_is_refused_until_it_has_met_its_game_again(bui
     assert not export(run.path, "godot-rl-logits")
     assert main(["resume", str(run.path), "--steps", "36"]) == 0
     assert not export(run.path)
+
+
+@pytest.mark.parametrize(("algo", "kind"), [("sac", "continuous"), ("dqn", "discrete")])
+def test_sac_and_dqn_train_a_game_and_are_exported_for_its_plugin(build, tmp_path, export, algo, kind):
+    game = {"env_info": {"action_space": {"act": {"size": 2, "action_type": kind}}}}
+    trainer = train(build, tmp_path / "run", env_args=game, algo=algo, learning_starts=4, epochs=None)
+    assert trainer.metrics["gradient_steps"] == trainer.env_steps - 4
+    assert not export(tmp_path / "run", "godot-rl-logits")
