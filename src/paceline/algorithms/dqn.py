@@ -25,11 +25,12 @@ from paceline.algorithms.off_policy import (
     project,
     torch_expectation,
     torch_value_loss,
+    write_value_deltas,
 )
 from paceline.backends.compiled.elementary import exp, log
 from paceline.backends.compiled.layers import expectation
-from paceline.backends.compiled.network import backward, copy_row, forward, output_deltas, output_of
-from paceline.backends.compiled.off_policy import Pass, Worker, load_rows
+from paceline.backends.compiled.network import backward, forward, output_of
+from paceline.backends.compiled.off_policy import Pass, Worker, deltas_of, load_rows, outputs_of
 from paceline.config import Config
 from paceline.config.defaults import TaskFacts
 from paceline.jit import called_by_address, subroutine
@@ -43,7 +44,7 @@ start = off_policy.start
 
 _FIRST_ENTROPY_SHARE, _LAST_ENTROPY_SHARE, _FALLING_PROGRESS = 0.8, 0.2, 0.5
 _ENDLESS_RUN = 40_000  # The transitions that stand for the budget, which a constant schedule ignores.
-_TARGET = 0  # A line of a worker's table.
+_TARGET, _CHOICES = 0, 1  # The lines of a worker's table. Each part of the action has its own for a choice.
 
 
 def defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
@@ -70,7 +71,8 @@ def objective(state: PolicyState, context: UpdateContext) -> OffPolicyObjective:
         progress = state.data["transitions"] / _ENDLESS_RUN
     share = np.interp(progress, [0, _FALLING_PROGRESS], [_FIRST_ENTROPY_SHARE, _LAST_ENTROPY_SHARE])
     arguments = _Arguments(bins=state.snapshot.architecture.value_bins, entropy_share=float(share))
-    return OffPolicyObjective(_gradients, _Networks, _torch_losses, arguments, METRICS, {"actor": 1})
+    lines = _CHOICES + state.snapshot.architecture.layout.action.width
+    return OffPolicyObjective(_gradients, _Networks, _torch_losses, arguments, METRICS, {"actor": 1}, lines)
 
 
 def _torch_losses(
@@ -122,78 +124,74 @@ def _gradients(
 def _choose_next_actions(
     arguments: _Arguments, actor: Pass, worker: Worker, transitions: slice, shard: int
 ) -> None:
-    """Write each part's best logit's index to the logits' deltas, and add the temperature's gradient."""
-    net, rows = actor.net, worker.sample.next_rows[transitions]
+    """Write the index of each part's best legal logit to the table, and add the temperature's gradient."""
+    rows = worker.sample.next_rows[transitions]
     load_rows(actor, worker, rows)
-    forward(net, actor.workspace, len(rows))
-    logits, chosen = (
-        output_of(net, actor.workspace, 0, len(rows)),
-        output_deltas(net, actor.workspace, 0, len(rows)),
-    )
+    forward(actor.net, actor.workspace, len(rows))
+    logits = output_of(actor.net, actor.workspace, 0, len(rows))
     entropy = uniform_entropy = f32(0)
     for row in range(len(rows)):
-        mask, first = worker.sample.masks[rows[row]], 0
+        mask, end = worker.sample.masks[rows[row]], 0
         for part in range(len(worker.heads)):
-            best, end = first, first + worker.heads[part].choices
+            best = first = end
+            end += worker.heads[part].choices
             for choice in range(first, end):
                 if mask[choice] and (not mask[best] or logits[row, choice] > logits[row, best]):
                     best = choice
+            worker.table[_CHOICES + part, row] = best
             legal = total = moment = f32(0)
             for choice in range(first, end):
                 if mask[choice]:
                     gap = logits[row, choice] - logits[row, best]
-                    legal, total, moment = legal + f32(1), total + exp(gap), moment + exp(gap) * gap
+                    legal += f32(1)
+                    total += exp(gap)
+                    moment += exp(gap) * gap
             entropy += log(total) - moment / total
             uniform_entropy += log(legal)
-            chosen[row, part], first = best, end
     worker.sums[shard, ENTROPY] += entropy
     surplus = entropy - arguments.entropy_share * uniform_entropy
-    actor.gradients[shard, net.log_temperature] += worker.inv_batch_size * surplus
+    actor.gradients[shard, actor.net.log_temperature] += worker.inv_batch_size * surplus
 
 
 @subroutine
 def _write_targets(arguments: _Arguments, target: Pass, worker: Worker, transitions: slice) -> None:
-    """Write each row's target distribution to the start of the bins' deltas, and its mean to the table."""
-    net, workspace, bins = target.net, target.workspace, arguments.bins
+    """Write each transition's target distribution to `worker.targets`, and its mean to the table."""
     rewards, discounts = worker.sample.rewards[transitions], worker.sample.discounts[transitions]
-    count, share = len(rewards), f32(1 / len(worker.heads))
-    forward(net, workspace, count, skipped=1)
-    outputs, chosen = output_of(net, workspace, 1, count), output_deltas(net, workspace, 0, count)
-    targets = output_deltas(net, workspace, 1, count)
-    for row in range(count):
-        mixed, value = outputs[row, int(chosen[row, 0]) * bins :][:bins], f32(0)
-        for part in range(len(worker.heads)):
-            probs = outputs[row, int(chosen[row, part]) * bins :][:bins]
-            value += share * expectation(probs, probs)
-            kept = f32(part > 0)  # The first part's `probs` are `mixed` itself.
+    bins, parts = arguments.bins, len(worker.heads)
+    forward(target.net, target.workspace, len(rewards), skipped=1)
+    outputs = outputs_of(target, len(rewards))
+    for row in range(len(rewards)):
+        mean_probs = outputs[row, int(worker.table[_CHOICES, row]) * bins :][:bins]
+        value = expectation(mean_probs, mean_probs)
+        for part in range(1, parts):
+            probs = outputs[row, int(worker.table[_CHOICES + part, row]) * bins :][:bins]
+            share = f32(1 / (part + 1))
+            value += share * (expectation(probs, probs) - value)
             for index in range(bins):
-                mixed[index] = kept * mixed[index] + share * probs[index]
-        project(mixed, rewards[row], discounts[row], targets[row])
+                mean_probs[index] += share * (probs[index] - mean_probs[index])
+        project(mean_probs, rewards[row], discounts[row], worker.targets[row])
         worker.table[_TARGET, row] = rewards[row] + discounts[row] * value
 
 
 @subroutine
 def _train(arguments: _Arguments, actor: Pass, worker: Worker, transitions: slice, shard: int) -> None:
-    """∂L/∂output is probs − target for the bins of each part's action, and 0 for the others."""
-    net, workspace, bins, rows = actor.net, actor.workspace, arguments.bins, worker.sample.rows[transitions]
+    """Only the bins of each part's action get deltas."""
+    rows, bins = worker.sample.rows[transitions], arguments.bins
     load_rows(actor, worker, rows)
-    forward(net, workspace, len(rows), skipped=1)
-    outputs, deltas = output_of(net, workspace, 1, len(rows)), output_deltas(net, workspace, 1, len(rows))
+    forward(actor.net, actor.workspace, len(rows), skipped=1)
+    outputs, deltas = outputs_of(actor, len(rows)), deltas_of(actor, len(rows))
     share = f32(1 / len(worker.heads))
     weight = share * f32(worker.inv_batch_size)
     for row in range(len(rows)):
+        for column in range(deltas.shape[1]):
+            deltas[row, column] = 0
         value, first = f32(0), 0
         for part in range(len(worker.heads)):
-            head = worker.heads[part]
-            taken = int(worker.sample.actions[rows[row], part] - head.offset)
-            for choice in range(head.choices):
-                own = outputs[row, (first + choice) * bins :][:bins]
-                if choice == taken:
-                    value += share * expectation(own, own)
-                for index in range(bins):
-                    own[index] = weight * (own[index] - deltas[row, index]) if choice == taken else f32(0)
-            first += head.choices
-        copy_row(deltas[row], outputs[row])
+            taken = first + int(worker.sample.actions[rows[row], part] - worker.heads[part].offset)
+            probs = outputs[row, taken * bins :][:bins]
+            value += share * expectation(probs, probs)
+            write_value_deltas(probs, worker.targets[row], weight, deltas[row, taken * bins :])
+            first += worker.heads[part].choices
         worker.sums[shard, Q_VALUE] += value
         worker.sums[shard, TD_ERROR] += abs(worker.table[_TARGET, row] - value)
-    backward(net, workspace, actor.gradients[shard])
+    backward(actor.net, actor.workspace, actor.gradients[shard])

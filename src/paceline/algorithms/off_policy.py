@@ -234,6 +234,13 @@ def project(probs: Array, reward: np.float32, discount: np.float32, target: Arra
         target[lower + 1] += upper_share
 
 
+@subroutine
+def write_value_deltas(probs: Array, target: Array, weight: np.float32, deltas: Array) -> None:
+    """∂L/∂logits is probs − target. With one bin, that is the value's error."""
+    for index in range(len(target)):
+        deltas[index] = weight * (probs[index] - target[index])
+
+
 def torch_expectation(logits: Any) -> tuple[Any, Any]:
     """Return the `probs` [..., bins] and the expected values [...], as the kernel `expectation` does."""
     bins = logits.shape[-1]

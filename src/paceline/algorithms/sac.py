@@ -27,6 +27,7 @@ from paceline.algorithms.off_policy import (
     project,
     torch_expectation,
     torch_value_loss,
+    write_value_deltas,
 )
 from paceline.backends.compiled.elementary import exp, log, tanh
 from paceline.backends.compiled.layers import expectation
@@ -35,11 +36,16 @@ from paceline.backends.compiled.network import (
     copy_row,
     forward,
     input_deltas,
-    inputs_in,
-    output_deltas,
-    output_of,
 )
-from paceline.backends.compiled.off_policy import Pass, Worker, copy_inputs, load_rows
+from paceline.backends.compiled.off_policy import (
+    Pass,
+    Worker,
+    copy_inputs,
+    deltas_of,
+    inputs_of,
+    load_rows,
+    outputs_of,
+)
 from paceline.config import Config
 from paceline.config.defaults import TaskFacts
 from paceline.jit import called_by_address, inlined, subroutine
@@ -54,8 +60,9 @@ f32 = np.float32
 
 start = off_policy.start
 
-# The lines of a worker's table. The last four hold one Box number at a time.
-_LOG_PROB, _TARGET, _VALUE, _VALUE_2, _MEAN, _LOG_STD, _NOISE, _ACTION = range(8)
+# The lines of a worker's table. Then come two for each Box number: its log_std, and its noise std × ε.
+_LINES = 6
+_LOG_PROB, _TARGET, _VALUE, _VALUE_2, _MEAN, _ACTION = range(_LINES)
 
 
 def defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
@@ -96,7 +103,8 @@ def objective(state: PolicyState, context: UpdateContext) -> OffPolicyObjective:
         pessimism=1.0 if state.data["has_terminated"] else 0.5,
     )
     periods = {"critic": 1, "critic_2": 1, "actor": actor_every}
-    return OffPolicyObjective(_gradients, _Networks, _torch_losses, arguments, METRICS, periods)
+    lines = _LINES + 2 * architecture.layout.action.num_continuous
+    return OffPolicyObjective(_gradients, _Networks, _torch_losses, arguments, METRICS, periods, lines)
 
 
 def _torch_losses(
@@ -148,36 +156,34 @@ def _gradients(
     _write_targets(arguments, networks, worker, transitions, shard)
     _train_critics(arguments, networks, worker, transitions, shard)
     if step % arguments.actor_every == 0:
-        _train_actor(arguments, networks, worker, transitions, shard)
+        noise = worker.sample.noise[transitions]
+        _act(networks.actor, networks.critic, worker, noise, len(worker.heads))
+        _differentiate_critics(arguments, networks, worker, len(noise))
+        _train_actor(arguments, networks, worker, len(noise), shard)
 
 
 @subroutine
 def _write_targets(
     arguments: _Arguments, networks: _Networks, worker: Worker, transitions: slice, shard: int
 ) -> None:
-    """Write each transition's target distribution to the first critic's deltas, and its mean to the table."""
-    sample, table, actor = worker.sample, worker.table, networks.actor
-    rows, rewards, discounts = (
-        sample.next_rows[transitions],
-        sample.rewards[transitions],
-        sample.discounts[transitions],
-    )
-    load_rows(networks.target_critic, worker, rows)
-    _act(actor, networks.target_critic, worker, sample.noise[transitions], 0)
-    _evaluate(arguments, networks.target_critic, networks.target_critic_2, table, len(rows))
+    """Write each transition's target distribution to `worker.targets`, and its mean to the table."""
+    sample, table = worker.sample, worker.table
+    rewards, discounts = sample.rewards[transitions], sample.discounts[transitions]
+    count = len(rewards)
+    load_rows(networks.target_critic, worker, sample.next_rows[transitions])
+    _act(networks.actor, networks.target_critic, worker, sample.noise[transitions], 0)
+    _evaluate(arguments, networks.target_critic, networks.target_critic_2, table, count)
 
-    probs = output_of(networks.critic.net, networks.target_critic.workspace, 0, len(rows))
-    probs_2 = output_of(networks.critic_2.net, networks.target_critic_2.workspace, 0, len(rows))
-    targets = output_deltas(networks.critic.net, networks.critic.workspace, 0, len(rows))
-    temperature = math.exp(actor.net.weights[actor.net.log_temperature])
-    for row in range(len(rows)):
-        weight, mixed = _first_weight(arguments, table, row), probs[row, : arguments.bins]
-        for index in range(len(mixed)):
-            mixed[index] = weight * mixed[index] + (f32(1) - weight) * probs_2[row, index]
+    probs, probs_2 = outputs_of(networks.target_critic, count), outputs_of(networks.target_critic_2, count)
+    temperature = _temperature(networks.actor)
+    for row in range(count):
+        weight = _first_weight(arguments, table, row)
+        for index in range(arguments.bins):
+            probs[row, index] = weight * probs[row, index] + (f32(1) - weight) * probs_2[row, index]
+        value = weight * table[_VALUE, row] + (f32(1) - weight) * table[_VALUE_2, row]
         bonus = -temperature * (table[_LOG_PROB, row] + f32(arguments.target_entropy))
         reward = rewards[row] + discounts[row] * bonus
-        project(mixed, reward, discounts[row], targets[row])
-        value = weight * table[_VALUE, row] + (f32(1) - weight) * table[_VALUE_2, row]
+        project(probs[row, : arguments.bins], reward, discounts[row], worker.targets[row])
         table[_TARGET, row] = reward + discounts[row] * value
         worker.sums[shard, ENTROPY] -= table[_LOG_PROB, row]
 
@@ -186,114 +192,100 @@ def _write_targets(
 def _train_critics(
     arguments: _Arguments, networks: _Networks, worker: Worker, transitions: slice, shard: int
 ) -> None:
-    """∂L/∂output is probs − target."""
-    rows, table = worker.sample.rows[transitions], worker.table
-    critic, critic_2, actions = networks.critic, networks.critic_2, worker.sample.actions
+    critic, table = networks.critic, worker.table
+    rows = worker.sample.rows[transitions]
     load_rows(critic, worker, rows)
-    inputs = inputs_in(critic.net, critic.workspace, len(rows))
+    inputs, first_action = inputs_of(critic, len(rows)), critic.net.inputs - len(worker.heads)
     for index in range(len(rows)):
-        copy_row(inputs[index, critic.net.inputs - actions.shape[1] :], actions[rows[index]])
-    _evaluate(arguments, critic, critic_2, table, len(rows))
+        copy_row(inputs[index, first_action:], worker.sample.actions[rows[index]])
+    _evaluate(arguments, critic, networks.critic_2, table, len(rows))
     for row in range(len(rows)):
         worker.sums[shard, Q_VALUE] += table[_VALUE, row]
         worker.sums[shard, TD_ERROR] += abs(table[_TARGET, row] - table[_VALUE, row])
-
-    targets = output_deltas(critic.net, critic.workspace, 0, len(rows))
-    for network in (critic_2, critic):  # The first critic's deltas replace the targets.
-        probs = output_of(network.net, network.workspace, 0, len(rows))
-        deltas = output_deltas(network.net, network.workspace, 0, len(rows))
+    for network in (critic, networks.critic_2):
+        probs, deltas = outputs_of(network, len(rows)), deltas_of(network, len(rows))
         for row in range(len(rows)):
-            for index in range(arguments.bins):
-                deltas[row, index] = f32(worker.inv_batch_size) * (probs[row, index] - targets[row, index])
+            write_value_deltas(probs[row], worker.targets[row], f32(worker.inv_batch_size), deltas[row])
         backward(network.net, network.workspace, network.gradients[shard])
 
 
 @subroutine
-def _train_actor(
-    arguments: _Arguments, networks: _Networks, worker: Worker, transitions: slice, shard: int
-) -> None:
-    """The critics still hold the rows' inputs. With u the draw before tanh, and δ = −∂Q̄/∂a:
-
-    ∂Q/∂logit = p (bin's value − Q)      ∂L/∂u = δ (1 − a²) + 2 α a      ∂L/∂log_std = ∂L/∂u × std × ε − α
-    """
-    actor, critic, critic_2, table = networks.actor, networks.critic, networks.critic_2, worker.table
-    noise, size, bins = worker.sample.noise[transitions], len(worker.heads), arguments.bins
-    count, inv_batch_size, gradient = len(noise), f32(worker.inv_batch_size), actor.gradients[shard]
-    _act(actor, critic, worker, noise, size)
-    _evaluate(arguments, critic, critic_2, table, count)
-    for network, line in ((critic, _VALUE), (critic_2, _VALUE_2)):
-        probs = output_of(network.net, network.workspace, 0, count)
-        deltas, spacing = output_deltas(network.net, network.workspace, 0, count), f32(2 / max(bins - 1, 1))
+def _differentiate_critics(arguments: _Arguments, networks: _Networks, worker: Worker, count: int) -> None:
+    """Pass −Q̄ back to the critics' inputs, and to no weight. ∂Q/∂logit is p × (its bin's value − Q)."""
+    table, bins = worker.table, arguments.bins
+    spacing = f32(2 / max(bins - 1, 1))
+    _evaluate(arguments, networks.critic, networks.critic_2, table, count)
+    for network, line in ((networks.critic, _VALUE), (networks.critic_2, _VALUE_2)):
+        probs, deltas = outputs_of(network, count), deltas_of(network, count)
         for row in range(count):
-            weight = _first_weight(arguments, table, row)
-            weight = -inv_batch_size * (weight if line == _VALUE else f32(1) - weight)
+            share = _first_weight(arguments, table, row)
+            weight = -f32(worker.inv_batch_size) * (share if line == _VALUE else f32(1) - share)
             lowest = f32(-1) - table[line, row]
             for index in range(bins):
                 deltas[row, index] = weight * probs[row, index] * (lowest + spacing * f32(np.int32(index)))
             if bins == 1:
                 deltas[row, 0] = weight
-        backward(network.net, network.workspace, gradient[:0])
+        backward(network.net, network.workspace, network.gradients[0, :0])
 
-    first, actions = critic.net.inputs - size, inputs_in(critic.net, critic.workspace, count)
+
+@subroutine
+def _train_actor(arguments: _Arguments, networks: _Networks, worker: Worker, count: int, shard: int) -> None:
+    """With u the draw before tanh, and δ = −∂Q̄/∂a:
+
+    ∂L/∂mean = ∂L/∂u = δ (1 − a²) + 2 α a      ∂L/∂log_std = ∂L/∂u × std × ε − α
+    """
+    actor, critic, critic_2 = networks.actor, networks.critic, networks.critic_2
+    table, size = worker.table, len(worker.heads)
+    inputs, first_action = inputs_of(critic, count), critic.net.inputs - size
     passed = input_deltas(critic.net, critic.workspace, count)
     passed_2 = input_deltas(critic_2.net, critic_2.workspace, count)
-    outputs, deltas = (
-        output_of(actor.net, actor.workspace, 0, count),
-        output_deltas(actor.net, actor.workspace, 0, count),
-    )
-    alpha = inv_batch_size * math.exp(actor.net.weights[actor.net.log_temperature])
+    deltas, gradient = deltas_of(actor, count), actor.gradients[shard]
+    alpha = f32(worker.inv_batch_size) * _temperature(actor)
     for row in range(count):
         for column in range(size):
-            head, action = worker.heads[column], actions[row, first + column]
-            grad = passed[row, first + column] + passed_2[row, first + column]
-            if head.squashed:
+            action = inputs[row, first_action + column]
+            grad = passed[row, first_action + column] + passed_2[row, first_action + column]
+            if worker.heads[column].squashed:
                 grad = grad * (f32(1) - action * action) + f32(2) * alpha * action
-            elif head.bounded and abs(action) == 1:
+            elif worker.heads[column].bounded and abs(action) == 1:
                 grad = f32(0)
-            log_std, scaled_noise = outputs[row, size + column], outputs[row, column]
-            slope = f32(1) - log_std * log_std * f32(LOG_STD_LIMIT**-2)
-            deltas[row, column], deltas[row, size + column] = grad, (grad * scaled_noise - alpha) * slope
+            log_std, scaled_noise = table[_LINES + column, row], table[_LINES + size + column, row]
+            slope_of_limit = f32(1) - log_std * log_std * f32(LOG_STD_LIMIT**-2)
+            deltas[row, column] = grad
+            deltas[row, size + column] = (grad * scaled_noise - alpha) * slope_of_limit
         surplus = -table[_LOG_PROB, row] - f32(arguments.target_entropy)
-        gradient[actor.net.log_temperature] += inv_batch_size * surplus
+        gradient[actor.net.log_temperature] += f32(worker.inv_batch_size) * surplus
     backward(actor.net, actor.workspace, gradient)
 
 
 @subroutine
 def _act(actor: Pass, critic: Pass, worker: Worker, noise: Array, first_noise: int) -> None:
-    """Run the actor on a critic's inputs, and add an action to those. log π goes to the table.
-
-    The actor's outputs become std × ε in place of the means, and log_std.
-    """
-    count, size, table = len(noise), len(worker.heads), worker.table
+    """Run the actor on a critic's inputs, and write a drawn action to those. log π goes to the table."""
+    table, size, count = worker.table, len(worker.heads), len(noise)
     copy_inputs(actor, critic, count)
     forward(actor.net, actor.workspace, count)
-    outputs, inputs = (
-        output_of(actor.net, actor.workspace, 0, count),
-        inputs_in(critic.net, critic.workspace, count),
-    )
+    outputs, inputs = outputs_of(actor, count), inputs_of(critic, count)
     for row in range(count):
         table[_LOG_PROB, row] = 0
     for column in range(size):
-        head = worker.heads[column]
-        squashed, limit = f32(head.squashed), f32(1) if head.bounded else f32(np.inf)
+        squashed = f32(worker.heads[column].squashed)
+        limit = f32(1) if worker.heads[column].bounded else f32(np.inf)
+        log_stds, noises = table[_LINES + column], table[_LINES + size + column]
         for row in range(count):
-            table[_MEAN, row], table[_LOG_STD, row] = outputs[row, column], outputs[row, size + column]
-            table[_NOISE, row] = noise[row, first_noise + column]
-        for row in range(count):  # This loop vectorises.
-            log_std = f32(LOG_STD_LIMIT) * tanh(table[_LOG_STD, row] * f32(1 / LOG_STD_LIMIT))
-            epsilon = table[_NOISE, row]
-            scaled_noise = exp(log_std) * epsilon
+            table[_MEAN, row], log_stds[row] = outputs[row, column], outputs[row, size + column]
+            noises[row] = noise[row, first_noise + column]
+        for row in range(count):  # With its numbers gathered in lines, this loop vectorises.
+            epsilon = noises[row]
+            log_stds[row] = log_std = f32(LOG_STD_LIMIT) * tanh(log_stds[row] * f32(1 / LOG_STD_LIMIT))
+            noises[row] = scaled_noise = exp(log_std) * epsilon
             draw = table[_MEAN, row] + scaled_noise
+            log_density = -(f32(0.5) * epsilon * epsilon + log_std + f32(HALF_LOG_TWO_PI))
             log_slope = f32(2) * (f32(math.log(2)) - abs(draw) - log(f32(1) + exp(f32(-2) * abs(draw))))
-            table[_LOG_PROB, row] -= (
-                f32(0.5) * epsilon * epsilon + log_std + f32(HALF_LOG_TWO_PI) + squashed * log_slope
-            )
+            table[_LOG_PROB, row] += log_density - squashed * log_slope
             clipped = limit if draw > limit else (-limit if draw < -limit else draw)
             table[_ACTION, row] = tanh(draw) if squashed else clipped
-            table[_LOG_STD, row], table[_NOISE, row] = log_std, scaled_noise
         for row in range(count):
             inputs[row, critic.net.inputs - size + column] = table[_ACTION, row]
-            outputs[row, column], outputs[row, size + column] = table[_NOISE, row], table[_LOG_STD, row]
 
 
 @subroutine
@@ -302,9 +294,14 @@ def _evaluate(arguments: _Arguments, critic: Pass, critic_2: Pass, table: Array,
     copy_inputs(critic_2, critic, count)
     for network, line in ((critic, _VALUE), (critic_2, _VALUE_2)):
         forward(network.net, network.workspace, count)
-        outputs = output_of(network.net, network.workspace, 0, count)
+        outputs = outputs_of(network, count)
         for row in range(count):
             table[line, row] = expectation(outputs[row, : arguments.bins], outputs[row, : arguments.bins])
+
+
+@inlined
+def _temperature(actor: Pass) -> np.float32:
+    return exp(actor.net.weights[actor.net.log_temperature])
 
 
 @inlined

@@ -239,6 +239,7 @@ class OffPolicyObjective:
         arguments: A `Struct` of the losses' coefficients.
         metrics: The names of the metrics, in the order of the kernel's sums.
         periods: For each network that learns, how many steps there are to one of its own.
+        table_lines: How many numbers of scratch the kernel needs for each row.
     """
 
     kernel: Any
@@ -247,6 +248,7 @@ class OffPolicyObjective:
     arguments: Any
     metrics: tuple[str, ...]
     periods: Mapping[str, int]
+    table_lines: int
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,20 @@ import numpy as np
 from numba import types
 
 from paceline.backends.compiled.blocks import off_policy_shards
-from paceline.backends.compiled.network import BLOCK, Net, Workspace, copy_row, inputs_in
+from paceline.backends.compiled.network import (
+    BLOCK,
+    Net,
+    Workspace,
+    copy_row,
+    inputs_in,
+    output_deltas,
+    output_of,
+)
 from paceline.backends.compiled.program import NO_VECTORS
 from paceline.backends.compiled.scheduler import SUMS, Optimizer, take_step
 from paceline.backends.compiled.update import PackedNetwork, Programs, Threads
 from paceline.backends.compiled.weights import aligned_zeros
-from paceline.jit import kernel, subroutine
+from paceline.jit import kernel, subroutine, view
 from paceline.jit.intrinsics import Callee, increment, prefetch, raise_to, wait_until
 from paceline.jit.structs import (
     DoubleRows,
@@ -54,8 +62,6 @@ from paceline.policy.backend import (
 from paceline.policy.kernels import SOURCE, encode_features
 from paceline.spaces import Array
 
-TABLE_LINES = 8
-
 f32 = np.float32
 
 
@@ -77,7 +83,9 @@ class Worker(Struct):
     sums: DoubleRows
     """[shards, SUMS]."""
     table: FloatRows
-    """[TABLE_LINES, BLOCK] of scratch, whose columns are the block's rows."""
+    """Scratch: [lines, BLOCK], whose columns are the block's rows, so that loops over them vectorise."""
+    targets: FloatRows
+    """Scratch: [BLOCK, bins]."""
     sources: Annotated[Array, array_type(SOURCE)]
     features: int
     state_means: Doubles
@@ -174,7 +182,8 @@ def train_off_policy(
             heads=snapshot.architecture.distribution.heads,
             inv_batch_size=1 / options.minibatch_size,
             sums=sums,
-            table=aligned_zeros(TABLE_LINES, BLOCK),
+            table=aligned_zeros(objective.table_lines, BLOCK),
+            targets=aligned_zeros(BLOCK, snapshot.architecture.value_bins),
             sources=feature_sources(snapshot),
             features=snapshot.architecture.features,
             state_means=statistics.mean,
@@ -253,11 +262,29 @@ def _update(plan: _Plan, learner: _Learner, step: int) -> None:
             target[index] += rate * (weights[index] - target[index])
 
 
+@view
+def inputs_of(network: Pass, rows: int) -> Array:
+    return inputs_in(network.net, network.workspace, rows)
+
+
+@view
+def outputs_of(network: Pass, rows: int) -> Array:
+    """The network's last output, which its loss reads."""
+    return output_of(network.net, network.workspace, len(network.net.outputs) - 1, rows)
+
+
+@view
+def deltas_of(network: Pass, rows: int) -> Array:
+    """Where its loss writes ∂L/∂outputs."""
+    return output_deltas(network.net, network.workspace, len(network.net.outputs) - 1, rows)
+
+
 @subroutine
 def load_rows(network: Pass, worker: Worker, rows: Array) -> None:
     """Write these rows' features and global states to the network's inputs."""
-    sample, inputs = worker.sample, inputs_in(network.net, network.workspace, len(rows))
-    features, clip = min(worker.features, network.net.inputs), f32(worker.state_clip)
+    sample, clip = worker.sample, f32(worker.state_clip)
+    inputs = inputs_of(network, len(rows))
+    features = min(worker.features, network.net.inputs)
     for index in range(len(rows)):
         row = slice(rows[index], rows[index] + 1)
         encode_features(
@@ -271,9 +298,6 @@ def load_rows(network: Pass, worker: Worker, rows: Array) -> None:
 @subroutine
 def copy_inputs(network: Pass, source: Pass, rows: int) -> None:
     """Give a network the first of another one's inputs."""
-    inputs, given = (
-        inputs_in(network.net, network.workspace, rows),
-        inputs_in(source.net, source.workspace, rows),
-    )
+    inputs, given = inputs_of(network, rows), inputs_of(source, rows)
     for row in range(rows):
         copy_row(inputs[row], given[row, : network.net.inputs])
