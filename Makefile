@@ -8,7 +8,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 DOCS_TOOLS ?= docs
 # These run a second time, with every index in every kernel checked.
 KERNEL_TESTS := tests/experience tests/policy tests/backends/test_kernels.py tests/backends/test_agreement.py \
-	tests/backends/test_layers.py tests/envs/test_agents.py tests/sampling/test_sampler.py
+	tests/backends/test_layers.py tests/envs/test_agents.py tests/sampling/test_sampler.py \
+	tests/off_policy/test_gradients.py tests/off_policy/test_replay.py
 QUICK_TESTS := tests/config tests/spaces tests/experience tests/policy tests/learning tests/test_public_surface.py
 
 .PHONY: demo docs test quick bounds lint wheel programs

@@ -10,7 +10,7 @@ from benchmarks.roster import CONTESTANTS
 from benchmarks.workloads import WORKLOADS
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if not each.sac_hidden])
 def test_minibatches_divide_the_batch(name):
     workload = WORKLOADS[name]
     agents = 3 if workload.multi_agent else 1

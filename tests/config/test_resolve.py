@@ -109,7 +109,10 @@ def test_a_runs_own_settings_do_not_reset_the_noise_that_it_has_learned(tmp_path
 
 def test_an_algorithms_own_defaults_replace_the_usual_ones_and_yield_to_the_user(monkeypatch):
     monkeypatch.setattr(
-        ppo, "defaults", lambda task: {"epochs": int(task.has_box_actions), "gamma": 0.9}, raising=False
+        ppo,
+        "defaults",
+        lambda config, task: {"epochs": int(task.has_box_actions), "gamma": 0.9},
+        raising=False,
     )
     with paceline.Trainer("Pendulum-v1", Config(gamma=0.8)) as trainer:
         assert (trainer.config.epochs, trainer.config.gamma) == (1, 0.8)

@@ -68,5 +68,5 @@ class Wired(Network):
             raise self.error
         return self._inner.outputs(request)[0], request.memory + 1
 
-    def predictions(self, request, states):
+    def critic_outputs(self, request, states):
         raise NotImplementedError

@@ -102,9 +102,11 @@ class PackedNetwork:
 
     def unpack(self) -> tuple[Weights, AdamState]:
         """Return copies of the weights and of Adam's state, which is empty before the first step."""
-        layout, optimizer = self.program.weights, {"step": np.array(self.step)} if self.step else {}
-        for prefix in _MOMENTS if self.step else ():
-            optimizer |= layout.copies_of(self._views, prefix)
+        layout, optimizer = self.program.weights, {}
+        if self.step:
+            optimizer["step"] = np.array(self.step)
+            for prefix in _MOMENTS:
+                optimizer |= layout.copies_of(self._views, prefix)
         self._unpacked = layout.copies_of(self._views), optimizer
         return self._unpacked
 

@@ -122,7 +122,8 @@ def train_off_policy(
             loss.backward(inputs=trained_weights, retain_graph=True)
         for name in learning:
             optimizers[name].step(options.learning_rate, options.max_grad_norm)
-        torch._foreach_lerp_(following, followed, options.target_rate)
+        for target, weight in zip(following, followed, strict=True):
+            target.lerp_(weight, options.target_rate)
         for name, mean in metrics.items():
             history[name].append(mean.detach())
 
