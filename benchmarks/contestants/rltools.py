@@ -43,7 +43,7 @@ def _sac(workload: Workload, mkl: bool, options: dict) -> object:
         interface_name=f"pendulum_{width}_{mkl}",
         STEP_LIMIT=10**9,
         REPLAY_BUFFER_CAP=SAC_REPLAY_SIZE,
-        N_WARMUP_STEPS=SAC_RANDOM_STEPS,
+        N_WARMUP_STEPS=max(SAC_RANDOM_STEPS, workload.minibatch_size),  # It needs a whole minibatch.
         **options,
         **{f"{role}_{name}": value for role in ("ACTOR", "CRITIC") for name, value in network.items()},
     )
