@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.backends.compiled.matmul import HAS_FAST_BFLOAT16
 from paceline.backends.compiled.network import (
     backward,
     forward,
@@ -56,11 +57,11 @@ def by_input(graph, columns):
     )
 
 
-def by_kernels(graph, weights, inputs, deltas, skip_weights=False):
+def by_kernels(graph, weights, inputs, deltas, skip_weights=False, in_bfloat16=False):
     """The outputs, and the gradients of the weights and of the differentiable inputs, all by name."""
-    program = LayerProgram(graph)
+    program = LayerProgram(graph, in_bfloat16)
     net, workspace = program.net(weights, training=True), program.training_workspace(len(inputs))
-    transpose_weights(net, program.weights.transposes)
+    transpose_weights(net)
     padded = np.zeros((len(deltas), len(inputs), net.outputs[:, 1].max()), np.float32)
     for room, delta in zip(padded, deltas, strict=True):
         room[:, : delta.shape[1]] = delta
@@ -92,7 +93,7 @@ def by_autograd(graph, weights, inputs, deltas):
     }
 
 
-def assert_agrees(graph, rows):
+def assert_agrees(graph, rows, tolerance=2e-4, in_bfloat16=False):
     generator = np.random.default_rng(rows)
     weights = {
         name: weight + 0.1 * generator.standard_normal(weight.shape, np.float32)
@@ -101,9 +102,9 @@ def assert_agrees(graph, rows):
     inputs = generator.standard_normal((rows, sum(graph.inputs.values())), np.float32)
     deltas = [generator.standard_normal((rows, graph.widths[name]), np.float32) for name in graph.outputs]
     expected = by_autograd(graph, weights, inputs, deltas)
-    assert_close(by_kernels(graph, weights, inputs, deltas), expected, 2e-4)
+    assert_close(by_kernels(graph, weights, inputs, deltas, False, in_bfloat16), expected, tolerance)
     without_weights = {name: value for name, value in expected.items() if name not in weights}
-    assert_close(by_kernels(graph, weights, inputs, deltas, skip_weights=True), without_weights, 2e-4)
+    assert_close(by_kernels(graph, weights, inputs, deltas, True, in_bfloat16), without_weights, tolerance)
 
 
 def dense(graph, x, outputs, activation="tanh", normalized=False):
@@ -199,3 +200,14 @@ def test_a_gradient_that_the_kernels_cannot_give_is_refused():
     graph.outputs = (graph.add(Embedding.of("net.0", (3, 3, 1), 16, (range(4),)), "codes"),)
     with pytest.raises(NotImplementedError, match="Embedding"):
         LayerProgram(graph)
+
+
+@pytest.mark.skipif(not HAS_FAST_BFLOAT16, reason="This processor does not multiply in bfloat16.")
+@pytest.mark.parametrize("rows", [1, 7, 64, 75])
+@pytest.mark.parametrize("differentiable", [(), ("action",)])
+def test_layers_in_bfloat16_agree_within_its_rounding(rows, differentiable):
+    graph = Graph("net", {"observation": 83, "action": 18}, differentiable)
+    x = dense(graph, graph.concat("inputs", "observation", "action"), 96, "elu", normalized=True)
+    graph.outputs = (dense(graph, dense(graph, dense(graph, x, 70), 150), 51, None),)
+    assert len(LayerProgram(graph, in_bfloat16=True).weights.paired) == 3
+    assert_agrees(graph, rows, tolerance=2e-2, in_bfloat16=True)

@@ -105,6 +105,7 @@ CHANGES = {
 }
 # These say where the work is done or how it is seeded, and have tests of their own.
 ELSEWHERE = {"workers", "max_lag", "inference", "ray", "device", "threads", "seed_each_episode", "track"}
+ELSEWHERE |= {"bfloat16"}  # It depends on the processor.
 ELSEWHERE |= {"final_eval"}  # These runs are too short for one.
 # Whether these apply depends on the observations, the rewards and the episodes.
 ELSEWHERE |= {"novelty_coef", "adapt_discount", "stagger_episodes", "scale_by_nonzero"}

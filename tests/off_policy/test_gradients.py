@@ -8,6 +8,7 @@ from paceline.algorithms import dqn, sac
 from paceline.algorithms.interface import PolicyState, UpdateContext
 from paceline.algorithms.off_policy import project
 from paceline.backends import BackendChoice
+from paceline.backends.compiled.matmul import HAS_FAST_BFLOAT16
 from paceline.config import Config
 from paceline.config.defaults import resolve
 from paceline.jit import kernel
@@ -30,6 +31,7 @@ CASES = {
     "sac without hidden layers": (VECTOR, VECTOR, SAC | {"hidden": ()}),
     "sac with a state and identities": (VECTOR, VECTOR, SAC | TEAM),
     "sac on a grid and a list": (spaces.Dict(a=BOARD, b=FOES, c=VECTOR), VECTOR, SAC | {"grid": "conv"}),
+    "sac with wide critics": (VECTOR, VECTOR, SAC | {"critic_hidden": (64, 96), "value_bins": 32}),
     "dqn": (VECTOR, spaces.Discrete(4), {"value_bins": 21, "layer_norm": True}),
     "dqn with one bin": (VECTOR, spaces.Discrete(2), {"value_bins": 1}),
     "dqn with parts": (MIXED, PARTS, {"value_bins": 6, "roster": ("a", "b"), "actor_identity": True}),
@@ -57,11 +59,11 @@ def random_sample(network, count, generator):
     )
 
 
-def stepped(case, backend, size=70, steps=1, learning_rate=0.0, terminates=True, actor_every=1, threads=1):
+def stepped(case, backend, size=70, steps=1, learning_rate=0.0, terminates=True, actor_every=1, **choice):
     """The networks after some steps from weights that are far from their initial ones, and the metrics."""
     observation, action, shape = CASES[case]
     network, generator = architecture(observation, action, **shape), np.random.default_rng(0)
-    built = BackendChoice(backend, "cpu", threads=threads).build(network)
+    built = BackendChoice(backend, "cpu", **{"threads": 1} | choice).build(network)
     snapshot, target = (shaken(built, network, seed, spread=0.3) for seed in (0, 1))
     snapshot = snapshot.replace(
         weights={**snapshot.weights, "log_temperature": np.float32([-3])},
@@ -116,11 +118,21 @@ def test_several_steps_move_weights_and_targets_alike_on_both_backends(case):
             np.testing.assert_allclose(found.targets[network][name], weight, atol=1e-4, err_msg=name)
 
 
+def test_critics_and_their_targets_follow_the_same_course_in_bfloat16():
+    (_, rounded), (_, exact), (_, unmoved) = (
+        stepped("sac with wide critics", "compiled", steps=40, learning_rate=rate, bfloat16=bfloat16)
+        for rate, bfloat16 in ((3e-3, True), (3e-3, False), (0.0, False))
+    )
+    assert (rounded != exact) == HAS_FAST_BFLOAT16
+    for name in ("q_value", "td_error"):
+        assert abs(rounded[name] - exact[name]) < 0.02 * abs(unmoved[name] - exact[name])
+
+
 @pytest.mark.parametrize("size", [1, 6, 100, 700])
-@pytest.mark.parametrize("case", ["sac", "dqn"])
+@pytest.mark.parametrize("case", ["sac", "dqn", "sac with wide critics"])
 def test_any_number_of_threads_gives_the_same_bits(case, size):
     alone, *others = (
-        stepped(case, "compiled", size, steps=30, learning_rate=1e-2, threads=threads)
+        stepped(case, "compiled", size, steps=30, learning_rate=1e-2, threads=threads, bfloat16=True)
         for threads in (1, 2, 5)
     )
     for networks, metrics in others:

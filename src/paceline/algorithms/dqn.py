@@ -31,8 +31,6 @@ from paceline.backends.compiled.elementary import exp, log
 from paceline.backends.compiled.layers import expectation
 from paceline.backends.compiled.network import backward, forward, output_of
 from paceline.backends.compiled.off_policy import Pass, Worker, deltas_of, load_rows, outputs_of
-from paceline.config import Config
-from paceline.config.defaults import TaskFacts
 from paceline.jit import called_by_address, subroutine
 from paceline.jit.structs import Struct
 from paceline.policy.backend import OffPolicyObjective, Tensors
@@ -40,15 +38,11 @@ from paceline.rollout.experience import Experience
 
 f32 = np.float32
 
-start = off_policy.start
+defaults, start = off_policy.shared_defaults, off_policy.start
 
 _FIRST_ENTROPY_SHARE, _LAST_ENTROPY_SHARE, _FALLING_PROGRESS = 0.8, 0.2, 0.5
 _ENDLESS_RUN = 40_000  # The transitions that stand for the budget, which a constant schedule ignores.
 _TARGET, _CHOICES = 0, 1  # The lines of a worker's table. Each part of the action has its own for a choice.
-
-
-def defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
-    return off_policy.shared_defaults(config, task) | {"updates_per_step": 1.0}
 
 
 def update(state: PolicyState, batch: Experience, context: UpdateContext) -> tuple[PolicyState, Metrics]:

@@ -17,7 +17,7 @@ from paceline.algorithms.hindsight import Goals
 from paceline.algorithms.interface import Metrics, PolicyState, Start, UpdateContext, check_finite
 from paceline.algorithms.replay import Replay
 from paceline.config import Config, Settings
-from paceline.config.defaults import TaskFacts, power_of_two
+from paceline.config.defaults import TaskFacts, batch_shape, power_of_two
 from paceline.envs.steps import NONE, TERMINATED, TRUNCATED
 from paceline.errors import InputError
 from paceline.jit import kernel, subroutine
@@ -43,7 +43,7 @@ _MOST_REPLAY_ROWS, _MOST_REPLAY_BYTES = 1_000_000, 2e9
 
 
 def shared_defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
-    num_envs = config.num_envs or 8
+    num_envs, _ = batch_shape(config)
     batch = min(max(power_of_two(config.steps / 1000), 32), 256)
     layers = {} if task.has_parent else {"hidden": (128, 128), "activation": "relu", "layer_norm": True}
     return layers | {
@@ -55,6 +55,7 @@ def shared_defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
         "stagger_episodes": False,
         "value_bins": 64,
         "n_step": 3,
+        "updates_per_step": 1.0,
         "learning_starts": min(max(config.steps // 50, 200), 5000),
         "replay_size": int(min(_MOST_REPLAY_ROWS, _MOST_REPLAY_BYTES // task.row_bytes)),
         "hindsight": task.has_goals,

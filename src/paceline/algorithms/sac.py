@@ -68,7 +68,7 @@ _LOG_PROB, _TARGET, _VALUE, _VALUE_2, _MEAN, _ACTION = range(_LINES)
 def defaults(config: Config, task: TaskFacts) -> dict[str, Any]:
     return off_policy.shared_defaults(config, task) | {
         "critic_hidden": (256, 256),
-        "updates_per_step": 1.0,
+        "bfloat16": True,
     }
 
 

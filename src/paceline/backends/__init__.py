@@ -19,6 +19,7 @@ class BackendChoice:
     """The user's torch modules, under `encoder`, `actor` or `critic`. They are copied, never changed."""
     loss: Callable[..., Any] | None = None
     threads: int | None = None
+    bfloat16: bool = False
 
     def build(self, architecture: Architecture) -> Backend:
         if extra := [role for role in self.modules if role not in architecture.custom]:
@@ -40,7 +41,7 @@ class BackendChoice:
             purpose = f"Running {needs_torch}" if needs_torch else "The torch backend"
             module = import_extra("paceline.backends.torch", "torch", purpose)
             return module.TorchBackend(architecture, self.device, self.modules, self.loss, self.threads)
-        return CompiledBackend(architecture, self.threads)
+        return CompiledBackend(architecture, self.threads, self.bfloat16)
 
     def uses_torch(self, architecture: Architecture) -> bool:
         return self.backend == "torch" or bool(self._needs_torch(architecture))

@@ -547,6 +547,12 @@ class Config:
         "Device of the torch backend.",
         Tag.MACHINE | Tag.IMITATION,
     )
+    bfloat16: bool = _network(
+        False,
+        SWITCH,
+        "Train the critics' wide layers in bfloat16, where the CPU is faster so. Default: on for sac.",
+        needs="critic",
+    )
     threads: int | None = _network(
         None,
         count(),
@@ -733,6 +739,16 @@ def is_off_policy(config: Config) -> bool:
     return config.algo in OFF_POLICY_ALGORITHMS
 
 
+def setting_that_needs_ppo(config: Config) -> str | None:
+    """Return the name of a setting that is on, and that SAC and DQN refuse."""
+    is_on = {
+        "recurrent": config.recurrent,
+        "self_play": config.self_play,
+        "cost_limit": config.cost_limit is not None,
+    }
+    return next((name for name in is_on if is_on[name]), None)
+
+
 def has_many_agents(config: Config) -> bool:
     """Return whether a `Learner` waits for its agents to be registered."""
     if is_off_policy(config):
@@ -820,11 +836,9 @@ def _check_together(config: Config) -> None:
         raise InputError("ray needs workers, but workers is 0. Raise workers or leave ray out.")
     if both := [key for key in config.critic_keys if key in config.drop_keys]:
         raise InputError(f"{both[0]!r} is in both drop_keys and critic_keys. Keep it in one.")
-    if is_off_policy(config):
-        for name in ("recurrent", "self_play", "cost_limit"):
-            if getattr(config, name) is not None and getattr(config, name) is not False:
-                instead = ", or frame_stack in its place" if name == "recurrent" else ""
-                raise InputError(f"{name} does not work with algo {config.algo}. Use ppo{instead}.")
+    if is_off_policy(config) and (name := setting_that_needs_ppo(config)):
+        instead = ", or frame_stack in its place" if name == "recurrent" else ""
+        raise InputError(f"{name} does not work with algo {config.algo}. Use ppo{instead}.")
     if config.self_play and (config.policy_map or config.frozen or config.sharing == "none"):
         raise InputError('self_play cannot be combined with policy_map, frozen or sharing="none".')
 

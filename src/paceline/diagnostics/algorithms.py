@@ -1,7 +1,7 @@
 """Says when SAC or DQN would suit a task better than PPO."""
 
 from paceline.config import Settings
-from paceline.config.settings import is_off_policy
+from paceline.config.settings import is_off_policy, setting_that_needs_ppo
 from paceline.envs import EnvInfo
 
 _SLOW_STEP_SECONDS = 1e-3  # About what SAC's learning takes for each step.
@@ -9,8 +9,7 @@ _SLOW_STEP_SECONDS = 1e-3  # About what SAC's learning takes for each step.
 
 def algorithm_advice(settings: Settings, env_info: EnvInfo, step_seconds: float) -> str | None:
     """Return a suggestion if an off-policy algorithm fits, and the simulator is slow or has goals."""
-    needs_ppo = settings.recurrent or settings.self_play or settings.cost_limit is not None
-    if is_off_policy(settings) or needs_ppo or settings.algo == "mappo":
+    if is_off_policy(settings) or setting_that_needs_ppo(settings) or settings.algo == "mappo":
         return None
     actions = [layout.action for layout in env_info.layouts.values()]
     if not any(action.logits for action in actions):

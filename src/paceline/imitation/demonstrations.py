@@ -4,6 +4,7 @@ A dataset may fill much of the memory. So it is held once, in single frames of t
 exact, and only one batch at a time becomes an `Experience`.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from paceline.policy import Architecture, Chunks
 from paceline.rollout.experience import Experience
 from paceline.rollout.tables import CUT, ROW, SEGMENT
 from paceline.spaces import Array, Layout, stacked_layout
+from paceline.spaces.stacking import stack_rows
 from paceline.training.bounds import as_played
 
 UNLABELLED = 127
@@ -104,15 +106,11 @@ class Demonstrations:
         stored = self._columns["observations"]
         if self._frames == 1:
             return stored.take(rows, axis=0).astype(np.float32, copy=False)
-        codec = stacked_layout(self.layout, self._frames).observation
-        stacks = np.zeros((len(rows), codec.width), np.float32)
-        singles = {part.path: part for part in self.layout.observation.parts}
-        for frame in reversed(range(self._frames)):
-            seen = stored.take(rows, axis=0).astype(np.float32, copy=False)
-            for part in codec.parts:
-                part.view(stacks)[:, frame] = singles[part.path].view(seen)
-            rows = rows - ~self._columns["begins"][rows]
-        return stacks
+        steps = [rows]
+        for _ in range(self._frames - 1):
+            steps.insert(0, steps[0] - ~self._columns["begins"][steps[0]])
+        frames = stored.take(np.stack(steps, axis=1), axis=0).astype(np.float32, copy=False)
+        return stack_rows(dataclasses.replace(self.layout, critic=None), frames)
 
     def masks(self, rows: Array) -> Array:
         return self._columns["masks"][rows]

@@ -125,6 +125,13 @@ def _field_type(hint: Any) -> Any:
     return _NUMBERS.get(hint) or type_of(hint)
 
 
+class AnyStruct(Struct):
+    """Stands for a struct that a kernel only hands on. All structs are passed alike, as an address."""
+
+
+any_struct_at = reader_of(AnyStruct)
+
+
 def register_struct_type(kind: type[StructType]) -> type[StructType]:
     register_model(kind)(models.OpaqueModel)
     return kind

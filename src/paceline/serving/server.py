@@ -9,7 +9,7 @@ from typing import Any, Self
 from paceline.algorithms.interface import PolicyState, Start, TrainState
 from paceline.algorithms.registry import Extensions, algorithm_of
 from paceline.config import Config
-from paceline.config.settings import changed, is_off_policy, needing, usable_lag
+from paceline.config.settings import changed, needing, usable_lag
 from paceline.diagnostics.environment import Findings, check_budget, check_spaces
 from paceline.errors import InputError, logger, suggest
 from paceline.jit import working_clock
@@ -271,17 +271,11 @@ class Server(TrainingLoop):
         compiled = {
             name: rollout.experiences[name] for name, each in backends.items() if each.name == "compiled"
         }
-        config = self.config.replace(cost_limit=None)  # These steps have no costs.
-        state = self._state.replace(version=0)
-        if is_off_policy(config):  # A gradient step at once, and none of these rows in the run's own buffer.
-            config = config.replace(learning_starts=0, updates_per_step=1)
-            data = algorithm_of(config).start(Start(), config)
-            state = state.replace(
-                policies={
-                    name: PolicyState(snapshot, data=data) for name, snapshot in state.snapshots.items()
-                }
-            )
-        state = Extensions(config).start(state)
+        # These steps have no costs, earn a gradient step at once, and stay out of the run's own buffers.
+        config = self.config.replace(cost_limit=None, learning_starts=0, updates_per_step=1)
+        data = algorithm_of(config).start(Start(), config)
+        fresh = {name: PolicyState(snapshot, data=data) for name, snapshot in self._state.snapshots.items()}
+        state = Extensions(config).start(self._state.replace(version=0, policies=fresh))
         learn(state, [RolloutData(compiled, 0)], backends, config)
 
     def _item_rules(self, spaces: Spaces, settings: ServerSettings) -> ItemRules:

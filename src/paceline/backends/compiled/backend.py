@@ -103,9 +103,11 @@ def act(
 class CompiledBackend(Backend):
     name = "compiled"
 
-    def __init__(self, architecture: Architecture, threads: int | None = None) -> None:
-        self.architecture, self._thread_count = architecture, threads
-        self.programs = Programs()
+    def __init__(
+        self, architecture: Architecture, threads: int | None = None, bfloat16: bool = False
+    ) -> None:
+        self.architecture, self._thread_count, self._bfloat16 = architecture, threads, bfloat16
+        self.programs = Programs(bfloat16)
 
     @cached_property
     def threads(self) -> Threads:
@@ -130,7 +132,7 @@ class CompiledBackend(Backend):
         return train_off_policy(networks, sample, objective, options, self.programs, self.threads)
 
     def __reduce__(self) -> Any:
-        return CompiledBackend, (self.architecture, self._thread_count)
+        return CompiledBackend, (self.architecture, self._thread_count, self._bfloat16)
 
 
 class CompiledNetwork(Network):

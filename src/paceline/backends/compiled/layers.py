@@ -81,12 +81,17 @@ def _finish_backward(
 ) -> None:
     """Add ∂L/∂b to the gradient, and write ∂L/∂x."""
     if len(gradient):
-        bias = matrix(gradient, layer.bias, 1, layer.width)
-        multiply_add(bias, bias, workspace.ones[:, : len(delta)], delta)
+        add_bias_gradient(layer, workspace, delta, gradient)
     if layer.passes_gradient:
         first = layer.source * workspace.block + layer.gradient_column
         passed = matrix(workspace.deltas, first, len(delta), layer.source_width)
         multiply_add(passed, workspace.zeros, delta[:, : layer.outputs], transposed)
+
+
+@inlined
+def add_bias_gradient(layer: Any, workspace: Workspace, delta: Array, gradient: Array) -> None:
+    bias = matrix(gradient, layer.bias, 1, layer.width)
+    multiply_add(bias, bias, workspace.ones[:, : len(delta)], delta)
 
 
 @called_by_address

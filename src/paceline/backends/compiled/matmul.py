@@ -3,7 +3,7 @@
 BLAS picks its summing order by the sizes and the thread count, so a policy would act differently with
 another number of workers. Here every element is summed from k = 0 upwards. A tile of the result stays in
 vector registers meanwhile, which Numba's own vectoriser does not arrange, so the tile is written as LLVM
-instructions. They name no processor: LLVM splits each vector to fit the one that it compiles for.
+instructions. In float32 they name no processor: LLVM splits each vector to fit the one that it compiles for.
 """
 
 from typing import Any
@@ -22,30 +22,49 @@ LANES = 16
 """The number of columns must be a multiple of this."""
 
 
-def _has_wide_registers() -> bool:
+def _has_feature(name: str) -> bool:
     features = config.CPU_FEATURES  # type: ignore[attr-defined]
     try:
-        return "+avx512f" in (binding.get_host_cpu_features().flatten() if features is None else features)
+        return f"+{name}" in (binding.get_host_cpu_features().flatten() if features is None else features)
     except RuntimeError:
         return False
 
 
+HAS_FAST_BFLOAT16 = _has_feature("avx512bf16") and _has_feature("sse4a")
+"""Only AMD's processors have SSE4a. Intel's multiply pairs of bfloat16 more slowly than float32."""
+
 _ROWS = 4
 # A tile needs eight vectors of sums, or each multiply-add waits for the one before.
-_WIDE, _NARROW_ROWS = (4 * LANES, 8) if _has_wide_registers() else (LANES, _ROWS)
+_WIDE, _NARROW_ROWS = (4 * LANES, 8) if _has_feature("avx512f") else (LANES, _ROWS)
 
 
-def _matrix(context: Any, flat: Any, first: Any, rows: Any, width: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = builder.gep(context.make_array(flat)(context, builder, arguments[0]).data, [arguments[1]])
-        address = builder.ptrtoint(data, arguments[1].type)
-        return array_at(context, builder, signature.return_type, address, list(arguments[2:]))
+def _reshaping(kind: Any) -> Any:
+    def reshape(context: Any, flat: Any, first: Any, rows: Any, width: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            data = builder.gep(context.make_array(flat)(context, builder, arguments[0]).data, [arguments[1]])
+            address = builder.ptrtoint(data, arguments[1].type)
+            return array_at(context, builder, signature.return_type, address, list(arguments[2:]))
 
-    return types.float32[:, ::1](flat, types.intp, types.intp, types.intp), generate
+        return kind[:, ::1](flat, types.intp, types.intp, types.intp), generate
+
+    return intrinsic(reshape)
 
 
-matrix: Any = intrinsic(_matrix)
+matrix: Any = _reshaping(types.float32)
 """matrix(flat, first, rows, width) is flat[first:] as [rows, width]: a reshape that costs nothing."""
+pair_matrix: Any = _reshaping(types.uint32)
+"""The same, where the 32 bits of each element are a pair of bfloat16."""
+
+
+def _multiply_add_lanes(builder: Any, a: Any, b: Any, total: Any, has_pairs: bool) -> Any:
+    """Emit total + a × b, in which the product of two pairs is their dot product."""
+    name, operands = f"llvm.fmuladd.v{LANES}f32", [a, b, total]
+    if has_pairs:
+        pairs = ir.VectorType(ir.IntType(32), LANES)
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        operands = [total, builder.bitcast(a, pairs), builder.bitcast(b, pairs)]
+    kind = ir.FunctionType(total.type, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
 def _tile(rows: int, columns: int) -> Any:
@@ -80,9 +99,7 @@ def _tile(rows: int, columns: int) -> Any:
             first = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
             return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
 
-        multiply_add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{LANES}f32"
-        )
+        has_pairs = signature.args[2].dtype == types.uint32
         last_start = plus(builder.extract_value(start.shape, 0), -1)
         sums = {}
         for row, column in cells:
@@ -96,7 +113,7 @@ def _tile(rows: int, columns: int) -> Any:
                     broadcast(load(a, plus(i, row), loop.index, number)),
                     load(b, loop.index, plus(j, column)),
                 )
-                total = builder.call(multiply_add, [*factors, builder.load(sums[row, column])])
+                total = _multiply_add_lanes(builder, *factors, builder.load(sums[row, column]), has_pairs)
                 builder.store(total, sums[row, column])
         for row, column in cells:
             target = address(out, plus(i, row), plus(j, column), vector)
@@ -114,7 +131,7 @@ _narrow_block, _narrow_row = _tile(_NARROW_ROWS, LANES), _tile(1, LANES)
 
 @subroutine
 def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
-    """out [m, n] = start + a [m, k] @ b [k, n], all float32.
+    """out [m, n] = start + a [m, k] @ b [k, n], in float32. `a` and `b` may both be a `pair_matrix`.
 
     `start` is [m, n], or [1, n] for every row, and may be `out`. Only `a` may have gaps within its rows.
     Any further columns of `out` stay as they are.

@@ -47,6 +47,10 @@ class Net(Struct):
     weights: Floats
     transposed: Floats
     """In training, each matrix that a gradient passes back through, transposed in its place."""
+    transposes: IntegerRows
+    """The offset, rows and columns of each of those."""
+    paired: IntegerRows
+    """The same for each matrix that is multiplied in bfloat16, and its first row that passes a gradient."""
 
 
 class Workspace(Struct):
@@ -66,6 +70,8 @@ class Workspace(Struct):
     """The recurrent state going into each row, and coming out of it."""
     ones: FloatRows
     zeros: FloatRows
+    scratch: Floats
+    """For any layer, until it returns."""
 
 
 class Inputs(Struct):

@@ -22,6 +22,7 @@ from typing import Annotated, Any, cast
 import numpy as np
 from numba import types
 
+from paceline.backends.compiled.bfloat16 import pair_weights
 from paceline.backends.compiled.blocks import off_policy_shards
 from paceline.backends.compiled.network import (
     BLOCK,
@@ -39,6 +40,7 @@ from paceline.backends.compiled.weights import aligned_zeros
 from paceline.jit import kernel, subroutine, view
 from paceline.jit.intrinsics import Callee, increment, prefetch, raise_to, wait_until
 from paceline.jit.structs import (
+    AnyStruct,
     DoubleRows,
     Doubles,
     FloatRows,
@@ -47,6 +49,7 @@ from paceline.jit.structs import (
     Integers,
     Struct,
     address_of,
+    any_struct_at,
     array_type,
     reader_of,
     type_of,
@@ -98,8 +101,8 @@ class Worker(Struct):
 class _Learner(Struct):
     optimizer: Optimizer
     period: int
-    target: Floats
-    """The target's weights, or empty."""
+    has_target: bool
+    target: Net
 
 
 class _Plan(Struct):
@@ -116,17 +119,13 @@ class _Plan(Struct):
     """A cache line each: the tasks finished, and for each task the steps for which it is claimed."""
 
 
-class _AnyStruct(Struct):
-    """Stands for an objective's `arguments` and `networks`. All structs are passed alike, as an address."""
-
-
 def _signature(arguments: type[Struct], networks: type[Struct]) -> Callee:
     structs = map(type_of, (arguments, networks, Worker))
     return Callee(types.void, *structs, types.slice2_type, types.int64, types.int64)
 
 
-_call_kernel = _signature(_AnyStruct, _AnyStruct).call
-_struct_at, _learner_at = reader_of(_AnyStruct), reader_of(_Learner)
+_call_kernel = _signature(AnyStruct, AnyStruct).call
+_learner_at = reader_of(_Learner)
 
 
 @cache
@@ -156,7 +155,8 @@ def train_off_policy(
                 len(shards) - 1, options.learning_rate, options.max_grad_norm, OFF_POLICY_ADAM_EPSILON
             ),
             period=period,
-            target=packed[f"target_{name}"].net.weights if name in networks.targets else aligned_zeros(0),
+            has_target=name in networks.targets,
+            target=packed.get(f"target_{name}", packed[name]).net,
         )
         for name, period in objective.periods.items()
     }
@@ -248,7 +248,7 @@ def _add_gradients(plan: _Plan, worker: Worker, step: int, shard: int) -> None:
             prefetch(sample.observations, sample.rows[index])
             prefetch(sample.observations, sample.next_rows[index])
             prefetch(sample.actions, sample.rows[index])
-        structs = _struct_at(plan.arguments), _struct_at(worker.networks)
+        structs = any_struct_at(plan.arguments), any_struct_at(worker.networks)
         _call_kernel(plan.kernel, (*structs, worker, block, shard, plan.first_step + step + 1))
 
 
@@ -257,9 +257,15 @@ def _update(plan: _Plan, learner: _Learner, step: int) -> None:
     number = plan.first_step + step + 1
     if number % learner.period == 0:
         take_step(learner.optimizer, number // learner.period - plan.first_step // learner.period)
-        weights, target, rate = learner.optimizer.net.weights, learner.target, f32(plan.target_rate)
-        for index in range(len(target)):
-            target[index] += rate * (weights[index] - target[index])
+        if learner.has_target:
+            weights, target, rate = (
+                learner.optimizer.net.weights,
+                learner.target.weights,
+                f32(plan.target_rate),
+            )
+            for index in range(len(target)):
+                target[index] += rate * (weights[index] - target[index])
+            pair_weights(learner.target, False)
 
 
 @view

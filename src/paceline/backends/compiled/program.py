@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.backends.compiled import entities, grid, layers, recurrent
+from paceline.backends.compiled import bfloat16, entities, grid, layers, recurrent
 from paceline.backends.compiled.matmul import LANES
 from paceline.backends.compiled.network import BACKWARD, BLOCK, FORWARD, LAYER, Net, Workspace
 from paceline.backends.compiled.weights import FlatWeights, aligned_zeros, padded
@@ -59,8 +59,10 @@ class _Value:
 class LayerProgram:
     """A graph's layers as a table for kernels, and a workspace for each thread that runs them."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, in_bfloat16: bool = False) -> None:
+        """`in_bfloat16` is only for training, on a processor that `HAS_FAST_BFLOAT16`."""
+        self.graph, self._in_bfloat16 = graph, in_bfloat16
+        self._scratch_width = 0
         self.weights = FlatWeights(graph.shapes)
         self.row_size = 0
         """How many numbers the workspace holds for each row of a block."""
@@ -119,6 +121,8 @@ class LayerProgram:
             log_temperature=self._free_weights.get("log_temperature", 0),
             weights=self.weights.pack(weights),
             transposed=aligned_zeros(self.weights.size) if training else _NO_WEIGHTS,
+            transposes=self.weights.transposes,
+            paired=self.weights.paired,
         )
 
     @property
@@ -146,6 +150,7 @@ class LayerProgram:
             next_rnn_states=aligned_zeros(block, self.graph.rnn_state_size),
             ones=np.ones((1, max(block * max(self._capacities), widest)), np.float32),
             zeros=aligned_zeros(1, widest),
+            scratch=aligned_zeros(block * self._scratch_width),
         )
 
     def _lower(self, layer: Layer, inputs: list[_Value]) -> _Value:
@@ -259,14 +264,22 @@ class LayerProgram:
         """Append x W + b, with `size` outputs for each gate."""
         outputs = (gates - 1) * padded(size) + size
         target = self._reserve(outputs, source.matrix.row_count)
+        rows, width = source.matrix.width, target.matrix.width
+        is_paired = self._in_bfloat16 and bfloat16.suits(source.count, width)
         offset = self.weights.add_matrix(
-            weight, source.matrix.width if source.has_gradient else source.count, gates
+            weight, rows if source.has_gradient or is_paired else source.count, gates
         )
-        first, width = self._gradient_column if source.matrix is self._inputs else 0, target.matrix.width
-        if source.has_gradient:
-            self.weights.keep_transposed(offset + first * width, source.matrix.width - first, width)
+        first = self._gradient_column if source.matrix is self._inputs else 0
+        kernels = layers.dense_forward, layers.dense_backward
+        if is_paired:
+            kernels = bfloat16.paired_forward, bfloat16.paired_backward
+            self.weights.keep_paired(offset, rows, width, first if source.has_gradient else rows)
+            capacity = self._capacities[source.matrix.row_count]
+            self._scratch_width = max(self._scratch_width, capacity * (rows + width))
+        elif source.has_gradient:
+            self.weights.keep_transposed(offset + first * width, rows - first, width)
         return self._append(
-            (layers.dense_forward, layers.dense_backward),
+            kernels,
             source,
             target,
             inputs=source.count,

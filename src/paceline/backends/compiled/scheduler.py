@@ -19,12 +19,22 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from paceline.backends.compiled.bfloat16 import pair_weights
 from paceline.backends.compiled.distribution import LossBlock
 from paceline.backends.compiled.matmul import dot, matrix, transpose
 from paceline.backends.compiled.network import BLOCK, Inputs, Net, backward, forward, load_inputs
 from paceline.jit import kernel, subroutine
 from paceline.jit.intrinsics import Callee, increment, prefetch, wait_until
-from paceline.jit.structs import DoubleRows, FloatRows, IntegerRows, Integers, Struct, reader_of, type_of
+from paceline.jit.structs import (
+    AnyStruct,
+    DoubleRows,
+    FloatRows,
+    IntegerRows,
+    Integers,
+    Struct,
+    any_struct_at,
+    type_of,
+)
 from paceline.policy import ADAM_BETAS
 from paceline.spaces import Array
 
@@ -39,16 +49,12 @@ _NEGLIGIBLE = f32(1e-18)
 """Arithmetic on denormal numbers is a hundred times slower on some processors, so smaller values become 0."""
 
 
-class _AnyArguments(Struct):
-    """Stands for an objective's `arguments`. All structs are passed alike, as an address."""
-
-
 def _loss_signature(arguments: type[Struct]) -> Callee:
     vectors = types.int64[::1], types.float64, types.float32[::1], types.float64[::1]
     return Callee(types.void, type_of(arguments), type_of(LossBlock), *vectors)
 
 
-_call_loss, _arguments_at = _loss_signature(_AnyArguments).call, reader_of(_AnyArguments)
+_call_loss = _loss_signature(AnyStruct).call
 
 
 @cache
@@ -62,8 +68,6 @@ class Optimizer(Struct):
 
     net: Net
     step: int
-    transposes: IntegerRows
-    """The offset, rows and columns of each matrix that `net.transposed` holds."""
     moments: FloatRows
     gradients: FloatRows
     """[shards, size], zero between minibatches."""
@@ -136,7 +140,7 @@ def _add_gradient(
         prefetch(state.inputs.features, row)
     forward(net, workspace, len(rows))
     _call_loss(
-        state.loss, (_arguments_at(plan.arguments), block, rows, inv_batch_size, gradient, state.sums[shard])
+        state.loss, (any_struct_at(plan.arguments), block, rows, inv_batch_size, gradient, state.sums[shard])
     )
     backward(net, workspace, gradient)
 
@@ -144,22 +148,24 @@ def _add_gradient(
 @subroutine
 def take_step(optimizer: Optimizer, number: int) -> float:
     """Add up the shards' gradients, take that step of Adam after `optimizer.step`, and return their norm."""
-    total, net = optimizer.gradients[0], optimizer.net
+    total = optimizer.gradients[0]
     for shard in range(1, len(optimizer.gradients)):
         gradient = optimizer.gradients[shard]
         for index in range(len(total)):
             total[index] += gradient[index]
             gradient[index] = 0
     norm = _adam_step(optimizer, total, optimizer.step + number)
-    transpose_weights(net, optimizer.transposes)
+    transpose_weights(optimizer.net)
     return norm
 
 
 @kernel
-def transpose_weights(net: Net, transposes: Array) -> None:
-    for index in range(len(transposes)):
-        first, rows, columns = transposes[index]
+def transpose_weights(net: Net) -> None:
+    """Bring `net.transposed` up to date with the weights."""
+    for index in range(len(net.transposes)):
+        first, rows, columns = net.transposes[index]
         transpose(matrix(net.transposed, first, columns, rows), matrix(net.weights, first, rows, columns))
+    pair_weights(net, True)
 
 
 @subroutine

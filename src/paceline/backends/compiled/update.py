@@ -16,6 +16,7 @@ from paceline.backends.compiled.blocks import (
     steps_in,
 )
 from paceline.backends.compiled.distribution import Actions, LossBlock, action_log_probs, loss_table
+from paceline.backends.compiled.matmul import HAS_FAST_BFLOAT16
 from paceline.backends.compiled.network import Inputs, run_network
 from paceline.backends.compiled.program import NO_INDICES, NO_VECTORS, LayerProgram
 from paceline.backends.compiled.scheduler import (
@@ -77,7 +78,7 @@ class PackedNetwork:
         self.moments = aligned_zeros(len(_MOMENTS), program.weights.size)
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             moment[:] = program.weights.pack(optimizer, prefix)
-        transpose_weights(self.net, program.weights.transposes)
+        transpose_weights(self.net)
         self._views = program.weights.views(self.net.weights)
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             self._views |= program.weights.views(moment, prefix)
@@ -92,7 +93,6 @@ class PackedNetwork:
         return Optimizer(
             net=self.net,
             step=self.step,
-            transposes=self.program.weights.transposes,
             moments=self.moments,
             gradients=self._gradients,
             learning_rate=learning_rate,
@@ -121,14 +121,16 @@ class PackedNetwork:
 class Programs:
     """A backend's networks by name. One that has finished an update stays packed for the next."""
 
-    def __init__(self) -> None:
-        self._programs: dict[str, LayerProgram] = {}
+    def __init__(self, bfloat16: bool = False) -> None:
+        self._bfloat16 = bfloat16 and HAS_FAST_BFLOAT16
+        self._programs: dict[tuple[str, bool], LayerProgram] = {}
         self.packed: dict[str, PackedNetwork] = {}
 
-    def of(self, graph: Graph) -> LayerProgram:
-        if graph.name not in self._programs:
-            self._programs[graph.name] = LayerProgram(graph)
-        return self._programs[graph.name]
+    def of(self, graph: Graph, training: bool = False) -> LayerProgram:
+        in_bfloat16 = self._bfloat16 and training and graph.name != "actor"
+        if (graph.name, in_bfloat16) not in self._programs:
+            self._programs[graph.name, in_bfloat16] = LayerProgram(graph, in_bfloat16)
+        return self._programs[graph.name, in_bfloat16]
 
     def take(self, graph: Graph, weights: Weights, optimizer: AdamState, name: str = "") -> PackedNetwork:
         """Return the network packed, for the caller alone. So an update that fails leaves nothing behind.
@@ -138,7 +140,7 @@ class Programs:
         packed = self.packed.pop(name or graph.name, None)
         if packed and packed.holds(weights, optimizer):
             return packed
-        return PackedNetwork(self.of(graph), weights, optimizer)
+        return PackedNetwork(self.of(graph, training=True), weights, optimizer)
 
 
 class CompiledUpdate(Update):

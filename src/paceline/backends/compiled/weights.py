@@ -29,6 +29,8 @@ class FlatWeights:
         self._views: dict[str, Callable[[Array], Array]] = {}
         self.transposes = np.zeros((0, 3), np.int64)
         """The offset, rows and columns of each matrix that a gradient passes back through."""
+        self.paired = np.zeros((0, 4), np.int64)
+        """As in `Net`."""
 
     def add(self, name: str, held: tuple[int, ...], arrange: Callable[[Array], Array]) -> int:
         """Make room of the shape `held`, and return its offset.
@@ -54,6 +56,9 @@ class FlatWeights:
 
     def keep_transposed(self, offset: int, rows: int, columns: int) -> None:
         self.transposes = np.vstack([self.transposes, (offset, rows, columns)])
+
+    def keep_paired(self, offset: int, rows: int, columns: int, first_passing: int) -> None:
+        self.paired = np.vstack([self.paired, (offset, rows, columns, first_passing)])
 
     def pack(self, named: Mapping[str, Array], prefix: str = "") -> Array:
         """Return the flat array. An empty mapping gives zeros."""
