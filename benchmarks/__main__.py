@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     export,
+    features,
     grids,
     growth,
     images,
@@ -30,6 +31,7 @@ from benchmarks.process import RunError
 
 COMMANDS = {
     "speed": speed,
+    "features": features,
     "returns": returns,
     "learning": learning,
     "sampling": sampling,

@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> list[dict]:
     import numba
 
-    from paceline.backends.compiled.matmul import multiply_add
+    from paceline.backends.compiled.matmul import multiply_in_tiles
     from paceline.backends.compiled.weights import aligned_zeros
 
     @numba.njit
     def own(out, a, b, calls):
         for _ in range(calls):
-            multiply_add(out, out, a, b)
+            multiply_in_tiles(out, out, a, b)
 
     @numba.njit
     def blas(out, a, b, calls):

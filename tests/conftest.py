@@ -24,7 +24,7 @@ _np_random, _urandom = seeding.np_random, os.urandom
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Else onnxruntime reports to Microsoft once it is imported.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 
-jit._Announcer.announced = True  # Else its notice lands in the log of whichever test compiles first.
+jit._notice._callbacks.clear()  # Else its notice lands in the log of whichever test compiles first.
 
 settings.register_profile(
     "paceline", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

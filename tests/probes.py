@@ -126,3 +126,20 @@ def story(segment):
     """What happened in a segment of a Probe, as plain data."""
     seen = [*segment.observations[:, 0].tolist(), segment.final_observation[0]]
     return seen, segment.actions.tolist(), segment.rewards.tolist(), segment.ending
+
+
+class Spot(gymnasium.Env):
+    """Name the quarter of a noisy picture that holds a bright spot."""
+
+    observation_space, action_space = spaces.Box(0, 255, (21, 26, 3), np.uint8), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.picture = self.np_random.integers(60, size=(21, 26, 3), dtype=np.uint8)
+        self.quarter = self.np_random.integers(4)
+        top, left = self.np_random.integers(7, size=2) + np.multiply(divmod(self.quarter, 2), (11, 14))
+        self.picture[top : top + 4, left : left + 4] = 255
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.quarter), True, False, {}

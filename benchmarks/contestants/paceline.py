@@ -17,7 +17,7 @@ from benchmarks.workloads import (
 )
 
 
-class _Laps(paceline.Callback):
+class Laps(paceline.Callback):
     def __init__(self, stopwatch: Stopwatch) -> None:
         self._stopwatch = stopwatch
 
@@ -54,7 +54,7 @@ def train(
     )
     env_id = COMPILED_IDS[workload.env_id] if compiled else workload.env_id
     env = [partial(make_sleepy, env_id, seconds) for seconds in sleeps] or env_id
-    with paceline.Trainer(env, config.replace(**settings), callbacks=[_Laps(stopwatch)]) as trainer:
+    with paceline.Trainer(env, config.replace(**settings), callbacks=[Laps(stopwatch)]) as trainer:
         trainer.train()
 
 

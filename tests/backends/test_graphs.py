@@ -22,7 +22,7 @@ from paceline.backends.torch.model import Model
 from paceline.jit import kernel
 from paceline.policy.graph import Graph, initial_weights
 from paceline.policy.layers import Add, Columns, Convolution, Dense, Embedding, GridPool
-from tests.backends.batches import architecture, assert_close
+from tests.backends.batches import architecture, assert_close, in_sixteenths
 
 sizes = st.sampled_from([1, 3, 5, 16, 17, 40])
 activations = st.sampled_from([None, "tanh", "elu"])
@@ -61,7 +61,7 @@ def by_kernels(graph, weights, inputs, deltas, skip_weights=False, in_bfloat16=F
     """The outputs, and the gradients of the weights and of the differentiable inputs, all by name."""
     program = LayerProgram(graph, in_bfloat16)
     net, workspace = program.net(weights, training=True), program.training_workspace(len(inputs))
-    transpose_weights(net)
+    transpose_weights(net, 0, 1)
     padded = np.zeros((len(deltas), len(inputs), net.outputs[:, 1].max()), np.float32)
     for room, delta in zip(padded, deltas, strict=True):
         room[:, : delta.shape[1]] = delta
@@ -93,13 +93,16 @@ def by_autograd(graph, weights, inputs, deltas):
     }
 
 
-def assert_agrees(graph, rows, tolerance=2e-4, in_bfloat16=False):
+def assert_agrees(graph, rows, tolerance=2e-4, in_bfloat16=False, is_exact=False):
+    """With `is_exact`, the forward pass has no rounding, which could turn a ReLU on at one backend only."""
     generator = np.random.default_rng(rows)
     weights = {
         name: weight + 0.1 * generator.standard_normal(weight.shape, np.float32)
         for name, weight in initial_weights([graph], 0).items()
     }
     inputs = generator.standard_normal((rows, sum(graph.inputs.values())), np.float32)
+    if is_exact:
+        weights, inputs = {name: in_sixteenths(each) for name, each in weights.items()}, in_sixteenths(inputs)
     deltas = [generator.standard_normal((rows, graph.widths[name]), np.float32) for name in graph.outputs]
     expected = by_autograd(graph, weights, inputs, deltas)
     assert_close(by_kernels(graph, weights, inputs, deltas, False, in_bfloat16), expected, tolerance)
@@ -176,6 +179,21 @@ def test_any_wiring(data):
     assert_agrees(graph, rows=5)
 
 
+@seeded
+@given(st.data(), st.sampled_from([1, 3, 11]))
+def test_convolutions_of_any_size_kernel_stride_and_padding(data, rows):
+    grid = data.draw(st.tuples(st.integers(5, 23), st.integers(5, 23), st.sampled_from([1, 3, 16, 19])))
+    graph, x = Graph("net", {"cells": int(np.prod(grid))}, ["cells"] if grid[2] == 16 else []), "cells"
+    for name in ("net.a", "net.b"):
+        padding = data.draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
+        kernel = data.draw(st.integers(1, min(7, grid[0] + 2 * padding[0], grid[1] + 2 * padding[1])))
+        channels, stride = data.draw(st.sampled_from([16, 48, 80])), data.draw(st.integers(1, 5))
+        layer = Convolution.of(name, grid, channels, kernel, stride, padding)
+        x, grid = graph.add(layer, x), layer.output_grid
+    graph.outputs = (x,)
+    assert_agrees(graph, rows, is_exact=True)
+
+
 def test_a_residual_connection_around_a_convolution():
     graph = Graph("net", {"cells": 3 * 4 * 16}, ["cells"])
     first = graph.add(Convolution.of("net.a", (3, 4, 16), 16, 3, 1, (1, 1)), "cells")
@@ -211,3 +229,10 @@ def test_layers_in_bfloat16_agree_within_its_rounding(rows, differentiable):
     graph.outputs = (dense(graph, dense(graph, dense(graph, x, 70), 150), 51, None),)
     assert len(LayerProgram(graph, in_bfloat16=True).weights.paired) == 3
     assert_agrees(graph, rows, tolerance=2e-2, in_bfloat16=True)
+
+
+@pytest.mark.parametrize("rows", [15, 70])
+def test_layers_too_wide_for_one_panel(rows):
+    graph = Graph("net", {"a": 300}, ["a"])
+    graph.outputs = (dense(graph, dense(graph, dense(graph, "a", 210), 135), 2, None),)
+    assert_agrees(graph, rows)

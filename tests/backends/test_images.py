@@ -1,12 +1,14 @@
 """The CNN takes any image, sees every pixel, and leaves the batch as bytes."""
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
+from paceline.backends.compiled import CompiledBackend
 from paceline.backends.torch import TorchBackend
 from paceline.backends.torch.model import Model
-from tests.backends.batches import VECTOR, architecture, gradients, image, play, shaken
+from tests.backends.batches import VECTOR, architecture, assert_close, gradients, image, play, shaken
 
 CHANNELS = {
     (16, 16): 1,
@@ -48,6 +50,61 @@ def test_channels_first_and_last_are_the_same_picture():
     last.load_state_dict(first.state_dict())
     images = torch.arange(2 * 3 * 20 * 16).reshape(1, 2, 3, 20, 16).to(torch.uint8)
     torch.testing.assert_close(encoded(first, images), encoded(last, images.movedim(2, -1)))
+
+
+EYES = spaces.Dict(eyes=spaces.Tuple([image(17, 19), image(2, 16, 21, 3)]), speed=VECTOR)
+DIM = spaces.Box(np.arange(17 * 16).reshape(17, 16) % 7, 40, dtype=np.uint8)
+NETWORKS = {
+    **{str(shape): {"observation": image(*shape)} for shape in CHANNELS},
+    "bounds of its own for each pixel": {"observation": DIM},
+    "two images": {"observation": EYES, "action": VECTOR},
+    "not shared": {"observation": EYES, "share_encoder": False},
+    "a state and identities": {"observation": EYES, "state_size": 3, "roster": ("a", "b")},
+    "gru": {"observation": EYES, "recurrent": "gru", "recurrent_size": 5},
+    "lstm": {"observation": EYES, "recurrent": "lstm", "recurrent_size": 17},
+}
+
+
+def played(name, **options):
+    shape = architecture(**NETWORKS[name])
+    backend = CompiledBackend(shape)
+    return play(backend.network(shaken(backend, shape, spread=0.02)), **options)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_kernels_act_and_learn_as_torch_does(name):
+    batch = played(name, lengths=(3, 1, 2), chunk_length=2)
+    shape = batch.snapshot.architecture
+    (sums, _, found), (expected_sums, _, expected) = (
+        batch.train(backend) for backend in (CompiledBackend(shape), TorchBackend(shape, "cpu"))
+    )
+    assert expected_sums["kl"] < 1e-6
+    assert sums == pytest.approx(expected_sums, rel=1e-3, abs=1e-4)
+    assert {name: state.keys() for name, state in found.items()} == {
+        name: state.keys() for name, state in expected.items()
+    }
+    assert_close(gradients(found), gradients(expected), 1e-3)
+
+
+def test_a_critic_that_learns_alone_leaves_the_shared_cnn_as_it_is():
+    batch = played("two images")
+    shape, objective = batch.snapshot.architecture, batch.objective(networks=["critic"])
+    (_, weights, found), (_, _, expected) = (
+        batch.train(backend, objective) for backend in (CompiledBackend(shape), TorchBackend(shape, "cpu"))
+    )
+    changed = {name for name, weight in weights.items() if (weight != batch.snapshot.weights[name]).any()}
+    assert changed == {name for name in weights if name.startswith("critic.")}
+    assert_close(gradients(found), gradients(expected), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["(4, 84, 84)", "gru"])
+def test_images_give_the_same_bits_on_any_threads(name):
+    """Each minibatch has two shards, and the larger network takes its step in parts."""
+    batch = played(name, lengths=[33] * 8)
+    shape = batch.snapshot.architecture
+    alone, *others = (batch.train(CompiledBackend(shape, threads), minibatches=2) for threads in (1, 2, 5))
+    for other in others:
+        np.testing.assert_equal(other, alone)
 
 
 @pytest.mark.parametrize("share_encoder", [True, False])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from paceline.backends.compiled import CompiledBackend
 from paceline.backends.compiled.elementary import exp_into, log_into
-from paceline.backends.compiled.matmul import LANES, multiply_add, transpose
+from paceline.backends.compiled.matmul import LANES, multiply_in_tiles, transpose
 from paceline.policy.normalizer import Statistics
 from paceline.policy.snapshot import initial_snapshot
 from tests.backends.batches import architecture, random_observations, request, shaken
@@ -19,12 +19,13 @@ DRAWS = 40_000
 
 @numba.njit
 def _multiply_add(out, start, a, b):
-    multiply_add(out, start, a, b)
+    multiply_in_tiles(out, start, a, b)
 
 
 @numba.njit
 def _transpose(out, a):
-    transpose(out, a)
+    for part in range(3):
+        transpose(out, a, part, 3)
 
 
 def product(start, a, b):

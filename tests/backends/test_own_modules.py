@@ -182,7 +182,7 @@ def test_a_module_that_does_not_fit_is_refused(role, module, message):
 @pytest.mark.parametrize(
     ("choice", "settings", "reason"),
     [
-        ({}, {"observation": image(16, 16)}, "a CNN"),
+        ({"trains": True}, {"observation": image(16, 16), "action": VECTOR, "value_bins": 3}, "SAC's"),
         ({"modules": {"actor": nn.Linear(5, 3)}}, {"custom": ("actor",)}, "your own actor"),
         ({"loss": lambda minibatch, outputs, terms: terms}, {}, "your own loss"),
     ],

@@ -1,6 +1,5 @@
 """A policy sees the same stack in training, in evaluation and in the user's own loop."""
 
-import dataclasses
 from contextlib import closing
 from functools import partial
 
@@ -52,13 +51,13 @@ def test_an_episode_object_plays_as_evaluation_does(form, tmp_path):
     assert paceline.evaluate(policy, FORMS[form], 2).returns == trainer.evaluate(2).returns == [total] * 2
 
 
-def test_stacking_keeps_every_fact_about_the_environment_but_that_it_is_fused():
+def test_stacking_keeps_every_fact_about_the_environment():
     with (
         closing(EnvFactory.of("paceline/ConnectFour-v0").open(range(1), 0)) as plain,
         closing(EnvFactory.of("paceline/ConnectFour-v0", frame_stack=2).open(range(1), 0)) as stacked,
     ):
         assert plain.info.compiled
-        assert stacked.info == dataclasses.replace(plain.info, compiled=False)
+        assert stacked.info == plain.info
 
 
 def test_a_refused_frame_does_not_enter_the_stack():

@@ -4,8 +4,9 @@ import numba
 import numpy as np
 
 import paceline
+from paceline.envs import transforms
 from paceline.jit import Pinned, kernel
-from paceline.rollout import recorder
+from paceline.rollout import fused, recorder
 
 RUNS = {
     "CartPole-v1": {"vector": True},
@@ -14,10 +15,11 @@ RUNS = {
     "mpe/simple_speaker_listener-v4": {"algo": "mappo", "team_reward": True},
     "classic/tictactoe-v3": {"self_play": True},
 }
+PINNED = recorder._record, recorder._gather, recorder._commit, fused._decide_now, transforms._rearrange
 
 
 def test_every_kind_of_environment_gives_the_same_types(monkeypatch):
-    seen = {pinned: set() for pinned in (recorder._record, recorder._gather, recorder._commit)}
+    seen = {pinned: set() for pinned in PINNED}
     for pinned, signatures in seen.items():
 
         def call(*arguments, pinned=pinned, signatures=signatures):
@@ -27,8 +29,9 @@ def test_every_kind_of_environment_gives_the_same_types(monkeypatch):
         monkeypatch.setattr(pinned, "call", call)
     for env, settings in RUNS.items():
         config = paceline.Config(steps=120, num_envs=2, rollout_steps=30, workers=0).replace(**settings)
-        paceline.Trainer(env, config).train()
-    assert [len(signatures) for signatures in seen.values()] == [1, 1, 1]
+        for backend in ("compiled", "torch"):
+            paceline.Trainer(env, config.replace(backend=backend, frame_stack=2)).train()
+    assert [len(signatures) for signatures in seen.values()] == [1] * len(seen)
 
 
 def _first(values):

@@ -12,7 +12,6 @@ from torch import nn
 import paceline
 from paceline.cli import main
 from paceline.exporting import to_onnx
-from tests.backends.batches import image
 from tests.exporting.engines import WARNINGS, godot, run
 from tests.exporting.policies import FOES, MIXED, make_policy
 
@@ -77,7 +76,6 @@ def test_onnx_can_still_have_any_name(trained, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
-        (lambda: make_policy(image(50, 50)), "C# cannot hold a CNN for image observations"),
         (lambda: make_policy(modules={"actor": nn.Linear(5, 3)}), "C# cannot hold your own actor module"),
         (lambda: make_policy(frame_stack=2), "no axis for the frames"),
     ],

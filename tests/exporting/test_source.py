@@ -11,6 +11,7 @@ from gymnasium import spaces
 import paceline
 from paceline.policy import network_of
 from paceline.spaces import MASK_KEY, Layout, leaves, stacked_layout
+from tests.backends.batches import image
 from tests.exporting.engines import ENGINES, Call, answers, run
 from tests.exporting.policies import (
     BOARD,
@@ -51,6 +52,7 @@ CASES = {
     "only the critic has identities": (VECTOR, VECTOR, TEAM | {"actor_identity": False}),
     "hostile names": (HOSTILE, HOSTILE, TEAM),
     "frames of a grid": (BOARD, VECTOR, {"grid": "conv", "frame_stack": 2, "spread": 0.2}),
+    "a picture": (spaces.Box(3, 200, (17, 16), np.uint8), CHOICE, {"spread": 0.1}),
     "entities": (FOES, VECTOR, {"spread": 0.2}),
     "sac": (VECTOR, SQUASHED, {"value_bins": 5, "squashes": True, "layer_norm": True}),
     "sac from a clone": (VECTOR, VECTOR, {"value_bins": 5}),
@@ -62,8 +64,15 @@ CASES = {
         {"grid": "conv", "recurrent": "gru", "spread": 0.2, **TEAM},
     ),
 }
-# Its 260,000 weights take the other engines seconds to read.
-LARGE = {"bytes before numbers": (spaces.Dict(a=BYTES, b=VECTOR), VECTOR, {"grid": "conv", "spread": 0.2})}
+# Their many weights take the other engines seconds to read.
+LARGE = {
+    "frames of cameras": (
+        spaces.Dict(a=image(19, 21, 3), b=VECTOR, c=image(2, 49, 48)),
+        VECTOR,
+        {"frame_stack": 2, "spread": 0.02},
+    ),
+    "bytes before numbers": (spaces.Dict(a=BYTES, b=VECTOR), VECTOR, {"grid": "conv", "spread": 0.2}),
+}
 STEPS = 6
 
 

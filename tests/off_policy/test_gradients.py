@@ -15,7 +15,7 @@ from paceline.jit import kernel
 from paceline.policy import Statistics
 from paceline.policy.backend import OffPolicyNetworks, Sample, StepOptions
 from paceline.policy.layers import bin_values
-from tests.backends.batches import VECTOR, architecture, random_masks, random_observations, shaken
+from tests.backends.batches import VECTOR, architecture, image, random_masks, random_observations, shaken
 from tests.exporting.policies import BOARD, FOES, MIXED, SQUASHED
 
 ROWS = 40
@@ -35,6 +35,8 @@ CASES = {
     "dqn": (VECTOR, spaces.Discrete(4), {"value_bins": 21, "layer_norm": True}),
     "dqn with one bin": (VECTOR, spaces.Discrete(2), {"value_bins": 1}),
     "dqn with parts": (MIXED, PARTS, {"value_bins": 6, "roster": ("a", "b"), "actor_identity": True}),
+    "dqn on an image": (image(3, 17, 18), spaces.Discrete(3), {"value_bins": 6}),
+    "sac on an image": (image(17, 18), VECTOR, SAC | {"share_encoder": False}),
     "dqn on a grid": (BOARD, spaces.Discrete(3), {"value_bins": 6, "grid": "conv"}),
 }
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 import paceline
 from paceline.cli import main
 from tests.games import Watcher, bits, tiny, trained
-from tests.probes import Probe
+from tests.probes import Probe, Spot
 from tests.runs.kept_runs import LAYERS, scene, scene_at
 from tests.serving.harness import Caller
 
@@ -205,3 +205,12 @@ def test_bytes_that_need_torch_get_advice_that_fits_their_size(side, advice):
 def test_conv_says_that_an_image_is_too_large_for_it(caplog):
     paceline.Trainer(lambda: board(33, np.uint8), tiny(grid="conv")).close()
     assert "at most 32 for an image" in caplog.text
+
+
+@pytest.mark.parametrize("flags", ["--steps 12k", "--steps 2k --algo dqn"])
+def test_pictures_are_learned_and_exported_to_c_without_torch(flags, tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from paceline.cli import main; sys.exit(main())"
+    for command in (f"train tests.probes:Spot {flags} --out", f"export --out {tmp_path / 'policy.h'}"):
+        subprocess.run([sys.executable, "-c", program, *command.split(), tmp_path / "run"], check=True)
+    assert paceline.evaluate(paceline.load(tmp_path / "run"), Spot, 200).mean_return > 0.9
+    assert (tmp_path / "policy.h").exists()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from paceline.backends.compiled import CompiledBackend
@@ -20,6 +21,7 @@ class BackendChoice:
     loss: Callable[..., Any] | None = None
     threads: int | None = None
     bfloat16: bool = False
+    trains: bool = False
 
     def build(self, architecture: Architecture) -> Backend:
         if extra := [role for role in self.modules if role not in architecture.custom]:
@@ -44,7 +46,10 @@ class BackendChoice:
         return CompiledBackend(architecture, self.threads, self.bfloat16)
 
     def uses_torch(self, architecture: Architecture) -> bool:
-        return self.backend == "torch" or bool(self._needs_torch(architecture))
+        if self.backend == "torch" or self._needs_torch(architecture):
+            return True
+        is_free = self.backend == self.device == "auto"
+        return is_free and self.trains and bool(architecture.feature_map.images) and _has_gpu()
 
     def _needs_torch(self, architecture: Architecture) -> str | None:
         """Return, in words, what the compiled backend cannot run."""
@@ -52,7 +57,13 @@ class BackendChoice:
             return architecture.torch_only
         if self.loss:
             return "your own loss function"
+        if self.trains and architecture.has_q_critics and architecture.shares_weights:
+            return "SAC's training of a CNN that its networks share"
         return f"on the device {self.device}" if self.device in ("cuda", "mps") else None
 
     def policy(self, snapshot: Snapshot, metadata: PolicyMetadata | None = None) -> Policy:
         return Policy(self.build(snapshot.architecture).network(snapshot), metadata)
+
+
+def _has_gpu() -> bool:
+    return bool(find_spec("torch")) and import_extra("torch", "torch", "A GPU").cuda.is_available()

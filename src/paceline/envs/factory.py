@@ -33,7 +33,7 @@ from paceline.envs.names import (
 from paceline.envs.pettingzoo import AECAdapter, ParallelAdapter, TupleAgents
 from paceline.envs.single import GymnasiumAdapter
 from paceline.envs.source import Source, SourceAdapter
-from paceline.envs.transforms import CriticKeys, FrameStack
+from paceline.envs.transforms import Rearranged
 from paceline.envs.vector import VectorAdapter
 from paceline.envs.wrappers import (
     MaskGuard,
@@ -46,7 +46,7 @@ from paceline.envs.wrappers import (
 )
 from paceline.errors import InputError, PacelineError, logger, suggest
 from paceline.machine import require_memory, resident_memory
-from paceline.spaces import DEFAULT_OPTIONS, ObservationOptions, keys_of
+from paceline.spaces import DEFAULT_OPTIONS, ObservationOptions
 
 _COPIES_BETWEEN_ESTIMATES = 128
 
@@ -74,8 +74,6 @@ class EnvFactory:
     observations: ObservationOptions = DEFAULT_OPTIONS
     critic_keys: tuple[str, ...] = ()
     """The setting `critic_keys`."""
-    unread_keys: tuple[str, ...] = ()
-    """The keys that `observations` drops only because no critic runs."""
     needs_costs: bool = False
     """Whether there is a `cost_limit`."""
     resumed: bool = False
@@ -130,7 +128,7 @@ class EnvFactory:
     def for_acting(self) -> "EnvFactory":
         """A copy for use without a critic. The critic's keys are dropped unread, and may be missing."""
         observations = replace(self.observations, drop_keys=(*self.observations.drop_keys, *self.critic_keys))
-        return replace(self, observations=observations, critic_keys=(), unread_keys=self.critic_keys)
+        return replace(self, observations=observations, critic_keys=())
 
     @property
     def sized(self) -> bool:
@@ -267,10 +265,8 @@ class EnvFactory:
                 adapter = self._guarded(adapter, lease.envs[: len(self.factories)])
             if self.inspector:
                 adapter = self.inspector(adapter)
-            if self.critic_keys:
-                adapter = CriticKeys(adapter, self.critic_keys)
-            if self.frame_stack > 1:
-                adapter = FrameStack(adapter, self.frame_stack)
+            if (self.critic_keys or self.frame_stack > 1) and not adapter.info.compiled:
+                adapter = Rearranged(adapter, self.critic_keys, self.frame_stack)
             adapter.lease = lease
             on_failure.pop_all()
         return adapter
@@ -314,21 +310,15 @@ class EnvFactory:
 
     def _compiled_adapter(self, copies: list[Any]) -> Adapter:
         reason = why_uncompiled(copies) if self.compile_env else None
-        if self.compile_env and (dropped := self._dropped_keys_of(copies[0])):
-            reason = "drop_keys leaves out a part of its observation"
-            if dropped <= set(self.unread_keys):
-                reason = "the critic's keys are left out where no critic runs, as in evaluation"
+        if self.compile_env and not reason and self.inspector:
+            return CompiledAdapter(copies, self.observations)
         if self.compile_env and not reason:
-            return CompiledAdapter(copies)
+            return CompiledAdapter(copies, self.observations, self.critic_keys, self.frame_stack)
         if reason:
             self._warn_once(f"{type(copies[0].unwrapped).__name__} runs uncompiled, because {reason}.")
         adapter = self._python_adapter(copies)
         adapter.info = replace(adapter.info, time_limit=time_limit_of(copies[0]))
         return adapter
-
-    def _dropped_keys_of(self, compiled: Any) -> set[str]:
-        space = declaration_of(compiled.unwrapped).layout.observation.space
-        return set(keys_of(space)) & set(self.observations.drop_keys)
 
     def _python_adapter(self, copies: list[Any]) -> Adapter:
         if not callable(copies[0].action_space):

@@ -5,9 +5,11 @@ An `info` is a dict for one environment. For a batch it is a list of dicts, or a
 
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ from paceline.spaces import MASK_KEY, Array, Codec, Layout
 TRAINING_KEY = "training_enabled"
 
 STATE_KEY = "state"
+
+_PLAIN_NUMBERS = frozenset({float, bool, np.float64, np.float32, np.int64, np.bool_})
 
 
 def as_reward(reward: Any, name: str = "reward") -> float:
@@ -99,6 +103,23 @@ def numbers_in(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", number
         elif isinstance(value, Mapping):
             yield from numbers_in(value, f"{prefix}{key}.")
+
+
+def number_columns(infos: Sequence[Mapping[Any, Any]]) -> dict[str, list[float]]:
+    """What `numbers_in` finds in each of some steps' infos, in their order, by name."""
+    columns: dict[str, list[float]] = defaultdict(list)
+    for key in dict.fromkeys(chain.from_iterable(infos)):
+        values = [info[key] for info in infos if key in info]
+        if (
+            _PLAIN_NUMBERS.issuperset(map(type, values))
+            and np.isfinite(array := np.array(values, float)).all()
+        ):
+            columns[str(key)] += array.tolist()
+            continue
+        for value in values:
+            for name, number in numbers_in({key: value}):
+                columns[name].append(number)
+    return columns
 
 
 def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, masked: bool = False) -> None:

@@ -50,7 +50,7 @@ class GymnasiumAdapter(Adapter):
         # A Discrete action stays a NumPy integer, as from `sample`, which `Discrete.contains` checks faster.
         self._discrete = isinstance(envs[0].action_space, gymnasium.spaces.Discrete)
 
-        # The usual step is a plain array with no mask or flag in `info`. It is copied straight to its row.
+        # The usual step is a plain array, which is copied straight to its row.
         codec = self.layout.observation
         plain = isinstance(codec.space, gymnasium.spaces.Box) and not any(self._mask_methods)
         self._plain_shape = codec.space.shape if plain and codec.space.shape else None
@@ -92,11 +92,9 @@ class GymnasiumAdapter(Adapter):
                     statuses[event] = ACT
                 else:
                     statuses[event] = as_status(terminated, truncated)
-                plain = (
-                    observation.shape == shape
-                    and observation.dtype in dtypes
-                    and not (info and (steps.keeps_infos or MASK_KEY in info or TRAINING_KEY in info))
-                )
+                plain = observation.shape == shape and observation.dtype in dtypes
+                if plain and info and (steps.keeps_infos or MASK_KEY in info or TRAINING_KEY in info):
+                    read_info(steps, event, self.layout, None, info)
             except Exception:  # `_read` handles anything unusual, or raises a clear error.
                 plain = False
             if plain:

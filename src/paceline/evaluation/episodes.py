@@ -15,9 +15,8 @@ from paceline.config import Settings
 from paceline.config.values import TEXT, as_env_args, checked, count, table
 from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
-from paceline.envs.results import numbers_in
 from paceline.errors import EnvError, InputError, logger
-from paceline.evaluation.log import CsvPath, EvalLog, episode_row, infos_of, open_log, step_rows
+from paceline.evaluation.log import CsvPath, EvalLog, episode_row, open_log, step_rows
 from paceline.evaluation.matches import Match, for_every_side
 from paceline.evaluation.results import Evaluation, InfoTotals, summarize
 from paceline.policy import Network, Policy, network_of
@@ -37,8 +36,9 @@ _SUSPICIOUS_STEPS = 20_000
 # An episode that cannot be cut off raises an error after this many steps.
 _ENDLESS_STEPS = 1_000_000
 _ENDLESS_GODOT_STEPS = 100_000  # 3.7 hours of play at Godot's default rate.
-# Progress is logged only between rollouts, so they are shorter for a simulator in Python.
-_STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS = 100, 1000
+# Progress is logged only between rollouts, so they start short for a simulator in Python. A cut costs as much
+# as many quick steps, so they grow as episodes end.
+_STEPS_BETWEEN_CUTS, _COMPILED_STEPS_BETWEEN_CUTS, _MOST_GROWTH = 100, 1000, 16
 # Keeps evaluation's episodes apart from those that training played with the same seed.
 _SEED_OFFSET = 2**63
 
@@ -311,7 +311,6 @@ def at_temperature(policy: Any, temperature: float) -> Any:
 def _collector(
     adapter: Adapter, policies: PolicySet, options: EvalOptions, seed: int, records_steps: bool
 ) -> Collector:
-    # Recording infos keeps a compiled environment out of the fused loop.
     infos = not adapter.info.compiled or bool(cast(CompiledAdapter, adapter).declaration.info_names)
     rollout_options = RolloutOptions(
         infos=infos,
@@ -330,7 +329,7 @@ def _rollouts(
     collector: Collector, quotas: Array, usual_steps: int, steps_left: float, is_godot: bool
 ) -> Iterator[RolloutData]:
     """Yield rollouts until each environment has played its quota, or `steps_left` is used up."""
-    steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.info.compiled else _STEPS_BETWEEN_CUTS
+    fewest = steps = _COMPILED_STEPS_BETWEEN_CUTS if collector.adapter.info.compiled else _STEPS_BETWEEN_CUTS
     finished = np.zeros_like(quotas)
     horizon = collector.options.horizon
     too_long: float = usual_steps + _SUSPICIOUS_STEPS
@@ -344,6 +343,9 @@ def _rollouts(
             quotas = np.minimum(quotas, finished + 1)
             steps_left = math.inf
         longest = collector.recorder.envs["tick"][finished < quotas].max(initial=0)
+        if len(rollout.episodes):
+            steps = min(steps + fewest // 4, _MOST_GROWTH * fewest)
+        steps = int(min(steps, max(steps_left / len(quotas), fewest)))
         if not horizon and longest >= endless:
             advice = (
                 "Have the game set done, or give --horizon, which needs --env-arg autoreset=false."
@@ -372,10 +374,7 @@ def _count_infos(
     for policy, experience in rollout.experiences.items():
         if policy not in scored:
             continue
-        infos = infos_of(experience)
         segments = experience.segments[["env", "episode", "offset", "length"]].tolist()
         for agent, (env, episode, offset, length) in zip(experience.agents, segments, strict=True):
-            episode_totals = totals[int(first_episodes[env]) + episode]
-            episode_totals.add(agent, {}, policy in frozen)
-            for info in filter(None, infos[offset : offset + length]):
-                episode_totals.add(agent, dict(numbers_in(info)), policy in frozen)
+            columns = experience.info_columns(np.arange(offset, offset + length))
+            totals[int(first_episodes[env]) + episode].add(agent, columns, policy in frozen)

@@ -82,15 +82,10 @@ def step_rows(rollout: RolloutData, first_episodes: Array, multi_agent: bool) ->
     for policy, experience in rollout.experiences.items():
         columns = _columns(experience, first_episodes, policy if multi_agent else None)
         decisions = experience.decision_rows
-        for index, info in enumerate(infos_of(experience)[decisions]):
+        for index, info in enumerate(experience.infos(decisions)):
             row = {name: column[index] for name, column in columns.items()}
-            rows.append(row | {f"info.{name}": value for name, value in numbers_in(info or {})})
+            rows.append(row | {f"info.{name}": value for name, value in numbers_in(info)})
     return sorted(rows, key=lambda row: (row["episode"], row["step"]))
-
-
-def infos_of(experience: Experience) -> Array:
-    """Return the `info` that came with each row's result, or None for a row that has none."""
-    return experience.extras.get("infos", np.full(len(experience.rows), None))
 
 
 def _columns(experience: Experience, first_episodes: Array, policy: str | None) -> Mapping[str, list[Any]]:

@@ -27,15 +27,15 @@ class InfoTotals:
         self._agents: set[str] = set()
         self._costs: dict[str, float] = defaultdict(float)
 
-    def add(self, agent: str, numbers: Mapping[str, float], is_frozen: bool = False) -> None:
-        """Count one step. An agent's steps must come in order."""
+    def add(self, agent: str, columns: Mapping[str, Sequence[float]], is_frozen: bool = False) -> None:
+        """Count the numbers of some steps, by name. An agent's steps must come in order."""
         self._agents.add(agent)
         if not is_frozen:
-            self._costs[agent] += numbers.get(COST_KEY, 0.0)
-        for name, value in numbers.items():
-            self._sums[name] += value
-            self._counts[name] += 1
-            self._latest[name][agent] = value
+            self._costs[agent] = sum(columns.get(COST_KEY, ()), self._costs[agent])
+        for name, values in columns.items():
+            self._sums[name] = sum(values, self._sums[name])
+            self._counts[name] += len(values)
+            self._latest[name][agent] = values[-1]
 
     def numbers(self) -> InfoNumbers:
         return {

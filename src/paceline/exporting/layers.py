@@ -22,6 +22,7 @@ from paceline.policy.layers import (
     Expectation,
     GridPool,
     Layer,
+    Pixels,
     Pool,
     Recurrent,
     bin_values,
@@ -34,9 +35,10 @@ def add_networks(
     graph: OnnxGraph, snapshot: Snapshot, inputs: dict[str, str], critic: bool
 ) -> dict[str, str]:
     """Add the networks on `network_inputs`. Returns `actor` [batch, outputs], `critic` [batch] and states."""
-    architecture, features = snapshot.architecture, inputs["features"]
+    architecture, features = snapshot.architecture, inputs.get("features", "")
     width, identities = architecture.feature_map.width, len(architecture.roster)
     values = {"observation": features, "state": inputs.get("global_state", "")}
+    values |= {name: value for name, value in inputs.items() if name.startswith("image")}
     if identities and (critic or architecture.actor_identity):
         values["observation"] = graph.columns(features, 0, width)
         values["identity"] = graph.columns(features, width, identities)
@@ -56,9 +58,7 @@ def _network(
 ) -> tuple[str, str]:
     """Add a network's nodes, and return its first output and its next recurrent state."""
     values = dict(inputs)
-    planes: dict[
-        str, str
-    ] = {}  # The convolutions' values, which ONNX keeps as [batch, channels, height, width].
+    planes: dict[str, str] = {}  # The convolutions' values: in ONNX, [batch, channels, height, width].
 
     def flat(name: str) -> str:
         if name not in values:
@@ -78,7 +78,7 @@ def _network(
             step = _lstm if layer.kind == "lstm" else _gru
             values[layer.name], state = step(graph, layer, weights, flat(source), state)
         elif isinstance(layer, Columns) and layer.outputs in (0, network.widths[source]):
-            values[layer.name] = flat(source)  # Nothing reads an empty one.
+            values[layer.name] = flat(source) if layer.outputs else ""
         else:
             values[layer.name] = _layer(graph, layer, weights, *map(flat, node.inputs))
     return flat(network.outputs[0]), state
@@ -89,7 +89,9 @@ def _layer(graph: OnnxGraph, layer: Layer, weights: Weights, x: str, *others: st
         case Columns():
             return graph.columns(x, layer.first, layer.outputs)
         case Concat():
-            return graph.join([x, *others])
+            return graph.join([value for value in (x, *others) if value])
+        case Pixels():
+            return _pixels(graph, layer, x)
         case Add():
             return reduce(partial(graph.add, "Add"), others, x)
         case Dense():
@@ -114,6 +116,16 @@ def _layer(graph: OnnxGraph, layer: Layer, weights: Weights, x: str, *others: st
         case Pool():
             return _pool(graph, layer, x, *others)
     raise NotImplementedError(f"Export has no nodes for {layer}.")
+
+
+def _pixels(graph: OnnxGraph, layer: Pixels, image: str) -> str:
+    x = graph.reshape(image, layer.outputs)
+    if any(layer.offset):
+        x = graph.add("Sub", x, np.array(layer.offset))
+    x = graph.add("Mul", x, np.divide(layer.scale, 255))
+    height, width, channels = layer.grid
+    planes = graph.reshape(x, layer.planes, height * width, channels // layer.planes)
+    return graph.reshape(graph.add("Transpose", planes, perm=[0, 2, 1, 3]), layer.outputs)
 
 
 def _dense(graph: OnnxGraph, layer: Dense, weights: Weights, x: str) -> str:

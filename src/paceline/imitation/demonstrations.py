@@ -101,7 +101,7 @@ class Demonstrations:
     def observations(self, rows: Array) -> Array:
         """Return these transitions' observations.
 
-        As in `FrameStack`, an episode's first one fills the stack.
+        As in training, an episode's first one fills the stack.
         """
         stored = self._columns["observations"]
         if self._frames == 1:

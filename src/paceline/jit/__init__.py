@@ -1,7 +1,9 @@
 """How every kernel is compiled and cached, and the counter-based random numbers that kernels share."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
@@ -11,6 +13,7 @@ from numba.core import event
 
 from paceline.errors import logger
 from paceline.jit.cache import KernelCache
+from paceline.jit.linking import Subroutine, SubroutineCompiler
 from paceline.signals import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,8 +38,20 @@ def kernel(function: Function, **options: Any) -> Function:
     if compiled is not function:  # NUMBA_DISABLE_JIT returns the function itself.
         compiled._cache = KernelCache(compiled)
         # LLVM calls back into Python, where an exception from a signal would be lost and leave no code.
-        compiled.compile = uninterrupted()(compiled.compile)
+        compiled.compile = uninterrupted()(_without_collection()(compiled.compile))
     return cast(Function, compiled)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes so many objects that looking for garbage would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def called_by_address(function: Function) -> Function:
@@ -61,8 +76,12 @@ class Pinned:
 
 
 def subroutine(function: Function, **options: Any) -> Function:
-    """Compile a function that only kernels call. Without a Python wrapper it compiles much faster."""
-    return _njit(function, no_cpython_wrapper=True, **_OPTIONS | options)
+    """Compile a function that only kernels call. It compiles much faster than a kernel."""
+    options |= {"no_cpython_wrapper": True, "pipeline_class": SubroutineCompiler}
+    compiled = _njit(function, **_OPTIONS | options)
+    if compiled is not function:
+        compiled.__class__ = Subroutine
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
@@ -135,18 +154,40 @@ _compile_clock = _CompileClock()
 event.register("numba:compiler_lock", _compile_clock)
 
 
-class _Announcer(event.Listener):
-    """Logs once that kernels are compiling, to explain the pause in a first run."""
+class _OnCompile(event.Listener):
+    """Calls back once, when the first function for which `applies` is true begins to compile."""
 
-    announced = False
+    def __init__(self, applies: Callable[[Any], bool], callback: Callable[[], None]) -> None:
+        self._applies, self._callbacks = applies, [callback]
 
     def on_start(self, started: Any) -> None:
-        if not self.announced and started.data["dispatcher"].py_func.__module__.startswith("paceline."):
-            self.announced = True
-            logger.warning("Compiling kernels that are not in the cache yet.")
+        if self._callbacks and self._applies(started.data["dispatcher"]):
+            self._callbacks.pop()()
 
     def on_end(self, ended: Any) -> None:
         pass
 
 
-event.register("numba:compile", _Announcer())
+def on_cold_cache(callback: Callable[[], None]) -> AbstractContextManager[object]:
+    """Return a context that calls back if a kernel that is the same for all users is not in the cache."""
+
+    def is_shared(dispatcher: Any) -> bool:
+        return (
+            isinstance(dispatcher._cache, KernelCache)
+            and _is_own(dispatcher)
+            and not dispatcher.py_func.__closure__
+        )
+
+    return event.install_listener("numba:compile", _OnCompile(is_shared, callback))
+
+
+def _is_own(dispatcher: Any) -> bool:
+    return dispatcher.py_func.__module__.startswith("paceline.")
+
+
+def _explain_the_pause() -> None:
+    logger.warning("Compiling kernels that are not in the cache yet.")
+
+
+_notice = _OnCompile(_is_own, _explain_the_pause)
+event.register("numba:compile", _notice)

@@ -59,15 +59,19 @@ class Callee:
         return result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """In an intrinsic: start loading the data at an address, even an invalid one, into the nearest cache."""
+    flag = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), flag(0), flag(3), flag(1)])
+
+
 def _prefetch(context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         table = context.make_array(array)(context, builder, values[0])
-        flag = ir.IntType(32)
         offset = builder.mul(values[1], builder.extract_value(table.strides, 0))
-        address = builder.gep(builder.bitcast(table.data, cgutils.voidptr_t), [offset])
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
-        builder.call(function, [address, flag(0), flag(3), flag(1)])  # Data, to read, into the nearest cache.
+        emit_prefetch(builder, builder.gep(builder.bitcast(table.data, cgutils.voidptr_t), [offset]))
 
     return types.void(array, types.intp), generate
 

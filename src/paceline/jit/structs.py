@@ -5,7 +5,7 @@ kernels. A struct is laid out in memory once, and is then passed as an address.
 """
 
 import typing
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from llvmlite import ir
@@ -85,6 +85,9 @@ class Struct:
                 words.append(address_of(value) if isinstance(kind, StructType) else int(value) % 2**64)
         memory = np.array(words, np.uint64)
         vars(self).update(values, _memory=memory, _address=memory.ctypes.data)
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{name: getattr(self, name) for name in self._numba_type_.fields} | changes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"{name} cannot be changed.")

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from paceline.policy.distribution import ActionDistribution, ActionScale, action_scales
-from paceline.policy.features import Block, FeatureMap, coded_grids, grid_cells
+from paceline.policy.features import Block, FeatureMap, coded_grids
 from paceline.policy.graph import Graph, initial_weights
 from paceline.policy.layers import (
     Columns,
@@ -141,13 +141,12 @@ class Architecture:
     @property
     def torch_only(self) -> str | None:
         """In words, a layer that only the torch backend has. None if there is none."""
-        if self.custom:
-            return f"your own {self.custom[0]} module"
-        if not self.feature_map.images:
-            return None
-        if all(grid_cells(part, self.frame_stack) is not None for part in self.feature_map.images):
-            return "a CNN for image observations (if they are tile maps, set grid to conv)"
-        return "a CNN for image observations (flatten them in the environment to use an MLP)"
+        return f"your own {self.custom[0]} module" if self.custom else None
+
+    @cached_property
+    def shares_weights(self) -> bool:
+        """Whether several of the networks have the same built-in layers."""
+        return sum(len(graph.shapes) for graph in self.graphs.values()) > len(self.shapes)
 
     def graph(self, role: str, name: str | None = None, encoder_width: int = 0) -> Graph:
         """Build a network with the inputs and the layers of the actor, or of the critic.
@@ -234,7 +233,7 @@ class Architecture:
             return graph.add(Columns(name, width, first), "observation")
         parts = [graph.add(Columns(f"{name}/flat", width, first), "observation")]
         for index, (part, scale) in enumerate(zip(self.feature_map.images, self.pixel_scales, strict=True)):
-            parts.append(_add_cnn(graph, f"{name}.cnns.{index}", f"image{index}", part.shape, scale))
+            parts.append(_add_cnn(graph, f"{name}.cnns.{index}", f"image{index}", part, scale))
         return graph.add(Concat(name, sum(graph.widths[part] for part in parts)), *parts)
 
     def __reduce__(self) -> Any:
@@ -265,14 +264,16 @@ def _add_list(graph: Graph, name: str, source: str, part: Part) -> str:
     return graph.add(Pool(f"{name}/pool", 2 * graph.widths[x] + 1, part.capacity), x, source)
 
 
-def _add_cnn(graph: Graph, name: str, image: str, shape: tuple[int, ...], scale: PixelScale) -> str:
+def _add_cnn(graph: Graph, name: str, image: str, part: Part, scale: PixelScale) -> str:
     """Add strided convolutions and a dense layer, in a size that suits the image."""
-    *_, first, middle, last = 1, *shape
+    size = math.prod(part.shape)
+    *_, first, middle, last = 1, *part.shape
     channels_last = last < _CHANNELS_BELOW or (last < first and last != middle)
     sides = (first, middle) if channels_last else (middle, last)
     stages, outputs = _NATURE_CNN if min(sides) >= _NATURE_SMALLEST_SIDE else _SMALL_CNN
-    grid: tuple[int, ...] = (*sides, math.prod(shape) // math.prod(sides))
-    x = graph.add(Pixels(f"{name}/pixels", math.prod(shape), channels_last, *scale), image)
+    grid: tuple[int, ...] = (*sides, size // math.prod(sides))
+    planes = grid[2] // last if channels_last else grid[2]
+    x = graph.add(Pixels(f"{name}/pixels", size, part.columns.start, grid, planes, *scale), image)
     for index, (channels, kernel, stride) in enumerate(stages):
         # Just enough padding that the stride skips no pixel at the edge.
         padding = tuple(math.ceil((kernel - side) % stride / 2) for side in grid[:2])

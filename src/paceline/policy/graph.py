@@ -1,7 +1,7 @@
 """A network as a graph of layers. Both backends and the exporter read this, and none decides any wiring."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,21 @@ class Graph:
         """Of each value, by name."""
         self.free_weights: dict[str, int] = {}
         """The sizes of the weights that belong to no layer: an actor's `log_std` or `log_temperature`."""
+        self.frozen: Collection[str] = ()
+        """The layers that do not learn here, because they belong to another network."""
+
+    @staticmethod
+    def joined(graphs: Sequence["Graph"], frozen: Collection[str] = ()) -> "Graph":
+        """Return one graph with the first output of each, in which a layer that they share runs once."""
+        inputs = {name: max(graph.inputs[name] for graph in graphs) for name in graphs[0].inputs}
+        whole = Graph("+".join(graph.name for graph in graphs), inputs)
+        for graph in graphs:
+            for node in graph.nodes:
+                if node.layer.name not in whole.widths:
+                    whole.add(node.layer, *node.inputs)
+            whole.free_weights |= graph.free_weights
+        whole.outputs, whole.frozen = tuple(graph.outputs[0] for graph in graphs), frozen
+        return whole
 
     def add(self, layer: Layer, *inputs: str) -> str:
         """Append a node, and return the name of its value."""

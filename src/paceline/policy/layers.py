@@ -198,12 +198,16 @@ class GridPool(Layer):
 
 @dataclass(frozen=True)
 class Pixels(Layer):
-    """An image of bytes as a grid of numbers: (x − offset) × scale / 255. Frames count as channels.
+    """An image of bytes as a `grid` of numbers: (x − offset) × scale / 255.
 
-    `offset` and `scale` each hold one number, or one for each pixel.
+    The image begins at the column `first` of an observation's row. It is [planes, height, width, channels],
+    and the planes, such as frames, count as further channels. `offset` and `scale` each hold one number, or
+    one for each byte.
     """
 
-    channels_last: bool
+    first: int
+    grid: tuple[int, ...]
+    planes: int
     offset: tuple[float, ...]
     scale: tuple[float, ...]
 

@@ -38,7 +38,7 @@ class Policy:
         self.memory_size = network.memory_size
         self.deterministic = not network.snapshot.stochastic
         codec = self._layout.observation
-        is_quick = hasattr(network, "bind") and not (self.memory_size or codec.images or codec.sequences)
+        is_quick = hasattr(network, "bind") and not (codec.images or codec.sequences)
         self._local = threading.local() if is_quick else None
 
     @property
@@ -85,7 +85,7 @@ class Policy:
             InputError: An argument is invalid, or the policy is recurrent and so needs `episode` or `step`.
         """
         deterministic = self.deterministic if deterministic is None else deterministic
-        if temperature is None and (quick := self._quick_actor()):
+        if temperature is None and not self.memory_size and (quick := self._quick_actor()):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
                 return action
@@ -159,10 +159,10 @@ class Policy:
             The action and the next recurrent state, which is None if the policy is not recurrent.
         """
         deterministic = self.deterministic if deterministic is None else deterministic
-        if memory is None and temperature is None and (quick := self._quick_actor()):
+        if temperature is None and (quick := self._quick_actor()) and quick.takes_memory(memory):
             action = quick.act(observation, deterministic, action_mask, agent)
             if action is not None:
-                return action, None
+                return action, quick.memory.copy() if self.memory_size else None
         return self._step(observation, memory, deterministic, action_mask, agent, temperature)
 
     def value(

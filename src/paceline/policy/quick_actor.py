@@ -1,5 +1,6 @@
 """Acting on one observation in a few microseconds, where a NumPy call costs as much as the network."""
 
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,7 @@ class _Inbox(Struct):
     action_categories: Integers
     observation: Floats
     mask: Flags
+    memory: Floats
 
 
 @kernel
@@ -36,6 +38,9 @@ def _accept(inbox: _Inbox, masked: bool) -> bool:
         if inbox.whole[column] and value != int(value):
             return False
         inbox.observation[column] = value
+    for value in inbox.memory:
+        if not math.isfinite(value):
+            return False
     first = 0
     for choices in inbox.action_categories:
         legal = 0
@@ -69,7 +74,10 @@ class QuickActor:
             action_categories=action_codec.categories,
             observation=request.observations[0],
             mask=request.masks[0],
+            memory=request.memory[0],
         )
+        self.memory = inbox.memory
+        """The recurrent state, which `act` advances in place."""
         self._codec, self._needs_mask, self._mask = codec, network.snapshot.masked, inbox.given_mask
         self._leaves = [
             (part.path, part.shape, inbox.given_observation[part.columns].reshape(part.shape))
@@ -85,6 +93,18 @@ class QuickActor:
         accept = Pinned(_accept)
         accept.call(inbox, False)
         self._accept = partial(accept.call, inbox)
+
+    def takes_memory(self, memory: Any) -> bool:
+        """Set the recurrent state for the next `act`. False if it needs a closer look."""
+        own = self.memory
+        if memory is None:
+            if len(own):
+                own.fill(0)
+            return True
+        if type(memory) is not np.ndarray or memory.dtype != own.dtype or memory.shape != own.shape:
+            return False
+        own[:] = memory
+        return True
 
     def act(self, observation: Any, deterministic: Any, mask: Any, agent: Any) -> Any:
         """Return what `Policy.act` returns, or None if an argument needs a closer look."""

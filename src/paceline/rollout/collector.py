@@ -19,7 +19,7 @@ from paceline.errors import EnvError, InputError
 from paceline.policy.actor import Actor, Request, Response
 from paceline.rollout.actors import Controllers, ScriptedActor, ScriptRequest, has_state
 from paceline.rollout.experience import CollectStats, RolloutData
-from paceline.rollout.fused import FusedLoop, empty_plan, extend_plan
+from paceline.rollout.fused import FusedDecisions, FusedLoop, empty_plan, extend_plan
 from paceline.rollout.policy_set import AgentRule, EpisodeId, EpisodeRule, PolicySet, Rule
 from paceline.rollout.recorder import Recorder
 from paceline.rollout.tables import GONE, RESTING
@@ -55,6 +55,7 @@ class Collector:
             solo=not adapter.info.multi_agent,
             first_env=first_env,
             horizon=check_horizon(adapter, options.horizon),
+            info_names=self.compiled_adapter.declaration.info_names if self.compiled_adapter else (),
         )
         if self.compiled_adapter:
             agents, rule = self.compiled_adapter.declaration.agents, policies.rule
@@ -82,7 +83,9 @@ class Collector:
             (index, decide, recorder.specs[index].layout.action.read_batch)
             for index, decide in enumerate(self._deciders())
         ]
-        fused = self._fused_loop()
+        networks = self._compiled_networks()
+        fused = self._fused_loop(networks) if networks and self.compiled_adapter else None
+        decisions = FusedDecisions(recorder, networks) if networks and not fused else None
         self._begin_episodes()
         if fused and recorder.outstanding:
             self._record(self._receive())
@@ -91,7 +94,10 @@ class Collector:
                 self._record(unrecorded)
                 continue
             for index, decide, read_actions in policies:
-                if asked := recorder.request(index):
+                if decisions and (decided := decisions.decide(index)):
+                    if len(decided[0]):
+                        adapter.send(decided[0], read_actions(decided[1]))
+                elif asked := recorder.request(index):
                     slots, request = asked
                     adapter.send(slots, read_actions(recorder.commit(index, slots, decide(request))))
             if not recorder.outstanding:
@@ -160,13 +166,16 @@ class Collector:
                 return
             steps = self._receive()
 
-    def _fused_loop(self) -> FusedLoop | None:
+    def _compiled_networks(self) -> list[CompiledNetwork]:
+        """Return the actors if all are compiled networks, and otherwise none."""
         actors = [self.actors[spec.name] for spec in self.recorder.specs]
         networks = [actor for actor in actors if isinstance(actor, CompiledNetwork)]
-        if not self.compiled_adapter or networks != actors or self.options.record_infos:
-            return None
-        self.compiled_adapter.programs.follow(slice(None), self.reset_options)
-        return FusedLoop(self.compiled_adapter, self.recorder, networks, self._plan)
+        return networks if networks == actors else []
+
+    def _fused_loop(self, networks: Sequence[CompiledNetwork]) -> FusedLoop:
+        adapter = cast(CompiledAdapter, self.adapter)
+        adapter.programs.follow(slice(None), self.reset_options)
+        return FusedLoop(adapter, self.recorder, networks, self._plan)
 
     def _run_fused(self, fused: FusedLoop) -> Steps | None:
         """Return the results that it has left for Python to record."""

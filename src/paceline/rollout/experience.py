@@ -4,12 +4,14 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from paceline.arrays import PIECE_BYTES, joined_tables, moved_together, ranges, spanning_view
+from paceline.envs.results import number_columns
 from paceline.envs.steps import NONE
 from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.tables import CUT
@@ -18,6 +20,9 @@ from paceline.spaces import Array, Layout
 Cursors = dict[str, Any]
 """The positions of one collector's environments, as arrays and JSON values. See docs/runs.md."""
 Carried = TypeVar("Carried")
+
+INFOS = "infos"
+"""The extra with each row's `info`: a dict or None, or from a compiled environment a record of numbers."""
 
 _MOST_CARRIED = 2**16  # A closed sampler never continues its segments, so what waits for them needs a limit.
 
@@ -79,6 +84,21 @@ class Experience:
     def is_trained(self) -> Array:
         return self.is_decision & self.rows["trainable"]
 
+    @cached_property
+    def is_valid(self) -> bool:
+        """Whether `find_fault` found nothing when this was first asked."""
+        return self.find_fault() is None
+
+    @cached_property
+    def acting_versions(self) -> list[tuple[int, int]]:
+        """For each segment, the version from which its staleness counts if a sampler made it, and its newest.
+
+        A sampler knows no learner's version. Only a first row can have been carried over from an older one.
+        """
+        versions, firsts = self.rows["version"], self.segments["offset"]
+        counted = versions[firsts + (self.segments["length"] > 1)]
+        return list(zip(counted.tolist(), np.maximum.reduceat(versions, firsts).tolist(), strict=True))
+
     def find_fault(self) -> str | None:
         """Return what is invalid in transitions that the user's code has made or changed, or None."""
         decisions, action = self.decision_rows, self.layout.action
@@ -93,6 +113,25 @@ class Experience:
         if not np.isfinite(self.rows["reward"][decisions]).all() or np.isnan(self.rows["log_prob"]).any():
             return "a reward or a log-probability is not finite"
         return fault[1] if fault else None
+
+    def infos(self, rows: Array) -> list[Mapping[str, Any]]:
+        """Return the `info` that came with each of these rows' results. It is empty if none was recorded."""
+        infos = self.extras.get(INFOS)
+        if infos is None:
+            return [{} for _ in rows]
+        if not infos.dtype.names:
+            return [info or {} for info in infos[rows]]
+        pairs = zip(infos[rows].tolist(), self.rows["has_info"][rows].tolist(), strict=True)
+        return [dict(zip(infos.dtype.names, numbers, strict=True)) if has else {} for numbers, has in pairs]
+
+    def info_columns(self, rows: Array) -> dict[str, list[float]]:
+        """Return the finite numbers in those infos, by name."""
+        infos = self.extras.get(INFOS)
+        if infos is None or not infos.dtype.names:
+            return number_columns(self.infos(rows))
+        records = infos[rows[self.rows["has_info"][rows]]]
+        columns = {name: records[name][np.isfinite(records[name])].tolist() for name in infos.dtype.names}
+        return {name: values for name, values in columns.items() if values}
 
     def per_row(self, name: str) -> Array:
         """Return a field of the segment table, repeated for each row."""

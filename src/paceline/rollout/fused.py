@@ -3,6 +3,8 @@
 It calls the recorder's, the network's and the adapter's own kernels. Whatever is unusual it hands back to the
 collector's Python loop, which then makes room, assigns policies or raises the error as it always does. The
 policies of each environment's next episodes are planned ahead, so that the kernel can assign them.
+
+Where the environments are in Python, only the decision between two of their steps is one kernel.
 """
 
 import math
@@ -16,7 +18,7 @@ from paceline.backends.compiled.backend import ActorArgs, CompiledNetwork, act
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.envs.compiled.kernels import RESET, EnvBatch, step_envs, take_actions
 from paceline.envs.steps import NONE, WAIT, Steps
-from paceline.jit import kernel, subroutine
+from paceline.jit import Pinned, kernel, subroutine
 from paceline.jit.structs import (
     DoubleRows,
     FlagRows,
@@ -124,6 +126,7 @@ class _Tables(Struct):
     segments: Annotated[Array, array_type(SEGMENT)]
     outcomes: Annotated[Array, array_type(OUTCOME)]
     rnn_states: FloatRows
+    info_numbers: DoubleRows
     recurrent_states: Annotated[Array, array_type(np.float32, 3)]
     chunks: IntegerRows
     chunk_length: int
@@ -161,8 +164,11 @@ _player_at = reader_of(_Player)
 def _run_rounds(loop: _Loop, rounds: int) -> int:
     for _ in range(rounds):
         for policy in range(len(loop.players)):
-            if not _decide(loop.batch, loop.tables, policy, _player_at(loop.players[policy])):
+            player = _player_at(loop.players[policy])
+            count = _decide(loop.tables, policy, player)
+            if count < 0:
                 return _NO_REQUEST
+            take_actions(loop.batch, player.slots[:count], player.actions[:count])
         if not loop.tables.counts[OUTSTANDING]:
             return _NO_REQUEST
         ended = _record(loop, step_envs(loop.batch))
@@ -173,9 +179,12 @@ def _run_rounds(loop: _Loop, rounds: int) -> int:
     return _PAUSED
 
 
-@subroutine
-def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> bool:
-    """Request, act, commit and send. If something is invalid, leave it to be requested again."""
+@kernel
+def _decide(tables: _Tables, policy: int, player: _Player) -> int:
+    """Request, act and commit, and return the number of actions.
+
+    If something is invalid, leave it to be requested again, and return a negative number.
+    """
     count = gather_request(
         policy,
         tables.envs,
@@ -192,7 +201,7 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
         player.identities,
     )
     if count <= 0:
-        return count == 0
+        return count
     slots, actions, log_probs = player.slots[:count], player.actions[:count], player.log_probs[:count]
     if len(player.rnn_states):
         recall_states(slots, tables.slots, tables.recurrent_states, tables.chunks, player.rnn_states)
@@ -222,7 +231,7 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
     ):
         for slot in slots:
             tables.slots[slot].due = True
-        return False
+        return -1
     if len(player.rnn_states):
         store_states(
             slots,
@@ -236,8 +245,7 @@ def _decide(batch: EnvBatch, tables: _Tables, policy: int, player: _Player) -> b
             tables.rnn_states,
             tables.counts,
         )
-    take_actions(batch, slots, actions)
-    return True
+    return count
 
 
 @subroutine
@@ -249,9 +257,7 @@ def _record(loop: _Loop, count: int) -> int:
         return -1
     if loop.states.shape[1] and not _store_global_states(loop, count):
         return -1
-    if batch.infos.shape[1]:
-        _count_infos(batch, count, loop.info_totals)
-    return record_events(
+    ended = record_events(
         batch.events,
         count,
         batch.observations,
@@ -268,6 +274,9 @@ def _record(loop: _Loop, count: int) -> int:
         tables.horizon,
         tables.team_reward,
     )
+    if batch.infos.shape[1] and ended >= 0:
+        _take_infos(loop, count)
+    return ended
 
 
 @subroutine
@@ -289,7 +298,8 @@ def _store_global_states(loop: _Loop, count: int) -> bool:
 
 
 @subroutine
-def _count_infos(batch: EnvBatch, count: int, totals: Array) -> None:
+def _take_infos(loop: _Loop, count: int) -> None:
+    batch, totals = loop.batch, loop.info_totals
     for event in range(count):
         env = batch.events[event].env
         if batch.events[event].status == WAIT or not batch.positions[env].tick:
@@ -298,6 +308,11 @@ def _count_infos(batch: EnvBatch, count: int, totals: Array) -> None:
             if math.isfinite(batch.infos[env, column]):
                 totals[0, column] += batch.infos[env, column]
                 totals[1, column] += 1
+        row = batch.events[event].row
+        if loop.tables.info_numbers.shape[1] and row != NONE:
+            loop.tables.rows[row].has_info = True
+            for column in range(batch.infos.shape[1]):
+                loop.tables.info_numbers[row, column] = batch.infos[env, column]
 
 
 @subroutine
@@ -354,27 +369,11 @@ class FusedLoop:
         return totals
 
     def _new_loop(self) -> _Loop:
-        recorder, storage, batch = self._recorder, self._recorder.storage, self._adapter.batch
-        tables = _Tables(
-            envs=recorder.envs,
-            slots=recorder.slots,
-            action_history=recorder.action_history,
-            **{name: getattr(storage, name) for name in storage.TABLES},
-            recurrent_states=recorder.rnn_states.states,
-            chunks=recorder.rnn_states.chunks,
-            chunk_length=recorder.options.chunk_length,
-            counts=storage.counts,
-            seed=recorder.options.seed,
-            first_env=recorder.first_env,
-            solo=recorder.solo,
-            horizon=recorder.horizon,
-            team_reward=recorder.options.team_reward,
-            assigns=recorder.assigns,
-        )
+        recorder, batch = self._recorder, self._adapter.batch
         count, size = batch.global_states.shape
         return _Loop(
             batch=batch,
-            tables=tables,
+            tables=_tables(recorder),
             plan=self._plan,
             players=np.array([address_of(player) for player in self._players], np.int64),
             all_envs=np.arange(count),
@@ -383,6 +382,51 @@ class FusedLoop:
             state_numbers=np.zeros(2, np.int64),
             info_totals=self._info_totals,
         )
+
+
+class FusedDecisions:
+    """Decides for environments in Python, in one call for each policy. It is used as `FusedLoop` is."""
+
+    def __init__(self, recorder: Recorder, networks: Sequence[CompiledNetwork]) -> None:
+        self._recorder, self._networks = recorder, networks
+        self._bind()
+
+    def decide(self, policy: int) -> tuple[Array, Array] | None:
+        """Return the slots that waited, and their actions. None if something is invalid."""
+        recorder = self._recorder
+        if recorder.storage.rows is not self._tables.rows or recorder.buffers is not self._buffers:
+            self._bind()  # They have grown.
+        player = self._players[policy]
+        count = _decide_now.call(self._tables, policy, player)
+        return None if count < 0 else (player.slots[:count], player.actions[:count])
+
+    def _bind(self) -> None:
+        recorder = self._recorder
+        self._tables, self._buffers = _tables(recorder), recorder.buffers
+        self._players = [_player(recorder, policy, network) for policy, network in enumerate(self._networks)]
+
+
+_decide_now = Pinned(_decide)
+
+
+def _tables(recorder: Recorder) -> _Tables:
+    storage = recorder.storage
+    return _Tables(
+        envs=recorder.envs,
+        slots=recorder.slots,
+        action_history=recorder.action_history,
+        **{name: getattr(storage, name) for name in storage.TABLES},
+        recurrent_states=recorder.rnn_states.states,
+        chunks=recorder.rnn_states.chunks,
+        chunk_length=recorder.options.chunk_length,
+        counts=storage.counts,
+        seed=recorder.options.seed,
+        first_env=recorder.first_env,
+        solo=recorder.solo,
+        horizon=recorder.horizon,
+        team_reward=recorder.options.team_reward,
+        assigns=recorder.assigns,
+    )
 
 
 def _player(recorder: Recorder, policy: int, network: CompiledNetwork) -> _Player:

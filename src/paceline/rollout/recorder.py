@@ -55,7 +55,7 @@ class Recorder:
 
     An episode is `begin`, and then in turn `record` for the environment's results, and `request` and `commit`
     for each policy's actions. `cut` may come at any point. If `solo`, every environment has one agent.
-    Without `assign`, that agent gets the first policy.
+    Without `assign`, that agent gets the first policy. `info_names` are those of a compiled environment.
     """
 
     def __init__(
@@ -68,13 +68,16 @@ class Recorder:
         solo: bool = True,
         first_env: int = 0,
         horizon: int | None = None,
+        info_names: Sequence[str] = (),
     ) -> None:
         self.specs, self.first_env, self.options = list(specs), first_env, options
         self._assign, self.solo, self.horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(COUNTS, np.int64)
         self._room = 0
         _check_memory(self.specs, num_envs)
-        self.storage = RolloutStorage(self.specs, _FIRST_ROWS, self._counts)
+        self.storage = RolloutStorage(
+            self.specs, _FIRST_ROWS, self._counts, info_names if options.record_infos else ()
+        )
         self.envs = np.zeros(0, ENV)
         self.slots = np.zeros(0, SLOT)
         self.agents = [] if assign else [SOLO_AGENT]
@@ -310,9 +313,10 @@ class Recorder:
             self.agents = agents[self.slots["agent"][seated]].tolist()
             self.slots["agent"][seated] = np.arange(len(seated))
             self.storage.segments["agent"][: len(playing)] = self.slots["agent"][playing]
-        experiences = storage.split(agents, self.first_env, version)
-        for experience in experiences.values():
+        experiences = {}
+        for name, (experience, critic_columns) in storage.split(agents, self.first_env, version).items():
             self._check_observations(experience)
+            experiences[name] = self._with_critic_keys(experience, critic_columns)
         policies = np.array([spec.name for spec in self.specs], object)
         return RolloutData(experiences, env_steps, EpisodeTable.of(outcomes, agents, policies))
 
@@ -357,10 +361,13 @@ class Recorder:
                 storage.actions[row, : len(action)] = action
                 storage.rows["no_log_prob" if log_prob is None else "external_log_prob"][row] = True
                 storage.rows["log_prob"][row] = log_prob or 0.0
-        for event, info in steps.infos.items():
-            if self.options.record_infos and (row := answered[event]) != NONE:
-                policy = int(self.slots["policy"][steps.events["slot"][event]])
-                storage.add_extra(policy, "infos", np.array([row]), np.array([_detached(info)], object))
+        for event, info in steps.infos.items() if self.options.record_infos else ():
+            if (row := answered.item(event)) == NONE:
+                continue
+            if storage.info_names:
+                storage.info_numbers[row], storage.rows["has_info"][row] = list(info.values()), True
+            else:
+                storage.infos[row] = _detached(info)
 
     def fault(
         self, env: int, agent: str | None, problem: str, tick: int | None = None, episode: int | None = None
@@ -400,11 +407,22 @@ class Recorder:
             rows = experience.decision_rows
             fault = codec.find_fault(experience.observations[rows])
         if fault:
-            row = rows[fault[0]]
-            segment = np.searchsorted(experience.closing_rows, row)
-            env, episode = experience.segments[["env", "episode"]][segment].tolist()
-            tick = experience.rows["tick"][row]
-            raise self.fault(env - self.first_env, experience.agents[segment], fault[1], tick, episode)
+            self._refuse_recorded(experience, rows[fault[0]], fault[1])
+
+    def _with_critic_keys(self, experience: Experience, columns: Array) -> Experience:
+        """Validate the critic's columns, which no request holds. Unused terminal ones are blanked."""
+        if not (codec := experience.layout.critic):
+            return experience
+        columns[experience.closing_rows[experience.segments["ending"] == TERMINATED]] = codec.starts
+        if fault := codec.find_fault(columns):
+            self._refuse_recorded(experience, *fault)
+        return experience.with_critic_keys(columns)
+
+    def _refuse_recorded(self, experience: Experience, row: int, problem: str) -> NoReturn:
+        segment = np.searchsorted(experience.closing_rows, row)
+        env, episode = experience.segments[["env", "episode"]][segment].tolist()
+        tick = experience.rows["tick"][row]
+        raise self.fault(env - self.first_env, experience.agents[segment], problem, tick, episode)
 
 
 def _hash(name: str) -> int:
@@ -434,7 +452,7 @@ def _detached(value: Any) -> Any:
     Other objects may not copy.
     """
     if type(value) is dict:
-        return {key: _detached(each) for key, each in value.items()}
+        return {key: each if type(each) is float else _detached(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_detached, value))
     if isinstance(value, np.ndarray):

@@ -285,6 +285,7 @@ def load_episodes(collector: Collector, cursors: dict[str, Any], entries: Array)
     recorder.rnn_states.states[slots] = agent["memory"]
     playing = agent["playing"]
     _open_rows(recorder, slots[playing], {name: values[playing] for name, values in row.items()})
+    adapter.load_frames(slots[playing], row["observation"][playing])
     return set(envs.tolist())
 
 

@@ -12,7 +12,7 @@ from paceline.envs.steps import NONE
 from paceline.errors import InputError
 from paceline.jit import kernel
 from paceline.policy.actor import Request
-from paceline.rollout.experience import Experience
+from paceline.rollout.experience import INFOS, Experience
 from paceline.rollout.recorder_kernels import permute_rows, trajectory_order
 from paceline.rollout.tables import CUT, OUTCOME, OUTCOMES, RNN_STATES, ROW, ROWS, SEGMENT, SEGMENTS
 from paceline.spaces import Array, Codec, Layout
@@ -66,20 +66,30 @@ class SharedTable:
 class RolloutStorage:
     """The rows of all policies since the last cut, padded to the widest. `counts` has the sizes in use."""
 
-    TABLES = ("observations", "masks", "actions", "rows", "segments", "outcomes", "rnn_states")
+    TABLES = (
+        "observations",
+        "masks",
+        "actions",
+        "rows",
+        "segments",
+        "outcomes",
+        "rnn_states",
+        "info_numbers",
+    )
 
     def __init__(
         self,
         specs: Sequence[PolicySpec],
         capacity: int,
         counts: Array,
+        info_names: Sequence[str] = (),
         reused: tuple[Array, Array] | None = None,
     ) -> None:
         """Reserve the tables.
 
         `reused` is a table of segments and one of outcomes, of that capacity, which need not be clear.
         """
-        self.specs = specs
+        self.specs, self.info_names = specs, info_names
         self.counts = counts
         counts[[ROWS, SEGMENTS, OUTCOMES, RNN_STATES]] = 0
         layouts = [spec.layout for spec in specs]
@@ -92,6 +102,10 @@ class RolloutStorage:
         self.states = SharedTable()
         self.rnn_states = np.empty((capacity, max(spec.memory_size for spec in specs)), np.float32)
         """The recurrent states with which chunks begin. No row has more than one."""
+        self.infos: dict[int, Any] = {}
+        """By row, if they are recorded: the `info` that came with its result."""
+        self.info_numbers = np.zeros((capacity, len(info_names)))
+        """In place of those, where every `info` is a number for each of `info_names`."""
         self._extras: dict[tuple[int, str], list[tuple[Array, Array]]] = defaultdict(list)
 
     def reserve(self, entries: int) -> int:
@@ -109,12 +123,15 @@ class RolloutStorage:
         carried = len(open_rows)
         running, self.counts = self.counts, self.counts.copy()  # The new storage takes over the live array.
         # Few segments and outcomes are ever used, so it is cheaper to copy those than to make new tables.
-        storage = RolloutStorage(self.specs, len(self.rows), running, (self.segments, self.outcomes))
+        storage = RolloutStorage(
+            self.specs, len(self.rows), running, self.info_names, (self.segments, self.outcomes)
+        )
         self.segments = self.segments.take(np.arange(self.counts[SEGMENTS]))
         storage.counts[[ROWS, SEGMENTS]] = carried
         storage.observations[:carried] = self.observations[open_rows]
         storage.masks[:carried] = self.masks[open_rows]
         storage.actions[:carried] = self.actions[open_rows]
+        storage.info_numbers[:carried] = self.info_numbers[open_rows]
         rows, segments = storage.rows[:carried], storage.segments[:carried]
         self.rows.take(open_rows, out=rows)
         self.segments.take(rows["segment"], out=segments)
@@ -125,11 +142,21 @@ class RolloutStorage:
             rows["state"] = storage.states.add(self.states.array()[rows["state"]])
         for (policy, name), values in self._dense_extras():
             storage.add_extra(policy, name, np.arange(carried), values[open_rows])
+        storage.infos = {
+            new: self.infos[old] for new, old in enumerate(open_rows.tolist()) if old in self.infos
+        }
         return storage
 
-    def split(self, agents: Array, first_env: int, version: int) -> dict[str, Experience]:
-        """Return each recorded policy's rows in trajectory order. The storage cannot be used afterwards."""
+    def split(self, agents: Array, first_env: int, version: int) -> dict[str, tuple[Experience, Array]]:
+        """Return each recorded policy's rows in trajectory order, and the columns of its critic's keys.
+
+        The storage cannot be used afterwards.
+        """
         extras = dict(self._dense_extras())
+        if self.infos or self.info_names:
+            extras |= dict.fromkeys(
+                [(policy, INFOS) for policy in range(len(self.specs))], self._dense_infos()
+            )
         rows, segments = self.rows[: self.counts[ROWS]], self.segments[: self.counts[SEGMENTS]]
         recorded = np.array([spec.recorded for spec in self.specs])
         unused = ~recorded[segments["policy"]] | (segments["length"] == 0)
@@ -158,7 +185,7 @@ class RolloutStorage:
 
     def _experience(
         self, spec: PolicySpec, segments: Array, order: Array, agents: Array, extras: dict[str, Array]
-    ) -> Experience:
+    ) -> tuple[Experience, Array]:
         first = int(segments["offset"][0]) if len(segments) else 0
         block = slice(first, first + int(segments["length"].sum()) + len(segments))
         segments["offset"] -= first
@@ -175,9 +202,14 @@ class RolloutStorage:
             rnn_states=self.rnn_states[: self.counts[RNN_STATES], : spec.memory_size].copy(),
             extras={name: values[indices] for name, values in extras.items()},
         )
-        return experience.with_critic_keys(
-            self.observations[block, layout.observation.width : layout.row_width]
-        )
+        return experience, self.observations[block, layout.observation.width : layout.row_width]
+
+    def _dense_infos(self) -> Array:
+        if self.info_names:
+            return self.info_numbers.view([(name, "f8") for name in self.info_names])[:, 0]
+        infos = np.full(self.counts[ROWS], None)
+        infos[list(self.infos)] = np.fromiter(self.infos.values(), object)
+        return infos
 
     def _dense_extras(self) -> Iterator[tuple[tuple[int, str], Array]]:
         for key, blocks in self._extras.items():

@@ -43,6 +43,7 @@ ROW = record_type(
     rnn_state="i4",  # Where a chunk starts, the recurrent state's index in its table.
     trainable="?",
     has_cost="?",  # The environment reported one, even if it was 0.
+    has_info="?",  # It has `info_numbers`.
     no_log_prob="?",  # Someone else chose the action, with an unknown probability.
     external_log_prob="?",  # Someone else chose the action, and supplied its probability.
 )

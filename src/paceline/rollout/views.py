@@ -10,12 +10,13 @@ from paceline.config.values import check_function
 from paceline.errors import InputError
 from paceline.rollout.actors import with_optional_argument
 from paceline.rollout.episodes import Episode
-from paceline.rollout.experience import Experience, RolloutData
-from paceline.rollout.tables import ENDINGS, Ending
+from paceline.rollout.experience import INFOS, Experience, RolloutData
+from paceline.rollout.tables import ENDINGS, SEGMENT, Ending
 from paceline.spaces import Array
 
 FILTERED = "paceline.filtered"
 """The extra that holds what an observation filter made of each row."""
+_SEGMENT_FIELDS = SEGMENT.names or ()
 
 
 class Segment:
@@ -35,13 +36,14 @@ class Segment:
 
     def __init__(self, experience: Experience, index: int, policy: str, writable: bool = False) -> None:
         self._experience, self._index, self._writable = experience, index, writable
-        record = experience.segments[index]
-        self._first, self._length = int(record["offset"]), int(record["length"])
+        record = dict(zip(_SEGMENT_FIELDS, experience.segments.item(index), strict=True))
+        self._first: int = record["offset"]
+        self._length: int = record["length"]
         self.policy = policy
         self.agent: str = experience.agents[index]
-        self.env = int(record["env"])
-        self.episode = int(record["episode"])
-        self.start = int(record["start"])
+        self.env: int = record["env"]
+        self.episode: int = record["episode"]
+        self.start: int = record["start"]
         self.ending: Ending = ENDINGS[record["ending"]]
 
     def __len__(self) -> int:
@@ -125,8 +127,8 @@ class Segment:
     @property
     def infos(self) -> list[Any] | None:
         """The `info` that came with each step's result, if they were recorded."""
-        infos = self._experience.extras.get("infos")
-        return None if infos is None else [info or {} for info in self._view(infos)]
+        rows = self._first + np.arange(self._length)
+        return self._experience.infos(rows) if INFOS in self._experience.extras else None
 
     @property
     def extras(self) -> dict[str, Array]:
@@ -134,8 +136,13 @@ class Segment:
         return {
             name: self._view(values)
             for name, values in self._experience.extras.items()
-            if name not in ("infos", FILTERED)
+            if name not in (INFOS, FILTERED)
         }
+
+
+def unchanging_source(segment: Segment) -> tuple[Experience, int] | None:
+    """Return the experience that the segment is a view of, and its index there. None within a hook."""
+    return None if segment._writable else (segment._experience, segment._index)
 
 
 def copy_of(segment: Segment) -> Experience:

@@ -248,7 +248,7 @@ def _read_upload(upload: Upload, rules: ItemRules) -> RolloutData:
         raise RequestError("missing_field", "costs is missing: the run has a cost_limit.", "costs")
     trajectory = _trajectory(upload, rules)
     try:
-        experience = routed(trajectory, network.snapshot)
+        experience = routed(trajectory, network.snapshot).experience()
     except InputError as error:
         first = re.split(r"\W", str(error))[0]
         code = "missing_field" if str(error).startswith(f"{first} is missing") else "invalid_value"

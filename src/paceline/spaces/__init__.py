@@ -26,4 +26,4 @@ from paceline.spaces.observations import (
     keys_of,
     with_room,
 )
-from paceline.spaces.stacking import check_stackable, push_frame, stack_frames, stack_rows, stacked_layout
+from paceline.spaces.stacking import check_stackable, stack_frames, stack_rows, stacked_layout

@@ -206,13 +206,24 @@ class Codec:
         )
         self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self._box_shape = space.shape if isinstance(space, spaces.Box) and not self.images else None
+        is_flat = isinstance(space, spaces.Dict) and all(len(part.path) == 1 for part in self.parts)
+        self._flat_boxes = is_flat and all(part.is_box and not part.image for part in self.parts)
 
     def write(self, value: Any, row: Array) -> None:
         """Write one value into the start of `row`. Checks the shape, but leaves the range to `check`."""
         if type(value) is np.ndarray and value.shape == self._box_shape and value.dtype == np.float32:
             row[: self.width] = value.ravel()  # The fast path: nothing to convert or check.
-        else:
+        elif not (self._flat_boxes and type(value) is dict and self._write_boxes(value, row)):
             self._write(value, row[np.newaxis], ())
+
+    def _write_boxes(self, value: dict[Any, Any], row: Array) -> bool:
+        """Write the usual value of a Dict of Boxes quickly. False if it needs a closer look."""
+        for part in self.parts:
+            leaf = value.get(part.path[0])
+            if type(leaf) is not np.ndarray or leaf.shape != part.shape or leaf.dtype.kind not in "biuf":
+                return False
+            row[part.columns] = leaf.ravel()
+        return True
 
     def write_batch(self, values: Any, rows: Array) -> None:
         """Write values that are stacked leaf by leaf, as a vector environment returns them."""

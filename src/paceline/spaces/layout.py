@@ -109,7 +109,7 @@ class Layout:
 
     def fits(self, other: "Layout") -> bool:
         """Whether a policy of one layout can act in the other: only observations' bounds may differ."""
-        return self._signature() == other._signature()
+        return self == other or self._signature() == other._signature()
 
     def max_entities_hint(self, other: "Layout") -> str:
         """A sentence for an error, if this policy's lists have another limit than the other layout's."""

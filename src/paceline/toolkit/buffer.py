@@ -14,11 +14,11 @@ from paceline.algorithms.advantages import AdvantageEstimator
 from paceline.config import Config
 from paceline.config.values import checked, count
 from paceline.envs.steps import TERMINATED
-from paceline.errors import ClosedError, InputError, WaitTimeoutError
+from paceline.errors import ClosedError, InputError, WaitTimeoutError, suggest
 from paceline.rollout.experience import Experience, is_fresh
 from paceline.rollout.tables import CUT, Ending
 from paceline.rollout.trajectory import VALUES, Trajectory, to_experience
-from paceline.rollout.views import Segment, copy_of
+from paceline.rollout.views import Segment, copy_of, unchanging_source
 from paceline.spaces import Array, Codec, Layout, Space
 
 ValueFunction = Callable[[Any], Any]
@@ -96,6 +96,44 @@ def _values(experience: Experience, value: ValueFunction | None) -> Array:
     return values
 
 
+@dataclass
+class Piece:
+    """Some consecutive, valid segments of `source` that share one version.
+
+    A rollout has many segments, and arrays cost as much for one as for all. So those that arrive in order are
+    copied together.
+    """
+
+    source: Experience
+    first: int
+    end: int
+    steps: int
+    episodes: int
+    version: int
+    newest_version: int
+    roster: tuple[str, ...]
+    is_copy: bool
+    """Whether `source` is nobody else's, and holds nothing more."""
+
+    def extend(self, other: "Piece") -> bool:
+        """Take in another piece if it follows this one, and return whether it did."""
+        if other.source is not self.source or (other.first, other.version) != (self.end, self.version):
+            return False
+        self.end, self.steps, self.episodes = (
+            other.end,
+            self.steps + other.steps,
+            self.episodes + other.episodes,
+        )
+        return True
+
+    def experience(self) -> Experience:
+        own = self.source if self.is_copy else self.source.select(np.arange(self.first, self.end)).compacted()
+        own.segments["version"] = self.version
+        if self.roster:
+            own.segments["identity"] = list(map(self.roster.index, own.agents))
+        return own
+
+
 class ExperienceQueue:
     """A queue of experience, indexed by policy version. It is not thread-safe.
 
@@ -106,32 +144,39 @@ class ExperienceQueue:
         self._pieces: OrderedDict[int, Experience] = OrderedDict()
         self._by_version: dict[int, set[int]] = defaultdict(set)
         self._keys = itertools.count()
+        self._last: Piece | None = None
+        """The end of the queue, which may still grow."""
         self.steps = 0
         self.episodes = 0
 
     def __iter__(self) -> Iterator[Experience]:
+        self._close_last()
         return iter(self._pieces.values())
 
-    def put(self, piece: Experience, *, front: bool = False) -> None:
-        """Add segments that share one version."""
-        if not len(piece.segments):
-            return
-        key = next(self._keys)
-        self._pieces[key] = piece
-        self._pieces.move_to_end(key, last=not front)
-        self._by_version[piece.version].add(key)
+    def append(self, piece: Piece) -> None:
+        if not (self._last and self._last.extend(piece)):
+            self._close_last()
+            self._last = piece
         self.steps += piece.steps
         self.episodes += piece.episodes
 
+    def put_back(self, piece: Experience) -> None:
+        """Return segments that share one version to the front."""
+        if len(piece.segments):
+            self._pieces.move_to_end(self._add(piece), last=False)
+            self.steps += piece.steps
+            self.episodes += piece.episodes
+
     def take(self, episodes: int | None = None) -> list[Experience]:
         """Remove everything, or everything up to the end of that many episodes."""
+        self._close_last()
         taken: list[Experience] = []
         left = self.episodes if episodes is None else min(episodes, self.episodes)
         while self._pieces and (episodes is None or left > 0):
             piece = self._remove(next(iter(self._pieces)))
             if episodes is not None and piece.episodes >= left:
                 end = int(np.flatnonzero(piece.segments["ending"] != CUT)[left - 1]) + 1
-                self.put(piece.slice(end, len(piece.segments)), front=True)
+                self.put_back(piece.slice(end, len(piece.segments)))
                 piece = piece.slice(0, end)
             left -= piece.episodes
             taken.append(piece)
@@ -139,8 +184,21 @@ class ExperienceQueue:
 
     def drop_stale(self, version: int, max_lag: int) -> int:
         """Remove all that is too old for `version` to train on, and return its number of steps."""
+        if self._last and not is_fresh(self._last.version, version, max_lag):
+            self._close_last()
         stale = [acted for acted in self._by_version if not is_fresh(acted, version, max_lag)]
         return sum(self._remove(key).steps for acted in stale for key in list(self._by_version[acted]))
+
+    def _close_last(self) -> None:
+        if self._last:
+            self._add(self._last.experience())
+            self._last = None
+
+    def _add(self, piece: Experience) -> int:
+        key = next(self._keys)
+        self._pieces[key] = piece
+        self._by_version[piece.version].add(key)
+        return key
 
     def _remove(self, key: int) -> Experience:
         piece = self._pieces.pop(key)
@@ -246,9 +304,10 @@ class Buffer:
             WaitTimeoutError: The buffer stayed full.
             ClosedError: The buffer is closed.
         """
-        piece = as_experience(trajectory, self._layout)
-        put_experience(self, piece, timeout)
-        return Receipt(float(piece.rows["reward"][:-1].sum()), piece.steps)
+        piece = as_piece(trajectory, self._layout)
+        receipt = Receipt(float(np.sum(trajectory.rewards, dtype=float)), piece.steps)
+        put_piece(self, piece, timeout)
+        return receipt
 
     def episodes_for(self, steps: int) -> int | None:
         """Count how many of the oldest episodes are needed to reach a number of transitions.
@@ -315,7 +374,7 @@ class Buffer:
         except BaseException:
             with self._changed:
                 for piece in reversed(pieces):
-                    self._queue.put(piece, front=True)
+                    self._queue.put_back(piece)
             raise
 
     def purge(self) -> int:
@@ -336,10 +395,10 @@ class Buffer:
         return (Segment(piece, index, "") for piece in self._queue for index in range(len(piece.segments)))
 
 
-def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> None:
+def put_piece(buffer: Buffer, piece: Piece, timeout: float | None) -> None:
     """Insert experience that is already validated, as `Buffer.insert` does."""
     with buffer._changed:
-        if (newest := max(piece.version, piece.rows["version"].max())) > buffer.version:
+        if (newest := piece.newest_version) > buffer.version:
             raise InputError(f"version is {newest}, but buffer.version is only {buffer.version}.")
         if buffer.full:
             buffer.purge()
@@ -347,7 +406,7 @@ def put_experience(buffer: Buffer, piece: Experience, timeout: float | None) -> 
             raise WaitTimeoutError(f"The buffer is full with {buffer.steps} steps. Nothing was inserted.")
         if buffer._closed:
             raise ClosedError("The buffer is closed.")
-        buffer._queue.put(piece)
+        buffer._queue.append(piece)
 
 
 def take_experience(buffer: Buffer, episodes: int | None = None) -> list[Experience]:
@@ -357,25 +416,38 @@ def take_experience(buffer: Buffer, episodes: int | None = None) -> list[Experie
         return buffer._queue.take(episodes)
 
 
-def as_experience(
-    trajectory: Trajectory | Segment, layout: Layout, state_size: int = 0, memory_size: int = 0
-) -> Experience:
-    """Return a validated copy of a trajectory or a segment."""
+def as_piece(
+    trajectory: Trajectory | Segment,
+    layout: Layout,
+    state_size: int = 0,
+    memory_size: int = 0,
+    roster: tuple[str, ...] = (),
+) -> Piece:
+    """Validate a trajectory or a segment for a policy with these sizes."""
     if isinstance(trajectory, Trajectory):
-        return to_experience(trajectory, layout, state_size, memory_size)
-    if not isinstance(trajectory, Segment):
+        source, index, is_copy = to_experience(trajectory, layout, state_size, memory_size), 0, True
+    elif isinstance(trajectory, Segment):
+        found = unchanging_source(trajectory)
+        source, index, is_copy = (
+            (*found, False) if found and found[0].is_valid else (copy_of(trajectory), 0, True)
+        )
+        _check_segment(source, layout, state_size, memory_size)
+    else:
         raise InputError(f"A Trajectory or a Segment is needed, not {trajectory!r:.60}.")
-    piece = copy_of(trajectory)
-    if not piece.layout.fits(layout):
-        raise InputError(f"The segment has {piece.layout}, but {layout} are needed.")
-    if problem := piece.find_fault():
-        raise InputError(f"In the segment, {problem}.")
+    if roster and (agent := source.agents[index]) not in roster:
+        raise InputError(f"agent is {agent!r}, which the roster lacks.{suggest(agent, roster)}")
+    steps, episodes = source.segments["length"].item(index), int(trajectory.ending != Ending.CUT)
+    return Piece(source, index, index + 1, steps, episodes, *source.acting_versions[index], roster, is_copy)
+
+
+def _check_segment(source: Experience, layout: Layout, state_size: int, memory_size: int) -> None:
+    if not source.layout.fits(layout):
+        raise InputError(f"The segment has {source.layout}, but {layout} are needed.")
+    if not source.is_valid:
+        raise InputError(f"In the segment, {source.find_fault()}.")
     for name, size, table in (
-        ("global", state_size, piece.states),
-        ("recurrent", memory_size, piece.rnn_states),
+        ("global", state_size, source.states),
+        ("recurrent", memory_size, source.rnn_states),
     ):
         if size and table.shape[1] != size:
             raise InputError(f"The segment has a {name} state of {table.shape[1]}, but {size} is needed.")
-    # A sampler knows no learner's version. Only the first row can have been carried over from an older one.
-    piece.segments["version"] = piece.rows["version"][min(1, piece.steps - 1)]
-    return piece

@@ -42,7 +42,7 @@ from paceline.envs import EnvInfo
 from paceline.envs.steps import SOLO_AGENT
 from paceline.errors import ClosedError, InputError, PacelineError, logger, suggest
 from paceline.policy import Architecture, Backend, Policy, PolicyMetadata, Snapshot
-from paceline.rollout.experience import Experience, RolloutData
+from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import SHARED_POLICY, SOLO_POLICY, look_up, stem
 from paceline.rollout.trajectory import Trajectory, without_log_probs
 from paceline.rollout.views import Segment
@@ -50,7 +50,7 @@ from paceline.runs.folder import RunFolder, Which
 from paceline.runs.format import Checkpoint, RunInfo
 from paceline.runs.writer import RunWriter
 from paceline.spaces import Layout, ObservationOptions, Space, check_stackable, unknown_key, with_critic_keys
-from paceline.toolkit.buffer import Buffer, as_experience, put_experience, take_experience
+from paceline.toolkit.buffer import Buffer, Piece, as_piece, put_piece, take_experience
 from paceline.training.checkpoints import checkpoint_entries, read_state
 from paceline.training.memory import check_fits, check_spaces_fit, estimate
 from paceline.training.request import NETWORK_ARGUMENTS, RunRequest
@@ -363,7 +363,7 @@ class Learner(Closeable):
             raise InputError(f"A Trajectory or a Segment is needed, not {trajectory!r:.60}.")
         name = self._policy_of(trajectory.agent)
         buffer = self._buffers[name]
-        put_experience(buffer, routed(trajectory, self._state.snapshots[name]), timeout)
+        put_piece(buffer, routed(trajectory, self._state.snapshots[name]), timeout)
         buffer.purge()
         return self.due
 
@@ -552,14 +552,10 @@ def _check_frames(architecture: Architecture) -> None:
         )
 
 
-def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Experience:
-    """Check a trajectory against the policy that will learn from it, and set its agent's identity."""
+def routed(trajectory: Trajectory | Segment, snapshot: Snapshot) -> Piece:
+    """Check a trajectory against the policy that will learn from it."""
     architecture = snapshot.architecture
     if architecture.value_bins and isinstance(trajectory, Trajectory) and trajectory.log_probs is None:
         trajectory = without_log_probs(trajectory)
-    piece = as_experience(trajectory, architecture.layout, architecture.state_size, architecture.memory_size)
-    if roster := architecture.roster:
-        if (agent := piece.agents[0]) not in roster:
-            raise InputError(f"agent is {agent!r}, which the roster lacks.{suggest(agent, roster)}")
-        piece.segments["identity"] = roster.index(agent)
-    return piece
+    sizes = architecture.state_size, architecture.memory_size
+    return as_piece(trajectory, architecture.layout, *sizes, architecture.roster)

@@ -129,6 +129,9 @@ class TrainingLoop(Closeable):
                 if folder.read("best")["version"] == self.version:
                     self._best = self._extensions.as_validated(self._state)
 
+    def _before_learning(self) -> None:
+        """Called when a batch has been collected."""
+
     def _finish(self) -> None:
         """Called when training has ended by itself, is saved, and has closed its source."""
 
@@ -142,6 +145,7 @@ class TrainingLoop(Closeable):
         self._clock += source.startup_s
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
             self._notify("on_rollout", Rollout(RolloutData.join(rollouts)))
+        self._before_learning()
         collected = working_clock()
         state, metrics = learn(
             self._state, rollouts, self._run.backends, self.config, self._run.env_info.compute_reward

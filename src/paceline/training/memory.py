@@ -62,14 +62,18 @@ def estimate(
         ),
         MemoryUse(
             f"networks of {weights:,} weights",
-            weights * (_BYTES_PER_WEIGHT + 4 * (shard_count(minibatch) - 1)),
+            weights
+            * (
+                _BYTES_PER_WEIGHT
+                + 4 * (shard_count(minibatch, any(each.feature_map.images for each in architectures)) - 1)
+            ),
             "hidden or recurrent_size" if config.recurrent else "hidden",
         ),
         MemoryUse(f"{1 + workers:,} processes", _PROCESS_BYTES + in_workers, "workers", -in_workers),
         MemoryUse(f"{threads:,} worker threads", threads * _THREAD_BYTES, "workers", threads * _STACK_BYTES),
         MemoryUse(f"{envs:,} environments", in_envs, "num_envs", -in_envs if workers else 0),
     ]
-    if any(map(BackendChoice(config.backend).uses_torch, architectures)):
+    if any(map(BackendChoice(config.backend, config.device, trains=True).uses_torch, architectures)):
         size: float = minibatch * max(map(_activation_bytes, architectures))
         uses.append(MemoryUse(f"a minibatch of {minibatch:,} transitions", size, "minibatch_size"))
     else:
@@ -182,9 +186,11 @@ def _input_bytes(architecture: Architecture) -> int:
 def _workspace_bytes(config: Config, architecture: Architecture, minibatch: int) -> int:
     """Return the bytes of a block's values and their gradients, for each network and thread."""
     chunk = min(config.chunk_length, config.rollout_steps or 1) if config.recurrent else 1
-    rows, shards = min(block_rows(chunk), minibatch) + chunk, shard_count(minibatch)
+    programs = [LayerProgram(graph) for graph in architecture.graphs.values()]
+    rows = min(block_rows(chunk, programs[0].block), minibatch) + chunk
+    shards = shard_count(minibatch, bool(architecture.feature_map.images))
     threads = min(2 * shards, config.threads or usable_cores()) if shards > 1 else 1
-    return 8 * rows * threads * sum(LayerProgram(graph).row_size for graph in architecture.graphs.values())
+    return 8 * rows * threads * sum(program.row_size for program in programs)
 
 
 def _activation_bytes(architecture: Architecture) -> int:

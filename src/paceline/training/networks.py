@@ -98,7 +98,13 @@ class UserNetworks:
     def backend(self, policy: str, architecture: Architecture, config: Config) -> Backend:
         """Return a policy's backend. Raises InputError if the modules or the chosen backend do not fit."""
         return BackendChoice(
-            config.backend, config.device, self.modules(policy), self.loss, config.threads, config.bfloat16
+            config.backend,
+            config.device,
+            self.modules(policy),
+            self.loss,
+            config.threads,
+            config.bfloat16,
+            trains=True,
         ).build(architecture)
 
     def backend_for(self, policy: str, snapshot: Snapshot, config: Config) -> Backend:

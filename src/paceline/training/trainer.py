@@ -23,6 +23,7 @@ from paceline.training.checkpoints import read_state
 from paceline.training.datasets import with_earlier_data
 from paceline.training.environments import Environments
 from paceline.training.final_evaluation import best_after, choose, measure, parent_candidate, results, summary
+from paceline.training.first_run import LearnerCompiler
 from paceline.training.loop import TrainingLoop
 from paceline.training.request import NETWORK_ARGUMENTS, PathLike, RunRequest
 from paceline.training.setup import set_up
@@ -126,8 +127,10 @@ class Trainer(TrainingLoop):
         check_placement(request.config)
         code = {**request.code, "postprocess": as_postprocess(request.code["postprocess"])}
         request = dataclasses.replace(request, code=code)
-        self._request, self._envs = request, Environments.inspect(request)
-        with ExitStack() as on_failure:
+        self._compiler = LearnerCompiler(request.config)
+        with ExitStack() as on_failure, self._compiler.watching():
+            on_failure.callback(self._compiler.close)
+            self._request, self._envs = request, Environments.inspect(request)
             on_failure.callback(self._envs.close)
             run = set_up(request, self._envs.config, self._envs.info)
             if dataset is not None:
@@ -135,6 +138,9 @@ class Trainer(TrainingLoop):
             self._validation = Validation(request, run, self._envs, self._policy_in)
             super().__init__(request, run, progress, env_name=self._envs.factory.name)
             on_failure.pop_all()
+
+    def _before_learning(self) -> None:
+        self._compiler.wait()
 
     def train(self) -> dict[str, Any]:
         """Train until `config.steps`, `target_return` or `max_seconds` is reached, or `stop` is called.
@@ -150,7 +156,7 @@ class Trainer(TrainingLoop):
         rollouts = EnvRollouts(self._request, self._envs, self._run, self._state)
         self._is_training = True
         try:
-            with closing(self._envs):
+            with closing(self._envs), closing(self._compiler):
                 self._evaluate_earlier_best()
                 self._train(rollouts, self._validation.metrics if self.config.eval_every else None)
         finally:
@@ -160,7 +166,7 @@ class Trainer(TrainingLoop):
 
     def close(self) -> None:
         """Close any open environments, and release the folder's lock. `train` cannot be called afterwards."""
-        with closing(self._envs):
+        with closing(self._envs), closing(self._compiler):
             super().close()
 
     @property

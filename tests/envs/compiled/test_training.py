@@ -41,6 +41,11 @@ CASES = {
     "copies that differ": ([Shop, functools.partial(Shop, prices=np.array([9.0, 8.0]))], {}, {}),
     "horizon": (Shop, {"horizon": 4}, {}),
     "frames": (Shop, {"frame_stack": 3, "algo": "mappo"}, {}),
+    "a critic's key": (Shop, {"critic_keys": ["price"]}, {}),
+    "a critic's key and frames": (Camera, {"critic_keys": ["place"], "frame_stack": 2}, {}),
+    "an image for the critic": (Camera, {"critic_keys": ["image"]}, {}),
+    "a dropped key": (Shop, {"drop_keys": ["shelf"], "frame_stack": 2}, {}),
+    "a dropped key and a joint state": (Camera, {"drop_keys": ["image"], "algo": "mappo"}, {}),
     "recurrent": (Shop, {"recurrent": "gru", "recurrent_size": 4}, {}),
     "images": (Camera, {}, {}),
     "team": (Team, {"team_reward": True, "agent_identity": True, "log_info": ("lead",)}, {}),
@@ -78,7 +83,7 @@ def test_training_is_the_same_compiled_and_uncompiled(case, caplog):
     assert "uncompiled" not in caplog.text
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "images"])
+@pytest.mark.parametrize("case", CASES)
 def test_a_resume_changes_no_bit(case, tmp_path, caplog):
     env, settings, arguments = CASES[case]
     settings = settings | {"schedule": "constant"}
@@ -111,7 +116,7 @@ def test_a_sampler_gives_the_same_episodes_fused_batched_and_in_python(kind, cap
         [info[name] for info in each.infos] for each in in_python
     ]
     assert transitions(sample(kind, script)) == transitions(sample(InPython, script))
-    assert paceline.evaluate(policy, kind, 7).returns == paceline.evaluate(policy, InPython, 7).returns
+    assert paceline.evaluate(policy, kind, 7) == paceline.evaluate(policy, InPython, 7)
     assert "InPython runs uncompiled, because it has a method step of its own" in caplog.text
 
 
@@ -138,9 +143,18 @@ def test_advance_gets_the_action_that_a_python_environment_would(space):
     assert len({str(each["next_observations"]) for each in recorded[0].values()}) > 2
 
 
-@pytest.mark.parametrize("kind", [Shop, Team, Stones])
-def test_a_compiled_policy_plays_without_python_between_steps(kind):
-    with paceline.Sampler(kind, trained(kind, tiny(1, sharing="all")).policy(), num_envs=4) as sampler:
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        *((kind, {"frame_stack": frames}) for kind in (Shop, Team, Stones) for frames in (1, 3)),
+        (Shop, {"critic_keys": ["price"]}),
+        (Shop, {"drop_keys": ["shelf"]}),
+        (lambda: gymnasium.wrappers.RecordEpisodeStatistics(Shop()), {}),
+    ],
+)
+def test_a_compiled_policy_plays_without_python_between_steps(kind, settings):
+    policy = trained(kind, tiny(1, sharing="all", **settings)).policy()
+    with paceline.Sampler(kind, policy, num_envs=4, record_infos=True) as sampler:
         assert sampler.collect(steps=500).env_steps == 2000
         assert sampler._collector.rounds < 25
 

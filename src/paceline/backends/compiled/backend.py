@@ -10,13 +10,13 @@ import numpy as np
 
 from paceline.backends.compiled.blocks import even_blocks
 from paceline.backends.compiled.network import (
-    BLOCK,
     Inputs,
     Net,
     Workspace,
     copy_row,
     forward,
     inputs_in,
+    load_images,
     output_of,
     run_network,
 )
@@ -77,16 +77,18 @@ def act(
     It normalises, runs the actor, masks and samples in one call, since a call costs as much as a row.
     """
     net, workspace = actor.net, actor.workspace
-    for first in range(0, len(actions), BLOCK):
-        block = slice(first, min(first + BLOCK, len(actions)))
+    for first in range(0, len(actions), workspace.block):
+        block = slice(first, min(first + workspace.block, len(actions)))
         rows, states = len(actions[block]), rnn_states[block]
         features = inputs_in(net, workspace, rows)
         encode_features(observations[block], identities[block], actor.sources, net.inputs, features)
+        for row in range(rows if workspace.images.shape[1] else 0):
+            load_images(net, workspace, row, observations[first + row])
         for row in range(len(states)):
-            copy_row(workspace.rnn_states[row], states[row])
+            copy_row(workspace.rnn_states[0, row], states[row])
         forward(net, workspace, rows)
         for row in range(len(states)):
-            copy_row(states[row], workspace.next_rnn_states[row])
+            copy_row(states[row], workspace.next_rnn_states[0, row])
         outputs = output_of(net, workspace, 0, rows)
         sample_actions(
             outputs,
@@ -184,10 +186,13 @@ class CompiledNetwork(Network):
         return Response(actions, log_probs, rnn_states if self.memory_size else None, self.snapshot.version)
 
     def bind(self, request: Request) -> tuple[Callable[[], None], Array]:
-        """Return a quick `decide` for this thread on a request that is reused, and the actions it fills."""
+        """Return a quick `decide` for this thread on a request that is reused, and the actions it fills.
+
+        It advances the request's `memory` in place.
+        """
         actions, log_probs = self.blank_answer(len(request.keys))
         columns = request.observations, request.identities, request.masks, request.keys, request.deterministic
-        pinned, arguments = Pinned(act), (self.actor_args(), *columns, NO_VECTORS, actions, log_probs)
+        pinned, arguments = Pinned(act), (self.actor_args(), *columns, request.memory, actions, log_probs)
         pinned.call(*arguments)
         return partial(pinned.call, *arguments), actions
 
@@ -207,11 +212,14 @@ class CompiledNetwork(Network):
         rows, rnn_states = np.arange(len(request)), self._rnn_states_of(request)
         inputs = Inputs(
             features=features_of(self.snapshot, request.observations, request.identities),
+            observations=np.ascontiguousarray(request.observations),
             states=states,
             state_rows=rows,
             steps=np.zeros(len(rnn_states), np.int64),
             rnn_states=rnn_states,
         )
-        outputs = np.empty((len(rows), program.output_size), np.float32)
-        run_network(net, inputs, rows, even_blocks(len(rows)), program.workspace, outputs, rnn_states)
+        outputs = np.empty((len(rows), program.graph.widths[program.graph.outputs[0]]), np.float32)
+        run_network(
+            net, inputs, rows, even_blocks(len(rows), program.block), program.workspace, outputs, rnn_states
+        )
         return outputs, rnn_states if self.memory_size else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from paceline.backends.compiled.layers import add_bias_gradient
-from paceline.backends.compiled.matmul import LANES, matrix, multiply_add, pair_matrix, transpose
+from paceline.backends.compiled.matmul import LANES, matrix, multiply_in_tiles, pair_matrix, transpose
 from paceline.backends.compiled.network import Net, Workspace, source_of, target_deltas, target_of
 from paceline.jit import called_by_address, inlined, subroutine
 from paceline.spaces import Array
@@ -30,7 +30,7 @@ def paired_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> Non
     """As `dense_forward`. In `net.transposed`, the weights' place holds the pairs of W, and then of Wᵀ."""
     scratch, half = workspace.scratch, layer.source_width // 2
     _pair_columns(matrix(scratch, 0, rows, half), source_of(layer, workspace, rows))
-    multiply_add(
+    multiply_in_tiles(
         target_of(layer, workspace, rows),
         matrix(net.weights, layer.bias, 1, layer.width),
         pair_matrix(scratch, 0, rows, half),
@@ -47,12 +47,12 @@ def paired_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradi
         _pair_rows(matrix(scratch, 0, half, width), delta)
         _pair_rows(matrix(scratch, half * width, half, inputs), x)
         x_pairs = pair_matrix(scratch, half * width, half, inputs)[:, : layer.inputs]
-        multiply_add(weights, weights, x_pairs.T, pair_matrix(scratch, 0, half, width))
+        multiply_in_tiles(weights, weights, x_pairs.T, pair_matrix(scratch, 0, half, width))
         add_bias_gradient(layer, workspace, delta, gradient)
     if layer.passes_gradient:
         first, half = layer.gradient_column, width // 2
         _pair_columns(matrix(scratch, 0, rows, half), delta)
-        multiply_add(
+        multiply_in_tiles(
             matrix(workspace.deltas, layer.source * workspace.block + first, rows, inputs),
             workspace.zeros,
             pair_matrix(scratch, 0, rows, half),
@@ -60,7 +60,7 @@ def paired_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradi
         )
 
 
-@subroutine
+@called_by_address
 def pair_weights(net: Net, backward: bool) -> None:
     """Write the pairs of each W that a paired layer has, and for a `backward` pass also those of Wᵀ."""
     for index in range(len(net.paired)):
@@ -69,7 +69,7 @@ def pair_weights(net: Net, backward: bool) -> None:
         if backward:
             pairs = matrix(net.transposed, offset, rows - first, half)
             _pair_columns(pairs, weights[first:])
-            transpose(matrix(net.transposed, offset + rows * half, half, rows - first), pairs)
+            transpose(matrix(net.transposed, offset + rows * half, half, rows - first), pairs, 0, 1)
         _pair_rows(matrix(net.transposed, offset, rows // 2, columns), weights)
 
 

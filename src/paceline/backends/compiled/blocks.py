@@ -12,7 +12,7 @@ from paceline.spaces import Array
 _SHARD_ROWS, _MOST_SHARDS = 256, 16
 _OFF_POLICY_SHARD_ROWS, _TILE_ROWS = 128, 4
 _CHUNKS_A_BLOCK = 8  # A step through time multiplies this many rows at once.
-_LARGEST_BLOCK = 512
+_MOST_USUAL_BLOCKS = 8
 
 
 class Minibatches(NamedTuple):
@@ -24,9 +24,9 @@ class Minibatches(NamedTuple):
     shards_each: int
 
 
-def shard_count(minibatch_size: int) -> int:
-    """Return a minibatch's number of shards. That decides the bits, so it follows the size alone."""
-    return min(max(minibatch_size // _SHARD_ROWS, 1), _MOST_SHARDS)
+def shard_count(minibatch_size: int, has_images: bool = False) -> int:
+    """Return a minibatch's number of shards. That decides the bits, so it never follows the machine."""
+    return min(max(minibatch_size // (BLOCK if has_images else _SHARD_ROWS), 1), _MOST_SHARDS)
 
 
 def off_policy_shards(minibatch_size: int) -> Array:
@@ -36,26 +36,28 @@ def off_policy_shards(minibatch_size: int) -> Array:
     return np.unique(np.append(firsts, minibatch_size))
 
 
-def block_rows(chunk_length: int) -> int:
+def block_rows(chunk_length: int, block: int) -> int:
     """Return the rows of a block in training. A block has whole chunks, so it may have up to one more."""
-    return min(max(BLOCK, _CHUNKS_A_BLOCK * chunk_length), _LARGEST_BLOCK)
+    return min(max(block, _CHUNKS_A_BLOCK * chunk_length), _MOST_USUAL_BLOCKS * block)
 
 
-def split_rows(rows: Array, limits: Array, block: int = BLOCK) -> Minibatches:
+def split_rows(rows: Array, limits: Array, block: int, has_images: bool) -> Minibatches:
     """Split the minibatches `rows[limits[i] : limits[i + 1]]`."""
     sizes = np.diff(limits)
-    count = shard_count(int(sizes.max()))
+    count = shard_count(int(sizes.max()), has_images)
     firsts = limits[:-1, np.newaxis] + sizes[:, np.newaxis] * np.arange(count) // count
     return Minibatches(rows, *_split(np.append(firsts, limits[-1]), block), count)
 
 
-def split_chunks(chunks: Chunks, order: Array, limits: Array, steps: Array) -> Minibatches:
+def split_chunks(
+    chunks: Chunks, order: Array, limits: Array, steps: Array, block: int, has_images: bool
+) -> Minibatches:
     """Split the minibatches `order[limits[i] : limits[i + 1]]` into blocks as `recurrent.py` needs them."""
     minibatches = np.repeat(np.arange(len(limits) - 1), np.diff(limits))
     order = order[np.lexsort([-chunks.lengths[order[: limits[-1]]], minibatches])]
     lengths, longest = chunks.lengths[order], int(chunks.lengths.max())
     rows, bounds = ranges(chunks.firsts[order], lengths), np.append(0, np.cumsum(lengths))
-    even = split_rows(rows, bounds[limits], block_rows(longest))
+    even = split_rows(rows, bounds[limits], block_rows(longest, block), has_images)
     blocks = bounds[np.searchsorted(bounds, even.blocks)]  # A block has whole chunks, or nothing.
     numbers = np.repeat(np.arange(len(blocks) - 1), np.diff(blocks))
     by_step = rows[np.argsort(numbers * longest + steps[rows], kind="stable")]
@@ -69,15 +71,15 @@ def steps_in(chunks: Chunks, rows: int) -> Array:
     return steps
 
 
-def step_by_step(chunks: Chunks) -> tuple[Array, Array]:
+def step_by_step(chunks: Chunks, block: int) -> tuple[Array, Array]:
     """Return the chunks' rows and the limits of blocks, each with rows of one step, in the steps' order."""
     steps = ranges(np.zeros_like(chunks.firsts), chunks.lengths)
     rows = ranges(chunks.firsts, chunks.lengths)[np.argsort(steps, kind="stable")]
-    return rows, _split(np.append(0, np.cumsum(np.bincount(steps))), BLOCK)[0]
+    return rows, _split(np.append(0, np.cumsum(np.bincount(steps))), block)[0]
 
 
-def even_blocks(rows: int) -> Array:
-    return np.minimum(np.arange(0, rows + BLOCK, BLOCK), rows)
+def even_blocks(rows: int, block: int) -> Array:
+    return np.minimum(np.arange(0, rows + block, block), rows)
 
 
 def _split(limits: Array, block: int) -> tuple[Array, Array]:

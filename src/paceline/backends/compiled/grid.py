@@ -1,13 +1,6 @@
-"""The layers of a grid. A row holds its cells line by line, with each cell's channels together.
+"""The layers around convolutions. A row holds its cells line by line, with each cell's channels together.
 
 The embedding, with a table E:      y[cell] = Σ over channels of E[x[cell, channel]]
-
-The 3×3 convolution, with a matrix W[i, j] for each neighbour that is on the grid:
-
-    y[line, column] = b + Σᵢⱼ x[line + i − 1, column + j − 1] W[i, j]
-
-The neighbours in one line lie side by side, and so do their matrices. So one matrix product takes them for
-all rows of the block, with no padding and no copy. Each product's gradients are those of a dense layer.
 
 Pooling over n cells:    y = (mean x, max x)      ∂L/∂x = δ_mean / n, plus δ_max for the first maximum
 """
@@ -16,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.backends.compiled.matmul import add, matrix, multiply_add
+from paceline.backends.compiled.matmul import add, matrix
 from paceline.backends.compiled.network import (
     Net,
     Workspace,
@@ -62,53 +55,6 @@ def embedding_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gr
             for code in codes[cell]:
                 entry = matrix(gradient, _entry_of(layer, code), 1, layer.outputs)[0]
                 add(entry, entry, delta[cell])
-
-
-@inlined
-def _neighbours(layer: Any, cell: int, i: int) -> tuple[slice, slice]:
-    """Find a cell's neighbours in the kernel's line i: their columns in the source, and their rows in W."""
-    line, column = divmod(cell, layer.grid_width)
-    if not 0 <= line + i - 1 < layer.grid_height:
-        return slice(0, 0), slice(0, 0)
-    left, right = max(column - 1, 0), min(column + 2, layer.grid_width)
-    count = (right - left) * layer.inputs
-    first_column = layer.source_column + ((line + i - 1) * layer.grid_width + left) * layer.inputs
-    first_row = (3 * i + left - column + 1) * layer.inputs
-    return slice(first_column, first_column + count), slice(first_row, first_row + count)
-
-
-@called_by_address
-def convolution_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
-    x, size = source_of(layer, workspace, rows), layer.outputs
-    weights = matrix(net.weights, layer.weights, 9 * layer.inputs, size)
-    for cell in range(layer.grid_height * layer.grid_width):
-        y = target_of(layer, workspace, rows)[:, cell * size : (cell + 1) * size]
-        start = matrix(net.weights, layer.bias, 1, size)[:, :size]
-        for i in range(3):
-            columns, weight_rows = _neighbours(layer, cell, i)
-            if columns.stop:
-                multiply_add(y, start, x[:, columns], weights[weight_rows])
-                start = y
-
-
-@called_by_address
-def convolution_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
-    x, size, passed = source_of(layer, workspace, rows), layer.outputs, source_deltas(layer, workspace, rows)
-    weights = matrix(gradient, layer.weights, 9 * layer.inputs, size)
-    bias = matrix(gradient, layer.bias, 1, size)
-    transposed = matrix(net.transposed, layer.weights, size, 9 * layer.inputs)
-    if layer.passes_gradient:
-        passed[:] = 0
-    for cell in range(layer.grid_height * layer.grid_width):
-        delta = target_deltas(layer, workspace, rows)[:, cell * size : (cell + 1) * size]
-        if len(gradient):
-            multiply_add(bias, bias, workspace.ones[:, :rows], delta)
-        for i in range(3):
-            columns, weight_rows = _neighbours(layer, cell, i)
-            if len(gradient):
-                multiply_add(weights[weight_rows], weights[weight_rows], x[:, columns].T, delta)
-            if layer.passes_gradient:
-                multiply_add(passed[:, columns], passed[:, columns], delta, transposed[:, weight_rows])
 
 
 @called_by_address

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from paceline.backends.compiled.elementary import exp, tanh
-from paceline.backends.compiled.matmul import dot, matrix, multiply_add
+from paceline.backends.compiled.matmul import dot, matrix
 from paceline.backends.compiled.network import (
     Net,
     Workspace,
     copy_row,
+    multiply_add,
     source_deltas,
     source_of,
     target_deltas,
@@ -39,9 +40,8 @@ def dense_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None
     """
     x = source_of(layer, workspace, rows)[:, : layer.inputs]
     weights = matrix(net.weights, layer.weights, layer.inputs, layer.width)
-    multiply_add(
-        target_of(layer, workspace, rows), matrix(net.weights, layer.bias, 1, layer.width), x, weights
-    )
+    bias = matrix(net.weights, layer.bias, 1, layer.width)
+    multiply_add(workspace, target_of(layer, workspace, rows), bias, x, weights)
 
 
 @called_by_address
@@ -49,7 +49,7 @@ def dense_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradie
     x, delta = source_of(layer, workspace, rows)[:, : layer.inputs], target_deltas(layer, workspace, rows)
     if len(gradient):
         weights = matrix(gradient, layer.weights, layer.inputs, layer.width)
-        multiply_add(weights, weights, x.T, delta)
+        multiply_add(workspace, weights, weights, x.T, delta)
     first = layer.weights + layer.gradient_column * layer.width
     transposed = matrix(net.transposed, first, layer.width, layer.source_width - layer.gradient_column)
     _finish_backward(layer, workspace, delta, transposed, gradient)
@@ -70,7 +70,7 @@ def narrow_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradi
     x, delta = source_of(layer, workspace, rows), target_deltas(layer, workspace, rows)
     if len(gradient):
         weights = matrix(gradient, layer.weights, layer.outputs, layer.source_width)
-        multiply_add(weights, weights, delta[:, : layer.outputs].T, x)
+        multiply_add(workspace, weights, weights, delta[:, : layer.outputs].T, x)
     transposed = matrix(net.weights, layer.weights, layer.outputs, layer.source_width)
     _finish_backward(layer, workspace, delta, transposed, gradient)
 
@@ -85,13 +85,13 @@ def _finish_backward(
     if layer.passes_gradient:
         first = layer.source * workspace.block + layer.gradient_column
         passed = matrix(workspace.deltas, first, len(delta), layer.source_width)
-        multiply_add(passed, workspace.zeros, delta[:, : layer.outputs], transposed)
+        multiply_add(workspace, passed, workspace.zeros, delta[:, : layer.outputs], transposed)
 
 
 @inlined
 def add_bias_gradient(layer: Any, workspace: Workspace, delta: Array, gradient: Array) -> None:
-    bias = matrix(gradient, layer.bias, 1, layer.width)
-    multiply_add(bias, bias, workspace.ones[:, : len(delta)], delta)
+    bias = matrix(gradient, layer.bias, 1, delta.shape[1])
+    multiply_add(workspace, bias, bias, workspace.ones[:, : len(delta)], delta)
 
 
 @called_by_address

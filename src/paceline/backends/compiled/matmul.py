@@ -6,6 +6,7 @@ vector registers meanwhile, which Numba's own vectoriser does not arrange, so th
 instructions. In float32 they name no processor: LLVM splits each vector to fit the one that it compiles for.
 """
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 
-from paceline.jit import inlined, subroutine, summing_subroutine
+from paceline.jit import called_by_address, inlined, subroutine, summing_subroutine, view
+from paceline.jit.intrinsics import emit_prefetch
 from paceline.jit.structs import array_at
 from paceline.spaces import Array
 
@@ -33,9 +35,10 @@ def _has_feature(name: str) -> bool:
 HAS_FAST_BFLOAT16 = _has_feature("avx512bf16") and _has_feature("sse4a")
 """Only AMD's processors have SSE4a. Intel's multiply pairs of bfloat16 more slowly than float32."""
 
-_ROWS = 4
-# A tile needs eight vectors of sums, or each multiply-add waits for the one before.
-_WIDE, _NARROW_ROWS = (4 * LANES, 8) if _has_feature("avx512f") else (LANES, _ROWS)
+# Tiles' rows and columns, widest first. With under eight vectors of sums, multiply-adds would wait.
+_TILES = ((4, 4 * LANES), (8, 2 * LANES), (8, LANES)) if _has_feature("avx512f") else ((4, LANES),)
+_PANEL_DEPTH, _PANEL_WIDTH, _FEWEST_PANEL_ROWS = 128, 64, 16
+PANEL_SIZE = _PANEL_DEPTH * _PANEL_WIDTH
 
 
 def _reshaping(kind: Any) -> Any:
@@ -67,111 +70,155 @@ def _multiply_add_lanes(builder: Any, a: Any, b: Any, total: Any, has_pairs: boo
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
-def _tile(rows: int, columns: int) -> Any:
-    """An intrinsic that does `multiply_add` for the tile out[i : i + rows, j : j + columns]."""
-    number = ir.FloatType()
-    vector = ir.VectorType(number, LANES)
-    cells = [(row, column) for row in range(rows) for column in range(0, columns, LANES)]
+def _emit_tile(
+    builder: Any, matrices: list[Any], i: Any, j: Any, shape: tuple[int, int], has_pairs: bool
+) -> None:
+    """Emit `multiply_in_tiles` for the tile of this shape that begins at out[i, j]."""
+    out, start, a, b = matrices
+    vector = ir.VectorType(ir.FloatType(), LANES)
+
+    def row_address(matrix: Any, row: Any, stride: Any = None) -> Any:
+        stride = stride or builder.extract_value(matrix.strides, 0)
+        return builder.gep(builder.bitcast(matrix.data, cgutils.voidptr_t), [builder.mul(row, stride)])
+
+    def vector_at(row: Any, column: int) -> Any:
+        offset = builder.mul(builder.add(j, j.type(column)), j.type(4))
+        return builder.bitcast(builder.gep(row, [offset]), vector.as_pointer())
+
+    def broadcast(row: Any, offset: Any) -> Any:
+        value = builder.load(
+            builder.bitcast(builder.gep(row, [offset]), vector.element.as_pointer()), align=4
+        )
+        first = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+
+    rows, columns = [builder.add(i, i.type(row)) for row in range(shape[0])], range(0, shape[1], LANES)
+    is_repeated = builder.icmp_signed("==", builder.extract_value(start.shape, 0), i.type(1))
+    start_stride = builder.select(is_repeated, i.type(0), builder.extract_value(start.strides, 0))
+    sums = []
+    for row in rows:
+        own = row_address(start, row, start_stride)
+        firsts = [builder.load(vector_at(own, column), align=4) for column in columns]
+        following = row_address(out, builder.add(row, row.type(shape[0])))
+        for column in columns:  # The next tile's rows, which in a large matrix are in no cache.
+            emit_prefetch(builder, vector_at(following, column))
+        sums.append([cgutils.alloca_once_value(builder, first) for first in firsts])
+    with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
+        offset, b_row = (
+            builder.mul(loop.index, builder.extract_value(a.strides, 1)),
+            row_address(b, loop.index),
+        )
+        b_vectors = [builder.load(vector_at(b_row, column), align=4) for column in columns]
+        for row, totals in zip(rows, sums, strict=True):
+            factor = broadcast(row_address(a, row), offset)
+            for b_vector, total in zip(b_vectors, totals, strict=True):
+                builder.store(
+                    _multiply_add_lanes(builder, factor, b_vector, builder.load(total), has_pairs), total
+                )
+    for row, totals in zip(rows, sums, strict=True):
+        own = row_address(out, row)
+        for column, total in zip(columns, totals, strict=True):
+            builder.store(builder.load(total), vector_at(own, column), align=4)
+
+
+def _all_tiles(context: Any, out: Any, start: Any, a: Any, b: Any) -> Any:
+    """An intrinsic that covers `out` with each kind of tile in turn, and the rows left over one by one."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        *matrices, i, j = arguments
-        out, start, a, b = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args, matrices, strict=False)
+        pairs = zip(signature.args, arguments, strict=True)
+        matrices = [context.make_array(kind)(context, builder, value) for kind, value in pairs]
+        rows, columns = (
+            builder.extract_value(matrices[0].shape, 0),
+            builder.extract_value(matrices[3].shape, 1),
         )
+        index = rows.type
 
-        def plus(index: Any, offset: int) -> Any:
-            return builder.add(index, index.type(offset))
+        def steps(first: Any, end: Any, step: int) -> Any:
+            return cgutils.for_range_slice(builder, first, end, index(step))
 
-        def address(matrix: Any, row: Any, column: Any, kind: Any) -> Any:
-            strides = cgutils.unpack_tuple(builder, matrix.strides)
-            row_offset = builder.mul(row, strides[0])
-            column_offset = builder.mul(column, strides[1] if kind is number else column.type(4))
-            data = builder.bitcast(matrix.data, ir.IntType(8).as_pointer())
-            return builder.bitcast(
-                builder.gep(data, [builder.add(row_offset, column_offset)]), kind.as_pointer()
-            )
+        first_column = index(0)
+        for height, width in _TILES:
+            end_column, end_row = builder.and_(columns, index(-width)), builder.and_(rows, index(-height))
+            with steps(first_column, end_column, width) as (j, _):
+                for first, end, tile_rows in ((index(0), end_row, height), (end_row, rows, 1)):
+                    with steps(first, end, tile_rows) as (i, _):
+                        _emit_tile(builder, matrices, i, j, (tile_rows, width), a.dtype == types.uint32)
+            first_column = end_column
 
-        def load(matrix: Any, row: Any, column: Any, kind: Any = vector) -> Any:
-            return builder.load(address(matrix, row, column, kind), align=4)
-
-        def broadcast(value: Any) -> Any:
-            first = builder.insert_element(vector(ir.Undefined), value, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-
-        has_pairs = signature.args[2].dtype == types.uint32
-        last_start = plus(builder.extract_value(start.shape, 0), -1)
-        sums = {}
-        for row, column in cells:
-            start_row = builder.select(
-                builder.icmp_signed("<", last_start, plus(i, row)), last_start, plus(i, row)
-            )
-            sums[row, column] = cgutils.alloca_once_value(builder, load(start, start_row, plus(j, column)))
-        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
-            for row, column in cells:
-                factors = (
-                    broadcast(load(a, plus(i, row), loop.index, number)),
-                    load(b, loop.index, plus(j, column)),
-                )
-                total = _multiply_add_lanes(builder, *factors, builder.load(sums[row, column]), has_pairs)
-                builder.store(total, sums[row, column])
-        for row, column in cells:
-            target = address(out, plus(i, row), plus(j, column), vector)
-            builder.store(builder.load(sums[row, column]), target, align=4)
-
-    def tile(context: Any, out: Any, start: Any, a: Any, b: Any, i: Any, j: Any) -> Any:
-        return types.void(out, start, a, b, types.intp, types.intp), generate
-
-    return intrinsic(tile)
+    return types.void(out, start, a, b), generate
 
 
-_wide_block, _wide_row = _tile(_ROWS, _WIDE), _tile(1, _WIDE)
-_narrow_block, _narrow_row = _tile(_NARROW_ROWS, LANES), _tile(1, LANES)
+_cover_with_tiles: Any = intrinsic(_all_tiles)
 
 
 @subroutine
-def multiply_add(out: Array, start: Array, a: Array, b: Array) -> None:
+def multiply_in_tiles(out: Array, start: Array, a: Array, b: Array) -> None:
     """out [m, n] = start + a [m, k] @ b [k, n], in float32. `a` and `b` may both be a `pair_matrix`.
 
     `start` is [m, n], or [1, n] for every row, and may be `out`. Only `a` may have gaps within its rows.
     Any further columns of `out` stay as they are.
     """
-    rows, columns = len(out), b.shape[1]
-    blocked_rows, wide_columns = rows - rows % _ROWS, columns - columns % _WIDE
-    for j in range(0, wide_columns, _WIDE):
-        for i in range(0, blocked_rows, _ROWS):
-            _wide_block(out, start, a, b, i, j)
-        for i in range(blocked_rows, rows):
-            _wide_row(out, start, a, b, i, j)
-    blocked_rows = rows - rows % _NARROW_ROWS
-    for j in range(wide_columns, columns, LANES):
-        for i in range(0, blocked_rows, _NARROW_ROWS):
-            _narrow_block(out, start, a, b, i, j)
-        for i in range(blocked_rows, rows):
-            _narrow_row(out, start, a, b, i, j)
+    _cover_with_tiles(out, start, a, b)
 
 
-def _add_vector(context: Any, out: Any, a: Any, b: Any, first: Any) -> Any:
+@called_by_address
+def multiply_in_panels(out: Array, start: Array, a: Array, b: Array, panel: Array) -> None:
+    """`multiply_in_tiles` with the same bits, for a `b` of any size. `panel` is scratch of `PANEL_SIZE`.
+
+    Every row of `a` meets all of `b`. So a large `b` is copied, a panel at a time, to fit the nearest cache.
+    """
+    depth, columns = b.shape
+    if len(out) < _FEWEST_PANEL_ROWS or depth * columns <= PANEL_SIZE:
+        multiply_in_tiles(out, start, a, b)
+        return
+    for j in range(0, columns, _PANEL_WIDTH):
+        width = min(_PANEL_WIDTH, columns - j)
+        for k in range(0, depth, _PANEL_DEPTH):
+            part = b[k : k + _PANEL_DEPTH]
+            packed = matrix(panel, 0, len(part), width)
+            for row in range(len(part)):
+                copy(packed[row], part[row, j:])
+            multiply_in_tiles(
+                out[:, j:], (out if k else start)[:, j:], a[:, k : k + len(part)], packed[:, :width]
+            )
+
+
+def _add_vectors(context: Any, out: Any, terms: Any, first: Any) -> Any:
+    """An intrinsic: at `first`, LANES numbers of `out` become the sum of those of the `terms`."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def vector_in(index: int) -> Any:
-            data = context.make_array(signature.args[index])(context, builder, arguments[index]).data
-            kind = ir.VectorType(ir.FloatType(), LANES)
-            return builder.bitcast(builder.gep(data, [arguments[3]]), kind.as_pointer())
+        def vector_in(kind: Any, array: Any) -> Any:
+            number = builder.gep(context.make_array(kind)(context, builder, array).data, [arguments[2]])
+            return builder.bitcast(number, ir.VectorType(ir.FloatType(), LANES).as_pointer())
 
-        total = builder.fadd(builder.load(vector_in(1), align=4), builder.load(vector_in(2), align=4))
-        builder.store(total, vector_in(0), align=4)
+        arrays = zip(terms, cgutils.unpack_tuple(builder, arguments[1]), strict=True)
+        total = reduce(builder.fadd, [builder.load(vector_in(*array), align=4) for array in arrays])
+        builder.store(total, vector_in(out, arguments[0]), align=4)
 
-    return types.void(out, a, b, types.intp), generate
+    return types.void(out, terms, types.intp), generate
 
 
-_add_lanes: Any = intrinsic(_add_vector)
+_add_lanes: Any = intrinsic(_add_vectors)
 
 
 @inlined
 def add(out: Array, a: Array, b: Array) -> None:
     """out = a + b, for a multiple of LANES numbers. Numba does not vectorise a loop this short."""
     for first in range(0, len(out), LANES):
-        _add_lanes(out, a, b, first)
+        _add_lanes(out, (a, b), first)
+
+
+@inlined
+def copy(out: Array, a: Array) -> None:
+    """out = a, in whole vectors. So up to LANES − 1 further numbers are read and written."""
+    for first in range(0, len(out), LANES):
+        _add_lanes(out, (a,), first)
+
+
+@view
+def vector(flat: Array, first: int, count: int) -> Array:
+    """flat[first : first + count], without the cost of a slice's checks."""
+    return matrix(flat, first, 1, count)[0]
 
 
 @summing_subroutine
@@ -215,8 +262,9 @@ _transpose_tile: Any = intrinsic(_transposed_tile)
 
 
 @subroutine
-def transpose(out: Array, a: Array) -> None:
-    """out = aᵀ, where both sides are multiples of LANES."""
-    for i in range(0, a.shape[0], LANES):
+def transpose(out: Array, a: Array, part: int, parts: int) -> None:
+    """out = aᵀ, where both sides are multiples of LANES. This call does one of several equal `parts`."""
+    strips = len(a) // LANES
+    for i in range(part * strips // parts * LANES, (part + 1) * strips // parts * LANES, LANES):
         for j in range(0, a.shape[1], LANES):
             _transpose_tile(out, a, i, j)

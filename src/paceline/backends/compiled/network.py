@@ -17,7 +17,10 @@ from paceline.jit.structs import FloatRows, Floats, IntegerRows, Integers, Struc
 from paceline.spaces import Array
 
 BLOCK = 64
-"""Rows that pass through the network together. Their activations stay in the processor's nearest caches."""
+"""Rows that pass through the network together. Their activations stay in the processor's nearest caches.
+
+A network with very wide rows takes fewer.
+"""
 
 _LAYER_FIELDS = (
     *("forward", "backward"),  # The kernels' addresses.
@@ -31,8 +34,13 @@ _LAYER_FIELDS = (
     *("adds", "clears"),  # For a copy: see `copy_forward` and `copy_backward`.
     "row_count",  # Which of the workspace's `row_counts` is this layer's.
     *("grid_height", "grid_width", "capacity", "entity_count"),
+    *("kernel", "output_height", "output_width"),
+    *("lines", "patch_width", "moves"),  # See `convolution.py`.
+    "constants",  # For an image's first convolution: where its offsets and scales are, or else −1.
+    "rnn_state",  # Which of the workspace's recurrent states is this layer's.
 )
 LAYER = np.dtype([(name, "i8") for name in _LAYER_FIELDS])
+_FloatTables = Annotated[Array, array_type(np.float32, 3)]
 
 
 class Net(Struct):
@@ -44,6 +52,10 @@ class Net(Struct):
     log_std: int
     log_temperature: int
     """Their offsets among the weights, if the network has them."""
+    first_image: int
+    """The column of an observation's row at which the images that it reads begin."""
+    constants: Floats
+    moves: Annotated[Array, array_type(np.int32, 2)]
     weights: Floats
     transposed: Floats
     """In training, each matrix that a gradient passes back through, transposed in its place."""
@@ -51,6 +63,8 @@ class Net(Struct):
     """The offset, rows and columns of each of those."""
     paired: IntegerRows
     """The same for each matrix that is multiplied in bfloat16, and its first row that passes a gradient."""
+    pair_weights: int
+    """If there are any, the address of the kernel that rounds them."""
 
 
 class Workspace(Struct):
@@ -65,29 +79,45 @@ class Workspace(Struct):
     """The block's number of rows, and then for each list of entities how many it has in the block."""
     steps: Integers
     """Each row's step in its chunk. `recurrent.py` says in which order they come."""
-    rnn_states: FloatRows
-    next_rnn_states: FloatRows
-    """The recurrent state going into each row, and coming out of it."""
+    rnn_states: _FloatTables
+    next_rnn_states: _FloatTables
+    """For each recurrent layer, the state going into each row, and coming out of it."""
+    images: FloatRows
+    """Each row's images, as an observation's row has them: four bytes to a column."""
     ones: FloatRows
     zeros: FloatRows
+    product: int
+    """The address of `multiply_in_panels`, which is compiled once for all layers."""
+    panel: Floats
     scratch: Floats
-    """For any layer, until it returns."""
+    """These two are for any layer, until it returns."""
 
 
 class Inputs(Struct):
     """What a network sees of some rows: their first features, and then their global state."""
 
     features: FloatRows
+    observations: FloatRows
+    """The raw rows, of which only the images are read."""
     states: FloatRows
     state_rows: Integers
     steps: Integers
     rnn_states: FloatRows
-    """For a recurrent network, each row's step in its chunk, and the state going into each chunk's first."""
+    """For a recurrent network, each row's step in its chunk, and the states going into each chunk's first."""
 
 
 _PASS = type_of(Net), from_dtype(LAYER), type_of(Workspace), types.int64
 FORWARD, BACKWARD = Callee(types.void, *_PASS), Callee(types.void, *_PASS, types.float32[::1])
+PRODUCT = Callee(types.void, *[types.float32[:, :]] * 4, types.float32[::1])
+PAIR_WEIGHTS = Callee(types.void, type_of(Net), types.boolean)
 _forward_layer, _backward_layer = FORWARD.call, BACKWARD.call
+_multiply, _pair_weights = PRODUCT.call, PAIR_WEIGHTS.call
+
+
+@view
+def multiply_add(workspace: Workspace, out: Array, start: Array, a: Array, b: Array) -> None:
+    """out = start + a @ b, with the shapes that `matmul.multiply_in_tiles` takes."""
+    _multiply(workspace.product, (out, start, a, b, workspace.panel))
 
 
 @view
@@ -149,10 +179,24 @@ def load_inputs(net: Net, inputs: Inputs, rows: Array, workspace: Workspace) -> 
             block[index, column] = features[row, column]
         for column in range(states.shape[1]):
             block[index, own + column] = states[inputs.state_rows[row], column]
+        if workspace.images.shape[1]:
+            load_images(net, workspace, index, inputs.observations[row])
         if len(inputs.steps):
-            workspace.steps[index] = inputs.steps[row]
-            if inputs.steps[row] == 0:
-                copy_row(workspace.rnn_states[index], inputs.rnn_states[row])
+            workspace.steps[index], size = inputs.steps[row], workspace.rnn_states.shape[2]
+            for layer in range(len(workspace.rnn_states) if inputs.steps[row] == 0 else 0):
+                copy_row(workspace.rnn_states[layer, index], inputs.rnn_states[row, layer * size :][:size])
+
+
+@subroutine
+def load_images(net: Net, workspace: Workspace, index: int, observation: Array) -> None:
+    copy_row(workspace.images[index], observation[net.first_image :][: workspace.images.shape[1]])
+
+
+@subroutine
+def round_weights(net: Net, for_backward: bool) -> None:
+    """Bring the weights of the layers that multiply in bfloat16 up to date."""
+    if net.pair_weights:
+        _pair_weights(net.pair_weights, (net, for_backward))
 
 
 @subroutine
@@ -194,4 +238,4 @@ def run_network(
             for column in range(outputs.shape[1]):
                 outputs[block[index], column] = result[index, column]
             if block[index] < len(next_rnn_states):
-                copy_row(next_rnn_states[block[index]], workspace.next_rnn_states[index])
+                copy_row(next_rnn_states[block[index]], workspace.next_rnn_states[0, index])

@@ -22,7 +22,6 @@ from typing import Annotated, Any, cast
 import numpy as np
 from numba import types
 
-from paceline.backends.compiled.bfloat16 import pair_weights
 from paceline.backends.compiled.blocks import off_policy_shards
 from paceline.backends.compiled.network import (
     BLOCK,
@@ -30,8 +29,10 @@ from paceline.backends.compiled.network import (
     Workspace,
     copy_row,
     inputs_in,
+    load_images,
     output_deltas,
     output_of,
+    round_weights,
 )
 from paceline.backends.compiled.program import NO_VECTORS
 from paceline.backends.compiled.scheduler import SUMS, Optimizer, take_step
@@ -112,6 +113,7 @@ class _Plan(Struct):
     """These three are addresses."""
     first_step: int
     steps: int
+    block: int
     shards: Integers
     """The shards' limits in a minibatch."""
     target_rate: float
@@ -168,6 +170,7 @@ def train_off_policy(
         learners=np.array(list(map(address_of, learners.values()))),
         first_step=networks.steps,
         steps=steps,
+        block=min(network.program.block for network in packed.values()),
         shards=shards,
         target_rate=options.target_rate,
         counters=np.zeros((len(shards) + len(learners), SUMS), np.int64),
@@ -211,7 +214,7 @@ def _passes(packed: Mapping[str, PackedNetwork], learners: Mapping[str, _Learner
     return {
         name: Pass(
             net=network.net,
-            workspace=network.program.training_workspace(BLOCK),
+            workspace=network.program.training_workspace(network.program.block),
             gradients=learners[name].optimizer.gradients if name in learners else NO_VECTORS,
         )
         for name, network in packed.items()
@@ -241,8 +244,8 @@ def _run_steps(plan: _Plan, worker: Worker, thread: int, threads: int) -> None:
 def _add_gradients(plan: _Plan, worker: Worker, step: int, shard: int) -> None:
     size, sample = plan.shards[-1], worker.sample
     end = step * size + plan.shards[shard + 1]
-    for first in range(step * size + plan.shards[shard], end, BLOCK):
-        block = slice(first, min(first + BLOCK, end))
+    for first in range(step * size + plan.shards[shard], end, plan.block):
+        block = slice(first, min(first + plan.block, end))
         # The rows of a large buffer are in no cache. The next step's arrive while the networks run.
         for index in range(first + size, min(block.stop + size, len(sample.rows))):
             prefetch(sample.observations, sample.rows[index])
@@ -265,7 +268,7 @@ def _update(plan: _Plan, learner: _Learner, step: int) -> None:
             )
             for index in range(len(target)):
                 target[index] += rate * (weights[index] - target[index])
-            pair_weights(learner.target, False)
+            round_weights(learner.target, False)
 
 
 @view
@@ -296,6 +299,7 @@ def load_rows(network: Pass, worker: Worker, rows: Array) -> None:
         encode_features(
             sample.observations[row], sample.identities[row], worker.sources, features, inputs[index:][:1]
         )
+        load_images(network.net, network.workspace, index, sample.observations[rows[index]])
         for column in range(sample.states.shape[1]):
             centered = f32(sample.states[rows[index], column] - worker.state_means[column])
             inputs[index, features + column] = min(max(centered * worker.state_scales[column], -clip), clip)
@@ -307,3 +311,4 @@ def copy_inputs(network: Pass, source: Pass, rows: int) -> None:
     inputs, given = inputs_of(network, rows), inputs_of(source, rows)
     for row in range(rows):
         copy_row(inputs[row], given[row, : network.net.inputs])
+        copy_row(network.workspace.images[row], source.workspace.images[row])

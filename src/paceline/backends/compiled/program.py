@@ -8,10 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from paceline.backends.compiled import bfloat16, entities, grid, layers, recurrent
-from paceline.backends.compiled.matmul import LANES
-from paceline.backends.compiled.network import BACKWARD, BLOCK, FORWARD, LAYER, Net, Workspace
+from paceline.backends.compiled import bfloat16, convolution, entities, grid, layers, recurrent
+from paceline.backends.compiled.matmul import LANES, PANEL_SIZE, multiply_in_panels
+from paceline.backends.compiled.network import (
+    BACKWARD,
+    BLOCK,
+    FORWARD,
+    LAYER,
+    PAIR_WEIGHTS,
+    PRODUCT,
+    Net,
+    Workspace,
+)
 from paceline.backends.compiled.weights import FlatWeights, aligned_zeros, padded
+from paceline.config.defaults import power_of_two
 from paceline.policy.graph import Graph
 from paceline.policy.layers import (
     Add,
@@ -24,6 +34,7 @@ from paceline.policy.layers import (
     Expectation,
     GridPool,
     Layer,
+    Pixels,
     Pool,
     Recurrent,
 )
@@ -31,6 +42,7 @@ from paceline.spaces import Array
 
 NO_VECTORS, NO_INDICES = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
 _NO_WEIGHTS = np.zeros(0, np.float32)
+_MOST_BLOCK_NUMBERS = 2**22
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,8 @@ class _Value:
     has_gradient: bool
     is_shared: bool = False
     """Whether it has several readers, whose deltas must add up."""
+    image: Pixels | None = None
+    """If set, the value is no matrix, but these bytes. Only a convolution reads them."""
 
 
 class LayerProgram:
@@ -62,7 +76,13 @@ class LayerProgram:
     def __init__(self, graph: Graph, in_bfloat16: bool = False) -> None:
         """`in_bfloat16` is only for training, on a processor that `HAS_FAST_BFLOAT16`."""
         self.graph, self._in_bfloat16 = graph, in_bfloat16
-        self._scratch_width = 0
+        self._scratch_width = self._scratch_size = self._longest_vector = self._recurrent_layers = 0
+        self._constants, self._moves = np.zeros(0, np.float32), np.zeros((0, 2), np.int32)
+        images = [layer for layer in graph.layers if isinstance(layer, Pixels)]
+        self._image_columns = range(
+            min((layer.first for layer in images), default=0),
+            max((layer.first + -(-layer.outputs // 4) for layer in images), default=0),
+        )
         self.weights = FlatWeights(graph.shapes)
         self.row_size = 0
         """How many numbers the workspace holds for each row of a block."""
@@ -82,7 +102,14 @@ class LayerProgram:
         if graph.differentiable:
             self._gradient_column = min(values[name].first for name in graph.differentiable) // LANES * LANES
         for node in graph.nodes:
-            value = self._lower(node.layer, [values[name] for name in node.inputs])
+            earlier = len(self._kernels)
+            if isinstance(node.layer, Pixels):
+                value = _Value(self._inputs, 0, 0, has_gradient=False, image=node.layer)
+            else:
+                value = self._lower(node.layer, [values[name] for name in node.inputs])
+            if node.layer.name in graph.frozen:
+                self._kernels[earlier:] = [(forward, None) for forward, _ in self._kernels[earlier:]]
+                value = replace(value, has_gradient=False)
             values[node.layer.name] = replace(
                 value, is_shared=value.is_shared or readers[node.layer.name] > 1
             )
@@ -99,11 +126,10 @@ class LayerProgram:
             entry["clears"] = True
         rows = [tuple(entry.get(name, 0) for name in LAYER.names or ()) for entry in self._entries]
         self._table = np.array(rows, LAYER)
-
-    @property
-    def output_size(self) -> int:
-        """The width of the first output."""
-        return self.graph.widths[self.graph.outputs[0]]
+        self.block = (
+            min(max(power_of_two(_MOST_BLOCK_NUMBERS / self.row_size), 4), BLOCK) if images else BLOCK
+        )
+        """How many rows pass through it together, unless it is recurrent."""
 
     def net(self, weights: Mapping[str, Array], training: bool = False) -> Net:
         """Pack these weights for the kernels. This compiles the layers' kernels, or loads them."""
@@ -119,43 +145,53 @@ class LayerProgram:
             outputs=self._outputs,
             log_std=self._free_weights.get("log_std", 0),
             log_temperature=self._free_weights.get("log_temperature", 0),
+            first_image=self._image_columns.start,
+            constants=self._constants,
+            moves=self._moves,
             weights=self.weights.pack(weights),
             transposed=aligned_zeros(self.weights.size) if training else _NO_WEIGHTS,
             transposes=self.weights.transposes,
             paired=self.weights.paired,
+            pair_weights=PAIR_WEIGHTS.address_of(bfloat16.pair_weights) if len(self.weights.paired) else 0,
         )
 
     @property
     def workspace(self) -> Workspace:
         """This thread's workspace for forward passes."""
         if not hasattr(self._local, "workspace"):
-            self._local.workspace = self._new_workspace(BLOCK, training=False)
+            self._local.workspace = self._new_workspace(self.block, training=False)
         return self._local.workspace
 
     def training_workspace(self, rows: int) -> Workspace:
         """Return this thread's workspace for both passes, with room for a block of that many rows."""
         if not hasattr(self._local, "training") or self._local.training.block < rows:
-            self._local.training = self._new_workspace(max(rows, BLOCK), training=True)
+            self._local.training = self._new_workspace(max(rows, self.block), training=True)
         return self._local.training
 
     def _new_workspace(self, block: int, training: bool) -> Workspace:
-        widest = int(self._table["source_width"].max())
+        widest = max(int(self._table["source_width"].max()), self._longest_vector)
+        count = max(self._recurrent_layers, 1)
+        rnn_states = count, block, self.graph.rnn_state_size // count
         return Workspace(
             block=block,
             values=aligned_zeros(block * self.row_size),
             deltas=aligned_zeros(block * self.row_size if training else 0),
             row_counts=np.zeros(len(self._capacities), np.int64),
             steps=np.zeros(block, np.int64),
-            rnn_states=aligned_zeros(block, self.graph.rnn_state_size),
-            next_rnn_states=aligned_zeros(block, self.graph.rnn_state_size),
+            rnn_states=aligned_zeros(*rnn_states),
+            next_rnn_states=aligned_zeros(*rnn_states),
+            images=aligned_zeros(block, len(self._image_columns)),
             ones=np.ones((1, max(block * max(self._capacities), widest)), np.float32),
             zeros=aligned_zeros(1, widest),
-            scratch=aligned_zeros(block * self._scratch_width),
+            product=PRODUCT.address_of(multiply_in_panels),
+            panel=aligned_zeros(PANEL_SIZE),
+            scratch=aligned_zeros(max(block * self._scratch_width, self._scratch_size)),
         )
 
     def _lower(self, layer: Layer, inputs: list[_Value]) -> _Value:
         """Append the kernels that compute a layer, and return where its value will be."""
         source = inputs[0]
+        assert isinstance(layer, Convolution) or not any(value.image for value in inputs)
         match layer:
             case Columns():
                 return replace(source, first=source.first + layer.first, count=layer.outputs)
@@ -169,7 +205,7 @@ class LayerProgram:
                 return self._recurrent(layer, self._exclusive(source))
             case Embedding() if not source.has_gradient:
                 return self._embedding(layer, source)
-            case Convolution(kernel=3, stride=1, padding=(1, 1)):
+            case Convolution():
                 return self._convolution(layer, self._exclusive(source) if source.has_gradient else source)
             case GridPool():
                 return self._grid_pool(layer, self._exclusive(source))
@@ -181,8 +217,8 @@ class LayerProgram:
                 return self._pool(layer, self._exclusive(source), inputs[1])
         raise NotImplementedError(f"The compiled backend has no kernels for {layer} on this input.")
 
-    def _reserve(self, columns: int, row_count: int = 0, has_gradient: bool = True, least: int = 0) -> _Value:
-        matrix = _Matrix(self.row_size, columns, padded(max(columns, least)), row_count)
+    def _reserve(self, columns: int, row_count: int = 0, has_gradient: bool = True) -> _Value:
+        matrix = _Matrix(self.row_size, columns, padded(columns), row_count)
         self.row_size += self._capacities[row_count] * matrix.width
         return _Value(matrix, 0, columns, has_gradient)
 
@@ -305,6 +341,7 @@ class LayerProgram:
         target = self._reserve(layer.outputs)
         offset = self.weights.add_matrix(weight_hh, target.matrix.width, layer.gates)
         self.weights.keep_transposed(offset, target.matrix.width, gates.matrix.width)
+        self._recurrent_layers += 1
         return self._append(
             (recurrent.recurrent_forward, recurrent.recurrent_backward),
             gates,
@@ -312,36 +349,64 @@ class LayerProgram:
             outputs=layer.outputs,
             weights=offset,
             bias=self.weights.add_vector(bias_hh, layer.gates),
+            rnn_state=self._recurrent_layers - 1,
             scratch=self._reserve(gates.matrix.width + target.matrix.width).matrix.offset,
         )
 
-    def _on_cells(
-        self, kernels: tuple[Any, Any], layer: Embedding | Convolution, source: _Value, **fields: int
-    ) -> _Value:
-        height, width, channels = layer.grid
-        # With an even number of cache lines to a row, a column would crowd into few of the cache's sets.
-        target = self._reserve(layer.outputs, least=layer.outputs | LANES)
-        sizes = {"inputs": channels, "outputs": layer.outputs // (height * width)}
-        return self._append(kernels, source, target, grid_height=height, grid_width=width, **sizes, **fields)
+    def _image_fields(self, image: Pixels) -> dict[str, int]:
+        """Keep an image's constants, and return what its convolution needs in place of a source."""
+        first = len(self._constants)
+        constants = [
+            np.broadcast_to(each, image.outputs) for each in (image.offset, np.divide(image.scale, 255))
+        ]
+        self._constants = np.concatenate([self._constants, *constants], dtype=np.float32)
+        column = image.first - self._image_columns.start
+        return {"constants": first, "source_column": column, "source_width": image.outputs}
 
     def _embedding(self, layer: Embedding, source: _Value) -> _Value:
-        offset = self.weights.add(f"{layer.name}.weight", (layer.codes, layer.channels), lambda held: held)
-        return self._on_cells(
-            (grid.embedding_forward, grid.embedding_backward), layer, source, weights=offset
+        height, width, channels = layer.grid
+        return self._append(
+            (grid.embedding_forward, grid.embedding_backward),
+            source,
+            self._reserve(layer.outputs),
+            inputs=channels,
+            outputs=layer.channels,
+            weights=self.weights.add(
+                f"{layer.name}.weight", (layer.codes, layer.channels), lambda held: held
+            ),
+            grid_height=height,
+            grid_width=width,
         )
 
     def _convolution(self, layer: Convolution, source: _Value) -> _Value:
-        inputs, outputs = layer.grid[2], layer.output_grid[2]
+        inputs, (height, width, outputs) = layer.grid[2], layer.output_grid
         if outputs % LANES or (source.has_gradient and inputs % LANES):
             raise NotImplementedError(f"The channels of {layer.name} must be multiples of {LANES}.")
-        offset = self.weights.add(
-            f"{layer.name}.weight", (3, 3, inputs, outputs), lambda held: held.transpose(3, 2, 0, 1)
-        )
+        planes, pixels = (source.image.planes, source.image.outputs + LANES) if source.image else (1, 0)
+        shape = planes, layer.kernel, layer.kernel, inputs // planes, outputs
+        offset = self.weights.add(f"{layer.name}.weight", shape, lambda held: held.transpose(4, 0, 3, 1, 2))
+        depth, lines = layer.kernel**2 * inputs, convolution.lines_together(width)
         if source.has_gradient:
-            self.weights.keep_transposed(offset, 9 * inputs, outputs)
-        kernels = grid.convolution_forward, grid.convolution_backward
-        value = self._on_cells(
-            kernels, layer, source, weights=offset, bias=self.weights.add_vector(f"{layer.name}.bias")
+            self.weights.keep_transposed(offset, depth, outputs)
+        self._scratch_size = max(self._scratch_size, lines * width * convolution.patch_width(depth) + pixels)
+        self._longest_vector = max(self._longest_vector, depth, lines * width)
+        first_move = len(self._moves)
+        self._moves = np.vstack([self._moves, convolution.moves_of(layer, planes)])
+        value = self._append(
+            (convolution.convolution_forward, convolution.convolution_backward),
+            source,
+            self._reserve(layer.outputs),
+            inputs=inputs,
+            outputs=outputs,
+            weights=offset,
+            bias=self.weights.add_vector(f"{layer.name}.bias"),
+            kernel=layer.kernel,
+            output_height=height,
+            output_width=width,
+            lines=lines,
+            patch_width=convolution.patch_width(depth),
+            moves=first_move,
+            **self._image_fields(source.image) if source.image else {"constants": convolution.NONE},
         )
         return self._append(layers.ACTIVATIONS["relu"], value, value)
 

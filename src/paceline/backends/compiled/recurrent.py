@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from paceline.backends.compiled.elementary import sigmoid, tanh
-from paceline.backends.compiled.matmul import matrix, multiply_add
+from paceline.backends.compiled.matmul import matrix
 from paceline.backends.compiled.network import (
     Net,
     Workspace,
     copy_row,
+    multiply_add,
     source_deltas,
     source_of,
     target_deltas,
@@ -120,12 +121,8 @@ def _step_begin(steps: Array, end: int) -> int:
 
 @called_by_address
 def recurrent_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> None:
-    size, wide, before, after = (
-        layer.outputs,
-        layer.source_width,
-        workspace.rnn_states,
-        workspace.next_rnn_states,
-    )
+    size, wide = layer.outputs, layer.source_width
+    before, after = workspace.rnn_states[layer.rnn_state], workspace.next_rnn_states[layer.rnn_state]
     a, y = source_of(layer, workspace, rows), target_of(layer, workspace, rows)
     u = matrix(workspace.values, layer.scratch * workspace.block, rows, wide)
     weights, bias = matrix(net.weights, layer.weights, size, wide), matrix(net.weights, layer.bias, 1, wide)
@@ -135,7 +132,7 @@ def recurrent_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> 
         if begin:
             for row in range(begin, end):
                 copy_row(before[row], after[previous + row - begin])
-        multiply_add(u[begin:end], bias, before[begin:end, :size], weights)
+        multiply_add(workspace, u[begin:end], bias, before[begin:end, :size], weights)
         for row in range(begin, end):
             gates, own_u, next_h = _by_gate(layer, a[row]), _by_gate(layer, u[row]), after[row, :size]
             if len(gates) == _GRU_GATES:
@@ -148,12 +145,8 @@ def recurrent_forward(net: Net, layer: Any, workspace: Workspace, rows: int) -> 
 
 @called_by_address
 def recurrent_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gradient: Array) -> None:
-    size, wide, before, after = (
-        layer.outputs,
-        layer.source_width,
-        workspace.rnn_states,
-        workspace.next_rnn_states,
-    )
+    size, wide = layer.outputs, layer.source_width
+    before, after = workspace.rnn_states[layer.rnn_state], workspace.next_rnn_states[layer.rnn_state]
     is_gru, scratch = wide == _GRU_GATES * layer.width, layer.scratch * workspace.block
     a, da = source_of(layer, workspace, rows), source_deltas(layer, workspace, rows)
     u, delta = matrix(workspace.values, scratch, rows, wide), target_deltas(layer, workspace, rows)
@@ -178,9 +171,9 @@ def recurrent_backward(net: Net, layer: Any, workspace: Workspace, rows: int, gr
         if begin:
             previous = _step_begin(workspace.steps, begin)
             earlier = delta[previous : previous + end - begin]
-            multiply_add(earlier, earlier, du[begin:end, :wide], transposed)
+            multiply_add(workspace, earlier, earlier, du[begin:end, :wide], transposed)
         end = begin
     if len(gradient):
         weights, bias = matrix(gradient, layer.weights, size, wide), matrix(gradient, layer.bias, 1, wide)
-        multiply_add(weights, weights, before[:rows, :size].T, du)
-        multiply_add(bias, bias, workspace.ones[:, :rows], du)
+        multiply_add(workspace, weights, weights, before[:rows, :size].T, du)
+        multiply_add(workspace, bias, bias, workspace.ones[:, :rows], du)

@@ -1,7 +1,8 @@
 """Gradient steps on a sequence of minibatches, by any number of threads, with the same bits.
 
-A minibatch is split into a fixed number of shards, each with a gradient of its own. Threads claim shards in
-order. Whoever finishes a minibatch's last shard adds the gradients up, in order, and takes Adam's step.
+A minibatch is split into a fixed number of shards, each with a gradient of its own. Then the gradients are
+added up, in order, Adam takes its step, and the weights are transposed. A large network does each of those
+three in a fixed number of parts. Threads claim these tasks in order, and a stage waits for the one before.
 
 The loss is an algorithm's own kernel, which is called by address between a block's two passes:
 
@@ -9,7 +10,8 @@ The loss is an algorithm's own kernel, which is called by address between a bloc
     def loss(arguments, block: LossBlock, rows, inv_batch_size, gradient, sums)
 
 `rows` are the block's indices in the batch. It reads `output_of` the network, and writes each output's
-`output_deltas`, in which a row counts by `inv_batch_size`. It adds its metrics to `sums`.
+`output_deltas`, in which a row counts by `inv_batch_size`. It adds its metrics to `sums`. Networks that
+share layers are trained as one, with a loss for each output.
 """
 
 import math
@@ -19,10 +21,17 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from paceline.backends.compiled.bfloat16 import pair_weights
 from paceline.backends.compiled.distribution import LossBlock
-from paceline.backends.compiled.matmul import dot, matrix, transpose
-from paceline.backends.compiled.network import BLOCK, Inputs, Net, backward, forward, load_inputs
+from paceline.backends.compiled.matmul import LANES, dot, matrix, transpose
+from paceline.backends.compiled.network import (
+    BLOCK,
+    Inputs,
+    Net,
+    backward,
+    forward,
+    load_inputs,
+    round_weights,
+)
 from paceline.jit import kernel, subroutine
 from paceline.jit.intrinsics import Callee, increment, prefetch, wait_until
 from paceline.jit.structs import (
@@ -33,6 +42,7 @@ from paceline.jit.structs import (
     Integers,
     Struct,
     any_struct_at,
+    reader_of,
     type_of,
 )
 from paceline.policy import ADAM_BETAS
@@ -41,7 +51,10 @@ from paceline.spaces import Array
 SUMS = 16
 """The length of a shard's sums, so that no two shards share a cache line. The last is the gradient's norm."""
 
-_CLAIMED, _FINISHED, _STEPS = range(3)
+_CLAIMED, _FINISHED = range(2)
+_ADDING, _STEPPING, _TRANSPOSING = _STAGES = range(3)
+_STAGE_COUNT = len(_STAGES)
+_WEIGHTS_A_PART, _MOST_PARTS = 2**17, 16
 
 f32 = np.float32
 
@@ -54,7 +67,7 @@ def _loss_signature(arguments: type[Struct]) -> Callee:
     return Callee(types.void, type_of(arguments), type_of(LossBlock), *vectors)
 
 
-_call_loss = _loss_signature(AnyStruct).call
+_call_loss, _block_at = _loss_signature(AnyStruct).call, reader_of(LossBlock)
 
 
 @cache
@@ -71,6 +84,8 @@ class Optimizer(Struct):
     moments: FloatRows
     gradients: FloatRows
     """[shards, size], zero between minibatches."""
+    squares: DoubleRows
+    """[parts, a cache line]: each part's sum of the gradient's squares."""
     learning_rate: float
     max_grad_norm: float
     epsilon: float
@@ -81,13 +96,13 @@ class NetTrainState(Struct):
 
     optimizer: Optimizer
     inputs: Inputs
-    loss: int
-    """The address of its loss kernel."""
+    losses: Integers
+    """The address of each output's loss kernel."""
     reads_actions: bool
     sums: DoubleRows
     """[shards, SUMS]."""
     counters: IntegerRows
-    """[3, a cache line], zero before `run_minibatches`: shards claimed, shards finished, and steps taken."""
+    """[2, a cache line], zero before `run_minibatches`: the tasks that are claimed, and finished."""
 
 
 class MinibatchPlan(Struct):
@@ -102,30 +117,47 @@ class MinibatchPlan(Struct):
     """The objective's targets, which are only prefetched here."""
 
 
+def step_parts(weights: int) -> int:
+    """Return the number of parts in which a network with this many weights takes a step."""
+    return min(max(weights // _WEIGHTS_A_PART, 1), _MOST_PARTS)
+
+
 @kernel
-def run_minibatches(state: NetTrainState, plan: MinibatchPlan, block: LossBlock) -> None:
-    """Work on shards until all are claimed. Each thread in here has its own `block`."""
-    shards, counters = len(state.optimizer.gradients), state.counters
+def run_minibatches(state: NetTrainState, plan: MinibatchPlan, blocks: Array) -> None:
+    """Work on tasks until all are claimed. `blocks` are the addresses of this thread's, one for each loss."""
+    optimizer, counters = state.optimizer, state.counters
+    shards, parts = len(optimizer.gradients), len(optimizer.squares)
+    # A step in one part is no task. Whoever finishes the last shard takes it, and so no other thread waits.
+    tasks = shards + (_STAGE_COUNT * parts if parts > 1 else 0)
+    counts = tasks + (parts == 1)
     while True:
-        task = increment(counters[_CLAIMED])
-        if task >= len(plan.shards) - 1:
+        minibatch, task = divmod(increment(counters[_CLAIMED]), tasks)
+        if minibatch * shards >= len(plan.shards) - 1:
             return
-        minibatch, shard = divmod(task, shards)
-        wait_until(counters[_STEPS], minibatch)
-        first_block, end_block = plan.shards[minibatch * shards], plan.shards[(minibatch + 1) * shards]
-        inv_batch_size = 1 / (plan.blocks[end_block] - plan.blocks[first_block])
-        for index in range(plan.shards[task], plan.shards[task + 1]):
-            _add_gradient(state, plan, block, index, inv_batch_size, shard)
-        if (increment(counters[_FINISHED]) + 1) % shards == 0:
-            norm = take_step(state.optimizer, minibatch + 1)
-            state.sums[0, SUMS - 1] += norm / inv_batch_size
-            increment(counters[_STEPS])
+        limits = plan.shards[minibatch * shards :]
+        inv_batch_size = 1 / (plan.blocks[limits[shards]] - plan.blocks[limits[0]])
+        if task < shards:
+            wait_until(counters[_FINISHED], minibatch * counts)
+            for index in range(limits[task], limits[task + 1]):
+                _add_gradient(state, plan, blocks, index, inv_batch_size, task)
+        else:
+            stage, part = divmod(task - shards, parts)
+            wait_until(counters[_FINISHED], minibatch * counts + shards + stage * parts)
+            _step_part(optimizer, minibatch + 1, stage, part)
+            if task == tasks - 1:
+                state.sums[0, SUMS - 1] += _norm(optimizer) / inv_batch_size
+        finished = increment(counters[_FINISHED]) + 1 - minibatch * counts
+        if parts == 1 and finished == shards:
+            take_step(optimizer, minibatch + 1)
+            state.sums[0, SUMS - 1] += _norm(optimizer) / inv_batch_size
+            increment(counters[_FINISHED])
 
 
 @subroutine
 def _add_gradient(
-    state: NetTrainState, plan: MinibatchPlan, block: LossBlock, index: int, inv_batch_size: float, shard: int
+    state: NetTrainState, plan: MinibatchPlan, blocks: Array, index: int, inv_batch_size: float, shard: int
 ) -> None:
+    block = _block_at(blocks[0])
     net, workspace, gradient = block.net, block.workspace, state.optimizer.gradients[shard]
     end = plan.blocks[index + 1]
     rows = plan.rows[plan.blocks[index] : end]
@@ -139,46 +171,66 @@ def _add_gradient(
     for row in plan.rows[end : end + BLOCK]:
         prefetch(state.inputs.features, row)
     forward(net, workspace, len(rows))
-    _call_loss(
-        state.loss, (any_struct_at(plan.arguments), block, rows, inv_batch_size, gradient, state.sums[shard])
-    )
+    for output in range(len(blocks)):
+        structs = any_struct_at(plan.arguments), _block_at(blocks[output])
+        _call_loss(state.losses[output], (*structs, rows, inv_batch_size, gradient, state.sums[shard]))
     backward(net, workspace, gradient)
 
 
 @subroutine
-def take_step(optimizer: Optimizer, number: int) -> float:
-    """Add up the shards' gradients, take that step of Adam after `optimizer.step`, and return their norm."""
-    total = optimizer.gradients[0]
-    for shard in range(1, len(optimizer.gradients)):
-        gradient = optimizer.gradients[shard]
-        for index in range(len(total)):
-            total[index] += gradient[index]
-            gradient[index] = 0
-    norm = _adam_step(optimizer, total, optimizer.step + number)
-    transpose_weights(optimizer.net)
-    return norm
-
-
-@kernel
-def transpose_weights(net: Net) -> None:
-    """Bring `net.transposed` up to date with the weights."""
-    for index in range(len(net.transposes)):
-        first, rows, columns = net.transposes[index]
-        transpose(matrix(net.transposed, first, columns, rows), matrix(net.weights, first, rows, columns))
-    pair_weights(net, True)
+def take_step(optimizer: Optimizer, number: int) -> None:
+    """Add up the shards' gradients, and take that step of Adam after `optimizer.step`."""
+    for stage in range(_STAGE_COUNT):
+        for part in range(len(optimizer.squares)):
+            _step_part(optimizer, number, stage, part)
 
 
 @subroutine
-def _adam_step(optimizer: Optimizer, gradient: Array, step: int) -> float:
-    """Clip the gradient, take a step of Adam (Kingma and Ba, 2015), and zero the gradient.
+def _step_part(optimizer: Optimizer, number: int, stage: int, part: int) -> None:
+    parts, vectors = len(optimizer.squares), len(optimizer.net.weights) // LANES
+    own = slice(part * vectors // parts * LANES, (part + 1) * vectors // parts * LANES)
+    if stage == _ADDING:
+        total = optimizer.gradients[0][own]
+        for shard in range(1, len(optimizer.gradients)):
+            gradient = optimizer.gradients[shard][own]
+            for index in range(len(total)):
+                total[index] += gradient[index]
+                gradient[index] = 0
+        optimizer.squares[part, 0] = dot(total, total)
+    elif stage == _STEPPING:
+        _adam_step(optimizer, own, optimizer.step + number)
+    else:
+        transpose_weights(optimizer.net, part, parts)
 
-    Returns the gradient's norm before clipping.
-    """
-    weights, mean, variance = optimizer.net.weights, optimizer.moments[0], optimizer.moments[1]
+
+@subroutine
+def _norm(optimizer: Optimizer) -> float:
+    """Return the norm of the gradient that was last added up, before clipping."""
+    total = 0.0
+    for part in range(len(optimizer.squares)):
+        total += optimizer.squares[part, 0]
+    return math.sqrt(total)
+
+
+@kernel
+def transpose_weights(net: Net, part: int, parts: int) -> None:
+    """Bring a part of `net.transposed` up to date with the weights."""
+    for index in range(len(net.transposes)):
+        first, rows, columns = net.transposes[index]
+        weights = matrix(net.weights, first, rows, columns)
+        transpose(matrix(net.transposed, first, columns, rows), weights, part, parts)
+    if part == 0:
+        round_weights(net, True)
+
+
+@subroutine
+def _adam_step(optimizer: Optimizer, own: slice, step: int) -> None:
+    """Clip these weights' gradient, take a step of Adam (Kingma and Ba, 2015), and zero the gradient."""
+    weights, gradient = optimizer.net.weights[own], optimizer.gradients[0][own]
+    mean, variance = optimizer.moments[0][own], optimizer.moments[1][own]
     scale, epsilon = f32(1), f32(optimizer.epsilon)
-    norm = math.sqrt(dot(gradient, gradient))
     if optimizer.max_grad_norm > 0:
-        scale = f32(min(1.0, optimizer.max_grad_norm / (norm + 1e-6)))
+        scale = f32(min(1.0, optimizer.max_grad_norm / (_norm(optimizer) + 1e-6)))
     beta1, beta2 = ADAM_BETAS
     step_size = f32(optimizer.learning_rate / (1 - beta1 ** float(step)))
     correction = f32(1 / math.sqrt(1 - beta2 ** float(step)))
@@ -191,4 +243,3 @@ def _adam_step(optimizer: Optimizer, gradient: Array, step: int) -> float:
         variance[index] = f32(0) if v < _NEGLIGIBLE * _NEGLIGIBLE else v
         weights[index] -= step_size * m / (math.sqrt(v) * correction + epsilon)
         gradient[index] = 0
-    return norm

@@ -26,6 +26,7 @@ from paceline.backends.compiled.scheduler import (
     Optimizer,
     loss_address,
     run_minibatches,
+    step_parts,
     transpose_weights,
 )
 from paceline.backends.compiled.weights import aligned_zeros
@@ -34,6 +35,9 @@ from paceline.policy import ADAM_EPSILON, Chunks, Objective, Snapshot, Update, f
 from paceline.policy.backend import AdamState, Transitions, Weights
 from paceline.policy.graph import Graph
 from paceline.spaces import Array
+
+Group = tuple[str, ...]
+"""The names of networks that run as one graph. There are several only if they share layers."""
 
 _MOMENTS = ("mean.", "variance.")
 _FEWEST_PRODUCTS_A_THREAD = 2 * 10**7
@@ -78,12 +82,14 @@ class PackedNetwork:
         self.moments = aligned_zeros(len(_MOMENTS), program.weights.size)
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             moment[:] = program.weights.pack(optimizer, prefix)
-        transpose_weights(self.net)
+        transpose_weights(self.net, 0, 1)
         self._views = program.weights.views(self.net.weights)
         for moment, prefix in zip(self.moments, _MOMENTS, strict=True):
             self._views |= program.weights.views(moment, prefix)
         self._unpacked: tuple[Weights, AdamState] = {}, {}
         self._gradients = NO_VECTORS
+        self.heads = [self.net.replace(outputs=output[np.newaxis]) for output in self.net.outputs]
+        """The network with each of its outputs alone."""
 
     def optimizer(
         self, shards: int, learning_rate: float, max_grad_norm: float, epsilon: float = ADAM_EPSILON
@@ -95,6 +101,7 @@ class PackedNetwork:
             step=self.step,
             moments=self.moments,
             gradients=self._gradients,
+            squares=np.zeros((step_parts(self.program.weights.size), SUMS)),
             learning_rate=learning_rate,
             max_grad_norm=max_grad_norm,
             epsilon=epsilon,
@@ -112,9 +119,11 @@ class PackedNetwork:
 
     def holds(self, weights: Weights, optimizer: AdamState) -> bool:
         """Return whether these are the very arrays that `unpack` last gave, or whole views of them."""
-        return (optimizer is self._unpacked[1] or not (optimizer or self.step)) and all(
-            weights[name].base is own.base and weights[name].strides == own.strides
-            for name, own in self._unpacked[0].items()
+        given, own_weights, own_optimizer = {**weights, **optimizer}, *self._unpacked
+        return int(optimizer.get("step", 0)) == self.step and all(
+            name in given and given[name].base is own.base and given[name].strides == own.strides
+            for name, own in {**own_weights, **own_optimizer}.items()
+            if name != "step"
         )
 
 
@@ -127,10 +136,11 @@ class Programs:
         self.packed: dict[str, PackedNetwork] = {}
 
     def of(self, graph: Graph, training: bool = False) -> LayerProgram:
-        in_bfloat16 = self._bfloat16 and training and graph.name != "actor"
-        if (graph.name, in_bfloat16) not in self._programs:
-            self._programs[graph.name, in_bfloat16] = LayerProgram(graph, in_bfloat16)
-        return self._programs[graph.name, in_bfloat16]
+        in_bfloat16 = self._bfloat16 and training and "actor" not in graph.name.split("+")
+        key = graph.name, bool(graph.frozen) or in_bfloat16
+        if key not in self._programs:
+            self._programs[key] = LayerProgram(graph, in_bfloat16)
+        return self._programs[key]
 
     def take(self, graph: Graph, weights: Weights, optimizer: AdamState, name: str = "") -> PackedNetwork:
         """Return the network packed, for the caller alone. So an update that fails leaves nothing behind.
@@ -162,15 +172,23 @@ class CompiledUpdate(Update):
             self._state_rows = batch.rows["state"].astype(np.int64)
         masks, taken = np.ascontiguousarray(batch.masks), np.ascontiguousarray(batch.actions)
         self._actions = Actions(heads=architecture.distribution.heads, masks=masks, taken=taken)
-        self._added: dict[str, tuple[Graph, Weights, AdamState]] = {}
-        self._packed: dict[str, PackedNetwork] = {}
+        self._observations = NO_VECTORS
+        if architecture.feature_map.images:
+            self._observations = np.ascontiguousarray(batch.observations)
+        self._shares_weights = architecture.shares_weights
+        self._graphs: dict[str, Graph] = {}
+        self._weights: dict[str, Array] = {}
+        self._optimizers: dict[str, AdamState] = {}
+        self._packed: dict[Group, PackedNetwork] = {}
+        """The networks that are packed. Their entries in the two above are out of date."""
         self._rnn_states: dict[str, Array] = {}
         """For each network, the recurrent state going into each row, as far as it is known."""
         for name, graph in architecture.graphs.items():
             self.add_network(graph, snapshot.weights, optimizers.get(name, {}))
 
     def add_network(self, graph: Graph, weights: Weights, optimizer: AdamState) -> None:
-        self._added[graph.name] = graph, weights, optimizer
+        self._graphs[graph.name], self._optimizers[graph.name] = graph, optimizer
+        self._weights |= weights
         self._rnn_states[graph.name] = np.zeros((len(self._features), graph.rnn_state_size), np.float32)
 
     def predict(self, network: str, rnn_states: Array) -> tuple[Array, Array]:
@@ -181,7 +199,7 @@ class CompiledUpdate(Update):
         return values[:, 0], self._rnn_states[network][self._batch.closing_rows]
 
     def log_probs(self, chunks: Chunks) -> Array:
-        rows, net = ranges(chunks.firsts, chunks.lengths), self._network("actor").net
+        rows, net = ranges(chunks.firsts, chunks.lengths), self._network(self._group_of("actor")).net
         if self._is_recurrent("actor"):
             outputs = self._unroll("actor", chunks, self._acted_with(chunks))
         else:
@@ -193,11 +211,15 @@ class CompiledUpdate(Update):
     def train(
         self, objective: Objective, chunks: Chunks, order: Array, limits: Array, learning_rate: float
     ) -> dict[str, float]:
-        if any(map(self._is_recurrent, objective.kernels)):
+        names = tuple(objective.kernels)
+        groups = [names] if self._shares_weights else [(name,) for name in names]
+        block = min(self._network(group).program.block for group in groups)
+        has_images = bool(self._observations.size)
+        if any(map(self._is_recurrent, names)):
             steps = steps_in(chunks, len(self._features))
-            minibatches = split_chunks(chunks, order, limits, steps)
+            minibatches = split_chunks(chunks, order, limits, steps, block, has_images)
         else:
-            steps, minibatches = NO_INDICES, split_rows(chunks.firsts[order], limits)
+            steps, minibatches = NO_INDICES, split_rows(chunks.firsts[order], limits, block, has_images)
         if "actor" in objective.kernels and self._is_recurrent("actor"):
             self._rnn_states["actor"][chunks.firsts] = self._acted_with(chunks)
         targets = objective.arguments.targets
@@ -209,103 +231,139 @@ class CompiledUpdate(Update):
             targets=targets.view(np.float32).reshape(len(targets), -1),
         )
         states = {
-            name: self._train_state(name, objective, minibatches.shards_each, steps, learning_rate)
-            for name in objective.kernels
+            group: self._train_state(group, objective, minibatches.shards_each, steps, learning_rate)
+            for group in groups
         }
         self._run(states, plan, minibatches)
 
         sums = np.sum([state.sums for state in states.values()], axis=(0, 1))
         metrics = dict(zip(objective.metrics, sums.tolist(), strict=False))
-        for name, state in states.items():
-            self._packed[name].step += len(limits) - 1
-            metrics[f"{name}_grad_norm"] = float(state.sums[0, -1])
+        for group, state in states.items():
+            self._packed[group].step += len(limits) - 1
+            metrics[f"{group[0] if len(group) == 1 else 'shared'}_grad_norm"] = float(state.sums[0, -1])
         return metrics
 
     def finish(self, network: str) -> tuple[Weights, AdamState]:
-        packed = self._network(network)
-        del self._added[network], self._packed[network]
-        result = packed.unpack()
-        self._programs.packed[network] = packed
-        return result
+        for group in [group for group in self._packed if network in group]:
+            self._unpack(group)
+        return {name: self._weights[name] for name in self._own_weights(network)}, self._optimizers[network]
 
     def _run(
-        self, states: Mapping[str, NetTrainState], plan: MinibatchPlan, minibatches: Minibatches
+        self, states: Mapping[Group, NetTrainState], plan: MinibatchPlan, minibatches: Minibatches
     ) -> None:
-        names, block = list(states), int(np.diff(minibatches.blocks).max())
-        threads = min(self._threads.count, len(names) * minibatches.shards_each)
+        groups, block = list(states), int(np.diff(minibatches.blocks).max())
+        threads = min(self._threads.count, len(groups) * minibatches.shards_each)
 
         def work(thread: int) -> None:
             """Begin with one network, and then help with the others if they have room."""
-            first = thread % len(names)
-            own = names[thread::threads] if minibatches.shards_each == 1 else names[first:] + names[:first]
-            for name in own:
-                state, workspace = states[name], self._packed[name].program.training_workspace(block)
-                table = loss_table(self._codec, block)
-                run_minibatches(
-                    state,
-                    plan,
-                    LossBlock(
-                        net=state.optimizer.net, workspace=workspace, actions=self._actions, table=table
-                    ),
-                )
+            first = thread % len(groups)
+            own = groups[thread::threads] if minibatches.shards_each == 1 else groups[first:] + groups[:first]
+            for group in own:
+                packed, table = self._packed[group], loss_table(self._codec, block)
+                workspace = packed.program.training_workspace(block)
+                blocks = [
+                    LossBlock(net=head, workspace=workspace, actions=self._actions, table=table)
+                    for head in packed.heads[: len(group)]
+                ]
+                run_minibatches(states[group], plan, np.array(list(map(address_of, blocks))))
 
         self._threads.run(work, threads)
 
     def _train_state(
-        self, name: str, objective: Objective, shards: int, steps: Array, learning_rate: float
+        self, group: Group, objective: Objective, shards: int, steps: Array, learning_rate: float
     ) -> NetTrainState:
+        arguments = objective.arguments.__class__
         return NetTrainState(
-            optimizer=self._network(name).optimizer(shards, learning_rate, objective.max_grad_norm),
-            inputs=self._inputs(name, steps),
-            loss=loss_address(objective.kernels[name], objective.arguments.__class__),
-            reads_actions=name == "actor",
+            optimizer=self._network(group).optimizer(shards, learning_rate, objective.max_grad_norm),
+            inputs=self._inputs(group, steps),
+            losses=np.array([loss_address(objective.kernels[name], arguments) for name in group]),
+            reads_actions="actor" in group,
             sums=np.zeros((shards, SUMS)),
-            counters=np.zeros((3, SUMS), np.int64),
+            counters=np.zeros((2, SUMS), np.int64),
         )
 
-    def _network(self, name: str) -> PackedNetwork:
-        """Return a network, which is packed when it is first used."""
-        if name not in self._packed:
-            self._packed[name] = self._programs.take(*self._added[name])
-        return self._packed[name]
+    def _group_of(self, name: str) -> Group:
+        """Return the networks to run this one with: those that it is packed with, or will be trained with."""
+        if not self._shares_weights or self._is_recurrent(name):
+            return (name,)
+        return next((group for group in (*self._packed, ("actor", "critic")) if name in group), (name,))
+
+    def _network(self, group: Group) -> PackedNetwork:
+        """Return some networks as one, which is packed when it is first used."""
+        if group in self._packed:
+            return self._packed[group]
+        graph = self._graphs[group[0]]
+        if self._shares_weights:
+            for other in list(self._packed):
+                self._unpack(other)
+            graphs, own = [self._graphs[name] for name in group], set().union(*map(self._own_weights, group))
+            layers = [layer for graph in graphs for layer in graph.layers]
+            graph = Graph.joined(graphs, frozen={layer.name for layer in layers if layer.shapes.keys() - own})
+        optimizer = {key: value for name in group for key, value in self._optimizers[name].items()}
+        self._packed[group] = self._programs.take(graph, self._weights, optimizer)
+        return self._packed[group]
+
+    def _unpack(self, group: Group) -> None:
+        packed = self._packed.pop(group)
+        weights, optimizer = packed.unpack()
+        for network in group:
+            own = self._own_weights(network)
+            self._weights |= {name: weights[name] for name in own}
+            keys = ["step", *(prefix + name for prefix in _MOMENTS for name in own)]
+            self._optimizers[network] = {key: optimizer[key] for key in keys if optimizer}
+        self._programs.packed[packed.program.graph.name] = packed
+
+    def _own_weights(self, network: str) -> list[str]:
+        """Return the names of a network's weights, but for those that it shares with the actor."""
+        shared = self._graphs["actor"].shapes if self._shares_weights and network != "actor" else ()
+        return [name for name in self._graphs[network].shapes if name not in shared]
 
     def _is_recurrent(self, name: str) -> bool:
         return self._rnn_states[name].shape[1] > 0
 
-    def _inputs(self, name: str, steps: Array) -> Inputs:
-        reads_state = self._added[name][0].inputs.get("state")
+    def _inputs(self, group: Group, steps: Array) -> Inputs:
+        reads_state = any(self._graphs[name].inputs.get("state") for name in group)
+        rnn_states = [self._rnn_states[name] for name in group]
         return Inputs(
             features=self._features,
+            observations=self._observations,
             states=self._states if reads_state else NO_VECTORS,
             state_rows=self._state_rows,
             steps=steps,
-            rnn_states=self._rnn_states[name],
+            rnn_states=np.hstack(rnn_states) if len(group) > 1 else rnn_states[0],
         )
 
     def _acted_with(self, chunks: Chunks) -> Array:
         """Return the recurrent state with which the actor went into each chunk."""
         return self._batch.rnn_states[self._batch.rows["rnn_state"][chunks.firsts]]
 
+    def _new_outputs(self, name: str) -> Array:
+        graph = self._graphs[name]
+        return np.empty((len(self._features), graph.widths[graph.outputs[0]]), np.float32)
+
     def _outputs(self, name: str, rows: Array) -> Array:
         """Return a feed-forward network's outputs for all rows, of which only these are filled in."""
-        net, program = self._network(name).net, self._network(name).program
-        outputs = np.empty((len(self._features), program.output_size), np.float32)
+        group = self._group_of(name)
+        net, program = self._network(group).heads[group.index(name)], self._network(group).program
+        outputs = self._new_outputs(name)
         threads = min(self._threads.count, 1 + len(rows) * program.weights.size // _FEWEST_PRODUCTS_A_THREAD)
-        inputs, parts = self._inputs(name, NO_INDICES), np.array_split(rows, threads)
+        inputs, parts = self._inputs(group, NO_INDICES), np.array_split(rows, threads)
 
         def run(thread: int) -> None:
-            own = parts[thread]
-            run_network(net, inputs, own, even_blocks(len(own)), program.workspace, outputs, NO_VECTORS)
+            own, blocks = parts[thread], even_blocks(len(parts[thread]), program.block)
+            run_network(net, inputs, own, blocks, program.workspace, outputs, NO_VECTORS)
 
         self._threads.run(run, threads)
         return outputs
 
     def _unroll(self, name: str, chunks: Chunks, first_states: Array) -> Array:
         """Return a recurrent network's outputs for the chunks' rows, and keep the state going into each."""
-        net, program = self._network(name).net, self._network(name).program
-        outputs = np.empty((len(self._features), program.output_size), np.float32)
-        inputs, rnn_states = self._inputs(name, np.zeros(len(outputs), np.int64)), self._rnn_states[name]
+        packed, outputs = self._network((name,)), self._new_outputs(name)
+        net, program = packed.net, packed.program
+        inputs, rnn_states = self._inputs((name,), np.zeros(len(outputs), np.int64)), self._rnn_states[name]
         rnn_states[chunks.firsts] = first_states
-        run_network(net, inputs, *step_by_step(chunks), program.workspace, outputs, rnn_states[1:])
+        run_network(
+            net, inputs, *step_by_step(chunks, program.block), program.workspace, outputs, rnn_states[1:]
+        )
         rnn_states[chunks.firsts] = first_states  # The chunk before may have written its last state there.
         return outputs

@@ -61,10 +61,10 @@ class FlatWeights:
         self.paired = np.vstack([self.paired, (offset, rows, columns, first_passing)])
 
     def pack(self, named: Mapping[str, Array], prefix: str = "") -> Array:
-        """Return the flat array. An empty mapping gives zeros."""
+        """Return the flat array, with zeros for any weight that is not named."""
         flat = aligned_zeros(self.size)
-        if named:
-            for name, view in self._views.items():
+        for name, view in self._views.items():
+            if prefix + name in named:
                 room = view(flat)
                 room[...] = named[prefix + name].reshape(room.shape)
         return flat

@@ -88,11 +88,9 @@ def _pixels(layer: Pixels, images: Tensor) -> Tensor:
             for values in (layer.offset, layer.scale)
         )
         images = (images.float() - offset) * scale
-    if layer.channels_last:
-        images = images.movedim(-1, -3)
-    images = images.unsqueeze(1).flatten(1, -3)
+    planes = images.reshape(-1, layer.planes, *layer.grid[:2], layer.grid[2] // layer.planes)
     # Bytes are cheaper to move than floats.
-    return scale_pixels(images.permute(0, 2, 3, 1).contiguous())
+    return scale_pixels(planes.permute(0, 2, 3, 1, 4).reshape(-1, *layer.grid))
 
 
 class DenseLayer(nn.Linear):

@@ -18,16 +18,18 @@ from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, compiled_entri
 from paceline.envs.compiled.single import Simulation, declaration_of, is_compiled, own_params
 from paceline.envs.results import joint_state
 from paceline.envs.steps import COST_KEY, NONE, UNBOUNDED, WAIT, Steps
+from paceline.envs.transforms import new_rearrangement, rearranged_layout, spans_between
 from paceline.errors import InputError
 from paceline.jit.structs import Struct, address_of
 from paceline.machine import require_memory
-from paceline.spaces import Array
+from paceline.spaces import DEFAULT_OPTIONS, Array, Layout, ObservationOptions
 
-# `gymnasium.make` adds these, which change nothing but the time limit.
+# These change nothing but the time limit. `gymnasium.make` adds three, and the last only counts.
 _PLAIN_WRAPPERS = (
     gymnasium.wrappers.OrderEnforcing,
     gymnasium.wrappers.PassiveEnvChecker,
     gymnasium.wrappers.TimeLimit,
+    gymnasium.wrappers.RecordEpisodeStatistics,
 )
 _STEPPING_METHODS = ("reset", "step", "state", "action_masks")
 _SAVED_POSITION = ("seed", "drawn", "tick", "mover")
@@ -71,10 +73,18 @@ def why_uncompiled(envs: Sequence[Any]) -> str | None:
 class CompiledAdapter(Adapter):
     """Steps compiled environments in one kernel. Their states are arrays, and the objects stay untouched."""
 
-    def __init__(self, envs: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        envs: Sequence[Any],
+        options: ObservationOptions = DEFAULT_OPTIONS,
+        critic_keys: tuple[str, ...] = (),
+        frames: int = 1,
+    ) -> None:
         self.declaration = declaration = declaration_of(envs[0].unwrapped)
         self.num_envs = count = len(envs)
-        self.layout = declaration.layout
+        declared = declaration.layout
+        self._frame_layout = Layout.of(declared.observation.space, declared.action.space, options)
+        self.layout = rearranged_layout(self._frame_layout, critic_keys, frames)
         multi_agent = declaration.form != Form.SINGLE
         self.info = EnvInfo(
             multi_agent=multi_agent,
@@ -93,7 +103,8 @@ class CompiledAdapter(Adapter):
         self._positions = np.zeros(count, kernels.POSITION)
         self._counters = np.zeros(4, np.int64)
         agents = declaration.agents * count
-        self._steps = Steps(len(agents), self.layout.observation.width, self.layout.action.logits)
+        self._steps = Steps(len(agents), self.layout.row_width, self.layout.action.logits)
+        self._rearrangement = new_rearrangement(self._frame_layout, self.layout, frames, len(agents))
         self._steps.agents = dict(enumerate(agents))
         self.configure(RolloutOptions())
 
@@ -108,12 +119,14 @@ class CompiledAdapter(Adapter):
         count = self.num_envs
         info_names = declaration.info_names if options.infos else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
+        rearranges, frame_layout = self.layout != self._frame_layout, self._frame_layout
+        frames = np.zeros((len(steps.events), frame_layout.row_width), np.float32)
         self.batch = kernels.EnvBatch(
             agents=len(declaration.agents),
             turn_based=self.info.turn_based,
             time_limit=self.info.time_limit or UNBOUNDED,
             horizon=options.horizon or UNBOUNDED,
-            masked=declaration.masked,
+            masked="action_mask" in declaration.functions or frame_layout.observation.has_mask,
             cost_column=info_names.index(COST_KEY) if COST_KEY in info_names else NONE,
             states=self._states,
             positions=self._positions,
@@ -126,6 +139,12 @@ class CompiledAdapter(Adapter):
             actions=actions,
             integer_actions=actions.view(np.int64),
             events=steps.events,
+            drops=frame_layout != declaration.layout,
+            kept_parts=spans_between(declaration.layout, frame_layout),
+            declared=np.zeros(declaration.layout.row_width, np.float32),
+            frames=frames if rearranges else steps.observations,
+            rearranges=rearranges,
+            rearrangement=self._rearrangement,
             observations=steps.observations,
             masks=steps.masks,
             global_states=np.zeros((count, self._state_size(options)), np.float32),
@@ -197,6 +216,12 @@ class CompiledAdapter(Adapter):
             self.programs.follow(envs[index : index + 1], episode_options)
         self.programs.current[envs] = self.programs.upcoming[envs]
 
+    def load_frames(self, slots: Array, observations: Array) -> None:
+        """Restore frame stacks from what these agents saw at their last decisions."""
+        earlier = self._rearrangement.earlier
+        earlier[slots] = observations[:, : earlier.shape[1]]
+        self._rearrangement.has_earlier[slots] = True
+
     def _state_size(self, options: RolloutOptions) -> int:
         if not options.state:
             return 0
@@ -204,7 +229,7 @@ class CompiledAdapter(Adapter):
             return int(np.prod(self.declaration.state_shape))
         if options.roster != self.info.roster:
             raise InputError(f"roster must be the environment's possible_agents, {list(self.info.roster)}.")
-        return len(joint_state(dict.fromkeys(self.info.roster, self.layout.observation), {}))
+        return len(joint_state(dict.fromkeys(self.info.roster, self._frame_layout.observation), {}))
 
 
 class Programs:

@@ -64,6 +64,8 @@ class Declaration:
             raise InputError(f"{name} needs both global_state and a Box as state_space, or neither.")
         if isinstance(info_names, str) or ("info" in functions) != bool(info_names):
             raise InputError(f"{name} needs both the function info and a list as info_names, or neither.")
+        if len({each for each in info_names if each and isinstance(each, str)}) < len(info_names):
+            raise InputError(f"{name}.info_names must be names that all differ, not {info_names!r:.100}.")
         limit = None if env.time_limit is None else checked(f"{name}.time_limit", count(), env.time_limit)
         return Declaration(
             name,

@@ -6,11 +6,13 @@ import numpy as np
 
 from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, Scratch
 from paceline.envs.steps import ACT, EVENT, NONE, TERMINATED, TRUNCATED, WAIT
+from paceline.envs.transforms import Rearrangement, Spans, copy_spans, rearrange
 from paceline.jit import inlined, kernel, subroutine
 from paceline.jit.structs import (
     DoubleRows,
     FlagRows,
     FloatRows,
+    Floats,
     IntegerRows,
     Integers,
     Struct,
@@ -51,7 +53,15 @@ class EnvBatch(Struct):
     integer_actions: IntegerRows
     """By slot. The two are the same memory."""
     events: Annotated[Array, array_type(EVENT)]
+    drops: bool
+    kept_parts: Spans
+    declared: Floats
+    """With `drop_keys`, an observation is written here, and its kept parts are copied to its frame."""
+    frames: FloatRows
+    rearranges: bool
+    rearrangement: Rearrangement
     observations: FloatRows
+    """By event. Unless it `rearranges` them, these are the frames."""
     masks: FlagRows
     global_states: FloatRows
     infos: DoubleRows
@@ -158,8 +168,13 @@ def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
         event.cost = batch.infos[env, batch.cost_column] if event.has_cost else 0
         if event.observed:
             _observe(batch, env, agent, first_event + agent)
+        if batch.rearranges:
+            if position.tick == 0:
+                batch.rearrangement.has_earlier[event.slot] = False
+            index = first_event + agent
+            rearrange(batch.rearrangement, event, event.slot, batch.frames[index], batch.observations[index])
     if joint_state:
-        _join_observations(batch.observations[first_event:], batch.global_states[env], batch.agents)
+        _join_observations(batch.frames[first_event:], batch.global_states[env], batch.agents)
     elif batch.global_states.shape[1]:
         _clear(batch.global_states[env])
         _call(batch, env, _GLOBAL_STATE, program.global_state, 0, batch.global_states[env].ctypes.data)
@@ -170,7 +185,10 @@ def _observe(batch: EnvBatch, env: int, agent: int, event: int) -> None:
     program = batch.programs[env]
     mask = batch.scratch.mask
     _clear(batch.scratch.observation)
-    _call(batch, env, _OBSERVE, program.observe, agent, batch.observations[event].ctypes.data)
+    row = batch.declared if batch.drops else batch.frames[event]
+    _call(batch, env, _OBSERVE, program.observe, agent, row.ctypes.data)
+    if batch.drops:
+        copy_spans(batch.kept_parts, row, row, False, batch.frames[event])
     if program.action_mask:
         _clear(mask)
         _call(batch, env, _ACTION_MASK, program.action_mask, agent, 0)

@@ -273,17 +273,26 @@ def _gemm(code: Code, tensor: Tensor, weight: Constant, bias: Constant, transB: 
     return result
 
 
-def _conv(code: Code, tensor: Tensor, weight: Constant, bias: Constant, pads: list[int]) -> Tensor:
-    """A convolution with a stride of 1 and padding that keeps the size. The result has its channels last."""
+def _conv(
+    code: Code,
+    tensor: Tensor,
+    weight: Constant,
+    bias: Constant,
+    pads: list[int],
+    strides: Sequence[int] = (1, 1),
+) -> Tensor:
+    """A convolution with equal padding on opposite sides. The result has its channels last."""
     source = stored(code, tensor)
     kernel = Constant(code, weight.values.transpose(2, 3, 1, 0), "weight")
     _, channels, height, width = source.shape
-    assert [2 * pad + 1 for pad in pads] == 2 * list(kernel.shape[:2])
-    result = Stored.new(code, (1, height, width, *bias.shape))
+    sides = [
+        (source.shape[2 + axis] + 2 * pads[axis] - kernel.shape[axis]) // strides[axis] + 1 for axis in (0, 1)
+    ]
+    result = Stored.new(code, (1, *sides, *bias.shape))
     result.write(code, Constant(code, bias.values, "bias"))
-    with code.loops((height, width, *kernel.shape[:2])) as (y, x, dy, dx):
-        row = code.let("row", f"{y} + {dy} - {pads[0]}", integer=True)
-        column = code.let("column", f"{x} + {dx} - {pads[1]}", integer=True)
+    with code.loops((*sides, *kernel.shape[:2])) as (y, x, dy, dx):
+        row = code.let("row", f"{y} * {strides[0]} + {dy} - {pads[0]}", integer=True)
+        column = code.let("column", f"{x} * {strides[1]} + {dx} - {pads[1]}", integer=True)
         inside = code.all_of(f"{row} >= 0", f"{row} < {height}", f"{column} >= 0", f"{column} < {width}")
         with code.when(inside), code.loop(channels) as channel:
             entry = source.at(["0", channel, row, column])
