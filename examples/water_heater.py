@@ -18,11 +18,16 @@ COLD_LITRES_A_DAY = 2
 class WaterHeater(paceline.CompiledEnv):
     """A day in quarters of an hour. The reward is minus the bill. The cost is litres drawn below 45 °C."""
 
-    observation_space = Box(-np.inf, np.inf, (3,))  # The temperature, and the time of day on a circle.
-    action_space = Box(0, 1, (1,))  # The share of full power.
+    observation_space = Box(-np.inf, np.inf, (3,))
+    observation_space.names = ("Tank (°C)", "Clock sine", "Clock cosine")  # The time of day, on a circle.
+    action_space = Box(0, 1, (1,))
+    action_space.names = ("Power share",)
     time_limit = 96
     state_dtype = (("hour", "f8"), ("celsius", "f8"), ("cold_litres", "f8"))
     info_names = ("cost",)
+
+    def __init__(self, demand=1.0):
+        super().__init__(demand=demand)
 
     @staticmethod
     def start(state, params, rng):
@@ -32,7 +37,7 @@ class WaterHeater(paceline.CompiledEnv):
     def advance(state, params, action, rng):
         hour, kwh = state["hour"], action[0] * KILOWATTS / 4
         usual_litres = 0.5 + 8 * np.exp(-((hour - 7) ** 2)) + 6 * np.exp(-((hour - 20) ** 2) / 3)
-        litres = usual_litres * rng.uniform(0, 2)
+        litres = params.demand * usual_litres * rng.uniform(0, 2)
         state["cold_litres"] = litres if state["celsius"] < 45 else 0.0
         heating = kwh * 3600 / (4.19 * LITRES)
         cooling = litres / LITRES * (state["celsius"] - 10) + 0.002 * (state["celsius"] - 20)

@@ -45,6 +45,7 @@ PAGE_SCORES = {
 }
 PAGE_OUTPUTS = {
     "compiled-envs": "With 7 matches it takes 3",
+    "plant": "runs/heater is better than examples/water_heater.py:thermostat",
     "many-agents": "runs/spread is better than random",
 }
 

@@ -13,7 +13,7 @@ from tests.test_public_surface import HANDED_OUT, NOT_CONSTRUCTED
 
 MODULES = sorted(Path(paceline.__file__).parent.rglob("*.py"))
 # Of Numba, behind an upper bound on its version.
-FOREIGN_PRIVATE = {"_cache", "_rebuild", "_reduce", "_getvalue", "_definitions"}
+FOREIGN_PRIVATE = {"_cache", "_rebuild", "_reduce", "_getvalue", "_definitions", "_data_layout"}
 
 
 def nodes(path, *kinds):

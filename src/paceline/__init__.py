@@ -31,6 +31,7 @@ _EXPORTS = {
     "toolkit.sampler": ["Bound", "Sampler"],
     "serving": ["Client", "Server"],
     "training.callbacks": ["Callback"],
+    "training.csv_log": ["CsvLog"],
     "evaluation.comparison": ["Comparison", "compare"],
     "evaluation.episodes": ["evaluate"],
     "evaluation.results": ["Evaluation"],
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from paceline.toolkit.sampler import Bound as Bound
     from paceline.toolkit.sampler import Sampler as Sampler
     from paceline.training.callbacks import Callback as Callback
+    from paceline.training.csv_log import CsvLog as CsvLog
     from paceline.training.trainer import Trainer as Trainer
 
 

@@ -122,7 +122,7 @@ def test_errors_are_clear_and_spare_an_old_video(run, flags, words, tmp_path, mo
 )
 def test_render_shows_every_step_of_every_episode(run, modes, shown, capfd):
     assert main(["eval", run, "--render", "--episodes", "2", "--env-arg", f"modes={modes}"]) == 0
-    assert capfd.readouterr().err == shown * 2
+    assert capfd.readouterr().err == shown * 2 + "Simulator steps: 6, for evaluation.\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems always have a display.")

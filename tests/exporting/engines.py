@@ -2,6 +2,7 @@
 
 A driver reads a call from each line of calls.txt: the policy's number, `reset`, the temperature, and then the
 observation and the mask, each after its length or as -1. It prints "action ..." or "error MESSAGE".
+Before that, it prints "check N" with the result of each policy's own check.
 """
 
 import os
@@ -43,7 +44,7 @@ def run(*command, cwd, env=None):
 
 def _c(folder, files, compiler=("gcc", "-std=c99", *SANITIZERS)):
     entries = [
-        f"{{{name}_act, {name}_sample, {name.upper()}_MEMORY_SIZE, {name.upper()}_ACTION_SIZE}}"
+        f"{{{name}_act, {name}_sample, {name}_check, {name.upper()}_MEMORY_SIZE, {name.upper()}_ACTION_SIZE}}"
         for name in (Path(file).stem for file in files)
     ]
     includes = "".join(f'#include "{file}"\n' for file in files)
@@ -102,18 +103,27 @@ ENGINES = {
 }
 
 
-def answers(engine, folder, cases):
-    """For each (policy, calls), the answer to each call: the words of the action, or an error's message."""
+def answers(engine, folder, cases, damage=None):
+    """For each (policy, calls), the answer to each call: the words of the action, or an error's message.
+
+    Every file must pass its own check or, if `damage` has changed its text, fail it.
+    """
     suffix, execute = ENGINES[engine]
     shutil.copytree(DRIVERS, folder, dirs_exist_ok=True)
     files, lines = [f"policy{index}{suffix}" for index in range(len(cases))], []
     for index, (policy, calls) in enumerate(cases):
         paceline.export(policy, folder / files[index])
+        if damage:
+            (folder / files[index]).write_text(damage((folder / files[index]).read_text()))
         for call in calls:
             numbers = [index, call.reset, call.temperature, *_counted(call.observation), *_counted(call.mask)]
             lines.append(" ".join(f"{float(each):.17g}" for each in numbers).replace("nan", "NaN"))
     (folder / "calls.txt").write_text("\n".join(lines) + "\n")
-    replies = re.findall("^(action|error) (.*)", execute(folder, files), re.M)
+    output = execute(folder, files)
+    assert [wrong != "0" for wrong in re.findall(r"^check (\d+)", output, re.M)] == [bool(damage)] * len(
+        cases
+    )
+    replies = re.findall("^(action|error) (.*)", output, re.M)
     assert len(replies) == len(lines)
     found = iter(text.split() if kind == "action" else text for kind, text in replies)
     return [[next(found) for _ in calls] for _, calls in cases]

@@ -214,3 +214,12 @@ def test_gdscript_parses_as_godot_4(tmp_path):
         rows = re.compile(r"^\t-?\d.*,\n", re.MULTILINE)
         functions = parser.parse(rows.sub("", path.read_text())).find_data("func_header")
         assert {"act", "sample"} <= {each.children[0] for each in functions}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_check_fails_where_arithmetic_is_wrong(engine, tmp_path):
+    def damage(text):
+        return re.sub(r"\btanh\(|\bTanh\(|\bexpf\(", lambda found: f"{found[0]}-", text)
+
+    policy = make_policy(VECTOR, spaces.Box(-1, 1, (2,)))
+    assert answers(engine, tmp_path, [(policy, [Call([0] * 5)])], damage)

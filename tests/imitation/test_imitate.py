@@ -377,7 +377,7 @@ def test_a_minari_dataset_with_another_scale_of_observations_is_refused(tmp_path
 
 def test_a_long_episode_is_read_in_pieces_and_trained_on_in_batches(monkeypatch):
     """Sorted by their label, so that batches that were not shuffled would end on one action."""
-    monkeypatch.setattr("paceline.imitation.recordings._PIECE_BYTES", 5000)
+    monkeypatch.setattr("paceline.training.datasets._PIECE_BYTES", 5000)
     monkeypatch.setattr("paceline.imitation.demonstrations._BATCH_BYTES", 0)
     sides = np.repeat([0, 1], 500)
     episode = paceline.Trajectory(observations=2 * sides[:, None] - 1, actions=sides, rewards=sides)
@@ -392,7 +392,7 @@ def test_a_long_episode_is_read_in_pieces_and_trained_on_in_batches(monkeypatch)
 
 
 def test_a_dataset_is_held_once_and_in_its_own_type(monkeypatch):
-    monkeypatch.setattr("paceline.imitation.recordings._PIECE_BYTES", 2**18)
+    monkeypatch.setattr("paceline.training.datasets._PIECE_BYTES", 2**18)
     monkeypatch.setattr("paceline.imitation.demonstrations._BATCH_BYTES", 2**20)
     seen = np.random.default_rng(0).integers(0, 9, (20_000, 200), np.uint8)
     env = partial(Probe, observation_space=Box(0, 9, (200,), np.uint8), observe=lambda _: seen[0])
@@ -437,8 +437,7 @@ class Counts:
 
 def test_a_teacher_with_a_state_labels_each_episode_of_each_environment_from_its_start(monkeypatch):
     monkeypatch.setattr(Counts, "miscounted", ())
-    monkeypatch.setattr("paceline.imitation.clone_run.CloneRun.teacher_return", lambda *_: 0)  # Labels only.
-    result = imitate([Probe, partial(Probe, length=9)], Counts(), 200, epochs=1, horizon=7, eval_episodes=1)
+    result = imitate([Probe, partial(Probe, length=9)], Counts(), 200, epochs=1, horizon=7, final_eval=False)
     assert result.transitions >= 190
     assert Counts.miscounted == ()
 

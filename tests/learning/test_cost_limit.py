@@ -88,7 +88,7 @@ def test_the_cost_of_a_frozen_agent_counts_nowhere(tmp_path, capsys):
     ).metrics
     assert metrics["eval_cost"] == metrics["episode_cost"] == 9
     assert main(["eval", str(tmp_path)]) == 0
-    assert "Mean cost 9." in capsys.readouterr().out
+    assert "Mean cost 9 (95% interval 9 to 9)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("team_reward", [False, True])
@@ -111,7 +111,7 @@ def test_best_is_the_best_checkpoint_that_meets_the_limit(tmp_path):
         trainer.train()
     lines = RunFolder(tmp_path).metrics()
     assert max(lines, key=lambda line: line["eval_return"])["eval_cost"] > 8
-    best = max((line for line in lines if line["eval_cost"] <= 8), key=lambda line: line["eval_return"])
+    best = max((line for line in lines if line["eval_cost_high"] <= 8), key=lambda line: line["eval_return"])
     assert paceline.load(tmp_path, checkpoint="best").version == best["version"]
     text = report(tmp_path, out=tmp_path / "report.html")
     for words in ("Final cost", "the limit is 8.", "Lagrange multiplier"):

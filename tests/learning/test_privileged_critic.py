@@ -92,12 +92,9 @@ def test_the_entropy_is_logged_while_the_critic_warms_up():
     assert metrics["entropy_fraction"] > 0.99
 
 
-def test_a_compiled_environment_names_its_keys_as_what_slows_evaluation(caplog):
-    trained(CompiledLottery, critic_keys="secret", eval_every=1)
-    assert caplog.messages == [
-        "CompiledLottery runs uncompiled, because the critic's keys are left out where no critic runs, "
-        "as in evaluation."
-    ]
+def test_a_compiled_environment_stays_compiled_where_its_keys_are_left_out(caplog):
+    assert "eval_return" in trained(CompiledLottery, critic_keys="secret", eval_every=1).metrics
+    assert caplog.messages == []
 
 
 @pytest.mark.learns

@@ -112,7 +112,6 @@ def test_sac_trains_the_users_modules(roles):
         (sampling(LINE, MIXED), {"algo": "sac"}, {}, "Use algo ppo"),
         ("CartPole-v1", {"algo": "dqn", "recurrent": "gru"}, {}, "recurrent does not work"),
         ("CartPole-v1", {"algo": "dqn", "self_play": True}, {}, "self_play does not work"),
-        ("CartPole-v1", {"algo": "dqn", "cost_limit": 0}, {}, "cost_limit does not work"),
         ("CartPole-v1", {"algo": "dqn"}, {"loss": lambda *_: {}}, "own loss"),
         ("CartPole-v1", {"algo": "dqn"}, {"critic": nn.Linear(4, 1)}, "cannot use your own critic"),
         ("CartPole-v1", {"algo": "dqn"}, {"actor": nn.Linear(4, 2)}, "64 value_bins for each of 2 choices"),

@@ -206,15 +206,13 @@ class Counter(paceline.CompiledEnv):
         out["count"][0], out["noise"][0] = state["count"], 7
 
 
-def test_a_compiled_environment_drops_keys_uncompiled(caplog):
+def test_a_compiled_environment_drops_keys_and_stays_compiled(caplog):
     watcher = Watcher()
     trained(Counter, tiny(1, drop_keys="noise"), callbacks=[watcher])
     assert {key: each.tolist() for key, each in watcher.segments[0].observations.items()} == {
         "count": [[0], [1], [2]]
     }
-    assert caplog.messages == [
-        "Counter runs uncompiled, because drop_keys leaves out a part of its observation."
-    ]
+    assert caplog.messages == []
 
 
 def test_a_parent_or_a_frozen_policy_with_another_limit_names_the_setting(run):

@@ -196,12 +196,6 @@ def test_codes_that_a_parent_does_not_know_get_a_warning(highest, warns, caplog)
     assert ("knows only the category codes of Box(0, 3," in caplog.text) == warns
 
 
-@pytest.mark.parametrize(("side", "advice"), [(32, "set grid to conv"), (33, "flatten them")])
-def test_bytes_that_need_torch_get_advice_that_fits_their_size(side, advice):
-    with pytest.raises(paceline.InputError, match=advice):
-        trained(lambda: board(side, np.uint8), tiny(backend="compiled"))
-
-
 def test_conv_says_that_an_image_is_too_large_for_it(caplog):
     paceline.Trainer(lambda: board(33, np.uint8), tiny(grid="conv")).close()
     assert "at most 32 for an image" in caplog.text

@@ -23,6 +23,7 @@ from paceline.algorithms.interface import (
 )
 from paceline.algorithms.ppo import estimate_values, train
 from paceline.config import Settings
+from paceline.config.settings import is_off_policy
 from paceline.diagnostics.health import meets_limit
 from paceline.errors import EnvError, InputError
 from paceline.policy import Statistics, critic_part
@@ -36,10 +37,16 @@ from paceline.spaces import Array
 _CRITIC = "cost_critic"
 _LONGEST_WAIT_FOR_A_COST = 50_000
 
-_MARGIN = 0.02  # The cost wanders around its aim, which is this share below the limit.
+_MARGIN, _LARGEST_MARGIN = (
+    0.02,
+    0.5,
+)  # The cost wanders around its aim, which is such a share below the limit.
 _PROPORTIONAL, _INTEGRAL = 3.0, 0.25
 _SMOOTHING = 0.3
 _LARGEST = 4.0  # Of log(1 + multiplier), which the controller sets.
+
+_PERIODS, _SHORTEST_PERIOD = 20, 2000  # A `Penalty` changes by at most a factor of e in a period of steps.
+_LARGEST_LOG = 6.0
 
 
 @dataclass(frozen=True)
@@ -60,20 +67,17 @@ class Multiplier:
     latest: float | None = None
     """An episode's cost as the last batch's steps imply it."""
 
-    def updated(self, batches: Sequence[Experience], limit: float) -> "Multiplier":
+    def updated(
+        self, batches: Sequence[Experience], settings: Settings, recent_costs: Sequence[float]
+    ) -> "Multiplier":
         """Return the next multiplier. It follows the steps' costs, which change before episodes end."""
-        if not batches:
-            return self
         costs = np.concatenate([_checked_costs(batch) for batch in batches])
-        reported = self.reported or any(batch.rows["has_cost"].any() for batch in batches)
-        ended = np.concatenate([batch.segments[batch.segments["ending"] != CUT] for batch in batches])
-        length = (
-            _averaged(self.length, (ended["start"] + ended["length"]).mean()) if len(ended) else self.length
-        )
+        length = _episode_length(self.length, batches)
+        reported = self.reported or _has_costs(batches)
         if length is None:
             return Multiplier(reported=reported)
 
-        latest, aim = float(costs.mean(dtype=np.float64)) * length, limit - _MARGIN * abs(limit)
+        latest, aim = float(costs.mean(dtype=np.float64)) * length, _aim(settings)
         cost = _averaged(self.cost, latest)
         scale = max(abs(aim), abs(cost)) or 1.0
         integral = min(max(self.integral + _INTEGRAL * (latest - aim) / scale, 0.0), _LARGEST)
@@ -82,8 +86,50 @@ class Multiplier:
 
 
 @dataclass(frozen=True)
+class Penalty:
+    """The Lagrange multiplier of SAC and DQN: the reward that a unit of cost takes away.
+
+    A critic needs thousands of steps to follow it, so it moves slowly, by integral control of its logarithm.
+    It starts at the rewards' size over the costs', so no scale of either matters.
+    """
+
+    value: float = 0.0
+    integral: float = 0.0
+    reward_squares: float = 0.0
+    cost_squares: float = 0.0
+    length: float | None = None
+    reported: bool = False
+    latest: float | None = None
+    """A moving average of an episode's cost, as the steps imply it."""
+
+    def updated(
+        self, batches: Sequence[Experience], settings: Settings, recent_costs: Sequence[float]
+    ) -> "Penalty":
+        """The aim lies two standard errors below the limit, since a short run has few episodes to go by."""
+        costs = np.concatenate([_checked_costs(batch) for batch in batches]).astype(float)
+        rewards = np.concatenate([batch.rows["reward"][batch.decision_rows] for batch in batches]).astype(
+            float
+        )
+        length = _episode_length(self.length, batches)
+        reward_squares = self.reward_squares + float(rewards @ rewards)
+        cost_squares = self.cost_squares + float(costs @ costs)
+        integral, latest = self.integral, self.latest
+        if length is not None:
+            period = max(settings.steps / _PERIODS, _SHORTEST_PERIOD)
+            error = float(np.std(recent_costs or 0)) / math.sqrt(max(period / length, RECENT_EPISODES))
+            aim, rate = _aim(settings, 2 * error), min(settings.batch_steps / period, 1.0)
+            cost = float(costs.mean()) * length
+            latest = cost if latest is None else latest + rate * (cost - latest)
+            integral += rate * (cost - aim) / (max(abs(aim), abs(latest)) or 1.0)
+            integral = min(max(integral, -_LARGEST_LOG), _LARGEST_LOG)
+        value = math.exp(integral) * math.sqrt(reward_squares / cost_squares) if cost_squares else 0.0
+        reported = self.reported or _has_costs(batches)
+        return Penalty(value, integral, reward_squares, cost_squares, length, reported, latest)
+
+
+@dataclass(frozen=True)
 class CostState:
-    multiplier: Multiplier = field(default_factory=Multiplier)
+    multiplier: Multiplier | Penalty
     recent_costs: list[float] = field(default_factory=list)
 
 
@@ -95,7 +141,7 @@ class CostLimit(Extension):
         return settings.cost_limit is not None
 
     def start(self, state: TrainState) -> CostState:
-        return CostState()
+        return CostState(self._kind())
 
     def entries(self, remembered: CostState) -> dict[str, Any]:
         return {
@@ -104,33 +150,43 @@ class CostLimit(Extension):
         }
 
     def read(self, entries: Mapping[str, Any]) -> CostState:
-        return CostState(Multiplier(**entries["multiplier"]), entries["recent_costs"])
+        return CostState(self._kind(**entries["multiplier"]), entries["recent_costs"])
+
+    @property
+    def _kind(self) -> type[Multiplier | Penalty]:
+        return Penalty if is_off_policy(self.settings) else Multiplier
 
     def before_update(self, state: TrainState, batches: Sequence[Experience]) -> TrainState:
         """Update the multiplier. The policies sample by default, since the limit holds only that play."""
         own = state.extensions[self.name]
-        own = CostState(own.multiplier.updated(batches, self.settings.cost_limit), own.recent_costs)
+        if batches:
+            own = CostState(
+                own.multiplier.updated(batches, self.settings, own.recent_costs), own.recent_costs
+            )
         return self.remembering(state.acting(stochastic=True), own)
 
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return [partial(_penalize, state.extensions[self.name].multiplier.value)]
 
+    def cost_penalty(self, state: TrainState) -> float:
+        return state.extensions[self.name].multiplier.value
+
     def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         """Measure the learners' cost, and let the latest checkpoint ship only if that is within the limit."""
         own = state.extensions[self.name]
         self._check_costs_are_reported(state, own.multiplier)
-        latest = episodes.mean_returns(np.isin(episodes.policies, list(state.policies)), of="cost")
+        latest = episodes.means(episodes.outcomes["cost"], np.isin(episodes.policies, list(state.policies)))
         window = np.append(own.recent_costs, latest)[-max(RECENT_EPISODES, len(latest)) :]
         cost = float(window.mean()) if len(window) else None
         # Long episodes span many versions, so the batch's own steps must meet the limit too.
         is_within = meets_limit(self.settings, cost) and meets_limit(self.settings, own.multiplier.latest)
         state = state.replace(default_checkpoint="latest" if is_within else "best")
-        return self.remembering(state, CostState(own.multiplier, window[-RECENT_EPISODES:].tolist())), {
-            "episode_cost": cost
-        }
+        state = self.remembering(state, CostState(own.multiplier, window[-RECENT_EPISODES:].tolist()))
+        return state, {"episode_cost": cost, "cost_multiplier": own.multiplier.value}
 
     def admits(self, metrics: Mapping[str, Any], prefix: str) -> bool:
-        return meets_limit(self.settings, metrics.get(f"{prefix}_cost"))
+        """Of many evaluations some are lucky, so the top of the cost's interval must be within the limit."""
+        return meets_limit(self.settings, metrics.get(f"{prefix}_cost_high", metrics.get(f"{prefix}_cost")))
 
     def nominate(
         self, before: TrainState, state: TrainState, is_admitted: bool
@@ -141,7 +197,7 @@ class CostLimit(Extension):
     def as_validated(self, state: TrainState) -> TrainState:
         return state.acting(self.settings.eval_stochastic)
 
-    def _check_costs_are_reported(self, state: TrainState, multiplier: Multiplier) -> None:
+    def _check_costs_are_reported(self, state: TrainState, multiplier: Multiplier | Penalty) -> None:
         """Raise InputError if no cost has come. Some come only at an episode's end, or only if not 0."""
         steps = min(self.settings.steps, _LONGEST_WAIT_FOR_A_COST)
         if not multiplier.reported and (state.episodes >= RECENT_EPISODES or state.env_steps >= steps):
@@ -173,7 +229,7 @@ def _penalize(
 
     weights, optimizer = finish(step.update, _CRITIC, state.snapshot.version)
     critic = _critic_entries(weights, optimizer, costs.return_statistics, costs.rnn_states)
-    metrics = {"cost_explained_variance": costs.explained_variance, "cost_multiplier": multiplier}
+    metrics = {"cost_explained_variance": costs.explained_variance}
     return state.with_data(cost_critic=critic), SideAdvantages(multiplier, -advantages), metrics
 
 
@@ -192,6 +248,21 @@ def _critic_entries(
         "return_statistics": statistics_entries(returns),
         "rnn_states": rnn_states,
     }
+
+
+def _aim(settings: Settings, margin: float = 0.0) -> float:
+    limit = settings.cost_limit or 0.0
+    return limit - min(max(margin, _MARGIN * abs(limit)), _LARGEST_MARGIN * abs(limit))
+
+
+def _has_costs(batches: Sequence[Experience]) -> bool:
+    return any(batch.rows["has_cost"].any() for batch in batches)
+
+
+def _episode_length(average: float | None, batches: Sequence[Experience]) -> float | None:
+    """Return the moving average of an episode's transitions, or None until one has ended."""
+    ended = np.concatenate([batch.segments[batch.segments["ending"] != CUT] for batch in batches])
+    return _averaged(average, (ended["start"] + ended["length"]).mean()) if len(ended) else average
 
 
 def _averaged(average: float | None, latest: float) -> float:

@@ -46,12 +46,14 @@ class Goals:
         achieved = self._read(self._achieved, batch.observations[:1])
         return float(self._rewards(achieved, achieved)[0])
 
-    def relabel(self, replay: Replay, drawn: Returns, gamma: float, key: int) -> tuple[Columns, Returns]:
+    def relabel(
+        self, replay: Replay, drawn: Returns, gamma: float, cost_penalty: float, key: int
+    ) -> tuple[Columns, Returns]:
         """Return tables with the transitions' rows and next rows, of which most have another goal."""
         count, observations = len(drawn.rows), replay.columns["observations"]
         changed = np.flatnonzero(np.diff(np.floor(np.arange(count + 1) * _RELABELLED_SHARE)))
         rows = drawn.rows[changed]
-        step = replay.returns(rows, 1, gamma)
+        step = replay.returns(rows, 1, gamma, cost_penalty)
         achieved = self._read(self._achieved, observations[replay.following(rows)])
         goals = self._read(self._achieved, observations[replay.later_rows(rows, key)])
         old_goals = self._read(self._desired, observations[rows])

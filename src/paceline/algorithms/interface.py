@@ -140,6 +140,8 @@ class UpdateContext:
     """What the extensions want the policy to follow, besides the rewards."""
     compute_reward: ComputeReward | None = None
     """That of an environment with goals."""
+    cost_penalty: float = 0.0
+    """The reward that an off-policy algorithm takes away for each unit of cost."""
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,9 @@ class Extension:
 
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return []
+
+    def cost_penalty(self, state: TrainState) -> float:
+        return 0.0
 
     def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         """Return the state and some metrics, given the episodes that have ended."""

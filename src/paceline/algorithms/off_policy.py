@@ -85,7 +85,7 @@ def with_dataset(state: PolicyState, dataset: Experience, settings: Settings) ->
     if not dataset.is_trained.any():
         raise InputError("The dataset has no trainable step.")
     replay = Replay.empty(state.snapshot.architecture, settings.replay_size, pinned=len(dataset.rows))
-    return _with_batch(dataclasses.replace(state, replay=replay), dataset, settings)
+    return _with_batch(dataclasses.replace(state, replay=replay), dataset, settings, 0.0)
 
 
 def learn_from_replay(
@@ -103,7 +103,9 @@ def learn_from_replay(
         goals.check(batch)
         staying = goals.reward_at_goal(batch) / max(1 - settings.gamma, _SMALLEST_DISCOUNTING)
         state = _with_room_for(state, abs(staying))
-    state, steps = _with_earned_steps(_with_batch(state, batch, settings), batch, settings)
+    state, steps = _with_earned_steps(
+        _with_batch(state, batch, settings, context.cost_penalty), batch, settings
+    )
     replay = cast(Replay, state.replay)
     metrics: Metrics = {"replay_rows": len(replay), "gradient_steps": state.data["gradient_steps"]}
     if not steps:
@@ -144,7 +146,9 @@ def _with_earned_steps(state: PolicyState, batch: Experience, settings: Settings
     return state.with_data(transitions=transitions, steps_due=due % 1, gradient_steps=total), int(due)
 
 
-def _with_batch(state: PolicyState, batch: Experience, settings: Settings) -> PolicyState:
+def _with_batch(
+    state: PolicyState, batch: Experience, settings: Settings, cost_penalty: float
+) -> PolicyState:
     """Return the state with a batch in its buffer, and with bins that are wide enough for its returns."""
     architecture, segments, replay = state.snapshot.architecture, batch.segments, state.replay
     if replay is None:
@@ -152,7 +156,8 @@ def _with_batch(state: PolicyState, batch: Experience, settings: Settings) -> Po
     state = dataclasses.replace(state, replay=replay.added(batch, architecture, settings.bootstrap_truncated))
 
     running = np.array(continued_from(batch, state.data["running_returns"], 0.0))
-    largest = _largest_return(batch.rows, segments, settings.gamma, running)
+    rewards = batch.rows["reward"] - f32(cost_penalty) * batch.rows["cost"]
+    largest = _largest_return(rewards, segments, settings.gamma, running)
     # A value goes on beyond the last step that is seen of an episode, so count its rewards as going on.
     goes_on = (segments["ending"] == TRUNCATED) & settings.bootstrap_truncated
     goes_on |= (segments["ending"] == CUT) & (segments["env"] == NONE)
@@ -175,13 +180,13 @@ def _with_room_for(state: PolicyState, value: float) -> PolicyState:
 
 
 @kernel
-def _largest_return(rows: Array, segments: Array, gamma: float, running: Array) -> float:
+def _largest_return(rewards: Array, segments: Array, gamma: float, running: Array) -> float:
     """Advance each segment's discounted sum of its episode's latest rewards, and return the largest size."""
     largest = 0.0
     for index in range(len(segments)):
         first = segments[index].offset
         for row in range(first, first + segments[index].length):
-            running[index] = gamma * running[index] + rows[row].reward
+            running[index] = gamma * running[index] + rewards[row]
             largest = max(largest, abs(running[index]))
     return largest
 
@@ -197,9 +202,9 @@ def _sample(
     settings, generator = context.settings, context.generator
     rows_key, goals_key = generator.integers(2**63, size=2).tolist()
     tables, rows = replay.columns, replay.draw(count, rows_key, _DATASET_SHARE)
-    returns = replay.returns(rows, settings.n_step, settings.gamma)
+    returns = replay.returns(rows, settings.n_step, settings.gamma, context.cost_penalty)
     if goals:
-        tables, returns = goals.relabel(replay, returns, settings.gamma, goals_key)
+        tables, returns = goals.relabel(replay, returns, settings.gamma, context.cost_penalty, goals_key)
     continuous = snapshot.architecture.layout.action.num_continuous
     return Sample(
         **{name: tables[name] for name in ("observations", "identities", "states", "masks", "actions")},

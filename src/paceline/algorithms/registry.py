@@ -8,6 +8,7 @@ from paceline.algorithms.constraints import CostLimit
 from paceline.algorithms.interface import AdvantageTerm, Algorithm, Extension, Metrics, TrainState
 from paceline.algorithms.peak import Peak
 from paceline.algorithms.self_play import SelfPlay
+from paceline.algorithms.success import SuccessRate
 from paceline.algorithms.teams import TeamMetrics
 from paceline.config import Config, Settings
 from paceline.config.settings import ALGORITHMS
@@ -16,7 +17,7 @@ from paceline.rollout.episodes import EpisodeTable
 from paceline.rollout.experience import Experience
 from paceline.rollout.policy_set import Rule
 
-_EXTENSIONS: tuple[type[Extension], ...] = (CostLimit, TeamMetrics, SelfPlay, Peak)
+_EXTENSIONS: tuple[type[Extension], ...] = (CostLimit, TeamMetrics, SelfPlay, Peak, SuccessRate)
 """In the order in which they act."""
 
 
@@ -51,6 +52,9 @@ class Extensions:
 
     def advantage_terms(self, state: TrainState) -> list[AdvantageTerm]:
         return [term for extension in self._all for term in extension.advantage_terms(state)]
+
+    def cost_penalty(self, state: TrainState) -> float:
+        return sum(extension.cost_penalty(state) for extension in self._all)
 
     def after_update(self, state: TrainState, episodes: EpisodeTable) -> tuple[TrainState, Metrics]:
         metrics: Metrics = {}

@@ -25,7 +25,7 @@ TRAINED, UNTRAINED, CLOSING, TERMINAL = range(4)
 """The kinds of row. A return stops at a terminal row, and bootstraps from any other closing row."""
 
 # What a draw reads of a row. `next` is the slot of the next observation, or of a closing row's continuation.
-_LINK = record_type(reward="f4", kind="i4", next="i8")
+_LINK = record_type(reward="f4", cost="f4", kind="i4", next="i4")
 
 _FURTHEST_LATER = 200  # In steps. It bounds the time of a draw from a long episode.
 
@@ -42,6 +42,7 @@ def _column_shapes(architecture: Architecture) -> dict[str, tuple[tuple[int, ...
         "masks": ((layout.action.logits,), bool),
         "actions": ((layout.action.width,), np.float32),
         "rewards": ((), np.float32),
+        "costs": ((), np.float32),
         "kinds": ((), np.int8),
         "continues": ((), np.int64),  # The number of the closing row that this row continues, or NONE.
     }
@@ -74,7 +75,8 @@ class _Tables:
         slots, continues = self.slots(numbers), columns["continues"]
         for name, table in self.columns.items():
             table[slots] = columns[name]
-        self.links["reward"][slots], self.links["kind"][slots] = columns["rewards"], columns["kinds"]
+        for name in ("reward", "cost", "kind"):
+            self.links[name][slots] = columns[f"{name}s"]
         self.links["next"][slots] = np.where(columns["kinds"] < CLOSING, self.slots(numbers + 1), NONE)
         is_linked = (continues >= self.oldest) | ((continues != NONE) & (continues < self.pinned))
         self.links["next"][self.slots(continues[is_linked])] = slots[is_linked]
@@ -146,6 +148,7 @@ class Replay:
             "masks": _masks(batch),
             "actions": actions,
             "rewards": batch.extras.get(UNCLIPPED, batch.rows["reward"]),
+            "costs": batch.rows["cost"],
             "kinds": kinds,
             "continues": continues,
         }
@@ -187,10 +190,13 @@ class Replay:
         _draw(tables.links, tables.pinned, *ring, np.uint64(key), share, slots)
         return slots
 
-    def returns(self, rows: Array, n_step: int, gamma: float) -> Returns:
-        """Return the discounted sum of each transition's next `n_step` rewards, as far as they are known."""
+    def returns(self, rows: Array, n_step: int, gamma: float, cost_penalty: float = 0.0) -> Returns:
+        """Return the discounted sum of each transition's next `n_step` rewards, as far as they are known.
+
+        A reward is lowered by `cost_penalty` times its step's cost.
+        """
         next_rows, (rewards, discounts) = np.empty_like(rows), np.empty((2, len(rows)), np.float32)
-        _sum_rewards(self._tables.links, rows, n_step, gamma, next_rows, rewards, discounts)
+        _sum_rewards(self._tables.links, rows, n_step, gamma, cost_penalty, next_rows, rewards, discounts)
         return Returns(rows, next_rows, rewards, discounts)
 
     def following(self, rows: Array) -> Array:
@@ -258,12 +264,19 @@ def _next_row(links: Array, row: int) -> int:
 
 @kernel
 def _sum_rewards(
-    links: Array, rows: Array, n_step: int, gamma: float, next_rows: Array, rewards: Array, discounts: Array
+    links: Array,
+    rows: Array,
+    n_step: int,
+    gamma: float,
+    cost_penalty: float,
+    next_rows: Array,
+    rewards: Array,
+    discounts: Array,
 ) -> None:
     for index in range(len(rows)):
         row, total, discount = rows[index], 0.0, 1.0
         for _ in range(n_step):
-            total += discount * links[row].reward
+            total += discount * (links[row].reward - cost_penalty * links[row].cost)
             discount *= gamma
             row = _next_row(links, row)
             if links[row].kind >= CLOSING:

@@ -11,11 +11,12 @@ import traceback
 from collections.abc import Sequence
 
 import paceline
-from paceline.cli.output import MessageHandler, escape_what_cannot_be_encoded, say
+from paceline.cli.output import MessageHandler, escape_what_cannot_be_encoded, say, say_steps
 from paceline.cli.parsing import Parser
 from paceline.errors import InputError, PacelineError
 from paceline.machine import require_memory
 from paceline.provenance import writing
+from paceline.spending import take_spent
 
 _LIBRARY_BYTES = 450e6  # With less address space, importing the libraries fails or hangs.
 COMMANDS = {
@@ -56,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    take_spent()
     try:
         arguments = build_parser().parse_args(argv)
         require_memory(0, "Loading Paceline's libraries", here=_LIBRARY_BYTES)
@@ -64,7 +66,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "--debug" in argv:
             traceback.print_exc()
         say(" ".join([f"paceline: {error}", *getattr(error, "__notes__", ())]))
-        return 2 if isinstance(error, InputError) else 1
+        if isinstance(error, InputError):
+            take_spent()  # The message about bad input stays the last word.
+            return 2
+        return 1
     except MemoryError as error:
         if "--debug" in argv:
             traceback.print_exc()
@@ -73,5 +78,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
+        say_steps(take_spent())
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -7,7 +7,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
@@ -37,6 +37,15 @@ def _print(text: object, stream: TextIO) -> None:
 def say(message: object) -> None:
     """Print a message to standard error."""
     _print(message, sys.stderr)
+
+
+def say_steps(spent: Mapping[str, int]) -> None:
+    """Say how many simulator steps a command has taken, if any, and for what."""
+    if len(spent) > 1:
+        parts = ", ".join(f"{steps:,} for {purpose}" for purpose, steps in spent.items())
+        say(f"Simulator steps: {sum(spent.values()):,} in all. {parts}.")
+    elif spent:
+        say(f"Simulator steps: {sum(spent.values()):,}, for {next(iter(spent))}.")
 
 
 def show(result: object) -> None:

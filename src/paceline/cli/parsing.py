@@ -161,11 +161,11 @@ def table_entries(flag: str, pairs: Sequence[str], kind: Kind) -> dict[str, Any]
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise InputError(f"{flag} takes {kind.metavar}, not {pair!r}.")
-        entries[key] = _literal(text) if kind.metavar.endswith(DATA.metavar) else text
+        entries[key] = literal(text) if kind.metavar.endswith(DATA.metavar) else text
     return entries
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """Parse a JSON or Python literal. Anything else stays a string."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):

@@ -14,13 +14,16 @@ from paceline.cli.parsing import (
     add_trust_argument,
     given_settings,
     given_temperature,
+    literal,
     table_entries,
 )
-from paceline.config.values import DATA, checked, count, table
+from paceline.config.values import DATA, TEXT, checked, count, table
+from paceline.config.values import number as any_number
 from paceline.errors import InputError, printable
 
 if TYPE_CHECKING:
     from paceline.evaluation.contestants import Entry
+    from paceline.evaluation.episodes import EvalOptions
     from paceline.evaluation.results import Evaluation
     from paceline.evaluation.tournament import Standings
 
@@ -60,6 +63,15 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add_acting_arguments(parser, temperature="0 is deterministic, 1 is --stochastic, and more plays worse.")
     add("--opponent", metavar="random|RUN|FILE.py:FUNCTION", help="Play each side in turn and count wins.")
     add("--reset-option", metavar="KEY=VALUE", action="append", default=[], help="An option of every reset.")
+    add(
+        "--sweep",
+        metavar="KEY=V1,V2,...",
+        action="append",
+        default=[],
+        help="Play with each value of an environment's argument, or of a reset option that is given.",
+    )
+    add("--cost-limit", metavar="X", dest="limit", help="Exit with 1 if a run's mean cost is over this.")
+    add("--plot", metavar="FILE.html", help="Plot a typical episode and the worst, and any sweep.")
     add("--episodes-csv", metavar="FILE.csv", help="Write a row for each episode.")
     add("--steps-csv", metavar="FILE.csv", help="Write a row for each step of each agent.")
     add("--video", metavar="FILE.gif", help="Record the first episode.")
@@ -70,34 +82,67 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ("env_args", "wrapper", "horizon"))
 
 
-def run_eval(arguments: argparse.Namespace) -> None:
+def run_eval(arguments: argparse.Namespace) -> int:
     with stdout_to_stderr():
-        from paceline.evaluation.comparison import compare_results
-        from paceline.evaluation.contestants import broken_cost_limits, notes, play_entries
+        from paceline.evaluation.contestants import notes, warn_of_broken_limits
+        from paceline.evaluation.plot import open_plot
+        from paceline.evaluation.sweep import conditions_for, play_conditions
 
-        entries = _entries(arguments)
-        if arguments.video:
-            _record(entries[0], arguments.video, arguments.overwrite)
-        shown = [_on_screen(entry) for entry in entries] if arguments.render else entries
-        results = play_entries(shown)
-        for path in filter(None, (arguments.episodes_csv, arguments.steps_csv)):
+        values = {key: _swept(key, text) for key, text in _sweep_texts(arguments.sweep).items()}
+        conditions = conditions_for(*_contestants_and_options(arguments), values)
+        entries = conditions[0].entries
+        with open_plot(arguments.plot, arguments.overwrite) as plot:
+            if arguments.video:
+                _record(entries[0], arguments.video, arguments.overwrite)
+            if arguments.render:
+                conditions = [
+                    dataclasses.replace(own, entries=list(map(_on_screen, own.entries))) for own in conditions
+                ]
+            sweep = play_conditions(conditions, plot.add if plot else None)
+            if plot:
+                plot.write(sweep)
+        for path in filter(None, (arguments.episodes_csv, arguments.steps_csv, arguments.plot)):
             say(f"Wrote {path}.")
-        broken_limits = broken_cost_limits(entries, results)
-    if len(results) > 1:
-        comparison = compare_results(results, broken_limits)
-        text, data = str(comparison), comparison.to_dict()
+    first, results = sweep.comparisons[0], sweep.results[0]
+    if values:
+        text, data = str(sweep), sweep.to_dict()
+    elif first:
+        text, data = str(first), first.to_dict()
     else:
         (result,) = results.values()
         text, data = _evaluation_text(result), result.to_dict()
+    if not values:
+        warn_of_broken_limits(results)
+    if arguments.limit is not None:
+        if all(result.mean_cost is None for own in sweep.results for result in own.values()):
+            raise InputError("--cost-limit is given, but no step had a number in info['cost'].")
+        data["over_limit"] = sweep.has_run_over_limit
     show_result(text, data, arguments.json)
     tell = say if arguments.json else show
     for note in notes(entries):
         tell(note)
+    return 1 if arguments.limit is not None and sweep.has_run_over_limit else 0
 
 
-def _entries(arguments: argparse.Namespace) -> list["Entry"]:
+def _sweep_texts(flags: list[str]) -> dict[str, str]:
+    texts = table_entries("--sweep", flags, table(TEXT))
+    if len(texts) < len(flags):
+        raise InputError("--sweep names a key twice. Give its values together, as in KEY=1,2,3.")
+    return texts
+
+
+def _swept(key: str, text: str) -> list[Any]:
+    """Return the values that commas separate. A list among them has commas of its own."""
+    values = literal(f"[{text}]")
+    if not isinstance(values, list):
+        values = [literal(part.strip()) for part in text.split(",")]
+    if not values or "" in values:
+        raise InputError(f"--sweep {key} needs values between its commas, as in {key}=1,2,3.")
+    return values
+
+
+def _contestants_and_options(arguments: argparse.Namespace) -> tuple[dict[str, Any], "EvalOptions"]:
     from paceline.envs.names import find_function
-    from paceline.evaluation.contestants import entries_for
     from paceline.evaluation.episodes import EvalOptions
 
     for name in arguments.runs:
@@ -109,8 +154,8 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
             (name, name if name == "random" else find_function(name, "A baseline other than random"))
         )
     contestants: dict[str, Any] = {}
-    for number, (name, contestant) in enumerate(given, 1):
-        contestants[f"{name} ({number})" if name in contestants else name] = contestant
+    for place, (name, contestant) in enumerate(given, 1):
+        contestants[f"{name} ({place})" if name in contestants else name] = contestant
     least, usual = (2, _EPISODES_TO_COMPARE) if len(contestants) > 1 else (1, _EPISODES)
     options = EvalOptions(
         episodes=usual
@@ -122,6 +167,9 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
         opponent=arguments.opponent,
         temperature=given_temperature(arguments),
         reset_options=table_entries("--reset-option", arguments.reset_option, table(DATA)),
+        cost_limit=None
+        if arguments.limit is None
+        else checked("--cost-limit", any_number(), arguments.limit),
         bare_baselines=arguments.bare_baselines,
         episodes_csv=arguments.episodes_csv,
         steps_csv=arguments.steps_csv,
@@ -129,7 +177,7 @@ def _entries(arguments: argparse.Namespace) -> list["Entry"]:
         trust=arguments.trust,
         **_given_options(arguments),
     )
-    return entries_for(contestants, options)
+    return contestants, options
 
 
 def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -174,7 +222,21 @@ def _evaluation_text(result: "Evaluation") -> str:
     if result.mean_team_return is not None:
         lines.append(f"Team return {result.mean_team_return:.6g}, as the sum over agents.")
     if result.mean_cost is not None:
-        lines.append(f"Mean cost {result.mean_cost:.6g}.")
+        interval = (
+            " (95% interval {:.4g} to {:.4g})".format(*result.cost_interval) if result.cost_interval else ""
+        )
+        lines.append(
+            f"Mean cost {result.mean_cost:.6g}{interval}, and {result.worst_cost:.4g} in the worst episode."
+        )
+    if result.cost_limit is not None:
+        from paceline.evaluation.comparison import limit_verdict
+
+        verdict = limit_verdict(result)
+        doubt = ", and could be over it" if verdict == "near" else ""
+        lines.append(
+            f"The mean is {verdict} the limit {result.cost_limit:g}{doubt}. "
+            f"{result.share_over_limit:.0%} of the episodes are over it."
+        )
     if result.success_rate is not None:
         lines.append(f"Success rate {result.success_rate:.1%}.")
     for kind, entries in (("policy", result.policies), ("agent", result.agents)):

@@ -24,6 +24,7 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.settings_file import read_values
 from paceline.runs.writer import RunWriter
 from paceline.signals import sigterm_raises, uninterrupted
+from paceline.spending import spend_all, take_spent
 from paceline.training.callbacks import Display
 from paceline.training.trainer import Trainer
 from paceline.training.warm_start import WarmStart
@@ -154,17 +155,15 @@ class _SeedRunner:
             return _Progress(metrics, self._trainer.config.steps)
         return None
 
-    def train(self) -> tuple[bool, _Progress | None]:
-        """Return whether the run succeeded, and its last progress. An error is printed, not raised."""
+    def train(self) -> tuple[bool, _Progress | None, dict[str, int]]:
+        """Return whether the run succeeded, its last progress and its steps. An error is only printed."""
         spec = self._spec
         try:
             with Trainer.resume(spec.run, spec.env, trust=spec.trust, **spec.changes) as trainer:
                 self._trainer = trainer
                 trainer.train()
-                if final := trainer.final_evaluation:
-                    say(f"The final evaluation took {final['env_steps']:,} steps.")
                 require_cost_limit(trainer)
-            return True, self.progress
+            return True, self.progress, take_spent()
         except PacelineError as error:
             say(error)
         except SystemExit as exit_:
@@ -175,7 +174,7 @@ class _SeedRunner:
         finally:
             _ignore_sigterm()
             self._ended.set()
-        return False, self.progress
+        return False, self.progress, take_spent()
 
     def cancel(self) -> None:
         """Interrupt training, and wait until it has saved: the process is killed soon after this returns."""
@@ -248,7 +247,8 @@ class _SeedRun:
 
     def _train(self, host: ProcessHost, forwarder: threading.Thread) -> None:
         try:
-            succeeded, self._last_progress = host.call("train", timeout=math.inf)
+            succeeded, self._last_progress, spent = host.call("train", timeout=math.inf)
+            spend_all(spent)
             self.failed = not succeeded
         except WorkerLostError as error:
             if not self._is_cancelled:

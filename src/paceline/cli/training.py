@@ -30,7 +30,17 @@ if TYPE_CHECKING:
     from paceline.training.check import CheckResult
 
 _TRAINING_FLAGS = ("out", "overwrite", "config", "init_from", "init_checkpoint", "exit_when_done", "json")
-_IMITATE_RESULTS = ("clone_return", "teacher_return", "held_out_loss", "training_loss", "transitions")
+_IMITATE_RESULTS = (
+    "clone_return",
+    "teacher_return",
+    "held_out_loss",
+    "training_loss",
+    "transitions",
+    "clone_cost",
+    "teacher_cost",
+    "episodes",
+)
+_COLUMNS = ("observation_columns", "action_columns", "reward_column", "cost_column", "episode_column")
 _TUNE_OPTIONS = ("space", "start", "trials", "jobs", "prune", "finalists", "final_seeds")
 _AGENTS_NAMED = 6
 
@@ -44,13 +54,37 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_run_arguments(parser)
     parser.add_argument(
-        "--dataset", metavar="MINARI_ID", help="For sac and dqn, earlier episodes to learn from as well."
+        "--dataset",
+        metavar="FILE.csv|MINARI_ID",
+        help="For sac and dqn, earlier steps to learn from as well.",
     )
+    _add_column_arguments(parser)
     parser.add_argument(
         "--seeds", metavar="N", nargs="+", help="Train these seeds in parallel, into DIR/seed-N."
     )
     add_trust_argument(parser)
     add_settings(parser)
+
+
+def _add_column_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("columns of a CSV dataset").add_argument
+    add(
+        "--observation-columns",
+        metavar="NAME",
+        nargs="+",
+        help="In order. Default: as --steps-csv names them.",
+    )
+    add("--action-columns", metavar="NAME", nargs="+", help="In order. Default: likewise.")
+    add("--reward-column", metavar="NAME", help="What followed the row's action. =-NAME negates it.")
+    add("--cost-column", metavar="NAME", help="The same, for --cost-limit.")
+    add("--episode-column", metavar="NAME", help="A new episode begins wherever it changes.")
+
+
+def _dataset(arguments: argparse.Namespace) -> Any:
+    columns = {name: value for name in _COLUMNS if (value := getattr(arguments, name)) is not None}
+    if columns and not arguments.dataset:
+        raise InputError(f"--{next(iter(columns)).replace('_', '-')} needs --dataset FILE.csv.")
+    return paceline.CsvLog(arguments.dataset, **columns) if columns else arguments.dataset
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +111,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     config = given_config(arguments)
     out = _out_folder(arguments, arguments.env)
     options = {"overwrite": arguments.overwrite, "trust": arguments.trust, **_parent_options(arguments)}
-    options["dataset"] = arguments.dataset
+    options["dataset"] = _dataset(arguments)
     if arguments.seeds:
         _run_seeds(arguments, config, Path(out).expanduser(), options)
         return
@@ -258,10 +292,12 @@ def add_imitate_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
         "--teacher",
-        metavar="FILE.py:FUNCTION",
-        help="A function from an observation to an action. It labels --steps steps, 50k by default.",
+        metavar="FILE.py:FUNCTION|RUN",
+        help="A function from an observation to an action, or a run. It labels --steps, 50k by default.",
     )
-    source.add_argument("--dataset", metavar="MINARI_ID", help="A Minari dataset on this machine.")
+    source.add_argument("--dataset", metavar="FILE.csv|MINARI_ID", help="A log, or a Minari dataset.")
+    _add_column_arguments(parser)
+    add_trust_argument(parser)
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one under runs/.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run that is in that folder.")
     parser.add_argument("--config", metavar="FILE.toml", help="A settings file. Flags override it.")
@@ -274,21 +310,17 @@ def run_imitate(arguments: argparse.Namespace) -> None:
     out = _out_folder(arguments, arguments.env)
     with stdout_to_stderr():
         from paceline.envs.names import find_function
+        from paceline.runs.loading import PlayerName
 
-        teacher = find_function(arguments.teacher, "A teacher") if arguments.teacher else None
-        result = paceline.imitate(
-            arguments.env,
-            config,
-            out,
-            teacher=teacher,
-            dataset=arguments.dataset,
-            overwrite=arguments.overwrite,
-        )
-    source = "teacher's" if teacher else "dataset's"
+        teacher = arguments.teacher
+        if teacher and not ((name := PlayerName.parse(teacher)) and Path(name.run).expanduser().exists()):
+            teacher = find_function(teacher, "A teacher that is no run")
+        options = {"dataset": _dataset(arguments), "overwrite": arguments.overwrite, "trust": arguments.trust}
+        result = paceline.imitate(arguments.env, config, out, teacher=teacher, **options)
     held_out = "unknown" if result.held_out_loss is None else f"{result.held_out_loss:.3g}"
     train = ["paceline", "train", arguments.env, "--init-from", out, *_flags_to_repeat(config)]
     text = (
-        f"The clone's return is {result.clone_return:.6g}, and the {source} is {result.teacher_return:.6g}.\n"
+        f"{_clone_scores(result, 'teacher' if teacher else 'dataset')}\n"
         f"Held-out loss {held_out}, training loss {result.training_loss:.3g}, "
         f"from {result.transitions:,} transitions.\n"
         f"Saved to {out}. To improve it: {' '.join(map(quoted, train))}"
@@ -296,6 +328,20 @@ def run_imitate(arguments: argparse.Namespace) -> None:
     show_result(
         text, {"run": str(out)} | {name: getattr(result, name) for name in _IMITATE_RESULTS}, arguments.json
     )
+
+
+def _clone_scores(result: "paceline.Imitation", source: str) -> str:
+    if result.clone_return is None:
+        return "The clone has not been played."
+    sentences = []
+    for what, own, theirs in (
+        ("return", result.clone_return, result.teacher_return),
+        ("cost", result.clone_cost, result.teacher_cost),
+    ):
+        if own is not None:
+            beside = "" if theirs is None else f", and the {source}'s is {theirs:.6g}"
+            sentences.append(f"The clone's {what} is {own:.6g}{beside}.")
+    return " ".join([*sentences, f"That is from {result.episodes} episodes."])
 
 
 def _flags_to_repeat(config: Config) -> list[str]:

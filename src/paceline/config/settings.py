@@ -142,7 +142,7 @@ class Config:
         True,
         SWITCH,
         "End by measuring which checkpoint and way of acting to ship, in about 5% more steps.",
-        Tag.RESUMABLE,
+        Tag.RESUMABLE | Tag.IMITATION,
         needs="episodes",
     )
     eval_opponent: str | None = _run(
@@ -422,7 +422,7 @@ class Config:
     )
     replay_size: int | None = _off_policy(
         None,
-        count(),
+        count(1, 10**9),
         "Most rows in each policy's replay buffer. Default: a million, or as many as 2 GB hold.",
         Tag.SEARCH,
         needs="off_policy",
@@ -741,12 +741,7 @@ def is_off_policy(config: Config) -> bool:
 
 def setting_that_needs_ppo(config: Config) -> str | None:
     """Return the name of a setting that is on, and that SAC and DQN refuse."""
-    is_on = {
-        "recurrent": config.recurrent,
-        "self_play": config.self_play,
-        "cost_limit": config.cost_limit is not None,
-    }
-    return next((name for name in is_on if is_on[name]), None)
+    return next((name for name in ("recurrent", "self_play") if getattr(config, name)), None)
 
 
 def has_many_agents(config: Config) -> bool:

@@ -29,6 +29,7 @@ from paceline.rollout.collector import Collector
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import PolicySet
 from paceline.spaces import Array, Layout, field_name
+from paceline.spending import spend
 
 LONGEST_EPISODE = 10_000
 _EPISODES, _STEPS, _SECONDS = 5, 1000, 10.0
@@ -266,6 +267,8 @@ def check_standards(env_factory: EnvFactory, masked: bool, findings: Findings) -
     with closing(env_factory.make()) as env, warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         is_gymnasium = isinstance(env, gymnasium.Env)
+        if hasattr(env, "__dict__") and hasattr(env, "step"):
+            vars(env).update(step=_counted(env.step))
         if masked and isinstance(env, Simulation) and not is_gymnasium:
             return  # Paceline shapes its masks, and PettingZoo's checker cannot read those of bits.
         try:
@@ -277,6 +280,14 @@ def check_standards(env_factory: EnvFactory, masked: bool, findings: Findings) -
             has_message = isinstance(error, AssertionError | gymnasium.error.Error) and str(error) != ""
             text = re.sub(r"\s+", " ", str(error) if has_message else described(error))
             findings.warn("api", f"{'Gymnasium' if is_gymnasium else 'PettingZoo'}'s checker: {text:.400}")
+
+
+def _counted(step: Callable[..., Any]) -> Callable[..., Any]:
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        spend("checks", 1)
+        return step(*arguments, **keywords)
+
+    return counted
 
 
 def _check_gymnasium(env: Any, masked: bool) -> None:

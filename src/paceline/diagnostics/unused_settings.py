@@ -49,7 +49,7 @@ def unmet_by_settings(settings: Settings) -> Reasons:
     """Return what the settings rule out among themselves."""
     unmet = {f"with_{name}": f"without {name}" for name in FIELDS if not getattr(settings, name)}
     in_use = {ALGORITHMS[settings.algo]}
-    if settings.cost_limit is not None:  # Its critic is PPO's.
+    if settings.cost_limit is not None and not is_off_policy(settings):  # Its critic is PPO's.
         in_use.add("ppo")
     for module in set(ALGORITHMS.values()) - in_use:
         unmet[module] = f"with algo {settings.algo}"

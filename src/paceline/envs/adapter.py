@@ -13,6 +13,7 @@ from paceline.envs.leases import EnvLease
 from paceline.envs.steps import ACT, SOLO_AGENT, Steps
 from paceline.errors import EnvError, InputError
 from paceline.spaces import LARGEST_STATE, Array, Layout, ObservationOptions, Space
+from paceline.spending import spend
 
 _DISCOVERY_STEPS = 200
 
@@ -47,6 +48,8 @@ class RolloutOptions:
     record_extras: bool = False
     seed_once: bool = False
     """Whether only an environment's first reset gets a seed, because seeding it is slow."""
+    purpose: str | None = "checks"
+    """What the steps are counted as. None leaves that to whoever receives the rollouts."""
 
 
 class StepError(EnvError):
@@ -86,6 +89,8 @@ class EnvInfo:
     """True if agents that share a world each have an environment, and so episodes, of their own."""
     godot_logits: bool | None = None
     """For a Godot game, whether its plugin reads logits from an exported model."""
+    has_critic_keys: bool = False
+    """Whether its rows end with the critic's keys. For a policy that only acts, they are left blank."""
     lockstep: bool = False
     """True if no environment can step until all that are in an episode have their actions."""
     compute_reward: Callable[..., Any] | None = field(default=None, compare=False)
@@ -246,6 +251,7 @@ def _discover_agents(adapter: Adapter, roster: tuple[str, ...], state: bool) -> 
             codec = adapter.layout_of(steps.agents[events["slot"][event]]).action
             masks = steps.masks[event : event + 1, : codec.logits] | ~events["masked"][event]
             adapter.send(events["slot"][event : event + 1], codec.read_batch(codec.first_legal(masks)))
+        spend("checks", 1)
     state_size = len(steps.states.get(0, ()))
     if state_size > LARGEST_STATE:
         raise InputError(

@@ -210,6 +210,7 @@ class MultiAgentAdapter(Adapter):
                 False,
                 False,
                 0,
+                0,
             )
             if observed or status == ACT:
                 layout.observation.write(observation, steps.observations[event])

@@ -260,7 +260,9 @@ class EnvFactory:
             else:
                 adapter = VectorAdapter(first, self.observations)
             adapter.needs_costs = self.needs_costs
-            adapter.info = replace(adapter.info, compilable=is_compiled(first))
+            adapter.info = replace(
+                adapter.info, compilable=is_compiled(first), has_critic_keys=bool(self.critic_keys)
+            )
             if not (self.resumed or adapter.info.compiled):
                 adapter = self._guarded(adapter, lease.envs[: len(self.factories)])
             if self.inspector:

@@ -11,6 +11,7 @@ from paceline.envs.results import flattened
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY
+from paceline.spending import spend
 
 FOREIGN_BATCH = (
     "Pass a function that makes one Gymnasium environment, and set num_envs. "
@@ -159,5 +160,6 @@ def rewards_each_agent(env: Any) -> bool:
     with suppress(Exception):  # A random action may be illegal. Then go by the attribute `n_agents`.
         masks = first[1].get(MASK_KEY)
         legal = None if masks is None else tuple(np.asarray(mask, np.int8) for mask in masks)
+        spend("checks", 1)
         return np.size(env.step(env.action_space.sample(legal))[1]) > 1
     return hasattr(getattr(env, "unwrapped", env), "n_agents")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from paceline.envs.adapter import StepError
-from paceline.envs.steps import ACT, COST_KEY, RETIRED, TERMINATED, TRUNCATED, Steps
+from paceline.envs.steps import ACT, COST_KEY, RETIRED, SUCCESS_KEY, TERMINATED, TRUNCATED, Steps
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, Codec, Layout
 
@@ -131,6 +131,8 @@ def read_info(steps: Steps, event: int, layout: Layout, mask: Any, info: Any, ma
         mask = info.get(MASK_KEY) if mask is None and not masked else mask
         if TRAINING_KEY in info and not as_flag(info[TRAINING_KEY], TRAINING_KEY):
             steps.set_untrained(event)
+        if SUCCESS_KEY in info and (success := as_number(info[SUCCESS_KEY])) is not None:
+            steps.set_success(event, success != 0)
         if steps.keeps_infos:
             steps.set_info(event, info)
             _read_cost(steps, event, info.get(COST_KEY))

@@ -20,7 +20,7 @@ from paceline.envs.results import (
     states_in_infos,
     unpack,
 )
-from paceline.envs.steps import ACT, Steps
+from paceline.envs.steps import ACT, SUCCESS_KEY, Steps
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, Layout, ObservationOptions
 
@@ -93,7 +93,11 @@ class GymnasiumAdapter(Adapter):
                 else:
                     statuses[event] = as_status(terminated, truncated)
                 plain = observation.shape == shape and observation.dtype in dtypes
-                if plain and info and (steps.keeps_infos or MASK_KEY in info or TRAINING_KEY in info):
+                if (
+                    plain
+                    and info
+                    and (steps.keeps_infos or MASK_KEY in info or TRAINING_KEY in info or SUCCESS_KEY in info)
+                ):
                     read_info(steps, event, self.layout, None, info)
             except Exception:  # `_read` handles anything unusual, or raises a clear error.
                 plain = False

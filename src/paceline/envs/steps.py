@@ -16,6 +16,9 @@ ACT, TERMINATED, TRUNCATED, WAIT, RETIRED = range(5)
 NONE = -1
 COST_KEY = "cost"
 """The entry of `info` that `cost_limit` is about, as in Safety-Gymnasium."""
+SUCCESS_KEY = "is_success"
+FAILED, SUCCEEDED = 1, 2
+"""What `info` says under that key. 0 is nothing."""
 
 # One agent's result from one environment step.
 EVENT = record_type(
@@ -28,6 +31,7 @@ EVENT = record_type(
     masked="?",
     episode_over="?",
     has_cost="?",
+    success="i1",
     cost="f4",
 )
 
@@ -60,7 +64,7 @@ class Steps:
         self.taken: list[tuple[int, Array, float | None]] = []
         """Event, action row and log-probability where another action was taken than the policy's."""
         self.annotated = False
-        """Whether any of the four above, a mask or a cost was set."""
+        """Whether any of the four above, a mask, a cost or a success was set."""
         self.reserve(capacity)
 
     def reserve(self, capacity: int, width: int = 0, mask_width: int = 0) -> None:
@@ -76,7 +80,7 @@ class Steps:
         self.count = 0
         if self.annotated:
             self.events["masked"] = self.events["has_cost"] = self.annotated = False
-            self.events["cost"] = 0
+            self.events["cost"] = self.events["success"] = 0
             self.states, self.infos, self.untrained, self.taken = {}, {}, [], []
 
     def fill(self, envs: Any, observations: Array, rewards: Any, terminated: Any, truncated: Any) -> None:
@@ -99,6 +103,10 @@ class Steps:
     def set_cost(self, event: int, cost: float) -> None:
         self.events["cost"][event] = cost
         self.events["has_cost"][event] = self.annotated = True
+
+    def set_success(self, event: int, has_succeeded: bool) -> None:
+        self.events["success"][event] = SUCCEEDED if has_succeeded else FAILED
+        self.annotated = True
 
     def set_untrained(self, event: int) -> None:
         self.untrained.append(event)

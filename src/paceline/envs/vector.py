@@ -21,7 +21,7 @@ from paceline.envs.results import (
     unpack,
 )
 from paceline.envs.single import STEP_RESULT, reset_keywords
-from paceline.envs.steps import COST_KEY, Steps
+from paceline.envs.steps import COST_KEY, SUCCESS_KEY, Steps
 from paceline.errors import InputError
 from paceline.spaces import MASK_KEY, Array, ObservationOptions
 
@@ -292,7 +292,8 @@ class VectorAdapter(Adapter):
             final = as_vector_info(info["final_info"], self.num_envs)
         if self.needs_costs and isinstance(self._inner, SyncVectorEnv | AsyncVectorEnv):
             self._check_cost_types(info.get(COST_KEY), final.get(COST_KEY))
-        if self.options.infos or TRAINING_KEY in info or TRAINING_KEY in final:
+        has_results = SUCCESS_KEY in final and (self.options.horizon or ended.any())
+        if self.options.infos or has_results or TRAINING_KEY in info or TRAINING_KEY in final:
             for event, env in enumerate(self._steps.env[: self._steps.count].tolist()):
                 own = info_of(final if ended[env] else info, env, self.num_envs)
                 try:

@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.config.values import checked, count
 from paceline.errors import InputError, logger, printable
-from paceline.evaluation.contestants import broken_cost_limits, entries_for, notes, play_entries
+from paceline.evaluation.contestants import entries_for, notes, play_entries, warn_of_broken_limits
 from paceline.evaluation.episodes import EvalOptions
 from paceline.evaluation.results import Evaluation
 from paceline.runs.estimates import (
@@ -98,15 +98,14 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        rows = {name: _scores(name, result) for name, result in self.evaluations.items()}
+        rows = {name: scores(name, result) for name, result in self.evaluations.items()}
         if len(self.differences) <= _MOST_SENTENCES:
             verdicts = [difference.verdict for difference in self.differences]
         else:
             verdicts = [f"Each difference and verdict is against {self.reference}, which was named first."]
-            for difference in self.differences:
-                name = difference.second if difference.first == self.reference else difference.first
-                rows[name] |= _against_reference(name, difference)
-        return "\n".join(map(printable, [*_table(list(rows.values())), "", *verdicts, "", *_notes(self)]))
+            for name, cells in comparison_cells(self).items():
+                rows[name] |= cells
+        return "\n".join(map(printable, [*text_table(list(rows.values())), "", *verdicts, "", *_notes(self)]))
 
 
 def compare(
@@ -124,6 +123,7 @@ def compare(
     episodes_csv: str | os.PathLike[str] | None = None,
     steps_csv: str | os.PathLike[str] | None = None,
     temperature: float | None = None,
+    cost_limit: float | None = None,
     bare_baselines: bool = False,
     overwrite: bool = False,
     trust: bool = False,
@@ -146,6 +146,7 @@ def compare(
         episodes_csv: A CSV file to write, with a row for each episode.
         steps_csv: A CSV file to write, with a row for each step of each agent.
         temperature: For the contestants and not the opponent, it overrides `deterministic`, as in `evaluate`.
+        cost_limit: The limit that every contestant is held to. Default: a run's own, or else the first run's.
         bare_baselines: Let functions and random play act without the wrappers that the runs have.
         overwrite: Let the CSV files replace files that Paceline did not write.
         trust: Import and start what a run from someone else names.
@@ -156,6 +157,7 @@ def compare(
         env=env,
         env_args=env_args,
         checkpoint=checkpoint,
+        cost_limit=cost_limit,
         bare_baselines=bare_baselines,
         trust=trust,
         episodes=checked("episodes", count(2), episodes),
@@ -173,12 +175,11 @@ def compare(
     results = play_entries(entries)
     for note in notes(entries):
         logger.info(note)
-    return compare_results(results, broken_cost_limits(entries, results))
+    warn_of_broken_limits(results)
+    return compare_results(results)
 
 
-def compare_results(
-    results: Mapping[str, Evaluation], broken_limits: Mapping[str, float | None] | None = None
-) -> Comparison:
+def compare_results(results: Mapping[str, Evaluation]) -> Comparison:
     """Compare each evaluation with the first. One that is over its cost limit is never called better."""
     played = {seed.episodes for result in results.values() for seed in _seeds(result)}
     if len(played) > 1 or min(played) < 2:
@@ -196,8 +197,9 @@ def compare_results(
     returns: list[Array] = [
         np.array([seed.returns for seed in _seeds(results[name])]) for name in (reference, *others)
     ]
+    broken_limits = {name: result.cost_limit for name, result in results.items() if result.over_limit}
     differences = [
-        _difference(reference, name, interval, broken_limits or {})
+        _difference(reference, name, interval, broken_limits)
         for name, interval in zip(others, paired_intervals(returns).values(), strict=True)
     ]
     return Comparison({name: results[name] for name in ranked}, differences, reference)
@@ -253,11 +255,18 @@ def _verdict(first: str, second: str, interval: Interval, broken_limit: float | 
     return f"{first} is better than {second}, by {gap} ({span})."
 
 
-def _scores(name: str, result: Evaluation) -> dict[str, str]:
+def scores(name: str, result: Evaluation) -> dict[str, str]:
     """Return a contestant's cells in the table, by column."""
     row = {"": printable(str(name)), "mean return": f"{result.mean_return:.6g}"}
     if result.mean_cost is not None:
-        row["mean cost"] = f"{result.mean_cost:.6g}"
+        row["mean cost"] = f"{result.mean_cost:.4g}"
+        row["its 95% interval"] = (
+            "{:.3g} to {:.3g}".format(*result.cost_interval) if result.cost_interval else "none"
+        )
+        row["worst"] = f"{result.worst_cost:.3g}"
+    if result.cost_limit is not None:
+        row["episodes over"] = f"{result.share_over_limit:.0%}"
+        row["limit"] = f"{limit_verdict(result)} {result.cost_limit:g}"
     if result.success_rate is not None:
         row["success"] = f"{result.success_rate:.1%}"
     if result.wins is not None:
@@ -267,8 +276,25 @@ def _scores(name: str, result: Evaluation) -> dict[str, str]:
     return row
 
 
+def limit_verdict(result: Evaluation) -> str:
+    """Return where the mean cost lies, as a word before the limit: "near" if its interval passes that."""
+    if result.over_limit:
+        return "over"
+    return (
+        "within" if result.cost_interval and result.cost_interval[1] <= (result.cost_limit or 0) else "near"
+    )
+
+
+def comparison_cells(comparison: Comparison) -> dict[str, dict[str, str]]:
+    """Return, for each contestant but the reference, the cells that say how it differs from that."""
+    cells = {}
+    for difference in comparison.differences:
+        name = difference.second if difference.first == comparison.reference else difference.first
+        cells[name] = _against_reference(name, difference)
+    return cells
+
+
 def _against_reference(name: str, difference: Difference) -> dict[str, str]:
-    """Return the cells that say how a contestant differs from the reference."""
     sign, verdict = (1, "better") if name == difference.first else (-1, "worse")
     if difference.over_limit:
         verdict = "earns more, over the limit" if sign > 0 else "earns less"
@@ -280,7 +306,7 @@ def _against_reference(name: str, difference: Difference) -> dict[str, str]:
     }
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> list[str]:
+def text_table(rows: Sequence[Mapping[str, str]]) -> list[str]:
     """Return a header and a line for each row, with the columns that any row has."""
     rows = [{title: title for row in rows for title in row}, *rows]
     widths = {title: max(len(row.get(title, "")) for row in rows) for title in rows[0]}

@@ -6,11 +6,11 @@ from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.diagnostics.health import meets_limit
 from paceline.envs import EnvFactory, EnvInfo
 from paceline.errors import InputError, logger
 from paceline.evaluation.comparable import EvalTask, check_same_task, check_seeds
 from paceline.evaluation.episodes import EvalOptions, play
+from paceline.evaluation.log import EvalLog
 from paceline.evaluation.results import Evaluation, pooled
 from paceline.evaluation.saved_run import SavedRun
 from paceline.rollout.actors import architecture_of
@@ -31,6 +31,12 @@ class Entry:
     policy: Any
     env_factory: EnvFactory
     options: EvalOptions
+
+    def in_condition(self, arguments: Mapping[str, Any], reset_options: Mapping[str, Any]) -> "Entry":
+        """Return the entry with these arguments of the environment and options of its resets changed."""
+        factory = replace(self.env_factory, arguments={**self.env_factory.arguments, **arguments})
+        options = self.options.replace(reset_options={**(self.options.reset_options or {}), **reset_options})
+        return replace(self, env_factory=factory, options=options)
 
 
 def entries_for(contestants: Mapping[str, Any], options: EvalOptions) -> list[Entry]:
@@ -59,30 +65,39 @@ def entries_for(contestants: Mapping[str, Any], options: EvalOptions) -> list[En
             entry = Entry(name, run, None, member, factory, options)
         entries.append(entry)
     _check_comparable(entries)
-    return entries
+    return _with_cost_limits(entries, options.cost_limit)
 
 
-def play_entries(entries: Sequence[Entry]) -> dict[str, Evaluation]:
+def play_entries(
+    entries: Sequence[Entry], log: EvalLog | None = None, condition: Mapping[str, Any] | None = None
+) -> dict[str, Evaluation]:
     """Play the entries, and return the result of each contestant, pooled over its seeds."""
+    if log is None:
+        with entries[0].options.open_log(sum(entry.options.episodes for entry in entries)) as own_log:
+            return play_entries(entries, own_log)
     results: dict[str, dict[str | None, Evaluation]] = {entry.contestant: {} for entry in entries}
-    has_seeds = any(entry.run for entry in entries)
-    with entries[0].options.open_log(sum(entry.options.episodes for entry in entries)) as log:
-        for entry in entries:
-            log.labels = {"contestant": entry.contestant} if len(results) > 1 else {}
-            if has_seeds:
-                log.labels["run"] = entry.run or ""
-            try:
-                results[entry.contestant][entry.run] = play(
-                    entry.policy, entry.env_factory, entry.options, log
-                )
-            except Exception as error:
-                if len(results) > 1:
-                    error.add_note(f"The contestant was {entry.contestant}.")
-                raise
+    for entry in entries:
+        log.labels = labels_of(entry, entries, condition or {})
+        try:
+            results[entry.contestant][entry.run] = play(entry.policy, entry.env_factory, entry.options, log)
+        except Exception as error:
+            if len(results) > 1:
+                error.add_note(f"The contestant was {entry.contestant}.")
+            raise
     return {
         name: runs.get(None) or pooled({str(run): result for run, result in runs.items()})
         for name, runs in results.items()
     }
+
+
+def labels_of(entry: Entry, entries: Sequence[Entry], condition: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that tell an entry's CSV rows from the others'."""
+    labels = {f"sweep.{key}": value for key, value in condition.items()}
+    if any(other.contestant != entry.contestant for other in entries):
+        labels["contestant"] = entry.contestant
+    if any(other.run for other in entries):
+        labels["run"] = entry.run or ""
+    return labels
 
 
 def notes(entries: Sequence[Entry]) -> Iterator[str]:
@@ -102,31 +117,25 @@ def notes(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"{entry.contestant} played the bare environment, without {names}."
 
 
-def broken_cost_limits(
-    entries: Sequence[Entry], results: Mapping[str, Evaluation]
-) -> dict[str, float | None]:
-    """Return and log the cost limit of each contestant that is over it.
-
-    A contestant that has no limit is held to that of the first run that has one.
-    """
-    limited = {
-        entry.contestant: entry.saved.settings
-        for entry in entries
-        if entry.saved and entry.saved.settings.cost_limit is not None
-    }
-    if not limited:
-        return {}
-    first = next(iter(limited.values()))
-    broken = {}
+def warn_of_broken_limits(results: Mapping[str, Evaluation]) -> None:
     for name, result in results.items():
-        settings = limited.get(name, first)
-        if result.mean_cost is not None and not meets_limit(settings, result.mean_cost):
-            broken[name] = settings.cost_limit
-            logger.warning(
-                f"{name} is over the cost limit {settings.cost_limit:g}, "
-                f"with a mean cost of {result.mean_cost:.4g}."
-            )
-    return broken
+        for seed, own in (result.runs or {"": result}).items():
+            if own.over_limit:
+                logger.warning(
+                    f"{f'{name} {seed}'.strip()} is over the cost limit {own.cost_limit:g}, "
+                    f"with a mean cost of {own.mean_cost:.4g}."
+                )
+
+
+def _with_cost_limits(entries: Sequence[Entry], given: float | None) -> list[Entry]:
+    """Hold each entry to the given limit, or else to its own, or else to the first run's that has one."""
+    own = [entry.saved.settings.cost_limit if entry.saved else None for entry in entries]
+    limited = []
+    for entry, own_limit in zip(entries, own, strict=True):
+        limit = next((limit for limit in (given, own_limit, *own) if limit is not None), None)
+        factory = replace(entry.env_factory, needs_costs=entry.env_factory.needs_costs or given is not None)
+        limited.append(replace(entry, env_factory=factory, options=entry.options.replace(cost_limit=limit)))
+    return limited
 
 
 def _members(name: str, contestant: Any, options: EvalOptions) -> dict[str | None, Any]:

@@ -12,11 +12,11 @@ from typing import Any, cast
 import numpy as np
 
 from paceline.config import Settings
-from paceline.config.values import TEXT, as_env_args, checked, count, table
+from paceline.config.values import TEXT, as_env_args, checked, count, number, table
 from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, is_env
 from paceline.envs.compiled.adapter import CompiledAdapter
 from paceline.errors import EnvError, InputError, logger
-from paceline.evaluation.log import CsvPath, EvalLog, episode_row, open_log, step_rows
+from paceline.evaluation.log import CsvPath, EvalLog, episode_row, open_log
 from paceline.evaluation.matches import Match, for_every_side
 from paceline.evaluation.results import Evaluation, InfoTotals, summarize
 from paceline.policy import Network, Policy, network_of
@@ -83,8 +83,11 @@ class EvalOptions:
     """The policies whose agents' returns count, if there is no opponent. None is all of them."""
     frozen: Collection[str] = ()
     """The policies that did not learn. Their costs do not count, as under a cost limit in training."""
+    cost_limit: float | None = None
 
     # What to write.
+    purpose: str = "evaluation"
+    """What its steps are counted as."""
     episodes_csv: CsvPath = None
     steps_csv: CsvPath = None
     overwrite: bool = False
@@ -97,14 +100,19 @@ class EvalOptions:
         object.__setattr__(self, "teams", checked("teams", table(TEXT), self.teams or {}))
         if self.seed is not None:
             object.__setattr__(self, "seed", checked("seed", count(0), self.seed))
+        if self.cost_limit is not None:
+            object.__setattr__(self, "cost_limit", checked("cost_limit", number(), self.cost_limit))
         if self.horizon is not None:
             object.__setattr__(self, "horizon", checked("horizon", count(), self.horizon))
 
     @staticmethod
     def for_run(settings: Settings) -> "EvalOptions":
-        """Return options with a run's horizon, teams and way of seeding."""
+        """Return options with a run's cost limit, horizon, teams and way of seeding."""
         return EvalOptions(
-            horizon=settings.horizon, teams=settings.teams, seed_once=not settings.seed_each_episode
+            cost_limit=settings.cost_limit,
+            horizon=settings.horizon,
+            teams=settings.teams,
+            seed_once=not settings.seed_each_episode,
         )
 
     @property
@@ -136,6 +144,7 @@ def evaluate(
     steps_csv: str | os.PathLike[str] | None = None,
     teams: Mapping[str, str] | None = None,
     temperature: float | None = None,
+    cost_limit: float | None = None,
     overwrite: bool = False,
     trust: bool = False,
 ) -> Evaluation:
@@ -160,6 +169,7 @@ def evaluate(
         steps_csv: A CSV file to write, with a row for each step of each agent.
         teams: From agent to the name of its side, as the setting `teams`.
         temperature: For the policy and not its opponent, it overrides `deterministic`, as in `Policy.act`.
+        cost_limit: The limit on the mean cost that `over_limit` and `share_over_limit` are about.
         overwrite: Let the CSV files replace files that Paceline did not write.
         trust: Import the scripts that an opponent's run from someone else names.
     """
@@ -176,6 +186,7 @@ def evaluate(
         policy_map=policy_map,
         opponent=opponent,
         teams=teams,
+        cost_limit=cost_limit,
         episodes_csv=episodes_csv,
         steps_csv=steps_csv,
         overwrite=overwrite,
@@ -208,7 +219,7 @@ def play(policy: Any, factory: EnvFactory, options: EvalOptions, log: EvalLog | 
             policies,
             options.replace(horizon=horizon),
             seed,
-            records_steps=bool(log.add_step or match),
+            records_steps=bool(log.takes_steps or match),
         )
         quotas = _quotas(adapter, options.episodes)
         first_episodes = np.cumsum(quotas) - quotas
@@ -219,21 +230,22 @@ def play(policy: Any, factory: EnvFactory, options: EvalOptions, log: EvalLog | 
             _count_infos(rollout, scored, options.frozen, first_episodes, totals)
             if match:
                 match.add(rollout)
-            if log.add_step:
-                for row in step_rows(rollout, first_episodes, adapter.info.multi_agent):
-                    log.add_step(log.labels | row)
+            if log.takes_steps:
+                log.add_steps(rollout, first_episodes, adapter.info.multi_agent, factory.frame_stack)
             log.advance(len(rollout.episodes), rollout.env_steps)
     played = EpisodeTable.concatenate(parts).in_order()
     if not len(played):
         raise InputError("The environments retired before any episode ended.")
     numbers = (first_episodes[played.column("env")] + played.column("episode")).tolist()
     is_scored = np.array([name in scored for name in played.policies])
-    result = summarize(played, is_scored, [totals[number] for number in numbers], match is not None)
+    result = summarize(
+        played, is_scored, [totals[key] for key in numbers], match is not None, options.cost_limit
+    )
     if match:
         result = dataclasses.replace(result, sides=match.records(played, is_scored, options.handicap))
     if log.add_episode:
-        for number, episode, score in zip(numbers, played, result.returns, strict=True):
-            row = episode_row(number, episode, score, totals[number], adapter.info.multi_agent)
+        for key, episode, score in zip(numbers, played, result.returns, strict=True):
+            row = episode_row(key, episode, score, totals[key], adapter.info.multi_agent)
             log.add_episode(log.labels | row)
     return result
 
@@ -319,6 +331,7 @@ def _collector(
         seed=seed + _SEED_OFFSET,
         deterministic=bool(options.deterministic),
         record_infos=infos,
+        purpose=options.purpose,
     )
     collector = Collector(adapter, policies.recording(infos or records_steps), rollout_options)
     collector.reset_options = dict(options.reset_options) if options.reset_options else None
@@ -352,7 +365,7 @@ def _rollouts(
                 if is_godot
                 else "These environments cannot be reset in mid-episode, so give them a time limit."
             )
-            raise EnvError(f"An evaluation episode has not ended after {longest:,} steps. {advice}")
+            raise EnvError(f"An evaluation episode has not ended after {endless:,} steps. {advice}")
         if longest >= too_long:
             too_long = np.inf
             ending = f"It is cut off at {horizon:,}" if horizon else f"Evaluation stops at {endless:,}"

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from statistics import fmean, pvariance
 from typing import Any
 
-from paceline.envs.steps import COST_KEY
-from paceline.rollout.episodes import EpisodeTable
-from paceline.spaces import Array
+import numpy as np
 
-SUCCESS_KEY = "is_success"
+from paceline.envs.steps import COST_KEY, SUCCESS_KEY
+from paceline.rollout.episodes import EpisodeTable
+from paceline.runs.estimates import ERROR_RATE, margins
+from paceline.spaces import Array
 
 InfoNumbers = dict[str, dict[str, float]]
 """From a number's name to its `mean` and its `final` value."""
@@ -91,6 +92,11 @@ class Evaluation:
         sides: Against an opponent, for each side that the policy took: `wins`, `draws`, `losses`, and how
             many games were `independent`, which is 1 if all were the same game. Otherwise None.
         costs: The cost of each episode, where there is a `mean_cost`.
+        cost_interval: The 95% confidence interval of `mean_cost`, if there were several episodes.
+        worst_cost: The highest of `costs`.
+        cost_limit: The limit that it was held to. Without one, this and the next two are None.
+        share_over_limit: The share of episodes whose own cost was above the limit.
+        over_limit: Whether `mean_cost` is above the limit. With several seeds, whether that of any is.
     """
 
     mean_return: float
@@ -110,6 +116,11 @@ class Evaluation:
     mean_team_return: float | None = None
     sides: dict[str, dict[str, int]] | None = None
     costs: list[float] | None = None
+    cost_interval: list[float] | None = None
+    worst_cost: float | None = None
+    cost_limit: float | None = None
+    share_over_limit: float | None = None
+    over_limit: bool | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that are not None, as JSON-compatible data."""
@@ -121,7 +132,11 @@ def _without_none(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def summarize(
-    played: EpisodeTable, scored: Array, infos: Sequence[InfoTotals], has_opponent: bool
+    played: EpisodeTable,
+    scored: Array,
+    infos: Sequence[InfoTotals],
+    has_opponent: bool,
+    cost_limit: float | None,
 ) -> Evaluation:
     """Return the `Evaluation` of played episodes. `scored` marks the entries whose returns count."""
 
@@ -140,6 +155,8 @@ def summarize(
     if scored.sum() > len(returns):
         record["mean_team_return"] = float(played.outcomes["total"][scored].sum() / len(returns))
     info = over_episodes([totals.numbers() for totals in infos])
+    if COST_KEY in info:
+        record |= _cost_fields(np.array([[totals.cost() for totals in infos]]), cost_limit)
     return Evaluation(
         float(returns.mean()),
         float(returns.std()),
@@ -150,10 +167,38 @@ def summarize(
         described(played.agents),
         info=info,
         success_rate=fmean(totals.success() for totals in infos) if SUCCESS_KEY in info else None,
-        mean_cost=fmean(totals.cost() for totals in infos) if COST_KEY in info else None,
-        costs=[totals.cost() for totals in infos] if COST_KEY in info else None,
         **record,
     )
+
+
+def interval_of(values: Array) -> list[float] | None:
+    """Return the 95% interval of the mean of values [seeds, episodes], or None for a single episode."""
+    samples = [means for means in (values.mean(axis=0), values.mean(axis=1)) if len(means) > 1]
+    if values.shape[1] < 2:
+        return None
+    below, above = margins(samples, min(map(len, samples)) - 1, ERROR_RATE)
+    return [float(values.mean() - below), float(values.mean() + above)]
+
+
+def _cost_fields(costs: Array, limit: float | None) -> dict[str, Any]:
+    """Return the fields of an `Evaluation` for costs [seeds, episodes]."""
+    interval = interval_of(costs)
+    if interval and costs.min() >= 0:
+        interval[0] = max(interval[0], 0.0)
+    fields = {
+        "mean_cost": fmean(costs.ravel()),
+        "costs": costs.ravel().tolist(),
+        "cost_interval": interval,
+        "worst_cost": float(costs.max()),
+    }
+    if limit is None:
+        return fields
+    is_over = any(fmean(own) > limit for own in costs)
+    return fields | {
+        "cost_limit": limit,
+        "share_over_limit": float((costs > limit).mean()),
+        "over_limit": is_over,
+    }
 
 
 def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
@@ -181,15 +226,17 @@ def pooled(runs: Mapping[str, Evaluation]) -> Evaluation:
             for side, record in results[0].sides.items()
         }
     info = over_episodes([result.info for result in results])
+    if COST_KEY in info:
+        episodes = min(result.episodes for result in results)
+        costs = np.array([(result.costs or [0.0] * episodes)[:episodes] for result in results])
+        fields |= _cost_fields(costs, next((result.cost_limit for result in results if result.costs), None))
     return Evaluation(
         mean_length=fmean(result.mean_length for result in results),
-        costs=[cost for result in results for cost in result.costs or ()] or None,
         returns=[value for result in results for value in result.returns],
         policies=by_name([result.policies for result in results]),
         agents=by_name([result.agents for result in results]),
         info=info,
         success_rate=fmean(result.success_rate or 0 for result in results) if SUCCESS_KEY in info else None,
-        mean_cost=fmean(result.mean_cost or 0 for result in results) if COST_KEY in info else None,
         runs=dict(runs),
         **fields,
     )

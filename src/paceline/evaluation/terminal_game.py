@@ -17,6 +17,7 @@ from paceline.evaluation.saved_run import SavedRun
 from paceline.policy import Policy
 from paceline.rollout.policy_set import Teams
 from paceline.spaces import MASK_KEY, Array
+from paceline.spending import spend
 
 _QUIT = ("q", "quit")
 
@@ -46,6 +47,7 @@ def play_in_terminal(
                     print(printable(f"{mover} plays {action}."))
                 elif (action := _ask(env.action_space(mover), mask)) is None:
                     return
+                spend("play", 1)
             env.step(action)
     print(_verdict(returns, person, Teams.of(agents, saved.settings.teams)))
 

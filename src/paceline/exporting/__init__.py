@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from paceline.errors import InputError, import_extra, logger
 from paceline.exporting.source import LANGUAGES, to_source
@@ -71,7 +72,7 @@ def write_policy(
             option = f"The target {target}" if target else "The critic"
             raise InputError(f"{option} needs an .onnx file, but {path} would hold {language.title}.")
         title = language.title
-        content = to_source(network_of(policy), language, path, _wrappers(policy))
+        content = to_source(network_of(policy), language, path, _origin(policy), _wrappers(policy))
     else:
         if not target:
             _check_onnx_suffix(path)
@@ -112,6 +113,19 @@ def _to_godot_rl(policy: Policy, critic: bool, reads_logits: bool) -> bytes:
 def _check_is_policy(policy: object) -> None:
     if not isinstance(policy, Policy):
         raise InputError(f"Export takes a policy, such as paceline.load(run) gives, not {policy!r:.80}.")
+
+
+def _origin(policy: Policy) -> dict[str, Any]:
+    """Return what is known of where the policy was trained, masked for sharing."""
+    metadata = metadata_of(policy)
+    config = metadata.config
+    facts = {
+        "run": metadata.run,
+        "label": config.label,
+        "environment": metadata.env,
+        "arguments": config.env_args,
+    }
+    return masked({name: value for name, value in facts.items() if value})
 
 
 def _wrappers(policy: Policy) -> list[str]:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from onnx import helper, numpy_helper
 
 from paceline.errors import InputError, PacelineError
+from paceline.exporting.examples import example_request, typical
 from paceline.exporting.graph import (
     FLOAT,
     INT64,
@@ -27,8 +28,7 @@ from paceline.exporting.graph import (
     squashed,
 )
 from paceline.exporting.layers import add_networks
-from paceline.policy import Network, Snapshot, Statistics
-from paceline.policy.actor import Request
+from paceline.policy import Network
 from paceline.spaces import MASK_KEY, ActionCodec, Array, Part, describe_space
 from paceline.version import __version__
 
@@ -253,8 +253,8 @@ def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str,
     snapshot = network.snapshot
     generator = np.random.default_rng(0)
     codec = snapshot.architecture.layout.action
-    request = _request(snapshot, MASK_KEY in ports.extras, generator)
-    states = _typical(snapshot.state_statistics, generator)
+    request = example_request(snapshot, _ROWS, MASK_KEY in ports.extras, generator)
+    states = typical(snapshot.state_statistics, _ROWS, generator)
     outputs, rnn_state = network.outputs(request)
     distribution = network.distribution(request.masks, outputs, rnn_state)
     actions = codec.read_batch(network.sample(request, outputs, rnn_state).actions)
@@ -279,38 +279,3 @@ def example(network: Network, ports: Ports) -> tuple[dict[str, Array], dict[str,
         inputs[name], inputs[flags] = ports.observations[name].entities(request.observations)
     expected |= {name: codec.find(actions, part.path) for name, part in ports.actions.items()}
     return inputs, {name: output for name, output in expected.items() if output is not None}
-
-
-def _request(snapshot: Snapshot, masked: bool, generator: np.random.Generator) -> Request:
-    """Return a request with random observations, recurrent states and masks that leave a legal choice."""
-    architecture = snapshot.architecture
-    codec, action = architecture.layout.observation, architecture.layout.action
-    rows = np.zeros((_ROWS, codec.width), np.float32)
-    choices = codec.starts + generator.integers(np.maximum(codec.categories, 1), size=(_ROWS, codec.numbers))
-    boxes = _typical(snapshot.observation_statistics, generator)
-    rows[:, : codec.numbers] = np.where(codec.categories, choices, boxes)
-    for part in codec.images:
-        part.view(rows)[...] = generator.integers(
-            part.space.low, part.space.high, (_ROWS, *part.shape), endpoint=True
-        )
-    for part in codec.sequences:
-        part.entities(rows)[1][:] = np.arange(part.capacity) < generator.integers(
-            part.capacity + 1, size=(_ROWS, 1)
-        )
-    masks = generator.random((_ROWS, action.logits)) < (0.5 if masked else 1)
-    sizes = action.categories[action.categories > 0]
-    legal = np.cumsum(sizes) - 1 - generator.integers(sizes, size=(_ROWS, len(sizes)))
-    np.put_along_axis(masks, legal, True, axis=1)
-    return Request(
-        observations=rows,
-        masks=masks,
-        memory=generator.uniform(-1, 1, (_ROWS, architecture.memory_size)).astype(np.float32),
-        keys=np.zeros(_ROWS, np.uint64),
-        deterministic=np.ones(_ROWS, bool),
-        identities=generator.integers(len(architecture.roster) or 1, size=_ROWS),
-    )
-
-
-def _typical(statistics: Statistics, generator: np.random.Generator) -> Array:
-    noise = generator.standard_normal((_ROWS, len(statistics.mean)))
-    return (statistics.mean + statistics.std * noise).astype(np.float32)

@@ -23,6 +23,8 @@ from paceline.training.request import PathLike, RunRequest
 from paceline.training.setup import RunSetup, task_facts
 from paceline.training.warm_start import WarmStart
 
+_EVALUATED_SHARE, _FEWEST_STEPS, _FEWEST_EPISODES = 0.1, 2500, 2
+
 
 @dataclass(frozen=True)
 class CloneRun:
@@ -35,13 +37,30 @@ class CloneRun:
         backends = self.setup.backends
         return {name: Policy(backends[name].network(each), metadata) for name, each in clones.items()}
 
-    def evaluate_clones(self, clones: Snapshots, deterministic: bool) -> Evaluation:
-        options = {"policy_map": self.setup.policies.rule, "deterministic": deterministic}
-        return self._evaluate(self.policies(clones), self.envs.eval_factory, **options)
+    def first_evaluation(self, clones: Snapshots, transitions: int) -> Evaluation:
+        """Evaluate the most likely actions, in as many episodes as the later evaluations may take too.
 
-    def teacher_return(self, teacher: Any) -> float:
-        """Evaluate the teacher. A teacher sees single frames, with the critic's keys."""
-        return self._evaluate(teacher, replace(self.envs.factory, frame_stack=1, critic_keys=())).mean_return
+        Unless `eval_episodes` is given, their steps stay in proportion to the demonstrations.
+        """
+        most = self.setup.config.eval_episodes
+        if "eval_episodes" in self.request.config.overrides or self.setup.env_info.compiled:
+            return self.evaluate_clones(clones, most, deterministic=True)
+        few = self.evaluate_clones(clones, _FEWEST_EPISODES, deterministic=True)
+        episodes = min(int(max(_EVALUATED_SHARE * transitions, _FEWEST_STEPS) / few.mean_length), most)
+        return (
+            self.evaluate_clones(clones, episodes, deterministic=True)
+            if episodes >= 2 * few.episodes
+            else few
+        )
+
+    def evaluate_clones(self, clones: Snapshots, episodes: int, deterministic: bool = False) -> Evaluation:
+        options = {"policy_map": self.setup.policies.rule, "deterministic": deterministic}
+        return self._evaluate(self.policies(clones), self.envs.eval_factory, episodes=episodes, **options)
+
+    def evaluate_teacher(self, teacher: Any, episodes: int) -> Evaluation:
+        """A teacher sees single frames, with the critic's keys."""
+        factory = replace(self.envs.factory, frame_stack=1, critic_keys=())
+        return self._evaluate(teacher, factory, episodes=episodes)
 
     def save(
         self, clones: Snapshots, lines: Sequence[Mapping[str, Any]], out: PathLike, is_over_limit: bool
@@ -78,7 +97,7 @@ class CloneRun:
 
     def _evaluate(self, policy: Any, factory: EnvFactory, **fields: Any) -> Evaluation:
         config = self.setup.config
-        options = EvalOptions.for_run(config).replace(episodes=config.eval_episodes, seed=config.eval_seed)
+        options = EvalOptions.for_run(config).replace(seed=config.eval_seed)
         return play(policy, factory, options.replace(**fields))
 
     @property

@@ -3,6 +3,7 @@
 That is DAgger (Ross, Gordon and Bagnell, 2011).
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,15 +15,77 @@ from paceline.envs import Adapter, EnvFactory, EnvInfo, RolloutOptions, StepErro
 from paceline.envs.adapter import AdapterWrapper
 from paceline.envs.steps import ACT, SOLO_AGENT, Steps
 from paceline.errors import InputError, suggest
+from paceline.evaluation.saved_run import SavedRun
+from paceline.policy import Policy
 from paceline.policy.actor import Actor
 from paceline.rollout.actors import Controllers, observations_for_script
 from paceline.rollout.collector import Collector
 from paceline.rollout.experience import RolloutData
 from paceline.rollout.policy_set import look_up
+from paceline.runs.loading import run_and_checkpoint
 from paceline.spaces import Array, Layout
+from paceline.spaces.stacking import stack_frames
+from paceline.training.request import PathLike
 from paceline.training.setup import RunSetup
 
 Teacher = Callable[..., Any] | Mapping[str, Callable[..., Any]]
+
+
+class PolicyTeacher:
+    """A trained policy as a controller. It acts in its own way, with random numbers that follow the seed."""
+
+    def __init__(self, policy: Policy, agent: str, seed: int) -> None:
+        self._policy, self._agent = policy, agent
+        self._generator = np.random.default_rng([seed, *agent.encode()])
+        self.reset()
+
+    def __deepcopy__(self, memo: Any) -> "PolicyTeacher":
+        return copy.copy(self)
+
+    def reset(self) -> None:
+        self._rnn_state: Array | None = None
+        self._frames: list[Any] = []
+
+    def __call__(self, observation: Any, mask: Array) -> Any:
+        architecture = self._policy.snapshot.architecture
+        layout = architecture.layout
+        stacked, self._frames = stack_frames(
+            layout.observation, architecture.frame_stack, observation, self._frames
+        )
+        request = self._policy.request(
+            stacked, self._rnn_state, action_mask=mask if layout.action.logits else None, agent=self._agent
+        )
+        request.keys[0] = self._generator.integers(2**63)
+        response = self._policy.decide(request)
+        self._rnn_state = None if response.memory is None else response.memory[0]
+        return layout.action.unstack(layout.action.read_batch(response.actions))[0]
+
+
+def teachers_from(source: Policy | PathLike, seed: int, env_info: EnvInfo, trust: bool) -> Teacher:
+    """Return a teacher for each agent, from a policy or from the one that played the agent in a run."""
+    saved = (
+        None if isinstance(source, Policy) else SavedRun.open(*run_and_checkpoint(source, None), trust=trust)
+    )
+    teachers: dict[str, Any] = {}
+    for agent, layout in env_info.layouts.items():
+        player = saved.policies[saved.policy_of(agent)] if saved else source
+        if isinstance(player, Policy):
+            _check_fits(player.snapshot.architecture.layout, layout)
+            player = PolicyTeacher(player, agent, seed)
+        teachers[agent] = player
+    return teachers if env_info.multi_agent else teachers[SOLO_AGENT]
+
+
+def _check_fits(own: Layout, given: Layout) -> None:
+    """A teacher may have other frames than its clone, and read fewer keys. Acting checks the shapes."""
+    paths = {part.path for codec in (given.observation, given.critic) if codec for part in codec.parts}
+    with_actions = Layout.of_reduced(own.observation.space, given.action.space, own.dropped, own.critic)
+    if (
+        own.reordering(given)
+        or not with_actions.fits(own)
+        or {part.path for part in own.observation.parts} - paths
+    ):
+        raise InputError(f"The teacher has {own}, but the environment has {given}.{own.reordering(given)}")
 
 
 def function_for(teacher: Teacher, agent: str) -> Callable[..., Any]:
@@ -120,7 +183,10 @@ class CloneRollouts(Closeable):
         factory = dataclasses.replace(factory, inspector=labelled)
         self._adapter = factory.open(range(len(factory.factories)), config.seed)
         self._options = RolloutOptions(
-            seed=config.seed, horizon=config.horizon, seed_once=not config.seed_each_episode
+            seed=config.seed,
+            horizon=config.horizon,
+            seed_once=not config.seed_each_episode,
+            purpose="demonstrations" if teacher else "checks",
         )
         self._policies = run.policies
         self._collector: Collector | None = None

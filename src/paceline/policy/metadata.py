@@ -34,6 +34,8 @@ class PolicyMetadata:
     """The environment's arguments whose values a policy file has masked."""
     is_over_limit: bool = False
     """Whether no checkpoint of its run meets the cost limit, and the user did not choose this one."""
+    run: str | None = None
+    """The name of the folder or file that it was saved in, without the path."""
 
     def check_may_ship(self) -> None:
         if self.is_over_limit:

@@ -15,7 +15,8 @@ MOST_POINTS = 200
 WIDE, LARGE, SMALL = (1080, 260), (520, 300), (336, 190)
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 16, 8, 38
-_MOST_DOTS = 12
+_MOST_DOTS, _MOST_TRACE_POINTS = 12, 1000
+_CHARACTER_WIDTH = 7
 # The first six are Okabe and Ito's, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#7b52ab")
 
@@ -110,15 +111,45 @@ def colour(index: int) -> str:
     return _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137.5 % 360:.0f} 55% 48%)"
 
 
-def chart(title: str, x_label: str, lines: Sequence[Line], size: tuple[int, int], unit: float = 1) -> Markup:
-    """Return an SVG chart of the lines. Their x values are divided by `unit`."""
+def trace_of(values: Array) -> Curve:
+    """Return a signal against its steps. A long one keeps the lowest and the highest of each stretch."""
+    steps = np.flatnonzero(np.isfinite(values))
+    if len(steps) > _MOST_TRACE_POINTS:
+        stretches = np.array_split(steps, _MOST_TRACE_POINTS // 2)
+        steps = np.unique([own[[values[own].argmin(), values[own].argmax()]] for own in stretches])
+    shown, no_band = values[steps].astype(float), np.full(len(steps), np.nan)
+    return Curve(steps.astype(float), shown, no_band, no_band, len(steps), (shown.min(), shown.max()))
+
+
+def chart(
+    title: str,
+    x_label: str,
+    lines: Sequence[Line],
+    size: tuple[int, int],
+    unit: float = 1,
+    limits: Sequence[float] = (),
+    places: Sequence[str] = (),
+) -> Markup:
+    """Return an SVG chart of the lines. Their x values are divided by `unit`, or index the `places`."""
     width, height = size
     # Two seeds have a band so wide that it would flatten every line, so the seeds themselves set the scale.
-    low, high = min(line.curve.extent[0] for line in lines), max(line.curve.extent[1] for line in lines)
-    x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
-    y = _y_scale(low, high, height - _BOTTOM)
-    parts = _axes(x, y, x.ticks(width // 65), x_label, height)
+    heights = [*limits, *(value for line in lines for value in line.curve.extent)]
+    y = _y_scale(min(heights), max(heights), height - _BOTTOM)
+    if places:
+        x = _Scale(-0.3, len(places) - 0.7, _LEFT, width - _RIGHT)
+        every = math.ceil(len(places) * (2 + max(map(len, places))) * _CHARACTER_WIDTH / width)
+        ticks = [(round(float(x(index)), 1), place) for index, place in enumerate(places)][::every]
+    else:
+        x = _Scale(0, max(float(line.curve.x[-1]) for line in lines) / unit or 1.0, _LEFT, width - _RIGHT)
+        ticks = x.ticks(width // 65)
+    parts = _axes(x, y, ticks, x_label, height)
     parts += [_drawn(line, x(line.curve.x / unit), y) for line in lines]
+    for limit in limits:
+        level = round(float(y(limit)), 1)
+        parts.append(element("line", x1=x.start, x2=x.end, y1=level, y2=level, class_="limit"))
+        parts.append(
+            element("text", f"limit {limit:g}", x=x.end, y=level - 4, text_anchor="end", class_="limit")
+        )
     return element("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
 
 

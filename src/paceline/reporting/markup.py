@@ -51,14 +51,14 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str 
     return element("div", element("table", head, body, class_=kind), class_="card scrolls")
 
 
-def document(title: str, extent: str, *sections: Markup) -> str:
-    """Return a whole page, stamped so that `is_report` recognises it. `extent` begins the byline."""
+def document(title: str, extent: str, *sections: Markup, kind: str = "report") -> str:
+    """Return a whole page, stamped as an output of that `kind`. `extent` begins the byline."""
     byline = f"{extent} · {date.today()} · Paceline {__version__}"
     body = element("main", element("header", element("h1", title), element("p", byline)), *sections)
     style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
     head = element("head", Markup(_HEAD), element("title", title + _TITLE_END), element("style", style))
     page = f"{element('html', head, element('body', body), lang='en')}\n"
-    return f"<!doctype html><!-- {stamp('report', page.encode(errors='replace'))} -->\n{page}"
+    return f"<!doctype html><!-- {stamp(kind, page.encode(errors='replace'))} -->\n{page}"
 
 
 def is_report(path: Path) -> bool:
@@ -77,6 +77,10 @@ def section(title: str, note: str, *content: Markup) -> Markup:
 def grid(figures: Iterable[Markup], kind: str) -> Markup:
     content = join(figures)
     return element("div", content, class_=f"figures {kind}") if content else content
+
+
+def swatch(name: str, paint: str) -> Markup:
+    return element("span", element("i", style=f"background:{paint}"), name, class_="name")
 
 
 def definitions(entries: Iterable[tuple[str, str]]) -> Markup:

@@ -18,6 +18,7 @@ from paceline.reporting.markup import (
     join,
     rounded,
     section,
+    swatch,
     table,
     time_unit,
 )
@@ -43,6 +44,7 @@ _HEALTH: dict[Key, tuple[str, str]] = {
     ("steps_per_s",): ("Steps per second", "Collecting and learning together."),
 }
 _RATES: dict[Key, tuple[str, str]] = {
+    ("success_rate",): ("Success rate in training", "The share of episodes that ended with is_success."),
     ("eval_success_rate",): ("Success rate", "The share of episodes that ended with is_success."),
     ("eval_win_rate",): ("Win rate", "Against the evaluation's opponent."),
 }
@@ -53,8 +55,9 @@ _CLONING: dict[Key, tuple[str, str]] = {
 _COSTS: dict[Key, tuple[str, str]] = {
     ("episode_cost",): ("Training cost", "An episode's sum."),
     ("eval_cost",): ("Evaluation cost", "An episode's sum."),
-    ("cost_multiplier",): ("Lagrange multiplier", "At 1, cost counts as much as reward."),
+    ("cost_multiplier",): ("Lagrange multiplier", "How much the cost counts, beside the reward."),
 }
+_LIMITED = (("episode_cost",), ("eval_cost",))
 _SEEDS_NOTE = (
     "Over several seeds, a line is the mean, and a band is its confidence interval, as under Final scores. "
     "A band may run off its chart. Where some seeds have ended, the line is dashed and has no band. "
@@ -230,20 +233,17 @@ def _figure(
     if axis == SECONDS:
         name, unit = time_unit(max(line.curve.x[-1] for line in lines))
         label = f"training time ({name})"
-    drawing = chart(title, label, lines, size, unit)
+    limits = {group.runs[0].config.cost_limit for _, _, group, key in specs if key in _LIMITED}
+    drawing = chart(title, label, lines, size, unit, sorted(limit for limit in limits if limit is not None))
     return element("figure", element("figcaption", title), note, drawing, class_="card")
 
 
 def _legend(specs: Sequence[LineSpec]) -> Markup:
-    return element("div", *(_swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
-
-
-def _swatch(name: str, paint: str) -> Markup:
-    return element("span", element("i", style=f"background:{paint}"), name, class_="name")
+    return element("div", *(swatch(name, paint) for name, paint, _, _ in specs), class_="legend")
 
 
 def _swatches(groups: Sequence[Group]) -> list[Markup]:
-    return [_swatch(group.name, colour(index)) for index, group in enumerate(groups)]
+    return [swatch(group.name, colour(index)) for index, group in enumerate(groups)]
 
 
 def _scores_table(groups: Sequence[Group]) -> Markup:
@@ -289,7 +289,7 @@ def _runs_table(groups: Sequence[Group]) -> Markup:
     has_parents = any(run.parent for group in groups for run in group.runs)
     rows = [
         [
-            _swatch(run.name, colour(index)),
+            swatch(run.name, colour(index)),
             run.config.seed,
             _with_interval(run.last(("episode_return",))),
             rounded(max(run.series(("eval_return",))[1], default=None)),

@@ -23,6 +23,7 @@ from paceline.rollout.fused import FusedDecisions, FusedLoop, empty_plan, extend
 from paceline.rollout.policy_set import AgentRule, EpisodeId, EpisodeRule, PolicySet, Rule
 from paceline.rollout.recorder import Recorder
 from paceline.rollout.tables import GONE, RESTING
+from paceline.spending import spend
 
 
 class Collector:
@@ -56,6 +57,7 @@ class Collector:
             first_env=first_env,
             horizon=check_horizon(adapter, options.horizon),
             info_names=self.compiled_adapter.declaration.info_names if self.compiled_adapter else (),
+            checks_critic_keys=adapter.info.has_critic_keys,
         )
         if self.compiled_adapter:
             agents, rule = self.compiled_adapter.declaration.agents, policies.rule
@@ -73,6 +75,14 @@ class Collector:
         Each is a number, a number per environment, or None. Environments in lockstep cannot wait for each
         other, so they meet `steps` on average.
         """
+        before = self.recorder.env_steps
+        try:
+            self._run(steps, episodes)
+        finally:
+            if self.options.purpose:
+                spend(self.options.purpose, self.recorder.env_steps - before)
+
+    def _run(self, steps: Any, episodes: Any) -> None:
         recorder, adapter, started = self.recorder, self.adapter, perf_counter()
         if adapter.lease.displaced:
             adapter.lease.renew(in_episode=not np.isin(recorder.envs["phase"], (RESTING, GONE)).all())

@@ -77,14 +77,14 @@ class EpisodeTable:
     def returns(self) -> Array:
         return self.mean_returns(np.ones(len(self.outcomes), bool))
 
-    def mean_returns(self, chosen: Array, of: str = "total") -> Array:
-        """Return, for each episode, the chosen entries' mean return, or mean `cost`.
+    def mean_returns(self, chosen: Array) -> Array:
+        return self.means(self.outcomes["total"], chosen)
 
-        It is 0 if there are none.
-        """
+    def means(self, values: Array, chosen: Array) -> Array:
+        """Return, for each episode, the mean of the chosen entries' values. It is 0 if there are none."""
         firsts = self._limits[:-1]
         counts = np.add.reduceat(chosen.astype(np.int64), firsts)
-        return np.add.reduceat(self.outcomes[of] * chosen, firsts) / np.maximum(counts, 1)
+        return np.add.reduceat(values.astype(float) * chosen, firsts) / np.maximum(counts, 1)
 
     def returns_by(self, labels: Array) -> dict[str, Array]:
         """For each of the `agents` or `policies`, its mean return in each episode that it took part in."""

@@ -261,6 +261,8 @@ class CollectStats:
     seconds: float = 0.0
     job_seconds: float = 0.0
     """How long a worker took in all, apart from compiling."""
+    replayed_steps: int = 0
+    """Those that brought the environments back to where a resumed run had left them."""
     info_sums: Counter[str] = field(default_factory=Counter)
     info_counts: Counter[str] = field(default_factory=Counter)
 

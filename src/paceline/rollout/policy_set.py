@@ -122,12 +122,12 @@ def as_rule(policy_map: Any, env_info: EnvInfo, sharing: str) -> Rule:
         return AgentRule(lambda agent: look_up(names, agent) or everyone)
     if sharing == "none":
         return AgentRule(lambda agent: look_up(names, agent) or agent)
-    groups: dict[str, dict[Layout, str]] = defaultdict(dict)
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
     for agent, layout in env_info.layouts.items():
-        groups[stem(agent)].setdefault(layout, agent)
+        groups[stem(agent)].setdefault(layout.unnamed, agent)
     # Where agents of one stem differ in their spaces, each kind is named after its first agent.
     split = {
-        agent: groups[stem(agent)][each]
+        agent: groups[stem(agent)][each.unnamed]
         for agent, each in env_info.layouts.items()
         if len(groups[stem(agent)]) > 1
     }
@@ -308,7 +308,7 @@ def _check_fit(agent: str, layout: Layout, name: str, wanted: Layout, members: C
         whose = f", which {others[0]!r} has," if others else ""
         raise InputError(
             f"The agent {agent!r} has {layout}, but the policy {name!r}{whose} is for {wanted}."
-            + wanted.max_entities_hint(layout)
+            + wanted.mismatch_hint(layout)
         )
 
 

@@ -69,7 +69,9 @@ class Recorder:
         first_env: int = 0,
         horizon: int | None = None,
         info_names: Sequence[str] = (),
+        checks_critic_keys: bool = False,
     ) -> None:
+        self._checks_critic_keys = checks_critic_keys
         self.specs, self.first_env, self.options = list(specs), first_env, options
         self._assign, self.solo, self.horizon = assign, solo, horizon or UNBOUNDED
         self._counts = np.zeros(COUNTS, np.int64)
@@ -361,7 +363,9 @@ class Recorder:
                 storage.actions[row, : len(action)] = action
                 storage.rows["no_log_prob" if log_prob is None else "external_log_prob"][row] = True
                 storage.rows["log_prob"][row] = log_prob or 0.0
-        for event, info in steps.infos.items() if self.options.record_infos else ():
+        if not self.options.record_infos:
+            return
+        for event, info in steps.infos.items():
             if (row := answered.item(event)) == NONE:
                 continue
             if storage.info_names:
@@ -411,8 +415,8 @@ class Recorder:
 
     def _with_critic_keys(self, experience: Experience, columns: Array) -> Experience:
         """Validate the critic's columns, which no request holds. Unused terminal ones are blanked."""
-        if not (codec := experience.layout.critic):
-            return experience
+        if not (self._checks_critic_keys and (codec := experience.layout.critic)):
+            return experience.with_critic_keys(columns)
         columns[experience.closing_rows[experience.segments["ending"] == TERMINATED]] = codec.starts
         if fault := codec.find_fault(columns):
             self._refuse_recorded(experience, *fault)

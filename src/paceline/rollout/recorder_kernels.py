@@ -107,6 +107,8 @@ def record_events(
         if slot.row != NONE and slot.acted:
             event.row = slot.row
             rows[slot.row].reward += 0.0 if team_reward else event.reward
+            if event.success:
+                slot.success = event.success
             if event.has_cost:
                 slot.cost += event.cost
                 rows[slot.row].cost += 0.0 if team_reward else event.cost
@@ -166,7 +168,7 @@ def _seat(slots: Array, index: int, env: Any, env_index: int) -> None:
     slot.seated, slot.dead = True, False
     slot.env, slot.seat = env_index, env.seats
     slot.next = slot.row = NONE
-    slot.total, slot.cost, slot.decisions = 0.0, 0.0, 0
+    slot.total, slot.cost, slot.success, slot.decisions = 0.0, 0.0, 0, 0
     if env.first == NONE:
         env.first = index
     else:
@@ -285,7 +287,7 @@ def _end_episode(
             counts[OUTCOMES] += 1
             outcome.env, outcome.episode, outcome.seat = slot.env, env.episode, slot.seat
             outcome.length, outcome.total, outcome.cost = env.tick, slot.total, slot.cost
-            outcome.policy, outcome.agent = slot.policy, slot.agent
+            outcome.policy, outcome.agent, outcome.success = slot.policy, slot.agent, slot.success
         slot.seated = False
         index = slot.next
     env.first = NONE

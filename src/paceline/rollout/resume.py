@@ -95,7 +95,8 @@ def restore(collector: Collector, saved: Sequence[Cursors], skipped: int = 0) ->
     lost = np.setdiff1d(np.flatnonzero(ticks != NONE), list(restored))
     recorder.abandon(lost)
     recorder.envs["episode"] = episodes
-    collector.cut()
+    replayed = collector.cut()
+    collector.stats.replayed_steps = replayed.env_steps
     if not len(lost):
         return []
     return [

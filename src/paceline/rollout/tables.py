@@ -67,7 +67,15 @@ SEGMENT = record_type(
 
 # One agent's result in a finished episode.
 OUTCOME = record_type(
-    env="i8", episode="i8", seat="i8", length="i8", total="f8", cost="f8", policy="i4", agent="i4"
+    env="i8",
+    episode="i8",
+    seat="i8",
+    length="i8",
+    total="f8",
+    cost="f8",
+    policy="i4",
+    agent="i4",
+    success="i1",
 )
 
 # One agent in an episode in progress.
@@ -86,6 +94,7 @@ SLOT = record_type(
     policy="i4",
     agent="i4",
     identity="i4",
+    success="i1",  # What its latest info said of that.
     seated="?",
     due="?",  # The open row waits to be requested.
     acted="?",  # The open row has its action.

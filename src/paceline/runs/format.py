@@ -6,6 +6,7 @@ changes no file. Entries of earlier formats have been through `migrate.py` befor
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,6 +77,8 @@ class Checkpoint:
     """The raw entries. Only a resume needs more than the fields above."""
     is_over_limit: bool = False
     """Whether it only stands in for the default checkpoint, because none meets the cost limit."""
+    run: str | None = None
+    """The name of the folder or file that it was read from."""
 
     @property
     def snapshots(self) -> dict[str, Snapshot]:
@@ -103,7 +106,7 @@ class Checkpoint:
         """Return one policy's metadata. A frozen policy was trained in another run, with other settings."""
         if name in self.learning:
             metadata = self.info.metadata(self.config, self.learning)
-            return dataclasses.replace(metadata, is_over_limit=self.is_over_limit)
+            return dataclasses.replace(metadata, is_over_limit=self.is_over_limit, run=self.run)
         return PolicyMetadata.inferred(self.info.frozen[name])
 
 
@@ -115,7 +118,13 @@ def read_checkpoint(run: str | os.PathLike[str], which: Which = None, trust: boo
     is_unfit = entries.get("over_limit", False) if folder.path.is_file() else entries["default"] != "latest"
     checkpoint = checkpoint_of(entries, trust)
     is_over_limit = is_unfit and which is None and checkpoint.config.cost_limit is not None
-    return dataclasses.replace(checkpoint, is_over_limit=is_over_limit)
+    return dataclasses.replace(checkpoint, is_over_limit=is_over_limit, run=run_name(folder.path))
+
+
+def run_name(path: Path) -> str:
+    """Return a run's name without its place. One seed's has that of the experiment too."""
+    path = path.resolve()
+    return f"{path.parent.name}/{path.name}" if re.fullmatch(r"seed-\d+", path.name) else path.name
 
 
 def checkpoint_of(entries: Entries, trust: bool = False) -> Checkpoint:

@@ -31,6 +31,7 @@ _ADDED_TO_CHECKPOINTS: Entries = {
     "recent_costs": [],
     "recent_returns": [],
     "peak_returns": [],
+    "recent_successes": [],
 }
 _DELETED_SETTINGS = ("league", "bounds_coef")
 _STORED_CONFIG = "_config"

@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.config import Settings
 from paceline.envs import RolloutOptions
-from paceline.envs.steps import ACT, Steps
+from paceline.envs.steps import ACT, SUCCESS_KEY, Steps
 from paceline.errors import logger
 from paceline.inference.batching import answer, stack
 from paceline.policy import Network
@@ -331,8 +331,11 @@ class EpisodeRecorder:
             over,
             False,
             0,
+            0,
         )
         steps.count += 1
+        if event.info and SUCCESS_KEY in event.info:
+            steps.set_success(index, bool(event.info[SUCCESS_KEY]))
         if agent.pending_cost is not None:
             steps.set_cost(index, agent.pending_cost)
             agent.pending_cost = None

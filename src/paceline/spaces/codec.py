@@ -54,6 +54,22 @@ def own_capacity(space: spaces.Sequence) -> int | None:
     return int(most)
 
 
+def names_of(leaf: Any) -> tuple[str, ...]:
+    """A leaf's attribute `names`, which a user may set to one name for each number. Empty without it."""
+    names = getattr(leaf, "names", None)
+    if names is None or not isinstance(leaf, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+        return ()
+    found, count = tuple(names) if is_list(names) else (), math.prod(leaf.shape)
+    if (
+        not all(isinstance(name, str) and name for name in found)
+        or not len(set(found)) == len(found) == count
+    ):
+        raise InputError(
+            f"The names of {leaf} must be a list of {count} different texts, not {names!r:.200}."
+        )
+    return tuple(map(str, found))
+
+
 @dataclass(frozen=True)
 class Part:
     """One leaf of a space, and the columns of the row that hold it.
@@ -85,6 +101,10 @@ class Part:
     @cached_property
     def is_box(self) -> bool:
         return isinstance(self.space, spaces.Box)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return names_of(self.space)
 
     def view(self, rows: Array) -> Array:
         """This part of `rows` [n, width] as [n, *shape], without a copy."""
@@ -266,7 +286,7 @@ class Codec:
             return None
         row, column = np.argwhere(~valid)[0]
         part = next(part for part in self.parts if column < part.columns.stop)
-        position = _position_in(part, column - part.columns.start)
+        position = position_in(part, column - part.columns.start)
         wanted = (
             whole_numbers(part, low[column], high[column]) if self.whole[column] else "finite as a float32"
         )
@@ -438,11 +458,13 @@ def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _position_in(part: Part, index: int) -> str:
+def position_in(part: Part, index: int) -> str:
     """A column's position in its part, as words for an error message."""
     if 0 < part.capacity <= index:
         entity, index = divmod(index - part.capacity, math.prod(part.entity_shape))
         return f" at index {index} of entity {entity}"
+    if part.names:
+        return f" at index {index} ({part.names[index]!r})"
     return f" at index {index}" if part.shape else ""
 
 

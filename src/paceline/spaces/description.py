@@ -9,14 +9,14 @@ from gymnasium import spaces
 
 from paceline.errors import InputError, suggest
 from paceline.machine import require_memory
-from paceline.spaces.codec import Array, BoundedSequence, Space, leaves, own_capacity
+from paceline.spaces.codec import Array, BoundedSequence, Space, leaves, names_of, own_capacity
 
 # The keys of each type; the first is required.
 _KEYS = {
-    "Box": ("shape", "low", "high", "dtype"),
+    "Box": ("shape", "low", "high", "dtype", "names"),
     "Discrete": ("n", "start", "dtype"),
-    "MultiDiscrete": ("nvec", "start", "dtype"),
-    "MultiBinary": ("n",),
+    "MultiDiscrete": ("nvec", "start", "dtype", "names"),
+    "MultiBinary": ("n", "names"),
     "Sequence": ("space", "stack", "max_entities"),
     "Dict": ("spaces",),
     "Tuple": ("spaces",),
@@ -38,6 +38,10 @@ def describe_space(space: Any) -> dict[str, Any]:
             "space": describe_space(space.feature_space),
             "stack": space.stack,
         } | bound
+    return _describe_leaf(space) | ({"names": list(names_of(space))} if names_of(space) else {})
+
+
+def _describe_leaf(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": list(space.shape)}
     if isinstance(space, spaces.Box):
@@ -82,9 +86,13 @@ def parse_space(data: Any, where: str = "space") -> Space:
     if kind == "Sequence":
         return _parse_sequence(data, where)
     try:
-        return _parse_leaf(kind, data)
+        leaf: Any = _parse_leaf(kind, data)
     except (AssertionError, OverflowError, TypeError, ValueError) as error:
         raise InputError(f"{where} is not a valid {kind}: {error}") from None
+    if "names" in data:
+        leaf.names = data["names"]
+        names_of(leaf)
+    return leaf
 
 
 def _parse_nested(kind: str, children: Any, where: str) -> Space:

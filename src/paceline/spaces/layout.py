@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from paceline.errors import InputError
@@ -108,21 +108,38 @@ class Layout:
         return {role: data[role] for role in _ROLES}
 
     def fits(self, other: "Layout") -> bool:
-        """Whether a policy of one layout can act in the other: only observations' bounds may differ."""
-        return self == other or self._signature() == other._signature()
+        """Whether a policy of one layout can act in the other: observations' bounds and names may differ."""
+        return self == other or (self._signature() == other._signature() and not self.reordering(other))
 
-    def max_entities_hint(self, other: "Layout") -> str:
-        """A sentence for an error, if this policy's lists have another limit than the other layout's."""
+    @cached_property
+    def unnamed(self) -> str:
+        """The description without the numbers' names. It is equal for agents of one kind."""
+        return json.dumps(json.loads(self.description, object_hook=_without_names))
+
+    def reordering(self, other: "Layout") -> str:
+        """A sentence for an error, if the other layout has this policy's named numbers in another order."""
+        for own_codec, codec in ((self.observation, other.observation), (self.action, other.action)):
+            others = {part.path: part.names for part in codec.parts}
+            for part in own_codec.parts:
+                count = min(len(part.names), len(others.get(part.path, ())))  # One may have more frames.
+                own, given = part.names[-count:], others.get(part.path, ())[-count:]
+                if count and own != given and set(own) == set(given):
+                    return f" The policy needs the order {', '.join(own):.200}, not {', '.join(given):.200}."
+        return ""
+
+    def mismatch_hint(self, other: "Layout") -> str:
+        """A sentence for an error, if this policy has another limit on lists, or another order of names."""
         for own, given in zip(self.observation.sequences, other.observation.sequences, strict=False):
             if own.capacity != given.capacity:
                 return f" The policy needs max_entities {own.capacity}, not {given.capacity}."
-        return ""
+        return self.reordering(other)
 
     def _signature(self) -> Any:
         codec = self.observation
         parts: list[Any] = [(part.path, part.shape, part.image) for part in codec.parts]
         parts += [(part.path, part.entity_shape, part.capacity) for part in codec.sequences]
-        return parts, codec.categories.tolist(), codec.starts.tolist(), json.loads(self.description)["action"]
+        action = json.loads(self.unnamed)["action"]
+        return parts, codec.categories.tolist(), codec.starts.tolist(), action
 
     def __reduce__(self) -> Any:
         # A layout is pickled with every rollout, and its description is much cheaper than its spaces.
@@ -130,6 +147,10 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"observations {self.observation.space} and actions {self.action.space}"
+
+
+def _without_names(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key != "names" or not isinstance(value, list)}
 
 
 @lru_cache(maxsize=64)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from paceline.errors import InputError
 from paceline.machine import require_memory
-from paceline.spaces.codec import Array, Path, Space, assemble, field_name
+from paceline.spaces.codec import Array, Path, Space, assemble, field_name, names_of
 from paceline.spaces.layout import Layout
 from paceline.spaces.observations import MASK_KEY, ObservationCodec
 
@@ -76,9 +76,6 @@ def check_stackable(layout: Layout) -> None:
 
 
 def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:
-    def repeat(values: Any) -> Array:
-        return np.repeat(np.asarray(values)[np.newaxis], frames, axis=0)
-
     if path == (MASK_KEY,):
         return space
     if isinstance(space, spaces.Dict):
@@ -87,6 +84,17 @@ def _stacked_space(space: Any, frames: int, path: Path = ()) -> Space:
         )
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([_stacked_space(child, frames, (*path, 0)) for child in space])
+    stacked: Any = _stacked_leaf(space, frames)
+    if names := names_of(space):
+        earlier = [f"{name}, {age} back" for age in range(frames - 1, 0, -1) for name in names]
+        stacked.names = [*earlier, *names]
+    return stacked
+
+
+def _stacked_leaf(space: Any, frames: int) -> Space:
+    def repeat(values: Any) -> Array:
+        return np.repeat(np.asarray(values)[np.newaxis], frames, axis=0)
+
     if isinstance(space, spaces.Box):
         return spaces.Box(repeat(space.low), repeat(space.high), dtype=space.dtype.type)
     if isinstance(space, spaces.MultiBinary):

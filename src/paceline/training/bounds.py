@@ -4,6 +4,7 @@ A little overshoot is usual, and does no harm. It is measured as the mean distan
 half-widths of the bounds or, where one of them is infinite, in the mean distance from the other.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from operator import getitem
 from typing import Any, cast
@@ -15,6 +16,7 @@ from paceline.errors import InputError
 from paceline.rollout.experience import Experience
 from paceline.spaces import Array, Codec, Part, Path, Space, field_name
 from paceline.spaces.actions import has_real_bounds
+from paceline.spaces.codec import position_in
 
 _HARMLESS_OVERSHOOT = 0.05
 _LARGEST_OVERSHOOT_RATIO = 10.0
@@ -83,14 +85,15 @@ class Overshoot:
         """For each number, whether it is `far`, and on average much further out than `other` ever was."""
         return self.far & (self._beyond > _LARGEST_OVERSHOOT_RATIO * self._count * other._largest)
 
-    def refuse(self, numbers: Array, reason: str) -> None:
-        """Raise InputError for the first place of any number that is flagged in `numbers`."""
+    def refuse(self, numbers: Array, reason: str, place: Callable[[int, int], str]) -> None:
+        """Raise InputError for the first episode and step of any number that is flagged in `numbers`."""
         if not numbers.any():
             return
         number = min(np.flatnonzero(numbers).tolist(), key=lambda each: self._first[each][:2])
         episode, step, value = self._first[number]
+        position = position_in(self.part, number) if self.part.names else f" at index {number}"
         raise InputError(
-            f"Episode {episode} of the dataset, step {step}: {self._name} is {value:g} at index {number}, "
+            f"{place(episode, step)}: {self._name} is {value:g}{position}, "
             f"but its bounds are {self._low[number]:g} and {self._high[number]:g}. {reason}"
         )
 

@@ -131,9 +131,11 @@ class Display:
             score = f"rating {metrics['rating']:.0f} ± {metrics['rating_high'] - metrics['rating']:.0f}"
             if name in self._evaluated:
                 score += f"  eval {self._evaluated[name]:.3g}"
+        if "success_rate" in metrics:
+            score += f"  success {metrics['success_rate']:.0%}"
         if metrics.get("episode_cost") is not None:
             score += (
-                f"  cost {metrics['episode_cost']:.4g}  multiplier {metrics.get('cost_multiplier', 0):.2f}"
+                f"  cost {metrics['episode_cost']:.4g}  multiplier {metrics.get('cost_multiplier', 0):.3g}"
             )
         text = f"{_count(done)}/{_count(steps)} steps  {score}  {_count(metrics['steps_per_s'])} steps/s"
         if self._bars:

@@ -54,8 +54,8 @@ class Environments:
     """The one that opened them. A database or a graphics context may serve no other."""
 
     @staticmethod
-    def inspect(request: RunRequest, findings: Findings | None = None) -> "Environments":
-        """Build the factories, and open an environment from each to inspect it."""
+    def inspect(request: RunRequest, findings: Findings | None = None, probes: bool = True) -> "Environments":
+        """Build the factories, and open an environment from each to inspect it. `probes` may take steps."""
         config, env, eval_env = request.config, request.code["env"], request.code.get("eval_env")
         if env is None and request.checkpoint:
             env = request.checkpoint.info.env
@@ -83,7 +83,7 @@ class Environments:
             check_horizon(adapter, config.horizon)
             _check_shared_episodes(config, info)
             is_one_way = isinstance(adapter.lease.envs[0], Source) and not info.restartable
-            is_probed = not (request.checkpoint or factory.is_godot) and _is_small(info)
+            is_probed = probes and not (request.checkpoint or factory.is_godot) and _is_small(info)
             config = with_chosen(
                 config,
                 wrapper=[wrapper.name for wrapper in factory.wrappers],

@@ -24,10 +24,11 @@ from paceline.rollout.experience import RolloutData
 from paceline.rollout.resume import policies_in_play
 from paceline.rollout.views import Rollout
 from paceline.runs.folder import RunFolder
-from paceline.runs.format import RunInfo
+from paceline.runs.format import RunInfo, run_name
 from paceline.runs.writer import RunWriter
 from paceline.serialization import DamagedError
 from paceline.signals import sigterm_raises, uninterrupted
+from paceline.spending import spend
 from paceline.training.callbacks import Callback, Progress, custom_metrics
 from paceline.training.checkpoints import checkpoint_entries
 from paceline.training.metrics import collection_metrics
@@ -141,6 +142,8 @@ class TrainingLoop(Closeable):
         rollouts = source.collect(self._state)
         if not rollouts:
             return False
+        spend("training", sum(rollout.env_steps for rollout in rollouts))
+        spend("returning to the saved episodes", sum(rollout.stats.replayed_steps for rollout in rollouts))
         started += source.startup_s
         self._clock += source.startup_s
         if any(type(callback).on_rollout is not Callback.on_rollout for callback in self._callbacks):
@@ -301,7 +304,9 @@ class TrainingLoop(Closeable):
         if name is None or name not in snapshots:
             raise InputError(f"Name one of the policies that learn, not {name!r}.{suggest(name, snapshots)}")
         metadata = dataclasses.replace(
-            self._info.metadata(self.config, snapshots), is_over_limit=is_over_limit
+            self._info.metadata(self.config, snapshots),
+            is_over_limit=is_over_limit,
+            run=run_name(self.out) if self.out else None,
         )
         return Policy(self._run.backends[name].network(snapshots[name]), metadata)
 

@@ -19,6 +19,7 @@ from paceline.rollout.experience import Cursors, RolloutData
 from paceline.rollout.policy_set import reward_teams
 from paceline.rollout.resume import HISTORY_LENGTH
 from paceline.rollout.views import postprocess_rollout
+from paceline.spending import spend
 from paceline.training.environments import Environments
 from paceline.training.memory import workers_that_fit
 from paceline.training.request import RunRequest
@@ -88,6 +89,7 @@ class EnvRollouts:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        spend("rollouts that were begun ahead", self.waiting)
         with self._resources:
             # The final evaluation goes on with them, since a simulator may open slowly, or only once.
             if self._is_evaluated_here and isinstance(self._workers, InlineWorker) and exception[0] is None:
@@ -157,6 +159,7 @@ class EnvRollouts:
             history_length=HISTORY_LENGTH if config.seed_each_episode else 0,
             stagger=_stagger_steps(config, info),
             log_info=config.log_info,
+            purpose=None,
         )
         return WorkerSpec(self._envs.factory, policies, options, choices)
 

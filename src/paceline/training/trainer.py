@@ -46,8 +46,8 @@ class Trainer(TrainingLoop):
         init_from: A run folder, a checkpoint file, a policy file or a Policy, whose weights and statistics to
             start from. The network's settings that `config` leaves out are taken from it too.
         init_checkpoint: Which of that run folder's checkpoints, as for `load`.
-        dataset: For SAC and DQN, earlier episodes that fill half of every minibatch: a Minari dataset, its
-            id, or `Trajectory` objects.
+        dataset: For SAC and DQN, earlier episodes that fill half of every minibatch: a CSV file or a
+            `CsvLog`, a Minari dataset or its id, or `Trajectory` objects.
         trust: Import what `init_from` or `eval_opponent` names, if that run is someone else's.
         progress: Show progress while training.
         callbacks: `Callback` instances, called in order.

@@ -48,6 +48,7 @@ def learn(
                 progress,
                 extensions.advantage_terms(state),
                 compute_reward,
+                extensions.cost_penalty(state),
             )
             with backends[name].training():
                 policy, metrics = _update_policy(algorithm, policy, batches.pop(name), context)

@@ -67,6 +67,9 @@ class Validation:
         metrics: dict[str, Any] = {"eval_return": score, "eval_length": result.mean_length}
         if config.cost_limit is not None:
             metrics["eval_cost"] = result.mean_cost or 0.0
+            metrics["eval_cost_high"] = (
+                result.cost_interval[1] if result.cost_interval else metrics["eval_cost"]
+            )
         if result.wins is not None:
             metrics["eval_win_rate"] = result.wins / result.episodes
         if result.success_rate is not None:
@@ -101,7 +104,8 @@ class Validation:
                 name: policy if policy.snapshot.stochastic else at_temperature(policy, 0)
                 for name, policy in policies.items()
             }
-        return self.evaluate(policies, episodes, options, borrows=True, step_budget=steps, scored=scored)
+        fields = {"borrows": True, "step_budget": steps, "scored": scored, "purpose": "the final evaluation"}
+        return self.evaluate(policies, episodes, options, **fields)
 
     def _policies(self, state: TrainState) -> dict[str, Policy]:
         return {name: self._policy_in(state, name) for name in state.policies}

@@ -105,7 +105,7 @@ class WarmStart:
             logger.info(f"Taken from init_from: {', '.join(shown)}.")
         return with_chosen(config, **taken)
 
-    def with_task(self, config: Config, env: Any) -> Config:
+    def with_task(self, config: Config, env: Any, source: str = "init_from") -> Config:
         """On the parent's environment, fill in the settings of its task. Tables of arguments are merged."""
         metadata = self.metadata
         if metadata is None:
@@ -126,7 +126,7 @@ class WarmStart:
             metadata.check_reset_options(self.name, (), "--eval-reset-option")
         if taken:
             shown = ", ".join(f"{name}={masked(value, keep_paths=True)}" for name, value in taken.items())
-            logger.info(f"Taken from init_from, for the same environment: {shown}.")
+            logger.info(f"Taken from {source}, for the same environment: {shown}.")
         return with_chosen(config, **taken)
 
     def with_modules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -379,5 +379,5 @@ def check_same_network(name: str, saved: Architecture, wanted: Architecture, con
         found, value = getattr(saved, key), getattr(wanted, key)
         raise InputError(
             f"The saved policy {name!r} has the {key} {found!r}, but this run has {value!r}."
-            + saved.layout.max_entities_hint(wanted.layout)
+            + saved.layout.mismatch_hint(wanted.layout)
         )

@@ -24,6 +24,7 @@ from paceline.errors import PacelineError, logger
 from paceline.evaluation.results import Evaluation
 from paceline.runs.search import COMPLETE, FAILED, PRUNED, Outcome
 from paceline.sharing import MASK, masked
+from paceline.spending import spend_all, take_spent
 from paceline.training.callbacks import Callback
 from paceline.training.trainer import Trainer
 from paceline.workers.host import POLL_SECONDS, WorkerLostError
@@ -58,6 +59,8 @@ class TrialResult:
     warnings: list[str] = dataclasses.field(default_factory=list)
     could_not_open: bool = False
     """Whether it failed in making an environment, which the other trials may have been holding."""
+    spent: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The simulator steps that it took, by purpose."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class TrialRunner(Callback):
             result = TrialResult(self._outcome, could_not_open=EnvFactory.make.__code__ in frames)
         self._outcome.seconds = perf_counter() - started
         self._trainer = None
-        return result
+        return dataclasses.replace(result, spent=take_spent())
 
     def _train(self, logged: "queue.SimpleQueue[logging.LogRecord]") -> TrialResult:
         job = self._job
@@ -252,6 +255,7 @@ class TrialProcesses(Closeable):
         job, host, started = self._busy[future]
         try:
             result = future.result()
+            spend_all(result.spent)
             self._idle.append(host)
         except WorkerLostError as error:
             host.close(busy=True)

@@ -1,5 +1,6 @@
 """How many workers a run gets, and where."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -73,7 +74,7 @@ def _time_per_step(worker_spec: WorkerSpec) -> float:
     at_random = PolicySet(policies.rule, specs, {name: RandomActor(specs[name].layout) for name in specs})
     # The number of steps depends on the clock, so this copy must not go on to train.
     with closing(worker_spec.env_factory.open(range(1), options.seed)) as adapter:
-        collector = Collector(adapter, at_random, options)
+        collector = Collector(adapter, at_random, dataclasses.replace(options, purpose="checks"))
         collector.run(1)
         collector.cut()
         deadline = perf_counter() + _TIMING_SECONDS

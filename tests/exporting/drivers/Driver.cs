@@ -19,6 +19,9 @@ static class Driver
         CultureInfo.CurrentCulture = CultureInfo.InvariantCulture;
         var random = new Random(1);
         float[] memory = null;
+        foreach (string name in classes) {
+            Console.WriteLine("check " + Type.GetType(name + ", policies").GetMethod("Check").Invoke(null, null));
+        }
         foreach (string line in File.ReadLines("calls.txt")) {
             var numbers = new Queue<float>(line.Split(' ').Select(float.Parse));
             Type policy = Type.GetType(classes[(int)numbers.Dequeue()] + ", policies");

@@ -5,6 +5,7 @@
 typedef struct {
     void (*act)(const float *, const unsigned char *, float *, float *);
     void (*sample)(const float *, const unsigned char *, float *, float *, float, unsigned long *);
+    int (*check)(void);
     int memory_size, action_size;
 } Case;
 
@@ -25,6 +26,7 @@ int main(void) {
     float *memory = NULL;
     unsigned long rng = 1;
     int index;
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) printf("check %d\n", CASES[i].check());
     calls = fopen("calls.txt", "r");
     while (fscanf(calls, "%d", &index) == 1) {
         const Case *policy = &CASES[index];

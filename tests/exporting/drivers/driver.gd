@@ -19,6 +19,7 @@ func _init():
 	var policies = []
 	for path in lines("res://policies.txt"):
 		policies.append(load("res://" + path))
+		print("check %d" % policies.back().check())
 	var rng = RandomNumberGenerator.new()
 	rng.seed = 1
 	var memory = null

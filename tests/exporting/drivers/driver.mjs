@@ -4,6 +4,7 @@ import { readFileSync } from "node:fs";
 let seed = 1;
 const random = () => (seed = (seed * 48271) % 2147483647) / 2147483647;
 const policies = await Promise.all(process.argv.slice(2).map((file) => import(`./${file}`)));
+for (const policy of policies) console.log("check", policy.check());
 let memory;
 for (const line of readFileSync("calls.txt", "utf8").trim().split("\n")) {
   const numbers = line.split(" ").map(Number);

@@ -17,7 +17,7 @@ from paceline.envs.compiled.declaration import Declaration, Form
 from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, compiled_entries, new_scratch
 from paceline.envs.compiled.single import Simulation, declaration_of, is_compiled, own_params
 from paceline.envs.results import joint_state
-from paceline.envs.steps import COST_KEY, NONE, UNBOUNDED, WAIT, Steps
+from paceline.envs.steps import COST_KEY, NONE, SUCCESS_KEY, UNBOUNDED, WAIT, Steps
 from paceline.envs.transforms import new_rearrangement, rearranged_layout, spans_between
 from paceline.errors import InputError
 from paceline.jit.structs import Struct, address_of
@@ -117,7 +117,7 @@ class CompiledAdapter(Adapter):
         declaration = self.declaration
         steps = self._steps
         count = self.num_envs
-        info_names = declaration.info_names if options.infos else ()
+        info_names = declaration.info_names if options.infos or SUCCESS_KEY in declaration.info_names else ()
         actions = np.zeros((len(steps.events), self.layout.action.width))
         rearranges, frame_layout = self.layout != self._frame_layout, self._frame_layout
         frames = np.zeros((len(steps.events), frame_layout.row_width), np.float32)
@@ -128,6 +128,7 @@ class CompiledAdapter(Adapter):
             horizon=options.horizon or UNBOUNDED,
             masked="action_mask" in declaration.functions or frame_layout.observation.has_mask,
             cost_column=info_names.index(COST_KEY) if COST_KEY in info_names else NONE,
+            success_column=info_names.index(SUCCESS_KEY) if SUCCESS_KEY in info_names else NONE,
             states=self._states,
             positions=self._positions,
             programs=self.programs.current,

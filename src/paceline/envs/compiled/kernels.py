@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from paceline.envs.compiled.entries import ENTRY, PROGRAM, ROLES, Scratch
-from paceline.envs.steps import ACT, EVENT, NONE, TERMINATED, TRUNCATED, WAIT
+from paceline.envs.steps import ACT, EVENT, FAILED, NONE, SUCCEEDED, TERMINATED, TRUNCATED, WAIT
 from paceline.envs.transforms import Rearrangement, Spans, copy_spans, rearrange
 from paceline.jit import inlined, kernel, subroutine
 from paceline.jit.structs import (
@@ -39,7 +39,8 @@ class EnvBatch(Struct):
     horizon: int
     masked: bool
     cost_column: int
-    """The column of the cost in `infos`, or NONE."""
+    success_column: int
+    """Their columns in `infos`, or NONE."""
     states: Annotated[Array, array_type(np.uint8, 2)]
     positions: Annotated[Array, array_type(POSITION)]
     programs: Annotated[Array, array_type(PROGRAM)]
@@ -166,6 +167,10 @@ def _report(batch: EnvBatch, env: int, status: int, first_event: int) -> None:
         event.masked = batch.masked and event.observed
         event.has_cost = batch.cost_column != NONE and position.tick > 0 and not waits
         event.cost = batch.infos[env, batch.cost_column] if event.has_cost else 0
+        if batch.success_column != NONE and position.tick > 0:
+            event.success = SUCCEEDED if batch.infos[env, batch.success_column] else FAILED
+        else:
+            event.success = 0
         if event.observed:
             _observe(batch, env, agent, first_event + agent)
         if batch.rearranges:

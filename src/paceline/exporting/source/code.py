@@ -168,9 +168,9 @@ def fill(template: str, /, **values: object) -> str:
     return Template(template).substitute(values)
 
 
-def quoted(text: str) -> str:
+def quoted(text: object) -> str:
     """Text in quotes and in ASCII, which can end neither a line, a comment nor an HTML script element."""
-    return json.dumps(text).replace("<", "\\u003c")
+    return json.dumps(text, default=str).replace("<", "\\u003c")
 
 
 def _bare(expression: str) -> str:

@@ -159,7 +159,10 @@ def _describe(field: Field, starts: Array, categories: Array) -> list[str]:
         high = low + categories[part.columns] - 1
     shape = f", shape {list(field.shape)}, row by row" if len(field.shape) > 1 else ""
     limits = f"from {_limit(low[: field.size])} to {_limit(high[: field.size])}"
-    return [f"  {_span(field.first, field.size)} {label}{kind}, {limits}{shape}"]
+    names = [
+        f"    [{index}] {quoted(name)}" for index, name in enumerate(part.names[-field.size :], field.first)
+    ]
+    return [f"  {_span(field.first, field.size)} {label}{kind}, {limits}{shape}", *names]
 
 
 def _limit(values: Array) -> str:
