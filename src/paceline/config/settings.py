@@ -550,7 +550,7 @@ class Config:
     bfloat16: bool = _network(
         False,
         SWITCH,
-        "Train the critics' wide layers in bfloat16, where the CPU is faster so. Default: on for sac.",
+        "Train the critics' wide layers in bfloat16, where the CPU is faster so. sac turns it on.",
         needs="critic",
     )
     threads: int | None = _network(
