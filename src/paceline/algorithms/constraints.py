@@ -37,10 +37,8 @@ from paceline.spaces import Array
 _CRITIC = "cost_critic"
 _LONGEST_WAIT_FOR_A_COST = 50_000
 
-_MARGIN, _LARGEST_MARGIN = (
-    0.02,
-    0.5,
-)  # The cost wanders around its aim, which is such a share below the limit.
+# The cost wanders around its aim, which is such a share below the limit.
+_MARGIN, _LARGEST_MARGIN = 0.02, 0.5
 _PROPORTIONAL, _INTEGRAL = 3.0, 0.25
 _SMOOTHING = 0.3
 _LARGEST = 4.0  # Of log(1 + multiplier), which the controller sets.

@@ -96,12 +96,13 @@ def open_log(episodes: int, episodes_csv: CsvPath, steps_csv: CsvPath, overwrite
 
 def episode_row(number: int, episode: Episode, score: float, infos: InfoTotals, multi_agent: bool) -> Row:
     row: Row = {"episode": number, "return": score, "length": episode.length}
-    if COST_KEY in infos.numbers():
+    by_name = infos.numbers()
+    if COST_KEY in by_name:
         row["cost"] = infos.cost()
     if multi_agent:
         row |= {f"return.{agent}": total for agent, total in episode.returns.items()}
         row |= {f"policy.{agent}": policy for agent, policy in episode.policies.items()}
-    for name, numbers in infos.numbers().items():
+    for name, numbers in by_name.items():
         row |= {f"info.{name}.{kind}": value for kind, value in numbers.items()}
     return row
 

@@ -61,7 +61,6 @@ class Plot:
         self._path, self._overwrite, self._waiting = path, overwrite, waiting
         self._stretches: dict[tuple[str, int], list[_Stretch]] = defaultdict(list)
         """By a player's labels and an episode."""
-        self._agent: str | None = None
         self._left_out = 0
 
     def add(self, labels: Mapping[str, Any], columns: Mapping[str, Array]) -> None:
@@ -218,16 +217,18 @@ def _typical_and_worst(sweep: Sweep) -> tuple[_Episode, _Episode]:
 
 def _sweep_figures(sweep: Sweep, paints: Mapping[str, str], legend: Markup) -> list[Markup]:
     """Return charts across the last key's values, for each combination of the other keys'."""
+    if not sweep.conditions[0].values:
+        return []
+    *other_keys, key = sweep.conditions[0].values
     groups = defaultdict(list)
     for condition, results in zip(sweep.conditions, sweep.results, strict=True):
-        if condition.values:
-            others, _, last = condition.name.rpartition(f"{list(condition.values)[-1]}=")
-            groups[others.removesuffix(", ")].append((last, results))
+        others = ", ".join(f"{other}={condition.shown[other]}" for other in other_keys)
+        groups[others].append((str(condition.shown[key]), results))
     figures = []
     for others, members in groups.items():
-        places, key = [place for place, _ in members], list(sweep.conditions[0].values)[-1]
+        places = [place for place, _ in members]
+        by_name = {name: [results[name] for _, results in members] for name in paints}
         for what, field in (("Mean return", "returns"), ("Mean cost", "costs")):
-            by_name = {name: [results[name] for _, results in members] for name in paints}
             lines = [
                 Line(masked(name), paints[name], _across(own, field))
                 for name, own in by_name.items()
@@ -240,7 +241,7 @@ def _sweep_figures(sweep: Sweep, paints: Mapping[str, str], legend: Markup) -> l
                     title, key, lines, LARGE, limits=sorted(limits) if field == "costs" else (), places=places
                 )
                 figures.append(element("figure", element("figcaption", title), drawing, class_="card"))
-    return [legend, grid(figures, "large")] if figures else []
+    return [legend, grid(figures, "large")]
 
 
 def _across(results: Sequence[Evaluation], field: str) -> Curve:

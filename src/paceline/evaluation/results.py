@@ -171,7 +171,7 @@ def summarize(
     )
 
 
-def interval_of(values: Array) -> list[float] | None:
+def _interval_of(values: Array) -> list[float] | None:
     """Return the 95% interval of the mean of values [seeds, episodes], or None for a single episode."""
     samples = [means for means in (values.mean(axis=0), values.mean(axis=1)) if len(means) > 1]
     if values.shape[1] < 2:
@@ -182,7 +182,7 @@ def interval_of(values: Array) -> list[float] | None:
 
 def _cost_fields(costs: Array, limit: float | None) -> dict[str, Any]:
     """Return the fields of an `Evaluation` for costs [seeds, episodes]."""
-    interval = interval_of(costs)
+    interval = _interval_of(costs)
     if interval and costs.min() >= 0:
         interval[0] = max(interval[0], 0.0)
     fields = {

@@ -76,11 +76,11 @@ class Sweep:
         for condition, results, comparison in zip(
             self.conditions, self.results, self.comparisons, strict=True
         ):
-            alone = {"evaluations": {name: result.to_dict() for name, result in results.items()}}
-            conditions.append(
-                {"values": masked(condition.values, keep_paths=True)}
-                | (comparison.to_dict() if comparison else alone)
-            )
+            if comparison:
+                data = comparison.to_dict()
+            else:
+                data = {"evaluations": {name: result.to_dict() for name, result in results.items()}}
+            conditions.append({"values": masked(condition.values, keep_paths=True)} | data)
         return {"conditions": conditions}
 
 

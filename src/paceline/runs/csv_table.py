@@ -160,13 +160,10 @@ class CsvTable:
 
     def _decimal(self, columns: Sequence[int]) -> str:
         """Return the decimal sign that the first rows have in these columns."""
-        samples = {
-            index: [row[index].strip() for row in self._first_rows if index < len(row)] for index in columns
-        }
-        if any(_DECIMAL_COMMA.fullmatch(cell) for cells in samples.values() for cell in cells if "," in cell):
+        cells = [row[index].strip() for index in columns for row in self._first_rows if index < len(row)]
+        if any(_DECIMAL_COMMA.fullmatch(cell) for cell in cells if "," in cell):
             return ","
-        dotted = [cell for cells in samples.values() for cell in cells if "." in cell]
-        has_whole = any(cell.isdigit() for cells in samples.values() for cell in cells)
+        dotted, has_whole = [cell for cell in cells if "." in cell], any(map(str.isdigit, cells))
         if self._delimiter == ";" and dotted and has_whole and all(map(_THOUSANDS.fullmatch, dotted)):
             raise InputError(
                 f"In {self._path}, the point of {dotted[0]} may separate thousands or decimals. Save it "

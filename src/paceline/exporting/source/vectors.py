@@ -12,9 +12,8 @@ from paceline.spaces import Array
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_NUMBERS = 2, 6, 1000
 _TOLERANCE = 1e-3  # Of a Box action's half-width, or of its size.
-_CLOSE_CALL = (
-    1e-3  # Of the largest logit. Another processor's rounding could tip a choice with less of a lead.
-)
+# Of the largest logit. Another processor's rounding could tip a choice with less of a lead.
+_CLOSE_CALL = 1e-3
 
 
 def test_vectors(network: Network, interface: Interface) -> dict[str, Array]:
